@@ -21,7 +21,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from trainctl.machine import available_cpus
+from trainctl.core.machine import available_cpus
 from trainctl.runs.api import train
 from trainctl.runs.folder import Record, RunFolder
 from trainctl.runs.observer import Observer

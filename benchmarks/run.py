@@ -15,7 +15,7 @@ import speed
 import waiting
 from measure import Bench
 
-from trainctl.machine import available_cpus
+from trainctl.core.machine import available_cpus
 
 TABLES = {
     "training": speed.training,

@@ -6,7 +6,7 @@ from collections.abc import Iterator
 
 from measure import HERE, Bench, peer, print_table, run
 
-from trainctl.machine import available_cpus
+from trainctl.core.machine import available_cpus
 
 TRAINED = (
     "mlp_accum",

@@ -3,8 +3,8 @@
 import numpy as np
 
 from trainctl import Module
-from trainctl.graph.reference import reference_forward
-from trainctl.layers.base import Mode
+from trainctl.nn.layers.base import Mode
+from trainctl.nn.reference import reference_forward
 
 TOLERANCE = 2e-5  # of the largest output, or of a gradient's norm
 STEP = 1e-6

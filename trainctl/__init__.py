@@ -4,13 +4,13 @@ import importlib
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from trainctl.analysis.model import load
-    from trainctl.errors import DivergenceError, StaleGradientError, TrainctlError
-    from trainctl.graph.bucketing import BucketingModule
-    from trainctl.graph.context import cpu
-    from trainctl.graph.module import Module
-    from trainctl.graph.parameter import Parameter
-    from trainctl.graph.sparse import RowSparse
+    from trainctl.core.errors import DivergenceError, StaleGradientError, TrainctlError
+    from trainctl.inference.model import load
+    from trainctl.nn.bucketing import BucketingModule
+    from trainctl.nn.context import cpu
+    from trainctl.nn.module import Module
+    from trainctl.nn.parameter import Parameter
+    from trainctl.nn.sparse import RowSparse
     from trainctl.runs.api import train
     from trainctl.training.kvstore import KVStore
     from trainctl.training.optimizers import create_optimizer
@@ -34,18 +34,18 @@ __all__ = [
 
 # Imported on first use, so that the command line starts quickly.
 _HOMES = {
-    "BucketingModule": "graph.bucketing",
-    "DivergenceError": "errors",
+    "BucketingModule": "nn.bucketing",
+    "DivergenceError": "core.errors",
     "KVStore": "training.kvstore",
-    "Module": "graph.module",
-    "Parameter": "graph.parameter",
-    "RowSparse": "graph.sparse",
-    "StaleGradientError": "errors",
-    "TrainctlError": "errors",
+    "Module": "nn.module",
+    "Parameter": "nn.parameter",
+    "RowSparse": "nn.sparse",
+    "StaleGradientError": "core.errors",
+    "TrainctlError": "core.errors",
     "Trainer": "training.trainer",
-    "cpu": "graph.context",
+    "cpu": "nn.context",
     "create_optimizer": "training.optimizers",
-    "load": "analysis.model",
+    "load": "inference.model",
     "train": "runs.api",
 }
 

@@ -10,7 +10,7 @@ import pytest
 from click.testing import CliRunner
 
 from trainctl.cli.main import COMMANDS, main
-from trainctl.errors import DataError, DivergenceError
+from trainctl.core.errors import DataError, DivergenceError
 
 
 def trainctl(*arguments, stdout=subprocess.PIPE, **environment):

@@ -12,8 +12,8 @@ import pytest
 
 from trainctl.config import dump_config, load_config
 from trainctl.config.json_schema import config_schema
-from trainctl.errors import ConfigError
-from trainctl.extras import shipped_folder
+from trainctl.core.errors import ConfigError
+from trainctl.core.extras import shipped_folder
 
 CASES = int(os.environ.get("TRAINCTL_FUZZ_CASES", "400"))
 TEMPLATES = [path.read_text(encoding="utf-8") for path in sorted(shipped_folder("configs").glob("*.yaml"))]

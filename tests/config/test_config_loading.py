@@ -5,7 +5,7 @@ import pytest
 import yaml
 
 from trainctl.config import dump_config, load_config
-from trainctl.errors import ConfigError
+from trainctl.core.errors import ConfigError
 from trainctl.training.optimizers import SGD, Adam
 
 BASE = """\

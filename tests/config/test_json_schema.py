@@ -3,8 +3,8 @@ import yaml
 
 from trainctl.config import dump_config, load_config
 from trainctl.config.json_schema import config_schema
-from trainctl.extras import shipped_folder
-from trainctl.layers import Layer
+from trainctl.core.extras import shipped_folder
+from trainctl.nn.layers import Layer
 
 jsonschema = pytest.importorskip("jsonschema")
 TEMPLATES = sorted(shipped_folder("configs").glob("*.yaml"))

@@ -9,11 +9,11 @@ import pytest
 from data_helpers import IDS, NUMBERS, SIGMOID, idx_bytes, labels, load, predicted, save, stored, values, write
 from PIL import Image
 
+from trainctl.core.errors import DataError
+from trainctl.core.shapes import Shape
 from trainctl.data.loading import DataNeeds
 from trainctl.data.reading import examples_from, read_examples
 from trainctl.data.settings import IdxFiles
-from trainctl.errors import DataError
-from trainctl.shapes import Shape
 
 Y = np.array([0, 2, -1])
 PIXELS = np.arange(3 * 4 * 5, dtype=np.uint8).reshape(3, 4, 5)

@@ -10,11 +10,11 @@ from pathlib import Path
 
 import pytest
 
+from trainctl.core.errors import TrainctlError
 from trainctl.data import download
 from trainctl.data.catalog import NamedSet, Published, manifest, resolve
 from trainctl.data.settings import PRESET_FORMATS, DataSettings, IdxFiles
 from trainctl.data.store import obtain
-from trainctl.errors import TrainctlError
 
 CONTENT = bytes(range(256)) * 5000
 PACKED = gzip.compress(CONTENT)

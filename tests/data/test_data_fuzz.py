@@ -12,11 +12,11 @@ import numpy as np
 import pytest
 from data_helpers import NUMBERS, idx_bytes, load, save, stored, write
 
+from trainctl.core.errors import UsageError
 from trainctl.data.loading import DataNeeds, Preprocessing
 from trainctl.data.reading import read_examples
 from trainctl.data.settings import IdxFiles
 from trainctl.data.starter import suggest_config
-from trainctl.errors import UsageError
 
 CASES = int(os.environ.get("TRAINCTL_FUZZ_CASES", "60"))
 pytestmark = pytest.mark.filterwarnings("error")

@@ -9,10 +9,10 @@ import pytest
 from data_helpers import idx_bytes, load, table, write
 from PIL import Image
 
-from trainctl import machine
+from trainctl.core import machine
+from trainctl.core.errors import DataError
 from trainctl.data import limits
 from trainctl.data.settings import IdxFiles
-from trainctl.errors import DataError
 
 MANY = "x,label\n" + "".join(f"k{n},c{n}\n" for n in range(200))
 

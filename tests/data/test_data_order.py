@@ -3,11 +3,11 @@
 import numpy as np
 import pytest
 
+from trainctl.core.errors import ConfigError
+from trainctl.core.examples import Column, Examples
+from trainctl.core.shapes import Shape
 from trainctl.data.order import epoch_order, hold_out
 from trainctl.data.settings import DataSettings
-from trainctl.errors import ConfigError
-from trainctl.examples import Column, Examples
-from trainctl.shapes import Shape
 
 LENGTHS = np.random.default_rng(0).integers(1, 41, 2000)
 COLUMN = Column.from_padded(np.zeros((2000, 40), np.int32), Shape("tokens", (40,), True), LENGTHS)

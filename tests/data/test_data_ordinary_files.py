@@ -10,7 +10,7 @@ from data_helpers import IDS, cells, load, predicted, table, values, write
 from PIL import Image
 
 from trainctl.config import load_config
-from trainctl.errors import DataError
+from trainctl.core.errors import DataError
 
 
 def column(*texts, delimiter=","):

@@ -12,8 +12,8 @@ from PIL import Image
 
 from trainctl.cli.main import main
 from trainctl.config import load_config
+from trainctl.core.errors import UsageError
 from trainctl.data.starter import suggest_config
-from trainctl.errors import UsageError
 
 WORDS = ["the", "a", "film", "was", "very", "quite", "plot", "cast"]
 

@@ -11,12 +11,12 @@ import numpy as np
 import pytest
 from data_helpers import cells, labels, predicted, table, values, write
 
+from trainctl.core.errors import ConfigError, DataError
 from trainctl.data import text_files
 from trainctl.data.layout import Layout, Request
 from trainctl.data.sources.table import open_table
 from trainctl.data.tables import delimited
 from trainctl.data.tables.cells import Strings, cut_regular
-from trainctl.errors import ConfigError, DataError
 
 CLEAN = "town,body_mass,change,label\nZürich,3750,-1.5,good\nOslo,980,2.25,bad\nZürich,4100,0.5,bad\n"
 SEMICOLONS = CLEAN.replace(",", ";").replace(".", ",")

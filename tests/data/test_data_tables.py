@@ -6,11 +6,11 @@ import numpy as np
 import pytest
 from data_helpers import IDS, NUMBERS, SIGMOID, cells, labels, predicted, stored, table, values, write
 
+from trainctl.core.errors import ConfigError, DataError
+from trainctl.core.examples import UNSEEN_CLASS
 from trainctl.data.loading import DataNeeds, load_dataset
 from trainctl.data.reading import examples_from, read_examples
 from trainctl.data.settings import DataSettings
-from trainctl.errors import ConfigError, DataError
-from trainctl.examples import UNSEEN_CLASS
 
 PETS = "size,colour,label\n1,red,cat\n3,blue,dog\nNA,,cat\n5,red,dog\n"
 

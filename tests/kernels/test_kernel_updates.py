@@ -8,7 +8,7 @@ from safetensors.numpy import load_file
 
 import trainctl
 from trainctl import Module, Parameter, RowSparse, Trainer, cpu
-from trainctl.errors import DivergenceError
+from trainctl.core.errors import DivergenceError
 
 SIZES = [1, 3, 4, 7, 8, 9, 16, 17, 33, 1023, 1025, 2100]
 TUNED = {"momentum": 0.7, "beta1": 0.8, "beta2": 0.95, "rho": 0.6, "epsilon": 1e-3, "learning_rate": 0.1}

@@ -15,9 +15,9 @@ import pytest
 import yaml
 
 import trainctl
-from trainctl.analysis.grad_check.library import sample_case
-from trainctl.layers import Layer
-from trainctl.layers.activation import Function
+from trainctl.gradcheck.library import sample_case
+from trainctl.nn.layers import Layer
+from trainctl.nn.layers.activation import Function
 
 DOCS = Path(__file__).parents[2] / "docs"
 REFERENCE = (DOCS / "layers.md").read_text(encoding="utf-8")

@@ -4,10 +4,10 @@ import numpy as np
 import pytest
 
 from trainctl import Module
-from trainctl.analysis.grad_check.case import network_of
-from trainctl.errors import ConfigError, DataError
-from trainctl.layers import Layer
-from trainctl.shapes import Shape
+from trainctl.core.errors import ConfigError, DataError
+from trainctl.core.shapes import Shape
+from trainctl.gradcheck.case import network_of
+from trainctl.nn.layers import Layer
 
 BUILT_IN = {name: layer for name, layer in Layer.members().items() if layer.__module__.startswith("trainctl.")}
 VECTOR, IMAGE, STEPS = Shape("vector", (6,)), Shape("image", (4, 5, 3)), Shape("sequence", (3, 4))

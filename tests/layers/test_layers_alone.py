@@ -4,9 +4,9 @@ import numpy as np
 import pytest
 
 from trainctl import Module
-from trainctl.analysis.grad_check.library import sample_case
-from trainctl.analysis.grad_check.point import draw_point
-from trainctl.layers import Layer
+from trainctl.gradcheck.library import sample_case
+from trainctl.gradcheck.point import draw_point
+from trainctl.nn.layers import Layer
 
 SAMPLES = [
     sample_case(name, sample)

@@ -8,7 +8,7 @@ from safetensors.numpy import load_file
 from torch_twin import Twin, torch
 
 import trainctl
-from trainctl.errors import UsageError
+from trainctl.core.errors import UsageError
 from trainctl.runs.model_file import load_model
 
 pytestmark = pytest.mark.filterwarnings("ignore:Using padding='same'")

@@ -8,7 +8,7 @@ import pytest
 from small_runs import classifier
 
 import trainctl
-from trainctl.errors import DataError, UsageError
+from trainctl.core.errors import DataError, UsageError
 from trainctl.runs.evaluate import evaluate_run
 
 

@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 from safetensors.numpy import load_file, save_file
 
-from trainctl.errors import DataError, TrainctlError
+from trainctl.core.errors import DataError, TrainctlError
 from trainctl.runs.files import append_line, replace_file, write_atomically
 from trainctl.runs.tensor_file import read_tensors, write_tensors
 

@@ -12,7 +12,7 @@ from click.testing import CliRunner
 from small_runs import checkpoints, classifier, result, tagger
 
 from trainctl.cli.main import main
-from trainctl.errors import TrainctlError
+from trainctl.core.errors import TrainctlError
 from trainctl.runs.api import train
 from trainctl.runs.evaluate import evaluate_run
 from trainctl.runs.tensor_file import read_tensors, write_tensors

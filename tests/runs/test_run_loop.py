@@ -11,7 +11,7 @@ from safetensors import safe_open
 from safetensors.numpy import save_file
 from small_runs import assert_same_bits, checkpoints, classifier, largest_difference, records, result, snapshot, tensors
 
-from trainctl.errors import DivergenceError, UsageError
+from trainctl.core.errors import DivergenceError, UsageError
 from trainctl.runs.api import train
 from trainctl.runs.evaluate import evaluate_run
 from trainctl.runs.folder import RunFolder, find_run

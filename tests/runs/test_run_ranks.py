@@ -24,7 +24,7 @@ from small_runs import (
     write_vectors,
 )
 
-from trainctl.machine import available_cpus
+from trainctl.core.machine import available_cpus
 from trainctl.runs.api import train
 
 pytestmark = pytest.mark.skipif(MPIEXEC is None, reason='needs mpiexec: pip install ".[test]"')

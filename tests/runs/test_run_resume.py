@@ -17,7 +17,7 @@ from small_runs import (
     write_vectors,
 )
 
-from trainctl.errors import DataError, TrainctlError, UsageError
+from trainctl.core.errors import DataError, TrainctlError, UsageError
 from trainctl.runs.api import train
 from trainctl.runs.evaluate import evaluate_run
 from trainctl.runs.folder import RunFolder

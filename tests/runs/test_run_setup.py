@@ -8,7 +8,7 @@ from safetensors.numpy import save_file
 from sklearn.utils.class_weight import compute_class_weight
 from small_runs import classifier, tensors, write_config
 
-from trainctl.errors import ConfigError, DataError, StaleGradientError
+from trainctl.core.errors import ConfigError, DataError, StaleGradientError
 from trainctl.runs.api import train
 from trainctl.runs.model_file import load_model
 

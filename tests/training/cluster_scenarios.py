@@ -9,8 +9,8 @@ import numpy as np
 from numpy.testing import assert_array_equal
 
 from trainctl.cli import main
-from trainctl.errors import DataError, DivergenceError
-from trainctl.failures import PeerError
+from trainctl.core.errors import DataError, DivergenceError
+from trainctl.core.failures import PeerError
 from trainctl.training import messenger
 from trainctl.training.cluster import Cluster
 

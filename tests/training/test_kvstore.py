@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 from trainctl import KVStore, Parameter, RowSparse, StaleGradientError, Trainer, cpu
-from trainctl.errors import UsageError
+from trainctl.core.errors import UsageError
 
 COMPRESSED = {"compression": {"type": "2bit", "threshold": 1}}
 SETTINGS = [None, "local", "device", "dist_sync", {"update_on_kvstore": True}, COMPRESSED]

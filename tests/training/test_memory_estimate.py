@@ -2,8 +2,8 @@ import numpy as np
 import pytest
 
 import trainctl
-from trainctl import machine
-from trainctl.errors import UsageError
+from trainctl.core import machine
+from trainctl.core.errors import UsageError
 
 
 @pytest.mark.parametrize(

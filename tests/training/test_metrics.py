@@ -4,13 +4,13 @@ import numpy as np
 import pytest
 from sklearn import metrics as reference
 
-from trainctl.errors import ConfigError
-from trainctl.examples import NO_TARGET, UNSEEN_CLASS, Column, Examples
-from trainctl.graph.losses import Loss
-from trainctl.graph.module import Module
-from trainctl.graph.objective import Objective
-from trainctl.settings.convert import convert
-from trainctl.shapes import Shape
+from trainctl.core.errors import ConfigError
+from trainctl.core.examples import NO_TARGET, UNSEEN_CLASS, Column, Examples
+from trainctl.core.settings.convert import convert
+from trainctl.core.shapes import Shape
+from trainctl.nn.losses import Loss
+from trainctl.nn.module import Module
+from trainctl.nn.objective import Objective
 from trainctl.training.evaluation import Evaluator
 from trainctl.training.metrics import Metric, by_name, check_metrics, measure
 

@@ -1,8 +1,8 @@
 import numpy as np
 import pytest
 
-from trainctl.errors import ConfigError
-from trainctl.settings.convert import convert
+from trainctl.core.errors import ConfigError
+from trainctl.core.settings.convert import convert
 from trainctl.training.schedules import Schedule
 
 

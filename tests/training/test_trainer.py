@@ -5,7 +5,7 @@ from plain_optimizers import PlainTrainer
 from safetensors.numpy import load, save
 
 from trainctl import DivergenceError, Module, Parameter, StaleGradientError, Trainer, create_optimizer
-from trainctl.errors import UsageError
+from trainctl.core.errors import UsageError
 
 UNIT_RATE = {"learning_rate": 1}
 

@@ -16,9 +16,9 @@ from rich.console import Console
 from trained_runs import ACTIVE, read_csv, run_command
 
 import trainctl
-from trainctl.analysis.explain.cards import Bars, Card, Exhibit, HeatMap, Words
-from trainctl.analysis.prediction_files import spreadsheet_safe
-from trainctl.analysis.report import build_report
+from trainctl.inference.explain.cards import Bars, Card, Exhibit, HeatMap, Words
+from trainctl.inference.prediction_files import spreadsheet_safe
+from trainctl.reports.report import build_report
 from trainctl.runs.folder import find_run
 from trainctl.ui.colours import LOWERS, NEUTRAL, RAISES, signed_colours
 from trainctl.ui.console import inert

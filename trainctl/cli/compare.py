@@ -17,7 +17,7 @@ def command(runs: tuple[Path, ...], as_json: bool) -> None:
 
     With no RUN, every run under ./runs.
     """
-    from trainctl.analysis.compare import compare_runs
+    from trainctl.reports.compare import compare_runs
     from trainctl.ui.comparison import show_comparison
     from trainctl.ui.console import print_json
 

@@ -10,7 +10,7 @@ from trainctl.cli.model_options import PATH, run_argument, weights_option
 from trainctl.cli.options import threads_option
 
 if TYPE_CHECKING:
-    from trainctl.analysis.explain.cards import Exhibit
+    from trainctl.inference.explain.cards import Exhibit
 
 # By --out's suffix: how many examples are drawn unless --limit says, and at most.
 DRAWN = {"": (4, 1000), ".html": (24, 1000), ".png": (6, 48)}
@@ -60,15 +60,15 @@ def command(
 
     RUN is a run's folder or a model file. Left out, it is the newest run under ./runs.
     """
-    from trainctl.analysis.array_files import array_file
-    from trainctl.analysis.batches import batches
-    from trainctl.analysis.destinations import check_destination
-    from trainctl.analysis.explain.attribution import Explainer, Question, output_index
-    from trainctl.analysis.explain.cards import Curator, has_bars
-    from trainctl.analysis.explain.completeness import Completeness
-    from trainctl.analysis.explain.sources import Baselines, open_examples
-    from trainctl.analysis.targets import Targets
-    from trainctl.extras import require
+    from trainctl.core.extras import require
+    from trainctl.inference.array_files import array_file
+    from trainctl.inference.batches import batches
+    from trainctl.inference.destinations import check_destination
+    from trainctl.inference.explain.attribution import Explainer, Question, output_index
+    from trainctl.inference.explain.cards import Curator, has_bars
+    from trainctl.inference.explain.completeness import Completeness
+    from trainctl.inference.explain.sources import Baselines, open_examples
+    from trainctl.inference.targets import Targets
     from trainctl.runs.model_file import load_model
     from trainctl.ui.console import err, out
     from trainctl.ui.counter import ExampleCounter

@@ -18,8 +18,8 @@ def command(run: Path | None, path: Path, weights: str) -> None:
     """
     from rich.table import Column, Table
 
-    from trainctl.analysis.destinations import check_destination
-    from trainctl.analysis.export.model import OUTPUT, export_model, signature
+    from trainctl.inference.destinations import check_destination
+    from trainctl.interop.onnx.model import OUTPUT, export_model, signature
     from trainctl.runs.files import replace_file
     from trainctl.runs.model_file import load_model
     from trainctl.ui.console import out, plain

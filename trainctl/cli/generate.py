@@ -38,7 +38,7 @@ def command(
 
     RUN is a run's folder or a model file. Left out, it is the newest run under ./runs.
     """
-    from trainctl.analysis.generate import generate
+    from trainctl.inference.generate import generate
     from trainctl.runs.model_file import load_model
     from trainctl.ui.text_stream import print_pieces
 

@@ -8,12 +8,12 @@ from typing import TYPE_CHECKING
 import click
 
 from trainctl.cli.options import json_option, set_option
-from trainctl.errors import UsageError
+from trainctl.core.errors import UsageError
 
 if TYPE_CHECKING:
-    from trainctl.analysis.grad_check.case import Case
-    from trainctl.analysis.grad_check.report import ModeName
     from trainctl.data.catalog import Progress
+    from trainctl.gradcheck.case import Case
+    from trainctl.gradcheck.report import ModeName
 
 _MODES: dict[str, tuple[ModeName, ...]] = {"train": ("train",), "eval": ("eval",), "both": ("train", "eval")}
 
@@ -39,7 +39,7 @@ def command(
     with StatusLine() as status:
         cases, notes = _cases(target, only, overrides, status.downloading)
 
-        from trainctl.analysis.grad_check.report import check_cases
+        from trainctl.gradcheck.report import check_cases
         from trainctl.ui.grad_check import print_report
 
         report = check_cases(cases, _MODES[mode], seed, lambda name, done: status.show("Checking", done, [name]))
@@ -59,14 +59,14 @@ def _cases(
     if overrides and (target is None or is_run):
         raise UsageError("--set changes a config. Name one, as in `trainctl grad-check config.yaml --set …`.")
     if target is None:
-        from trainctl.analysis.grad_check.library import library_cases
+        from trainctl.gradcheck.library import library_cases
 
         return library_cases(only), []
     if only:
         raise UsageError("--only chooses among the library's operators. Leave out the config or run, or --only.")
 
-    from trainctl.analysis.grad_check.user_network import network_cases
     from trainctl.config import load_config
+    from trainctl.gradcheck.user_network import network_cases
     from trainctl.runs.model_file import load_model
     from trainctl.runs.setup import build_task, prepare
 

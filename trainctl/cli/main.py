@@ -11,8 +11,8 @@ from typing import Any, NoReturn
 
 import click
 
-from trainctl.errors import TrainctlError
-from trainctl.failures import PeerError, explain_failure
+from trainctl.core.errors import TrainctlError
+from trainctl.core.failures import PeerError, explain_failure
 
 # Listed here so that help and completion import none of them. NAME is `command` in cli/NAME.py.
 COMMANDS = {
@@ -55,7 +55,7 @@ class _Commands(click.Group):
         if args[0] in COMMANDS:
             return args[0], self.get_command(ctx, args[0]), args[1:]
         if not ctx.resilient_parsing:
-            from trainctl.settings.suggestions import suggest
+            from trainctl.core.settings.suggestions import suggest
 
             is_config = args[0].endswith((".yaml", ".yml"))
             advice = f"Did you mean 'train {args[0]}'?" if is_config else suggest(args[0], COMMANDS)

@@ -26,12 +26,12 @@ def command(
 
     RUN is a run's folder or a model file. Left out, it is the newest run under ./runs.
     """
-    from trainctl.analysis.array_files import array_file
-    from trainctl.analysis.destinations import check_destination
-    from trainctl.analysis.model import Model, stream_predictions
-    from trainctl.analysis.prediction_files import csv_text, json_lines, prediction_arrays
-    from trainctl.analysis.targets import Targets
     from trainctl.data.reading import read_examples
+    from trainctl.inference.array_files import array_file
+    from trainctl.inference.destinations import check_destination
+    from trainctl.inference.model import Model, stream_predictions
+    from trainctl.inference.prediction_files import csv_text, json_lines, prediction_arrays
+    from trainctl.inference.targets import Targets
     from trainctl.runs.files import write_atomically
     from trainctl.runs.model_file import load_model
     from trainctl.ui.counter import ExampleCounter

@@ -19,7 +19,7 @@ def command(config: str, seconds: float, overrides: tuple[str, ...], threads: in
 
     loaded = load_config(config, overrides)
 
-    from trainctl.analysis.profile import profile
+    from trainctl.reports.profile import profile
     from trainctl.ui.console import print_json
     from trainctl.ui.profile import print_profile
     from trainctl.ui.status import StatusLine

@@ -21,8 +21,8 @@ def command(run: Path | None, path: Path | None, split: str | None, weights: str
 
     RUN is a run's folder. Left out, it is the newest run under ./runs.
     """
-    from trainctl.analysis.destinations import check_destination
-    from trainctl.analysis.report import build_report
+    from trainctl.inference.destinations import check_destination
+    from trainctl.reports.report import build_report
     from trainctl.runs.files import replace_file
     from trainctl.runs.folder import find_run
     from trainctl.ui.console import out

@@ -15,7 +15,7 @@ def command(config: str, overrides: tuple[str, ...], as_json: bool) -> None:
 
     loaded = load_config(config, overrides)
 
-    from trainctl.analysis.summary import summarize
+    from trainctl.reports.summary import summarize
     from trainctl.ui.console import print_json
     from trainctl.ui.status import StatusLine
     from trainctl.ui.summary import print_summary

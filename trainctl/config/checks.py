@@ -3,10 +3,10 @@
 import re
 
 from trainctl.config.schema import Config
-from trainctl.errors import ConfigError
-from trainctl.graph.network import check_wiring, layer_names
-from trainctl.settings.convert import Key
-from trainctl.settings.suggestions import quote, suggest
+from trainctl.core.errors import ConfigError
+from trainctl.core.settings.convert import Key
+from trainctl.core.settings.suggestions import quote, suggest
+from trainctl.nn.network import check_wiring, layer_names
 from trainctl.training.metrics import check_metrics
 
 

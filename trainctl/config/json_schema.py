@@ -6,9 +6,9 @@ from typing import Any
 import msgspec
 
 from trainctl.config.schema import Config
-from trainctl.settings.annotations import Form, family_of, fields_of, forms_of, shorthand_key
-from trainctl.settings.convert import to_plain
-from trainctl.settings.scalars import NUMBER
+from trainctl.core.settings.annotations import Form, family_of, fields_of, forms_of, shorthand_key
+from trainctl.core.settings.convert import to_plain
+from trainctl.core.settings.scalars import NUMBER
 
 Schema = dict[str, Any]
 BOUND_KEYWORDS = {"ge": "minimum", "gt": "exclusiveMinimum", "le": "maximum", "lt": "exclusiveMaximum"}

@@ -12,10 +12,10 @@ from trainctl.config.checks import check_config
 from trainctl.config.merging import apply_override, layer_names, read_config, with_base
 from trainctl.config.schema import Config
 from trainctl.config.tree import Items, LocatedError, Section, from_python, place_of
-from trainctl.errors import ConfigError, UsageError
-from trainctl.settings.convert import convert, to_plain
-from trainctl.settings.paths import readable
-from trainctl.settings.scalars import parse_number
+from trainctl.core.errors import ConfigError, UsageError
+from trainctl.core.settings.convert import convert, to_plain
+from trainctl.core.settings.paths import readable
+from trainctl.core.settings.scalars import parse_number
 
 
 @dataclass(frozen=True)

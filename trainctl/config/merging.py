@@ -9,10 +9,10 @@ from typing import Any
 from trainctl.config.schema import Config
 from trainctl.config.tree import MAX_DEPTH, Items, LocatedError, Section, text_of
 from trainctl.config.yaml_reader import read_file, read_text
-from trainctl.settings.annotations import family_of, fields_of, forms_of, shorthand_key
-from trainctl.settings.paths import readable, system_path
-from trainctl.settings.scalars import Scalar
-from trainctl.settings.suggestions import quote, suggest
+from trainctl.core.settings.annotations import family_of, fields_of, forms_of, shorthand_key
+from trainctl.core.settings.paths import readable, system_path
+from trainctl.core.settings.scalars import Scalar
+from trainctl.core.settings.suggestions import quote, suggest
 
 MAX_EXTENDS = 32
 _DATA_ENDINGS = (".csv", ".tsv", ".jsonl", ".npz", ".npy", ".conllu")

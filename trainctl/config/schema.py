@@ -4,11 +4,11 @@ from typing import Annotated, ClassVar
 
 import msgspec
 
+from trainctl.core.settings.base import Settings
 from trainctl.data.settings import DataSettings
-from trainctl.graph.initializers import Initializer, Xavier
-from trainctl.graph.losses import Loss
-from trainctl.layers import Layer
-from trainctl.settings.base import Settings
+from trainctl.nn.initializers import Initializer, Xavier
+from trainctl.nn.layers import Layer
+from trainctl.nn.losses import Loss
 from trainctl.training.metrics import Metric
 from trainctl.training.optimizers import Optimizer
 from trainctl.training.settings import InitFrom, KVStoreSettings, ParamRule, TrainSettings

@@ -5,9 +5,9 @@ import json
 from pathlib import Path
 
 from trainctl.config.json_schema import config_schema
-from trainctl.errors import UsageError
-from trainctl.extras import shipped_folder
-from trainctl.settings.suggestions import quote, suggest
+from trainctl.core.errors import UsageError
+from trainctl.core.extras import shipped_folder
+from trainctl.core.settings.suggestions import quote, suggest
 
 SCHEMA_FILE = "trainctl.schema.json"
 

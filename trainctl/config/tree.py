@@ -3,10 +3,10 @@
 from collections.abc import Mapping
 from typing import Any
 
-from trainctl.errors import ConfigError
-from trainctl.settings.base import Settings
-from trainctl.settings.convert import Key, dotted, to_plain
-from trainctl.settings.scalars import Scalar
+from trainctl.core.errors import ConfigError
+from trainctl.core.settings.base import Settings
+from trainctl.core.settings.convert import Key, dotted, to_plain
+from trainctl.core.settings.scalars import Scalar
 
 MAX_DEPTH = 32
 

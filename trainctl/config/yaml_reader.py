@@ -10,8 +10,8 @@ from typing import Any
 import yaml
 
 from trainctl.config.tree import MAX_DEPTH, Items, LocatedError, Section
-from trainctl.settings.scalars import Scalar
-from trainctl.settings.suggestions import quote
+from trainctl.core.settings.scalars import Scalar
+from trainctl.core.settings.suggestions import quote
 
 MAX_FILE_BYTES = 4 * 2**20
 MAX_VALUES = 200_000  # with aliases expanded

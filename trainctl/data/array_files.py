@@ -7,13 +7,13 @@ from typing import BinaryIO
 
 import numpy as np
 
+from trainctl.core.errors import DataError
+from trainctl.core.examples import Array
 from trainctl.data import limits
 from trainctl.data.arrays import LABELS, LENGTHS, Header, raw_from_arrays, wanted_keys
 from trainctl.data.files import read_into, reading
 from trainctl.data.layout import Request
 from trainctl.data.raw import Origin, Raw
-from trainctl.errors import DataError
-from trainctl.examples import Array
 
 BLOCK_VALUES = 2**21
 BLOCK_EXAMPLES = 4096

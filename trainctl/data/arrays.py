@@ -8,13 +8,13 @@ from typing import Any
 import numpy as np
 from msgspec.structs import replace
 
+from trainctl.core.errors import ConfigError, DataError
+from trainctl.core.examples import NO_TARGET, Array, Column
+from trainctl.core.shapes import Shape
+from trainctl.core.wording import listed
 from trainctl.data.layout import DEFAULT_INPUT, DataNeeds, Layout
 from trainctl.data.raw import Coded, Origin, Raw, Values
 from trainctl.data.settings import DataSettings
-from trainctl.data.wording import listed
-from trainctl.errors import ConfigError, DataError
-from trainctl.examples import NO_TARGET, Array, Column
-from trainctl.shapes import Shape
 
 LABELS, LENGTHS = "y", "lengths"
 _CHECKED_AT_ONCE = 2**20  # values; a memory-mapped array is checked piece by piece

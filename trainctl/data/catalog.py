@@ -7,8 +7,8 @@ from typing import Any
 
 import msgspec
 
+from trainctl.core.extras import shipped_folder
 from trainctl.data.settings import PRESET_FORMATS, DataSettings, IdxFiles
-from trainctl.extras import shipped_folder
 
 Progress = Callable[[str, int, int | None], None]
 _FEW_IMAGES = 5000  # up to here, unpacking the start of a file is quicker than verifying an unpacked copy

@@ -5,10 +5,10 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
+from trainctl.core.examples import Array, Column, Examples
 from trainctl.data.layout import DEFAULT_INPUT
 from trainctl.data.preprocessing import Preprocessing
 from trainctl.data.raw import Origin
-from trainctl.examples import Array, Column, Examples
 
 _DESCRIBED_TOKENS = 60
 

@@ -13,8 +13,8 @@ from typing import Any
 
 import filelock
 
+from trainctl.core.errors import TrainctlError
 from trainctl.data.catalog import Progress
-from trainctl.errors import TrainctlError
 
 TIMEOUT_SECONDS = 20.0  # to connect, and for each read
 SLOWEST_BYTES_PER_SECOND = 2000  # on average, once the first time-out has passed

@@ -5,16 +5,16 @@ from collections import Counter
 
 import numpy as np
 
+from trainctl.core.errors import DataError
+from trainctl.core.examples import NO_TARGET, UNSEEN_CLASS, Array, Column, Examples
+from trainctl.core.shapes import Shape
+from trainctl.core.wording import counted, quoted
 from trainctl.data.features import Feature, encode_features, standardized
 from trainctl.data.fitting import coded_shape
 from trainctl.data.labels import renamer, report_unseen
 from trainctl.data.layout import DEFAULT_INPUT
 from trainctl.data.preprocessing import ARRAY_FORMATS, Preprocessing
 from trainctl.data.raw import Coded, Raw, starts_of
-from trainctl.data.wording import counted, quoted
-from trainctl.errors import DataError
-from trainctl.examples import NO_TARGET, UNSEEN_CLASS, Array, Column, Examples
-from trainctl.shapes import Shape
 
 log = logging.getLogger("trainctl")
 

@@ -8,14 +8,14 @@ from collections.abc import Sequence
 import msgspec
 import numpy as np
 
+from trainctl.core.errors import DataError
+from trainctl.core.examples import Array
+from trainctl.core.wording import counted, listed, quoted
 from trainctl.data import limits
 from trainctl.data.raw import Coded, Raw
 from trainctl.data.spelling import ISO_DATE, iso_date, loose, respellings, sorted_names
 from trainctl.data.threads import map_in_two
 from trainctl.data.tokens import unpadded, unpadded_places
-from trainctl.data.wording import counted, listed, quoted
-from trainctl.errors import DataError
-from trainctl.examples import Array
 
 _VALUES_AT_ONCE = 2**20  # of the matrix, so that they stay in cache while each column is written
 _UNSEEN = -1

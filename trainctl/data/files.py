@@ -8,8 +8,8 @@ import zlib
 from collections.abc import Iterator
 from typing import BinaryIO, cast
 
-from trainctl.data.wording import suggestion
-from trainctl.errors import DataError
+from trainctl.core.errors import DataError
+from trainctl.core.wording import suggestion
 
 GZIP_MARK = b"\x1f\x8b"
 BLOCK_BYTES = 2**20

@@ -3,6 +3,9 @@
 import numpy as np
 from msgspec.structs import replace
 
+from trainctl.core.errors import DataError
+from trainctl.core.examples import Array, Column
+from trainctl.core.shapes import Shape
 from trainctl.data import limits
 from trainctl.data.features import fit_features, fit_numbers
 from trainctl.data.labels import fit_classes
@@ -12,9 +15,6 @@ from trainctl.data.preprocessing import Preprocessing
 from trainctl.data.raw import Coded, Raw, Values
 from trainctl.data.settings import DataSettings
 from trainctl.data.tokens import Vocabulary, VocabularyKind
-from trainctl.errors import DataError
-from trainctl.examples import Array, Column
-from trainctl.shapes import Shape
 
 
 def fit(raw: Raw, training: Array, layout: Layout, settings: DataSettings, every_label: Values | None) -> Preprocessing:

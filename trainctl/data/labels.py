@@ -6,12 +6,12 @@ from collections.abc import Callable, Sequence
 
 import numpy as np
 
+from trainctl.core.errors import DataError
+from trainctl.core.examples import NO_TARGET, Array
+from trainctl.core.wording import counted, listed, quoted, suggestion
 from trainctl.data.layout import Layout
 from trainctl.data.raw import Coded, Raw, Values
 from trainctl.data.spelling import respellings, sorted_names, tidy
-from trainctl.data.wording import counted, listed, quoted, suggestion
-from trainctl.errors import DataError
-from trainctl.examples import NO_TARGET, Array
 
 MOST_UNSEEN = 0.05
 log = logging.getLogger("trainctl")

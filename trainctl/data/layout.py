@@ -6,8 +6,8 @@ from typing import Literal
 
 import msgspec
 
+from trainctl.core.shapes import Shape
 from trainctl.data.settings import DataSettings, Format, TokenKind
-from trainctl.shapes import Shape
 
 TargetKind = Literal["classes", "numbers", "none"]
 LabelMark = Literal["prefix", "tab", "space"]

@@ -7,12 +7,12 @@ from dataclasses import replace
 import numpy as np
 from msgspec.structs import replace as replace_fields
 
+from trainctl.core.errors import ConfigError
+from trainctl.core.examples import Column, Examples
+from trainctl.core.shapes import Shape
 from trainctl.data.order import longest_lengths
 from trainctl.data.raw import Origin
 from trainctl.data.settings import DataSettings
-from trainctl.errors import ConfigError
-from trainctl.examples import Column, Examples
-from trainctl.shapes import Shape
 
 _AUTOMATIC_BUCKETS = 6
 log = logging.getLogger("trainctl")

@@ -1,7 +1,7 @@
 """What data may ask of the machine. docs/limits.md lists these limits."""
 
-from trainctl.errors import DataError
-from trainctl.machine import require_memory
+from trainctl.core.errors import DataError
+from trainctl.core.machine import require_memory
 
 LINE_CHARACTERS = 10_000_000  # also for one table row
 SENTENCE_WORDS = 100_000

@@ -6,6 +6,9 @@ from dataclasses import dataclass
 import numpy as np
 from msgspec.structs import replace
 
+from trainctl.core.errors import ConfigError, DataError
+from trainctl.core.examples import Array, Examples
+from trainctl.core.wording import counted, quoted
 from trainctl.data import limits
 from trainctl.data.catalog import Progress, Resolved, resolve
 from trainctl.data.dataset import Dataset
@@ -20,9 +23,6 @@ from trainctl.data.order import hold_out
 from trainctl.data.preprocessing import Preprocessing
 from trainctl.data.raw import Origin, Raw, Values, join
 from trainctl.data.settings import DataSettings
-from trainctl.data.wording import counted, quoted
-from trainctl.errors import ConfigError, DataError
-from trainctl.examples import Array, Examples
 
 __all__ = ["DataNeeds", "Dataset", "Preprocessing", "load_dataset"]
 

@@ -4,10 +4,10 @@ from collections.abc import Mapping
 
 import numpy as np
 
+from trainctl.core.examples import Column, Examples
+from trainctl.core.wording import counted, listed
 from trainctl.data.preprocessing import Preprocessing
 from trainctl.data.raw import membership
-from trainctl.data.wording import counted, listed
-from trainctl.examples import Column, Examples
 
 _COLUMNS_SHOWN = 40
 

@@ -9,11 +9,11 @@ from typing import Any
 
 import numpy as np
 
+from trainctl.core.errors import DataError
+from trainctl.core.examples import Array
+from trainctl.core.extras import require
 from trainctl.data import limits
 from trainctl.data.files import open_bytes
-from trainctl.errors import DataError
-from trainctl.examples import Array
-from trainctl.extras import require
 
 SUFFIXES = (".png", ".jpg", ".jpeg", ".jfif", ".bmp", ".gif", ".tif", ".tiff", ".webp", ".pgm", ".ppm", ".pbm")
 _FORMATS = ("PNG", "JPEG", "BMP", "GIF", "TIFF", "WEBP", "PPM")  # Pillow would hand EPS to another program

@@ -6,15 +6,15 @@ from collections.abc import Iterator
 import msgspec
 import numpy as np
 
+from trainctl.core.errors import DataError, UsageError
+from trainctl.core.examples import Array
+from trainctl.core.shapes import Shape
 from trainctl.data.features import Feature
 from trainctl.data.layout import DEFAULT_INPUT, Layout
 from trainctl.data.lengths import cut_shape
 from trainctl.data.raw import Coded
 from trainctl.data.settings import is_text_encoding
 from trainctl.data.tokens import Vocabulary, splitter
-from trainctl.errors import DataError, UsageError
-from trainctl.examples import Array
-from trainctl.shapes import Shape
 
 FORMAT_VERSION = 1
 ARRAY_FORMATS = ("npz", "idx", "images")

@@ -8,8 +8,8 @@ from typing import Self, cast
 
 import numpy as np
 
+from trainctl.core.examples import Array, Column
 from trainctl.data.threads import map_in_two
-from trainctl.examples import Array, Column
 
 _COUNTING_BLOCK = 2**22  # bincount copies its input to int64
 

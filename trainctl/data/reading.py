@@ -9,6 +9,9 @@ from typing import Any
 
 import numpy as np
 
+from trainctl.core.errors import DataError, naming_examples
+from trainctl.core.examples import Examples
+from trainctl.core.wording import counted, quoted
 from trainctl.data.array_files import BLOCK_EXAMPLES, BLOCK_VALUES
 from trainctl.data.arrays import Header, key_of, raw_from_arrays, wanted_keys
 from trainctl.data.encoding import Encoder
@@ -23,9 +26,6 @@ from trainctl.data.settings import IdxFiles
 from trainctl.data.sources.idx import beside
 from trainctl.data.spelling import tidy
 from trainctl.data.tokens import tokenize
-from trainctl.data.wording import counted, quoted
-from trainctl.errors import DataError, naming_examples
-from trainctl.examples import Examples
 
 _IN_MEMORY = "The data"
 log = logging.getLogger("trainctl")

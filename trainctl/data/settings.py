@@ -8,9 +8,9 @@ from typing import Annotated, Literal
 
 import msgspec
 
-from trainctl.errors import ConfigError
-from trainctl.settings.base import Count, Fraction, Natural, Settings
-from trainctl.settings.paths import FilePath
+from trainctl.core.errors import ConfigError
+from trainctl.core.settings.base import Count, Fraction, Natural, Settings
+from trainctl.core.settings.paths import FilePath
 
 Format = Literal["idx", "npz", "table", "lines", "conll", "text", "images"]
 Source = Literal[

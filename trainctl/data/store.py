@@ -7,11 +7,11 @@ import os
 from pathlib import Path
 from typing import BinaryIO
 
+from trainctl.core.errors import DataError, TrainctlError
+from trainctl.core.extras import shipped_folder
+from trainctl.core.machine import user_folder
 from trainctl.data.catalog import NamedSet, Progress, Published
 from trainctl.data.files import BLOCK_BYTES, open_bytes
-from trainctl.errors import DataError, TrainctlError
-from trainctl.extras import shipped_folder
-from trainctl.machine import user_folder
 
 _WORTH_KEEPING_UNPACKED = 2**20
 log = logging.getLogger("trainctl")

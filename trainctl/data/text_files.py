@@ -11,10 +11,10 @@ from typing import NamedTuple
 
 import numpy as np
 
+from trainctl.core.errors import DataError
 from trainctl.data import limits
 from trainctl.data.files import check_exists, open_bytes
 from trainctl.data.layout import Request
-from trainctl.errors import DataError
 
 BLOCK_BYTES = 2**17
 _MARKS = (  # UTF-32's come first, since one of them starts like UTF-16's

@@ -9,9 +9,9 @@ from typing import Literal
 import msgspec
 import numpy as np
 
+from trainctl.core.examples import Array
 from trainctl.data.raw import Coded
 from trainctl.data.settings import TokenKind
-from trainctl.examples import Array
 
 UNKNOWN = "<unk>"
 VocabularyKind = Literal["word", "whitespace", "char", "id"]

@@ -15,9 +15,9 @@ import re
 from collections.abc import Iterator
 from pathlib import Path
 
-from trainctl.examples import NO_TARGET, UNSEEN_CLASS
+from trainctl.core.examples import NO_TARGET, UNSEEN_CLASS
+from trainctl.core.machine import user_folder
 from trainctl.kernels.target import host_target
-from trainctl.machine import user_folder
 
 _SOURCES = Path(__file__).parent
 _SIBLING_IMPORT = re.compile(rb"^from trainctl\.kernels\.(\w+) import", re.MULTILINE)

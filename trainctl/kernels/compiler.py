@@ -10,7 +10,7 @@ import numba
 from llvmlite import ir
 from numba import types
 
-from trainctl.errors import UsageError
+from trainctl.core.errors import UsageError
 from trainctl.kernels.pointers import OPTIONS
 from trainctl.kernels.target import host_target
 

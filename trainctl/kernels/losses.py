@@ -7,7 +7,7 @@ Each adds to `sums` (see `constants`) and writes `notes`: per row the class gues
 import math
 from collections.abc import Callable
 
-from trainctl.examples import NO_TARGET, UNSEEN_CLASS
+from trainctl.core.examples import NO_TARGET, UNSEEN_CLASS
 from trainctl.kernels.activations import exponentials, row_max
 from trainctl.kernels.constants import LOG_LOSS, LOSS, TARGETS, WINDOW_SUMS
 from trainctl.kernels.pointers import Doubles, Floats, Ints, count_ones, given, inline, trailing_zeros

@@ -19,7 +19,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import DTypeLike
 
-from trainctl.examples import Array
+from trainctl.core.examples import Array
 
 _LINE = 64
 _LARGE, _HUGE_PAGE = 32 << 10, 2 << 20

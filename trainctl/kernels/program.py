@@ -6,7 +6,7 @@ from typing import TypeAlias
 
 import numpy as np
 
-from trainctl.examples import Array
+from trainctl.core.examples import Array
 from trainctl.kernels.loader import Kernel, load
 from trainctl.kernels.memory import Buffer, Cell, address_of
 

@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from trainctl.examples import Array
+from trainctl.core.examples import Array
 from trainctl.kernels import memory
 from trainctl.kernels.constants import ROW_COUNT, ROW_HEADER, ROW_IDS, ROW_SLOT_MASK, ROW_SLOTS, ROW_VALUES, ROW_WIDTH
 from trainctl.kernels.runner import run_kernel

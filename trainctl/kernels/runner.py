@@ -10,8 +10,8 @@ from typing import Any
 
 import numpy as np
 
-from trainctl.errors import TrainctlError
-from trainctl.examples import Array
+from trainctl.core.errors import TrainctlError
+from trainctl.core.examples import Array
 from trainctl.kernels import constants, memory
 from trainctl.kernels.loader import Kernel, load
 from trainctl.kernels.memory import Buffer, address_of

@@ -4,7 +4,7 @@ import functools
 import os
 from typing import Any, NamedTuple
 
-from trainctl.errors import UsageError
+from trainctl.core.errors import UsageError
 
 
 class Target(NamedTuple):

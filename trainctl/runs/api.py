@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from trainctl.config import load_config
-from trainctl.errors import UsageError
+from trainctl.core.errors import UsageError
 from trainctl.runs import ranks
 from trainctl.runs.observer import Observer, RunResult
 from trainctl.runs.session import Session

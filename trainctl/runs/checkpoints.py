@@ -9,8 +9,8 @@ from typing import Annotated, Any
 import msgspec
 import numpy as np
 
-from trainctl.errors import DataError
-from trainctl.examples import Array
+from trainctl.core.errors import DataError
+from trainctl.core.examples import Array
 from trainctl.runs.files import writing
 from trainctl.runs.folder import CONFIG, Record, RunFolder, parse_record
 from trainctl.runs.tensor_file import DamagedFileError, TensorFile, read_tensors, write_tensors

@@ -9,9 +9,9 @@ from typing import TYPE_CHECKING, NamedTuple
 import numpy as np
 
 from trainctl.config import load_config
+from trainctl.core.errors import DataError, UsageError, naming_examples
+from trainctl.core.examples import Array
 from trainctl.data.loading import SPLITS, Dataset, load_dataset
-from trainctl.errors import DataError, UsageError, naming_examples
-from trainctl.examples import Array
 from trainctl.runs.folder import CONFIG
 from trainctl.runs.model_file import StoredModel, load_model
 from trainctl.runs.task import data_needs

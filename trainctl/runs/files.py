@@ -7,7 +7,7 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import BinaryIO
 
-from trainctl.errors import TrainctlError
+from trainctl.core.errors import TrainctlError
 
 ADVICE = {
     errno.ENOSPC: "the disk is full. Free some space",

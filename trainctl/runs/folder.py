@@ -14,7 +14,7 @@ from typing import Any
 import msgspec
 
 from trainctl.config import Config, load_config
-from trainctl.errors import DataError, TrainctlError, UsageError
+from trainctl.core.errors import DataError, TrainctlError, UsageError
 from trainctl.runs.files import writing
 
 RUNS = Path("runs")

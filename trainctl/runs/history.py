@@ -4,9 +4,9 @@ import json
 from collections.abc import Sequence
 
 from trainctl.config import Config
-from trainctl.errors import ConfigError
+from trainctl.core.errors import ConfigError
+from trainctl.core.settings.suggestions import quote, suggest
 from trainctl.runs.folder import Record
-from trainctl.settings.suggestions import quote, suggest
 from trainctl.training.metrics import Metric, by_name
 
 DEFAULT_WATCHED = "validation_loss"

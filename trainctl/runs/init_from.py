@@ -4,13 +4,13 @@ from pathlib import Path
 
 import numpy as np
 
-from trainctl.errors import ConfigError, DataError, UsageError
-from trainctl.examples import Array
-from trainctl.graph.network import Network
+from trainctl.core.errors import ConfigError, DataError, UsageError
+from trainctl.core.examples import Array
+from trainctl.core.settings.suggestions import quote
+from trainctl.nn.network import Network
 from trainctl.runs.model_file import model_path
 from trainctl.runs.rules import listed, matching
 from trainctl.runs.tensor_file import read_tensors
-from trainctl.settings.suggestions import quote
 from trainctl.training.settings import InitFrom
 
 KEY = ("init_from",)

@@ -8,11 +8,11 @@ from dataclasses import replace
 import numpy as np
 
 from trainctl.config import Config
+from trainctl.core.errors import DivergenceError, UsageError, naming_examples
+from trainctl.core.examples import Array
 from trainctl.data.dataset import Dataset
 from trainctl.data.order import epoch_order
-from trainctl.errors import DivergenceError, UsageError, naming_examples
-from trainctl.examples import Array
-from trainctl.graph.module import Module
+from trainctl.nn.module import Module
 from trainctl.runs.checkpoints import Checkpoint, Position
 from trainctl.runs.folder import Record
 from trainctl.runs.history import History

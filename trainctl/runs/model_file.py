@@ -12,21 +12,21 @@ from typing import TYPE_CHECKING, Any
 import msgspec
 import numpy as np
 
+from trainctl.core.errors import DataError, UsageError
+from trainctl.core.examples import Array
+from trainctl.core.settings.base import NonNegative
+from trainctl.core.settings.convert import convert, to_plain
 from trainctl.data.preprocessing import Preprocessing
-from trainctl.errors import DataError, UsageError
-from trainctl.examples import Array
-from trainctl.graph.losses import Loss
-from trainctl.graph.network import Network
-from trainctl.layers import Layer
+from trainctl.nn.layers import Layer
+from trainctl.nn.losses import Loss
+from trainctl.nn.network import Network
 from trainctl.runs.folder import MODELS, find_run
 from trainctl.runs.task import Task
 from trainctl.runs.tensor_file import DamagedFileError, read_tensors, write_tensors
-from trainctl.settings.base import NonNegative
-from trainctl.settings.convert import convert, to_plain
 from trainctl.training.metrics import Metric
 
 if TYPE_CHECKING:
-    from trainctl.graph.module import Module
+    from trainctl.nn.module import Module
 
 
 @dataclass(frozen=True)
@@ -35,7 +35,7 @@ class StoredModel(Task):
     tensors: dict[str, Array]
 
     def module(self, threads: int | None = None) -> Module:
-        from trainctl.graph.module import Module
+        from trainctl.nn.module import Module
 
         module = Module(self.network, loss=self.loss, threads=threads, init=None)
         module.load_state_dict(self.tensors)

@@ -7,8 +7,8 @@ from datetime import UTC, datetime
 from typing import Any
 
 from trainctl.config import Config, dump_config
-from trainctl.examples import Array
-from trainctl.extras import require
+from trainctl.core.examples import Array
+from trainctl.core.extras import require
 from trainctl.runs.checkpoints import Checkpoint, Checkpoints
 from trainctl.runs.files import append_line, replace_file, writing
 from trainctl.runs.folder import CONFIG, EVENTS_SUFFIX, METRICS, MODELS, RESULT, RESUMES, Record, RunFolder

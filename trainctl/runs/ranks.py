@@ -9,14 +9,14 @@ from pathlib import Path
 import numpy as np
 
 from trainctl.config import Config
-from trainctl.errors import ConfigError, DataError, UsageError
-from trainctl.examples import Array
-from trainctl.machine import available_cpus
+from trainctl.core.errors import ConfigError, DataError, UsageError
+from trainctl.core.examples import Array
+from trainctl.core.machine import available_cpus
+from trainctl.core.settings.convert import to_plain
 from trainctl.runs.checkpoints import Checkpoint
 from trainctl.runs.resuming import DATA_PLACES, differences
 from trainctl.runs.rules import listed
 from trainctl.runs.tensor_file import TensorFile
-from trainctl.settings.convert import to_plain
 from trainctl.training.cluster import Cluster
 
 PER_RANK = ("train.threads", "init_from.path", *DATA_PLACES)

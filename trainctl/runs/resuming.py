@@ -7,14 +7,14 @@ from fnmatch import fnmatchcase
 from typing import Any, get_args
 
 from trainctl.config import Config, LoadedConfig, load_config
-from trainctl.errors import ConfigError, DataError, UsageError
+from trainctl.core.errors import ConfigError, DataError, UsageError
+from trainctl.core.settings.convert import to_plain
 from trainctl.runs.checkpoints import Checkpoint
 from trainctl.runs.folder import CONFIG, METRICS, MODELS, Record, RunFolder
 from trainctl.runs.history import watched_metric
 from trainctl.runs.observer import Status
 from trainctl.runs.rules import listed
 from trainctl.runs.tensor_file import DamagedFileError, read_tensors
-from trainctl.settings.convert import to_plain
 
 # A file may move: its content is checked instead.
 DATA_PLACES = ("data.train", "data.validation", "data.test", "data.*.images", "data.*.labels")

@@ -5,11 +5,11 @@ from fnmatch import fnmatchcase
 from typing import NamedTuple
 
 from trainctl.config import Config
-from trainctl.errors import ConfigError, StaleGradientError
-from trainctl.graph.initializers import Initializer
-from trainctl.graph.network import Network
-from trainctl.settings.base import GradReq
-from trainctl.settings.suggestions import quote, suggest
+from trainctl.core.errors import ConfigError, StaleGradientError
+from trainctl.core.settings.base import GradReq
+from trainctl.core.settings.suggestions import quote, suggest
+from trainctl.nn.initializers import Initializer
+from trainctl.nn.network import Network
 
 NAMES_SHOWN = 12
 

@@ -10,10 +10,11 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from trainctl.config import Config, LoadedConfig, load_config
+from trainctl.core.errors import ConfigError, DivergenceError, TrainctlError
+from trainctl.core.failures import PeerError
+from trainctl.core.settings.convert import to_plain
 from trainctl.data.dataset import Dataset
 from trainctl.data.preprocessing import Preprocessing
-from trainctl.errors import ConfigError, DivergenceError, TrainctlError
-from trainctl.failures import PeerError
 from trainctl.runs import ranks, resuming
 from trainctl.runs.checkpoints import Checkpoint, Checkpoints, Position
 from trainctl.runs.folder import RunFolder, find_run, new_run
@@ -25,12 +26,11 @@ from trainctl.runs.rules import Rules
 from trainctl.runs.setup import build_module, build_task, prepare
 from trainctl.runs.signals import Interrupted, Signals
 from trainctl.runs.task import Task
-from trainctl.settings.convert import to_plain
 from trainctl.training.cluster import Cluster
 from trainctl.training.metrics import default_metrics
 
 if TYPE_CHECKING:
-    from trainctl.graph.module import Module
+    from trainctl.nn.module import Module
     from trainctl.runs.loop import Loop
 
 logger = logging.getLogger("trainctl")

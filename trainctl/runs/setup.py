@@ -5,9 +5,9 @@ from __future__ import annotations
 from typing import TYPE_CHECKING
 
 from trainctl.config import Config, LoadedConfig
+from trainctl.core.errors import ConfigError
 from trainctl.data.loading import Dataset, Preprocessing, load_dataset
-from trainctl.errors import ConfigError
-from trainctl.graph.network import Network
+from trainctl.nn.network import Network
 from trainctl.runs.init_from import initial_tensors
 from trainctl.runs.rules import Rules
 from trainctl.runs.task import Task, check_output, class_weights, data_needs
@@ -15,7 +15,7 @@ from trainctl.training.metrics import default_metrics
 
 if TYPE_CHECKING:
     from trainctl.data.catalog import Progress
-    from trainctl.graph.module import Module
+    from trainctl.nn.module import Module
     from trainctl.training.cluster import Cluster
     from trainctl.training.trainer import Trainer
 
@@ -51,7 +51,7 @@ def build_module(
     config: Config, network: Network, threads: int | None = None, contexts: int = 1, init_from: bool = True
 ) -> Module:
     """Initialised as the config says, with the `params` rules of epoch 1."""
-    from trainctl.graph.module import Module
+    from trainctl.nn.module import Module
 
     rules = Rules(config, network)
     threads = threads or config.train.threads

@@ -7,21 +7,21 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
+from trainctl.core.errors import ConfigError
+from trainctl.core.examples import NO_TARGET, Array, Examples
+from trainctl.core.settings.suggestions import quote, suggest
 from trainctl.data.layout import DataNeeds
 from trainctl.data.preprocessing import Preprocessing
-from trainctl.errors import ConfigError
-from trainctl.examples import NO_TARGET, Array, Examples
-from trainctl.graph.losses import Loss, SigmoidCrossEntropy, SoftmaxCrossEntropy
-from trainctl.graph.network import Network, data_inputs
+from trainctl.nn.losses import Loss, SigmoidCrossEntropy, SoftmaxCrossEntropy
+from trainctl.nn.network import Network, data_inputs
 from trainctl.runs.rules import listed
-from trainctl.settings.suggestions import quote, suggest
 from trainctl.training.metrics import AUC, Metric, TopKAccuracy, check_metrics, measure
 
 if TYPE_CHECKING:
     from collections.abc import Sequence
 
-    from trainctl.graph.objective import Objective
-    from trainctl.layers import Layer
+    from trainctl.nn.layers import Layer
+    from trainctl.nn.objective import Objective
     from trainctl.training.tally import Tally
 
 LABELS_PER_PASS = 1 << 20
@@ -49,7 +49,7 @@ class Task:
         return self.preprocessing.class_names or [str(index) for index in range(count)]
 
     def objective(self) -> Objective:
-        from trainctl.graph.objective import Objective
+        from trainctl.nn.objective import Objective
 
         top_k = tuple(sorted({metric.k for metric in self.metrics if isinstance(metric, TopKAccuracy)}))
         keep_scores = any(isinstance(metric, AUC) for metric in self.metrics)

@@ -8,8 +8,8 @@ from pathlib import Path
 
 import numpy as np
 
-from trainctl.errors import DataError, TrainctlError
-from trainctl.examples import Array
+from trainctl.core.errors import DataError, TrainctlError
+from trainctl.core.examples import Array
 from trainctl.runs.files import write_atomically
 
 FORMAT_VERSION = 1

@@ -18,10 +18,10 @@ from typing import Any
 
 import numpy as np
 
-from trainctl.errors import UsageError
-from trainctl.examples import Array
-from trainctl.extras import require
-from trainctl.failures import PeerError
+from trainctl.core.errors import UsageError
+from trainctl.core.examples import Array
+from trainctl.core.extras import require
+from trainctl.core.failures import PeerError
 from trainctl.training.messenger import Collective, Messenger
 
 # Set by MPICH's and Intel's launchers, Open MPI's, MVAPICH's, and srun (but not by sbatch alone).

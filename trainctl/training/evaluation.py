@@ -2,13 +2,13 @@
 
 import numpy as np
 
-from trainctl.examples import Examples
-from trainctl.graph.checks import checked_inputs
-from trainctl.graph.executor import Executor, Lanes, Workspace, most_rows
-from trainctl.graph.module import Module
-from trainctl.graph.objective import Objective
+from trainctl.core.examples import Examples
 from trainctl.kernels.program import RepeatIf
 from trainctl.kernels.runner import Program
+from trainctl.nn.checks import checked_inputs
+from trainctl.nn.executor import Executor, Lanes, Workspace, most_rows
+from trainctl.nn.module import Module
+from trainctl.nn.objective import Objective
 from trainctl.training.cluster import Cluster
 from trainctl.training.scoreboard import Scoreboard
 from trainctl.training.stepper import thread_count

@@ -11,11 +11,11 @@ from typing import Any
 
 import numpy as np
 
-from trainctl.examples import Array
-from trainctl.graph.executor import even_slice
+from trainctl.core.examples import Array
 from trainctl.kernels import memory
 from trainctl.kernels.program import Steps
 from trainctl.kernels.row_set import RowList, RowSet
+from trainctl.nn.executor import even_slice
 from trainctl.training.cluster import Cluster
 from trainctl.training.messenger import Collective
 from trainctl.training.state import ParameterState

@@ -6,11 +6,11 @@ from typing import Any
 
 import numpy as np
 
-from trainctl.errors import UsageError
-from trainctl.examples import Array
-from trainctl.graph.arrays import as_numbers
-from trainctl.graph.sparse import CSR, RowSparse, as_rows
-from trainctl.settings.convert import convert
+from trainctl.core.errors import UsageError
+from trainctl.core.examples import Array
+from trainctl.core.settings.convert import convert
+from trainctl.nn.arrays import as_numbers
+from trainctl.nn.sparse import CSR, RowSparse, as_rows
 from trainctl.training.cluster import Cluster
 from trainctl.training.settings import KVStoreSettings
 

@@ -1,8 +1,8 @@
 """An estimate of a run's memory, made before anything is allocated. Planning later checks the exact figure."""
 
-from trainctl.graph.executor import SMALLER_BATCH
-from trainctl.graph.network import Network
-from trainctl.machine import require_memory
+from trainctl.core.machine import require_memory
+from trainctl.nn.executor import SMALLER_BATCH
+from trainctl.nn.network import Network
 from trainctl.training.optimizers import Optimizer
 from trainctl.training.state import state_names
 

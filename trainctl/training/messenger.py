@@ -10,8 +10,8 @@ from typing import Any
 
 import numpy as np
 
-from trainctl.examples import Array
-from trainctl.failures import PeerError, explain_failure
+from trainctl.core.examples import Array
+from trainctl.core.failures import PeerError, explain_failure
 
 MAX_MESSAGE_BYTES = 2**30  # MPI's counts are C ints
 SPINS = 20

@@ -6,12 +6,12 @@ import math
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, ClassVar
 
-from trainctl.errors import ConfigError
-from trainctl.settings.base import Choice, Count
+from trainctl.core.errors import ConfigError
+from trainctl.core.settings.base import Choice, Count
 
 if TYPE_CHECKING:
-    from trainctl.examples import Array
-    from trainctl.graph.losses import Loss
+    from trainctl.core.examples import Array
+    from trainctl.nn.losses import Loss
     from trainctl.training.tally import Tally
 
 SOFTMAX = "softmax_cross_entropy"

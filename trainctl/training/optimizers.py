@@ -2,8 +2,8 @@
 
 from typing import Any
 
-from trainctl.settings.base import Choice, Fraction, NonNegative, Positive
-from trainctl.settings.convert import convert
+from trainctl.core.settings.base import Choice, Fraction, NonNegative, Positive
+from trainctl.core.settings.convert import convert
 from trainctl.training.schedules import Schedule
 
 

@@ -2,12 +2,12 @@
 
 import numpy as np
 
-from trainctl.errors import UsageError
-from trainctl.examples import Array, Examples
-from trainctl.graph.checks import real_values
-from trainctl.graph.objective import Objective, Scorer
+from trainctl.core.errors import UsageError
+from trainctl.core.examples import Array, Examples
 from trainctl.kernels import memory
 from trainctl.kernels.constants import LOG_LOSS, LOSS, TARGETS, WINDOW_SUMS
+from trainctl.nn.checks import real_values
+from trainctl.nn.objective import Objective, Scorer
 from trainctl.training.cluster import Cluster
 from trainctl.training.tally import Tally
 

@@ -2,11 +2,11 @@
 
 from typing import Literal
 
-from trainctl.errors import ConfigError
-from trainctl.graph.context import Workers
-from trainctl.graph.initializers import Initializer
-from trainctl.settings.base import Count, GradReq, Natural, NonNegative, Positive, Settings
-from trainctl.settings.paths import FilePath
+from trainctl.core.errors import ConfigError
+from trainctl.core.settings.base import Count, GradReq, Natural, NonNegative, Positive, Settings
+from trainctl.core.settings.paths import FilePath
+from trainctl.nn.context import Workers
+from trainctl.nn.initializers import Initializer
 
 
 class EarlyStopping(Settings, frozen=True, kw_only=True):

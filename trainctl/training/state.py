@@ -5,12 +5,12 @@ from typing import NamedTuple
 
 import numpy as np
 
-from trainctl.errors import UsageError
-from trainctl.examples import Array
-from trainctl.graph.arrays import as_numbers
-from trainctl.graph.executor import even_slice
-from trainctl.graph.parameter import Parameter
+from trainctl.core.errors import UsageError
+from trainctl.core.examples import Array
 from trainctl.kernels import memory
+from trainctl.nn.arrays import as_numbers
+from trainctl.nn.executor import even_slice
+from trainctl.nn.parameter import Parameter
 from trainctl.training.cluster import Cluster
 from trainctl.training.optimizers import Optimizer
 

@@ -4,17 +4,17 @@ from collections.abc import Hashable
 
 import numpy as np
 
-from trainctl.errors import UsageError
-from trainctl.examples import Array, Examples
-from trainctl.graph.checks import checked_inputs
-from trainctl.graph.executor import Executor, Lanes, Workspace, most_rows
-from trainctl.graph.module import Module
-from trainctl.graph.objective import Objective
+from trainctl.core.errors import UsageError
+from trainctl.core.examples import Array, Examples
+from trainctl.core.machine import available_cpus
 from trainctl.kernels import constants, memory
 from trainctl.kernels.memory import Cell
 from trainctl.kernels.program import Label, RepeatIf, Steps
 from trainctl.kernels.runner import Program
-from trainctl.machine import available_cpus
+from trainctl.nn.checks import checked_inputs
+from trainctl.nn.executor import Executor, Lanes, Workspace, most_rows
+from trainctl.nn.module import Module
+from trainctl.nn.objective import Objective
 from trainctl.training.cluster import Cluster
 from trainctl.training.scoreboard import Scoreboard
 from trainctl.training.state import ParameterState

@@ -7,18 +7,18 @@ from typing import Any
 import numpy as np
 from msgspec.structs import replace
 
-from trainctl.errors import StaleGradientError, UsageError
-from trainctl.examples import Array
-from trainctl.graph.arrays import as_flag
-from trainctl.graph.locking import Lockable, holding
-from trainctl.graph.parameter import Parameter, common_contexts, non_negative
-from trainctl.graph.weights import require_mapping
+from trainctl.core.errors import StaleGradientError, UsageError
+from trainctl.core.examples import Array
+from trainctl.core.machine import available_cpus
+from trainctl.core.settings.base import Natural
+from trainctl.core.settings.convert import convert
 from trainctl.kernels import constants
 from trainctl.kernels.program import Steps
 from trainctl.kernels.runner import Program
-from trainctl.machine import available_cpus
-from trainctl.settings.base import Natural
-from trainctl.settings.convert import convert
+from trainctl.nn.arrays import as_flag
+from trainctl.nn.locking import Lockable, holding
+from trainctl.nn.parameter import Parameter, common_contexts, non_negative
+from trainctl.nn.weights import require_mapping
 from trainctl.training.cluster import Cluster
 from trainctl.training.kvstore import as_store
 from trainctl.training.optimizers import Optimizer

@@ -6,14 +6,14 @@ from typing import Any
 
 import numpy as np
 
-from trainctl.errors import DivergenceError
-from trainctl.examples import Array
-from trainctl.graph.executor import even_slice
-from trainctl.graph.parameter import clear
+from trainctl.core.errors import DivergenceError
+from trainctl.core.examples import Array
 from trainctl.kernels import constants, memory
 from trainctl.kernels.loader import Kernel
 from trainctl.kernels.memory import Cell
 from trainctl.kernels.program import Barrier, HostCall, Steps
+from trainctl.nn.executor import even_slice
+from trainctl.nn.parameter import clear
 from trainctl.training.cluster import Cluster
 from trainctl.training.exchange import CompressedSum, FlatSum, LocalSum, Member, RowSum
 from trainctl.training.optimizers import Optimizer

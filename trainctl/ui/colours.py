@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from trainctl.examples import Array
+from trainctl.core.examples import Array
 
 # Orange against blue can be told apart with any common form of colour blindness.
 RAISES = (232, 98, 40)

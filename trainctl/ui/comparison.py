@@ -6,7 +6,7 @@ from typing import Any
 from rich import box
 from rich.table import Table
 
-from trainctl.analysis.compare import Comparison, is_score, setting_text
+from trainctl.reports.compare import Comparison, is_score, setting_text
 from trainctl.ui.console import out, plain
 from trainctl.ui.numbers import duration_text, metric_text
 

@@ -4,7 +4,7 @@ from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import TypeVar
 
-from trainctl.data.wording import counted
+from trainctl.core.wording import counted
 from trainctl.ui.console import err
 from trainctl.ui.status import StatusLine
 

@@ -7,8 +7,8 @@ from rich.cells import cell_len
 from rich.table import Table
 from rich.text import Text
 
-from trainctl.analysis.targets import visible
-from trainctl.data.wording import counted
+from trainctl.core.wording import counted
+from trainctl.inference.targets import visible
 from trainctl.runs.evaluate import ClassRow, Evaluation
 from trainctl.ui.console import out, plain
 from trainctl.ui.numbers import metric_text

@@ -6,7 +6,7 @@ from rich import box
 from rich.table import Column, Table
 from rich.text import Text
 
-from trainctl.analysis.grad_check.report import Check, Report
+from trainctl.gradcheck.report import Check, Report
 from trainctl.ui.console import out, plain
 
 _LISTED_FAILURES = 12

@@ -3,7 +3,7 @@
 from rich import box
 from rich.table import Column, Table
 
-from trainctl.analysis.profile import Part, Profile
+from trainctl.reports.profile import Part, Profile
 from trainctl.ui.console import out, plain
 
 

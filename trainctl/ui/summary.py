@@ -4,7 +4,7 @@ from rich import box
 from rich.filesize import decimal
 from rich.table import Column, Table
 
-from trainctl.analysis.summary import LayerSummary, Summary
+from trainctl.reports.summary import LayerSummary, Summary
 from trainctl.ui.console import out, plain
 
 

@@ -6,7 +6,7 @@ import time
 
 from rich.text import Text
 
-from trainctl.data.wording import counted
+from trainctl.core.wording import counted
 from trainctl.runs.checkpoints import Position
 from trainctl.runs.folder import Record, RunFolder
 from trainctl.runs.observer import Observer, Plan, RunResult

@@ -10,14 +10,14 @@ from dataclasses import dataclass, field
 import numpy as np
 from msgspec.structs import replace
 
+from trainctl.core.errors import ConfigError, DataError
+from trainctl.core.wording import counted, quoted
 from trainctl.data import limits
 from trainctl.data.layout import DEFAULT_INPUT, DataNeeds, Layout, Request, common_layout
 from trainctl.data.raw import Coded, Origin, Raw
 from trainctl.data.settings import DataSettings
 from trainctl.data.spelling import are_headings, tidy
 from trainctl.data.text_files import numbered_lines
-from trainctl.data.wording import counted, quoted
-from trainctl.errors import ConfigError, DataError
 
 CONLLU_COLUMNS = ("ID", "FORM", "LEMMA", "UPOS", "XPOS", "FEATS", "HEAD", "DEPREL", "DEPS", "MISC")
 _ID = re.compile(r"\d{1,9}([-.]\d{1,9})?", re.ASCII)

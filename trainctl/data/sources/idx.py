@@ -9,13 +9,13 @@ from typing import BinaryIO
 import numpy as np
 from msgspec.structs import replace
 
+from trainctl.core.errors import DataError
 from trainctl.data.array_files import StoredArray, read_arrays
 from trainctl.data.arrays import LABELS, Header, survey_arrays
 from trainctl.data.files import open_bytes
 from trainctl.data.layout import DataNeeds, Layout, Request, common_layout
 from trainctl.data.raw import Raw
 from trainctl.data.settings import DataSettings, IdxFiles
-from trainctl.errors import DataError
 
 _TYPES = {0x08: "u1", 0x09: "i1", 0x0B: ">i2", 0x0C: ">i4", 0x0D: ">f4", 0x0E: ">f8"}
 

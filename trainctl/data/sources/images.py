@@ -8,6 +8,11 @@ from collections.abc import Iterator
 import numpy as np
 from msgspec.structs import replace
 
+from trainctl.core.errors import ConfigError, DataError
+from trainctl.core.examples import Column
+from trainctl.core.settings.paths import readable
+from trainctl.core.shapes import Shape
+from trainctl.core.wording import counted, quoted
 from trainctl.data import limits
 from trainctl.data.array_files import BLOCK_EXAMPLES, BLOCK_VALUES
 from trainctl.data.files import check_exists, reading
@@ -15,11 +20,6 @@ from trainctl.data.layout import DEFAULT_INPUT, DataNeeds, Layout, Request, comm
 from trainctl.data.pictures import is_hidden, is_picture, list_files, load_picture, picture_shape
 from trainctl.data.raw import Coded, Origin, Raw, Values
 from trainctl.data.settings import DataSettings
-from trainctl.data.wording import counted, quoted
-from trainctl.errors import ConfigError, DataError
-from trainctl.examples import Column
-from trainctl.settings.paths import readable
-from trainctl.shapes import Shape
 
 SPLIT_FOLDERS = {"train": ("train",), "validation": ("validation", "valid", "val", "dev"), "test": ("test",)}
 log = logging.getLogger("trainctl")

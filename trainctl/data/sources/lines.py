@@ -7,6 +7,10 @@ from collections.abc import Iterator
 import numpy as np
 from msgspec.structs import replace
 
+from trainctl.core.errors import DataError
+from trainctl.core.examples import Column
+from trainctl.core.shapes import Shape
+from trainctl.core.wording import counted, quoted
 from trainctl.data.layout import DEFAULT_INPUT, DataNeeds, LabelMark, Layout, Request, Role, common_layout
 from trainctl.data.raw import Coded, Origin, Raw
 from trainctl.data.settings import DataSettings
@@ -15,10 +19,6 @@ from trainctl.data.tables.cells import Strings
 from trainctl.data.tables.numbers import Missing, NumberReader, looks_numeric
 from trainctl.data.text_files import numbered_lines
 from trainctl.data.tokens import tokenize
-from trainctl.data.wording import counted, quoted
-from trainctl.errors import DataError
-from trainctl.examples import Column
-from trainctl.shapes import Shape
 
 PREFIX = "__label__"
 _MOSTLY = 0.9

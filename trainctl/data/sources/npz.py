@@ -15,13 +15,13 @@ from typing import BinaryIO, cast
 import numpy as np
 from msgspec.structs import replace
 
+from trainctl.core.errors import DataError
 from trainctl.data.array_files import StoredArray, read_arrays
 from trainctl.data.arrays import LABELS, Header, survey_arrays
 from trainctl.data.files import open_bytes
 from trainctl.data.layout import DEFAULT_INPUT, DataNeeds, Layout, Request, common_layout
 from trainctl.data.raw import Raw
 from trainctl.data.settings import DataSettings
-from trainctl.errors import DataError
 
 _MOST_ARRAYS = 200
 _LONGEST_HEADER = 10_000

@@ -9,6 +9,10 @@ from collections.abc import Collection, Iterator
 import numpy as np
 from msgspec.structs import replace
 
+from trainctl.core.errors import DataError
+from trainctl.core.examples import Array, Column
+from trainctl.core.shapes import Shape
+from trainctl.core.wording import counted, quoted
 from trainctl.data.layout import DataNeeds, Layout, Request, Role, common_layout
 from trainctl.data.raw import Coded, Origin, Raw, Values
 from trainctl.data.settings import DataSettings, as_names
@@ -22,10 +26,6 @@ from trainctl.data.tables.roles import assign_roles, named_columns
 from trainctl.data.text_files import line_blocks
 from trainctl.data.threads import read_ahead
 from trainctl.data.tokens import tokenize
-from trainctl.data.wording import counted, quoted
-from trainctl.errors import DataError
-from trainctl.examples import Array, Column
-from trainctl.shapes import Shape
 
 MISSING_VALUES = ("", "NA", "N/A", "NaN", "null", "?")
 _JSON_START = re.compile(r'\s*(\[\s*)?\{\s*"')

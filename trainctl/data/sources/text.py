@@ -5,12 +5,12 @@ from collections.abc import Iterator
 import numpy as np
 from msgspec.structs import replace
 
+from trainctl.core.errors import ConfigError
 from trainctl.data.layout import DEFAULT_INPUT, DataNeeds, Layout, Request, common_layout
 from trainctl.data.raw import Coded, CodedJoiner, Origin, Raw
 from trainctl.data.settings import DataSettings
 from trainctl.data.text_files import line_blocks, unix_ends
 from trainctl.data.tokens import splitter
-from trainctl.errors import ConfigError
 
 DEFAULT_SEQUENCE_LENGTH = 64
 

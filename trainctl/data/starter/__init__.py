@@ -2,14 +2,14 @@
 
 import os
 
+from trainctl.core.errors import UsageError
+from trainctl.core.settings.paths import readable
+from trainctl.core.wording import listed
 from trainctl.data.files import check_exists, open_bytes
 from trainctl.data.pictures import is_picture, list_files
 from trainctl.data.starter.arrays import suggest_for_arrays, suggest_for_idx, suggest_for_pictures
 from trainctl.data.starter.table import suggest_for_table
 from trainctl.data.starter.text import suggest_for_text, text_format
-from trainctl.data.wording import listed
-from trainctl.errors import UsageError
-from trainctl.settings.paths import readable
 
 __all__ = ["suggest_config"]
 

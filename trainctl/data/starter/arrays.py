@@ -4,6 +4,9 @@ import os
 
 import numpy as np
 
+from trainctl.core.errors import DataError
+from trainctl.core.examples import Array
+from trainctl.core.wording import counted
 from trainctl.data.arrays import LABELS, LENGTHS, wanted_keys
 from trainctl.data.layout import DataNeeds
 from trainctl.data.loading import load_dataset
@@ -13,9 +16,6 @@ from trainctl.data.sources.idx import beside
 from trainctl.data.sources.images import SPLIT_FOLDERS, labelled_files
 from trainctl.data.sources.npz import open_arrays
 from trainctl.data.starter.draft import Draft, dense_layers, image_layers, recurrent_layers, scalar, text_layers
-from trainctl.data.wording import counted
-from trainctl.errors import DataError
-from trainctl.examples import Array
 
 _LONGEST_SIDE = 64
 _SAMPLED_PICTURES = 200

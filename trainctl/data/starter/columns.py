@@ -5,9 +5,9 @@ from collections import Counter
 from dataclasses import dataclass
 from typing import Literal
 
+from trainctl.core.wording import counted
 from trainctl.data.spelling import iso_date, tidy
 from trainctl.data.tables.numbers import Missing, is_number, survey_cells
-from trainctl.data.wording import counted
 
 _ID_WORDS = {"id", "uuid", "key", "index", "idx", "number", "no", "nr", "row", "unnamed"}
 _CODE_WORDS = {"zip", "zipcode", "postcode", "code"}

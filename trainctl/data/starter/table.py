@@ -4,14 +4,14 @@ import logging
 
 from msgspec.structs import replace
 
+from trainctl.core.errors import DataError
+from trainctl.core.wording import counted, quoted
 from trainctl.data.layout import Layout, Request
 from trainctl.data.sources.table import MISSING_VALUES, open_table
 from trainctl.data.starter.columns import Profile
 from trainctl.data.starter.draft import Draft, dense_layers, flow, scalar, text_layers
 from trainctl.data.tables.base import Table
 from trainctl.data.tables.numbers import Missing, looks_numeric
-from trainctl.data.wording import counted, quoted
-from trainctl.errors import DataError
 
 _SAMPLED_CELLS = 1_500_000
 log = logging.getLogger("trainctl")

@@ -3,6 +3,8 @@
 import itertools
 from collections import Counter
 
+from trainctl.core.errors import DataError
+from trainctl.core.wording import counted
 from trainctl.data.layout import DataNeeds, Layout, Request
 from trainctl.data.loading import load_dataset
 from trainctl.data.settings import DataSettings
@@ -11,8 +13,6 @@ from trainctl.data.sources.lines import PREFIX
 from trainctl.data.starter.draft import Draft, recurrent_layers, scalar, text_layers
 from trainctl.data.tables.header import csv_reader
 from trainctl.data.text_files import line_blocks, unix_ends
-from trainctl.data.wording import counted
-from trainctl.errors import DataError
 
 _SAMPLED_BLOCKS = 16
 _EVEN = 0.95

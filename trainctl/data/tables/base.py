@@ -7,12 +7,12 @@ from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
+from trainctl.core.errors import DataError
+from trainctl.core.examples import Array
+from trainctl.core.wording import listed, quoted, suggestion
 from trainctl.data.raw import Origin
 from trainctl.data.spelling import column_keys
 from trainctl.data.tables.cells import CellColumn
-from trainctl.data.wording import listed, quoted, suggestion
-from trainctl.errors import DataError
-from trainctl.examples import Array
 
 _NO_TABLE = {  # by how the first line starts
     "<!doctype html": "a web page; download the raw file instead",

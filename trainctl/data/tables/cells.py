@@ -8,8 +8,8 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
+from trainctl.core.examples import Array
 from trainctl.data.raw import Coded
-from trainctl.examples import Array
 
 MARGIN = 64  # bytes before the first cell, so that every cell has this many before its end
 _LONGEST_NUMBER = 32

@@ -13,6 +13,8 @@ from collections.abc import Collection, Iterator, Sequence
 
 import numpy as np
 
+from trainctl.core.errors import DataError
+from trainctl.core.wording import counted, quoted
 from trainctl.data import limits
 from trainctl.data.layout import Request
 from trainctl.data.raw import Origin
@@ -21,8 +23,6 @@ from trainctl.data.tables.cells import CellColumn, Strings, cut_regular
 from trainctl.data.tables.header import csv_reader, find_heading, is_blank
 from trainctl.data.tables.numbers import looks_numeric
 from trainctl.data.text_files import Block, line_blocks
-from trainctl.data.wording import counted, quoted
-from trainctl.errors import DataError
 
 _QUOTED_CELL = re.compile(r' *"((?:[^"]|"")*+)" *')
 _TOTAL = re.compile(r"(grand )?totals?:?|sum:?|summe|gesamt|totaal|totale", re.IGNORECASE)

@@ -9,11 +9,11 @@ from collections.abc import Collection, Iterable, Iterator
 from dataclasses import dataclass
 from typing import Any
 
+from trainctl.core.errors import DataError
 from trainctl.data import limits
 from trainctl.data.layout import Request
 from trainctl.data.spelling import column_keys
 from trainctl.data.tokens import composed
-from trainctl.errors import DataError
 
 _DELIMITERS = ("\t", ";", "|", ",")  # the comma last, as it also turns up inside numbers
 _SAMPLED_ROWS = 100

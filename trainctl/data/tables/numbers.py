@@ -9,13 +9,13 @@ from typing import Literal, NamedTuple
 
 import numpy as np
 
+from trainctl.core.errors import DataError
+from trainctl.core.examples import Array
+from trainctl.core.wording import quoted
 from trainctl.data.layout import Role
 from trainctl.data.raw import Origin
 from trainctl.data.spelling import tidy
 from trainctl.data.tables.cells import CellColumn
-from trainctl.data.wording import quoted
-from trainctl.errors import DataError
-from trainctl.examples import Array
 
 Mark = Literal[".", ","]
 _LARGEST = 1e150  # its square still fits a float64

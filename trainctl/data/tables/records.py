@@ -8,14 +8,14 @@ from typing import Any
 
 import numpy as np
 
+from trainctl.core.errors import DataError
+from trainctl.core.wording import quoted
 from trainctl.data import limits
 from trainctl.data.layout import Request
 from trainctl.data.raw import Origin
 from trainctl.data.tables.base import Cells, Table
 from trainctl.data.tables.cells import Strings
 from trainctl.data.text_files import numbered_lines
-from trainctl.data.wording import quoted
-from trainctl.errors import DataError
 
 Records = Sequence[Mapping[str, Any]]
 # Numbers are kept as written, so that they go through the same checks as a CSV file's.

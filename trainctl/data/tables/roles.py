@@ -7,12 +7,12 @@ from collections.abc import Iterable
 import numpy as np
 from msgspec.structs import replace
 
+from trainctl.core.errors import ConfigError, DataError
+from trainctl.core.wording import counted, listed, quoted
 from trainctl.data.layout import DEFAULT_INPUT, DataNeeds, Role
 from trainctl.data.settings import DataSettings, as_names
 from trainctl.data.tables.base import Table
 from trainctl.data.tables.numbers import Missing, survey_cells
-from trainctl.data.wording import counted, listed, quoted
-from trainctl.errors import ConfigError, DataError
 
 _KEYS = ("target", "text_columns", "id_columns", "ignore", "categorical", "features")
 _SURVEYED_CELLS = 40_000

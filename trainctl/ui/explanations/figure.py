@@ -6,9 +6,9 @@ import textwrap
 import warnings
 from typing import IO, Any
 
-from trainctl.analysis.explain.cards import Bars, Card, Exhibit, HeatMap, Panel, Words
-from trainctl.examples import Array
-from trainctl.extras import require
+from trainctl.core.examples import Array
+from trainctl.core.extras import require
+from trainctl.inference.explain.cards import Bars, Card, Exhibit, HeatMap, Panel, Words
 from trainctl.ui.colours import LOWERS, RAISES, heat_colours, hex_colour, picture_colours, signed_colours
 from trainctl.ui.console import inert
 

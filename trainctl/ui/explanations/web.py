@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator
 
-from trainctl.analysis.explain.cards import Bars, Card, Exhibit, HeatMap, Panel, Words
+from trainctl.inference.explain.cards import Bars, Card, Exhibit, HeatMap, Panel, Words
 from trainctl.ui.colours import LOWERS, RAISES, heat_colours, hex_colour, picture_colours, signed_colours
 from trainctl.ui.pages.markup import Content, Markup, page, picture, section, tag
 

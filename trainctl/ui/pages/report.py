@@ -6,12 +6,12 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from trainctl.analysis.compare import is_score
-from trainctl.analysis.mistakes import Mistake
-from trainctl.analysis.report import Report
-from trainctl.analysis.targets import visible
-from trainctl.data.wording import counted
-from trainctl.graph.network import Network
+from trainctl.core.wording import counted
+from trainctl.inference.targets import visible
+from trainctl.nn.network import Network
+from trainctl.reports.compare import is_score
+from trainctl.reports.mistakes import Mistake
+from trainctl.reports.report import Report
 from trainctl.runs.evaluate import ClassRow, Evaluation
 from trainctl.runs.folder import Record
 from trainctl.ui.colours import picture_colours

@@ -1,0 +1,1 @@
+"""What every package needs: errors, shapes, examples and typed settings."""

@@ -1,0 +1,112 @@
+"""What of the machine this process may use. In a container or a batch job that is less than the hardware."""
+
+import math
+import os
+import sys
+from collections.abc import Iterator
+from pathlib import Path
+
+from trainctl.core.errors import UsageError
+
+_NEGLIGIBLE_BYTES = 16 << 20
+_BEYOND_ANY_MACHINE = 1 << 100
+PROC = Path("/proc")
+CGROUPS = Path("/sys/fs/cgroup")
+
+
+def available_cpus() -> int:
+    """The CPUs that affinity and the cgroup quota allow."""
+    limits = [len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1]
+    for group in _cgroups("cpu"):
+        quota = _numbers(group / "cpu.max") or _numbers(group / "cpu.cfs_quota_us", group / "cpu.cfs_period_us")
+        if len(quota) == 2 and min(quota) > 0:
+            # Rounded down: threads that meet at barriers all stall when one of them is throttled.
+            limits.append(quota[0] // quota[1])
+    return max(1, min(limits))
+
+
+def available_memory() -> int:
+    """The bytes that this process can still allocate, under the system's, the cgroups' and its own limits."""
+    limits = [_table(PROC / "meminfo").get("MemAvailable") or _physical_memory()]
+    for group in _cgroups("memory"):
+        limit = _numbers(group / "memory.max") or _numbers(group / "memory.limit_in_bytes")
+        if limit:
+            usage = _table(group / "memory.stat")  # page cache is given back on demand, so it does not count
+            limits.append(limit[0] - usage.get("anon", usage.get("total_rss", 0)))
+    if sys.platform != "win32":
+        import resource
+
+        used = _table(PROC / "self/status")
+        for kind, counter in ((resource.RLIMIT_AS, "VmSize"), (resource.RLIMIT_DATA, "VmData")):
+            allowed = resource.getrlimit(kind)[0]
+            if allowed != resource.RLIM_INFINITY:
+                limits.append(allowed - used.get(counter, 0))
+    return max(0, min(limits))
+
+
+def require_memory(size: int, what: str, advice: str, error: type[UsageError] = UsageError) -> None:
+    """Refuses `size` bytes before they are allocated."""
+    if size > _NEGLIGIBLE_BYTES and size > (available := available_memory()):
+        needed, free = _readable(min(size, _BEYOND_ANY_MACHINE)), _readable(available)
+        raise error(f"{what} would take about {needed} of memory, and {free} is free. {advice}")
+
+
+def _readable(size: float) -> str:
+    for unit in ("MiB", "GiB", "TiB"):
+        if size < 1 << 30 or unit == "TiB":
+            break
+        size /= 1024
+    return f"{size / (1 << 20):,.1f} {unit}"
+
+
+def user_folder(variable: str, inside_cache: str = "") -> Path | None:
+    """The folder that the variable names, or else one in the user's cache. None for a user with no home."""
+    if chosen := os.environ.get(variable):
+        return Path(os.path.expanduser(chosen))
+    import platformdirs
+
+    try:
+        folder = Path(platformdirs.user_cache_dir("trainctl", appauthor=False), inside_cache)
+    except RuntimeError:
+        return None
+    return folder if folder.is_absolute() else None  # older versions of platformdirs leave the ~ in place
+
+
+def _physical_memory() -> int:
+    try:
+        return math.prod(os.sysconf(name) for name in ("SC_PHYS_PAGES", "SC_PAGE_SIZE"))
+    except (AttributeError, ValueError, OSError):
+        return sys.maxsize
+
+
+def _cgroups(controller: str) -> Iterator[Path]:
+    """This process's cgroup folders, version 1 and 2, and their ancestors, whose limits bind it too."""
+    for line in _read(PROC / "self/cgroup").splitlines():
+        controllers, _, path = line.partition(":")[2].partition(":")
+        if not controllers or controller in controllers.split(","):
+            mount = CGROUPS / controller if controllers else CGROUPS
+            inside = Path(path.lstrip("/"))
+            yield from (mount / folder for folder in (inside, *inside.parents))
+
+
+def _read(path: Path) -> str:
+    try:
+        return path.read_text(encoding="utf-8", errors="replace")
+    except OSError:
+        return ""
+
+
+def _numbers(*paths: Path) -> list[int]:
+    """Empty if the files are absent or say "no limit" (`max`, or -1)."""
+    words = [word for path in paths for word in _read(path).split()]
+    return [int(word) for word in words] if all(word.isdecimal() for word in words) else []
+
+
+def _table(path: Path) -> dict[str, int]:
+    """Lines of `name value` or `name: value kB`, in bytes."""
+    rows = (line.split() for line in _read(path).splitlines())
+    return {
+        row[0].rstrip(":"): int(row[1]) * (1024 if row[-1] == "kB" else 1)
+        for row in rows
+        if len(row) > 1 and row[1].isdecimal()
+    }

@@ -1,0 +1,79 @@
+"""Writes an .npz a batch at a time, so that its arrays never have to fit in memory."""
+
+import tempfile
+import zipfile
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+from pathlib import Path
+from typing import IO
+
+import numpy as np
+
+from trainctl.core.examples import Array
+from trainctl.runs.files import write_atomically
+
+
+class _Spool:
+    """The batches of one array, kept on disk: an .npy header needs the whole shape, which is known only at the end."""
+
+    def __init__(self, file: IO[bytes], first: Array) -> None:
+        self._file = file
+        self._dtype = first.dtype
+        self._dims = first.shape[1:]
+        self._examples = self._batches = 0
+
+    def append(self, batch: Array) -> None:
+        np.save(self._file, batch, allow_pickle=False)
+        self._dims = tuple(map(max, self._dims, batch.shape[1:]))
+        self._examples += len(batch)
+        self._batches += 1
+
+    def copy_to(self, member: IO[bytes]) -> None:
+        shape = (self._examples, *self._dims)
+        np.lib.format.write_array_header_1_0(member, {"descr": self._dtype.str, "fortran_order": False, "shape": shape})
+        self._file.seek(0)
+        for _ in range(self._batches):
+            batch = np.load(self._file)
+            # One long sequence elsewhere in the file can make this batch's padding huge, so pad one example at a time.
+            for part in [batch] if batch.shape[1:] == self._dims else batch[:, None]:
+                member.write(pad_to(part, self._dims).tobytes())
+
+
+class ArrayFile:
+    """Named arrays that grow along their first axis. Batches of different widths are padded with zeros."""
+
+    def __init__(self, folder: Path, stack: ExitStack) -> None:
+        self._folder = folder
+        self._stack = stack
+        self._spools: dict[str, _Spool] = {}
+
+    def append(self, arrays: dict[str, Array]) -> None:
+        for name, batch in arrays.items():
+            if name not in self._spools:
+                # Beside the result rather than in /tmp, which is often held in memory.
+                file = self._stack.enter_context(tempfile.TemporaryFile(dir=self._folder))  # noqa: SIM115
+                self._spools[name] = _Spool(file, batch)
+            self._spools[name].append(batch)
+
+    def copy_to(self, file: IO[bytes]) -> None:
+        with zipfile.ZipFile(file, "w") as archive:
+            for name, spool in self._spools.items():
+                with archive.open(f"{name}.npy", "w", force_zip64=True) as member:
+                    spool.copy_to(member)
+
+
+@contextmanager
+def array_file(path: Path) -> Iterator[ArrayFile]:
+    with write_atomically(path) as file, ExitStack() as stack:
+        arrays = ArrayFile(path.parent, stack)
+        yield arrays
+        arrays.copy_to(file)
+
+
+def pad_to(batch: Array, dims: tuple[int, ...]) -> Array:
+    """`batch` with zeros added, so that each example has the shape `dims`."""
+    if batch.shape[1:] == dims:
+        return batch
+    padded = np.zeros((len(batch), *dims), batch.dtype)
+    padded[tuple(map(slice, batch.shape))] = batch
+    return padded

@@ -1,0 +1,96 @@
+"""Fitting a stored network to new examples: of any length that it can take, and a bounded number at a time."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import TYPE_CHECKING
+
+import numpy as np
+from msgspec.structs import replace
+
+from trainctl.core.errors import ConfigError, ExampleError
+from trainctl.core.examples import Array, Examples
+from trainctl.data.reading import Chunk
+from trainctl.nn.layers.embedding import Embedding
+from trainctl.nn.network import Network
+
+if TYPE_CHECKING:
+    from trainctl.nn.module import Module
+
+_VALUES_AT_ONCE = 2**23  # of inputs and layers' outputs; the engine's workspace is a small multiple of that
+_MOST_EXAMPLES = 1024
+
+
+@dataclass(frozen=True)
+class Batch(Chunk):
+    first: int  # the number of examples before these
+
+
+def with_free_lengths(network: Network) -> Network:
+    """The same network for sequences of any length, unless a layer such as flatten needs training's length."""
+    try:
+        return Network(
+            network.layers, {name: replace(shape, ragged=shape.has_steps) for name, shape in network.inputs.items()}
+        )
+    except ConfigError:
+        return network
+
+
+def module_with(network: Network, tensors: dict[str, Array], threads: int | None) -> "Module":
+    from trainctl.nn.module import Module  # late: Numba is slow to import, and bad input should be refused first
+
+    module = Module(network, threads=threads, init=None)
+    module.load_state_dict(tensors)
+    return module
+
+
+def lengths_of(examples: Examples) -> dict[str, Array]:
+    columns = examples.inputs.items()
+    return {name: column.lengths[examples.indices] for name, column in columns if column.lengths is not None}
+
+
+def capacity(network: Network, examples: Examples) -> int:
+    """How many examples as long as the longest of these may run at once."""
+    longest = max((int(lengths.max()) for lengths in lengths_of(examples).values()), default=1)
+    shapes = [*network.inputs.values(), *(node.shape for node in network.live_nodes)]
+    values = sum(longest * shape.features if shape.ragged else shape.size for shape in shapes)
+    return min(max(_VALUES_AT_ONCE // values, 1), _MOST_EXAMPLES)
+
+
+def batches(network: Network, chunks: Iterator[Chunk], limit: int | None = None) -> Iterator[Batch]:
+    """The first `limit` examples, checked against the network, in order."""
+    done = 0
+    for chunk in chunks:
+        indices = chunk.examples.indices[: None if limit is None else limit - done]
+        size = capacity(network, chunk.examples.subset(indices))
+        for start in range(0, len(indices), size):
+            part = slice(start, min(start + size, len(indices)))
+            examples = Examples(chunk.examples.inputs, None, indices[part])
+            with chunk.naming_examples():
+                _check(network, examples)
+            tokens = {name: texts[part] for name, texts in (chunk.tokens or {}).items()}
+            yield Batch(examples, tokens or None, chunk.names and chunk.names[part], chunk.origin, done)
+            done += len(examples)
+        if done == limit:
+            return
+
+
+def _check(network: Network, examples: Examples) -> None:
+    """The engine would refuse the same, but with advice for someone who can still change the network."""
+    lengths, places = lengths_of(examples), examples.indices
+    for name, shape in network.inputs.items():
+        if shape.has_steps and not shape.ragged and (wrong := np.flatnonzero(lengths[name] != shape.dims[0])).size:
+            raise ExampleError(
+                places[wrong[0]],
+                f"has {lengths[name][wrong[0]]} steps. "
+                f"This network flattens or reshapes {name}, so it needs exactly {shape.dims[0]}, as in training.",
+            )
+    network.output_lengths(lengths, places)
+    for node in network.live_nodes:
+        if isinstance(node.layer, Embedding):
+            largest = examples.inputs[node.inputs[0]].padded(examples.indices).reshape(len(examples), -1).max(axis=1)
+            rows = network.tensors[node.tensors["weight"]].shape[0]
+            if (wrong := np.flatnonzero(largest >= rows)).size:
+                raise ExampleError(
+                    places[wrong[0]],
+                    f"has the id {largest[wrong[0]]}, and layer {node.name} knows only ids from 0 to {rows - 1}.",
+                )

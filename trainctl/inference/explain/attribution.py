@@ -1,0 +1,176 @@
+"""Plain and integrated gradients of one raw output, with respect to the inputs."""
+
+from dataclasses import dataclass
+from typing import Literal
+
+import numpy as np
+from msgspec.structs import replace
+
+from trainctl.core.errors import UsageError
+from trainctl.core.examples import Array, Column, Examples
+from trainctl.core.shapes import Shape
+from trainctl.core.wording import quoted, suggestion
+from trainctl.data.layout import DEFAULT_INPUT
+from trainctl.inference.array_files import pad_to
+from trainctl.inference.batches import Batch, capacity, lengths_of, module_with, with_free_lengths
+from trainctl.inference.targets import Targets
+from trainctl.nn.layers import Layer
+from trainctl.nn.layers.dropout import Dropout
+from trainctl.nn.layers.embedding import Embedding
+from trainctl.nn.network import Network
+from trainctl.runs.model_file import StoredModel
+
+Method = Literal["integrated-gradients", "gradient"]
+Arrays = dict[str, Array]
+
+
+@dataclass(frozen=True)
+class Question:
+    """What to explain. Where the output is a sequence, `step` picks one of its steps; None sums them."""
+
+    method: Method = "integrated-gradients"
+    steps: int = 50  # of the integration
+    target: int | None = None  # None: each example's largest output
+    step: int | None = None
+
+
+@dataclass(frozen=True)
+class Attributions:
+    """Of one batch. Sequences are padded to the batch's longest, with zeros."""
+
+    batch: Batch
+    by_input: Arrays  # each in its input's shape
+    outputs: Array  # (n, K): at the chosen step, or summed over steps
+    target: Array  # (n,)
+    change: Array  # f(x) − f(baseline)
+    delta: Array  # Σ attributions − change
+
+    def arrays(self) -> Arrays:
+        """For an .npz: padded as the inputs were. `attributions` is of `data`, or else of the first input."""
+        main = DEFAULT_INPUT if DEFAULT_INPUT in self.by_input else next(iter(self.by_input))
+        arrays = {"target": self.target, "delta": self.delta.astype(np.float32)}
+        for name, values in self.by_input.items():
+            key = "attributions" if name == main else f"attributions_{name}"
+            arrays[key] = pad_to(values, self.batch.examples.inputs[name].shape.dims)
+        return arrays
+
+
+def output_index(targets: Targets, target: str) -> int:
+    """A whole number is an output's index; anything else is a class's or a target column's name."""
+    names = targets.output_names
+    if target.isascii() and target.isdigit() and len(target) < 20 and int(target) < len(names):
+        return int(target)
+    if target in names:
+        return names.index(target)
+    if target in targets.names:
+        raise UsageError(
+            f"This model has one output, for {quoted(names[0])}: what lowers it speaks for {quoted(target)}. "
+            "Leave --target out."
+        )
+    raise UsageError(
+        f"--target {quoted(target)} is neither an output's index, from 0 to {len(names) - 1}, nor its name."
+        + suggestion(target, names)
+    )
+
+
+class Explainer:
+    """Ids have no gradient, so it runs a copy of the network in which each embedding's vectors are an input."""
+
+    def __init__(self, model: StoredModel, question: Question, threads: int | None = None) -> None:
+        self.network = with_free_lengths(model.network)
+        if question.step is not None and not self.network.output.has_steps:
+            raise UsageError("--step is for models with an output at each step, and this one has one per example.")
+        self._question = question
+        self._sources: dict[str, tuple[str, Array | None]] = {}  # the copy's input → the data's, and any table
+        shapes, layers, tensors = dict[str, Shape](), list[Layer](), Arrays()
+        for name in self.network.live_inputs:
+            if not self.network.inputs[name].holds_ids:
+                self._sources[name], shapes[name] = (name, None), self.network.inputs[name]
+        for node in self.network.live_nodes:
+            if isinstance(node.layer, Embedding):
+                vectors = f"{node.name}.vectors"  # no layer has this name
+                self._sources[vectors] = node.inputs[0], model.tensors[node.tensors["weight"]]
+                shapes[vectors] = node.shape
+                layers.append(Dropout(name=node.name, inputs=(vectors,), rate=0.0))
+            else:  # a shared tensor's owner may be an embedding, so every layer gets its own
+                layers.append(replace(node.layer, inputs=node.inputs, share=None))
+                tensors |= {f"{node.name}.{local}": model.tensors[stored] for local, stored in node.tensors.items()}
+        self._module = module_with(Network(layers, shapes), tensors, threads)
+
+    def explain(self, batch: Batch, baseline: Arrays) -> Attributions:
+        """`baseline` has the shape of the batch's padded inputs. Inputs that it lacks, and all ids, start from zero."""
+        examples, question = batch.examples, self._question
+        given = {name: examples.inputs[name].padded(examples.indices) for name in self.network.inputs}
+        lengths = lengths_of(examples)
+        ends, starts = {}, {}
+        for name, (source, table) in self._sources.items():
+            ends[name] = given[source].astype(np.float32) if table is None else table[given[source]]
+            starts[name] = baseline[source] if table is None and source in baseline else np.zeros_like(ends[name])
+
+        at_start = self._forward(starts, lengths)
+        at_end = self._forward(ends, lengths)
+        weights = self._step_weights(batch, at_end)
+        outputs, start_outputs = (self._per_example(values, weights) for values in (at_end, at_start))
+        rows = np.arange(len(examples))
+        target = outputs.argmax(axis=1) if question.target is None else np.full(len(rows), question.target)
+        chosen = np.zeros(outputs.shape, np.float32)
+        chosen[rows, target] = 1
+        output_grad = chosen.reshape(at_end.shape) if weights is None else weights[:, :, None] * chosen[:, None]
+
+        if question.method == "gradient":
+            found = self._module.input_gradients(output_grad)
+        else:
+            found = self._integrate(starts, ends, lengths, output_grad, capacity(self.network, examples))
+        by_input = {name: np.zeros(values.shape, np.float32) for name, values in given.items()}
+        for name, (source, table) in self._sources.items():
+            by_input[source] += found[name] if table is None else found[name].sum(axis=-1)
+        change = (outputs - start_outputs)[rows, target]
+        total = sum(values.reshape(len(rows), -1).sum(axis=1, dtype=np.float64) for values in by_input.values())
+        return Attributions(batch, by_input, outputs, target, change, total - change)
+
+    def _forward(self, inputs: Arrays, lengths: Arrays) -> Array:
+        columns = {}
+        for name, values in inputs.items():
+            shape = replace(self._module.network.inputs[name], dims=values.shape[1:])
+            columns[name] = Column.from_padded(values, shape, lengths.get(self._sources[name][0]))
+        return self._module.forward(Examples(columns, None, np.arange(len(values))))
+
+    def _step_weights(self, batch: Batch, outputs: Array) -> Array | None:
+        """(n, T): 1 at the steps that count. None when the output has no steps."""
+        if not self.network.output.has_steps:
+            return None
+        lengths, step = np.asarray(self._module.output_lengths)[:, None], self._question.step
+        positions = np.arange(outputs.shape[1])
+        if step is None:
+            return (positions < lengths).astype(np.float32)
+        if (short := np.flatnonzero(lengths < (step + 1 if step >= 0 else -step))).size:
+            raise UsageError(
+                f"Example {batch.first + short[0] + 1} (counting from 1) has {lengths[short[0], 0]} output steps, "
+                f"too few for --step {step}. Steps count from 0, or from -1 for the last."
+            )
+        return (positions == step % lengths).astype(np.float32)
+
+    @staticmethod
+    def _per_example(outputs: Array, weights: Array | None) -> Array:
+        if weights is None:
+            return outputs.reshape(len(outputs), -1).astype(np.float64)
+        return np.einsum("ntk,nt->nk", outputs, weights, dtype=np.float64)
+
+    def _integrate(self, starts: Arrays, ends: Arrays, lengths: Arrays, output_grad: Array, room: int) -> Arrays:
+        """Gauss-Legendre along the straight path. A small batch takes several points of the path at once."""
+        nodes, weights = np.polynomial.legendre.leggauss(self._question.steps)
+        shares, weights = ((nodes + 1) / 2).astype(np.float32), weights / 2
+        spans = {name: ends[name] - starts[name] for name in ends}
+        totals = {name: np.zeros(span.shape) for name, span in spans.items()}
+        at_once = max(room // len(output_grad), 1)
+        for first in range(0, len(shares), at_once):
+            part = slice(first, first + at_once)
+            count = len(shares[part])
+            points = {
+                name: np.concatenate(starts[name] + np.multiply.outer(shares[part], spans[name])) for name in spans
+            }
+            self._forward(points, {name: np.tile(values, count) for name, values in lengths.items()})
+            gradients = self._module.input_gradients(np.concatenate([output_grad] * count))
+            for name, total in totals.items():
+                total += np.einsum("p,p...->...", weights[part], gradients[name].reshape(count, *total.shape))
+        return {name: (totals[name] * spans[name]).astype(np.float32) for name in totals}

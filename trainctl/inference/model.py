@@ -1,0 +1,103 @@
+"""A trained model, ready to predict."""
+
+import os
+from collections.abc import Iterator
+from dataclasses import dataclass
+from functools import cached_property
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+from trainctl.core.errors import UsageError
+from trainctl.core.examples import Array, Examples
+from trainctl.data.reading import Chunk, examples_from, read_examples
+from trainctl.inference.array_files import pad_to
+from trainctl.inference.batches import Batch, batches, module_with, with_free_lengths
+from trainctl.inference.targets import Targets
+from trainctl.runs.model_file import StoredModel, load_model
+
+if TYPE_CHECKING:
+    from trainctl.nn.module import Module
+
+
+@dataclass(frozen=True)
+class Prediction:
+    """One entry per example, in the input's order. Where the output is a sequence, the second axis is its steps."""
+
+    predictions: Array  # class names (indices, if classes have no names), or numbers in the target's own units
+    probabilities: Array | None  # in the order of `Model.class_names`; None where the targets are numbers
+    outputs: Array  # the last layer's, raw
+    lengths: Array | None  # the output's real steps. Beyond them are zeros, but None for a name and -1 for an index
+
+
+class Model:
+    """Made by `trainctl.load`."""
+
+    def __init__(self, stored: StoredModel, threads: int | None = None) -> None:
+        self._stored, self._threads = stored, threads
+        self._network = with_free_lengths(stored.network)
+        self._targets = Targets(stored)
+
+    @property
+    def class_names(self) -> list[str] | None:
+        return list(self._targets.names) if self._targets.has_probabilities else None
+
+    def predict(self, data: Any, lengths: Any = None) -> Prediction:
+        """Preprocess `data` as the training data was, and run the network on it in eval mode.
+
+        Arrays: an array, or a dict of them by input, with `lengths` if they are padded. Tables: a list of dict rows,
+        a dict of columns or a data frame. Text: a string, or a list of strings or of lists of tokens.
+        A pathlib.Path is a file or folder, as for `trainctl predict`.
+        """
+        preprocessing = self._stored.preprocessing
+        if lengths is not None:
+            if preprocessing.layout.format != "npz" or isinstance(data, os.PathLike):
+                raise UsageError("`lengths` goes only with padded arrays of sequences.")
+            data = {**(data if isinstance(data, dict) else {"x": data}), "lengths": lengths}
+        if isinstance(data, os.PathLike):
+            chunks = read_examples(data, preprocessing, labels=False)
+        else:
+            chunks = iter([Chunk(examples_from(data, preprocessing), None, None, None)])
+        parts = [prediction for _, prediction in stream_predictions(self, chunks)]
+        dims = max(part.outputs.shape[1:] for part in parts)
+        outputs = np.concatenate([pad_to(part.outputs, dims) for part in parts])
+        steps = [part.lengths for part in parts if part.lengths is not None]
+        return self._interpret(outputs, np.concatenate(steps) if steps else None)
+
+    @cached_property
+    def _module(self) -> "Module":
+        return module_with(self._network, self._stored.tensors, self._threads)
+
+    def _run(self, examples: Examples) -> Prediction:
+        module = self._module
+        with module.lock:  # so that the lengths are this pass's, when Python threads share the model
+            outputs = module.forward(examples)
+            lengths = np.array(module.output_lengths) if self._targets.per_step else None
+        if lengths is None:
+            return self._interpret(outputs, None)
+        # As wide as the input's own padding makes it, whichever examples share the batch.
+        padded = {name: column.shape.dims[0] for name, column in examples.inputs.items() if column.shape.has_steps}
+        steps = max(self._network.output_steps(padded), outputs.shape[1])
+        return self._interpret(pad_to(outputs, (steps, outputs.shape[2])), lengths)
+
+    def _interpret(self, outputs: Array, lengths: Array | None) -> Prediction:
+        targets = self._targets
+        scores = outputs.reshape(len(outputs), -1) if lengths is None else outputs
+        predictions = np.array(targets.predictions(scores))
+        probabilities = targets.probabilities(scores) if targets.has_probabilities else None
+        if lengths is not None:
+            padding = np.arange(outputs.shape[1]) >= lengths[:, None]
+            predictions[padding] = None if predictions.dtype == object else -1 if targets.has_classes else 0
+            if probabilities is not None:
+                probabilities[padding] = 0
+        return Prediction(predictions, probabilities, outputs, lengths)
+
+
+def load(run: str | os.PathLike[str] | None = None, *, weights: str = "final", threads: int | None = None) -> Model:
+    """Open a run folder or a model.safetensors; by default the newest run under ./runs. `weights` may be "best"."""
+    return Model(load_model(run, weights), threads)
+
+
+def stream_predictions(model: Model, chunks: Iterator[Chunk]) -> Iterator[tuple[Batch, Prediction]]:
+    for batch in batches(model._network, chunks):
+        yield batch, model._run(batch.examples)

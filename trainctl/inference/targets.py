@@ -1,0 +1,77 @@
+"""What a model's raw outputs mean: classes with probabilities, or numbers in the target's own units."""
+
+from functools import cached_property
+
+import numpy as np
+
+from trainctl.core.examples import Array
+from trainctl.nn.layers.activation import sigmoid
+from trainctl.nn.losses import SigmoidCrossEntropy
+from trainctl.runs.task import Task
+
+
+def visible(name: str) -> str:
+    """A class or token, in quotes if it could be missed without: a language model's include white space and marks."""
+    return name if name.strip() == name and any(map(str.isalnum, name)) else repr(name)
+
+
+class Targets:
+    """Arrays here have the outputs on their last axis."""
+
+    def __init__(self, task: Task) -> None:
+        self._task = task
+        output = task.network.output
+        self.per_step = output.has_steps
+        self.width = output.features if self.per_step else output.size
+        self.is_sigmoid = isinstance(task.loss, SigmoidCrossEntropy)
+        self.has_probabilities = task.loss.targets == "classes"
+        self.is_multi_label = self.is_sigmoid and self.width > 1
+        self.has_classes = self.has_probabilities and not self.is_multi_label
+        self.are_characters = task.preprocessing.next_token and task.preprocessing.layout.tokens == "char"
+
+    @cached_property
+    def names(self) -> list[str]:
+        """Of the classes; else of the outputs."""
+        if self.has_classes:
+            return self._task.class_names
+        return self._task.preprocessing.target_names or [str(index) for index in range(self.width)]
+
+    @property
+    def output_names(self) -> list[str]:
+        """A single sigmoid output speaks for the second of its two classes."""
+        return self.names[-self.width :]
+
+    @property
+    def scales(self) -> Array:
+        """The target's own units per unit of each raw output."""
+        scales = self._task.preprocessing.target_std
+        return np.ones(self.width) if scales is None else scales
+
+    def probabilities(self, outputs: Array) -> Array:
+        """One for each of `names`."""
+        if not self.is_sigmoid:
+            powers = np.exp(outputs - outputs.max(axis=-1, keepdims=True))
+            return powers / powers.sum(axis=-1, keepdims=True)
+        return sigmoid(outputs if self.is_multi_label else np.concatenate([-outputs, outputs], axis=-1))
+
+    def class_indices(self, outputs: Array) -> Array:
+        return (outputs[..., 0] > 0).astype(np.int64) if self.is_sigmoid else outputs.argmax(axis=-1)
+
+    def numbers(self, outputs: Array) -> Array:
+        """Standardisation undone, in float64: a mean of 1e9 would leave float32 no digits for the prediction."""
+        mean = self._task.preprocessing.target_mean
+        return outputs if mean is None else outputs * self.scales + mean
+
+    def predictions(self, outputs: Array) -> Array:
+        """Class names, or indices where classes have none; 0 or 1 for each yes-or-no output; or numbers."""
+        if self.has_classes:
+            indices = self.class_indices(outputs)
+            return indices if self._task.preprocessing.class_names is None else self._name_array[indices]
+        if self.is_multi_label:
+            return (outputs > 0).astype(np.int64)
+        numbers = self.numbers(outputs)
+        return numbers[..., 0] if self.width == 1 else numbers
+
+    @cached_property
+    def _name_array(self) -> Array:
+        return np.array(self.names, object)  # a fixed-width type would give every prediction the longest name's size

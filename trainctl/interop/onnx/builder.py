@@ -1,0 +1,71 @@
+"""An ONNX graph under construction. Only this module and `model` touch the onnx package."""
+
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from trainctl.core.examples import Array
+from trainctl.core.extras import require
+from trainctl.nn.layers.base import Node
+
+
+@dataclass(frozen=True)
+class Value:
+    """A batch in the graph. Sequences are (N, T, F), and whatever lies beyond their `lengths` is junk."""
+
+    name: str
+    lengths: str | None = None  # int64 (N,); None when every step is real
+
+
+class Builder:
+    """Each method adds nodes, and returns the name of their result."""
+
+    def __init__(self, tensors: Mapping[str, Array]) -> None:
+        self.onnx = require("onnx", "onnx")
+        self.nodes: list[Any] = []
+        self.initializers: dict[str, Any] = {}
+        self.scope = ""  # the layer being written, after which its nodes are named
+        self._tensors = tensors
+
+    def op(self, operator: str, *inputs: str, output: str | None = None, **attributes: object) -> str:
+        name = output or f"/{self.scope}/{operator}_{len(self.nodes)}"
+        self.nodes.append(self.onnx.helper.make_node(operator, inputs, [name], name, **attributes))
+        return name
+
+    def cast(self, value: str, dtype: type[np.generic]) -> str:
+        return self.op("Cast", value, to=self.onnx.helper.np_dtype_to_tensor_dtype(np.dtype(dtype)))
+
+    def integers(self, values: int | Sequence[int]) -> str:
+        return self._initializer(f"/int64/{values}", lambda: np.array(values, np.int64))
+
+    def number(self, value: float) -> str:
+        return self._initializer(f"/float/{value!r}", lambda: np.array(value, np.float32))
+
+    def tensor(self, node: Node, local: str) -> str:
+        """A stored tensor, under its own name. Layers that share it get the same one."""
+        return self._initializer(node.tensors[local], lambda: self.stored(node, local))
+
+    def derived(self, node: Node, local: str, purpose: str, make: Callable[[], Array]) -> str:
+        """A rearrangement of stored tensors, likewise written once for all layers that share them."""
+        return self._initializer(f"{node.tensors[local]}.{purpose}", make)
+
+    def stored(self, node: Node, local: str) -> Array:
+        return self._tensors[node.tensors[local]]
+
+    def masked(self, value: Value, filler: str, rank: int = 3) -> str:
+        """The value with `filler` in its padding. Selecting, unlike multiplying, also clears a NaN."""
+        if value.lengths is None:
+            return value.name
+        steps = self.op("Gather", self.op("Shape", value.name), self.integers(1))
+        positions = self.op("Range", self.integers(0), steps, self.integers(1))
+        real = self.op("Less", positions, self.op("Unsqueeze", value.lengths, self.integers([1])))
+        if rank == 3:
+            real = self.op("Unsqueeze", real, self.integers([2]))
+        return self.op("Where", real, value.name, filler)
+
+    def _initializer(self, name: str, make: Callable[[], Array]) -> str:
+        if name not in self.initializers:
+            self.initializers[name] = self.onnx.numpy_helper.from_array(make(), name)
+        return name

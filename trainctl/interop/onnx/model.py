@@ -1,0 +1,96 @@
+"""A whole network as an ONNX model: its inputs, its output and its metadata."""
+
+import json
+from collections.abc import Mapping
+from importlib.metadata import version
+from typing import Any
+
+from trainctl.core.errors import UsageError
+from trainctl.core.examples import Array
+from trainctl.core.extras import require
+from trainctl.core.shapes import Shape
+from trainctl.inference.batches import with_free_lengths
+from trainctl.inference.targets import Targets
+from trainctl.interop.onnx.builder import Builder, Value
+from trainctl.interop.onnx.layers import EXPORTERS
+from trainctl.nn.network import Network
+from trainctl.runs.model_file import StoredModel
+
+OUTPUT, LENGTHS = "output", "lengths"
+# The oldest operator set with LayerNormalization, and the file format of its time, so that older runtimes load it.
+OPSET, IR_VERSION = 17, 8
+_MOST_TENSOR_BYTES = 2_000_000_000  # a protobuf message holds 2 GiB
+
+
+def export_model(model: StoredModel) -> Any:
+    """An onnx.ModelProto of the network, with all that is needed to feed it and read it in its metadata."""
+    metadata = {"preprocessing": model.preprocessing.to_json(), "loss": model.loss.type_name}
+    if (targets := Targets(model)).has_probabilities:
+        metadata["class_names"] = json.dumps(targets.names)
+    # An .npz has one `lengths` for all its sequences; a table's text columns each have their own.
+    return export_network(model.network, model.tensors, metadata, model.preprocessing.layout.format == "npz")
+
+
+def export_network(
+    network: Network, tensors: Mapping[str, Array], metadata: dict[str, str], shared_lengths: bool = True
+) -> Any:
+    if (size := sum(tensor.nbytes for tensor in tensors.values())) > _MOST_TENSOR_BYTES:
+        raise UsageError(f"The model's tensors take {size / 1e9:.1f} GB, and one ONNX file holds at most 2 GB.")
+    graph, free = Builder(tensors), with_free_lengths(network)
+    helper, types = graph.onnx.helper, graph.onnx.TensorProto
+    values = _input_values(network, shared_lengths)
+    declared = []
+    for name, shape in free.inputs.items():
+        steps = (values[name].lengths or f"{name}_{LENGTHS}").removesuffix(LENGTHS) + "time"
+        kind = types.INT64 if shape.holds_ids else types.FLOAT
+        declared.append(helper.make_tensor_value_info(name, kind, _dims(shape, steps if len(values) > 1 else "time")))
+    for name in dict.fromkeys(value.lengths for value in values.values() if value.lengths):
+        declared.append(helper.make_tensor_value_info(name, types.INT64, ["batch"]))
+
+    for node in network.live_nodes:
+        if node.layer.type_name not in EXPORTERS:
+            raise UsageError(
+                f"Layer {node.name} cannot be exported: its type, {node.layer.type_name}, has no ONNX form."
+            )
+        graph.scope = node.name
+        inputs = [values[name] for name in node.inputs]
+        values[node.name] = EXPORTERS[node.layer.type_name](graph, node.layer, node, inputs)
+    graph.op("Identity", graph.masked(values[node.name], graph.number(0.0)), output=OUTPUT)
+
+    output = helper.make_tensor_value_info(OUTPUT, types.FLOAT, _dims(free.output, "output_time"))
+    used = {name for onnx_node in graph.nodes for name in onnx_node.input}
+    initializers = [tensor for name, tensor in graph.initializers.items() if name in used]
+    model = helper.make_model(
+        helper.make_graph(graph.nodes, "network", declared, [output], initializers),
+        opset_imports=[helper.make_opsetid("", OPSET)],
+        ir_version=IR_VERSION,
+        producer_name="trainctl",
+        producer_version=version("trainctl"),
+    )
+    helper.set_model_props(model, metadata)
+    return model
+
+
+def _input_values(network: Network, shared_lengths: bool) -> dict[str, Value]:
+    ragged = [name for name, shape in network.inputs.items() if shape.ragged]
+    lengths = {name: LENGTHS if shared_lengths or len(ragged) == 1 else f"{name}_{LENGTHS}" for name in ragged}
+    if taken := network.inputs.keys() & {OUTPUT, *lengths.values(), *network.tensors}:
+        raise UsageError(
+            f"The ONNX file needs the name {min(taken)!r} for itself, and an input of this network has it. "
+            "Rename that column or array, and train again."
+        )
+    return {name: Value(name, lengths.get(name)) for name in network.inputs}
+
+
+def _dims(shape: Shape, steps: str) -> list[str | int]:
+    return ["batch", steps, *shape.dims[1:]] if shape.ragged else ["batch", *shape.dims]
+
+
+def signature(model: Any) -> list[tuple[str, str, str]]:
+    """The name, type and shape of each input of an exported model, and last of its output."""
+    helper, rows = require("onnx.helper", "onnx"), []
+    for value in (*model.graph.input, *model.graph.output):
+        tensor = value.type.tensor_type
+        dims = ", ".join(dim.dim_param or str(dim.dim_value) for dim in tensor.shape.dim)
+        rows.append((value.name, str(helper.tensor_dtype_to_np_dtype(tensor.elem_type)), f"({dims})"))
+    return rows

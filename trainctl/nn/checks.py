@@ -1,0 +1,99 @@
+"""The edge of the engine. Kernels check no bounds, so every index, length, shape and id is checked here first."""
+
+from collections.abc import Iterator
+from dataclasses import replace
+
+import numpy as np
+
+from trainctl.core.errors import DataError, ExampleError
+from trainctl.core.examples import Array, Column, Examples
+from trainctl.core.shapes import Shape
+from trainctl.nn.layers.embedding import Embedding
+from trainctl.nn.network import Network
+
+_EXAMPLES_AT_ONCE = 4096
+
+
+def readable(name: str, column: Column, indices: Array) -> Column:
+    """The column as kernels can read it, for these examples. It is copied only if it must be."""
+    values, shape = column.values, column.shape
+    if values.dtype.kind not in "biuf":
+        raise DataError(f"{name} holds {values.dtype} values. It must hold numbers.")
+    if values.dtype.kind == "f" and values.dtype.itemsize not in (4, 8):
+        values = values.astype(np.float32)
+    values = np.require(values, values.dtype.newbyteorder("="), ["C", "A"])
+    values = values.view(np.uint8) if values.dtype == bool else values
+    row = shape.features if shape.has_steps else shape.size
+    if values.ndim == 0 or values.size != len(values) * row:
+        raise DataError(f"{name} should be {shape} for each example, but its array has the shape {values.shape}.")
+    if shape.has_steps and (
+        column.starts is None or column.lengths is None or len(column.starts) != len(column.lengths)
+    ):
+        raise DataError(f"{name} is {shape}, so it needs a start and a length for each example.")
+    if len(indices) and not 0 <= indices.min() <= indices.max() < len(column if shape.has_steps else values):
+        raise DataError(f"{name} has {len(column)} examples, which do not include number {indices.max() + 1}.")
+    if not shape.has_steps:
+        return replace(column, values=values, starts=None, lengths=None)
+    starts, lengths = (np.ascontiguousarray(array, np.int64) for array in (column.starts, column.lengths))
+    first, steps = starts[indices], lengths[indices]
+    wrong = (steps < 1) | (first < 0) | (steps > len(values) - first) | (steps != shape.dims[0]) & (not shape.ragged)
+    if wrong.any():
+        at = wrong.argmax()
+        raise ExampleError(indices[at], f"cannot have {steps[at]} steps in {name}, a {shape}.")
+    return replace(column, values=values, starts=starts, lengths=lengths)
+
+
+def real_values(column: Column, indices: Array) -> Iterator[tuple[Array, Array]]:
+    """In pieces: the examples' rows without their padding, and the example that each belongs to."""
+    for first in range(0, len(indices), _EXAMPLES_AT_ONCE):
+        some = indices[first : first + _EXAMPLES_AT_ONCE]
+        if column.starts is None or column.lengths is None:
+            yield column.values[some], some
+        else:
+            lengths = column.lengths[some]
+            rows = np.repeat(column.starts[some] - (np.cumsum(lengths) - lengths), lengths) + np.arange(lengths.sum())
+            yield column.values[rows], np.repeat(some, lengths)
+
+
+def first_outside(column: Column, indices: Array, lowest: int, limit: int) -> tuple[int, object] | None:
+    """The first example that holds anything but a whole number in [lowest, limit), and that value."""
+    values = column.values
+    whole_array_first = values.dtype.kind != "f" and len(indices) > max(_EXAMPLES_AT_ONCE, len(column) // 16)
+    if whole_array_first and lowest <= int(values.min()) and int(values.max()) < limit:
+        return None
+    for rows, owners in real_values(column, indices):
+        flat = rows.ravel()
+        as_numbers = flat.astype(np.float64)
+        wrong = ~((as_numbers >= lowest) & (as_numbers < limit) & (as_numbers == np.floor(as_numbers)))
+        if wrong.any():
+            return int(owners[wrong.argmax()]), flat[wrong.argmax()].item()
+    return None
+
+
+def fits(given: Shape, wanted: Shape) -> bool:
+    if given.kind != wanted.kind:
+        return False
+    return given.dims[1:] == wanted.dims[1:] if wanted.ragged else given.dims == wanted.dims
+
+
+def checked_inputs(network: Network, examples: Examples) -> tuple[Examples, Array | None]:
+    """The examples with the inputs that the network reads, and their output's lengths if it has steps."""
+    indices, columns = np.ascontiguousarray(examples.indices, np.int64), {}
+    for name in network.live_inputs:
+        wanted = network.inputs[name]
+        if name not in examples.inputs:
+            raise DataError(f"The network reads the input {name!r}, and the data has only {list(examples.inputs)}.")
+        if not fits(examples.inputs[name].shape, wanted):
+            raise DataError(f"The network takes {wanted} as {name}, but the data is {examples.inputs[name].shape}.")
+        columns[name] = readable(name, replace(examples.inputs[name], shape=wanted), indices)
+    for node in network.live_nodes:
+        if isinstance(node.layer, Embedding):
+            rows = network.tensors[node.tensors["weight"]].shape[0]
+            if outside := first_outside(columns[node.inputs[0]], indices, 0, rows):
+                raise ExampleError(
+                    outside[0],
+                    f"has the id {outside[1]} in {node.inputs[0]}, but the "
+                    f"ids of layer {node.name} run from 0 to {rows - 1}. Raise its input_dim, or mend the data.",
+                )
+    lengths = {name: column.lengths[indices] for name, column in columns.items() if column.lengths is not None}
+    return Examples(columns, examples.labels, indices), network.output_lengths(lengths, indices)

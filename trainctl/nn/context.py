@@ -1,0 +1,46 @@
+"""Contexts: the replicas inside one process. They share the weights, and each has gradients of its own."""
+
+import numbers
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Annotated
+
+import msgspec
+
+from trainctl.core.errors import UsageError
+
+MAX_CONTEXTS = 1024
+Workers = Annotated[int, msgspec.Meta(ge=1, le=MAX_CONTEXTS)]  # contexts or threads
+
+
+@dataclass(frozen=True)
+class Context:
+    index: int
+
+    def __repr__(self) -> str:
+        return f"cpu({self.index})"
+
+
+Contexts = int | Context | Sequence[Context]
+
+
+def cpu(index: int = 0) -> Context:
+    """A replica's name. It does not pin anything to a core."""
+    if not isinstance(index, numbers.Integral) or index < 0:
+        raise UsageError(f"A context's number is 0 or more, not {index!r}.")
+    return Context(int(index))
+
+
+def context_list(contexts: Contexts) -> list[Context]:
+    """A number n stands for cpu(0) to cpu(n − 1)."""
+    if isinstance(contexts, Context):
+        return [contexts]
+    if isinstance(contexts, numbers.Integral) and 1 <= int(contexts) <= MAX_CONTEXTS:
+        return [cpu(index) for index in range(int(contexts))]
+    listed = list(contexts) if isinstance(contexts, Sequence) else []
+    if listed and all(isinstance(item, Context) for item in listed) and len(set(listed)) == len(listed):
+        return listed
+    raise UsageError(
+        f"contexts is a number from 1 to {MAX_CONTEXTS}, or different contexts such as [cpu(0), cpu(1)]; "
+        f"not {contexts!r}."
+    )

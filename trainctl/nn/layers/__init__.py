@@ -1,0 +1,19 @@
+"""The layer library. Importing a layer's module registers it."""
+
+from trainctl.nn.layers import (  # noqa: F401
+    activation,
+    batch_norm,
+    combine,
+    convolution,
+    dense,
+    dropout,
+    embedding,
+    layer_norm,
+    pooling,
+    recurrent,
+    reshape,
+    scale,
+)
+from trainctl.nn.layers.base import Layer
+
+__all__ = ["Layer"]

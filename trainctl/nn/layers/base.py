@@ -1,0 +1,127 @@
+"""What every layer provides: settings, a shape rule, tensors, a plan of kernel calls, and a plain NumPy version."""
+
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any, ClassVar, Self
+
+from trainctl.core.errors import ConfigError
+from trainctl.core.examples import Array
+from trainctl.core.settings.base import Choice
+from trainctl.core.shapes import Kind, Shape
+from trainctl.nn.layers.plan import Plan, Value
+from trainctl.nn.layers.tensors import Tensor, TensorSpec
+
+Tensors = Mapping[str, Tensor]
+Arrays = Mapping[str, Array]
+NUMBERS: tuple[Kind, ...] = ("vector", "image", "sequence")
+
+# Small inputs for `Layer.samples`, of sizes that fill no vector or tile evenly.
+VECTOR = Shape("vector", (11,))
+IMAGE = Shape("image", (3, 7, 6))
+SEQUENCE = Shape("sequence", (7, 5), ragged=True)
+
+
+@dataclass(frozen=True)
+class Node:
+    """A layer at its place in a network."""
+
+    name: str
+    layer: "Layer"
+    inputs: tuple[str, ...]
+    input_shapes: tuple[Shape, ...]
+    shape: Shape
+    tensors: dict[str, str]  # the layer's name for a tensor → the stored name, which is the owner's
+    live: bool = True  # the network's output depends on it
+    after_bidirectional: bool = False  # its input's second half was read backwards
+
+
+@dataclass(frozen=True)
+class Sample:
+    """Settings and input shapes on which `grad-check` and the tests try a layer."""
+
+    settings: dict[str, Any]
+    inputs: tuple[Shape, ...]
+
+
+@dataclass
+class Mode:
+    """What a plain forward pass depends on, beyond inputs and tensors."""
+
+    train: bool = False
+    seed: int = 0
+    epoch: int = 0
+    examples: Sequence[int] = ()  # each example's index, on which its dropout masks depend
+    frozen: frozenset[str] = frozenset()  # stored names
+    initial_state: Mapping[str, tuple[Array, ...]] = field(default_factory=dict)
+    # Told each choice between branches (a sign, a maximum's place), so that differences can step around kinks.
+    on_branch: Callable[[Array], None] = lambda choice: None
+
+
+class Layer(Choice, frozen=True, kw_only=True):
+    """A subclass with a `tag` is a layer type: in configs, the schema, `grad-check` and the property tests."""
+
+    name: str | None = None
+    inputs: tuple[str, ...] | None = None
+    share: str | None = None
+
+    accepts: ClassVar[tuple[Kind, ...]] = NUMBERS
+    joins_inputs: ClassVar[bool] = False  # takes two inputs or more, in place of one
+
+    @classmethod
+    def samples(cls) -> list[Sample]:
+        raise NotImplementedError
+
+    def resolved(self, shapes: Sequence[Shape], auto_units: int | None) -> Self:
+        """The same layer, with the settings that come from the data filled in."""
+        return self
+
+    def output_shape(self, shapes: Sequence[Shape]) -> Shape:
+        """Raises ConfigError for inputs that do not fit. The network adds the layer's name."""
+        return shapes[0]
+
+    def output_lengths(self, lengths: Array) -> Array:
+        """For a layer from sequences to sequences."""
+        return lengths
+
+    def tensor_specs(self, shapes: Sequence[Shape]) -> dict[str, TensorSpec]:
+        return {}
+
+    def multiply_adds(self, node: Node) -> int:
+        """In the matrix products of one example's forward pass."""
+        return 0
+
+    @property
+    def looks_ahead(self) -> bool:
+        """Whether a step's output depends on later steps."""
+        return False
+
+    def gives_both_directions(self, after_bidirectional: bool) -> bool:
+        return False
+
+    def plan(self, plan: Plan, node: Node, inputs: Sequence[Value], tensors: Tensors) -> Value:
+        """Writes the forward pass's kernel calls, and records how to write the backward pass's."""
+        raise NotImplementedError
+
+    def reference(self, node: Node, batch: Sequence[Sequence[Array]], tensors: Arrays, mode: Mode) -> list[Array]:
+        """The forward pass in plain float64 NumPy. `batch[i]` is example i's inputs, unpadded."""
+        return [self.reference_example(node, inputs, tensors, mode) for inputs in batch]
+
+    def reference_example(self, node: Node, inputs: Sequence[Array], tensors: Arrays, mode: Mode) -> Array:
+        raise NotImplementedError
+
+
+def feature_axis(shape: Shape) -> int:
+    return 0 if shape.kind == "image" else -1
+
+
+def along_features(values: Array, shape: Shape) -> Array:
+    """One number per feature, shaped to broadcast over an example."""
+    return values[:, None, None] if shape.kind == "image" else values
+
+
+def require_fixed_length(shape: Shape) -> None:
+    if shape.ragged:
+        raise ConfigError(
+            f"needs values of one length, but gets a {shape} whose length varies. "
+            "Put global_max_pool, global_avg_pool or last_step first."
+        )

@@ -1,0 +1,70 @@
+"""The fully connected layer."""
+
+from collections.abc import Sequence
+from typing import Literal, Self
+
+from msgspec.structs import replace
+
+from trainctl.core.errors import ConfigError
+from trainctl.core.examples import Array
+from trainctl.core.settings.base import Count
+from trainctl.core.shapes import Shape
+from trainctl.nn.layers.activation import OptionalFunction, activate, fused_floor, reference_activation
+from trainctl.nn.layers.affine import affine
+from trainctl.nn.layers.base import IMAGE, SEQUENCE, VECTOR, Arrays, Layer, Mode, Node, Sample, Tensors
+from trainctl.nn.layers.plan import Plan, Value
+from trainctl.nn.layers.reshape import reshape
+from trainctl.nn.layers.tensors import TensorSpec
+
+
+def _flat(shape: Shape) -> Shape:
+    return Shape("vector", (shape.size,)) if shape.kind == "image" else shape
+
+
+class Dense(Layer, frozen=True, kw_only=True, tag="dense"):
+    """A fully connected layer. It flattens an image, and acts on each step of a sequence."""
+
+    units: Count | Literal["auto"]
+    activation: OptionalFunction = None
+    use_bias: bool = True
+
+    @classmethod
+    def samples(cls) -> list[Sample]:
+        return [
+            Sample({"units": 7}, (VECTOR,)),
+            Sample({"units": 37, "activation": "relu"}, (VECTOR,)),
+            Sample({"units": 5, "activation": "tanh", "use_bias": False}, (IMAGE,)),
+            Sample({"units": 19, "activation": "softmax"}, (SEQUENCE,)),
+        ]
+
+    def resolved(self, shapes: Sequence[Shape], auto_units: int | None) -> Self:
+        if self.units != "auto":
+            return self
+        if auto_units is None:
+            raise ConfigError("has units: auto, but the data has no labels to count. Give a number.", ("units",))
+        return replace(self, units=auto_units)
+
+    def output_shape(self, shapes: Sequence[Shape]) -> Shape:
+        return _flat(shapes[0]).with_features(int(self.units))
+
+    def tensor_specs(self, shapes: Sequence[Shape]) -> dict[str, TensorSpec]:
+        specs = {
+            "weight": TensorSpec(
+                (int(self.units), _flat(shapes[0]).features), "weight", axes=(1, 0), takes_any_order=True
+            )
+        }
+        return specs | ({"bias": TensorSpec((int(self.units),), "zeros")} if self.use_bias else {})
+
+    def multiply_adds(self, node: Node) -> int:
+        return node.input_shapes[0].size * int(self.units)
+
+    def plan(self, plan: Plan, node: Node, inputs: Sequence[Value], tensors: Tensors) -> Value:
+        x = inputs[0]
+        if x.shape.kind == "image":
+            x = reshape(plan, x, _flat(x.shape))
+        y = affine(plan, x, tensors["weight"], tensors.get("bias"), fused_floor(self.activation))
+        return activate(plan, y, self.activation, after_floor=True)
+
+    def reference_example(self, node: Node, inputs: Sequence[Array], tensors: Arrays, mode: Mode) -> Array:
+        x = inputs[0].ravel() if node.input_shapes[0].kind == "image" else inputs[0]
+        return reference_activation(self.activation, x @ tensors["weight"].T + tensors.get("bias", 0), -1, mode)

@@ -1,0 +1,76 @@
+"""Dropout. A mask is a function of (seed, epoch, example, layer, position), so it is computed again, never stored."""
+
+import zlib
+from collections.abc import Sequence
+
+import numpy as np
+
+from trainctl.core.examples import Array
+from trainctl.core.settings.base import Fraction
+from trainctl.kernels.constants import KEY_MIXERS, POSITION_MIXERS
+from trainctl.kernels.memory import Buffer
+from trainctl.nn.layers.base import IMAGE, SEQUENCE, VECTOR, Arrays, Layer, Mode, Node, Sample, Tensors
+from trainctl.nn.layers.plan import Backward, Plan, Value
+from trainctl.nn.layers.reshape import CHANNELS_FIRST, CHANNELS_LAST
+
+
+def drop(plan: Plan, x: Value, rate: float, place: str) -> Value:
+    """`place` names this use of dropout within the network."""
+    if not plan.team.train_mode:
+        return x
+    if rate == 0:
+        plan.compile_ahead("dropout.apply")
+        return x
+    y = plan.new_value(x.shape, x.layout)
+    key = plan.team.seed, plan.team.epoch, zlib.crc32(place.encode())
+    mask = plan.examples, plan.count, x.layout.starts, x.width, rate, *key
+    plan.call("dropout.apply", y.buffer, x.buffer, *mask)
+
+    def backward(back: Backward, dy: Buffer) -> None:
+        back.call("dropout.apply", dy, dy, *mask)
+        back.give(x, dy)
+
+    return plan.record(y, [x], [], backward)
+
+
+def reference_dropout(x: Array, rate: float, place: str, example: int, mode: Mode) -> Array:
+    """For an example whose features come last."""
+    if not mode.train:
+        return x
+    key = 0
+    for part in (mode.seed, mode.epoch, zlib.crc32(place.encode()), int(example)):
+        key = (key + part + KEY_MIXERS[0]) % 2**64
+        key = (key ^ key >> 30) * KEY_MIXERS[1] % 2**64
+        key = (key ^ key >> 27) * KEY_MIXERS[2] % 2**64
+        key ^= key >> 31
+    first, second, third = np.array(POSITION_MIXERS, np.uint32)
+    bits = np.arange(x.size, dtype=np.uint32) * first + np.uint32(key % 2**32)
+    bits = (bits ^ bits >> 16) * second ^ np.uint32(key >> 32)
+    bits = (bits ^ bits >> 15) * third
+    dropped = (bits >> 8).reshape(x.shape) * 2.0**-24 < np.float32(rate)
+    return np.where(dropped, 0, x / (1 - rate))
+
+
+class Dropout(Layer, frozen=True, kw_only=True, tag="dropout"):
+    """Zeroes a share of the values in training, and scales the rest up to match."""
+
+    rate: Fraction
+
+    @classmethod
+    def samples(cls) -> list[Sample]:
+        return [Sample({"rate": 0.4}, (shape,)) for shape in (VECTOR, IMAGE, SEQUENCE)]
+
+    def gives_both_directions(self, after_bidirectional: bool) -> bool:
+        return after_bidirectional
+
+    def plan(self, plan: Plan, node: Node, inputs: Sequence[Value], tensors: Tensors) -> Value:
+        return drop(plan, inputs[0], self.rate, node.name)
+
+    def reference(self, node: Node, batch: Sequence[Sequence[Array]], tensors: Arrays, mode: Mode) -> list[Array]:
+        there, back = (
+            (CHANNELS_LAST, CHANNELS_FIRST) if node.shape.kind == "image" else [range(len(node.shape.dims))] * 2
+        )
+        return [
+            reference_dropout(x.transpose(there), self.rate, node.name, example, mode).transpose(back)
+            for (x,), example in zip(batch, mode.examples, strict=True)
+        ]

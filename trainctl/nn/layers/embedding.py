@@ -1,0 +1,71 @@
+"""A table of vectors, looked up by id."""
+
+from collections.abc import Sequence
+from typing import ClassVar, Self
+
+from msgspec.structs import replace
+
+from trainctl.core.errors import ConfigError
+from trainctl.core.examples import Array
+from trainctl.core.settings.base import Count
+from trainctl.core.shapes import Kind, Shape
+from trainctl.kernels.memory import Buffer
+from trainctl.kernels.row_set import RowSet
+from trainctl.nn.layers.base import Arrays, Layer, Mode, Node, Sample, Tensors
+from trainctl.nn.layers.plan import Backward, Plan, Value
+from trainctl.nn.layers.tensors import TensorSpec
+
+
+class Embedding(Layer, frozen=True, kw_only=True, tag="embedding"):
+    """Turns an id into a vector, and tokens into a sequence. `sparse_grad` keeps only the touched rows' gradient."""
+
+    input_dim: Count | None = None
+    output_dim: Count
+    sparse_grad: bool = False
+
+    accepts: ClassVar[tuple[Kind, ...]] = ("id", "tokens")
+
+    @classmethod
+    def samples(cls) -> list[Sample]:
+        return [
+            Sample({"output_dim": 11, "sparse_grad": sparse}, (shape,))
+            for shape in (Shape("id", (), vocabulary=4), Shape("tokens", (7,), ragged=True, vocabulary=13))
+            for sparse in (False, True)
+        ]
+
+    def resolved(self, shapes: Sequence[Shape], auto_units: int | None) -> Self:
+        vocabulary = shapes[0].vocabulary
+        if self.input_dim is None:
+            if vocabulary is None:
+                raise ConfigError("needs input_dim, the number of ids, since this data has no vocabulary.")
+            return replace(self, input_dim=vocabulary)
+        if vocabulary is not None and self.input_dim < vocabulary:
+            raise ConfigError(
+                f"has input_dim {self.input_dim}, but the vocabulary has {vocabulary} entries. Leave input_dim out.",
+                ("input_dim",),
+            )
+        return self
+
+    def output_shape(self, shapes: Sequence[Shape]) -> Shape:
+        return Shape.of_numbers((*shapes[0].dims, self.output_dim), shapes[0].ragged)
+
+    def tensor_specs(self, shapes: Sequence[Shape]) -> dict[str, TensorSpec]:
+        assert self.input_dim is not None
+        return {"weight": TensorSpec((self.input_dim, self.output_dim), "embedding", sparse_grad=self.sparse_grad)}
+
+    def plan(self, plan: Plan, node: Node, inputs: Sequence[Value], tensors: Tensors) -> Value:
+        ids, table = inputs[0], tensors["weight"]
+        y = plan.new_value(node.shape, ids.layout)
+        plan.call("rows.look_up", y.buffer, table.storage, ids.buffer, y.rows, y.width)
+
+        def backward(back: Backward, dy: Buffer) -> None:
+            sink = back.sinks[table.name]
+            if isinstance(sink, RowSet):
+                back.call("rows.add_to_set", sink.header, dy, ids.buffer, y.rows)
+            else:
+                back.call("rows.add_to_table", sink, dy, ids.buffer, y.rows, y.width)
+
+        return plan.record(y, [], [table], backward)
+
+    def reference_example(self, node: Node, inputs: Sequence[Array], tensors: Arrays, mode: Mode) -> Array:
+        return tensors["weight"][inputs[0]]

@@ -1,0 +1,1 @@
+"""What is told about configs and runs: summary, profile, compare and report."""

@@ -1,0 +1,116 @@
+"""The examples that a model gets most wrong, and its predictions against the truth."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+import numpy as np
+
+from trainctl.core.examples import UNSEEN_CLASS, Array
+from trainctl.data.reading import Chunk
+from trainctl.inference.model import Model, Prediction, stream_predictions
+from trainctl.inference.targets import Targets, visible
+from trainctl.runs.evaluate import Evaluation
+
+_MOST_WRONG_STEPS = 4
+_MOST_POINTS = 1500
+
+
+@dataclass(frozen=True)
+class Mistake:
+    origin: str  # the file, and the place in it
+    example: str
+    image: Array | None  # (C, H, W)
+    truth: str
+    guess: str
+    loss: float
+
+
+class Reviewer:
+    """Looks again at single examples of an evaluated split, which must have labels."""
+
+    def __init__(self, evaluation: Evaluation, threads: int | None = None) -> None:
+        assert evaluation.dataset is not None and evaluation.split is not None
+        self._dataset, self._split, self._tally = evaluation.dataset, evaluation.split, evaluation.tally
+        self._examples = self._dataset.splits[self._split]
+        self._model, self._targets = Model(evaluation.model, threads), Targets(evaluation.model)
+
+    def worst(self, most: int) -> list[Mistake]:
+        """By the sum of their targets' losses. An example whose classes were all guessed is no mistake."""
+        tally = self._tally
+        assert tally.example is not None
+        examples, places = np.unique(tally.example, return_inverse=True)
+        losses = np.bincount(places, tally.losses, len(examples))
+        if self._targets.has_classes:
+            wrong = np.unique(places[(tally.truth != tally.guess) & (tally.truth != UNSEEN_CLASS)])
+            examples, losses = examples[wrong], losses[wrong]
+        if not len(examples):
+            return []
+        order = np.argsort(-losses, kind="stable")[:most]
+        pictures = [column for column in self._examples.inputs.values() if column.shape.kind == "image"]
+        mistakes = []
+        for place, (labels, prediction) in zip(order, self._run_each(examples[order]), strict=True):
+            index = int(examples[place])
+            truth, guess = self._verdict(index, labels, prediction)
+            if truth != guess:
+                image = pictures[0].padded(np.array([index]))[0] if pictures else None
+                origin, text = self._dataset.origins[self._split][index], self._dataset.describe(self._split, index)
+                mistakes.append(Mistake(origin, text, image, truth, guess, float(losses[place])))
+        return mistakes
+
+    def actual_and_predicted(self) -> Array:
+        """(outputs, points, 2), for numeric targets, in their own units: of targets spread evenly over the split."""
+        assert self._tally.truth is not None and self._tally.guess is not None
+        pairs = np.stack([self._tally.truth, self._tally.guess])[:, :: -(-self._tally.targets // _MOST_POINTS)]
+        return self._targets.numbers(pairs).T
+
+    def _run_each(self, indices: Array) -> Iterator[tuple[Array, Prediction]]:
+        """Each example's labels and prediction, without padding."""
+        assert self._examples.labels is not None
+        for batch, whole in stream_predictions(
+            self._model, iter([Chunk(self._examples.subset(indices), None, None, None)])
+        ):
+            for position, index in enumerate(batch.examples.indices[:, None]):
+                part = position if whole.lengths is None else (position, slice(whole.lengths[position]))
+                probabilities = None if whole.probabilities is None else whole.probabilities[part]
+                own = Prediction(np.asarray(whole.predictions[part]), probabilities, whole.outputs[part], None)
+                yield self._examples.labels.padded(index)[0], own
+
+    def _verdict(self, index: int, labels: Array, prediction: Prediction) -> tuple[str, str]:
+        """What is true and what was predicted, as text."""
+        targets = self._targets
+        if targets.is_multi_label:
+            flags = (values.reshape(-1, targets.width) > 0.5 for values in (labels, prediction.predictions))
+            truth, guess = (
+                _shortened(["|".join(np.array(targets.names)[row]) or "none" for row in rows]) for rows in flags
+            )
+            return truth, guess
+        if prediction.probabilities is None:
+            actual = targets.numbers(labels.reshape(-1, targets.width))
+            truth, guess = (
+                _shortened([f"{n:.5g}" for n in values.flat]) for values in (actual, prediction.predictions)
+            )
+            return truth, guess
+        guesses = targets.class_indices(prediction.outputs)
+        classes = np.rint(labels).astype(np.int64).reshape(guesses.shape)
+        if not targets.per_step:
+            return targets.names[classes], f"{targets.names[guesses]} ({prediction.probabilities[guesses]:.1%})"
+        steps = np.flatnonzero((classes != guesses) & (classes >= 0))
+        words = self._words(index, len(classes))
+        truth, guess = (
+            _shortened([f"{words[step]} → {visible(targets.names[found[step]])}" for step in steps], "\n")
+            for found in (classes, guesses)
+        )
+        return truth, guess
+
+    def _words(self, index: int, steps: int) -> list[str]:
+        """The token at each step; or, failing that, the step's number."""
+        for name, column in self._examples.inputs.items():
+            tokens, ids = self._dataset.preprocessing.token_names(name), column.padded(np.array([index]))[0]
+            if tokens and ids.shape == (steps,):
+                return [visible(tokens[number]) for number in ids]
+        return [f"step {step}" for step in range(steps)]
+
+
+def _shortened(parts: list[str], separator: str = ", ") -> str:
+    more = [f"and {len(parts) - _MOST_WRONG_STEPS:,} more"] * (len(parts) > _MOST_WRONG_STEPS)
+    return separator.join(parts[:_MOST_WRONG_STEPS] + more)

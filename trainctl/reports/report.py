@@ -1,0 +1,65 @@
+"""What goes into a run's report."""
+
+import logging
+from dataclasses import dataclass, field
+from typing import TYPE_CHECKING
+
+from trainctl.config import dump_config
+from trainctl.core.errors import TrainctlError
+from trainctl.core.examples import Array
+from trainctl.inference.targets import Targets
+from trainctl.nn.network import Network
+from trainctl.reports.compare import outcome
+from trainctl.reports.mistakes import Mistake, Reviewer
+from trainctl.runs.evaluate import Evaluation, evaluate_run
+from trainctl.runs.folder import MODELS, Record, RunFolder
+from trainctl.runs.model_file import load_model
+
+if TYPE_CHECKING:
+    from trainctl.data.catalog import Progress
+
+_MOST_MISTAKES = 24
+_MOST_SCATTERS = 4
+
+
+@dataclass
+class Report:
+    name: str
+    outcome: Record
+    records: list[Record]
+    config: str
+    network: Network | None = None
+    evaluation: Evaluation | None = None
+    mistakes: list[Mistake] = field(default_factory=list)
+    scatters: dict[str, Array] = field(default_factory=dict)  # by numeric target: (points, 2), actual and predicted
+    notice: str = ""  # why there is no evaluation
+
+
+def build_report(
+    folder: RunFolder,
+    split: str | None = None,
+    weights: str = "final",
+    threads: int | None = None,
+    progress: "Progress | None" = None,
+) -> Report:
+    """A run that has no model yet, or whose data has gone, still has its curves and its config."""
+    report = Report(folder.path.resolve().name, outcome(folder), folder.records(), dump_config(folder.config()))
+    if weights == "final" and not (folder.path / MODELS[weights]).exists():
+        report.notice = "The run has not ended, so it has no model to score."
+    else:
+        report.network = load_model(folder.path, weights).network
+        try:
+            report.evaluation = evaluate_run(folder.path, split, None, weights, threads, progress)
+        except TrainctlError as problem:
+            if split is not None:
+                raise
+            report.notice = f"The model could not be scored. {problem}"
+    if report.evaluation is None:
+        logging.getLogger("trainctl").warning("%s", report.notice)
+    elif report.evaluation.model.loss.targets != "none" and report.evaluation.tally.targets:
+        reviewer, targets = Reviewer(report.evaluation, threads), Targets(report.evaluation.model)
+        report.mistakes = reviewer.worst(_MOST_MISTAKES)
+        if not targets.has_probabilities:
+            points = reviewer.actual_and_predicted()
+            report.scatters = dict(zip(targets.names[:_MOST_SCATTERS], points, strict=False))
+    return report
