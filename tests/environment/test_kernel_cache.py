@@ -10,11 +10,11 @@ from pathlib import Path
 
 import pytest
 
-from trainctl.kernels import cache
+from trainctl.backend.jit import cache
 
 ADDITION = """
 import logging, sys, numpy as np
-from trainctl.kernels.runner import run_kernel
+from trainctl.backend.runtime.program import run_kernel
 logging.basicConfig(level=logging.WARNING)
 logging.getLogger("trainctl").setLevel(logging.INFO)
 sys.addaudithook(lambda event, args: event == "os.rename" and args[1].endswith(".kernel") and print("stored"))
@@ -101,7 +101,7 @@ def imported_siblings(module):
     for node in ast.walk(ast.parse(Path(cache.__file__).with_name(f"{module}.py").read_bytes())):
         if isinstance(node, ast.Import | ast.ImportFrom):
             names += [f"{getattr(node, 'module', '')}.{alias.name}".strip(".") for alias in node.names]
-    return {name.split(".")[2] for name in names if name.startswith("trainctl.kernels.")}
+    return {name.split(".")[2] for name in names if name.startswith("trainctl.backend.kernels.")}
 
 
 def reached_from(module):

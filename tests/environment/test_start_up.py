@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 
 import trainctl
-from trainctl.kernels import loader
+from trainctl.backend.jit import loader
 
 IMPORTS_NO_NUMBA = """
 import runpy, sys

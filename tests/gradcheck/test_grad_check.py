@@ -9,6 +9,7 @@ import pytest
 import yaml
 from click.testing import CliRunner
 from safetensors.numpy import load_file
+from trainctl.nn.layers.plan import Plan
 
 from trainctl.cli.main import main
 from trainctl.core.shapes import Shape
@@ -17,7 +18,6 @@ from trainctl.gradcheck.case import Case, network_of
 from trainctl.gradcheck.differences import Reference
 from trainctl.gradcheck.point import draw_point
 from trainctl.nn.layers import Layer, dropout
-from trainctl.nn.layers.plan import Plan
 from trainctl.nn.layers.scale import Scale
 from trainctl.nn.losses import Loss
 from trainctl.nn.module import Module

@@ -7,13 +7,13 @@ import onnx
 import onnxruntime
 import pytest
 import trained_runs
+from trainctl.interop.onnx.layers import EXPORTERS
 from trained_runs import dense, run_command
 
 import trainctl
 from trainctl.core.errors import UsageError
 from trainctl.core.settings.convert import convert
 from trainctl.core.shapes import Shape
-from trainctl.interop.onnx.layers import EXPORTERS
 from trainctl.interop.onnx.model import export_network, signature
 from trainctl.nn.layers import Layer
 from trainctl.nn.layers.base import Mode

@@ -8,9 +8,9 @@ import numpy as np
 import pytest
 
 from trainctl import Module, Parameter, Trainer
+from trainctl.backend.runtime.program import Program
 from trainctl.core import machine
 from trainctl.core.errors import UsageError
-from trainctl.kernels.runner import Program
 
 LAYERS = [
     {"type": "embedding", "input_dim": 50, "output_dim": 4, "sparse_grad": True},

@@ -8,8 +8,8 @@ from safetensors.numpy import load_file, save_file
 
 import trainctl
 from trainctl import Module, Trainer, cpu
+from trainctl.backend.runtime.steps import Steps
 from trainctl.core.errors import UsageError
-from trainctl.kernels.program import Steps
 
 MLP = [{"type": "dense", "name": "a", "units": 6, "activation": "tanh"}, {"type": "dense", "name": "b", "units": 3}]
 X, LABELS = np.random.default_rng(0).normal(size=(7, 4)).astype(np.float32), np.arange(7) % 3

@@ -11,7 +11,7 @@ from trainctl.core.examples import Array
 from trainctl.gradcheck.case import Case
 from trainctl.gradcheck.point import Point
 from trainctl.nn.layers.base import Mode
-from trainctl.nn.reference import reference_forward, reference_loss
+from trainctl.nn.reference import reference_forward
 
 EPOCH = 1  # with the seed, it fixes the dropout masks
 DIRECTIONS = 3
@@ -78,7 +78,7 @@ class Reference:
         else:
             shape = case.network.output
             rows = outputs.reshape(-1, shape.features if shape.has_steps else shape.size)
-            terms = reference_loss(case.loss, rows, targets if case.class_labels else targets.reshape(rows.shape), mode)
+            terms = case.loss.reference(rows, targets if case.class_labels else targets.reshape(rows.shape), mode)
         return Evaluation(outputs, terms, b"".join(choice.tobytes() for choice in choices))
 
     def _moved(self, name: str, where: int | slice, change: Array | float, examples: Array) -> Evaluation:

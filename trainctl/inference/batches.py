@@ -10,13 +10,13 @@ from msgspec.structs import replace
 from trainctl.core.errors import ConfigError, ExampleError
 from trainctl.core.examples import Array, Examples
 from trainctl.data.reading import Chunk
-from trainctl.nn.layers.embedding import Embedding
+from trainctl.nn.checks import first_unknown_id
 from trainctl.nn.network import Network
 
 if TYPE_CHECKING:
     from trainctl.nn.module import Module
 
-_VALUES_AT_ONCE = 2**23  # of inputs and layers' outputs; the engine's workspace is a small multiple of that
+_VALUES_AT_ONCE = 2**23  # of inputs and layers' outputs, which bounds the engine's buffers even if it keeps them all
 _MOST_EXAMPLES = 1024
 
 
@@ -36,7 +36,7 @@ def with_free_lengths(network: Network) -> Network:
 
 
 def module_with(network: Network, tensors: dict[str, Array], threads: int | None) -> "Module":
-    from trainctl.nn.module import Module  # late: Numba is slow to import, and bad input should be refused first
+    from trainctl.nn.module import Module  # late, so that bad input is refused before the back end is imported
 
     module = Module(network, threads=threads, init=None)
     module.load_state_dict(tensors)
@@ -51,9 +51,7 @@ def lengths_of(examples: Examples) -> dict[str, Array]:
 def capacity(network: Network, examples: Examples) -> int:
     """How many examples as long as the longest of these may run at once."""
     longest = max((int(lengths.max()) for lengths in lengths_of(examples).values()), default=1)
-    shapes = [*network.inputs.values(), *(node.shape for node in network.live_nodes)]
-    values = sum(longest * shape.features if shape.ragged else shape.size for shape in shapes)
-    return min(max(_VALUES_AT_ONCE // values, 1), _MOST_EXAMPLES)
+    return min(max(_VALUES_AT_ONCE // network.values_per_example(longest), 1), _MOST_EXAMPLES)
 
 
 def batches(network: Network, chunks: Iterator[Chunk], limit: int | None = None) -> Iterator[Batch]:
@@ -85,12 +83,7 @@ def _check(network: Network, examples: Examples) -> None:
                 f"This network flattens or reshapes {name}, so it needs exactly {shape.dims[0]}, as in training.",
             )
     network.output_lengths(lengths, places)
-    for node in network.live_nodes:
-        if isinstance(node.layer, Embedding):
-            largest = examples.inputs[node.inputs[0]].padded(examples.indices).reshape(len(examples), -1).max(axis=1)
-            rows = network.tensors[node.tensors["weight"]].shape[0]
-            if (wrong := np.flatnonzero(largest >= rows)).size:
-                raise ExampleError(
-                    places[wrong[0]],
-                    f"has the id {largest[wrong[0]]}, and layer {node.name} knows only ids from 0 to {rows - 1}.",
-                )
+    if unknown := first_unknown_id(network, examples.inputs, places):
+        example, value, node = unknown
+        known = f"layer {node.name} knows only ids from 0 to {node.layer.id_count - 1}"
+        raise ExampleError(example, f"has the id {value}, and {known}.")

@@ -11,14 +11,11 @@ from trainctl.core.wording import listed
 from trainctl.data.layout import DEFAULT_INPUT
 from trainctl.data.tokens import splitter
 from trainctl.inference.batches import module_with
-from trainctl.nn.layers.recurrent import Recurrent
 from trainctl.nn.network import Network
 from trainctl.runs.model_file import StoredModel
 
 _UNKNOWN_ID, _COMMONEST_ID = 0, 1
 _PROMPT_STEPS_AT_ONCE = 256
-# The types that act on each step alone. Any other, such as a convolution, may read earlier steps.
-_STEPWISE = {"embedding", "dense", "activation", "dropout", "layer_norm", "scale", "add", "multiply", "concat"}
 
 
 def generate(
@@ -61,7 +58,7 @@ def generate(
 
 def carries_state(network: Network) -> bool:
     """Whether all that a step needs of the earlier ones is in the recurrent layers' states."""
-    return all(isinstance(layer, Recurrent) or layer.type_name in _STEPWISE for layer in network.layers)
+    return all(layer.streams for layer in network.layers)
 
 
 def next_token_reader(model: StoredModel, threads: int | None = None) -> Callable[[list[int]], Array]:

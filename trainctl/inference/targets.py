@@ -5,8 +5,6 @@ from functools import cached_property
 import numpy as np
 
 from trainctl.core.examples import Array
-from trainctl.nn.layers.activation import sigmoid
-from trainctl.nn.losses import SigmoidCrossEntropy
 from trainctl.runs.task import Task
 
 
@@ -23,7 +21,7 @@ class Targets:
         output = task.network.output
         self.per_step = output.has_steps
         self.width = output.features if self.per_step else output.size
-        self.is_sigmoid = isinstance(task.loss, SigmoidCrossEntropy)
+        self.is_sigmoid = task.loss.yes_or_no
         self.has_probabilities = task.loss.targets == "classes"
         self.is_multi_label = self.is_sigmoid and self.width > 1
         self.has_classes = self.has_probabilities and not self.is_multi_label
@@ -49,10 +47,7 @@ class Targets:
 
     def probabilities(self, outputs: Array) -> Array:
         """One for each of `names`."""
-        if not self.is_sigmoid:
-            powers = np.exp(outputs - outputs.max(axis=-1, keepdims=True))
-            return powers / powers.sum(axis=-1, keepdims=True)
-        return sigmoid(outputs if self.is_multi_label else np.concatenate([-outputs, outputs], axis=-1))
+        return self._task.loss.probabilities(outputs)
 
     def class_indices(self, outputs: Array) -> Array:
         return (outputs[..., 0] > 0).astype(np.int64) if self.is_sigmoid else outputs.argmax(axis=-1)

@@ -1,167 +1,178 @@
-"""The programs behind a Module's `forward` and `backward`, planned once for batches of about one size."""
+"""The programs behind a Module's `forward` and `backward`, compiled once for batches of about one size."""
 
-import contextlib
-from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
-from dataclasses import dataclass, field
-from typing import Any
+from collections.abc import Hashable, Mapping, Sequence
+from typing import Any, NamedTuple
 
 import numpy as np
 
-from trainctl.core.errors import DataError, UsageError
-from trainctl.core.examples import Array, Examples
-from trainctl.kernels import memory
-from trainctl.kernels.memory import Buffer
-from trainctl.kernels.program import Barrier, Steps
-from trainctl.kernels.row_set import RowSet
-from trainctl.kernels.runner import Program
+from trainctl.backend.compiler import compile_continuation, compile_graph
+from trainctl.backend.executable import Executable
+from trainctl.backend.lanes import Workload
+from trainctl.backend.scores import Scores, Sums
+from trainctl.backend.tensor import Tensor, clear
+from trainctl.backend.workspace import Workspace
+from trainctl.core.errors import DataError
+from trainctl.core.examples import Array, Column, Examples
+from trainctl.core.shapes import Shape
+from trainctl.ir.gradients import differentiate
+from trainctl.ir.graph import Graph
+from trainctl.ir.operations.data import READING, Input, Output, Pause
+from trainctl.ir.operations.losses import LossGradient
 from trainctl.nn.arrays import as_array
-from trainctl.nn.executor import Executor, Workspace, even_slice
-from trainctl.nn.feed import Drain
-from trainctl.nn.layers.plan import Backward, Plan, Value
-from trainctl.nn.layers.recurrent import Recurrent
-from trainctl.nn.parameter import Gradient, Parameter, clear
+from trainctl.nn.network import Network
+from trainctl.nn.objective import Given, Objective
+from trainctl.nn.parameter import Parameter
 
-_KEPT_PASSES = 8
+_KEPT_PROGRAMS = 8  # old ones may hold gradients that have been replaced
 
 States = dict[str, tuple[Array, ...]]
-# Plans the gradient of the output, on one lane, and returns the temporary that will hold it.
-Source = Callable[[Backward, Plan, Value], Buffer]
 
 
-@dataclass
-class Batch:
-    """What the latest forward pass ran on."""
+class Wanted(NamedTuple):
+    """Gradients, by name."""
 
-    binding: "Binding"
-    examples: Examples
-    input_steps: dict[str, int]  # padded lengths
-    output_lengths: Array | None
-    output_shape: tuple[int, ...] = ()
+    parameters: frozenset[str] = frozenset()
+    inputs: frozenset[str] = frozenset()
 
-
-@dataclass
-class _Pass:
-    program: Program
-    source: Any
-    drains: dict[str, Drain] = field(default_factory=dict)
+    def covers(self, other: "Wanted") -> bool:
+        return other.parameters <= self.parameters and other.inputs <= self.inputs
 
 
-@contextlib.contextmanager
-def planning(workspace: Workspace) -> Iterator[None]:
-    """A plan that is refused, for want of memory above all, leaves no claim on the workspace."""
-    needed = {lane: block.needed for lane, block in workspace.blocks.items()}
-    try:
-        yield
-    except UsageError:
-        for lane, block in workspace.blocks.items():
-            block.needed = needed.get(lane, 0)
-        raise
+class Setting(NamedTuple):
+    """All that a forward program depends on, beyond the network and the types of its inputs."""
+
+    workload: Workload
+    train_mode: bool
+    frozen: frozenset[str]
+    wanted: Wanted  # it keeps what these need, and no more
+    keeps_inputs: bool
 
 
 class Binding:
-    def __init__(self, executor: Executor) -> None:
-        self.executor = executor
-        self._output = Drain(executor.network.output)
-        for plan, output in zip(executor.plans, executor.outputs, strict=True):
-            self._output.write(plan, plan, output.buffer, output.layout)
-        executor.workspace.check_memory()
-        self._forward = Program(executor.plans, executor.lanes.threads)
-        self._passes: dict[Hashable, _Pass] = {}
+    """The batches of its methods are checked ones, and `steps` are their inputs' padded lengths."""
 
-    def forward(self, examples: Examples, output_steps: int, initial: Mapping[str, Any]) -> tuple[Array, States]:
-        executor, count = self.executor, len(examples)
-        for name, feed in executor.feeds.items():
-            feed.point_at(examples.inputs[name])
-        final = self._point_at_states(initial, count)
-        executor.start(examples.indices, count, count)
-        self._output.open(count, output_steps)
-        self._forward.run()
-        return self._output.result(), final
+    def __init__(
+        self,
+        network: Network,
+        tensors: Mapping[str, Tensor],
+        examples: Examples,
+        setting: Setting,
+        workspace: Workspace,
+    ) -> None:
+        self.network, self.setting = network, setting
+        graph, values, self._output = network.forward(setting.train_mode, setting.frozen)
+        self._inputs = {name: values[name] for name in network.number_inputs}
+        graph.add(Output("output", self._output))
+        graph.add(Pause((self._output, *(self._inputs.values() if setting.keeps_inputs else ()))))
+        graph.label = READING
+        self._dy = graph.add(Input(Given.OUTPUT_GRADIENT, by_place=True, y=self._output.like()))
+        gradients = differentiate(graph, self._output, self._dy)
+        for name in sorted(setting.wanted.inputs):
+            graph.add(Output(f"gradient of {name}", gradients[values[name]]))
+        graph.trained = setting.wanted.parameters
+        columns: dict[Hashable, Column] = {**examples.inputs}  # type: ignore[dict-item]
+        self._forward = compile_graph(graph, tensors, columns, setting.workload, workspace)
+        self._forward.link()
+        self._later: dict[Hashable, tuple[Executable, Scores | None]] = {}
 
-    def _point_at_states(self, initial: Mapping[str, Any], count: int) -> States:
-        layers = {
-            node.name: node.layer for node in self.executor.network.live_nodes if isinstance(node.layer, Recurrent)
-        }
-        if unknown := [name for name in initial if name not in layers]:
-            raise DataError(f"initial_state names {unknown[0]!r}, but the recurrent layers are {list(layers)}.")
-        final: States = {}
-        for name, layer in layers.items():
-            shape = (layer.num_layers * len(layer.directions), count, layer.hidden_size)
-            given = initial.get(name)
-            parts = [] if given is None else list(given) if isinstance(given, list | tuple) else [given]
-            parts = [np.ascontiguousarray(as_array("initial_state", part), np.float32) for part in parts]
-            if given is not None and [part.shape for part in parts] != [shape] * layer.state_parts:
-                raise DataError(
-                    f"The initial state of {name} is {'(h, c), each' if layer.state_parts == 2 else '(h,),'} of the "
-                    f"shape {shape}: layers × directions, examples, hidden size. Not {[part.shape for part in parts]}."
-                )
-            final[name] = tuple(memory.zeros(shape) for _ in range(layer.state_parts))
-            arrays = [*(*parts, None, None)[:2], *(*final[name], None)[:2]]
-            for slot in range(shape[0]):
-                for cell, array in zip(self.executor.states[name, slot], arrays, strict=True):
-                    cell.point_at(None if array is None else array[slot])
-        return final
+    def forward(
+        self, examples: Examples, output_steps: int, initial: States, seed: int, epoch: int
+    ) -> tuple[Array, States]:
+        program, count, final = self._forward, len(examples), {}
+        for name, column in examples.inputs.items():
+            program.read_from(name, column)
+        for node in self.network.live_nodes:
+            if shapes := node.layer.state_shapes(count):
+                final[node.name] = tuple(np.zeros(shape, np.float32) for shape in shapes)
+                for slot in range(shapes[0][0]):
+                    parts = ([part[slot] for part in states.get(node.name, ())] for states in (initial, final))
+                    program.carry_state((node.name, slot), *parts)
+        program.start(examples.indices, count, count, seed=seed, epoch=epoch)
+        return _run(program, {"output": (self.network.output, output_steps)}, count)["output"], final
 
-    def backward_pass(
-        self, kind: Hashable, make_source: Callable[[], Any], parameters: Sequence[Parameter], inputs: Sequence[str]
-    ) -> _Pass:
-        """`make_source()` gives an object whose `plan` is a Source. `kind` tells such objects apart."""
-        key = kind, tuple((parameter.name, parameter.version) for parameter in parameters), tuple(inputs)
-        if key not in self._passes:
-            executor, source = self.executor, make_source()
-            drains = {name: Drain(executor.network.inputs[name]) for name in inputs}
-            for parameter in parameters:
-                if parameter.is_sparse:
-                    executor.touched_rows(parameter)
-            with planning(executor.workspace):
-                lanes = [self._plan_lane(lane, source.plan, parameters, drains) for lane in range(executor.lanes.count)]
-                executor.workspace.check_memory()
-            if len(self._passes) == _KEPT_PASSES:  # old ones may hold gradients that have been replaced
-                del self._passes[next(iter(self._passes))]
-            self._passes[key] = _Pass(Program(lanes, executor.lanes.threads), source, drains)
-        return self._passes[key]
+    def kept_inputs(self, count: int, steps: Mapping[str, int]) -> dict[str, Array]:
+        """Copies of those that hold numbers, as the latest forward pass read them."""
+        graph = Graph(Output(f"copy of {name}", value) for name, value in self._inputs.items())
+        shapes = {f"copy of {name}": (value.shape, steps.get(name, 0)) for name, value in self._inputs.items()}
+        copies = _run(compile_continuation(self._forward, graph, {}), shapes, count)
+        return dict(zip(self._inputs, copies.values(), strict=True))
 
-    def _plan_lane(
-        self, lane: int, source: Source, parameters: Sequence[Parameter], drains: Mapping[str, Drain]
-    ) -> Steps:
-        executor = self.executor
-        back, plan, output = executor.backward(lane, parameters, drains), executor.plans[lane], executor.outputs[lane]
-        back.differentiate(output, source(back, plan, output))
-        for name, drain in drains.items():
-            value = executor.values[lane][name]
-            drain.write(back, plan, back.gradients[value], value.layout)
-        back.add(Barrier())
-        context, within = divmod(lane, executor.lanes.per_context)
+    def backward(
+        self,
+        objective: Objective | None,
+        given: Column | None,
+        parameters: Sequence[Parameter],
+        inputs: Sequence[str],
+        count: int,
+        steps: Mapping[str, int],
+    ) -> tuple[dict[str, Array], Sums | None]:
+        """From the `objective` on the `given` labels, or else from the `given` gradient of the output.
+
+        Returns the gradients of the `inputs`, and the loss.
+        """
+        source = Given.LABELS if objective else Given.OUTPUT_GRADIENT
+        form = None if given is None else (given.values.dtype, given.shape.kind)
+        key = source, form, tuple((parameter.name, parameter.version) for parameter in parameters), tuple(inputs)
+        if key not in self._later:
+            scores = objective.new_scores(given) if objective else None
+            graph = self._backward_graph(objective, given, parameters, inputs)
+            program = compile_continuation(self._forward, graph, {} if given is None else {source: given}, scores)
+            program.link()
+            if len(self._later) == _KEPT_PROGRAMS:
+                del self._later[next(iter(self._later))]
+            self._later[key] = program, scores
+        program, scores = self._later[key]
+        if given is not None:
+            program.read_from(source, given)
+        if scores:
+            scores.clear()
         for parameter in parameters:
-            total, *spares = executor.gradients(parameter)[context]
-            _plan_collecting(back, total, spares, within)
-        return back
-
-    def run_backward(self, planned: _Pass, batch: Batch, parameters: Sequence[Parameter]) -> dict[str, Array]:
-        """Returns the input gradients that the pass was planned for."""
-        executor = self.executor
-        for parameter in parameters:
-            for gradients in executor.gradients(parameter):
-                if parameter.grad_req == "write":
-                    clear(gradients[0])
-                for lane, gradient in enumerate(gradients):
-                    if isinstance(gradient, RowSet):  # the first one collects the others
-                        gradient.reserve(executor.touched_rows(parameter) * (1 if lane else len(gradients)))
-        for name, drain in planned.drains.items():
-            drain.open(len(batch.examples), batch.input_steps.get(name, 0))
-        planned.program.run()
+            for gradient in parameter.gradients if parameter.grad_req == "write" else ():
+                clear(gradient)
+        shapes = {f"gradient of {name}": (self._inputs[name].shape, steps.get(name, 0)) for name in inputs}
+        gradients = dict(zip(inputs, _run(program, shapes, count).values(), strict=True))
         for parameter in parameters:
             parameter.fresh = [True] * len(parameter.fresh)
-        return {name: drain.result() for name, drain in planned.drains.items()}
+        return gradients, Sums.unpacked(scores.total().sums) if scores else None
+
+    def _backward_graph(
+        self, objective: Objective | None, labels: Column | None, parameters: Sequence[Parameter], inputs: Sequence[str]
+    ) -> Graph:
+        """The part that is asked for, of the backward pass that the forward pass was compiled for."""
+        graph = Graph(trained=[parameter.name for parameter in parameters])
+        if objective:
+            graph.add(LossGradient(objective.add_to(graph, self._output, labels, by_place=True).saved, y=self._dy))
+        for operation in self._forward.later:
+            is_replaced = objective and operation.y is self._dy
+            if not (is_replaced or (isinstance(operation, Output) and not inputs)):
+                graph.operations.append(operation)
+        return graph
 
 
-def _plan_collecting(steps: Steps, total: Gradient, spares: Sequence[Any], lane: int) -> None:
-    """One lane's part of moving the spare gradients of a context into its own."""
-    if not isinstance(total, RowSet):
-        part = even_slice(0, len(total), lane, len(spares) + 1)
-        sources = memory.addresses(spares), len(spares), part.start, part.stop - part.start
-        steps.call_if(bool(spares), "sums.drain", total[part], 1, *sources, None)
-    elif lane == 0:
-        for spare in spares:
-            steps.call("rows.merge", total.header, spare.header, 0, 1, 0, 1)
-            steps.call("rows.clear", spare.header)
+def _run(program: Executable, outputs: Mapping[str, tuple[Shape, int]], count: int) -> dict[str, Array]:
+    """Collects each output, given as a shape and a padded length, in a new array with zeros at the padding."""
+    arrays = {}
+    for name, (shape, steps) in outputs.items():
+        dims = (steps, shape.features) if shape.has_steps else (*shape.dims[1:], shape.dims[0])
+        arrays[name] = np.zeros((count, *dims), np.float32)
+        program.write_to(name, arrays[name], np.arange(count, dtype=np.int64) * steps if shape.has_steps else None)
+    program.run()
+    return {name: np.ascontiguousarray(np.moveaxis(a, -1, 1)) if a.ndim == 4 else a for name, a in arrays.items()}
+
+
+def checked_states(network: Network, initial: Mapping[str, Any], count: int) -> States:
+    """Copies, so that they are still the same if the pass is run again."""
+    shapes = {node.name: own for node in network.live_nodes if (own := node.layer.state_shapes(count))}
+    if unknown := [name for name in initial if name not in shapes]:
+        raise DataError(f"initial_state names {unknown[0]!r}, but the recurrent layers are {list(shapes)}.")
+    states = {}
+    for name, given in initial.items():
+        if given is not None:
+            parts = given if isinstance(given, list | tuple) else [given]
+            states[name] = tuple(np.array(as_array("initial_state", part), np.float32, order="C") for part in parts)
+            if (found := [part.shape for part in states[name]]) != list(shapes[name]):
+                raise DataError(
+                    f"The initial state of {name} is {'(h, c), each' if len(shapes[name]) == 2 else '(h,),'} of the "
+                    f"shape {shapes[name][0]}: layers × directions, examples, hidden size. Not {found}."
+                )
+    return states

@@ -1,6 +1,6 @@
 """The edge of the engine. Kernels check no bounds, so every index, length, shape and id is checked here first."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from dataclasses import replace
 
 import numpy as np
@@ -8,7 +8,7 @@ import numpy as np
 from trainctl.core.errors import DataError, ExampleError
 from trainctl.core.examples import Array, Column, Examples
 from trainctl.core.shapes import Shape
-from trainctl.nn.layers.embedding import Embedding
+from trainctl.nn.layers.base import Node
 from trainctl.nn.network import Network
 
 _EXAMPLES_AT_ONCE = 4096
@@ -70,6 +70,18 @@ def first_outside(column: Column, indices: Array, lowest: int, limit: int) -> tu
     return None
 
 
+def first_unknown_id(
+    network: Network, columns: Mapping[str, Column], indices: Array
+) -> tuple[int, object, Node] | None:
+    """An example that has an id which a layer does not know, that id, and the layer."""
+    for node in network.live_nodes:
+        if node.layer.reads_ids and (
+            outside := first_outside(columns[node.inputs[0]], indices, 0, node.layer.id_count)
+        ):
+            return *outside, node
+    return None
+
+
 def fits(given: Shape, wanted: Shape) -> bool:
     if given.kind != wanted.kind:
         return False
@@ -86,14 +98,12 @@ def checked_inputs(network: Network, examples: Examples) -> tuple[Examples, Arra
         if not fits(examples.inputs[name].shape, wanted):
             raise DataError(f"The network takes {wanted} as {name}, but the data is {examples.inputs[name].shape}.")
         columns[name] = readable(name, replace(examples.inputs[name], shape=wanted), indices)
-    for node in network.live_nodes:
-        if isinstance(node.layer, Embedding):
-            rows = network.tensors[node.tensors["weight"]].shape[0]
-            if outside := first_outside(columns[node.inputs[0]], indices, 0, rows):
-                raise ExampleError(
-                    outside[0],
-                    f"has the id {outside[1]} in {node.inputs[0]}, but the "
-                    f"ids of layer {node.name} run from 0 to {rows - 1}. Raise its input_dim, or mend the data.",
-                )
+    if unknown := first_unknown_id(network, columns, indices):
+        example, value, node = unknown
+        raise ExampleError(
+            example,
+            f"has the id {value} in {node.inputs[0]}, but the ids of layer {node.name} run from 0 to "
+            f"{node.layer.id_count - 1}. Raise its input_dim, or fix the data.",
+        )
     lengths = {name: column.lengths[indices] for name, column in columns.items() if column.lengths is not None}
     return Examples(columns, examples.labels, indices), network.output_lengths(lengths, indices)

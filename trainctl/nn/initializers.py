@@ -5,9 +5,10 @@ import zlib
 
 import numpy as np
 
+from trainctl.backend.tensor import Tensor
 from trainctl.core.examples import Array
 from trainctl.core.settings.base import Choice, NonNegative
-from trainctl.nn.layers.tensors import Tensor, TensorSpec
+from trainctl.nn.layers.tensors import TensorSpec
 
 _CHUNK = 1 << 20  # values drawn at a time, so that a large table needs no second copy
 

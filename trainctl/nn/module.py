@@ -2,28 +2,28 @@
 
 from collections import defaultdict
 from collections.abc import Hashable, Mapping, Sequence
+from dataclasses import dataclass, replace
 from types import MappingProxyType
 from typing import Any, NamedTuple
 
 import numpy as np
 
+from trainctl.backend import switches
+from trainctl.backend.lanes import Workload
+from trainctl.backend.workspace import Workspace
 from trainctl.core.errors import DataError, UsageError
 from trainctl.core.examples import Array, Column, Examples
 from trainctl.core.machine import available_cpus
 from trainctl.core.settings.base import GradReq, Natural
 from trainctl.core.settings.convert import convert
-from trainctl.kernels.memory import Buffer
 from trainctl.nn.arrays import as_array, as_examples, as_flag, as_network
-from trainctl.nn.binding import Batch, Binding, States, planning
+from trainctl.nn.binding import Binding, Setting, States, Wanted, checked_states
 from trainctl.nn.checks import checked_inputs, fits, readable
 from trainctl.nn.context import Contexts, Workers
-from trainctl.nn.executor import Executor, Lanes, Workspace, most_rows
-from trainctl.nn.feed import Feed
-from trainctl.nn.layers.plan import Backward, Plan, Value
 from trainctl.nn.locking import holding
 from trainctl.nn.losses import Loss
 from trainctl.nn.network import Network
-from trainctl.nn.objective import Objective, Scorer
+from trainctl.nn.objective import Objective
 from trainctl.nn.parameter import Parameter, checked_grad_req
 from trainctl.nn.weights import Weights, require_mapping
 
@@ -36,11 +36,27 @@ class LossSum(NamedTuple):
     targets: int
 
 
-class _GivenGradient(Feed):
-    def plan(self, back: Backward, plan: Plan, output: Value) -> Buffer:
-        dy = back.temporary(output.capacity)
-        self.read(back, plan, dy, output.layout, plan.places)
-        return dy
+@dataclass
+class _Pass:
+    """The latest forward pass, with all that is needed to run it again."""
+
+    declared: Network
+    binding: Binding
+    examples: Examples
+    input_steps: dict[str, int]  # padded lengths
+    output_steps: int
+    output_lengths: Array | None
+    initial_state: States
+    seed: int
+    epoch: int
+
+    def run(self) -> tuple[Array, States]:
+        return self.binding.forward(self.examples, self.output_steps, self.initial_state, self.seed, self.epoch)
+
+    @property
+    def output_shape(self) -> tuple[int, ...]:
+        shape = self.binding.network.output
+        return len(self.examples), *((self.output_steps, shape.features) if shape.has_steps else shape.dims)
 
 
 class Module(Weights):
@@ -71,6 +87,8 @@ class Module(Weights):
         self.final_state: States = {}
         self._inputs_need_grad = False
         self._training_passes = 0
+        # The values of train_mode for which a forward pass keeps what gradients need. Backward passes add to them.
+        self._modes_for_parameters, self._modes_for_inputs = {True}, set[bool]()
         self._cpus = available_cpus()
         self._forget_addresses()
         if init is not None:
@@ -79,7 +97,7 @@ class Module(Weights):
     def _forget_addresses(self) -> None:
         self._workspace = Workspace()
         self._bindings: defaultdict[Network, dict[Hashable, Binding]] = defaultdict(dict)
-        self._batch: Batch | None = None
+        self._latest: _Pass | None = None
 
     @property
     def loss(self) -> Loss | None:
@@ -111,22 +129,22 @@ class Module(Weights):
         for name, request in checked.items():
             self._parameters[name].grad_req = request
 
-    def _binding_for(self, declared: Network, network: Network, examples: Examples, train_mode: bool) -> Binding:
-        count = len(examples)
-        threads = self.threads or min(self._cpus, 1 + count * network.work // _WORK_PER_THREAD)
-        lanes = Lanes.for_batch(count, self.context_count, threads)
-        max_examples = _rounded_up(lanes.max_examples(count))
-        max_rows = {name: _rounded_up(rows) for name, rows in most_rows(examples, lanes.max_examples(count)).items()}
+    def _trainable(self, network: Network) -> list[Parameter]:
+        reached = (name for name in network.tensors if name in self._parameters and name not in network.unreached)
+        return [self._parameters[name] for name in reached if not self._parameters[name].is_frozen]
+
+    def _expected(self, network: Network, train_mode: bool) -> Wanted:
+        """The gradients that a backward pass is likely to ask for."""
+        parameters = self._trainable(network) if train_mode in self._modes_for_parameters else []
+        inputs = network.number_inputs if self._inputs_need_grad or train_mode in self._modes_for_inputs else []
+        return Wanted(frozenset(parameter.name for parameter in parameters), frozenset(inputs))
+
+    def _binding_for(self, declared: Network, network: Network, examples: Examples, setting: Setting) -> Binding:
         inputs = tuple(
             (c.values.dtype, c.shape.dims[c.shape.ragged :], c.shape.ragged) for c in examples.inputs.values()
         )
-        frozen = tuple(parameter.is_frozen for parameter in self.parameters.values()) if train_mode else None
-        key = lanes, max_examples, tuple(max_rows.values()), inputs, frozen
-        bindings, workspace = self._bindings[declared], self._workspace
-        with planning(workspace):
-            binding = bindings.pop(key, None) or Binding(
-                Executor(network, self.tensors, examples, lanes, (max_examples, max_rows), train_mode, workspace)
-            )
+        key, bindings = (setting, inputs, switches.current()), self._bindings[declared]
+        binding = bindings.pop(key, None) or Binding(network, self.tensors, examples, setting, self._workspace)
         bindings[key] = binding  # the most recent comes last
         if len(bindings) > _KEPT_BINDINGS:
             del bindings[next(iter(bindings))]
@@ -146,7 +164,7 @@ class Module(Weights):
         Each training pass draws new dropout masks, unless it is given the `epoch` of an earlier one.
         """
         with self.lock:
-            self._batch = None
+            self._latest = None
             return self._forward(self.network, data, lengths, train_mode, initial_state, epoch)
 
     def _forward(
@@ -168,22 +186,64 @@ class Module(Weights):
             for name, column in examples.inputs.items()
             if column.lengths is not None
         }
-        output_steps = 0 if output_lengths is None else max(output_lengths.max(), network.output_steps(steps))
-        binding = self._binding_for(declared, network, examples, train_mode)
-        binding.executor.seed.set(self.seed)
-        binding.executor.epoch.set(epoch)
-        outputs, self.final_state = binding.forward(examples, int(output_steps), initial_state)
+        output_steps = 0 if output_lengths is None else int(max(output_lengths.max(), network.output_steps(steps)))
+        initial = checked_states(network, initial_state, len(examples))
+
+        threads = self.threads or min(self._cpus, 1 + len(examples) * network.work // _WORK_PER_THREAD)
+        workload = Workload.of(examples, len(examples), self.context_count, threads).rounded_up()
+        frozen = frozenset(name for name, parameter in self._parameters.items() if parameter.is_frozen)
+        wanted = self._expected(network, train_mode)
+        # If more is asked for later, the pass is run again, and by then the caller may have changed its arrays.
+        is_all = wanted.covers(Wanted(frozenset(self._parameters), frozenset(network.number_inputs)))
+        setting = Setting(
+            workload, train_mode, frozen if train_mode else frozenset(), wanted, not (is_all or given is data)
+        )
+        binding = self._binding_for(declared, network, examples, setting)
+        latest = _Pass(declared, binding, examples, steps, output_steps, output_lengths, initial, self.seed, epoch)
+        outputs, self.final_state = latest.run()
+        self._latest = latest
         self._training_passes += train_mode
         self.output_lengths = None if output_lengths is None else output_lengths.copy()
-        self._batch = Batch(binding, examples, steps, output_lengths, outputs.shape)
         return outputs
 
-    def _latest(self) -> Batch:
-        if self._batch is None:
+    def _latest_pass(self) -> _Pass:
+        if self._latest is None:
             raise UsageError("There is no forward pass to differentiate. Call forward first.")
-        if self._batch.binding.executor.lanes.contexts != self.context_count:
+        if self._latest.binding.setting.workload.by_examples.contexts != self.context_count:
             raise UsageError("The contexts have changed since the forward pass. Call forward again.")
-        return self._batch
+        return self._latest
+
+    def _run_again(self, latest: _Pass, wanted: Wanted) -> None:
+        """For gradients that need more than the pass kept. Later passes in its mode keep that from the start."""
+        network, setting = latest.binding.network, latest.binding.setting
+        self._modes_for_parameters |= {setting.train_mode} if wanted.parameters else set()
+        self._modes_for_inputs |= {setting.train_mode} if wanted.inputs else set()
+        if setting.keeps_inputs:
+            examples, copies = latest.examples, latest.binding.kept_inputs(len(latest.examples), latest.input_steps)
+            columns = {
+                name: Column.from_padded(copies[name], c.shape, c.lengths) if name in copies else c
+                for name, c in examples.inputs.items()
+            }
+            latest.examples = replace(examples, inputs=columns)
+        self._latest = None  # what it kept is about to be overwritten
+        setting = setting._replace(wanted=self._expected(network, setting.train_mode), keeps_inputs=False)
+        latest.binding = self._binding_for(latest.declared, network, latest.examples, setting)
+        statistics = {name: tensor.data.copy() for name, tensor in self.tensors.items() if name not in self._parameters}
+        latest.run()
+        self.load_state_dict(statistics, strict=False)  # they have moved once already
+        self._latest = latest
+
+    def _differentiate(
+        self, objective: Objective | None, given: Column | None, parameters: list[Parameter], with_inputs: bool
+    ) -> tuple[dict[str, Array], LossSum | None]:
+        latest = self._latest_pass()
+        inputs = latest.binding.network.number_inputs if with_inputs else []
+        wanted = Wanted(frozenset(parameter.name for parameter in parameters), frozenset(inputs))
+        if not latest.binding.setting.wanted.covers(wanted):
+            self._run_again(latest, wanted)
+        sizes = len(latest.examples), latest.input_steps
+        gradients, sums = latest.binding.backward(objective, given, parameters, inputs, *sizes)
+        return gradients, sums and LossSum(sums.loss, sums.targets)
 
     def backward(self, output_grad: Any = None, *, labels: Any = None) -> LossSum | None:
         """Differentiates the latest forward pass, in whichever mode it ran, and obeys each parameter's `grad_req`.
@@ -193,24 +253,22 @@ class Module(Weights):
         if output_grad is not None and labels is not None:
             raise UsageError("backward takes output_grad or labels, not both.")
         with self.lock, holding(self._parameters.values()):
-            batch = self._latest()
-            network = batch.binding.executor.network
-            reached = [name for name in network.tensors if name in self._parameters and name not in network.unreached]
-            parameters = [self._parameters[name] for name in reached if not self._parameters[name].is_frozen]
-            inputs = _number_inputs(network) if self._inputs_need_grad else []
+            latest, objective = self._latest_pass(), None
             if output_grad is not None:
-                self.input_grads = _from_gradient(batch, output_grad, parameters, inputs)
-                return None
-            if self._loss is None:
+                given: Column | None = _checked_gradient(latest, output_grad)
+            elif self._loss is None:
                 raise UsageError("backward needs output_grad, since this module was made without a loss.")
-            self.input_grads, result = _from_loss(batch, self._loss, labels, parameters, inputs)
-            return result
+            else:
+                objective = Objective.for_module(self._loss, latest.binding.network.output)
+                given = objective.given_labels(labels, len(latest.examples), latest.output_lengths)
+            parameters = self._trainable(latest.binding.network)
+            self.input_grads, loss = self._differentiate(objective, given, parameters, self._inputs_need_grad)
+            return loss
 
     def input_gradients(self, output_grad: Any) -> dict[str, Array]:
         """The latest forward pass's gradient for each input that holds numbers. No parameter's gradient is touched."""
         with self.lock:
-            batch = self._latest()
-            return _from_gradient(batch, output_grad, [], _number_inputs(batch.binding.executor.network))
+            return self._differentiate(None, _checked_gradient(self._latest_pass(), output_grad), [], True)[0]
 
 
 def _network_for(declared: Network, examples: Examples) -> Network:
@@ -230,37 +288,10 @@ def _network_for(declared: Network, examples: Examples) -> Network:
     return network
 
 
-def _number_inputs(network: Network) -> list[str]:
-    return [name for name in network.live_inputs if not network.inputs[name].holds_ids]
-
-
-def _from_gradient(batch: Batch, output_grad: Any, parameters: list[Parameter], inputs: list[str]) -> dict[str, Array]:
+def _checked_gradient(latest: _Pass, output_grad: Any) -> Column:
     values = as_array("output_grad", output_grad)
-    if values.shape != batch.output_shape:
-        raise DataError(f"output_grad has the shape {values.shape}, and the output {batch.output_shape}.")
-    shape = batch.binding.executor.network.output
-    column = Column.from_padded(values.astype(np.float32, copy=False), shape, batch.output_lengths)
-    column = readable("output_grad", column, np.arange(len(values)))
-    planned = batch.binding.backward_pass("gradient", lambda: _GivenGradient(column), parameters, inputs)
-    planned.source.point_at(column)
-    return batch.binding.run_backward(planned, batch, parameters)
-
-
-def _from_loss(
-    batch: Batch, loss: Loss, labels: Any, parameters: list[Parameter], inputs: list[str]
-) -> tuple[dict[str, Array], LossSum]:
-    executor = batch.binding.executor
-    objective = Objective.for_module(loss, executor.network.output)
-    column = objective.given_labels(labels, len(batch.examples), batch.output_lengths)
-    kind = "loss", None if column is None else (column.values.dtype, column.shape.kind)
-    planned = batch.binding.backward_pass(
-        kind, lambda: Scorer(objective, column, executor.lanes.count, by_place=True), parameters, inputs
-    )
-    planned.source.restart(column)
-    return batch.binding.run_backward(planned, batch, parameters), LossSum(*planned.source.loss_and_targets())
-
-
-def _rounded_up(size: int) -> int:
-    """To one of four sizes per doubling, so that batches of similar sizes share a plan."""
-    step = 1 << max(size.bit_length() - 3, 0)
-    return -(-size // step) * step
+    if values.shape != latest.output_shape:
+        raise DataError(f"output_grad has the shape {values.shape}, and the output {latest.output_shape}.")
+    shape = latest.binding.network.output
+    column = Column.from_padded(values.astype(np.float32, copy=False), shape, latest.output_lengths)
+    return readable("output_grad", column, np.arange(len(values)))

@@ -2,8 +2,9 @@
 
 import functools
 from collections import Counter
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import replace
+from typing import NamedTuple
 
 import numpy as np
 from msgspec.structs import replace as replace_settings
@@ -12,9 +13,10 @@ from trainctl.core.errors import ConfigError, ExampleError
 from trainctl.core.examples import Array
 from trainctl.core.settings.suggestions import suggest
 from trainctl.core.shapes import Shape
+from trainctl.ir.graph import Graph, Lengths, Value, Weight
+from trainctl.ir.operations.data import READING, Input
 from trainctl.nn.layers import Layer
 from trainctl.nn.layers.base import Node
-from trainctl.nn.layers.embedding import Embedding
 from trainctl.nn.layers.tensors import TensorSpec
 
 DEFAULT_INPUT = "data"
@@ -51,7 +53,7 @@ def data_inputs(layers: Sequence[Layer]) -> tuple[list[str], list[str]]:
     own = set(layer_names(layers))
     reads = [(name, layer) for layer, names in zip(layers, _input_names(layers), strict=True) for name in names]
     outside = [(name, layer) for name, layer in reads if name not in own]
-    ids = [name for name, layer in outside if isinstance(layer, Embedding)]
+    ids = [name for name, layer in outside if layer.reads_ids]
     return list(dict.fromkeys(name for name, _ in outside)), list(dict.fromkeys(ids))
 
 
@@ -88,6 +90,12 @@ def check_wiring(layers: Sequence[Layer]) -> None:
         earlier.add(name)
 
 
+class Forward(NamedTuple):
+    graph: Graph
+    values: dict[str, Value]  # of the inputs and the layers, by name
+    output: Value
+
+
 class Network:
     """`layers` are the given ones, named, and with the settings that come from the data filled in."""
 
@@ -112,6 +120,7 @@ class Network:
         self.nodes = [replace(node, live=node.name in needed) for node in self._by_name.values()]
         self.live_nodes = [node for node in self.nodes if node.live]
         self.live_inputs = [name for name in self.inputs if name in needed]
+        self.number_inputs = [name for name in self.live_inputs if not self.inputs[name].holds_ids]
         self.layers = [node.layer for node in self.nodes]
         self.output = self.nodes[-1].shape
         used = {stored for node in self.live_nodes for stored in node.tensors.values()}
@@ -149,11 +158,9 @@ class Network:
         if layer.share is not None:
             owner = self._by_name[layer.share]
             shared = {local: stored for local, stored in owner.tensors.items() if local in specs}
-            tied = {layer.type_name, owner.layer.type_name} == {
-                "dense",
-                "embedding",
-            }  # the bias is then the dense's own
-            if not shared or not (tied or (type(layer) is type(owner.layer) and len(shared) == len(specs))):
+            tied = layer.weight_is_matrix and owner.layer.weight_is_matrix and type(layer) is not type(owner.layer)
+            alike = type(layer) is type(owner.layer) and len(shared) == len(specs)
+            if not shared or not (tied or alike):  # a dense layer that is tied to a table has a bias of its own
                 raise ConfigError(
                     f"({layer.type_name}: {', '.join(specs) or 'no tensors'}) cannot share {owner.name} "
                     f"({owner.layer.type_name}: {', '.join(owner.tensors) or 'no tensors'}).",
@@ -168,6 +175,21 @@ class Network:
         self.tensors |= {f"{layer.name}.{local}": spec for local, spec in specs.items() if local not in shared}
         return {local: shared.get(local, f"{layer.name}.{local}") for local in specs}
 
+    def forward(self, train_mode: bool = False, frozen: Collection[str] = ()) -> Forward:
+        """A new graph of the forward pass. Its inputs have the names of the data's."""
+        graph, values = Graph(train_mode=train_mode), {}
+        graph.label = READING
+        for name in self.live_inputs:
+            shape = self.inputs[name]
+            values[name] = graph.add(Input(name, y=Value(shape, Lengths(name) if shape.ragged else None)))
+        for node in self.live_nodes:
+            graph.label = (node.name, "forward")
+            own = {
+                local: Weight(name, self.tensors[name].shape, name in frozen) for local, name in node.tensors.items()
+            }
+            values[node.name] = node.layer.build(graph, node, [values[name] for name in node.inputs], own)
+        return Forward(graph, values, values[self.nodes[-1].name])
+
     def looks_ahead(self) -> str | None:
         """The first layer that lets a step see later steps."""
         with_steps = (node for node in self.live_nodes if node.input_shapes[0].has_steps)
@@ -176,7 +198,12 @@ class Network:
     @functools.cached_property
     def work(self) -> int:
         """Roughly, the multiply-adds of one example's forward pass."""
-        return sum(node.layer.multiply_adds(node) + 8 * node.shape.size for node in self.live_nodes)
+        return sum(operation.work for operation in self.forward().graph.operations)
+
+    def values_per_example(self, steps: int | None = None) -> int:
+        """In the inputs and the layers' outputs, for an example of `steps` steps, or else the longest seen."""
+        shapes = [*self.inputs.values(), *(node.shape for node in self.live_nodes)]
+        return sum(steps * shape.features if steps and shape.ragged else shape.size for shape in shapes)
 
     def output_steps(self, input_steps: Mapping[str, int]) -> int:
         """The padded length of an output with steps, for inputs padded to `input_steps`."""

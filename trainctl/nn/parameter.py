@@ -7,25 +7,24 @@ from typing import Any, Literal, cast, get_args
 
 import numpy as np
 
+from trainctl.backend.runtime import memory
+from trainctl.backend.runtime.row_set import RowSet
+from trainctl.backend.tensor import Gradient, Tensor, clear
 from trainctl.core.errors import UsageError
 from trainctl.core.examples import Array
 from trainctl.core.machine import require_memory
 from trainctl.core.settings.base import GradReq, Natural
 from trainctl.core.settings.convert import FLOAT32_MAX, convert
-from trainctl.kernels import memory
-from trainctl.kernels.row_set import RowSet
 from trainctl.nn.arrays import as_numbers
 from trainctl.nn.context import Context, Contexts, context_list
 from trainctl.nn.initializers import Initializer
-from trainctl.nn.layers.tensors import Tensor
 from trainctl.nn.locking import Lockable
 from trainctl.nn.sparse import CSR, RowSparse, as_rows
 
 GradStype = Literal["default", "row_sparse", "csr"]
-Gradient = Array | RowSet  # as kernels fill it; an array lies like the parameter's storage
 
 _MAX_AXES = 32
-_FIXED = ("name", "shape", "size", "axes", "storage")  # plans rely on them
+_FIXED = ("name", "shape", "size", "axes", "storage")  # programs rely on them
 _FOREIGN = ("requires_grad", "trainable")  # other libraries' ways to freeze, which would silently do nothing
 
 
@@ -244,10 +243,3 @@ def common_contexts(parameters: Mapping[str, Parameter], owner: str) -> tuple[Co
         shown = "; ".join(f"{name} is on {list(contexts)}" for contexts, name in placed.items())
         raise UsageError(f"{owner}'s parameters must all be on the same contexts: {shown}. See reset_ctx.")
     return next(iter(placed), ())
-
-
-def clear(gradient: Gradient) -> None:
-    if isinstance(gradient, RowSet):
-        gradient.clear()
-    else:
-        gradient[:] = 0

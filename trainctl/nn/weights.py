@@ -5,6 +5,7 @@ from collections.abc import Iterable, Mapping
 from types import MappingProxyType
 from typing import Any
 
+from trainctl.backend.tensor import Tensor
 from trainctl.core.errors import UsageError
 from trainctl.core.examples import Array
 from trainctl.core.machine import require_memory
@@ -13,7 +14,7 @@ from trainctl.core.settings.convert import convert
 from trainctl.nn.arrays import as_flag
 from trainctl.nn.context import Contexts, context_list
 from trainctl.nn.initializers import Initializer, default_initializer
-from trainctl.nn.layers.tensors import Tensor, TensorSpec
+from trainctl.nn.layers.tensors import TensorSpec
 from trainctl.nn.locking import Lockable
 from trainctl.nn.network import Network
 from trainctl.nn.parameter import GradStype, Parameter, common_contexts
@@ -27,7 +28,7 @@ def require_mapping(what: str, value: object) -> None:
 def require_shareable(name: str, spec: TensorSpec, tensor: Tensor) -> None:
     if tensor.shape != spec.shape:
         raise UsageError(f"{name} has the shape {spec.shape} here, so it cannot share one of the shape {tensor.shape}.")
-    if not spec.can_use(tensor):
+    if not spec.can_use(tensor.axes):
         raise UsageError(f"{name} cannot be shared, since it belongs to another type of layer there.")
 
 
@@ -71,7 +72,7 @@ class Weights(Lockable):
 
     @property
     def parameters(self) -> Mapping[str, Parameter]:
-        """By name. None can be replaced, since plans hold their addresses."""
+        """By name. None can be replaced, since programs hold their addresses."""
         return MappingProxyType(self._parameters)
 
     @property

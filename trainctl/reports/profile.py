@@ -1,6 +1,7 @@
 """Where a config's training time goes. It trains for a moment, with a clock on every kernel, and keeps nothing."""
 
 import time
+from collections import defaultdict
 from typing import TypedDict
 
 import numpy as np
@@ -9,9 +10,8 @@ from trainctl.config import LoadedConfig
 from trainctl.core.examples import Array, Examples
 from trainctl.data.catalog import Progress
 from trainctl.data.order import epoch_order, longest_lengths
-from trainctl.nn.layers.base import Node
-from trainctl.nn.layers.recurrent import Recurrent
-from trainctl.nn.module import Module
+from trainctl.ir.graph import Graph, Label
+from trainctl.nn.network import Network
 from trainctl.runs.setup import build_module, build_task, build_trainer, prepare
 from trainctl.training.stepper import Stepper
 
@@ -63,7 +63,7 @@ def profile(loaded: LoadedConfig, seconds: float, threads: int | None, progress:
         chunk = max(1, min(2 * chunk, int(_CHUNK_SECONDS * windows / (time.perf_counter() - started))))
 
     trained = examples.subset(np.concatenate(seen))
-    operations, total = _operations(module, trained), sum(spent.values())
+    operations, total = _operations(stepper.compiled().graph, network, trained), sum(spent.values())
     types = {node.name: node.layer.type_name for node in network.live_nodes}
     parts = [
         Part(
@@ -77,7 +77,7 @@ def profile(loaded: LoadedConfig, seconds: float, threads: int | None, progress:
         for (name, phase), part in spent.items()
     ]
     return Profile(
-        threads=min(stepper.lanes.threads, stepper.lanes.count),
+        threads=stepper.compiled().executable.program.threads,
         updates=windows,
         examples=len(trained),
         seconds_per_update=total / windows,
@@ -86,31 +86,14 @@ def profile(loaded: LoadedConfig, seconds: float, threads: int | None, progress:
     )
 
 
-def _operations(module: Module, examples: Examples) -> dict[tuple[str, str], float]:
+def _operations(graph: Graph, network: Network, examples: Examples) -> dict[Label, float]:
     """The floating-point operations of each layer's products on these examples."""
-    network, lengths = module.network, longest_lengths(examples)
+    lengths, layers = longest_lengths(examples), {node.name for node in network.live_nodes}
     longest = max((shape.dims[0] for shape in network.inputs.values() if shape.ragged), default=1)
     real_share = 1.0 if lengths is None else float(lengths.mean()) / longest
-    trainable = {name for name, parameter in module.parameters.items() if not parameter.is_frozen}
-    has_gradient: set[str] = set()
-    operations = {}
-    for node in network.live_nodes:
-        forward = 2.0 * node.layer.multiply_adds(node) * len(examples) * (real_share if node.shape.ragged else 1)
-        for_weights = not trainable.isdisjoint(node.tensors.values())
-        for_inputs = not has_gradient.isdisjoint(node.inputs)
-        if for_weights or for_inputs:
-            has_gradient.add(node.name)
-        operations[node.name, "forward"] = forward
-        operations[node.name, "backward"] = forward * for_weights + forward * (
-            1 if for_inputs else _recurrent_share(node)
-        )
-    return operations
-
-
-def _recurrent_share(node: Node) -> float:
-    """The share of a layer's products that a gradient goes back through even if its input needs none."""
-    if not isinstance(node.layer, Recurrent):
-        return 0.0
-    specs = node.layer.tensor_specs(node.input_shapes)
-    weights = {name: spec.size for name, spec in specs.items() if name.startswith("weight")}
-    return sum(size for name, size in weights.items() if not name.startswith("weight_ih_l0")) / sum(weights.values())
+    operations: defaultdict[Label, float] = defaultdict(float)
+    for operation in graph.operations:
+        if operation.label[0] in layers:
+            share = real_share if operation.y.shape.ragged else 1
+            operations[operation.label] += 2.0 * operation.multiply_adds * len(examples) * share
+    return dict(operations)

@@ -56,7 +56,7 @@ class Loop:
         for split in [split for split in dataset.splits if split != "train"]:
             with naming_examples(dataset.origins[split].__getitem__):
                 self._evaluators[split] = Evaluator(module, objective, dataset.splits[split], cluster)
-        self.windows, self.threads = self._stepper.windows, self._stepper.lanes.threads
+        self.windows, self.threads = self._stepper.windows, self._stepper.threads
         self.history = History(config, task.metrics)
         self.position = self.saved = origin.position
         self.signal = 0  # the one that all ranks have agreed to stop for

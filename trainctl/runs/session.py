@@ -139,7 +139,9 @@ class Session:
 
         fair_share = ranks.threads_per_rank(self._cluster)
         threads, batch = config.train.threads or fair_share, min(config.train.batch_size, len(dataset.splits["train"]))
-        check_memory(task.network, config.optimizer, -(-batch // self._cluster.size), threads, config.kvstore.contexts)
+        trained, share = Rules(config, task.network).ever_trained(), max(1, -(-batch // self._cluster.size))
+        sizes = dataset.splits["train"], share, threads, config.kvstore.contexts
+        check_memory(task.network, trained, config.optimizer, *sizes)
         return build_module(config, task.network, threads, config.kvstore.contexts, init_from=False)
 
     def _build_loop(
@@ -184,7 +186,7 @@ def _give_notices(config: Config, task: Task, windows: int) -> None:
     norms = [
         node.name
         for node in task.network.nodes
-        if node.layer.type_name == "batch_norm" and node.live and not trained.isdisjoint(node.tensors.values())
+        if node.layer.uses_batch_statistics and node.live and not trained.isdisjoint(node.tensors.values())
     ]
     if norms and train.accumulation_steps > 1:
         logger.warning(

@@ -12,7 +12,7 @@ from trainctl.core.examples import NO_TARGET, Array, Examples
 from trainctl.core.settings.suggestions import quote, suggest
 from trainctl.data.layout import DataNeeds
 from trainctl.data.preprocessing import Preprocessing
-from trainctl.nn.losses import Loss, SigmoidCrossEntropy, SoftmaxCrossEntropy
+from trainctl.nn.losses import Loss
 from trainctl.nn.network import Network, data_inputs
 from trainctl.runs.rules import listed
 from trainctl.training.metrics import AUC, Metric, TopKAccuracy, check_metrics, measure
@@ -45,7 +45,7 @@ class Task:
     @property
     def class_names(self) -> list[str]:
         """Of the classes that a Tally counts: a sigmoid's are no and yes."""
-        count = 2 if isinstance(self.loss, SigmoidCrossEntropy) else self.network.output.features
+        count = 2 if self.loss.yes_or_no else self.network.output.features
         return self.preprocessing.class_names or [str(index) for index in range(count)]
 
     def objective(self) -> Objective:
@@ -66,7 +66,7 @@ def data_needs(layers: Sequence[Layer], loss: Loss) -> DataNeeds:
         inputs,
         id_inputs,
         loss.targets,
-        multi_label=isinstance(loss, SigmoidCrossEntropy),
+        multi_label=loss.yes_or_no,
         output_has_steps=lambda shapes: Network(layers, shapes, auto_units=1).output.has_steps,
     )
 
@@ -75,17 +75,17 @@ def check_output(network: Network, preprocessing: Preprocessing, loss: Loss) -> 
     """Where the data fixes the output's width, the last layer must have it."""
     names, wanted, last = preprocessing.class_names, preprocessing.output_size, network.nodes[-1]
     read_as = preprocessing.layout.targets
-    if read_as != loss.targets and not (isinstance(loss, SigmoidCrossEntropy) and read_as == "numbers"):
+    if read_as != loss.targets and not (loss.yes_or_no and read_as == "numbers"):
         raise ConfigError(f"{loss.type_name} does not suit labels read as {read_as}.", ("loss",))
     if loss.targets == "none" or wanted is None or network.output.features == wanted:
         return
     if preprocessing.next_token:
         reason = f"the vocabulary has {wanted:,} tokens"
-    elif names and isinstance(loss, SigmoidCrossEntropy):
+    elif names and loss.yes_or_no:
         reason = f"{loss.type_name} takes one output for the two classes ({listed(names)})"
     elif names:
         reason = f"the data has {wanted:,} classes ({listed(names)})"
-    elif loss.targets == "numbers" or isinstance(loss, SigmoidCrossEntropy):
+    elif loss.targets == "numbers" or loss.yes_or_no:
         reason = f"the data has {wanted:,} target{'s' * (wanted != 1)} per example"
     elif network.output.features < wanted:
         reason = f"the labels go up to {wanted - 1:,}"
@@ -99,14 +99,14 @@ def check_output(network: Network, preprocessing: Preprocessing, loss: Loss) -> 
 
 
 def class_weights(loss: Loss, names: list[str] | None, classes: int, training: Examples) -> Array | None:
-    if not isinstance(loss, SoftmaxCrossEntropy) or loss.class_weight is None:
+    if (weighting := loss.class_weighting) is None:
         return None
-    if loss.class_weight == "balanced":  # as in scikit-learn: every class that occurs weighs the same in all
+    if weighting == "balanced":  # as in scikit-learn: every class that occurs weighs the same in all
         counts = _class_counts(training, classes)
         return np.where(counts > 0, counts.sum() / (max(np.count_nonzero(counts), 1) * counts.clip(1)), 1.0)
     index_of = {name: index for index, name in enumerate(names or map(str, range(classes)))}
     weights = np.ones(classes)
-    for name, weight in loss.class_weight.items():
+    for name, weight in weighting.items():
         if name not in index_of:
             advice = suggest(name, index_of) or f"The classes are {listed(index_of)}."
             raise ConfigError(f"There is no class {quote(name)}. {advice}", ("loss", "class_weight", name))

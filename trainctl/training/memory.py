@@ -1,18 +1,43 @@
-"""An estimate of a run's memory, made before anything is allocated. Planning later checks the exact figure."""
+"""An estimate of a run's memory, made before anything is allocated. Linking later checks the buffers' exact size."""
 
+from collections.abc import Collection
+
+from trainctl.backend.lanes import Workload
+from trainctl.backend.sharing import choose_lanes
+from trainctl.backend.workspace import SMALLER_BATCH
+from trainctl.core.examples import Examples
 from trainctl.core.machine import require_memory
-from trainctl.nn.executor import SMALLER_BATCH
+from trainctl.ir.gradients import differentiate
+from trainctl.ir.graph import Value
+from trainctl.ir.operations.losses import SumLoss
 from trainctl.nn.network import Network
 from trainctl.training.optimizers import Optimizer
-from trainctl.training.state import state_names
 
 
-def check_memory(network: Network, optimizer: Optimizer, batch_size: int, threads: int, contexts: int) -> None:
-    """Each thread or context has a copy of each dense gradient. `batch_size` is this process's share."""
-    states, copies = len(state_names(optimizer)), max(min(threads, batch_size), contexts)
-    tensors = sum(4 * spec.size * (1 + states + copies * (not spec.sparse_grad)) for spec in network.tensors.values())
+def check_memory(
+    network: Network,
+    trained: Collection[str],
+    optimizer: Optimizer,
+    examples: Examples,
+    batch_size: int,
+    threads: int,
+    contexts: int,
+) -> None:
+    """`batch_size` is this process's share. A frozen tensor has no gradient or state."""
+    graph, _, output = network.forward(True, network.tensors.keys() - trained)
+    graph.add(loss := SumLoss(output))
+    forward = {operation.y for operation in graph.operations}
+    differentiate(graph, output, graph.add(loss.gradient()))
+    graph.trained = frozenset(trained)
+    graph = graph.pruned()
+    lanes = choose_lanes(graph, Workload.of(examples, batch_size, contexts, threads))
+
+    states = len(optimizer.stored_states)
+    copies = {name: states + lanes.total * (not network.tensors[name].sparse_grad) for name in trained}
+    tensors = sum(4 * spec.size * (1 + copies.get(name, 0)) for name, spec in network.tensors.items())
     advice = "Make its largest layers smaller, set sparse_grad on large embeddings, or use fewer threads or contexts."
     require_memory(tensors, "The network, with its gradients and optimizer state,", advice)
-    # A ragged value's size is that of the longest example, which says little about a batch.
-    values = sum(4 * node.shape.size for node in network.live_nodes if not node.shape.ragged)
-    require_memory(tensors + values * batch_size, f"Training on micro-batches of {batch_size:,}", SMALLER_BATCH)
+    read_later = {item for operation in graph.operations if operation.y not in forward for item in operation.inputs}
+    kept = [value for value in read_later if isinstance(value, Value) and value in forward]
+    values = sum(4 * lanes.total * lanes.capacity.rows(value) * value.width for value in kept)
+    require_memory(tensors + values, f"Training on micro-batches of {batch_size:,}", SMALLER_BATCH)

@@ -8,24 +8,26 @@ from typing import TYPE_CHECKING, ClassVar
 
 from trainctl.core.errors import ConfigError
 from trainctl.core.settings.base import Choice, Count
+from trainctl.nn.losses import Loss, Targets
 
 if TYPE_CHECKING:
     from trainctl.core.examples import Array
-    from trainctl.nn.losses import Loss
     from trainctl.training.tally import Tally
 
-SOFTMAX = "softmax_cross_entropy"
-CLASS_LOSSES = (SOFTMAX, "sigmoid_cross_entropy")
-NUMBER_LOSSES = ("mse", "mae", "huber")
 LARGEST_EXPONENT = 700  # exp() of more overflows a float64
 ROUNDING = 1e-12  # of a float64 sum of squares, below which a spread is no spread
 
 
 class Metric(Choice, frozen=True, kw_only=True):
-    losses: ClassVar[tuple[str, ...]] = CLASS_LOSSES
+    targets: ClassVar[Targets] = "classes"
+    needs_one_class: ClassVar[bool] = False  # for each target, as softmax gives
     higher_is_better: ClassVar[bool] = True
     two_classes: ClassVar[bool] = False
     per_class: ClassVar[bool] = False
+
+    @classmethod
+    def suits(cls, loss: Loss) -> bool:
+        return loss.targets == cls.targets and (loss.one_class or not cls.needs_one_class)
 
     def value(self, tally: Tally, scale: Array | float) -> float:
         """NaN where it is undefined. `scale` takes each numeric target from the loss's units to the user's."""
@@ -42,7 +44,7 @@ class Accuracy(Metric, frozen=True, kw_only=True, tag="accuracy"):
 class TopKAccuracy(Metric, frozen=True, kw_only=True, tag="top_k_accuracy"):
     """The share of targets whose class is among the k likeliest."""
 
-    losses: ClassVar[tuple[str, ...]] = (SOFTMAX,)
+    needs_one_class: ClassVar[bool] = True
     k: Count = 5
 
     def value(self, tally: Tally, scale: Array | float) -> float:
@@ -114,7 +116,7 @@ class AUC(Metric, frozen=True, kw_only=True, tag="auc"):
 class Perplexity(Metric, frozen=True, kw_only=True, tag="perplexity"):
     """e to the mean cross-entropy, without class weights or smoothing."""
 
-    losses: ClassVar[tuple[str, ...]] = (SOFTMAX,)
+    needs_one_class: ClassVar[bool] = True
     higher_is_better: ClassVar[bool] = False
 
     def value(self, tally: Tally, scale: Array | float) -> float:
@@ -124,7 +126,7 @@ class Perplexity(Metric, frozen=True, kw_only=True, tag="perplexity"):
 class RMSE(Metric, frozen=True, kw_only=True, tag="rmse"):
     """The root of the mean squared error, in the target's own units."""
 
-    losses: ClassVar[tuple[str, ...]] = NUMBER_LOSSES
+    targets: ClassVar[Targets] = "numbers"
     higher_is_better: ClassVar[bool] = False
 
     def value(self, tally: Tally, scale: Array | float) -> float:
@@ -134,7 +136,7 @@ class RMSE(Metric, frozen=True, kw_only=True, tag="rmse"):
 class MAE(Metric, frozen=True, kw_only=True, tag="mae"):
     """The mean absolute error, in the target's own units."""
 
-    losses: ClassVar[tuple[str, ...]] = NUMBER_LOSSES
+    targets: ClassVar[Targets] = "numbers"
     higher_is_better: ClassVar[bool] = False
 
     def value(self, tally: Tally, scale: Array | float) -> float:
@@ -144,7 +146,7 @@ class MAE(Metric, frozen=True, kw_only=True, tag="mae"):
 class R2(Metric, frozen=True, kw_only=True, tag="r2"):
     """The share of the target's variance that the model explains."""
 
-    losses: ClassVar[tuple[str, ...]] = NUMBER_LOSSES
+    targets: ClassVar[Targets] = "numbers"
 
     def value(self, tally: Tally, scale: Array | float) -> float:
         scores = []
@@ -164,11 +166,11 @@ def class_scores(tally: Tally) -> dict[str, Array]:
 
 
 def default_metrics(loss: Loss, next_token: bool = False) -> tuple[Metric, ...]:
-    if loss.type_name in NUMBER_LOSSES:
+    if loss.targets == "numbers":
         return RMSE(), MAE(), R2()
-    if loss.type_name == SOFTMAX and next_token:
+    if loss.one_class and next_token:
         return Accuracy(), Perplexity()
-    return (Accuracy(),) if loss.type_name in CLASS_LOSSES else ()
+    return (Accuracy(),) if loss.targets == "classes" else ()
 
 
 def by_name(metrics: Sequence[Metric]) -> dict[str, Metric]:
@@ -184,16 +186,16 @@ def check_metrics(metrics: Sequence[Metric], loss: Loss, outputs: int | None = N
     """Refuse a metric that does not suit the loss or, once it is known, the number of outputs."""
     for index, metric in enumerate(metrics):
         name, key = metric.type_name, ("metrics", index)
-        if loss.type_name not in metric.losses:
-            suitable = [tag for tag, member in Metric.members().items() if loss.type_name in member.losses]
+        if not metric.suits(loss):
+            suitable = [tag for tag, member in Metric.members().items() if member.suits(loss)]
             advice = f"Choose from {', '.join(suitable)}" if suitable else "That loss has no metrics: remove it"
             raise ConfigError(f"The metric {name} does not suit the loss {loss.type_name}. {advice}.", key)
         if outputs is None:
             continue
-        if metric.two_classes and loss.type_name == SOFTMAX and outputs != 2:
+        if metric.two_classes and loss.one_class and outputs != 2:
             other = "accuracy or macro_f1" if isinstance(metric, AUC) else f"macro_{name}"
             raise ConfigError(f"The metric {name} is for two classes, but there are {outputs}. Use {other}.", key)
-        if metric.per_class and loss.type_name != SOFTMAX and outputs > 1:
+        if metric.per_class and not loss.one_class and outputs > 1:
             pooled = name.removeprefix("macro_")
             raise ConfigError(
                 f"The metric {name} needs one class per target, but there are {outputs} yes-or-no outputs. "

@@ -5,35 +5,14 @@ from typing import NamedTuple
 
 import numpy as np
 
+from trainctl.backend.runtime import memory
+from trainctl.backend.runtime.memory import even_slice
 from trainctl.core.errors import UsageError
 from trainctl.core.examples import Array
-from trainctl.kernels import memory
 from trainctl.nn.arrays import as_numbers
-from trainctl.nn.executor import even_slice
 from trainctl.nn.parameter import Parameter
 from trainctl.training.cluster import Cluster
 from trainctl.training.optimizers import Optimizer
-
-
-class Rule(NamedTuple):
-    states: tuple[str, ...]  # their names in checkpoints
-    rates: tuple[str, ...]  # the settings that `kernels.optimizers` takes as the first and second rate
-
-
-RULES = {
-    "sgd": Rule(("momentum",), ("momentum",)),
-    "nag": Rule(("momentum",), ("momentum",)),
-    "adam": Rule(("mean", "variance"), ("beta1", "beta2")),
-    "adamw": Rule(("mean", "variance"), ("beta1", "beta2")),
-    "adagrad": Rule(("history",), ()),
-    "rmsprop": Rule(("mean_square",), ("rho",)),
-    "adadelta": Rule(("mean_square", "mean_square_step"), ("rho",)),
-}
-
-
-def state_names(optimizer: Optimizer) -> tuple[str, ...]:
-    """Without momentum there is nothing to remember."""
-    return () if getattr(optimizer, "momentum", None) == 0 else RULES[optimizer.type_name].states
 
 
 class Saved(NamedTuple):
@@ -45,18 +24,17 @@ class Saved(NamedTuple):
 class ParameterState:
     """Each of the n ranks in `shards` holds a stretch of a dense parameter's state, and every n-th row of a table's."""
 
-    def __init__(self, name: str, parameter: Parameter, states: tuple[str, ...], shards: Cluster) -> None:
+    def __init__(self, name: str, parameter: Parameter, optimizer: Optimizer, shards: Cluster) -> None:
         self.name, self.parameter, self.shards = name, parameter, shards
         self.count = 0  # of its own updates
-        self.for_kernels = memory.zeros(3, np.float64)  # lr_mult, wd_mult and the count
-        self._names = states
+        self._names, self._is_optional = optimizer.stored_states, optimizer.state_is_optional
         self._by_rows = parameter.is_sparse
         self._states: list[Array] = []
         self._residuals: list[Array] = []
 
     def shard(self, rank: int) -> slice:
         """Of a dense parameter's storage."""
-        return even_slice(0, self.parameter.size, rank, self.shards.size)
+        return even_slice(self.parameter.size, rank, self.shards.size)
 
     def _part(self, whole: Array, rank: int) -> Array:
         return (
@@ -115,7 +93,7 @@ class ParameterState:
         states: list[Array | None] = []
         for name in self._names:
             key = f"{self.name}.{name}"
-            optional = not count or name == "momentum"  # a run without momentum may go on with it
+            optional = not count or self._is_optional
             states.append(None if optional and key not in saved else _saved(saved, key, shape))
         if not compresses or (key := f"{self.name}.residual") not in saved:
             return Saved(count, states, None)

@@ -1,26 +1,36 @@
 """The training loop in compiled code: micro-batches, then the update, window after window, with no Python between."""
 
 from collections.abc import Hashable
+from typing import NamedTuple
 
 import numpy as np
 
+from trainctl.backend.compiler import compile_graph
+from trainctl.backend.executable import Executable
+from trainctl.backend.lanes import Workload
+from trainctl.backend.update.update import Update
+from trainctl.backend.workspace import Workspace
 from trainctl.core.errors import UsageError
 from trainctl.core.examples import Array, Examples
 from trainctl.core.machine import available_cpus
-from trainctl.kernels import constants, memory
-from trainctl.kernels.memory import Cell
-from trainctl.kernels.program import Label, RepeatIf, Steps
-from trainctl.kernels.runner import Program
+from trainctl.ir.gradients import differentiate
+from trainctl.ir.graph import Graph, Label
 from trainctl.nn.checks import checked_inputs
-from trainctl.nn.executor import Executor, Lanes, Workspace, most_rows
 from trainctl.nn.module import Module
 from trainctl.nn.objective import Objective
 from trainctl.training.cluster import Cluster
 from trainctl.training.scoreboard import Scoreboard
 from trainctl.training.state import ParameterState
 from trainctl.training.tally import Tally
-from trainctl.training.trainer import Trainer, stale_error
-from trainctl.training.update import Update
+from trainctl.training.trainer import Trainer, refuse_stale
+
+
+class Compiled(NamedTuple):
+    key: Hashable
+    graph: Graph  # before any rewrite
+    members: list[ParameterState]
+    executable: Executable
+    update: Update
 
 
 def thread_count(module: Module, cluster: Cluster) -> int:
@@ -45,12 +55,11 @@ class Stepper:
         self._batch = max(1, min(batch_size, len(examples)))
         self._window_size = max(1, min(batch_size * accumulation_steps, len(examples)))
         self._accumulates, self._ignore_stale_grad = accumulation_steps > 1, ignore_stale_grad
-        self.lanes = Lanes.for_batch(
-            self._batch, module.context_count, thread_count(module, self._cluster), self._cluster
-        )
-        self._scoreboard = Scoreboard(objective, self._examples, lengths, self.lanes.count, details=False)
-        self._workspace, self._stop = Workspace(), Cell()
-        self._planned: tuple[Hashable, Executor, Update, Program] | None = None
+        self.threads = thread_count(module, self._cluster)
+        self._workload = Workload.of(self._examples, self._batch, module.context_count, self.threads, self._cluster)
+        self._scoreboard = Scoreboard(objective, self._examples, lengths, details=False)
+        self._workspace, self._stop_requested = Workspace(), False
+        self._compiled: Compiled | None = None
         self.windows = -(-len(examples) // self._window_size)
         self.stopped = False
         self.begin_epoch(1, self._examples.indices)
@@ -69,10 +78,12 @@ class Stepper:
     def _members(self) -> list[ParameterState]:
         reached = {p for name, p in self._module.parameters.items() if name not in self._module.network.unreached}
         trainable = [state for state in self._trainer.states if not state.parameter.is_frozen]
-        stale = [state.name for state in trainable if state.parameter not in reached]
-        if stale and not self._ignore_stale_grad:
-            remedy = "Connect or remove the layer, freeze it with grad_req: null, or set train.ignore_stale_grad: true."
-            raise stale_error(stale, "the loss does not depend on it", remedy)
+        if not self._ignore_stale_grad:
+            refuse_stale(
+                [state for state in trainable if state.parameter not in reached],
+                "the loss does not depend on it",
+                "Connect or remove the layer, freeze it with grad_req: null, or set train.ignore_stale_grad: true.",
+            )
         members = [state for state in trainable if state.parameter in reached]
         if self._accumulates and (writing := [s.name for s in members if s.parameter.grad_req == "write"]):
             raise UsageError(
@@ -81,46 +92,28 @@ class Stepper:
             )
         return members
 
-    def prepare(self) -> tuple[Executor, Update, Program]:
-        """Plans and compiles for the parameters as they are frozen now, unless that is done."""
-        members = self._members()
-        key = tuple((parameter.is_frozen, parameter.version) for parameter in self._module.parameters.values())
-        if self._planned is None or self._planned[0] != key:
-            self._planned = key, *self._plan(members)
-        return self._planned[1:]
+    def compiled(self) -> Compiled:
+        """For the parameters as they are frozen now. No kernel is compiled, and no memory is taken yet."""
+        members, module, scoreboard = self._members(), self._module, self._scoreboard
+        key = tuple((parameter.is_frozen, parameter.version) for parameter in module.parameters.values())
+        if self._compiled is None or self._compiled.key != key:
+            frozen = {name for name, parameter in module.parameters.items() if parameter.is_frozen}
+            graph, _, output = module.network.forward(True, frozen)
+            differentiate(graph, output, graph.add(scoreboard.add_loss(graph, output).gradient()))
+            graph.trained = frozenset(state.parameter.name for state in members)
+            for state in members:
+                if any(state.parameter.fresh):
+                    state.parameter.zero_grad()
+            update, resources = self._trainer.new_update(members), (self._workload, self._workspace)
+            executable = compile_graph(graph, module.tensors, scoreboard.columns, *resources, scoreboard.scores, update)
+            scoreboard.connect(executable)
+            self._compiled = Compiled(key, graph.pruned(), members, executable, update)
+        return self._compiled
 
-    def _plan(self, members: list[ParameterState]) -> tuple[Executor, Update, Program]:
-        module, lanes, scoreboard = self._module, self.lanes, self._scoreboard
-        max_examples = lanes.max_examples(self._batch)
-        capacity = max_examples, most_rows(self._examples, max_examples)
-        executor = Executor(module.network, module.tensors, self._examples, lanes, capacity, True, self._workspace)
-        parameters = [state.parameter for state in members]
-        for parameter in parameters:
-            if any(parameter.fresh):
-                parameter.zero_grad()
-        gradients = {state: executor.gradients(state.parameter) for state in members}
-        update = self._trainer.new_update(gradients, lanes.count, scoreboard.sum_count)
-        for row_sum in update.row_sums:
-            rows = executor.touched_rows(row_sum.member.state.parameter) * -(-self._window_size // self._batch)
-            row_sum.reserve(rows * lanes.count)
-            for gradient in row_sum.member.all_gradients:
-                gradient.reserve(rows)
-
-        def fill_window(steps: Steps) -> None:
-            steps.call(
-                "sums.add_lanes", update.window, memory.addresses(scoreboard.sums), lanes.count, len(update.window), 1
-            )
-            steps.call("sums.vote", update.window, self._stop)
-
-        for lane, (plan, output) in enumerate(zip(executor.plans, executor.outputs, strict=True)):
-            back = executor.backward(lane, parameters)
-            back.differentiate(output, scoreboard.plan(back, plan, output))
-            plan.add(*back.items, RepeatIf(executor.more[lane]))
-            plan.add(RepeatIf(update.plan(plan, lane, fill_window)))
-        self._workspace.check_memory()
-        program = Program(executor.plans, lanes.threads)
-        program.link()
-        return executor, update, program
+    def prepare(self) -> Compiled:
+        compiled = self.compiled()
+        compiled.executable.link()
+        return compiled
 
     def run(self, windows: int, max_updates: int | None = None, timed: bool = False) -> None:
         """Up to `windows` more windows of the epoch, ending early once the trainer has made `max_updates` updates."""
@@ -128,19 +121,22 @@ class Stepper:
         updates = windows if max_updates is None else min(windows, max_updates - self._trainer.updates)
         if updates <= 0:
             return
-        executor, update, program = self.prepare()
-        executor.seed.set(self._module.seed)
-        executor.epoch.set(self._epoch)
-        executor.start(self._order, self._window_size, self._batch, self.window * self._window_size)
+        _, _, members, executable, update = self.prepare()
+        if self._stop_requested:
+            update.request_stop()
+        position = self.window * self._window_size
+        executable.start(self._order, self._window_size, self._batch, position, self._module.seed, self._epoch)
         update.epoch_sums[:] = self._sums
-        verdict = self._trainer.run(update, program, windows, updates, timed)
+        verdict = self._trainer.run(update, members, windows, updates, timed=timed)
         self._sums[:] = update.epoch_sums
-        self.window += int(verdict[constants.WINDOWS])
-        self.stopped = bool(verdict[constants.STOPPED])
+        self.window += verdict.windows
+        self.stopped = verdict.stopped
 
     def request_stop(self) -> None:
         """From any thread. Every rank stops after the same window."""
-        self._stop.set(1)
+        self._stop_requested = True
+        if self._compiled:
+            self._compiled.update.request_stop()
 
     def tally(self) -> Tally:
         """Of the epoch so far, over all ranks, which must all call it."""
@@ -149,4 +145,4 @@ class Stepper:
     def profile(self, windows: int) -> dict[Label, float]:
         """Trains as `run` does, and returns the seconds that all such calls have spent in each layer and phase."""
         self.run(windows, timed=True)
-        return self.prepare()[2].seconds()
+        return self.compiled().executable.program.seconds()

@@ -7,14 +7,12 @@ from typing import Any
 import numpy as np
 from msgspec.structs import replace
 
-from trainctl.core.errors import StaleGradientError, UsageError
+from trainctl.backend.update.update import Update, UpdateSettings, Verdict
+from trainctl.core.errors import DivergenceError, StaleGradientError, UsageError
 from trainctl.core.examples import Array
 from trainctl.core.machine import available_cpus
 from trainctl.core.settings.base import Natural
 from trainctl.core.settings.convert import convert
-from trainctl.kernels import constants
-from trainctl.kernels.program import Steps
-from trainctl.kernels.runner import Program
 from trainctl.nn.arrays import as_flag
 from trainctl.nn.locking import Lockable, holding
 from trainctl.nn.parameter import Parameter, common_contexts, non_negative
@@ -22,10 +20,12 @@ from trainctl.nn.weights import require_mapping
 from trainctl.training.cluster import Cluster
 from trainctl.training.kvstore import as_store
 from trainctl.training.optimizers import Optimizer
-from trainctl.training.state import ParameterState, saved_count, state_names
-from trainctl.training.update import Update
+from trainctl.training.state import ParameterState, saved_count
 
 _VALUES_PER_THREAD = 500_000  # below this, starting a thread costs more than it saves
+_DIVERGENCE_ADVICE = (
+    "Lower optimizer.learning_rate, set optimizer.clip_global_norm, or scale the inputs and targets down."
+)
 
 
 def _by_name(parameters: Any) -> dict[str, Parameter]:
@@ -53,9 +53,10 @@ def _chosen_optimizer(optimizer: Any, settings: Mapping[str, Any] | None) -> Opt
     return chosen
 
 
-def stale_error(names: Sequence[str], cause: str, remedy: str) -> StaleGradientError:
-    shown = ", ".join(names[:5]) + (f" and {len(names) - 5} more" if len(names) > 5 else "")
-    return StaleGradientError(f"The gradient of {shown} is stale: {cause}. Nothing was updated. {remedy}")
+def refuse_stale(states: Sequence[ParameterState], cause: str, remedy: str) -> None:
+    if names := [state.name for state in states]:
+        shown = ", ".join(names[:5]) + (f" and {len(names) - 5} more" if len(names) > 5 else "")
+        raise StaleGradientError(f"The gradient of {shown} is stale: {cause}. Nothing was updated. {remedy}")
 
 
 class Trainer(Lockable):
@@ -82,16 +83,16 @@ class Trainer(Lockable):
         self.total_updates: int | None = convert(total_updates, Natural | None, ("total_updates",))
         self.updates = 0
         self._shards = self.cluster if self.kvstore.settings.update_on_kvstore else Cluster.alone()
-        names = state_names(self._optimizer)
         self.states = [
-            ParameterState(name, parameter, names, self._shards) for name, parameter in self.parameters.items()
+            ParameterState(name, parameter, self._optimizer, self._shards)
+            for name, parameter in self.parameters.items()
         ]
         self._forget_addresses()
         self._check_contexts()
         self._rates(1, 1)  # a schedule that needs total_updates says so now
 
     def _forget_addresses(self) -> None:
-        self._planned: tuple[Hashable, Update, Program] | None = None
+        self._compiled: tuple[Hashable, Update] | None = None
 
     @property
     def parameters(self) -> Mapping[str, Parameter]:
@@ -131,21 +132,46 @@ class Trainer(Lockable):
         if settings.compression and contexts * self.cluster.size == 1:
             raise UsageError("Gradient compression needs two replicas or more: set kvstore.contexts, or use mpiexec.")
 
-    def new_update(self, gradients: Mapping[ParameterState, list[list[Any]]], lanes: int, window_size: int) -> Update:
+    def new_update(self, members: Sequence[ParameterState]) -> Update:
         self._check_contexts()
-        compression = self.kvstore.settings.compression
-        return Update(self._optimizer, gradients, lanes, self.cluster, self._shards, compression, window_size)
+        optimizer, compression = self._optimizer, self.kvstore.settings.compression
+        settings = UpdateSettings(
+            *optimizer.recorded_rule(),
+            optimizer.rescale_grad,
+            optimizer.clip_global_norm,
+            optimizer.clip_gradient,
+            optimizer.wd,
+            optimizer.lazy_update,
+            compression.threshold if compression else None,
+        )
+        return Update(settings, members, self.cluster, self._shards)
 
-    def run(self, update: Update, program: Program, windows: int, updates: int, timed: bool = False) -> Array:
-        """Runs a program that ends each window with `update`, for at most so many windows and updates."""
-        update.begin(self._rates(self.updates + 1, updates), windows)
+    def run(
+        self,
+        update: Update,
+        members: Sequence[ParameterState],
+        windows: int,
+        updates: int,
+        targets: float = 0,
+        timed: bool = False,
+    ) -> Verdict:
+        """Runs the program that ends each window with `update`, for at most so many windows and updates."""
+        rates = self._rates(self.updates + 1, updates)
         try:
-            program.run(timed)
+            update.run(rates, windows, targets, timed)
         finally:
-            verdict = update.finish()
-            self.updates += int(verdict[constants.UPDATES])
-        if verdict[constants.DIVERGED]:
-            raise update.divergence(self.updates + 1)
+            verdict = update.verdict
+            self.updates += verdict.updates
+            for state in members:
+                state.count += verdict.updates
+                state.parameter.fresh = [False] * len(state.parameter.fresh)
+        if verdict.diverged:
+            loss_is_finite, affected = update.abandon_window()
+            what = ["the loss"] * (not loss_is_finite) + [f"the gradient of {name}" for name in affected[:1]]
+            raise DivergenceError(
+                f"Training diverged at update {self.updates + 1}: NaN or infinity in {' and in '.join(what)}. "
+                f"That update was not applied. {_DIVERGENCE_ADVICE}"
+            )
         return verdict
 
     def _refreshed(self, ignore_stale_grad: bool) -> list[ParameterState]:
@@ -154,27 +180,21 @@ class Trainer(Lockable):
         fresh_on = [state.parameter.fresh for state in trainable]
         marks = np.array([(any(fresh), not all(fresh)) for fresh in fresh_on], np.int64).reshape(-1, 2)
         self.cluster.sum(marks)
-        stale = [state.name for state, (_, missing) in zip(trainable, marks, strict=True) if missing]
-        if stale and not ignore_stale_grad:
-            raise stale_error(
-                stale,
+        if not ignore_stale_grad:
+            refuse_stale(
+                [state for state, (_, missing) in zip(trainable, marks, strict=True) if missing],
                 "no backward pass has refreshed it, on every context, since the last step",
                 "Run backward first, set grad_req = 'null', or pass ignore_stale_grad=True to skip it.",
             )
         return [state for state, (fresh, _) in zip(trainable, marks, strict=True) if fresh]
 
-    def _step_program(self, members: Sequence[ParameterState]) -> tuple[Update, Program]:
+    def _update_alone(self, members: Sequence[ParameterState]) -> Update:
         key = tuple((state.name, state.parameter.version) for state in members)
-        if self._planned is None or self._planned[0] != key:
-            gradients = {state: [[gradient] for gradient in state.parameter.gradients] for state in members}
+        if self._compiled is None or self._compiled[0] != key:
             size = sum(state.parameter.size for state in members if not state.parameter.is_sparse)
             threads = min(max(1, available_cpus() // self.cluster.local_size), 1 + size // _VALUES_PER_THREAD)
-            update = self.new_update(gradients, threads, constants.WINDOW_SUMS)
-            lanes = [Steps() for _ in range(threads)]
-            for lane, steps in enumerate(lanes):
-                update.plan(steps, lane)
-            self._planned = key, update, Program(lanes, threads)
-        return self._planned[1:]
+            self._compiled = key, self.new_update(members).alone(threads)
+        return self._compiled[1]
 
     def step(self, n: float, ignore_stale_grad: bool = False) -> None:
         """Sums the replicas' gradients, divides by `n`, updates, and clears the gradients.
@@ -184,11 +204,8 @@ class Trainer(Lockable):
         n = non_negative("n, the number of targets behind the gradients,", n)
         ignore_stale_grad = as_flag("ignore_stale_grad", ignore_stale_grad)
         with self.lock, holding(self._parameters.values()):
-            update, program = self._step_program(self._refreshed(ignore_stale_grad))
-            update.window[constants.TARGETS] = n
-            for row_sum in update.row_sums:
-                row_sum.reserve(sum(map(len, row_sum.member.all_gradients)))
-            self.run(update, program, 1, 1)
+            members = self._refreshed(ignore_stale_grad)
+            self.run(self._update_alone(members), members, 1, 1, targets=n)
             for parameter in self._parameters.values():
                 if n == 0 or any(parameter.fresh):  # no update took these gradients
                     parameter.zero_grad()

@@ -16,7 +16,6 @@ from trainctl.inference.batches import Batch, capacity, lengths_of, module_with,
 from trainctl.inference.targets import Targets
 from trainctl.nn.layers import Layer
 from trainctl.nn.layers.dropout import Dropout
-from trainctl.nn.layers.embedding import Embedding
 from trainctl.nn.network import Network
 from trainctl.runs.model_file import StoredModel
 
@@ -87,7 +86,7 @@ class Explainer:
             if not self.network.inputs[name].holds_ids:
                 self._sources[name], shapes[name] = (name, None), self.network.inputs[name]
         for node in self.network.live_nodes:
-            if isinstance(node.layer, Embedding):
+            if node.layer.reads_ids:
                 vectors = f"{node.name}.vectors"  # no layer has this name
                 self._sources[vectors] = node.inputs[0], model.tensors[node.tensors["weight"]]
                 shapes[vectors] = node.shape
@@ -96,6 +95,7 @@ class Explainer:
                 layers.append(replace(node.layer, inputs=node.inputs, share=None))
                 tensors |= {f"{node.name}.{local}": model.tensors[stored] for local, stored in node.tensors.items()}
         self._module = module_with(Network(layers, shapes), tensors, threads)
+        self._module.bind(inputs_need_grad=True)
 
     def explain(self, batch: Batch, baseline: Arrays) -> Attributions:
         """`baseline` has the shape of the batch's padded inputs. Inputs that it lacks, and all ids, start from zero."""

@@ -1,5 +1,6 @@
 """An ONNX graph under construction. Only this module and `model` touch the onnx package."""
 
+import functools
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -8,12 +9,12 @@ import numpy as np
 
 from trainctl.core.examples import Array
 from trainctl.core.extras import require
-from trainctl.nn.layers.base import Node
+from trainctl.ir.graph import Value, Weight
 
 
 @dataclass(frozen=True)
-class Value:
-    """A batch in the graph. Sequences are (N, T, F), and whatever lies beyond their `lengths` is junk."""
+class Padded:
+    """A batch in the ONNX graph. Sequences are (N, T, F), and whatever lies beyond their `lengths` is junk."""
 
     name: str
     lengths: str | None = None  # int64 (N,); None when every step is real
@@ -27,7 +28,11 @@ class Builder:
         self.nodes: list[Any] = []
         self.initializers: dict[str, Any] = {}
         self.scope = ""  # the layer being written, after which its nodes are named
-        self._tensors = tensors
+        self.values: dict[Value, Padded] = {}
+        self.stored = tensors
+
+    def __getitem__(self, value: Value) -> Padded:
+        return self.values[value]
 
     def op(self, operator: str, *inputs: str, output: str | None = None, **attributes: object) -> str:
         name = output or f"/{self.scope}/{operator}_{len(self.nodes)}"
@@ -43,18 +48,15 @@ class Builder:
     def number(self, value: float) -> str:
         return self._initializer(f"/float/{value!r}", lambda: np.array(value, np.float32))
 
-    def tensor(self, node: Node, local: str) -> str:
-        """A stored tensor, under its own name. Layers that share it get the same one."""
-        return self._initializer(node.tensors[local], lambda: self.stored(node, local))
+    def tensors(self, *weights: Weight | None) -> list[str]:
+        """The stored tensors that are given, under their own names. Layers that share one get the same."""
+        return [self._initializer(w.name, functools.partial(self.stored.__getitem__, w.name)) for w in weights if w]
 
-    def derived(self, node: Node, local: str, purpose: str, make: Callable[[], Array]) -> str:
+    def derived(self, weight: Weight, purpose: str, make: Callable[[], Array]) -> str:
         """A rearrangement of stored tensors, likewise written once for all layers that share them."""
-        return self._initializer(f"{node.tensors[local]}.{purpose}", make)
+        return self._initializer(f"{weight.name}.{purpose}", make)
 
-    def stored(self, node: Node, local: str) -> Array:
-        return self._tensors[node.tensors[local]]
-
-    def masked(self, value: Value, filler: str, rank: int = 3) -> str:
+    def masked(self, value: Padded, filler: str, rank: int = 3) -> str:
         """The value with `filler` in its padding. Selecting, unlike multiplying, also clears a NaN."""
         if value.lengths is None:
             return value.name

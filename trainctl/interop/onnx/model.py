@@ -11,8 +11,8 @@ from trainctl.core.extras import require
 from trainctl.core.shapes import Shape
 from trainctl.inference.batches import with_free_lengths
 from trainctl.inference.targets import Targets
-from trainctl.interop.onnx.builder import Builder, Value
-from trainctl.interop.onnx.layers import EXPORTERS
+from trainctl.interop.onnx.builder import Builder, Padded
+from trainctl.interop.onnx.operations import EXPORTERS
 from trainctl.nn.network import Network
 from trainctl.runs.model_file import StoredModel
 
@@ -47,15 +47,16 @@ def export_network(
     for name in dict.fromkeys(value.lengths for value in values.values() if value.lengths):
         declared.append(helper.make_tensor_value_info(name, types.INT64, ["batch"]))
 
-    for node in network.live_nodes:
-        if node.layer.type_name not in EXPORTERS:
-            raise UsageError(
-                f"Layer {node.name} cannot be exported: its type, {node.layer.type_name}, has no ONNX form."
-            )
-        graph.scope = node.name
-        inputs = [values[name] for name in node.inputs]
-        values[node.name] = EXPORTERS[node.layer.type_name](graph, node.layer, node, inputs)
-    graph.op("Identity", graph.masked(values[node.name], graph.number(0.0)), output=OUTPUT)
+    forward = network.forward()
+    graph.values = {forward.values[name]: values[name] for name in network.live_inputs}
+    for operation in forward.graph.operations:
+        if operation.y not in graph.values:
+            graph.scope = name = operation.label[0]
+            if type(operation) not in EXPORTERS:
+                kind = type(operation).__name__
+                raise UsageError(f"Layer {name} cannot be exported: its operation {kind} has no ONNX form.")
+            graph.values[operation.y] = EXPORTERS[type(operation)](graph, operation)
+    graph.op("Identity", graph.masked(graph[forward.output], graph.number(0.0)), output=OUTPUT)
 
     output = helper.make_tensor_value_info(OUTPUT, types.FLOAT, _dims(free.output, "output_time"))
     used = {name for onnx_node in graph.nodes for name in onnx_node.input}
@@ -71,7 +72,7 @@ def export_network(
     return model
 
 
-def _input_values(network: Network, shared_lengths: bool) -> dict[str, Value]:
+def _input_values(network: Network, shared_lengths: bool) -> dict[str, Padded]:
     ragged = [name for name, shape in network.inputs.items() if shape.ragged]
     lengths = {name: LENGTHS if shared_lengths or len(ragged) == 1 else f"{name}_{LENGTHS}" for name in ragged}
     if taken := network.inputs.keys() & {OUTPUT, *lengths.values(), *network.tensors}:
@@ -79,7 +80,7 @@ def _input_values(network: Network, shared_lengths: bool) -> dict[str, Value]:
             f"The ONNX file needs the name {min(taken)!r} for itself, and an input of this network has it. "
             "Rename that column or array, and train again."
         )
-    return {name: Value(name, lengths.get(name)) for name in network.inputs}
+    return {name: Padded(name, lengths.get(name)) for name in network.inputs}
 
 
 def _dims(shape: Shape, steps: str) -> list[str | int]:

@@ -1,4 +1,4 @@
-"""What every layer provides: settings, a shape rule, tensors, a plan of kernel calls, and a plain NumPy version."""
+"""What every layer provides: settings, a shape rule, tensors, its operations, and a plain NumPy version."""
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
@@ -8,10 +8,10 @@ from trainctl.core.errors import ConfigError
 from trainctl.core.examples import Array
 from trainctl.core.settings.base import Choice
 from trainctl.core.shapes import Kind, Shape
-from trainctl.nn.layers.plan import Plan, Value
-from trainctl.nn.layers.tensors import Tensor, TensorSpec
+from trainctl.ir.graph import Graph, Value, Weight
+from trainctl.nn.layers.tensors import TensorSpec
 
-Tensors = Mapping[str, Tensor]
+Weights = Mapping[str, Weight]  # by the layer's own names for its tensors
 Arrays = Mapping[str, Array]
 NUMBERS: tuple[Kind, ...] = ("vector", "image", "sequence")
 
@@ -66,6 +66,9 @@ class Layer(Choice, frozen=True, kw_only=True):
 
     accepts: ClassVar[tuple[Kind, ...]] = NUMBERS
     joins_inputs: ClassVar[bool] = False  # takes two inputs or more, in place of one
+    streams: ClassVar[bool] = False  # a sequence may come in pieces, if its state, where it has one, is carried over
+    uses_batch_statistics: ClassVar[bool] = False  # in training, unless it is frozen
+    weight_is_matrix: ClassVar[bool] = False  # so that a layer of another such type can share it
 
     @classmethod
     def samples(cls) -> list[Sample]:
@@ -86,9 +89,18 @@ class Layer(Choice, frozen=True, kw_only=True):
     def tensor_specs(self, shapes: Sequence[Shape]) -> dict[str, TensorSpec]:
         return {}
 
-    def multiply_adds(self, node: Node) -> int:
-        """In the matrix products of one example's forward pass."""
-        return 0
+    def state_shapes(self, examples: int) -> tuple[tuple[int, int, int], ...]:
+        """Of each part of the state that it carries from step to step: (levels × directions, examples, size)."""
+        return ()
+
+    @property
+    def reads_ids(self) -> bool:
+        return "id" in self.accepts
+
+    @property
+    def id_count(self) -> int:
+        """For a resolved layer that reads ids: they run from 0 to one less than this."""
+        raise NotImplementedError
 
     @property
     def looks_ahead(self) -> bool:
@@ -98,8 +110,8 @@ class Layer(Choice, frozen=True, kw_only=True):
     def gives_both_directions(self, after_bidirectional: bool) -> bool:
         return False
 
-    def plan(self, plan: Plan, node: Node, inputs: Sequence[Value], tensors: Tensors) -> Value:
-        """Writes the forward pass's kernel calls, and records how to write the backward pass's."""
+    def build(self, graph: Graph, node: Node, inputs: Sequence[Value], weights: Weights) -> Value:
+        """Adds the forward pass's operations to the graph. Their gradients follow from them."""
         raise NotImplementedError
 
     def reference(self, node: Node, batch: Sequence[Sequence[Array]], tensors: Arrays, mode: Mode) -> list[Array]:

@@ -9,9 +9,10 @@ import numpy as np
 from trainctl.core.errors import ConfigError
 from trainctl.core.examples import Array
 from trainctl.core.shapes import Shape
-from trainctl.kernels.memory import Buffer
-from trainctl.nn.layers.base import IMAGE, SEQUENCE, VECTOR, Arrays, Layer, Mode, Node, Sample, Tensors, feature_axis
-from trainctl.nn.layers.plan import Backward, Plan, Value
+from trainctl.ir.graph import Graph, Value
+from trainctl.ir.operations import elementwise
+from trainctl.ir.operations.shapes import Concat as ConcatOperation
+from trainctl.nn.layers.base import IMAGE, SEQUENCE, VECTOR, Arrays, Layer, Mode, Node, Sample, Weights, feature_axis
 
 
 def _common_shape(shapes: Sequence[Shape], same_features: bool) -> Shape:
@@ -25,52 +26,9 @@ def _common_shape(shapes: Sequence[Shape], same_features: bool) -> Shape:
     return first
 
 
-def _add(plan: Plan, left: Value, right: Value) -> Value:
-    y = plan.new_value(left.shape, left.layout)
-    plan.call("elementwise.add", y.buffer, left.buffer, right.buffer, y.rows, y.width)
-
-    def backward(back: Backward, dy: Buffer) -> None:
-        if back.wants(left):
-            copy = back.temporary(y.capacity)
-            back.call("elementwise.copy_columns", copy, y.width, dy, y.width, y.rows, y.width)
-            back.give(left, copy)
-        back.give(right, dy)
-
-    return plan.record(y, [left, right], [], backward)
-
-
-def _multiply(plan: Plan, left: Value, right: Value) -> Value:
-    y = plan.new_value(left.shape, left.layout)
-    plan.call("elementwise.multiply", y.buffer, left.buffer, right.buffer, y.rows, y.width)
-
-    def backward(back: Backward, dy: Buffer) -> None:
-        for factor, other in ((left, right), (right, left)):
-            if back.wants(factor):
-                gradient = back.temporary(factor.capacity)
-                back.call("elementwise.multiply", gradient, dy, other.buffer, y.rows, y.width)
-                back.give(factor, gradient)
-
-    return plan.record(y, [left, right], [], backward)
-
-
-def concatenate(plan: Plan, parts: Sequence[Value]) -> Value:
-    *offsets, width = np.cumsum([0, *(part.width for part in parts)]).tolist()
-    y = plan.new_value(parts[0].shape.with_features(width), parts[0].layout)
-    for part, offset in zip(parts, offsets, strict=True):
-        plan.call("elementwise.copy_columns", y.buffer + offset, width, part.buffer, part.width, y.rows, part.width)
-
-    def backward(back: Backward, dy: Buffer) -> None:
-        for part, offset in zip(parts, offsets, strict=True):
-            if back.wants(part):
-                gradient = back.temporary(part.capacity)
-                back.call("elementwise.copy_columns", gradient, part.width, dy + offset, width, y.rows, part.width)
-                back.give(part, gradient)
-
-    return plan.record(y, parts, [], backward)
-
-
 class _Elementwise(Layer, frozen=True, kw_only=True):
     joins_inputs: ClassVar[bool] = True
+    streams: ClassVar[bool] = True
 
     @classmethod
     def samples(cls) -> list[Sample]:
@@ -83,8 +41,8 @@ class _Elementwise(Layer, frozen=True, kw_only=True):
 class Add(_Elementwise, frozen=True, kw_only=True, tag="add"):
     """Sums its inputs, element by element."""
 
-    def plan(self, plan: Plan, node: Node, inputs: Sequence[Value], tensors: Tensors) -> Value:
-        return functools.reduce(functools.partial(_add, plan), inputs)
+    def build(self, graph: Graph, node: Node, inputs: Sequence[Value], weights: Weights) -> Value:
+        return functools.reduce(lambda left, right: graph.add(elementwise.Add(left, right)), inputs)
 
     def reference_example(self, node: Node, inputs: Sequence[Array], tensors: Arrays, mode: Mode) -> Array:
         return np.asarray(np.sum(inputs, axis=0))
@@ -93,8 +51,8 @@ class Add(_Elementwise, frozen=True, kw_only=True, tag="add"):
 class Multiply(_Elementwise, frozen=True, kw_only=True, tag="multiply"):
     """Multiplies its inputs, element by element."""
 
-    def plan(self, plan: Plan, node: Node, inputs: Sequence[Value], tensors: Tensors) -> Value:
-        return functools.reduce(functools.partial(_multiply, plan), inputs)
+    def build(self, graph: Graph, node: Node, inputs: Sequence[Value], weights: Weights) -> Value:
+        return functools.reduce(lambda left, right: graph.add(elementwise.Multiply(left, right)), inputs)
 
     def reference_example(self, node: Node, inputs: Sequence[Array], tensors: Arrays, mode: Mode) -> Array:
         return np.asarray(np.prod(inputs, axis=0))
@@ -104,6 +62,7 @@ class Concat(Layer, frozen=True, kw_only=True, tag="concat"):
     """Joins its inputs' features, or images' channels."""
 
     joins_inputs: ClassVar[bool] = True
+    streams: ClassVar[bool] = True
 
     @classmethod
     def samples(cls) -> list[Sample]:
@@ -112,8 +71,8 @@ class Concat(Layer, frozen=True, kw_only=True, tag="concat"):
     def output_shape(self, shapes: Sequence[Shape]) -> Shape:
         return _common_shape(shapes, same_features=False).with_features(sum(shape.features for shape in shapes))
 
-    def plan(self, plan: Plan, node: Node, inputs: Sequence[Value], tensors: Tensors) -> Value:
-        return concatenate(plan, inputs)
+    def build(self, graph: Graph, node: Node, inputs: Sequence[Value], weights: Weights) -> Value:
+        return graph.add(ConcatOperation(tuple(inputs)))
 
     def reference_example(self, node: Node, inputs: Sequence[Array], tensors: Arrays, mode: Mode) -> Array:
         return np.concatenate(inputs, feature_axis(node.shape))

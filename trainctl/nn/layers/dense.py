@@ -1,7 +1,7 @@
 """The fully connected layer."""
 
 from collections.abc import Sequence
-from typing import Literal, Self
+from typing import ClassVar, Literal, Self
 
 from msgspec.structs import replace
 
@@ -9,11 +9,11 @@ from trainctl.core.errors import ConfigError
 from trainctl.core.examples import Array
 from trainctl.core.settings.base import Count
 from trainctl.core.shapes import Shape
-from trainctl.nn.layers.activation import OptionalFunction, activate, fused_floor, reference_activation
-from trainctl.nn.layers.affine import affine
-from trainctl.nn.layers.base import IMAGE, SEQUENCE, VECTOR, Arrays, Layer, Mode, Node, Sample, Tensors
-from trainctl.nn.layers.plan import Plan, Value
-from trainctl.nn.layers.reshape import reshape
+from trainctl.ir.graph import Graph, Value
+from trainctl.ir.operations.product import Product
+from trainctl.ir.operations.shapes import Reshape
+from trainctl.nn.layers.activation import OptionalFunction, activate, reference_activation
+from trainctl.nn.layers.base import IMAGE, SEQUENCE, VECTOR, Arrays, Layer, Mode, Node, Sample, Weights
 from trainctl.nn.layers.tensors import TensorSpec
 
 
@@ -27,6 +27,9 @@ class Dense(Layer, frozen=True, kw_only=True, tag="dense"):
     units: Count | Literal["auto"]
     activation: OptionalFunction = None
     use_bias: bool = True
+
+    weight_is_matrix: ClassVar[bool] = True
+    streams: ClassVar[bool] = True
 
     @classmethod
     def samples(cls) -> list[Sample]:
@@ -55,15 +58,11 @@ class Dense(Layer, frozen=True, kw_only=True, tag="dense"):
         }
         return specs | ({"bias": TensorSpec((int(self.units),), "zeros")} if self.use_bias else {})
 
-    def multiply_adds(self, node: Node) -> int:
-        return node.input_shapes[0].size * int(self.units)
-
-    def plan(self, plan: Plan, node: Node, inputs: Sequence[Value], tensors: Tensors) -> Value:
+    def build(self, graph: Graph, node: Node, inputs: Sequence[Value], weights: Weights) -> Value:
         x = inputs[0]
         if x.shape.kind == "image":
-            x = reshape(plan, x, _flat(x.shape))
-        y = affine(plan, x, tensors["weight"], tensors.get("bias"), fused_floor(self.activation))
-        return activate(plan, y, self.activation, after_floor=True)
+            x = graph.add(Reshape(x, y=Value(_flat(x.shape))))
+        return activate(graph, graph.add(Product(x, weights["weight"], weights.get("bias"))), self.activation)
 
     def reference_example(self, node: Node, inputs: Sequence[Array], tensors: Arrays, mode: Mode) -> Array:
         x = inputs[0].ravel() if node.input_shapes[0].kind == "image" else inputs[0]

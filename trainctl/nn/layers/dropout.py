@@ -2,35 +2,22 @@
 
 import zlib
 from collections.abc import Sequence
+from typing import ClassVar
 
 import numpy as np
 
 from trainctl.core.examples import Array
 from trainctl.core.settings.base import Fraction
-from trainctl.kernels.constants import KEY_MIXERS, POSITION_MIXERS
-from trainctl.kernels.memory import Buffer
-from trainctl.nn.layers.base import IMAGE, SEQUENCE, VECTOR, Arrays, Layer, Mode, Node, Sample, Tensors
-from trainctl.nn.layers.plan import Backward, Plan, Value
-from trainctl.nn.layers.reshape import CHANNELS_FIRST, CHANNELS_LAST
+from trainctl.ir.constants import KEY_MIXERS, POSITION_MIXERS
+from trainctl.ir.graph import Graph, Value
+from trainctl.ir.operations import elementwise
+from trainctl.ir.operations.shapes import CHANNELS_FIRST, CHANNELS_LAST
+from trainctl.nn.layers.base import IMAGE, SEQUENCE, VECTOR, Arrays, Layer, Mode, Node, Sample, Weights
 
 
-def drop(plan: Plan, x: Value, rate: float, place: str) -> Value:
+def drop(graph: Graph, x: Value, rate: float, place: str) -> Value:
     """`place` names this use of dropout within the network."""
-    if not plan.team.train_mode:
-        return x
-    if rate == 0:
-        plan.compile_ahead("dropout.apply")
-        return x
-    y = plan.new_value(x.shape, x.layout)
-    key = plan.team.seed, plan.team.epoch, zlib.crc32(place.encode())
-    mask = plan.examples, plan.count, x.layout.starts, x.width, rate, *key
-    plan.call("dropout.apply", y.buffer, x.buffer, *mask)
-
-    def backward(back: Backward, dy: Buffer) -> None:
-        back.call("dropout.apply", dy, dy, *mask)
-        back.give(x, dy)
-
-    return plan.record(y, [x], [], backward)
+    return graph.add(elementwise.Dropout(x, rate, place)) if graph.train_mode else x
 
 
 def reference_dropout(x: Array, rate: float, place: str, example: int, mode: Mode) -> Array:
@@ -56,6 +43,8 @@ class Dropout(Layer, frozen=True, kw_only=True, tag="dropout"):
 
     rate: Fraction
 
+    streams: ClassVar[bool] = True
+
     @classmethod
     def samples(cls) -> list[Sample]:
         return [Sample({"rate": 0.4}, (shape,)) for shape in (VECTOR, IMAGE, SEQUENCE)]
@@ -63,8 +52,8 @@ class Dropout(Layer, frozen=True, kw_only=True, tag="dropout"):
     def gives_both_directions(self, after_bidirectional: bool) -> bool:
         return after_bidirectional
 
-    def plan(self, plan: Plan, node: Node, inputs: Sequence[Value], tensors: Tensors) -> Value:
-        return drop(plan, inputs[0], self.rate, node.name)
+    def build(self, graph: Graph, node: Node, inputs: Sequence[Value], weights: Weights) -> Value:
+        return drop(graph, inputs[0], self.rate, node.name)
 
     def reference(self, node: Node, batch: Sequence[Sequence[Array]], tensors: Arrays, mode: Mode) -> list[Array]:
         there, back = (

@@ -9,10 +9,9 @@ from trainctl.core.errors import ConfigError
 from trainctl.core.examples import Array
 from trainctl.core.settings.base import Count
 from trainctl.core.shapes import Kind, Shape
-from trainctl.kernels.memory import Buffer
-from trainctl.kernels.row_set import RowSet
-from trainctl.nn.layers.base import Arrays, Layer, Mode, Node, Sample, Tensors
-from trainctl.nn.layers.plan import Backward, Plan, Value
+from trainctl.ir.graph import Graph, Value
+from trainctl.ir.operations.lookup import Lookup
+from trainctl.nn.layers.base import Arrays, Layer, Mode, Node, Sample, Weights
 from trainctl.nn.layers.tensors import TensorSpec
 
 
@@ -24,6 +23,8 @@ class Embedding(Layer, frozen=True, kw_only=True, tag="embedding"):
     sparse_grad: bool = False
 
     accepts: ClassVar[tuple[Kind, ...]] = ("id", "tokens")
+    weight_is_matrix: ClassVar[bool] = True
+    streams: ClassVar[bool] = True
 
     @classmethod
     def samples(cls) -> list[Sample]:
@@ -46,26 +47,19 @@ class Embedding(Layer, frozen=True, kw_only=True, tag="embedding"):
             )
         return self
 
+    @property
+    def id_count(self) -> int:
+        assert self.input_dim is not None
+        return self.input_dim
+
     def output_shape(self, shapes: Sequence[Shape]) -> Shape:
         return Shape.of_numbers((*shapes[0].dims, self.output_dim), shapes[0].ragged)
 
     def tensor_specs(self, shapes: Sequence[Shape]) -> dict[str, TensorSpec]:
-        assert self.input_dim is not None
-        return {"weight": TensorSpec((self.input_dim, self.output_dim), "embedding", sparse_grad=self.sparse_grad)}
+        return {"weight": TensorSpec((self.id_count, self.output_dim), "embedding", sparse_grad=self.sparse_grad)}
 
-    def plan(self, plan: Plan, node: Node, inputs: Sequence[Value], tensors: Tensors) -> Value:
-        ids, table = inputs[0], tensors["weight"]
-        y = plan.new_value(node.shape, ids.layout)
-        plan.call("rows.look_up", y.buffer, table.storage, ids.buffer, y.rows, y.width)
-
-        def backward(back: Backward, dy: Buffer) -> None:
-            sink = back.sinks[table.name]
-            if isinstance(sink, RowSet):
-                back.call("rows.add_to_set", sink.header, dy, ids.buffer, y.rows)
-            else:
-                back.call("rows.add_to_table", sink, dy, ids.buffer, y.rows, y.width)
-
-        return plan.record(y, [], [table], backward)
+    def build(self, graph: Graph, node: Node, inputs: Sequence[Value], weights: Weights) -> Value:
+        return graph.add(Lookup(inputs[0], weights["weight"]))
 
     def reference_example(self, node: Node, inputs: Sequence[Array], tensors: Arrays, mode: Mode) -> Array:
         return tensors["weight"][inputs[0]]

@@ -1,13 +1,15 @@
 """Layer normalisation."""
 
 from collections.abc import Sequence
+from typing import ClassVar
 
 import numpy as np
 
 from trainctl.core.examples import Array
 from trainctl.core.settings.base import Positive
 from trainctl.core.shapes import Shape
-from trainctl.kernels.memory import Buffer
+from trainctl.ir.graph import Graph, Value
+from trainctl.ir.operations import norms
 from trainctl.nn.layers.base import (
     IMAGE,
     SEQUENCE,
@@ -17,11 +19,10 @@ from trainctl.nn.layers.base import (
     Mode,
     Node,
     Sample,
-    Tensors,
+    Weights,
     along_features,
     feature_axis,
 )
-from trainctl.nn.layers.plan import Backward, Plan, Value
 from trainctl.nn.layers.tensors import TensorSpec
 
 
@@ -29,6 +30,8 @@ class LayerNorm(Layer, frozen=True, kw_only=True, tag="layer_norm"):
     """Standardises the features of each vector, step or pixel."""
 
     epsilon: Positive = 1e-5
+
+    streams: ClassVar[bool] = True
 
     @classmethod
     def samples(cls) -> list[Sample]:
@@ -38,18 +41,8 @@ class LayerNorm(Layer, frozen=True, kw_only=True, tag="layer_norm"):
         size = (shapes[0].features,)
         return {"weight": TensorSpec(size, "ones"), "bias": TensorSpec(size, "zeros")}
 
-    def plan(self, plan: Plan, node: Node, inputs: Sequence[Value], tensors: Tensors) -> Value:
-        x, weight, bias = inputs[0], tensors["weight"], tensors["bias"]
-        y, moments = plan.new_value(x.shape, x.layout), plan.keep(2 * x.layout.max_rows)
-        common = x.buffer, moments, weight.storage, x.rows, x.width
-        plan.call("layer_norm.forward", y.buffer, *common, bias.storage, self.epsilon)
-
-        def backward(back: Backward, dy: Buffer) -> None:
-            back.add_bias_gradient(bias, dy, x.rows)
-            back.call("layer_norm.backward", dy, *common, back.sink(weight))
-            back.give(x, dy)
-
-        return plan.record(y, [x], [weight, bias], backward)
+    def build(self, graph: Graph, node: Node, inputs: Sequence[Value], weights: Weights) -> Value:
+        return graph.add(norms.LayerNorm(inputs[0], weights["weight"], weights["bias"], self.epsilon))
 
     def reference_example(self, node: Node, inputs: Sequence[Array], tensors: Arrays, mode: Mode) -> Array:
         x, axis = inputs[0], feature_axis(node.shape)

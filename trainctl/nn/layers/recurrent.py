@@ -1,7 +1,7 @@
-"""Recurrent layers. The input's projection and the weights' gradients are each one product over all steps."""
+"""Recurrent layers."""
 
 from collections.abc import Sequence
-from typing import Annotated, ClassVar, Literal
+from typing import Annotated, ClassVar, Literal, cast
 
 import msgspec
 import numpy as np
@@ -9,74 +9,16 @@ import numpy as np
 from trainctl.core.examples import Array
 from trainctl.core.settings.base import Count, Fraction
 from trainctl.core.shapes import Kind, Shape
-from trainctl.kernels.loader import Kernel
-from trainctl.kernels.memory import Buffer, Cell
+from trainctl.ir.graph import Graph, Value
+from trainctl.ir.operations.recurrent import Cell, Recurrence
+from trainctl.ir.operations.shapes import Concat
 from trainctl.nn.layers.activation import reference_activation, sigmoid
-from trainctl.nn.layers.base import SEQUENCE, Arrays, Layer, Mode, Node, Sample, Tensors
-from trainctl.nn.layers.combine import concatenate
+from trainctl.nn.layers.base import SEQUENCE, Arrays, Layer, Mode, Node, Sample, Weights
 from trainctl.nn.layers.dropout import drop, reference_dropout
-from trainctl.nn.layers.plan import MULTIPLY, Backward, Matrix, Plan, Value
-from trainctl.nn.layers.tensors import Tensor, TensorSpec
+from trainctl.nn.layers.tensors import TensorSpec
 
 _TENSORS = ("weight_ih", "weight_hh", "bias_ih", "bias_hh")
 State = tuple[Array, ...]
-
-
-def _read(plan: Plan, x: Value, cell: str, tensors: Sequence[Tensor], reverse: bool, states: Sequence[Cell]) -> Value:
-    """One layer in one direction. It works in time order: step 0 of every example, longest first, then step 1…"""
-    input_weight, state_weight, input_bias, state_bias = tensors
-    gate_count, hidden = state_weight.shape
-    rows, max_rows, max_examples = x.rows, x.layout.max_rows, plan.max_examples
-    # For each row in time order: its row in x, and the row of `history` that holds the state before it.
-    source, previous, active = (plan.keep(size, np.int64) for size in (max_rows, max_rows, max_rows + 1))
-    by_length, counters = plan.keep(max_examples, np.int64), plan.temporary(max_rows + 1, np.int64)
-    plan.call(
-        "recurrent.schedule", source, previous, active, by_length, counters, x.layout.starts, plan.count, int(reverse)
-    )
-
-    gates = plan.keep(max_rows * gate_count)
-    history = plan.keep((max_examples + max_rows) * hidden)  # the initial states, then each step's
-    memory = plan.keep((max_examples + max_rows) * hidden if cell in ("lstm", "gru") else 0)
-    inputs, input_weights = Matrix(x.buffer, x.width, 1, source), Matrix(input_weight.storage, gate_count)
-    state_weights = Matrix(state_weight.storage, gate_count)
-    plan.multiply(
-        (rows, gate_count, x.width), inputs, input_weights, Matrix(gates, gate_count), Matrix(input_bias.storage, 0)
-    )
-    y = plan.new_value(x.shape.with_features(hidden), x.layout)
-    common = gates, history, memory, source, previous, active, plan.count, hidden, MULTIPLY, *plan.scratch
-    recurrence = (
-        plan.packed(state_weights, hidden, gate_count),
-        state_bias.storage,
-        plan.temporary(max_examples * gate_count),
-    )
-    plan.call(Kernel("recurrent.forward", (cell,)), y.buffer, *common, *recurrence, by_length, plan.places, *states)
-
-    def backward(back: Backward, dy: Buffer) -> None:
-        from_input = back.temporary(max_rows * gate_count)  # the gradient of the input's share of the gates
-        from_state = back.temporary(max_rows * gate_count) if cell == "gru" else from_input
-        weights, carried = (
-            back.packed(state_weights.transposed, gate_count, hidden),
-            back.temporary(2 * max_examples * hidden),
-        )
-        sums = back.temporary(2 * gate_count)
-        back.call(Kernel("recurrent.backward", (cell,)), dy, *common, weights, from_input, from_state, carried, sums)
-        back.add_bias_gradient(input_bias, sums, 1)
-        back.add_bias_gradient(state_bias, sums + gate_count if cell == "gru" else sums, 1)
-        states_before = Matrix(history, hidden, 1, previous)
-        for weight, seen, gradient in ((input_weight, inputs, from_input), (state_weight, states_before, from_state)):
-            if (sink := back.sink(weight)) is not None:
-                total = Matrix(sink, gate_count)
-                back.multiply(
-                    (weight.shape[1], gate_count, rows), seen.transposed, Matrix(gradient, gate_count), total, total
-                )
-        if back.wants(x):
-            in_time_order, dx = back.temporary(x.capacity), back.temporary(x.capacity)
-            gradients, result = Matrix(from_input, gate_count), Matrix(in_time_order, x.width)
-            back.multiply((rows, x.width, gate_count), gradients, input_weights.transposed, result)
-            back.call("recurrent.restore_order", dx, in_time_order, source, rows, x.width)
-            back.give(x, dx)
-
-    return plan.record(y, [x], tensors, backward)
 
 
 class Recurrent(Layer, frozen=True, kw_only=True):
@@ -86,6 +28,7 @@ class Recurrent(Layer, frozen=True, kw_only=True):
     dropout: Fraction = 0.0
 
     accepts: ClassVar[tuple[Kind, ...]] = ("sequence",)
+    streams: ClassVar[bool] = True
     gates: ClassVar[int]
     state_parts: ClassVar[int] = 1
 
@@ -95,8 +38,8 @@ class Recurrent(Layer, frozen=True, kw_only=True):
         return [Sample({"hidden_size": 9}, (SEQUENCE,)), Sample(stacked, (SEQUENCE,))]
 
     @property
-    def cell(self) -> str:
-        return self.type_name
+    def cell(self) -> Cell:
+        return cast(Cell, self.type_name)
 
     @property
     def directions(self) -> tuple[str, ...]:
@@ -124,21 +67,21 @@ class Recurrent(Layer, frozen=True, kw_only=True):
                     specs[f"bias_{side}_l{level}{suffix}"] = TensorSpec((gate_count,), "zeros")
         return specs
 
-    def multiply_adds(self, node: Node) -> int:
-        weights = [spec.shape for spec in self.tensor_specs(node.input_shapes).values() if spec.initial == "weight"]
-        return node.shape.dims[0] * sum(rows * columns for rows, columns in weights)
+    def state_shapes(self, examples: int) -> tuple[tuple[int, int, int], ...]:
+        return ((self.num_layers * len(self.directions), examples, self.hidden_size),) * self.state_parts
 
-    def plan(self, plan: Plan, node: Node, inputs: Sequence[Value], tensors: Tensors) -> Value:
+    def build(self, graph: Graph, node: Node, inputs: Sequence[Value], weights: Weights) -> Value:
         x = inputs[0]
         for level in range(self.num_layers):
             if level:
-                x = drop(plan, x, self.dropout, f"{node.name}.{level}")
+                x = drop(graph, x, self.dropout, f"{node.name}.{level}")
             halves = []
             for direction, suffix in enumerate(self.directions):
-                own = [tensors[f"{name}_l{level}{suffix}"] for name in _TENSORS]
-                states = plan.team.state_cells(node.name, level * len(self.directions) + direction)
-                halves.append(_read(plan, x, self.cell, own, bool(direction), states))
-            x = concatenate(plan, halves) if self.bidirectional else halves[0]
+                input_weight, state_weight, *biases = (weights[f"{name}_l{level}{suffix}"] for name in _TENSORS)
+                state = node.name, level * len(self.directions) + direction
+                operands = x, self.cell, input_weight, state_weight, biases[0], biases[1]
+                halves.append(graph.add(Recurrence(*operands, reverse=bool(direction), state=state)))
+            x = graph.add(Concat(tuple(halves))) if self.bidirectional else halves[0]
         return x
 
     def reference_step(self, from_input: Array, from_state: Array, state: State, mode: Mode) -> State:
@@ -153,8 +96,7 @@ class Recurrent(Layer, frozen=True, kw_only=True):
         return np.stack(outputs)
 
     def reference(self, node: Node, batch: Sequence[Sequence[Array]], tensors: Arrays, mode: Mode) -> list[Array]:
-        zero = np.zeros((self.num_layers * len(self.directions), len(batch), self.hidden_size))
-        initial, results = mode.initial_state.get(node.name, (zero,) * self.state_parts), []
+        initial, results = mode.initial_state.get(node.name, tuple(map(np.zeros, self.state_shapes(len(batch))))), []
         for position, (x,) in enumerate(batch):
             for level in range(self.num_layers):
                 if level:
@@ -205,7 +147,7 @@ class RNN(Recurrent, frozen=True, kw_only=True, tag="rnn"):
         return [*super().samples(), Sample({"hidden_size": 5, "activation": "relu"}, (SEQUENCE,))]
 
     @property
-    def cell(self) -> str:
+    def cell(self) -> Cell:
         return self.activation
 
     def reference_step(self, from_input: Array, from_state: Array, state: State, mode: Mode) -> State:

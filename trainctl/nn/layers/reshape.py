@@ -7,53 +7,12 @@ from trainctl.core.errors import ConfigError
 from trainctl.core.examples import Array
 from trainctl.core.settings.base import Count, Natural
 from trainctl.core.shapes import Shape
-from trainctl.kernels.memory import Buffer
-from trainctl.nn.layers.base import IMAGE, Arrays, Layer, Mode, Node, Sample, Tensors, require_fixed_length
-from trainctl.nn.layers.plan import Backward, Plan, Stage, Value
+from trainctl.ir.graph import Graph, Value
+from trainctl.ir.operations.shapes import Reshape as ReshapeOperation
+from trainctl.ir.operations.shapes import Transpose as TransposeOperation
+from trainctl.nn.layers.base import IMAGE, Arrays, Layer, Mode, Node, Sample, Weights, require_fixed_length
 
 _FIXED_SEQUENCE = Shape("sequence", (6, 4))
-CHANNELS_LAST, CHANNELS_FIRST = (1, 2, 0), (2, 0, 1)
-
-
-def moves_values(dims: Sequence[int], axes: Sequence[int]) -> bool:
-    longer = [axis for axis in axes if dims[axis] > 1]
-    return longer != sorted(longer)
-
-
-def plan_permutation(
-    stage: Stage, plan: Plan, out: Buffer, source: Buffer, dims: Sequence[int], axes: Sequence[int]
-) -> None:
-    """Each example of `out` becomes that of `source`, of shape `dims`, transposed by `axes`. Nothing if none moves."""
-    ones = 3 - len(dims)
-    sizes = [1] * ones + [dims[axis] for axis in axes]
-    strides = [0] * ones + [math.prod(dims[axis + 1 :]) for axis in axes]
-    stage.call_if(moves_values(dims, axes), "elementwise.permute", out, source, plan.count, *sizes, *strides)
-
-
-def _rearrange(plan: Plan, x: Value, dims: Sequence[int], axes: Sequence[int], shape: Shape) -> Value:
-    """`x`'s memory, seen as `dims` and transposed by `axes`, is the memory of a value of `shape`."""
-    moves = moves_values(dims, axes)
-    layout = plan.even_layout(shape)
-    y = plan.new_value(shape, layout) if moves else Value(x.buffer, shape, layout)
-    plan_permutation(plan, plan, y.buffer, x.buffer, dims, axes)
-
-    def backward(back: Backward, dy: Buffer) -> None:
-        dx = back.temporary(x.capacity) if moves else dy
-        undo = [list(axes).index(axis) for axis in range(len(axes))]
-        plan_permutation(back, plan, dx, dy, [dims[axis] for axis in axes], undo)
-        back.give(x, dx)
-
-    return plan.record(y, [x], [], backward)
-
-
-def reshape(plan: Plan, x: Value, shape: Shape) -> Value:
-    """Row-major in the users' axes, in which an image's channels come first."""
-    flat = Shape("vector", (shape.size,))
-    if x.shape.kind == "image":
-        x = _rearrange(plan, x, [x.shape.dims[axis] for axis in CHANNELS_LAST], CHANNELS_FIRST, flat)
-    if shape.kind == "image":
-        return _rearrange(plan, x, shape.dims, CHANNELS_LAST, shape)
-    return _rearrange(plan, x, flat.dims, (0,), shape)
 
 
 class Flatten(Layer, frozen=True, kw_only=True, tag="flatten"):
@@ -71,8 +30,8 @@ class Flatten(Layer, frozen=True, kw_only=True, tag="flatten"):
         require_fixed_length(shapes[0])
         return Shape("vector", (shapes[0].size,))
 
-    def plan(self, plan: Plan, node: Node, inputs: Sequence[Value], tensors: Tensors) -> Value:
-        return reshape(plan, inputs[0], node.shape)
+    def build(self, graph: Graph, node: Node, inputs: Sequence[Value], weights: Weights) -> Value:
+        return graph.add(ReshapeOperation(inputs[0], y=Value(node.shape)))
 
     def reference_example(self, node: Node, inputs: Sequence[Array], tensors: Arrays, mode: Mode) -> Array:
         return inputs[0].reshape(node.shape.dims)
@@ -125,12 +84,8 @@ class Transpose(Layer, frozen=True, kw_only=True, tag="transpose"):
             )
         return Shape.of_numbers(tuple(dims[axis] for axis in self.axes))
 
-    def plan(self, plan: Plan, node: Node, inputs: Sequence[Value], tensors: Tensors) -> Value:
-        x = inputs[0]
-        if x.shape.kind != "image":
-            return _rearrange(plan, x, x.shape.dims, self.axes, node.shape)
-        axes_in_memory = [CHANNELS_FIRST[self.axes[axis]] for axis in CHANNELS_LAST]
-        return _rearrange(plan, x, [x.shape.dims[axis] for axis in CHANNELS_LAST], axes_in_memory, node.shape)
+    def build(self, graph: Graph, node: Node, inputs: Sequence[Value], weights: Weights) -> Value:
+        return graph.add(TransposeOperation(inputs[0], self.axes))
 
     def reference_example(self, node: Node, inputs: Sequence[Array], tensors: Arrays, mode: Mode) -> Array:
         return inputs[0].transpose(self.axes)

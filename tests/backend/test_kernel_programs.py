@@ -1,0 +1,151 @@
+"""The walker, its barriers, and the guards round buffers."""
+
+import signal
+import subprocess
+import sys
+import threading
+
+import numpy as np
+import pytest
+
+from trainctl.backend.runtime import memory
+from trainctl.backend.runtime.memory import Allocator, Block, Cell
+from trainctl.backend.runtime.program import Program, run_kernel
+from trainctl.backend.runtime.steps import Barrier, HostCall, RepeatIf, Steps
+
+
+def add(steps, out, left, right):
+    steps.call("elementwise.add", out, left, right, 1, len(out))
+
+
+@pytest.mark.parametrize(("count", "threads"), [(1, 1), (2, 2), (3, 2), (3, 3), (5, 1), (7, 7)])
+def test_no_lane_passes_a_barrier_early(count, threads):
+    """Each round, every lane reads its neighbour's value. The lanes' work differs, so some always wait."""
+    values, copies = ([memory.zeros(1) for _ in range(count)] for _ in range(2))
+    lanes = [Steps() for _ in range(count)]
+    for lane, steps in enumerate(lanes):
+        ballast, one = memory.zeros(1 + 3000 * lane), np.ones(1, np.float32)
+        for _ in range(10 * count + 1):
+            add(steps, ballast, ballast, ballast)
+            add(steps, copies[lane], values[(lane + 1) % count], one)
+            steps.add(Barrier())
+            add(steps, values[lane], copies[lane], one)
+            steps.add(Barrier())
+    program = Program(lanes, threads)
+    for _ in range(3):
+        for lane, value in enumerate(values):
+            value[0] = 1000 * lane
+        program.run()
+        assert np.ravel(values).tolist() == (np.roll(1000 * np.arange(count), -1) + 20 * count + 2).tolist()
+
+
+def counting_program(threads, between):
+    """Three lanes count up, and `between(counters, again)` runs after each round."""
+    counters, again, lanes = [memory.zeros(1) for _ in range(3)], Cell(1), [Steps() for _ in range(3)]
+    for steps, counter in zip(lanes, counters, strict=True):
+        add(steps, counter, counter, np.ones(1, np.float32))
+        steps.add(HostCall(lambda: between(np.ravel(counters).tolist(), again)), RepeatIf(again))
+    return Program(lanes, threads)
+
+
+@pytest.mark.parametrize("threads", [1, 2, 3])
+def test_python_runs_once_a_round_on_the_calling_thread(threads):
+    seen = []
+
+    def between(counters, again):
+        seen.append((counters, threading.get_ident()))
+        again.set(len(seen) < 20)
+
+    counting_program(threads, between).run()
+    assert seen == [([round_] * 3, threading.get_ident()) for round_ in range(1, 21)]
+
+
+@pytest.mark.parametrize("threads", [1, 3])
+def test_an_exception_stops_every_thread_and_the_program_can_run_again(threads):
+    seen = []
+
+    def between(counters, again):
+        seen.append(counters)
+        if len(seen) == 2:
+            raise KeyError("planted")
+        again.set(len(seen) < 4)
+
+    program = counting_program(threads, between)
+    with pytest.raises(KeyError, match="planted"):
+        program.run()
+    assert seen == [[1] * 3, [2] * 3]
+    program.run()
+    assert seen[2:] == [[3] * 3, [4] * 3]
+
+
+def test_an_exception_wakes_the_threads_that_sleep():
+    """One thread may leave at the barrier before the exception, while another already sleeps at the one after it."""
+
+    def fail():
+        raise KeyError("planted")
+
+    lanes = [Steps() for _ in range(8)]
+    for lane in lanes:
+        lane.add(HostCall(fail))
+    program = Program(lanes, 8)
+    for _ in range(200):
+        with pytest.raises(KeyError, match="planted"):
+            program.run()
+
+
+def test_the_callers_subnormals_survive_a_program():
+    values = memory.zeros(1)
+    run_kernel("elementwise.add", values, values, values, 1, 1)
+    assert (np.float32([2e-38]) / 4).view(np.int32)[0] > 0
+
+
+@pytest.mark.parametrize("wrong", [np.zeros(4), np.zeros(8, np.float32)[::2], 1.5])
+def test_an_argument_of_the_wrong_kind_is_never_linked(wrong):
+    with pytest.raises(TypeError, match=r"elementwise\.add"):
+        run_kernel("elementwise.add", wrong, memory.zeros(4), memory.zeros(4), 1, 4)
+
+
+def test_buffers_in_use_never_overlap(monkeypatch):
+    monkeypatch.setattr(memory, "GUARDED", False)
+    random, block = np.random.default_rng(0), Block()
+    allocator, taken = Allocator(block), []
+    for _ in range(500):
+        if len(taken) > random.integers(12):
+            allocator.release(taken.pop(random.integers(len(taken))))
+        else:
+            taken.append(allocator.take(int(random.integers(200)), [np.float32, np.int64][random.integers(2)]))
+        edges = [
+            edge
+            for b in sorted(taken, key=lambda b: b.offset)
+            for edge in (b.offset, b.offset + b.size * b.dtype.itemsize)
+        ]
+        assert [*edges, block.needed] == sorted([*edges, block.needed])
+    assert block.needed < 13 * 2 * 1600  # released memory is used again
+
+
+def test_guard_values_catch_a_write_before_a_buffer(monkeypatch):
+    monkeypatch.setattr(memory, "GUARDED", True)
+    values, ones, before = memory.zeros(5), np.ones(5, np.float32), Cell()
+    before.set(memory.address_of(values) - 4)
+    run_kernel("elementwise.add", values, ones, ones, 1, 5)
+    with pytest.raises(IndexError, match="before the start"):
+        run_kernel("elementwise.add", before, ones, ones, 1, 5)
+
+
+OVERRUN = """
+import resource, numpy as np
+from trainctl.backend.kernels import memory, runner
+resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
+memory.GUARDED = True
+guarded, roomy = memory.zeros(5), np.ones(9, np.float32)
+for count in (5, 6):
+    runner.run_kernel("elementwise.add", {operands}, 1, count)
+    print(count, flush=True)
+"""
+
+
+@pytest.mark.parametrize("operands", ["guarded, roomy, roomy", "roomy, guarded, roomy"], ids=["write", "read"])
+def test_a_guard_page_catches_one_value_too_many(operands):
+    ended = subprocess.run([sys.executable, "-c", OVERRUN.format(operands=operands)], capture_output=True, text=True)
+    assert ended.stdout == "5\n", ended.stderr
+    assert -ended.returncode in (signal.SIGSEGV, signal.SIGBUS)

@@ -1,0 +1,89 @@
+"""A compiled graph, as the layers above see it: point it at arrays, and run it."""
+
+from collections.abc import Callable, Hashable, Iterator, Sequence
+from typing import NamedTuple
+
+from trainctl.backend.jit import loader
+from trainctl.backend.jit.loader import Kernel
+from trainctl.backend.lowering.lane import Job
+from trainctl.backend.placement import Placement
+from trainctl.backend.runtime import memory
+from trainctl.backend.runtime.program import Program
+from trainctl.backend.runtime.steps import Step, Steps
+from trainctl.backend.workspace import SMALLER_BATCH, Workspace
+from trainctl.core.examples import Array, Column
+from trainctl.core.machine import require_memory
+from trainctl.ir.graph import Operation
+
+
+class Lowered(NamedTuple):
+    operation: Operation
+    steps: list[Step]  # the first thread's
+
+
+class Executable:
+    def __init__(
+        self,
+        job: Job,
+        lowered: list[Lowered],
+        lists: Sequence[Steps],
+        threads: int,
+        placement: Placement,
+        workspace: Workspace,
+        poisoned: bool,
+        other_kernels: Callable[[], Iterator[Kernel]],
+        earlier: "Executable | None",
+    ) -> None:
+        self.job, self.lowered, self.placement, self.workspace = job, lowered, placement, workspace
+        self.program = Program(lists, threads)
+        self.rewrites: list[str] = []  # those that changed the graph
+        self.later: Sequence[Operation] = []  # what follows its Pause
+        self._poisoned, self._other_kernels, self._is_linked = poisoned, other_kernels, False
+        self._kept = earlier.placement.sizes if earlier else {}
+
+    def link(self) -> None:
+        """Takes its memory, and compiles what the cache lacks. Once is enough, and `run` does it too."""
+        if self._is_linked:
+            return
+        sizes = self.placement.sizes
+        growth = sum(size for arena, size in sizes.items() if size > len(arena.memory))
+        require_memory(growth, "One micro-batch", SMALLER_BATCH)
+        for arena, size in sizes.items():
+            arena.grow(size, self._kept.get(arena, 0), self._poisoned or memory.GUARDED)
+        misses = loader.misses
+        self.program.link()
+        if loader.misses > misses:  # the user is waiting anyway, and need not again after changing a size
+            loader.compile_ahead(self._other_kernels())
+        self._is_linked = True
+
+    def read_from(self, name: Hashable, column: Column) -> None:
+        """For the Input of that name. The column is checked, and has the shape and type that were compiled for."""
+        self.job.ports.feeds[name].point_at(column)
+
+    def write_to(self, name: str, array: Array, starts: Array | None = None) -> None:
+        """For the Output of that name: float32 rows. `starts` has each example's first, unless all have one size."""
+        for cell, target in zip(self.job.ports.outputs[name], (array, starts), strict=True):
+            cell.point_at(target)
+
+    def carry_state(self, name: tuple[str, int], initial: Sequence[Array], final: Sequence[Array]) -> None:
+        """For a Recurrence: h and perhaps c, each (examples, hidden) in float32. No `initial` state is one of zeros."""
+        arrays = [*(*initial, None, None)[:2], *(*final, None)[:2]]
+        for cell, array in zip(self.job.ports.states[name], arrays, strict=True):
+            cell.point_at(array)
+
+    def start(self, order: Array, window: int, batch: int, position: int = 0, seed: int = 0, epoch: int = 0) -> None:
+        """The next run takes the examples in `order`, from `position` on. `seed` and `epoch` fix dropout's masks."""
+        ports = self.job.ports
+        ports.order.point_at(order)
+        cells = ports.total, ports.window, ports.batch, ports.seed, ports.epoch
+        for cell, value in zip(cells, (len(order), window, batch, seed, epoch), strict=True):
+            cell.set(value)
+        for cell in ports.positions.values():
+            cell.set(position)
+        self.job.gradients.micro_batches = -(-window // batch)
+
+    def run(self) -> None:
+        """One with an update is run through that, once it is linked."""
+        self.link()
+        self.job.gradients.reserve()
+        self.program.run()

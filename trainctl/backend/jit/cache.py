@@ -1,0 +1,103 @@
+"""Object code on disk, one file a kernel.
+
+A file's name is a digest of all that went into it, and its content carries a checksum, so a stale or damaged
+file is never run. Files appear by rename. With nowhere to write, kernels are compiled for the one process.
+"""
+
+import contextlib
+import errno
+import functools
+import hashlib
+import importlib.util
+import logging
+import os
+from collections.abc import Hashable, Iterator
+from pathlib import Path
+
+from trainctl.backend.jit.target import host_target
+from trainctl.core.examples import NO_TARGET, UNSEEN_CLASS
+from trainctl.core.machine import user_folder
+from trainctl.ir import constants
+
+_SOURCE_FOLDERS = [Path(__file__).parent, Path(__file__).parent.with_name("kernels")]
+_DIGEST_BYTES = 32
+_LOCK_SECONDS = 300
+
+
+@functools.cache
+def _sources_digest() -> bytes:
+    """Of every kernel and of the compiler, so that no way of importing a helper can leave stale code in use."""
+    paths = sorted(path for folder in _SOURCE_FOLDERS for path in folder.rglob("*.py"))
+    return hashlib.sha256(b"\0".join(path.read_bytes() for path in paths)).digest()
+
+
+@functools.cache
+def _toolchain() -> bytes:
+    import llvmlite
+
+    # Numba's version file is read, not imported: importing Numba would double the start-up time.
+    spec = importlib.util.find_spec("numba")
+    version_file = Path(spec.origin).with_name("_version.py") if spec and spec.origin else None
+    numba_version = version_file.read_bytes() if version_file and version_file.exists() else b""
+    settings = sorted(item for item in os.environ.items() if item[0].startswith("NUMBA_"))
+    numbers = [NO_TARGET, UNSEEN_CLASS, *(value for name, value in vars(constants).items() if name.isupper())]
+    return numba_version + repr((llvmlite.__version__, host_target(), settings, numbers)).encode()
+
+
+def key_of(name: str, variant: tuple[Hashable, ...]) -> str:
+    """Also the kernel's symbol, so that no two variants can be mistaken for each other."""
+    digest = hashlib.sha256(_toolchain() + _sources_digest() + repr((name, variant)).encode())
+    return f"{name.replace('.', '_')}_{digest.hexdigest()[:24]}"
+
+
+def folder() -> Path:
+    if (root := user_folder("TRAINCTL_CACHE_DIR")) is None:
+        raise FileNotFoundError(errno.ENOENT, "there is no home folder", "the user's cache folder")
+    return root / "kernels"
+
+
+def _checksum(key: str, content: bytes) -> bytes:
+    return hashlib.sha256(key.encode() + content).digest()
+
+
+def read(key: str) -> bytes | None:
+    try:
+        stored = (folder() / f"{key}.kernel").read_bytes()
+    except OSError:
+        return None
+    content = stored[_DIGEST_BYTES:]
+    return content if stored[:_DIGEST_BYTES] == _checksum(key, content) else None
+
+
+def write(key: str, content: bytes) -> None:
+    partial = None
+    try:
+        partial = folder() / f"{key}.{os.urandom(6).hex()}.partial"
+        partial.write_bytes(_checksum(key, content) + content)
+        partial.replace(folder() / f"{key}.kernel")
+    except OSError as problem:
+        _warn_unwritable(partial.parent if partial else problem.filename, problem.strerror)
+        if partial:
+            with contextlib.suppress(OSError):
+                partial.unlink()
+
+
+@functools.cache
+def _warn_unwritable(place: Path | str, cause: str | None) -> None:
+    logging.getLogger("trainctl").warning(
+        f"Compiled kernels cannot be kept in {place} ({cause}), so every run compiles them again. "
+        "Set TRAINCTL_CACHE_DIR to a writable folder."
+    )
+
+
+@contextlib.contextmanager
+def locked(key: str) -> Iterator[None]:
+    """Lets one process compile a kernel while the others wait for it. Only time is lost where locks do not work."""
+    import filelock
+
+    with contextlib.ExitStack() as stack:
+        with contextlib.suppress(OSError, NotImplementedError):
+            folder().mkdir(parents=True, exist_ok=True)
+            if os.access(folder(), os.W_OK):
+                stack.enter_context(filelock.FileLock(folder() / f"{key}.lock", timeout=_LOCK_SECONDS))
+        yield

@@ -1,0 +1,51 @@
+"""Sizes and field numbers on which kernels and their Python callers must agree."""
+
+# The matrix product's blocks, in floats: a block of B, DEPTH × COLUMNS, fills half of a 512 KiB L2 cache.
+BLOCK_DEPTH = 256
+BLOCK_COLUMNS = 256
+WIDEST_PANEL = 64
+TILE_ROWS = 6
+COPIED_STRIPS = 8  # of six rows of a transposed A: three whole cache lines
+MULTIPLY_SCRATCH = BLOCK_DEPTH * (BLOCK_COLUMNS + 16 * COPIED_STRIPS) + 9 * WIDEST_PANEL
+MULTIPLY_TABLES = 2 * BLOCK_DEPTH + 16
+PACKED = 0  # as B's column stride: B comes from `matmul.pack`
+MARKS_PER_WORD = 48  # of a sparse operand's nonzeros: whole vectors, and whole tiles of three
+
+CONVOLUTION_CHUNK = 96  # output pixels whose input gradient is expanded at a time
+
+ARGMAX_CHUNK = 64  # pooling windows whose maxima's places are listed at a time
+ARGMAX_VECTORS = 5  # of a patch, handled at a time: enough to hide a multiply-add's latency
+
+POISON_BYTE = 0xFF  # repeated, it is NaN as a float and −1 as an integer
+
+# A program's instruction is INSTRUCTION words: one of these or a kernel's address, two operands, and nanoseconds spent.
+HALT, BARRIER, JUMP_IF = 0, 1, 2
+INSTRUCTION = 4
+# What threads share while they run a program, a cache line or more apart.
+ARRIVED, GENERATION, ABORTED, SLEEPERS, MUTEX, CONDITION, SHARED_WORDS = range(0, 112, 16)
+# The C library's functions travel as addresses, which differ from process to process.
+LIBRARY_FUNCTIONS = (
+    "sched_yield",
+    "pthread_mutex_lock",
+    "pthread_mutex_unlock",
+    "pthread_cond_wait",
+    "pthread_cond_broadcast",
+    "clock_gettime",
+)
+
+# A row set's header.
+ROW_COUNT, ROW_WIDTH, ROW_IDS, ROW_VALUES, ROW_SLOTS, ROW_SLOT_MASK, ROW_HEADER = range(7)
+
+# A window's sums, in float64. Numeric losses append Σerror², Σ|error|, Σy and Σy² for each output.
+TARGETS, LOSS, LOG_LOSS, STOP_VOTES, WINDOW_SUMS = range(5)
+
+# What a thread decided about the window, and how far it has come.
+APPLY, UPDATES, WINDOWS, DIVERGED, STOPPED, GO_ON, VERDICT = range(7)
+
+# The optimizer's settings. The rule's own follow from RULE_SETTINGS on.
+RESCALE, CLIP_NORM, CLIP_ELEMENT, DECAY, RULE_SETTINGS = range(5)
+
+
+def packed_size(depth: int, columns: int) -> int:
+    """Floats that `matmul.pack` writes, at most."""
+    return depth * -(-columns // WIDEST_PANEL) * WIDEST_PANEL

@@ -1,0 +1,89 @@
+"""Small passes over a matrix of rows × width."""
+
+from trainctl.backend.jit.pointers import Bytes, Floats, inline
+from trainctl.backend.jit.vectors import WIDTH, copy, fma, lane_sum, load, splat, store
+from trainctl.backend.kernels.constants import POISON_BYTE
+
+_ROW_BLOCK = 64  # rows summed in registers at a time: they stay in cache, and rounding grows slowly
+
+
+def add(out: Floats, left: Floats, right: Floats, rows: int, width: int) -> None:
+    count = rows * width
+    for i in range(0, count, WIDTH):
+        store(out + i, load(left + i, count - i) + load(right + i, count - i), count - i)
+
+
+def multiply(out: Floats, left: Floats, right: Floats, rows: int, width: int) -> None:
+    count = rows * width
+    for i in range(0, count, WIDTH):
+        store(out + i, load(left + i, count - i) * load(right + i, count - i), count - i)
+
+
+def copy_columns(out: Floats, out_row: int, source: Floats, source_row: int, rows: int, width: int) -> None:
+    if out_row == width and source_row == width:
+        rows, width = 1, rows * width
+    for row in range(rows):
+        copy(out + row * out_row, source + row * source_row, width)
+
+
+@inline
+def add_column_sums(sums: Floats, x: Floats, rows: int, width: int) -> None:
+    block = _ROW_BLOCK if width < 1024 else 8  # rows far apart compete for the same cache sets
+    first = 0
+    while first < rows:
+        last = min(first + block, rows)
+        for j in range(0, width, WIDTH):
+            even, odd = splat(0.0), splat(0.0)
+            for row in range(first, last - 1, 2):
+                even += load(x + (row * width + j), width - j)
+                odd += load(x + (row * width + width + j), width - j)
+            if (last - first) % 2:
+                even += load(x + ((last - 1) * width + j), width - j)
+            store(sums + j, load(sums + j, width - j) + (even + odd), width - j)
+        first = last
+
+
+def scale(out: Floats, x: Floats, factors: Floats, factor_count: int, rows: int, width: int) -> None:
+    """One factor, or one per column."""
+    for row in range(rows):
+        for j in range(0, width, WIDTH):
+            factor = splat(factors[0]) if factor_count == 1 else load(factors + j, width - j)
+            store(out + (row * width + j), load(x + (row * width + j), width - j) * factor, width - j)
+
+
+def add_scale_gradient(sums: Floats, factor_count: int, dy: Floats, x: Floats, rows: int, width: int) -> None:
+    for first in range(0, rows, _ROW_BLOCK):
+        for j in range(0, width, WIDTH):
+            total = splat(0.0)
+            for row in range(first, min(first + _ROW_BLOCK, rows)):
+                total = fma(load(dy + (row * width + j), width - j), load(x + (row * width + j), width - j), total)
+            if factor_count == 1:
+                sums[0] += lane_sum(total)
+            else:
+                store(sums + j, load(sums + j, width - j) + total, width - j)
+
+
+def permute(
+    out: Floats,
+    source: Floats,
+    count: int,
+    outer: int,
+    middle: int,
+    inner: int,
+    outer_stride: int,
+    middle_stride: int,
+    inner_stride: int,
+) -> None:
+    """Each example of `out` is (outer, middle, inner), read from the same example of `source` by the strides."""
+    for example in range(count):
+        values = source + example * outer * middle * inner
+        for i in range(outer):
+            for j in range(middle):
+                for k in range(inner):
+                    out[k] = values[i * outer_stride + j * middle_stride + k * inner_stride]
+                out = out + inner
+
+
+def poison(out: Bytes, count: int) -> None:
+    for i in range(count):
+        out[i] = POISON_BYTE

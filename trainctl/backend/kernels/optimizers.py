@@ -1,0 +1,127 @@
+"""Applying an optimizer's rule. One pass scales and clips the gradient, applies the rule, and clears the gradient."""
+
+from collections.abc import Callable
+from typing import Any
+
+from trainctl.backend.jit.formulas import rule_functions
+from trainctl.backend.jit.pointers import Doubles, Floats, Ints, floats_at, given, inline, ints_at
+from trainctl.backend.jit.vectors import WIDTH, Vector, absolute, at_least, at_most, load, splat, store, where
+from trainctl.backend.kernels.constants import (
+    APPLY,
+    CLIP_ELEMENT,
+    DECAY,
+    ROW_COUNT,
+    ROW_IDS,
+    ROW_VALUES,
+    ROW_WIDTH,
+    RULE_SETTINGS,
+    UPDATES,
+)
+from trainctl.backend.kernels.rows import ROWS_AHEAD, is_owned, local_row, prefetch_row, slot_of
+from trainctl.ir.formula import UpdateRule
+
+_SMALLEST_NORMAL = 2.0**-126
+
+
+@inline
+def _flushed(state: Vector) -> Vector:
+    """State that has decayed into subnormals would slow every later step."""
+    return where(absolute(state) < _SMALLEST_NORMAL, 0.0, state)
+
+
+def _updater(rule: UpdateRule) -> tuple[Callable[..., Any], Callable[..., None]]:
+    prepare, apply = rule_functions(rule)
+
+    @inline
+    def numbers_of(verdict: Ints, factor: Doubles, schedule: Doubles, settings: Doubles, own: Doubles) -> Any:
+        """`own` is the parameter's lr_mult, wd_mult, and count of updates before this run of windows."""
+        lr, decay = schedule[verdict[UPDATES] - 1] * own[0], settings[DECAY] * own[1]
+        common = prepare(lr, decay, own[2] + verdict[UPDATES], settings + RULE_SETTINGS)
+        return splat(factor[0]), splat(settings[CLIP_ELEMENT]), common
+
+    @inline
+    def update(
+        weights: Floats, gradient: Floats, first: Floats, second: Floats, at: int, count: int, numbers: Any
+    ) -> None:
+        """The states, which start at `at`, are null where the rule has none. A null gradient is zero."""
+        factor, limit, common = numbers
+        for i in range(0, count, WIDTH):
+            left, g = count - i, splat(0.0)
+            if given(gradient):
+                g = at_most(at_least(load(gradient + i, left) * factor, 0.0 - limit), limit)
+                store(gradient + i, 0.0, left)
+            one = load(first + (at + i), left) if given(first) else splat(0.0)
+            two = load(second + (at + i), left) if given(second) else splat(0.0)
+            w, one, two = apply(load(weights + i, left), g, one, two, common)
+            store(weights + i, w, left)
+            if given(first):
+                store(first + (at + i), _flushed(one), left)
+            if given(second):
+                store(second + (at + i), _flushed(two), left)
+
+    return numbers_of, update
+
+
+def dense(rule: UpdateRule) -> Callable[..., None]:
+    numbers_of, update = _updater(rule)
+
+    def kernel(
+        weights: Floats,
+        gradient: Floats,
+        first: Floats,
+        second: Floats,
+        count: int,
+        verdict: Ints,
+        factor: Doubles,
+        schedule: Doubles,
+        settings: Doubles,
+        own: Doubles,
+    ) -> None:
+        if verdict[APPLY]:
+            update(weights, gradient, first, second, 0, count, numbers_of(verdict, factor, schedule, settings, own))
+
+    return kernel
+
+
+def sparse(rule: UpdateRule) -> Callable[..., None]:
+    """Lazily, the rows in the set; otherwise every row that the thread owns. Row r's state is row r // ranks."""
+    numbers_of, update = _updater(rule)
+
+    def kernel(
+        table: Floats,
+        header: Ints,
+        first: Floats,
+        second: Floats,
+        table_rows: int,
+        lazy: int,
+        rank: int,
+        ranks: int,
+        thread: int,
+        threads: int,
+        verdict: Ints,
+        factor: Doubles,
+        schedule: Doubles,
+        settings: Doubles,
+        own: Doubles,
+    ) -> None:
+        if not verdict[APPLY]:
+            return
+        numbers = numbers_of(verdict, factor, schedule, settings, own)
+        ids, values, width = ints_at(header[ROW_IDS]), floats_at(header[ROW_VALUES]), header[ROW_WIDTH]
+        count = header[ROW_COUNT] if lazy else table_rows
+        for i in range(count):
+            if lazy:
+                row, gradient, coming = ids[i], values + i * width, ids[min(i + ROWS_AHEAD, count - 1)]
+                prefetch_row(table + coming * width, width)
+                if given(first):
+                    prefetch_row(first + local_row(coming, ranks) * width, width)
+                if given(second):
+                    prefetch_row(second + local_row(coming, ranks) * width, width)
+            elif is_owned(i, rank, ranks, thread, threads):
+                index = slot_of(header, i)[0]
+                row, gradient = i, values + (index - 1) * width if index else floats_at(0)
+            else:
+                continue
+            update(table + row * width, gradient, first, second, local_row(row, ranks) * width, width, numbers)
+
+    return kernel

@@ -1,0 +1,118 @@
+"""Convolutions, as matrix products that read their patches in place through tables of offsets."""
+
+from typing import NamedTuple
+
+import numpy as np
+
+from trainctl.backend.kernels.constants import CONVOLUTION_CHUNK
+from trainctl.backend.lowering.lane import Lane
+from trainctl.backend.lowering.matmul import MULTIPLY, Matrix, floor_for, multiply, packed
+from trainctl.backend.lowering.rules import lowers
+from trainctl.backend.lowering.team import COUNT, Along, LaneArgument, Operand
+from trainctl.backend.runtime import memory
+from trainctl.backend.runtime.buffers import Buffer
+from trainctl.core.examples import Array
+from trainctl.ir.graph import Operation
+from trainctl.ir.operations.convolution import Convolution, ConvolutionInputGradient, ConvolutionWeightGradient
+from trainctl.ir.sliding_window import line_width
+
+OVERHANG = 16  # floats: how far the widest vector may reach past the last patch
+
+
+class Patches(NamedTuple):
+    """The padded input, where each output pixel's patch starts in it, and where each of a patch's values lies."""
+
+    operation: Convolution
+    values: Buffer
+    size: int  # of the padded input
+    geometry: tuple[LaneArgument, ...]  # as `kernels.convolution` takes it
+    starts: Buffer
+    taps: Array
+    runs: Array  # taps that lie side by side are a run, which takes its gradient as whole vectors
+
+    @property
+    def groups(self) -> list[tuple[int, int]]:
+        """Each one's first channel and first filter."""
+        x, y, count = self.operation.x, self.operation.y, self.operation.groups
+        return [(group * x.width // count, group * y.width // count) for group in range(count)]
+
+    @property
+    def reach(self) -> int:
+        """The patches of output pixels that are further apart than this do not overlap."""
+        window = self.operation.window
+        return line_width(self.operation.y.shape) * -(-window.span(0) // window.stride[0])
+
+    def matrix(self, first_channel: int) -> Matrix:
+        """(pixels, taps)."""
+        return Matrix(self.values[first_channel:], 1, 1, self.starts, self.taps)
+
+
+def locate_patches(lane: Lane, operation: Convolution) -> Patches:
+    x, window, out_rows = lane[operation.x], operation.window, lane.rows(operation.y)
+    channels, width = x.width, line_width(operation.x.shape)
+    added_lines, padded_width = window.before[0] + window.after[0], window.before[1] + width + window.after[1]
+    line = padded_width * channels
+    size = (x.rows.most // width + lane.capacity.examples * added_lines) * line
+    geometry = x.rows.starts, lane.count, channels, width, padded_width, added_lines
+    values = x.buffer
+    if operation.pads:
+        values = lane.buffer(size + OVERHANG)
+        lane.call("convolution.pad", values, x, *geometry, *window.before)
+    starts, out_width = lane.buffer(out_rows.most, np.int64), line_width(operation.y.shape)
+    lane.call("convolution.locate_patches", starts, *geometry, out_rows.starts, out_width, *window.stride)
+
+    down, across, channel = np.indices((*window.size, channels // operation.groups))
+    offsets = down * window.dilation[0] * line + across * window.dilation[1] * channels + channel
+    whole_lines = operation.groups == 1 and window.dilation[1] == 1
+    runs = memory.table(offsets[:, 0, 0] if whole_lines else offsets[:, :, 0])
+    lane.saved[operation.saved] = Patches(operation, values, size, geometry, starts, memory.table(offsets), runs)
+    return lane.saved[operation.saved]
+
+
+def new_padded_gradient(lane: Lane, patches: Patches) -> Buffer:
+    padded = lane.buffer(patches.size + OVERHANG)
+    lane.call("convolution.clear", padded, *patches.geometry)
+    return padded
+
+
+def unpad_gradient(lane: Lane, operation: Operation, patches: Patches, padded: Buffer) -> None:
+    """It becomes the operation's result."""
+    if patches.operation.pads:
+        dx = lane.result(operation)
+        lane.call("convolution.unpad", dx, padded, *patches.geometry, *patches.operation.window.before)
+    else:
+        lane.bind(operation.y, Operand(padded, operation.y.width, lane.rows(operation.y)))
+
+
+@lowers(Convolution, divided=True)
+def _convolution(lane: Lane, operation: Convolution) -> None:
+    patches, y = locate_patches(lane, operation), lane.result(operation)
+    weights, bias = lane.storage(operation.weight), lane.optional(operation.bias)  # the weights are (taps, filters)
+    sizes = y.rows, y.width // operation.groups, len(patches.taps)
+    for channel, first in patches.groups:
+        operands = patches.matrix(channel), Matrix(weights[first:], y.width), Matrix(y.buffer[first:], y.width)
+        multiply(lane, sizes, *operands, None if bias is None else Matrix(bias[first:], 0), floor_for(operation.relu))
+
+
+@lowers(ConvolutionWeightGradient, divided=True)
+def _weight_gradient(lane: Lane, operation: ConvolutionWeightGradient) -> None:
+    patches: Patches = lane.saved[operation.forward]
+    dy, gradient = lane[operation.dy], lane.gradient(operation.weight)
+    sizes = len(patches.taps), dy.width // len(patches.groups), dy.rows
+    for channel, first in patches.groups:
+        total, outputs = Matrix(gradient[first:], dy.width), Matrix(dy.buffer[first:], dy.width)
+        multiply(lane, sizes, patches.matrix(channel).transposed, outputs, total, total)
+
+
+@lowers(ConvolutionInputGradient, divided=True)
+def _input_gradient(lane: Lane, operation: ConvolutionInputGradient) -> None:
+    patches: Patches = lane.saved[operation.forward]
+    dy, taps, padded = lane[operation.dy], len(patches.taps), new_padded_gradient(lane, patches)
+    filters, runs = dy.width // len(patches.groups), (patches.runs, len(patches.runs), taps // len(patches.runs))
+    room = lane.own_buffers(CONVOLUTION_CHUNK * taps), MULTIPLY, *lane.scratch
+    for channel, first in patches.groups:
+        weights = packed(lane, Matrix(lane.storage(operation.weight)[first:], 1, dy.width), filters, taps)
+        operands = padded[channel:], Along(dy.buffer[first:], dy.width), dy.width, filters, weights
+        arguments = *operands, Along(patches.starts), COUNT, *runs, *room
+        lane.divide(dy.rows, "convolution.add_input_gradient", *arguments, multiple=patches.reach, turns=2)
+    unpad_gradient(lane, operation, patches, padded)

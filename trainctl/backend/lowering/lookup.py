@@ -1,0 +1,25 @@
+"""Looking rows up, and adding to their gradient, dense or sparse."""
+
+from trainctl.backend.lowering.lane import Lane
+from trainctl.backend.lowering.rules import lowers
+from trainctl.backend.lowering.team import COUNT
+from trainctl.backend.runtime.row_set import RowSet
+from trainctl.ir.operations.lookup import Lookup, LookupGradient
+
+
+@lowers(Lookup, divided=True)
+def _lookup(lane: Lane, operation: Lookup) -> None:
+    y = lane.result(operation)
+    lane.divide(y.rows, "rows.look_up", y, lane.storage(operation.table), lane[operation.ids], COUNT, y.width)
+
+
+@lowers(LookupGradient)
+def _lookup_gradient(lane: Lane, operation: LookupGradient) -> None:
+    """On one thread, since ids repeat."""
+    dy, ids, gradient = lane[operation.dy], lane[operation.ids], lane.gradient(operation.table)
+    if not isinstance(gradient, RowSet):
+        lane.call("rows.add_to_table", gradient, dy, ids, ids.rows.count, dy.width)
+        return
+    lane.call("rows.add_to_set", gradient.header, dy, ids, ids.rows.count)
+    if lane.index == 0:
+        lane.job.gradients.touched_rows[operation.table.name] += ids.rows.most

@@ -1,0 +1,76 @@
+"""Calling the matrix product, which serves dense, convolution and recurrent layers."""
+
+import math
+from typing import NamedTuple
+
+from trainctl.backend.jit.loader import Kernel
+from trainctl.backend.kernels.constants import TILE_ROWS, WIDEST_PANEL, packed_size
+from trainctl.backend.lowering.lane import Lane
+from trainctl.backend.lowering.team import COUNT, Along, LaneArgument, Rows, Size
+from trainctl.backend.runtime.buffers import Buffer
+from trainctl.backend.runtime.steps import Pointer
+
+MULTIPLY = Kernel("matmul.multiply")
+NO_FLOOR = -math.inf
+_PACKING_ROWS = 24  # packing B takes about as long as multiplying so many rows by it
+
+
+class Matrix(NamedTuple):
+    """Element (i, j) is start[row·i + column·j]. For a left operand, tables may first map i and j."""
+
+    start: Pointer
+    row: int
+    column: int = 1
+    row_table: Pointer = None
+    column_table: Pointer = None
+
+    @property
+    def transposed(self) -> "Matrix":
+        return Matrix(self.start, self.column, self.row, self.column_table, self.row_table)
+
+
+def floor_for(relu: bool) -> float:
+    return 0.0 if relu else NO_FLOOR
+
+
+def multiply(
+    lane: Lane,
+    sizes: tuple[Rows | int, int, Rows | int],
+    a: Matrix,
+    b: Matrix,
+    c: Matrix,
+    initial: Matrix | None = None,
+    floor: float = NO_FLOOR,
+) -> None:
+    """c (m, n) = max(floor, initial + a (m, depth) · b (depth, n)), with sizes = (m, n, depth).
+
+    Threads divide the rows or the columns of c, never the depth, so they need no sums of their own.
+    """
+    (m, n, depth), (added, added_row) = sizes, (None, 0) if initial is None else initial[:2]
+    rest = floor, *lane.scratch
+    arguments: tuple[LaneArgument, ...]
+    if _by_columns(m.most if isinstance(m, Rows) else m, n, len(lane.threads)):
+        right = Along(b.start, b.column), b.row, b.column
+        arguments = _size(m), COUNT, _size(depth), *a, *right, Along(c.start), c.row, Along(added), added_row
+        lane.divide(n, MULTIPLY, *arguments, *rest, multiple=WIDEST_PANEL)
+    else:
+        left = Along(a.start, a.row if a.row_table is None else 0), a.row, a.column, Along(a.row_table), a.column_table
+        out = Along(c.start, c.row), c.row, Along(added, added_row), added_row
+        lane.divide(m, MULTIPLY, COUNT, n, _size(depth), *left, *b[:3], *out, *rest, multiple=TILE_ROWS)
+
+
+def _size(size: Rows | int) -> Size:
+    return size.count if isinstance(size, Rows) else size
+
+
+def _by_columns(m: int, n: int, threads: int) -> bool:
+    """By rows, every thread packs all of B. By columns, the threads may get unequal numbers of panels."""
+    most_columns = min(n, -(-n // (threads * WIDEST_PANEL)) * WIDEST_PANEL)
+    return (m + _PACKING_ROWS) * most_columns < (-(-m // threads) + _PACKING_ROWS) * n
+
+
+def packed(lane: Lane, b: Matrix, depth: int, columns: int) -> Buffer:
+    """A copy of a right operand, for a kernel that multiplies by it many times."""
+    panels = lane.buffer(packed_size(depth, columns))
+    lane.call("matmul.pack", panels, *b[:3], depth, columns)
+    return panels

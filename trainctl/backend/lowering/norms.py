@@ -1,0 +1,91 @@
+"""Batch norm, whose statistics span all threads, contexts and ranks; and layer norm."""
+
+import numpy as np
+
+from trainctl.backend.lowering.lane import Lane
+from trainctl.backend.lowering.rules import lowers
+from trainctl.backend.lowering.team import COUNT, Along, PerThread
+from trainctl.backend.runtime import memory
+from trainctl.backend.runtime.buffers import Addresses
+from trainctl.backend.runtime.steps import HostCall
+from trainctl.core.examples import Array
+from trainctl.ir.operations.norms import BatchNorm, BatchNormGradient, BatchNormSums, LayerNorm, LayerNormGradient
+
+
+class _ColumnSums:
+    """Two sums for each column and a count of rows, which every thread takes over its own rows."""
+
+    def __init__(self, threads: int, width: int) -> None:
+        self._parts = [memory.zeros(2 * width + 1, np.float64) for _ in range(threads)]
+        self._everyones = memory.zeros(2 * width + 1, np.float64)
+
+    @classmethod
+    def of(cls, lane: Lane, operation: BatchNorm | BatchNormSums) -> "_ColumnSums":
+        return lane.job.shared(operation, lambda: cls(lane.job.lanes.total * len(lane.threads), operation.x.width))
+
+    def own(self, lane: Lane) -> PerThread:
+        return PerThread(self._parts[lane.first_thread :])
+
+    def total(self, lane: Lane) -> Array:
+        """Writes the steps that add them up."""
+        ranks = lane.job.lanes.ranks
+        if ranks and ranks.size > 1:
+
+            def across_ranks() -> None:
+                self._everyones[:] = sum(self._parts)
+                ranks.sum(self._everyones)
+
+            lane.meet(HostCall(across_ranks))
+            return self._everyones
+        total = memory.zeros(len(self._everyones), np.float64)
+        lane.meet()
+        lane.call("sums.add_threads", total, Addresses(self._parts), len(self._parts), len(total), 0)
+        lane.meet()  # before any thread starts on the next micro-batch's
+        return total
+
+
+@lowers(BatchNorm, divided=True)
+def _batch_norm(lane: Lane, operation: BatchNorm) -> None:
+    x, totals = lane[operation.x], None
+    if operation.from_batch:
+        sums = _ColumnSums.of(lane, operation)
+        lane.divide(x.rows, "batch_norm.sum_inputs", sums.own(lane), x, COUNT, x.width)
+        totals = sums.total(lane)
+    moments = lane.saved[operation.saved] = lane.buffer(2 * x.width)  # means, then 1/σ
+    running = lane.storage(operation.running_mean), lane.storage(operation.running_var)
+    momentum = operation.momentum if lane.index == 0 else -1.0  # one lane moves the running statistics
+    lane.call("batch_norm.choose_moments", moments, totals, *running, x.width, momentum, operation.epsilon)
+    y, affine = lane.result(operation, x), (lane.storage(operation.weight), lane.storage(operation.bias))
+    lane.divide(x.rows, "batch_norm.forward", y, x, moments, *affine, COUNT, x.width)
+
+
+@lowers(BatchNormSums, divided=True)
+def _batch_norm_sums(lane: Lane, operation: BatchNormSums) -> None:
+    dy, x, moments = lane[operation.dy], lane[operation.x], lane.saved[operation.forward]
+    sums = lane.saved[operation.saved] = _ColumnSums.of(lane, operation)
+    gradients = lane.own_gradients(operation.weight), lane.own_gradients(operation.bias)
+    lane.divide(x.rows, "batch_norm.sum_gradients", sums.own(lane), dy, x, moments, COUNT, x.width, *gradients)
+
+
+@lowers(BatchNormGradient, divided=True)
+def _batch_norm_gradient(lane: Lane, operation: BatchNormGradient) -> None:
+    dy, x, moments = lane[operation.dy], lane[operation.x], lane.saved[operation.forward]
+    totals = lane.saved[operation.sums].total(lane) if operation.sums else None
+    dx, terms = lane.result(operation, dy), lane.own_buffers(3 * x.width)
+    operands = dx, dy, x, moments, lane.storage(operation.weight), totals, terms
+    lane.divide(x.rows, "batch_norm.backward", *operands, COUNT, x.width)
+
+
+@lowers(LayerNorm, divided=True)
+def _layer_norm(lane: Lane, operation: LayerNorm) -> None:
+    x = lane[operation.x]
+    y, weight, bias = lane.result(operation), lane.storage(operation.weight), lane.storage(operation.bias)
+    moments = lane.saved[operation.saved] = Along(lane.buffer(2 * x.rows.most), 2)
+    lane.divide(x.rows, "layer_norm.forward", y, x, moments, weight, COUNT, x.width, bias, operation.epsilon)
+
+
+@lowers(LayerNormGradient, divided=True)
+def _layer_norm_gradient(lane: Lane, operation: LayerNormGradient) -> None:
+    dy, x, weight = lane[operation.dy], lane[operation.x], operation.weight
+    operands = lane.result(operation, dy), dy, x, lane.saved[operation.forward], lane.storage(weight)
+    lane.divide(x.rows, "layer_norm.backward", *operands, COUNT, x.width, lane.own_gradients(weight))

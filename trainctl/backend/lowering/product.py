@@ -1,0 +1,64 @@
+"""A dense layer's three products. An operand may hold only some of x's columns, and then meets only their weights."""
+
+from trainctl.backend.lowering.lane import Lane
+from trainctl.backend.lowering.matmul import Matrix, floor_for, multiply
+from trainctl.backend.lowering.rules import lowers
+from trainctl.backend.lowering.team import COUNT, Operand, Rows
+from trainctl.backend.tensor import Tensor
+from trainctl.core.examples import Array
+from trainctl.ir.graph import Weight
+from trainctl.ir.operations.product import BiasGradient, Product, ProductInputGradient, ProductWeightGradient
+
+
+def lies_by_input(weight: Tensor) -> bool:
+    """As (inputs, units), which suits the kernels. A table that is shared with an embedding lies by unit."""
+    return weight.axes == (1, 0)
+
+
+def _by_input(lane: Lane, weight: Weight, values: Array, x: Operand) -> Matrix:
+    """The weight's values, or its gradient's, for the columns that x holds: (inputs, units)."""
+    units, width = weight.shape
+    if lies_by_input(lane.job.tensors[weight.name]):
+        return Matrix(values[x.first_column * units :], units)
+    return Matrix(values, 1, width)
+
+
+def weight_gradient_buffer(lane: Lane, weight: Weight, x: Operand) -> Array:
+    """Lanes that have different columns of x add to different parts of one buffer."""
+    return lane.gradient(weight, thread=0 if x.width < weight.shape[1] else None)
+
+
+@lowers(Product, divided=True)
+def product(lane: Lane, operation: Product, rows: Rows | None = None) -> None:
+    x, weight = lane[operation.x], operation.weight
+    y = lane.result(operation, rows=x.rows)
+    operands = Matrix(x.buffer, x.width), _by_input(lane, weight, lane.storage(weight), x), Matrix(y.buffer, y.width)
+    bias = Matrix(lane.optional(operation.bias), 0)
+    multiply(lane, (rows or x.rows, y.width, x.width), *operands, bias, floor_for(operation.relu))
+
+
+@lowers(ProductWeightGradient, divided=True)
+def weight_gradient(lane: Lane, operation: ProductWeightGradient, rows: Rows | None = None) -> None:
+    x, dy, weight = lane[operation.x], lane[operation.dy], operation.weight
+    total = _by_input(lane, weight, weight_gradient_buffer(lane, weight, x), x)
+    inputs, outputs, depth = Matrix(x.buffer, x.width), Matrix(dy.buffer, dy.width), rows or x.rows
+    if lies_by_input(lane.job.tensors[weight.name]):
+        multiply(lane, (x.width, dy.width, depth), inputs.transposed, outputs, total, total)
+    else:
+        multiply(lane, (dy.width, x.width, depth), outputs.transposed, inputs, total.transposed, total.transposed)
+
+
+def input_gradient(lane: Lane, weight: Weight, dy: Operand, dx: Operand) -> None:
+    weights = _by_input(lane, weight, lane.storage(weight), dx).transposed
+    multiply(lane, (dy.rows, dx.width, dy.width), Matrix(dy.buffer, dy.width), weights, Matrix(dx.buffer, dx.width))
+
+
+@lowers(ProductInputGradient, divided=True)
+def _input_gradient(lane: Lane, operation: ProductInputGradient) -> None:
+    input_gradient(lane, operation.weight, lane[operation.dy], lane.result(operation))
+
+
+@lowers(BiasGradient, divided=True)
+def _bias_gradient(lane: Lane, operation: BiasGradient) -> None:
+    dy = lane[operation.dy]
+    lane.divide(dy.rows, "elementwise.add_column_sums", lane.own_gradients(operation.bias), dy, COUNT, dy.width)

@@ -1,0 +1,56 @@
+"""What a program will do, as plain data, for `trainctl summary --plan`."""
+
+from typing import TypedDict
+
+from trainctl.backend.executable import Executable
+from trainctl.backend.runtime.steps import Barrier, Call, Step
+from trainctl.backend.switches import Sharing
+
+
+class PlannedOperation(TypedDict):
+    layer: str
+    phase: str
+    operation: str
+    result: str  # a shape, or the parameters to whose gradients it adds
+    steps: list[str]  # the first thread's kernels and barriers
+
+
+class Plan(TypedDict):
+    sharing: Sharing
+    threads: int
+    examples_per_lane: int
+    rewrites: list[str]
+    operations: list[PlannedOperation]
+    buffer_bytes: int
+    unshared_buffer_bytes: int  # if none reused another's memory
+    gradient_bytes: int  # of the dense ones, with all their copies
+
+
+def describe(executable: Executable) -> Plan:
+    job, operations = executable.job, []
+    for operation, steps in executable.lowered:
+        results = [str(operation.y.shape)] if job.graph.readers(operation.y) else []
+        results += [f"∂{weight.name}" for weight in operation.adds_to if weight.name in job.graph.trained]
+        operations.append(
+            PlannedOperation(
+                layer=operation.label[0],
+                phase=operation.label[1],
+                operation=type(operation).__name__ + " + ReLU" * getattr(operation, "relu", False),
+                result=", ".join(results),
+                steps=[name for name in map(_name, steps) if name != "sharing.locate"],
+            )
+        )
+    return Plan(
+        sharing="operations" if job.lanes.threads_each > 1 else "examples",
+        threads=executable.program.threads,
+        examples_per_lane=job.lanes.capacity.examples,
+        rewrites=executable.rewrites,
+        operations=operations,
+        buffer_bytes=sum(executable.placement.sizes.values()),
+        unshared_buffer_bytes=executable.placement.unshared,
+        gradient_bytes=job.gradients.dense_bytes,
+    )
+
+
+def _name(step: Step) -> str:
+    return step.kernel.name if isinstance(step, Call) else "barrier" if isinstance(step, Barrier) else "exchange"

@@ -1,0 +1,38 @@
+"""The order of all rewrites, and those that suit this back end: each file has one, with its operations and rules."""
+
+from collections.abc import Callable, Collection
+
+from trainctl.backend.rewrites.context import Context
+from trainctl.backend.rewrites.convolve_from_argmax import convolve_from_argmax
+from trainctl.backend.rewrites.depthwise import depthwise
+from trainctl.backend.rewrites.read_columns import read_columns
+from trainctl.backend.rewrites.skip_zeros import skip_zeros
+from trainctl.backend.rewrites.split_by_inputs import split_by_inputs
+from trainctl.core.errors import UsageError
+from trainctl.ir.graph import Graph
+from trainctl.ir.rewrites.fuse_relu import fuse_relu
+from trainctl.ir.rewrites.skip_copies import skip_copies
+from trainctl.ir.rewrites.slope_at_maxima import slope_at_maxima
+
+REWRITES: dict[str, Callable[[Graph, Context], Graph]] = {
+    "skip_copies": lambda graph, context: skip_copies(graph) if context.repays(True) else graph,
+    "fuse_relu": lambda graph, context: fuse_relu(graph),
+    "slope_at_maxima": lambda graph, context: slope_at_maxima(graph),
+    "depthwise": depthwise,
+    "convolve_from_argmax": convolve_from_argmax,
+    "split_by_inputs": split_by_inputs,
+    "read_columns": read_columns,
+    "skip_zeros": skip_zeros,
+}
+
+
+def rewrite(graph: Graph, context: Context, off: Collection[str] = ()) -> tuple[Graph, list[str]]:
+    """Also returns the names of those that changed something."""
+    if unknown := sorted(set(off) - {*REWRITES, "all"}):
+        raise UsageError(f"TRAINCTL_REWRITES_OFF names {unknown[0]!r}. Choose from {', '.join(REWRITES)}, or all.")
+    applied = []
+    for name, apply in REWRITES.items():
+        if name not in off and "all" not in off and (changed := apply(graph, context)) is not graph:
+            graph = changed
+            applied.append(name)
+    return graph, applied

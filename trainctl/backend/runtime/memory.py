@@ -1,0 +1,128 @@
+"""Memory that kernels are handed: aligned arrays, and cells.
+
+With NUMBA_BOUNDSCHECK=1 every array and buffer ends at a page that cannot be touched and starts after guard values,
+which are verified after each program. Numba's own checks do not see raw pointers.
+"""
+
+import contextlib
+import ctypes
+import math
+import mmap
+import os
+import threading
+import weakref
+from typing import Any
+
+import numpy as np
+from numpy.typing import DTypeLike
+
+from trainctl.backend.kernels.constants import POISON_BYTE
+from trainctl.core.examples import Array
+
+LINE = 64  # bytes of a cache line
+_LARGE, _HUGE_PAGE = 32 << 10, 2 << 20
+GUARDED = os.environ.get("NUMBA_BOUNDSCHECK", "0") not in ("", "0")
+_guarded: "weakref.WeakKeyDictionary[mmap.mmap, int]" = weakref.WeakKeyDictionary()  # → where its content starts
+
+
+def address_of(array: Array) -> int:
+    return int(array.__array_interface__["data"][0])
+
+
+def _guarded_bytes(size: int) -> Array:
+    end = -(-(size + LINE) // mmap.PAGESIZE) * mmap.PAGESIZE
+    pages = mmap.mmap(-1, end + mmap.PAGESIZE, flags=mmap.MAP_PRIVATE)
+    whole = np.frombuffer(pages, np.uint8)
+    whole[: end - size] = POISON_BYTE
+    if ctypes.CDLL(None).mprotect(ctypes.c_void_p(address_of(whole) + end), ctypes.c_size_t(mmap.PAGESIZE), 0):
+        raise MemoryError("no guard page could be set")
+    _guarded[pages] = end - size
+    return whole[end - size : end]
+
+
+def verify_guards() -> None:
+    for pages, start in list(_guarded.items()):
+        if pages[start - LINE : start] != bytes([POISON_BYTE]) * LINE:
+            pages[:start] = bytes([POISON_BYTE]) * start
+            raise IndexError("a kernel wrote before the start of a buffer")
+
+
+class _HugePages:
+    """Arrays that share huge pages spread evenly over the caches' sets, and seldom miss the TLB.
+
+    A page is unmapped once its last array has gone.
+    """
+
+    def __init__(self) -> None:
+        self._lock = threading.Lock()
+        self._rest = np.zeros(0, np.uint8)
+
+    def take(self, size: int) -> Array:
+        span = (size + LINE - 1) // LINE * LINE + LINE
+        with self._lock:
+            if span > len(self._rest):
+                self._rest = self._mapped(-(-span // _HUGE_PAGE) * _HUGE_PAGE)
+            taken, self._rest = self._rest[:size], self._rest[span:]
+            if span > _HUGE_PAGE:  # a later, smaller array must not keep a large one's pages alive
+                self._rest = np.zeros(0, np.uint8)
+        return taken
+
+    @staticmethod
+    def _mapped(size: int) -> Array:
+        try:
+            pages = mmap.mmap(-1, size + _HUGE_PAGE, flags=mmap.MAP_PRIVATE)
+        except (OSError, OverflowError):
+            raise MemoryError(f"Unable to allocate {size:,} bytes") from None
+        with contextlib.suppress(AttributeError, OSError):  # only Linux has the choice
+            pages.madvise(mmap.MADV_HUGEPAGE)
+        whole = np.frombuffer(pages, np.uint8)
+        return whole[-address_of(whole) % _HUGE_PAGE :][:size]
+
+
+_huge_pages = _HugePages()
+
+
+def zeros(shape: int | tuple[int, ...], dtype: DTypeLike = np.float32) -> Array:
+    """On cache lines of its own. Pages take memory only once they are written."""
+    size = (shape if isinstance(shape, int) else math.prod(shape)) * np.dtype(dtype).itemsize
+    if GUARDED:
+        return _guarded_bytes(size).view(dtype).reshape(shape)
+    if size >= _LARGE:
+        return _huge_pages.take(size).view(dtype).reshape(shape)
+    raw = np.zeros(size + 2 * LINE, np.uint8)
+    start = -address_of(raw) % LINE
+    return raw[start : start + size].view(dtype).reshape(shape)
+
+
+def table(values: Any) -> Array:
+    """Integers that a kernel reads."""
+    given = np.asarray(values, np.int64)
+    result = zeros(given.size, np.int64)
+    result[:] = given.ravel()
+    return result
+
+
+class Cell:
+    """An argument that is read each time its kernel runs. Pass `array` to a kernel that sets it."""
+
+    def __init__(self, value: float = 0, array: Array | None = None) -> None:
+        self.array = zeros(1, np.float64 if isinstance(value, float) else np.int64) if array is None else array
+        self._target: Array | None = None
+        if array is None:
+            self.set(value)
+
+    def set(self, value: float) -> None:
+        self.array[0] = value
+
+    def point_at(self, target: Array | None) -> None:
+        """Makes the cell a pointer argument, and keeps what it points at alive."""
+        self._target = target
+        self.set(0 if target is None else address_of(target))
+
+
+def even_slice(size: int, part: int, parts: int) -> slice:
+    """One of `parts` stretches that cover `size` floats, cut between cache lines, so that no two threads write one."""
+    per_line = LINE // 4
+    lines = -(-size // per_line)
+    first, last = (min(lines * edge // parts * per_line, size) for edge in (part, part + 1))
+    return slice(first, last)

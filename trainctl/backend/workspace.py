@@ -1,0 +1,25 @@
+"""The memory that a family of programs works in. Only one of them may be in use at a time."""
+
+from collections import defaultdict
+
+from trainctl.backend.runtime.buffers import Arena
+from trainctl.backend.tensor import Gradient, Trainable
+
+SMALLER_BATCH = (
+    "Lower batch_size and raise accumulation_steps to match: the updates stay the same, and memory follows batch_size."
+)
+
+
+class Workspace:
+    def __init__(self) -> None:
+        self.arenas: defaultdict[int, Arena] = defaultdict(Arena)  # by thread
+        self._spares: dict[tuple[Trainable, int, int], tuple[int, Gradient]] = {}
+
+    def gradient(self, parameter: Trainable, context: int, thread: int) -> Gradient:
+        """A context's first thread adds to the context's gradient, and the others to spares, which summing clears."""
+        if thread == 0:
+            return parameter.gradients[context]
+        key = parameter, context, thread
+        if self._spares.get(key, (None,))[0] != parameter.version:
+            self._spares[key] = parameter.version, parameter.new_gradient()
+        return self._spares[key][1]

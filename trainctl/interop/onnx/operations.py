@@ -1,0 +1,225 @@
+"""Each operation of an eval-mode forward pass as ONNX operators. A layer that is built from them needs nothing here."""
+
+import functools
+import math
+from collections.abc import Callable
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+
+from trainctl.core.examples import Array
+from trainctl.interop.onnx.builder import Builder, Padded
+from trainctl.ir.constants import LEAKY_SLOPE
+from trainctl.ir.graph import Operation, Value, Weight
+from trainctl.ir.operations.convolution import Convolution
+from trainctl.ir.operations.elementwise import Activation, Add, Multiply, Scale
+from trainctl.ir.operations.lookup import Lookup
+from trainctl.ir.operations.norms import BatchNorm, LayerNorm
+from trainctl.ir.operations.pooling import LastStep, Pool
+from trainctl.ir.operations.product import Product
+from trainctl.ir.operations.recurrent import Recurrence
+from trainctl.ir.operations.shapes import Concat, Reshape, Transpose
+from trainctl.ir.sliding_window import SlidingWindow
+
+Exporter = Callable[[Builder, Any], Padded]
+EXPORTERS: dict[type[Operation], Exporter] = {}
+
+_ONE_OPERATOR = {"relu": "Relu", "sigmoid": "Sigmoid", "tanh": "Tanh", "softplus": "Softplus"}
+# Where each of ONNX's gates (i, o, f, c and z, r, h) lies among ours (i, f, g, o and r, z, n).
+_GATE_ORDER = {"LSTM": [0, 3, 1, 2], "GRU": [1, 0, 2], "RNN": [0]}
+_SWAP_STEPS_AND_FEATURES, _SWAP_EXAMPLES_AND_STEPS = [0, 2, 1], [1, 0, 2]
+
+
+def exports(*kinds: type[Operation]) -> Callable[[Exporter], Exporter]:
+    def register(exporter: Exporter) -> Exporter:
+        EXPORTERS.update(dict.fromkeys(kinds, exporter))
+        return exporter
+
+    return register
+
+
+def _feature_axis(value: Value) -> int:
+    return 1 if value.shape.kind == "image" else -1
+
+
+@exports(Activation)
+def _activation(graph: Builder, operation: Activation) -> Padded:
+    x = graph[operation.x].name
+    match operation.function:
+        case "leaky_relu":
+            y = graph.op("LeakyRelu", x, alpha=LEAKY_SLOPE)
+        case "softmax":
+            y = graph.op("Softmax", x, axis=_feature_axis(operation.x))
+        case "silu":
+            y = graph.op("Mul", x, graph.op("Sigmoid", x))
+        case "gelu":
+            erf = graph.op("Erf", graph.op("Div", x, graph.number(math.sqrt(2))))
+            y = graph.op("Mul", graph.op("Mul", x, graph.op("Add", erf, graph.number(1.0))), graph.number(0.5))
+        case function:
+            y = graph.op(_ONE_OPERATOR[function], x)
+    return replace(graph[operation.x], name=y)
+
+
+@exports(Product)
+def _product(graph: Builder, operation: Product) -> Padded:
+    x, (weight, *bias) = graph[operation.x], graph.tensors(operation.weight, operation.bias)
+    if not operation.x.shape.has_steps:
+        return Padded(graph.op("Gemm", x.name, weight, *bias, transB=1))
+    # Transposed in the graph, so that a weight tied to an embedding is stored once.
+    y = graph.op("MatMul", x.name, graph.op("Transpose", weight, perm=[1, 0]))
+    return replace(x, name=graph.op("Add", y, *bias) if bias else y)
+
+
+@exports(Lookup)
+def _lookup(graph: Builder, operation: Lookup) -> Padded:
+    ids = graph.masked(graph[operation.ids], graph.integers(0), rank=2)
+    return replace(graph[operation.ids], name=graph.op("Gather", *graph.tensors(operation.table), ids))
+
+
+@exports(Scale)
+def _scale(graph: Builder, operation: Scale) -> Padded:
+    x, (weight,) = graph[operation.x], graph.tensors(operation.weight)
+    if operation.x.shape.kind == "image":
+        weight = graph.op("Unsqueeze", weight, graph.integers([1, 2]))
+    return replace(x, name=graph.op("Mul", x.name, weight))
+
+
+@exports(BatchNorm)
+def _batch_norm(graph: Builder, operation: BatchNorm) -> Padded:
+    tensors = graph.tensors(operation.weight, operation.bias, operation.running_mean, operation.running_var)
+    return Padded(graph.op("BatchNormalization", graph[operation.x].name, *tensors, epsilon=float(operation.epsilon)))
+
+
+@exports(LayerNorm)
+def _layer_norm(graph: Builder, operation: LayerNorm) -> Padded:
+    is_image, x = operation.x.shape.kind == "image", graph[operation.x].name
+    x = graph.op("Transpose", x, perm=[0, 2, 3, 1]) if is_image else x
+    tensors = graph.tensors(operation.weight, operation.bias)
+    y = graph.op("LayerNormalization", x, *tensors, epsilon=float(operation.epsilon))
+    return replace(graph[operation.x], name=graph.op("Transpose", y, perm=[0, 3, 1, 2]) if is_image else y)
+
+
+def _join(graph: Builder, operator: str, values: tuple[Value, ...], **attributes: object) -> Padded:
+    names = [graph[value].name for value in values]
+    if len({value.lengths for value in values}) > 1:
+        # The examples are equally long in every input, but the inputs may be padded to different widths.
+        widths = (graph.op("Shape", name, start=1, end=2) for name in names)
+        bounds = graph.integers([0]), graph.op("Min", *widths), graph.integers([1])
+        names = [graph.op("Slice", name, *bounds) for name in names]
+    lengths = next((graph[value].lengths for value in values if graph[value].lengths), None)
+    return Padded(graph.op(operator, *names, output=None, **attributes), lengths)
+
+
+@exports(Add, Multiply)
+def _add_or_multiply(graph: Builder, operation: Add | Multiply) -> Padded:
+    return _join(graph, "Add" if isinstance(operation, Add) else "Mul", (operation.left, operation.right))
+
+
+@exports(Concat)
+def _concat(graph: Builder, operation: Concat) -> Padded:
+    return _join(graph, "Concat", operation.parts, axis=_feature_axis(operation.y))
+
+
+@exports(Reshape)
+def _reshape(graph: Builder, operation: Reshape) -> Padded:
+    dims = graph.integers([0, *operation.y.shape.dims])  # 0 keeps the batch
+    return Padded(graph.op("Reshape", graph[operation.x].name, dims))
+
+
+@exports(Transpose)
+def _transpose(graph: Builder, operation: Transpose) -> Padded:
+    return Padded(graph.op("Transpose", graph[operation.x].name, perm=[0, *(axis + 1 for axis in operation.axes)]))
+
+
+def _slide(graph: Builder, value: Value, window: SlidingWindow, filler: float, apply: Callable[..., str]) -> Padded:
+    """Applies an operator with a window. To a sequence, its padding must look like the border that lies there alone."""
+    x, dimensions = graph[value], len(value.shape.dims) - 1
+    geometry = {
+        "kernel_shape": window.size[:dimensions],
+        "strides": window.stride[:dimensions],
+        "pads": window.before[:dimensions] + window.after[:dimensions],
+    }
+    if dimensions == 2:
+        return Padded(apply(x.name, **geometry))
+    channels_first = graph.op("Transpose", graph.masked(x, graph.number(filler)), perm=_SWAP_STEPS_AND_FEATURES)
+    y = graph.op("Transpose", apply(channels_first, **geometry), perm=_SWAP_STEPS_AND_FEATURES)
+    margin, stride = window.margin(0), window.stride[0]
+    if x.lengths is None or (margin, stride) == (-1, 1):
+        return Padded(y, x.lengths)
+    return Padded(
+        y, graph.op("Div", graph.op("Add", x.lengths, graph.integers(margin + stride)), graph.integers(stride))
+    )
+
+
+@exports(Convolution)
+def _convolution(graph: Builder, operation: Convolution) -> Padded:
+    def convolve(x: str, **geometry: Any) -> str:
+        dilations = operation.window.dilation[: len(geometry["strides"])]
+        tensors = graph.tensors(operation.weight, operation.bias)
+        return graph.op("Conv", x, *tensors, dilations=dilations, group=operation.groups, **geometry)
+
+    return _slide(graph, operation.x, operation.window, 0.0, convolve)
+
+
+@exports(Pool)
+def _pool(graph: Builder, operation: Pool) -> Padded:
+    x, takes_max = graph[operation.x], operation.reduction == "max"
+    if operation.window and takes_max:
+        return _slide(graph, operation.x, operation.window, -math.inf, functools.partial(graph.op, "MaxPool"))
+    if operation.window:
+        average = functools.partial(graph.op, "AveragePool", count_include_pad=1)
+        return _slide(graph, operation.x, operation.window, 0.0, average)
+    axes = [2, 3] if operation.x.shape.kind == "image" else [1]
+    if takes_max:
+        return Padded(graph.op("ReduceMax", graph.masked(x, graph.number(-math.inf)), axes=axes, keepdims=0))
+    if x.lengths is None:
+        return Padded(graph.op("ReduceMean", x.name, axes=axes, keepdims=0))
+    total = graph.op("ReduceSum", graph.masked(x, graph.number(0.0)), graph.integers([1]), keepdims=0)
+    return Padded(graph.op("Div", total, graph.op("Unsqueeze", graph.cast(x.lengths, np.float32), graph.integers([1]))))
+
+
+@exports(LastStep)
+def _last_step(graph: Builder, operation: LastStep) -> Padded:
+    x = graph[operation.x]
+    if x.lengths is None:
+        last = graph.op("Gather", x.name, graph.integers(-1), axis=1)
+    else:
+        steps = graph.op("Unsqueeze", graph.op("Sub", x.lengths, graph.integers(1)), graph.integers([1]))
+        last = graph.op("GatherND", x.name, steps, batch_dims=1)
+    if operation.split == operation.x.width:
+        return Padded(last)
+    first = graph.op("Gather", x.name, graph.integers(0), axis=1)
+    start, split, end, axis = (graph.integers([n]) for n in (0, operation.split, operation.x.width, 1))
+    halves = graph.op("Slice", last, start, split, axis), graph.op("Slice", first, split, end, axis)
+    return Padded(graph.op("Concat", *halves, axis=1))
+
+
+@exports(Recurrence)
+def _recurrence(graph: Builder, operation: Recurrence) -> Padded:
+    x, kind = graph[operation.x], operation.cell.upper() if operation.cell in ("lstm", "gru") else "RNN"
+    options: dict[str, Any] = {
+        "hidden_size": operation.y.width,
+        "direction": "reverse" if operation.reverse else "forward",
+    }
+    if kind == "GRU":
+        options["linear_before_reset"] = 1  # the reset gate applies after the state's product, as in PyTorch
+    if kind == "RNN":
+        options["activations"] = [_ONE_OPERATOR[operation.cell]]
+
+    def packed(*weights: Weight) -> str:
+        """(1, gates × hidden, …), with the two biases end to end."""
+
+        def make() -> Array:
+            by_gate = (np.split(graph.stored[weight.name], len(_GATE_ORDER[kind])) for weight in weights)
+            return np.concatenate([gates[gate] for gates in by_gate for gate in _GATE_ORDER[kind]])[None]
+
+        return graph.derived(weights[0], "packed", make)
+
+    tensors = packed(operation.input_weight), packed(operation.state_weight)
+    biases = packed(operation.input_bias, operation.state_bias)
+    # ONNX Runtime takes only (T, N, F). With the lengths, the reverse direction starts at each last real step.
+    by_step = graph.op("Transpose", x.name, perm=_SWAP_EXAMPLES_AND_STEPS)
+    steps = [] if x.lengths is None else [graph.cast(x.lengths, np.int32)]
+    y = graph.op("Squeeze", graph.op(kind, by_step, *tensors, biases, *steps, **options), graph.integers([1]))
+    return replace(x, name=graph.op("Transpose", y, perm=_SWAP_EXAMPLES_AND_STEPS))

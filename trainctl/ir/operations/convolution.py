@@ -1,0 +1,36 @@
+"""Convolution over an image, or along time."""
+
+from trainctl.ir.graph import Gradients, Graph, Operation, Value, Weight
+from trainctl.ir.operations.product import BiasGradient, InputGradient, WeightGradient, multiply_adds
+from trainctl.ir.sliding_window import SlidingWindow
+
+
+class Convolution(Operation):
+    x: Value
+    weight: Weight
+    bias: Weight | None
+    window: SlidingWindow
+    groups: int = 1
+    relu: bool = False  # fused
+    pads: bool = True  # it works on a padded copy of x
+
+    def result(self) -> Value:
+        return self.window.output(self.x, self.weight.shape[0])
+
+    @property
+    def multiply_adds(self) -> int:
+        return multiply_adds(self.y, self.weight)
+
+    def differentiate(self, graph: Graph, dy: Value) -> Gradients:
+        if self.bias:
+            graph.add(BiasGradient(dy, self.bias))
+        graph.add(ConvolutionWeightGradient(dy, self.x, self.weight, self.saved))
+        yield self.x, graph.add(ConvolutionInputGradient(dy, self.weight, self.saved, y=self.x.like()))
+
+
+class ConvolutionWeightGradient(WeightGradient):
+    pass
+
+
+class ConvolutionInputGradient(InputGradient):
+    pass

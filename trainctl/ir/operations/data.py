@@ -1,0 +1,32 @@
+"""Where values enter and leave a graph.
+
+An array has an entry for each example of the data or, `by_place`, for each position in the order of the examples.
+"""
+
+from collections.abc import Hashable
+from typing import ClassVar
+
+from trainctl.ir.graph import Operation, Value
+
+READING = ("data", "reading")  # the label of the data's inputs
+
+
+class Input(Operation):
+    name: Hashable
+    by_place: bool = False
+
+
+class Output(Operation):
+    name: str
+    x: Value
+    by_place: bool = True
+
+    has_effect: ClassVar[bool] = True
+
+
+class Pause(Operation):
+    """The program ends here, but keeps what the later operations read, and `keeps`, for programs that go on from it."""
+
+    keeps: tuple[Value, ...] = ()
+
+    has_effect: ClassVar[bool] = True

@@ -1,0 +1,47 @@
+"""Losses. A target is an example, or a step of a sequence."""
+
+from typing import ClassVar, Literal
+
+from trainctl.core.examples import Array
+from trainctl.core.shapes import Shape
+from trainctl.ir.graph import Operation, Saved, Value
+
+
+class LossOperation(Operation):
+    """Adds to the program's scores. `y` has two columns for each target: the class guessed, and the loss."""
+
+    z: Value
+
+    has_effect: ClassVar[bool] = True
+
+    def result(self) -> Value:
+        return self.z.with_width(2) if self.z.shape.has_steps else Value(Shape("vector", (2,)))
+
+    def gradient(self) -> "LossGradient":
+        return LossGradient(self.saved, y=self.z.like())
+
+
+class LossGradient(Operation):
+    """Of the sum over the targets, with respect to z. It is where differentiation starts."""
+
+    forward: Saved
+
+
+class SoftmaxLoss(LossOperation):
+    labels: Value
+    smoothing: float
+    class_weights: Array | None
+
+
+class SigmoidLoss(LossOperation):
+    labels: Value  # classes, or an answer for each output
+
+
+class RegressionLoss(LossOperation):
+    labels: Value
+    penalty: Literal["mse", "mae", "huber"]
+    delta: float = 0.0
+
+
+class SumLoss(LossOperation):
+    pass

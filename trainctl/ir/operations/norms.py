@@ -1,0 +1,68 @@
+"""Standardising each column over the micro-batch, or each row."""
+
+from trainctl.ir.graph import Gradients, Graph, Operation, Saved, Value, Weight
+from trainctl.ir.operations.product import BiasGradient
+
+
+class BatchNorm(Operation):
+    """`from_batch`: by the statistics of the whole micro-batch, on all ranks, which also move the running ones."""
+
+    x: Value
+    weight: Weight
+    bias: Weight
+    running_mean: Weight
+    running_var: Weight
+    momentum: float
+    epsilon: float
+    from_batch: bool
+
+    def differentiate(self, graph: Graph, dy: Value) -> Gradients:
+        graph.add(sums := BatchNormSums(dy, self.x, self.weight, self.bias, self.saved))
+        through_batch = sums.saved if self.from_batch else None
+        yield self.x, graph.add(BatchNormGradient(dy, self.x, self.weight, self.saved, through_batch))
+
+
+class BatchNormSums(Operation):
+    """Σdy and Σdy·x̂ for each column: the gradients of bias and weight, and what flows back through the statistics."""
+
+    dy: Value
+    x: Value
+    weight: Weight
+    bias: Weight
+    forward: Saved
+
+    @property
+    def adds_to(self) -> tuple[Weight, ...]:
+        return self.weight, self.bias
+
+
+class BatchNormGradient(Operation):
+    dy: Value
+    x: Value
+    weight: Weight
+    forward: Saved
+    sums: Saved | None
+
+
+class LayerNorm(Operation):
+    x: Value
+    weight: Weight
+    bias: Weight
+    epsilon: float
+
+    def differentiate(self, graph: Graph, dy: Value) -> Gradients:
+        graph.add(BiasGradient(dy, self.bias))
+        yield self.x, graph.add(LayerNormGradient(dy, self.x, self.weight, self.saved))
+
+
+class LayerNormGradient(Operation):
+    """Of the input and the weight, in one pass."""
+
+    dy: Value
+    x: Value
+    weight: Weight
+    forward: Saved
+
+    @property
+    def adds_to(self) -> tuple[Weight, ...]:
+        return (self.weight,)
