@@ -6,10 +6,9 @@
 
 import math
 
+from trainctl.kernels.constants import NORM_ROWS
 from trainctl.kernels.pointers import Doubles, Floats, given
 from trainctl.kernels.vectors import WIDTH, fma, lane, load, splat, store
-
-_ROW_BLOCK = 128  # rows summed in float32 before the sum moves to float64
 
 
 def sum_inputs(sums: Doubles, x: Floats, rows: int, width: int) -> None:
@@ -17,8 +16,8 @@ def sum_inputs(sums: Doubles, x: Floats, rows: int, width: int) -> None:
     for j in range(2 * width):
         sums[j] = 0.0
     sums[2 * width] = rows
-    for first in range(0, rows, _ROW_BLOCK):
-        count = min(_ROW_BLOCK, rows - first)
+    for first in range(0, rows, NORM_ROWS):
+        count = min(NORM_ROWS, rows - first)
         for j in range(0, width, WIDTH):
             origin, total, squares = load(x + (first * width + j), width - j), splat(0.0), splat(0.0)
             for row in range(first + 1, first + count):
@@ -68,10 +67,10 @@ def sum_gradients(
     for j in range(2 * width):
         sums[j] = 0.0
     sums[2 * width] = rows
-    for first in range(0, rows, _ROW_BLOCK):
+    for first in range(0, rows, NORM_ROWS):
         for j in range(0, width, WIDTH):
             mean, plain, aligned = load(moments + j, width - j), splat(0.0), splat(0.0)
-            for row in range(first, min(first + _ROW_BLOCK, rows)):
+            for row in range(first, min(first + NORM_ROWS, rows)):
                 gradient = load(dy + (row * width + j), width - j)
                 plain, aligned = plain + gradient, fma(gradient, load(x + (row * width + j), width - j) - mean, aligned)
             for k in range(min(WIDTH, width - j)):

@@ -4,6 +4,7 @@
 BLOCK_DEPTH = 256
 BLOCK_COLUMNS = 256
 WIDEST_PANEL = 64
+FEW_ROWS = 18  # up to three strips read B where it lies, as packing would cost more than it saves
 COPIED_STRIPS = 8  # of six rows of a transposed A: three whole cache lines
 MULTIPLY_SCRATCH = BLOCK_DEPTH * (BLOCK_COLUMNS + 16 * COPIED_STRIPS) + 9 * WIDEST_PANEL
 MULTIPLY_TABLES = 2 * BLOCK_DEPTH + 16
@@ -11,10 +12,20 @@ PACKED = 0  # as B's column stride: B comes from `matmul.pack`
 MARKS_PER_WORD = 48  # of a sparse operand's nonzeros: whole vectors, and whole tiles of three
 
 CONVOLUTION_CHUNK = 96  # output pixels whose input gradient is expanded at a time
+DEPTHWISE_BLOCK = 64  # pixels whose weight gradient is summed in registers
 
 WINNER_CHUNK = 64  # pooling windows whose winners are listed at a time
 WINNER_VECTORS = 5  # of a patch, handled at a time: enough to hide a multiply-add's latency
 NOTICE = 8  # words in which a lane tells the others where its rows are: a cache line
+
+SUM_ROWS = 64  # summed in registers at a time: they stay in cache, and rounding grows slowly
+FAR_ROWS = 1024  # floats: rows this far apart compete for the same cache sets, so fewer are summed at a time
+NORM_ROWS = 128  # that batch_norm sums in float32 before the sum moves to float64
+SUM_BLOCK = 1024  # floats of a gradient summed at a time: they stay in the L1 cache, and rounding grows slowly
+MERGED_ROWS = 63  # of a sparse gradient, sorted out at a time: a bit of a word each
+
+CACHED_WEIGHTS = 128 * 1024  # a dense layer of up to this many fits the L2 cache
+SMALLEST_SPLIT = 16 * 1024  # weights of a dense layer that threads split: fewer do not repay the barriers
 
 LEAKY_SLOPE = 0.01
 

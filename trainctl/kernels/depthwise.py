@@ -3,10 +3,9 @@
 Output pixel p reads tap t of channel c at x[patches[p] + taps[t] + c]. Weights are (taps, channels).
 """
 
+from trainctl.kernels.constants import DEPTHWISE_BLOCK
 from trainctl.kernels.pointers import Floats, Ints, given
 from trainctl.kernels.vectors import WIDTH, at_least, fma, load, splat, store
-
-_PIXEL_BLOCK = 64
 
 
 def forward(
@@ -42,14 +41,14 @@ def add_weight_gradient(
     dw: Floats, x: Floats, dy: Floats, patches: Ints, pixels: int, taps: Ints, tap_count: int, channels: int
 ) -> None:
     """Three taps at a time; at the end the last tap is repeated, and its repeats are thrown away."""
-    for first in range(0, pixels, _PIXEL_BLOCK):
+    for first in range(0, pixels, DEPTHWISE_BLOCK):
         for c in range(0, channels, WIDTH):
             left = channels - c
             for tap in range(0, tap_count, 3):
                 x0, x1 = x + (taps[tap] + c), x + (taps[min(tap + 1, tap_count - 1)] + c)
                 x2 = x + (taps[min(tap + 2, tap_count - 1)] + c)
                 w0 = w1 = w2 = splat(0.0)
-                for pixel in range(first, min(first + _PIXEL_BLOCK, pixels)):
+                for pixel in range(first, min(first + DEPTHWISE_BLOCK, pixels)):
                     gradient, at = load(dy + (pixel * channels + c), left), patches[pixel]
                     w0, w1 = fma(load(x0 + at, left), gradient, w0), fma(load(x1 + at, left), gradient, w1)
                     w2 = fma(load(x2 + at, left), gradient, w2)

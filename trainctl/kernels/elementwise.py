@@ -1,9 +1,8 @@
 """Small passes over a matrix of rows × width."""
 
+from trainctl.kernels.constants import FAR_ROWS, SUM_ROWS
 from trainctl.kernels.pointers import Floats, inline
 from trainctl.kernels.vectors import WIDTH, copy, fma, lane_sum, load, splat, store
-
-_ROW_BLOCK = 64  # rows summed in registers at a time: they stay in cache, and rounding grows slowly
 
 
 def add(out: Floats, left: Floats, right: Floats, rows: int, width: int) -> None:
@@ -27,7 +26,7 @@ def copy_columns(out: Floats, out_row: int, source: Floats, source_row: int, row
 
 @inline
 def add_column_sums(sums: Floats, x: Floats, rows: int, width: int) -> None:
-    block = _ROW_BLOCK if width < 1024 else 8  # rows far apart compete for the same cache sets
+    block = SUM_ROWS if width < FAR_ROWS else 8
     first = 0
     while first < rows:
         last = min(first + block, rows)
@@ -51,10 +50,10 @@ def scale(out: Floats, x: Floats, factors: Floats, factor_count: int, rows: int,
 
 
 def add_scale_gradient(sums: Floats, factor_count: int, dy: Floats, x: Floats, rows: int, width: int) -> None:
-    for first in range(0, rows, _ROW_BLOCK):
+    for first in range(0, rows, SUM_ROWS):
         for j in range(0, width, WIDTH):
             total = splat(0.0)
-            for row in range(first, min(first + _ROW_BLOCK, rows)):
+            for row in range(first, min(first + SUM_ROWS, rows)):
                 total = fma(load(dy + (row * width + j), width - j), load(x + (row * width + j), width - j), total)
             if factor_count == 1:
                 sums[0] += lane_sum(total)

@@ -6,7 +6,7 @@ convolution's patches, or a sequence's steps in time order, without copying them
 
 import math
 
-from trainctl.kernels.constants import BLOCK_COLUMNS, BLOCK_DEPTH, COPIED_STRIPS, PACKED, WIDEST_PANEL
+from trainctl.kernels.constants import BLOCK_COLUMNS, BLOCK_DEPTH, COPIED_STRIPS, FEW_ROWS, PACKED, WIDEST_PANEL
 from trainctl.kernels.pointers import Floats, Ints, floats_at, given, inline, prefetch
 from trainctl.kernels.target import host_target
 from trainctl.kernels.tiles import dense_tile, transpose_square
@@ -16,7 +16,6 @@ _VECTORS = host_target().tile_vectors
 _WIDE = _VECTORS > 2
 _tile_8x1, _tile_6x2, _tile_4x2 = dense_tile(8, 1), dense_tile(6, 2), dense_tile(4, 2)
 _tile_6x4, _tile_4x4 = dense_tile(6, 4), dense_tile(4, 4)
-_FEW_ROWS = 18  # up to three strips read B where it lies, as packing would cost more than it saves
 _PACKED_TOGETHER = 8  # rows of B, read from left to right so that they stream
 _STRIP = max(WIDTH, 8)  # floats per step in a packed strip of A
 
@@ -131,7 +130,7 @@ def multiply(
     padded_bias = sums + 8 * WIDEST_PANEL
     steps, strip_steps, rows = tables, tables + BLOCK_DEPTH, tables + 2 * BLOCK_DEPTH
     width = _panel_width(n)
-    in_place = b_column == 1 and m <= _FEW_ROWS
+    in_place = b_column == 1 and m <= FEW_ROWS
     blocks = (depth + BLOCK_DEPTH - 1) // BLOCK_DEPTH
     # Rows narrower than the tile may be stored whole, in order: each overwrites what the one before spilled into it.
     spills = n < width and c_row == n and blocks == 1 and not (given(initial) and initial_row)

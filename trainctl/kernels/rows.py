@@ -1,6 +1,6 @@
 """Rows of a table by id: looking them up, adding to them, and the hash of a `RowSet`."""
 
-from trainctl.kernels.constants import ROW_COUNT, ROW_IDS, ROW_SLOT_MASK, ROW_SLOTS, ROW_VALUES, ROW_WIDTH
+from trainctl.kernels.constants import MERGED_ROWS, ROW_COUNT, ROW_IDS, ROW_SLOT_MASK, ROW_SLOTS, ROW_VALUES, ROW_WIDTH
 from trainctl.kernels.pointers import Doubles, Floats, Ints, floats_at, inline, ints_at, prefetch, trailing_zeros
 from trainctl.kernels.sums import sum_of_squares
 from trainctl.kernels.vectors import add_into, copy
@@ -70,9 +70,9 @@ def add_to_set(header: Ints, values: Floats, ids: Ints, count: int) -> None:
 def merge(header: Ints, source: Ints, rank: int, ranks: int, lane: int, lanes: int) -> None:
     """Adds the rows of `source` that this lane owns."""
     ids, values, width = ints_at(source[ROW_IDS]), floats_at(source[ROW_VALUES]), source[ROW_WIDTH]
-    for first in range(0, source[ROW_COUNT], 63):
+    for first in range(0, source[ROW_COUNT], MERGED_ROWS):
         owned = 0  # a bit for each row, so that no branch is mispredicted and only these rows are fetched
-        for i in range(min(63, source[ROW_COUNT] - first)):
+        for i in range(min(MERGED_ROWS, source[ROW_COUNT] - first)):
             owned |= int(is_owned(ids[first + i], rank, ranks, lane, lanes)) << i
         coming = owned
         while coming:

@@ -11,6 +11,7 @@ from trainctl.kernels.constants import (
     RESCALE,
     STOP_VOTES,
     STOPPED,
+    SUM_BLOCK,
     TARGETS,
     UPDATES,
     WINDOWS,
@@ -18,15 +19,13 @@ from trainctl.kernels.constants import (
 from trainctl.kernels.pointers import Doubles, Floats, Ints, doubles_at, floats_at, given, inline
 from trainctl.kernels.vectors import WIDTH, fma, lane_sum, load, splat, store
 
-_BLOCK = 1024  # floats summed at a time: they stay in the L1 cache, and rounding grows slowly
-
 
 @inline
 def sum_of_squares(x: Floats, count: int) -> float:
     """Finite exactly when every value is."""
     total = 0.0
-    for first in range(0, count, _BLOCK):
-        last = min(first + _BLOCK, count)
+    for first in range(0, count, SUM_BLOCK):
+        last = min(first + SUM_BLOCK, count)
         even, odd = splat(0.0), splat(0.0)
         for i in range(first, last, 2 * WIDTH):
             low, high = load(x + i, last - i), load(x + (i + WIDTH), last - i - WIDTH)
@@ -48,8 +47,8 @@ def drain(
     `sources` holds addresses. `squares`, if given, gets the total's sum of squares.
     """
     measured = 0.0
-    for first in range(0, count, _BLOCK):
-        size, out = min(_BLOCK, count - first), total + first
+    for first in range(0, count, SUM_BLOCK):
+        size, out = min(SUM_BLOCK, count - first), total + first
         for index in range(source_count):
             source = floats_at(sources[index]) + (offset + first)
             for i in range(0, size, WIDTH):

@@ -4,7 +4,7 @@ import numpy as np
 
 from trainctl.core.examples import Array
 from trainctl.kernels import memory
-from trainctl.kernels.constants import MARKS_PER_WORD, NOTICE
+from trainctl.kernels.constants import CACHED_WEIGHTS, MARKS_PER_WORD, NOTICE, SMALLEST_SPLIT
 from trainctl.kernels.memory import Buffer, Cell
 from trainctl.kernels.program import Barrier, Pointer
 from trainctl.nn.layers.plan import NO_FLOOR, Backward, Columns, Matrix, Plan, Value
@@ -12,9 +12,7 @@ from trainctl.nn.layers.tensors import Tensor
 
 # Skipping zeros wins if no more than these shares of steps remain: for weights that fit the L2 cache, and larger ones.
 _DENSITY_CACHED, _DENSITY_UNCACHED = 0.7, 0.25
-_CACHED_WEIGHTS = 128 * 1024
 _NARROWEST = 32  # fewer units do not repay listing the nonzeros
-_SMALLEST_SPLIT = 16 * 1024  # weights: fewer do not repay the barriers
 _MOST_ROWS_SPLIT = 128  # of a lane: with more, the products dwarf the traffic
 _FEWEST_INPUTS = 16  # for each lane of a split layer
 
@@ -30,7 +28,7 @@ class _Product:
         self._weights = Matrix(self._storage, *((self._units, 1) if self._by_input else (1, self._width)))
         self._inputs = Matrix(x, self._width)
 
-        density = _DENSITY_CACHED if self._storage.size <= _CACHED_WEIGHTS else _DENSITY_UNCACHED
+        density = _DENSITY_CACHED if self._storage.size <= CACHED_WEIGHTS else _DENSITY_UNCACHED
         self._may_skip = self._by_input and self._units >= _NARROWEST
         sparse_rows, self._dense_rows = Cell(), Cell() if self._may_skip else rows
         marks = plan.keep(max_rows * -(-self._width // MARKS_PER_WORD), np.int64)
@@ -67,7 +65,7 @@ def affine(plan: Plan, x: Value, weight: Tensor, bias: Tensor | None, floor: flo
     plan.compile_ahead(*(f"sharing.{name}" for name in ("announce", "collect", "add_parts", "hand_in", "join_columns")))
     # Either the weights and their gradient travel between the cores' caches, or the rows do. Move the smaller.
     moves_less = lanes * x.layout.max_rows * (width + 2 * units) < 2 * weight.size
-    matters = weight.size >= _SMALLEST_SPLIT and x.layout.max_rows <= _MOST_ROWS_SPLIT
+    matters = weight.size >= SMALLEST_SPLIT and x.layout.max_rows <= _MOST_ROWS_SPLIT
     can_split = 1 < lanes <= width // _FEWEST_INPUTS and weight.axes == (1, 0)
     if moves_less and matters and can_split and plan.team.claim_for_splitting(weight):
         return _split_by_inputs(plan, x, y, weight, bias, floor)
