@@ -42,8 +42,8 @@ def reference_loss(loss: Loss, outputs: Array, labels: Array, mode: Mode) -> Arr
     if isinstance(loss, MSE):
         return (distance**2).mean(1)
     if isinstance(loss, MAE):
-        mode.on_branch(outputs > labels)
-        return distance.mean(1)
+        error = outputs - labels
+        return (error * mode.is_positive(error) - error * mode.is_positive(-error)).mean(1)
     if isinstance(loss, Huber):
         return np.where(distance <= loss.delta, distance**2 / 2, loss.delta * (distance - loss.delta / 2)).mean(1)
     raise NotImplementedError(f"The loss {loss.type_name} has no float64 reference.")

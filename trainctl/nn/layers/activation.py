@@ -23,11 +23,9 @@ def sigmoid(x: Array) -> Array:
 
 
 _ELEMENTWISE: dict[str, Callable[[Array], Array]] = {
-    "relu": lambda x: np.maximum(x, 0),
     "sigmoid": sigmoid,
     "tanh": np.tanh,
     "softplus": lambda x: np.logaddexp(0, x),
-    "leaky_relu": lambda x: np.where(x > 0, x, LEAKY_SLOPE * x),
     "gelu": lambda x: x * (1 + np.vectorize(math.erf)(x / math.sqrt(2))) / 2,
     "silu": lambda x: x * sigmoid(x),
 }
@@ -39,7 +37,7 @@ def reference_activation(function: OptionalFunction, x: Array, axis: int, mode: 
     if function == "softmax":
         return np.asarray(np.exp(x - np.logaddexp.reduce(x, axis, keepdims=True)))
     if function in ("relu", "leaky_relu"):
-        mode.on_branch(x > 0)
+        return np.where(mode.is_positive(x), x, x * (LEAKY_SLOPE if function == "leaky_relu" else 0))
     return _ELEMENTWISE[function](x)
 
 

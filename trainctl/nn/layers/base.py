@@ -53,8 +53,9 @@ class Mode:
     examples: Sequence[int] = ()  # each example's index, on which its dropout masks depend
     frozen: frozenset[str] = frozenset()  # stored names
     initial_state: Mapping[str, tuple[Array, ...]] = field(default_factory=dict)
-    # Told each choice between branches (a sign, a maximum's place), so that differences can step around kinks.
-    on_branch: Callable[[Array], None] = lambda choice: None
+    # Every kink goes through one of these two, so that `grad-check` can hold its branch while it takes differences.
+    is_positive: Callable[[Array], Array] = lambda x: x > 0
+    argmax: Callable[[Array], Array] = lambda candidates: candidates.argmax(0)
 
 
 class Layer(Choice, frozen=True, kw_only=True):

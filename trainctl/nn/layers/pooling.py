@@ -43,8 +43,7 @@ def _reduce(reduction: str, candidates: Array, mode: Mode) -> Array:
     """Over the first axis."""
     if reduction == "avg":
         return np.asarray(candidates.mean(0))
-    mode.on_branch(candidates.argmax(0))
-    return np.asarray(candidates.max(0))
+    return np.asarray(np.take_along_axis(candidates, mode.argmax(candidates)[None], 0)[0])
 
 
 class _WindowPool(Layer, frozen=True, kw_only=True):
