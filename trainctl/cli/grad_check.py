@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING
 import click
 
 from trainctl.cli.options import json_option, set_option
-from trainctl.core.errors import UsageError
+from trainctl.core.errors import TrainctlError, UsageError, naming_examples
 
 if TYPE_CHECKING:
     from trainctl.data.catalog import Progress
@@ -30,8 +30,8 @@ def command(
 ) -> None:
     """Check gradients against float64 finite differences, under write, add and null. Exits with 1 if one is wrong.
 
-    A config's network is checked at random weights, and a run's at its trained ones. With no argument, every layer
-    type and loss is checked.
+    A config's network is checked at random weights, and a run's at its trained ones, down to one real micro-batch.
+    With no argument, every layer type and loss is checked.
     """
     from trainctl.ui.console import print_json
     from trainctl.ui.status import StatusLine
@@ -65,15 +65,34 @@ def _cases(
     if only:
         raise UsageError("--only chooses among the library's operators. Leave out the config or run, or --only.")
 
+    return _run_cases(target, progress) if is_run else _config_cases(target, overrides, progress)
+
+
+def _config_cases(path: str, overrides: tuple[str, ...], progress: Progress) -> tuple[list[Case], list[str]]:
     from trainctl.config import load_config
-    from trainctl.gradcheck.user_network import network_cases
-    from trainctl.runs.model_file import load_model
+    from trainctl.gradcheck.user_network import Training, user_cases
     from trainctl.runs.setup import build_task, prepare
 
-    if is_run:
-        model = load_model(target)
-        return network_cases(model, model.tensors)
-    loaded = load_config(target, overrides)
+    loaded = load_config(path, overrides)
     dataset, network = prepare(loaded, progress)
-    with loaded.locating():
-        return network_cases(build_task(loaded.config, dataset, network), {})
+    with loaded.locating(), naming_examples(dataset.origins["train"].__getitem__):
+        training = Training.of(loaded.config, dataset.splits["train"])
+        return user_cases(build_task(loaded.config, dataset, network), {}, training)
+
+
+def _run_cases(path: str, progress: Progress) -> tuple[list[Case], list[str]]:
+    """A model can be checked without its data, and even without its config."""
+    from trainctl.gradcheck.user_network import Training, user_cases
+    from trainctl.runs.evaluate import load_split
+    from trainctl.runs.folder import RunFolder
+    from trainctl.runs.model_file import load_model
+
+    model, training, missing = load_model(path), Training(), []
+    try:
+        config = RunFolder(model.path.parent).config()
+        training = Training.of(config, None)
+        training = Training.of(config, load_split(model, "train", progress)[1].splits["train"])
+    except TrainctlError as problem:
+        missing = [f"The micro-batch is random, since the run's own data cannot be read. {problem}"]
+    cases, notes = user_cases(model, model.tensors, training)
+    return cases, missing + notes

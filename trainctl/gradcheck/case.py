@@ -1,31 +1,70 @@
-"""One thing to check: a small network, and how to draw its data."""
+"""One thing to check: a network, how to draw its data, and the threads to run it on."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, NamedTuple
 
-from trainctl.core.examples import Array
+import numpy as np
+
+from trainctl.core.examples import Array, Column
 from trainctl.core.settings.convert import convert
 from trainctl.core.shapes import Shape
+from trainctl.gradcheck.engine import takes_label
 from trainctl.nn.layers import Layer
 from trainctl.nn.losses import Loss
 from trainctl.nn.network import DEFAULT_INPUT, Network
 
 TOLERANCE = 1e-4
-MOSTLY_ZEROS = 0.9  # enough for a dense layer to choose the product that skips them
+NETWORK = "network"  # the operator of a case that is about no one layer or loss
+
+
+class Values(NamedTuple):
+    """A kind of random point."""
+
+    name: str
+    inputs: float = 1.0  # their spread
+    output_gradient: float = 1.0  # likewise
+    zeros: float = 0.0  # the share of the inputs that are zero
+    coarse: bool = False  # a few multiples of a power of two, so that sums are exact, tie, and hit kinks
+
+
+ORDINARY = Values("")
+TIES = Values("ties", coarse=True)
+MOSTLY_ZEROS = Values("mostly zeros", zeros=0.95)  # enough for a dense layer of any size to skip them
+TINY = Values("tiny values", 1e-3, 1e-7, zeros=0.9)
+LARGE = Values("large values", 5, 100)  # the tails of every activation function
+HUGE = Values("huge values", 60, 1e6)  # past where e**x overflows float32
+EXTREMES = (TIES, TINY, LARGE, HUGE)
+
+
+class Workers(NamedTuple):
+    threads: int
+    contexts: int = 1
+
+    def __str__(self) -> str:
+        contexts = f" in {self.contexts} contexts" if self.contexts > 1 else ""
+        return f"on {self.threads} thread{'s' * (self.threads > 1)}{contexts}"
+
+
+def threads(*counts: int) -> tuple[Workers, ...]:
+    return tuple(map(Workers, counts))
 
 
 @dataclass(frozen=True)
 class Case:
     name: str
-    operator: str  # a layer's or a loss's type, or "network"
+    operator: str  # a layer's or a loss's type, or NETWORK
     network: Network
     loss: Loss | None = None  # without one, the outputs are summed with random weights
-    class_labels: bool = False
+    classes: int = 0  # that labels are drawn from; with 0, each output has a label of its own
+    examples: int = 7  # fill a tile of the matrix product, and leave an edge
+    # Planning is most of the cost, so only the first of `values` gets every grad_req: in train mode on the first of
+    # `workers`, and in eval mode on the second, if there is one. The other combinations get `write`.
+    values: tuple[Values, ...] = (ORDINARY,)
+    workers: tuple[Workers, ...] = threads(3, 1, 2)
     tensors: Mapping[str, Array] = field(default_factory=dict)  # those that are not given are drawn
-    zeros: float = 0.0  # the share of the inputs that are zero
-    initial_state: bool = False  # recurrent layers start from a random state
-    sampled: bool = False  # large tensors may be sampled
+    inputs: Mapping[str, Column] = field(default_factory=dict)  # likewise
+    input_gradients: bool = True
     tolerance: float = TOLERANCE
 
 
@@ -34,14 +73,23 @@ def input_names(count: int) -> tuple[str, ...]:
     return (DEFAULT_INPUT,) if count == 1 else tuple(f"{DEFAULT_INPUT}.{number + 1}" for number in range(count))
 
 
-def network_of(layers: list[Any], inputs: Mapping[str, Shape]) -> Network:
-    return Network(convert(layers, tuple[Layer, ...], ("network",)), inputs)
+def network_of(layers: Sequence[Any], inputs: Mapping[str, Shape]) -> Network:
+    return Network(convert(list(layers), tuple[Layer, ...], ("network",)), inputs)
 
 
-def loss_cases(loss: Loss, output: Shape, name: str, sampled: bool = False) -> list[Case]:
-    """One for each form of label that the loss takes. A `scale` layer gives it a parameter to write and add to."""
+def label_forms(loss: Loss, output: Shape) -> list[int]:
+    """The `classes` of each form of label that the loss takes for this output."""
+    counts = (max(output.features, 2), 1) if loss.targets == "classes" and output.kind != "image" else ()
+    forms = [classes for classes in counts if takes_label(loss, output, np.array(classes - 1))][:1]
+    return forms + [0] * takes_label(loss, output, np.zeros(output.dims[output.has_steps :], np.float32))
+
+
+def loss_cases(loss: Loss, output: Shape, name: str) -> list[Case]:
+    """One for each form of label. A `scale` layer gives the loss a parameter to write and add to."""
     network = network_of([{"type": "scale", "per_feature": True}], {DEFAULT_INPUT: output})
-    forms = {"": loss.targets == "classes"}
-    if loss.type_name == "sigmoid_cross_entropy":
-        forms = {", a label per output": False} | ({} if output.kind == "image" else {", class labels": True})
-    return [Case(name + form, loss.type_name, network, loss, ids, sampled=sampled) for form, ids in forms.items()]
+    forms = label_forms(loss, output)
+    endings = [", class labels" if classes else ", a label per output" for classes in forms]
+    return [
+        Case(name + ending * (len(forms) > 1), loss.type_name, network, loss, classes)
+        for classes, ending in zip(forms, endings, strict=True)
+    ]

@@ -1,146 +1,134 @@
 """Compares the tuned path with the reference at one point, under each `grad_req`."""
 
+import itertools
 import math
 from collections.abc import Iterator
-from dataclasses import dataclass
 
 import numpy as np
 
 from trainctl.core.examples import Array
 from trainctl.core.settings.base import GradReq
 from trainctl.gradcheck.case import Case
-from trainctl.gradcheck.differences import Reference, Slopes, joined
-from trainctl.gradcheck.point import Point
-from trainctl.gradcheck.tuned import Outcome, Tuned
+from trainctl.gradcheck.point import Point, joined
+from trainctl.gradcheck.reference import MICRO_BATCHES, Flat, Reference
+from trainctl.gradcheck.truth import Finding, Truth, exactly
+from trainctl.gradcheck.tuned import Batch, Outcome, Tuned
 
-THREADS = (1, 2)
-MICRO_BATCHES = 3
-# An error is relative to its tensor's largest slope. A gradient that cancels to zero, as a bias's does before
-# batch_norm, still rounds like its terms: so that scale is at least a share of the case's largest, and never zero.
-_SHARE_OF_LARGEST, _SMALLEST_SCALE = 0.01, 1e-4
-
-Errors = Iterator[tuple[str, float]]  # what was compared, and how far off it is
-
-
-@dataclass(frozen=True)
-class Truth:
-    reference: Reference
-    slopes: dict[str, Slopes]
-
-    @property
-    def scales(self) -> dict[str, float]:
-        own = {name: _largest(np.nan_to_num(slopes.values)) for name, slopes in self.slopes.items()}
-        floor = max(_SHARE_OF_LARGEST * max(own.values(), default=0), _SMALLEST_SCALE)
-        return {name: max(scale, floor) for name, scale in own.items()}
+_OVERFLOW = 1e20  # outputs beyond this leave float32 no room for their gradients
+_HALVINGS = 8
 
 
 class Comparison:
-    def __init__(self, case: Case, point: Point) -> None:
-        self._case, self._point = case, point
+    def __init__(self, case: Case, point: Point, train: bool) -> None:
+        """`train` is the mode that is asked for first."""
+        reference = Reference(case, point, train, frozenset())
+        for _ in range(_HALVINGS):  # random weights can make a long recurrence explode
+            if np.abs(reference.base.outputs).max() < _OVERFLOW:
+                break
+            point = point.damped(case.tensors)
+            reference = Reference(case, point, train, frozenset())
+        self._case, self._point, self._batch = case, point, Batch(case, point)
         network = case.network
         self._parameters = [
             name for name, spec in network.tensors.items() if not spec.is_statistic and name not in network.unreached
         ]
+        self._references = [reference]
         self.truths: list[Truth] = []
-
-    def worst_errors(self, train: bool) -> dict[GradReq, tuple[str, float]]:
-        errors: dict[GradReq, list[tuple[str, float]]] = {"write": [], "add": [], "null": []}
-        for threads in THREADS:
-            tuned = Tuned(self._case, self._point, train, threads)
-            written = tuned.run(self._every("write"), self._filled(0.0))
-            truth = self._truth(train, frozenset(), written)
-            layout = f", on {threads} threads" if threads > 1 else ""
-            errors["write"] += [(what + layout, error) for what, error in self._write(tuned, written, truth, train)]
-            errors["add"] += [(what + layout, error) for what, error in self._add(tuned, written, truth)]
-            errors["null"] += [(what + layout, error) for what, error in self._null(tuned, written, truth, train)]
-        return {request: max(found, key=lambda pair: pair[1]) for request, found in errors.items()}
 
     def _every(self, request: GradReq) -> dict[str, GradReq]:
         return dict.fromkeys(self._parameters, request)
 
     def _filled(self, value: float) -> dict[str, Array]:
-        return {name: np.full(self._point.tensors[name].shape, value, np.float32) for name in self._parameters}
+        return {name: np.full(self._point.tensors[name].size, value, np.float32) for name in self._parameters}
 
     def _old_gradients(self, truth: Truth) -> dict[str, Array]:
         """As large as the new ones, so that neither is lost in rounding. A sparse one lacks every other row."""
         random, old = np.random.default_rng(self._point.seed), {}
         for name in self._parameters:
             spec = self._case.network.tensors[name]
-            old[name] = (random.random(spec.shape, np.float32) + np.float32(0.5)) * np.float32(truth.scales[name])
+            values = (random.random(spec.shape, np.float32) + np.float32(0.5)) * np.float32(truth.scales[name])
             if spec.sparse_grad:
-                old[name][1::2] = 0
+                values[1::2] = 0
+            old[name] = values.ravel()
         return old
 
-    def _truth(self, train: bool, frozen: frozenset[str], written: Outcome) -> Truth:
-        """Differences are slow, and mode and freezing change few layers: the same outputs mean the same function."""
-        reference = Reference(self._case, self._point, train, frozen)
+    def _truth(self, train: bool, frozen: frozenset[str] = frozenset(), claimed: Flat | None = None) -> Truth:
+        """Slopes are taken once for each function. Without `claimed`, `write` must have run in this mode."""
+        reference = next((known for known in self._references if known.serves(train, frozen)), None)
+        if reference is None:
+            self._references.append(reference := Reference(self._case, self._point, train, frozen))
         for truth in self.truths:
-            if truth.reference.base.outputs.tobytes() == reference.base.outputs.tobytes():
+            # Freezing changes few layers that ask about it, and changes their outputs when it does.
+            same = truth.reference is reference or (
+                bool(frozen) and np.array_equal(truth.reference.base.outputs, reference.base.outputs)
+            )
+            if same and truth.covers(claimed or {}):
                 return truth
-        self.truths.append(Truth(reference, reference.slopes(written.gradients)))
+        assert claimed is not None
+        self.truths.append(Truth(self._case, self._point, reference, claimed))
         return self.truths[-1]
 
-    def _write(self, tuned: Tuned, written: Outcome, truth: Truth, train: bool) -> Errors:
-        yield from _against_truth(written, truth, frozenset())
+    def _judge(self, outcome: Outcome, train: bool, frozen: frozenset[str] = frozenset()) -> Iterator[Finding]:
+        gradients = {name: gradient for name, gradient in outcome.gradients.items() if name not in frozen}
+        truth = self._truth(train, frozen, gradients)
+        yield truth.judge_outputs(outcome.outputs)
+        yield exactly("the padding of the output or of an input's gradient", outcome.padding_is_zero)
+        if outcome.loss is not None:
+            yield truth.judge_loss(outcome.loss.loss)
+            yield exactly("the number of targets", outcome.loss.targets == len(truth.reference.base.terms))
+        yield from truth.judge_gradients(gradients)
+
+    def findings(self, tuned: Tuned, train: bool, every_request: bool) -> Iterator[tuple[GradReq, Finding]]:
+        written = tuned.run(self._batch, train, self._every("write"), self._filled(0.0), self._case.input_gradients)
+        requests: dict[GradReq, Iterator[Finding]] = {"write": self._write(written, train)}
+        if every_request:
+            requests["write"] = itertools.chain(requests["write"], self._write_again(tuned, train, written))
+            requests |= {"add": self._add(tuned, train), "null": self._null(tuned, train)}
+        return ((request, finding) for request, findings in requests.items() for finding in findings)
+
+    def _write(self, written: Outcome, train: bool) -> Iterator[Finding]:
+        case = self._case
+        yield from self._judge(written, train)
         for name, rows in written.sparse_rows.items():
-            readers = [node for node in self._case.network.live_nodes if name in node.tensors.values()]
+            readers = [node for node in case.network.live_nodes if name in node.tensors.values()]
             ids = joined([example for node in readers for example in self._point.inputs[node.inputs[0]]])
-            yield f"the rows of {name}'s sparse gradient", _unless(np.array_equal(rows, np.unique(ids)))
+            yield exactly(f"the rows of {name}'s sparse gradient", np.array_equal(rows, np.unique(ids)))
         for name in written.changed_tensors:
-            yield f"{name}, which the pass changed", _unless(train and self._case.network.tensors[name].is_statistic)
-        again = tuned.run(self._every("write"), self._filled(math.nan))
+            yield exactly(f"{name}, which the pass changed", train and case.network.tensors[name].is_statistic)
+
+    def _write_again(self, tuned: Tuned, train: bool, written: Outcome) -> Iterator[Finding]:
+        again = tuned.run(self._batch, train, self._every("write"), self._filled(math.nan), self._case.input_gradients)
         for name, gradient in again.gradients.items():
             same = np.array_equal(gradient, written.gradients[name], equal_nan=True)
-            yield f"the gradient of {name}, written a second time over NaN", _unless(same)
+            yield exactly(f"the gradient of {name}, written a second time over NaN", same)
 
-    def _add(self, tuned: Tuned, written: Outcome, truth: Truth) -> Errors:
-        """Once without the inputs' gradients, as in training, where the backward pass leaves work out."""
-        old, scales = self._old_gradients(truth), truth.scales
-        runs = {"added to an old one": (1, False)}
-        if not truth.reference.couples_examples:
-            runs[f"summed over {MICRO_BATCHES} micro-batches"] = MICRO_BATCHES, True
-        for how, (micro_batches, inputs_need_grad) in runs.items():
-            added = tuned.run(self._every("add"), old, micro_batches, inputs_need_grad)
-            yield "the output", _error(added.outputs, written.outputs)
-            for name, total in added.gradients.items():
-                wanted = old.get(name, 0) + written.gradients[name]
-                yield f"the gradient of {name}, {how}", _error(total, wanted, scales[name])
+    def _add(self, tuned: Tuned, train: bool) -> Iterator[Finding]:
+        """Whole and without the inputs' gradients, as in training, where the backward pass leaves work out; and cut."""
+        truth = self._truth(train)
+        old, cuts = self._old_gradients(truth), [False] if truth.reference.couples_examples else [False, True]
+        for in_parts in cuts:
+            how = f"summed over {MICRO_BATCHES} micro-batches" if in_parts else "added to an old one"
+            added = tuned.run(
+                self._batch, train, self._every("add"), old, in_parts and self._case.input_gradients, in_parts
+            )
+            yield truth.judge_outputs(added.outputs)
+            new = {name: total - old.get(name, 0) for name, total in added.gradients.items()}
+            yield from (found._replace(what=f"{found.what}, {how}") for found in truth.judge_gradients(new))
+            if train and self._case.loss is not None and self._parameters:
+                means = tuned.train(self._batch, MICRO_BATCHES if in_parts else 1)
+                sums = {name: means[name] * len(truth.reference.base.terms) for name in self._parameters}
+                how = "as the training loop applies it" + f" after {MICRO_BATCHES} micro-batches" * in_parts
+                yield from (found._replace(what=f"{found.what}, {how}") for found in truth.judge_gradients(sums))
 
-    def _null(self, tuned: Tuned, written: Outcome, truth: Truth, train: bool) -> Errors:
-        """All parameters frozen, and then every other one: the remaining gradients must not suffer."""
-        old, names = self._old_gradients(truth), self._parameters
-        for frozen in dict.fromkeys(map(frozenset, (names, names[::2], names[1::2]))):
-            outcome = tuned.run(self._every("write") | dict.fromkeys(frozen, "null"), old)
+    def _null(self, tuned: Tuned, train: bool) -> Iterator[Finding]:
+        """The gradients that remain must not suffer. Without the inputs', the backward pass stops at a frozen trunk."""
+        old, names = self._old_gradients(self._truth(train)), self._parameters
+        choices = (names, True), (names[::2], True), (names[1::2], False), (names[: len(names) // 2], False)
+        for frozen, inputs in dict.fromkeys(
+            (frozenset(some), inputs) for some, inputs in choices if some == names or some
+        ):
+            requests = self._every("write") | dict.fromkeys(frozen, "null")
+            outcome = tuned.run(self._batch, train, requests, old, inputs and self._case.input_gradients)
             for name in sorted(frozen):
-                yield f"the gradient of the frozen {name}", _unless(np.array_equal(outcome.gradients[name], old[name]))
-            yield from _against_truth(outcome, self._truth(train, frozen, written), frozen)
-
-
-def _against_truth(outcome: Outcome, truth: Truth, frozen: frozenset[str]) -> Errors:
-    base, scales = truth.reference.base, truth.scales
-    yield "the output", _error(outcome.outputs, base.outputs)
-    yield "the padding of the output or of an input's gradient", _unless(outcome.padding_is_zero)
-    if outcome.loss is not None:
-        size = max(float(np.abs(base.terms).sum()), 1.0)
-        yield "the loss", _error(np.array(outcome.loss.loss), base.terms.sum(), size)
-        yield "the number of targets", _unless(outcome.loss.targets == len(base.terms))
-    for name, slopes in truth.slopes.items():
-        if name not in frozen:
-            gradient, measured = outcome.gradients[name], ~np.isnan(slopes.values)
-            error = _error(slopes.of(gradient)[measured], slopes.values[measured], scales[name])
-            yield f"the gradient of {name}", max(error, _unless(bool(np.isfinite(gradient).all())))
-            yield f"the gradient of {name}, for which no difference could be taken", _unless(bool(measured.any()))
-
-
-def _largest(values: Array) -> float:
-    return float(np.abs(values).max(initial=0))
-
-
-def _error(got: Array, wanted: Array, scale: float | None = None) -> float:
-    error = _largest(got - wanted) / (scale or max(_largest(wanted), _SMALLEST_SCALE))
-    return math.inf if math.isnan(error) else error
-
-
-def _unless(holds: bool) -> float:
-    """The error of something that must hold exactly."""
-    return 0.0 if holds else math.inf
+                yield exactly(f"the gradient of the frozen {name}", np.array_equal(outcome.gradients[name], old[name]))
+            yield from self._judge(outcome, train, frozen)

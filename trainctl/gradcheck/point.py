@@ -1,31 +1,31 @@
 """The random point at which a case is checked. Its numbers are float32, so both precisions start from the same ones."""
 
-import itertools
 import math
-from dataclasses import dataclass
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
 
 import numpy as np
 
 from trainctl.core.errors import DataError
-from trainctl.core.examples import NO_TARGET, Array
+from trainctl.core.examples import NO_TARGET, Array, Column
 from trainctl.core.shapes import Shape
-from trainctl.gradcheck.case import Case
-from trainctl.nn.layers.embedding import Embedding
-from trainctl.nn.layers.recurrent import Recurrent
+from trainctl.gradcheck.case import ORDINARY, Case, Values
 from trainctl.nn.layers.tensors import TensorSpec
 from trainctl.nn.network import Network
 
-_EXAMPLES, _EXAMPLES_WITH_ROWS = 7, 4  # vectors need seven to fill a tile of the matrix product and leave an edge
-_LENGTHS = 24  # how many of the shortest lengths that a network accepts are drawn from
+StateShapes = Mapping[str, list[tuple[int, ...]]]  # for each layer that has a state, those of its parts
 
 
 @dataclass(frozen=True)
 class Point:
     """A list has an array for each example, without padding."""
 
+    values: Values
     tensors: dict[str, Array]
     inputs: dict[str, list[Array]]
     targets: list[Array]  # the loss's labels, or else the outputs' weights
+    lengths: Mapping[str, Array]  # of each input that has steps
+    output_lengths: Array | None
     initial_state: dict[str, tuple[Array, ...]]
     seed: int  # of the dropout masks, and of whatever else is drawn at this point
 
@@ -35,69 +35,95 @@ class Point:
     def state_of(self, examples: Array) -> dict[str, tuple[Array, ...]]:
         return {name: tuple(part[:, examples] for part in parts) for name, parts in self.initial_state.items()}
 
+    def damped(self, kept: Mapping[str, Array]) -> "Point":
+        """With every tensor halved that is not in `kept`."""
+        return replace(self, tensors={name: kept.get(name, values / 2) for name, values in self.tensors.items()})
 
-def draw_point(case: Case, random: np.random.Generator) -> Point:
-    network = case.network
-    shapes = {name: network.inputs[name] for name in network.live_inputs}
-    count = _EXAMPLES_WITH_ROWS if all(len(shape.dims) > 1 for shape in shapes.values()) else _EXAMPLES
-    lengths = _draw_lengths(network, count, random)
-    inputs = {}
-    for name, shape in shapes.items():
-        sizes = _sizes(shape, lengths.get(name), count)
-        if shape.holds_ids:
-            inputs[name] = [np.asarray(random.integers(_id_limit(network, name), size=size)) for size in sizes]
-        else:
-            inputs[name] = [_normal(random, size) * (random.random(size) >= case.zeros) for size in sizes]
+
+def draw_point(
+    case: Case,
+    random: np.random.Generator,
+    values: Values = ORDINARY,
+    lengths: Mapping[str, Array] | None = None,
+    states: StateShapes | None = None,
+) -> Point:
+    """Points with the same `lengths` share their plans. Layers that are not in `states` start from zero."""
+    network, count = case.network, case.examples
+
+    def normal(size: tuple[int, ...] | int, spread: float) -> Array:
+        drawn = np.asarray(random.standard_normal(size, np.float32))
+        return drawn.round() * np.float32(2.0 ** round(math.log2(spread))) if values.coarse else drawn * spread
+
+    def draw_input(name: str, size: int) -> Array:
+        if network.inputs[name].holds_ids:
+            return random.integers(id_limit(network, name), size=size)
+        return normal(size, values.inputs) * (random.random(size, np.float32) >= values.zeros)
+
+    def draw_tensor(spec: TensorSpec) -> Array:
+        """Not the initial zeros and ones, which would hide a missing term or factor."""
+        if spec.initial == "ones":
+            drawn = random.random(spec.shape, np.float32) + np.float32(0.5)
+            return (drawn * 2).round() / 2 if values.coarse else drawn
+        return normal(spec.shape, {"weight": math.prod(spec.shape[1:]) ** -0.5, "zeros": 0.3}.get(spec.initial, 1.0))
+
+    if case.inputs:
+        lengths = {name: column.lengths for name, column in case.inputs.items() if column.lengths is not None}
+        inputs = {name: _examples_of(column) for name, column in case.inputs.items()}
+    else:
+        lengths, inputs = lengths or _draw_lengths(network, count, random), {}
+        for name in network.live_inputs:
+            sizes = _sizes(network.inputs[name], lengths.get(name), count)
+            inputs[name] = cut(draw_input(name, sum(map(math.prod, sizes))), sizes)
     tensors = {
-        name: case.tensors[name] if name in case.tensors else _draw_tensor(spec, random)
+        name: case.tensors[name] if name in case.tensors else draw_tensor(spec)
         for name, spec in network.tensors.items()
     }
-    states = {
-        node.name: tuple(
-            _normal(random, (layer.num_layers * len(layer.directions), count, layer.hidden_size)) / 2
-            for _ in range(layer.state_parts)
-        )
-        for node in network.live_nodes
-        if case.initial_state and isinstance(layer := node.layer, Recurrent)
-    }
-    output_sizes = _sizes(network.output, network.output_lengths(lengths, np.arange(count)), count)
-    return Point(tensors, inputs, _draw_targets(case, output_sizes, random), states, int(random.integers(2**31 - 1)))
+    state = {name: tuple(normal(shape, 0.5) for shape in shapes) for name, shapes in (states or {}).items()}
+
+    output_lengths = network.output_lengths(lengths, np.arange(count))
+    sizes = [size[:-1] if case.classes else size for size in _sizes(network.output, output_lengths, count)]
+    total = sum(map(math.prod, sizes))
+    if case.loss is None:
+        targets = random.standard_normal(total, np.float32) * values.output_gradient
+    elif case.classes:
+        targets = random.integers(case.classes, size=total)
+        targets[1::5] = NO_TARGET
+    else:
+        targets = random.random(total, np.float32) if case.loss.targets == "classes" else normal(total, 1.0)
+    return Point(
+        values, tensors, inputs, cut(targets, sizes), lengths, output_lengths, state, int(random.integers(2**31 - 1))
+    )
 
 
-def _normal(random: np.random.Generator, size: tuple[int, ...]) -> Array:
-    return random.standard_normal(size, np.float32)
+def id_limit(network: Network, name: str) -> int:
+    """The rows of the shortest table that this input's ids index."""
+    readers = [node for node in network.live_nodes if name in node.inputs]
+    return min(network.tensors[stored].shape[0] for node in readers for stored in node.tensors.values())
+
+
+def joined(examples: list[Array]) -> Array:
+    return np.concatenate(examples, axis=None)
+
+
+def cut(flat: Array, sizes: list[tuple[int, ...]]) -> list[Array]:
+    """The reverse of `joined`, as views."""
+    ends = np.cumsum([0, *map(math.prod, sizes)]).tolist()
+    return [flat[start:end].reshape(size) for start, end, size in zip(ends, ends[1:], sizes, strict=False)]
+
+
+def _examples_of(column: Column) -> list[Array]:
+    padded = column.padded(np.arange(len(column))).astype(np.int64 if column.shape.holds_ids else np.float32)
+    if column.lengths is None:
+        return [np.asarray(example) for example in padded]
+    return [example[:length] for example, length in zip(padded, column.lengths, strict=True)]
 
 
 def _sizes(shape: Shape, lengths: Array | None, count: int) -> list[tuple[int, ...]]:
     return [shape.dims] * count if lengths is None else [(int(length), *shape.dims[1:]) for length in lengths]
 
 
-def _id_limit(network: Network, name: str) -> int:
-    readers = [node for node in network.live_nodes if isinstance(node.layer, Embedding) and name in node.inputs]
-    return min(network.tensors[node.tensors["weight"]].shape[0] for node in readers)
-
-
-def _draw_tensor(spec: TensorSpec, random: np.random.Generator) -> Array:
-    """No zeros or ones, which would hide a missing term or factor."""
-    if spec.initial == "ones":
-        return random.random(spec.shape, np.float32) + np.float32(0.5)
-    spread = {"weight": math.prod(spec.shape[1:]) ** -0.5, "embedding": 1.0, "zeros": 0.3}[spec.initial]
-    return _normal(random, spec.shape) * np.float32(spread)
-
-
-def _draw_targets(case: Case, sizes: list[tuple[int, ...]], random: np.random.Generator) -> list[Array]:
-    if case.class_labels:
-        classes = max(case.network.output.features, 1 + (case.operator == "sigmoid_cross_entropy"))
-        labels = [np.asarray(random.integers(classes, size=size[:-1])) for size in sizes]
-        labels[-1].flat[0] = NO_TARGET
-        return labels
-    if case.loss is not None and case.loss.targets == "classes":
-        return [random.random(size, np.float32) for size in sizes]
-    return [_normal(random, size) for size in sizes]
-
-
 def _draw_lengths(network: Network, count: int, random: np.random.Generator) -> dict[str, Array]:
-    """For each input with steps. Ragged ones include the shortest length that the network accepts."""
+    """For each input with steps. Ragged ones include the longest and the shortest that the network accepts."""
     shapes = {name: shape for name in network.live_inputs if (shape := network.inputs[name]).has_steps}
     longest = max((shape.dims[0] for shape in shapes.values() if shape.ragged), default=0)
 
@@ -118,8 +144,8 @@ def _draw_lengths(network: Network, count: int, random: np.random.Generator) -> 
         return True
 
     for together in (True, False):
-        usable = list(itertools.islice((cut for cut in range(longest)[::-1] if accepts(cut, together)), _LENGTHS))
-        if usable:
-            cuts = [usable[0], usable[-1], *random.choice(usable, count - 2)]
-            return shortened(random.permutation(cuts), together)
+        if usable := [cut for cut in range(longest)[::-1] if accepts(cut, together)]:
+            # Mostly short ones, so that one very long example does not make the whole batch costly.
+            places = [-1, 0, *((len(usable) + 1) ** random.random(count) - 1).astype(int)][:count]
+            return shortened(random.permutation(np.array(usable)[places]), together)
     return shortened(np.zeros(count, np.int64), False)

@@ -1,6 +1,7 @@
 """Runs cases, and gathers their verdicts."""
 
 import zlib
+from collections import defaultdict
 from collections.abc import Callable, Sequence
 from typing import Literal, TypedDict
 
@@ -9,12 +10,11 @@ import numpy as np
 from trainctl.core.settings.base import GradReq
 from trainctl.gradcheck.case import Case
 from trainctl.gradcheck.comparison import Comparison
-from trainctl.gradcheck.differences import DIRECTIONS
 from trainctl.gradcheck.point import draw_point
+from trainctl.gradcheck.truth import DIRECTIONS, Finding
+from trainctl.gradcheck.tuned import Tuned
 
 ModeName = Literal["train", "eval"]
-_POINTS = 4
-_NEAR_MISS = 10  # tolerances
 
 
 class Check(TypedDict):
@@ -47,49 +47,54 @@ def check_cases(
         progress(case.name, number / len(cases))
         with np.errstate(all="ignore"):  # a NaN or an overflow is reported as a failed check
             checks += _check_case(case, modes, seed, notes)
-    if sampled := {check["name"] for check in checks if check["sampled"]}:
-        notes.append(
-            f"In {len(sampled)} of {len(cases)} cases, large tensors are sampled: differences were taken at some of "
-            f"their elements, and along {DIRECTIONS} random directions through all of them."
-        )
+    if any(check["sampled"] for check in checks):
+        notes.append(f"Gradients are sampled along {DIRECTIONS} random directions, each through all of their elements.")
     return Report(passed=all(check["passed"] for check in checks), checks=checks, notes=list(dict.fromkeys(notes)))
 
 
 def _check_case(case: Case, modes: Sequence[ModeName], seed: int, notes: list[str]) -> list[Check]:
-    """A fault shows at every point. Rounding that tips a kink, or that a cancelling sum magnifies, shows at few."""
+    """Each point is drawn once, and every point must pass."""
     random = np.random.default_rng([seed, zlib.crc32(case.name.encode())])
-    for attempt in range(1, _POINTS + 1):
-        comparison = Comparison(case, draw_point(case, random))
-        checks = [check for mode in modes for check in _checks(case, comparison, mode)]
-        worst = max(check["max_error"] for check in checks)
-        if worst <= case.tolerance:
-            if attempt > 1:
-                notes.append(f"{case.name} passed at random point {attempt}; before, rounding could explain the error.")
-            break
-        if worst > _NEAR_MISS * case.tolerance and not any(t.reference.is_near_kink() for t in comparison.truths):
-            break
-    if any(truth.reference.couples_examples for truth in comparison.truths):
-        notes.append("Where a layer uses the batch's statistics, micro-batches are compared in eval mode only.")
-    slopes = [slopes.values for truth in comparison.truths for slopes in truth.slopes.values()]
-    if skipped := sum(int(np.isnan(values).sum()) for values in slopes):
-        notes.append(f"{case.name}: {skipped:,} of {sum(map(len, slopes)):,} differences had no smooth side to take.")
+    tuned = [Tuned(case, workers) for workers in case.workers]
+    thorough = {"train": tuned[0], "eval": tuned[:2][-1]}
+    found: dict[tuple[ModeName, GradReq], list[Finding]] = defaultdict(list)
+    sampled, point = False, None
+    for number, values in enumerate(case.values):
+        # The first point starts from no state, as training does, and shows which layers have one.
+        point = draw_point(
+            case, random, values, None if point is None else point.lengths, thorough[modes[0]].state_shapes
+        )
+        comparison = Comparison(case, point, modes[0] == "train")
+        for mode in modes:
+            for each in tuned if mode == "train" and number == 0 else tuned[:2]:
+                where = f", with {values.name}" * bool(values.name) + f", {each.workers}"
+                every_request = number == 0 and each is thorough[mode]
+                for request, finding in comparison.findings(each, mode == "train", every_request):
+                    found[mode, request].append(finding._replace(what=finding.what + where))
+        sampled |= any(truth.sampled for truth in comparison.truths)
+        if number == 0 and any(truth.reference.couples_examples for truth in comparison.truths):
+            notes.append("Where a layer uses the batch's statistics, micro-batches are compared in eval mode only.")
+    checks = [_verdict(case, mode, request, findings, sampled) for (mode, request), findings in found.items()]
+    if widened := [check["tolerance"] for check in checks if check["passed"] and check["tolerance"] > case.tolerance]:
+        notes.append(
+            f"{case.name}: float32 rounding alone can tip a kink or lose digits at this point, "
+            f"so {max(widened):.0e} is allowed."
+        )
     return checks
 
 
-def _checks(case: Case, comparison: Comparison, mode: ModeName) -> list[Check]:
-    errors = comparison.worst_errors(train=mode == "train")
-    sampled = any(len(slopes.directions) for truth in comparison.truths for slopes in truth.slopes.values())
-    return [
-        Check(
-            name=case.name,
-            operator=case.operator,
-            mode=mode,
-            grad_req=request,
-            max_error=error,
-            tolerance=case.tolerance,
-            worst=what,
-            sampled=sampled,
-            passed=error <= case.tolerance,
-        )
-        for request, (what, error) in errors.items()
-    ]
+def _verdict(case: Case, mode: ModeName, request: GradReq, findings: list[Finding], sampled: bool) -> Check:
+    """Of the largest error that is not allowed, or else of the largest."""
+    worst = max(findings, key=lambda finding: (finding.error > case.tolerance + finding.allowance, finding.error))
+    tolerance = case.tolerance + worst.allowance
+    return Check(
+        name=case.name,
+        operator=case.operator,
+        mode=mode,
+        grad_req=request,
+        max_error=worst.error,
+        tolerance=tolerance,
+        worst=worst.what,
+        sampled=sampled,
+        passed=worst.error <= tolerance,
+    )

@@ -8,102 +8,140 @@ import numpy as np
 from trainctl.core.examples import Array, Column, Examples
 from trainctl.core.settings.base import GradReq
 from trainctl.core.shapes import Shape
-from trainctl.gradcheck.case import Case
-from trainctl.gradcheck.differences import EPOCH, joined
-from trainctl.gradcheck.point import Point
+from trainctl.gradcheck.case import Case, Workers
+from trainctl.gradcheck.engine import trained_gradients
+from trainctl.gradcheck.point import Point, StateShapes, joined
+from trainctl.gradcheck.reference import EPOCH, micro_batches
 from trainctl.nn.module import LossSum, Module
 from trainctl.nn.sparse import RowSparse
 
 _JUNK_ID = -(10**9)
+_SCALE = 0.5  # drawn numbers are stored twice as large, for the engine to scale as it reads them
 
 
 @dataclass(frozen=True)
 class Outcome:
-    outputs: Array  # every example's, without padding, flattened and joined
-    input_gradients: dict[str, Array]  # likewise
-    parameter_gradients: dict[str, Array]
+    """Arrays are flattened. Those of the examples are joined, without padding."""
+
+    outputs: Array
+    gradients: dict[str, Array]  # of the parameters, summed over the contexts, and of the inputs
     sparse_rows: dict[str, Array]
     loss: LossSum | None
     padding_is_zero: bool
     changed_tensors: list[str]
 
-    @property
-    def gradients(self) -> dict[str, Array]:
-        return self.parameter_gradients | self.input_gradients
+
+class Batch:
+    """A point's examples as the engine takes them."""
+
+    def __init__(self, case: Case, point: Point) -> None:
+        self.point = point
+        columns = dict(case.inputs) or {name: _column(x, case.network.inputs[name]) for name, x in point.inputs.items()}
+        self.examples = Examples(columns, None, np.arange(len(point), dtype=np.int64))
+        self.targets = np.stack(point.targets) if point.output_lengths is None else _padded(point.targets)
 
 
 class Tuned:
-    def __init__(self, case: Case, point: Point, train: bool, threads: int) -> None:
-        self._case, self._point, self._train = case, point, train
-        self._module = Module(case.network, loss=case.loss, threads=threads, seed=point.seed, init=None)
-        columns = {name: _column(examples, case.network.inputs[name]) for name, examples in point.inputs.items()}
-        self._examples = Examples(columns, None, np.arange(len(point), dtype=np.int64))
+    """One module serves all of a case's points, so whatever a pass leaves behind can spoil the next."""
+
+    def __init__(self, case: Case, workers: Workers) -> None:
+        self._case, self.workers = case, workers
+        self._module = Module(
+            case.network, loss=case.loss, contexts=workers.contexts, threads=workers.threads, init=None
+        )
+        self.state_shapes: StateShapes = {}
+
+    def _load(self, point: Point) -> Module:
+        self._module.seed = point.seed
+        self._module.load_state_dict(point.tensors)
+        return self._module
 
     def run(
         self,
+        batch: Batch,
+        train: bool,
         requests: Mapping[str, GradReq],
         old: Mapping[str, Array],
-        micro_batches: int = 1,
-        inputs_need_grad: bool = True,
+        input_gradients: bool,
+        in_parts: bool = False,
     ) -> Outcome:
         """Forward and backward, with `old` in the parameters' gradients beforehand."""
-        module, point = self._module, self._point
-        module.load_state_dict(point.tensors)
+        point = batch.point
+        module = self._load(point)
         module.bind("write")
         for name, gradient in old.items():
-            module.parameters[name].zero_grad()
-            module.parameters[name].backward(gradient)
-        module.bind(requests, inputs_need_grad)
+            parameter = module.parameters[name]
+            parameter.zero_grad()
+            parameter.backward(gradient.reshape(parameter.shape), parameter.list_ctx()[-1])
+        module.bind(requests, input_gradients)
 
-        outputs: list[Array] = []
+        outputs, losses, stray = [], [], False
         inputs: dict[str, list[Array]] = {}
-        losses = []
-        for examples in np.array_split(np.arange(len(point)), micro_batches):
-            state = point.state_of(examples)
-            batch = module.forward(
-                self._examples.subset(examples), train_mode=self._train, initial_state=state, epoch=EPOCH
+        for part in micro_batches(len(point)) if in_parts else [batch.examples.indices]:
+            output = module.forward(
+                batch.examples.subset(part), train_mode=train, initial_state=point.state_of(part), epoch=EPOCH
             )
-            outputs += list(batch)
-            chosen = [point.targets[index] for index in examples]
-            targets = _padded(chosen, batch.shape[1]) if self._case.network.output.has_steps else np.stack(chosen)
+            targets = batch.targets[part] if point.output_lengths is None else _widened(batch.targets[part], output)
             losses.append(module.backward(targets) if self._case.loss is None else module.backward(labels=targets))
-            for name, gradients in module.input_grads.items():
-                inputs.setdefault(name, []).extend(gradients)
+            results = [(outputs, output, point.output_lengths)]
+            for name, gradient in module.input_grads.items():
+                results.append((inputs.setdefault(name, []), gradient, batch.examples.inputs[name].lengths))
+            for collected, padded, lengths in results:
+                real = np.ones(len(part), bool) if lengths is None else np.arange(padded.shape[1]) < lengths[part, None]
+                collected.append(padded[real])
+                stray |= bool(padded[~real].any())
+        if not in_parts:
+            self.state_shapes = {name: [part.shape for part in parts] for name, parts in module.final_state.items()}
 
-        has_steps = self._case.network.output.has_steps
-        real_outputs, stray = _unpadded(outputs, point.targets) if has_steps else (joined(outputs), False)
-        real_inputs = {name: _unpadded(examples, point.inputs[name]) for name, examples in inputs.items()}
-        held = {name: module.parameters[name].grad for name in requests}
+        held = {name: module.parameters[name].list_grad() for name in requests}
+        dense = {name: sum(map(_flat, parts[1:]), _flat(parts[0])) for name, parts in held.items()}
+        sparse = {name: parts for name, parts in held.items() if isinstance(parts[0], RowSparse)}
         sums = [loss for loss in losses if loss is not None]
         return Outcome(
-            real_outputs,
-            {name: values for name, (values, _) in real_inputs.items()},
-            {name: grad.to_dense() if isinstance(grad, RowSparse) else grad.copy() for name, grad in held.items()},
-            {name: grad.indices for name, grad in held.items() if isinstance(grad, RowSparse)},
+            joined(outputs),
+            dense | {name: joined(parts) for name, parts in inputs.items()},
+            {name: np.unique(joined([part.indices for part in parts])) for name, parts in sparse.items()},
             LossSum(sum(part.loss for part in sums), sum(part.targets for part in sums)) if sums else None,
-            not stray and not any(found for _, found in real_inputs.values()),
-            [name for name, now in module.state_dict().items() if now.tobytes() != point.tensors[name].tobytes()],
+            not stray,
+            [
+                name
+                for name, now in module.state_dict(copy=False).items()
+                if not np.array_equal(now, point.tensors[name])
+            ],
         )
+
+    def train(self, batch: Batch, parts: int) -> dict[str, Array]:
+        """The mean gradients of one update by the training loop, in so many micro-batches."""
+        module = self._load(batch.point)
+        module.bind("add")
+        for parameter in module.parameters.values():
+            parameter.zero_grad()
+        gradients = trained_gradients(module, batch.examples, batch.targets, batch.point.output_lengths, parts, EPOCH)
+        return {name: gradient.ravel() for name, gradient in gradients.items()}
+
+
+def _flat(gradient: Array | RowSparse) -> Array:
+    return (gradient.to_dense() if isinstance(gradient, RowSparse) else gradient).flatten()
 
 
 def _column(examples: Sequence[Array], shape: Shape) -> Column:
-    if not shape.ragged:
-        return Column.from_padded(np.stack(examples), shape)
-    lengths = np.array([len(example) for example in examples])
-    return Column.from_padded(_padded(examples, lengths.max() + 1), shape, lengths)
+    lengths = np.array([len(example) for example in examples]) if shape.ragged else None
+    values = _padded(examples) if shape.ragged else np.stack(examples)
+    if shape.holds_ids:
+        return Column.from_padded(values, shape, lengths)
+    return Column.from_padded(values / _SCALE, shape, lengths, _SCALE)
 
 
-def _padded(examples: Sequence[Array], steps: int) -> Array:
-    first = examples[0]
-    padded = np.full(
-        (len(examples), steps, *first.shape[1:]), np.nan if first.dtype.kind == "f" else _JUNK_ID, first.dtype
-    )
+def _padded(examples: Sequence[Array]) -> Array:
+    """Even the longest is followed by junk."""
+    first, steps = examples[0], max(map(len, examples)) + 1
+    junk = np.nan if first.dtype.kind == "f" else _JUNK_ID
+    padded = np.full((len(examples), steps, *first.shape[1:]), junk, first.dtype)
     for row, example in zip(padded, examples, strict=True):
         row[: len(example)] = example
     return padded
 
 
-def _unpadded(padded: Sequence[Array], like: Sequence[Array]) -> tuple[Array, bool]:
-    """The real values, joined, and whether the padding holds anything but zeros."""
-    pairs = [(values, len(example)) for values, example in zip(padded, like, strict=True)]
-    return joined([values[:steps] for values, steps in pairs]), any(values[steps:].any() for values, steps in pairs)
+def _widened(padded: Array, output: Array) -> Array:
+    """With as many steps as the output. The last step is junk, and repeats if need be."""
+    return padded.take(np.arange(output.shape[1]), 1, mode="clip")

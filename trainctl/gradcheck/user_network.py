@@ -1,30 +1,60 @@
-"""The cases for a user's network: each layer alone at its real size, which places a fault, the loss, and the whole."""
+"""The cases for a user's network: each layer alone, which places a fault; the loss; the whole; and a micro-batch."""
 
-from collections.abc import Iterator, Mapping
-from dataclasses import replace
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
 
+import numpy as np
 from msgspec.structs import replace as replace_settings
 
-from trainctl.core.examples import Array
-from trainctl.core.machine import require_memory
-from trainctl.gradcheck.case import MOSTLY_ZEROS, Case, input_names, loss_cases
+from trainctl.config import Config
+from trainctl.core.examples import Array, Column, Examples
+from trainctl.core.machine import available_cpus, require_memory
+from trainctl.gradcheck.case import (
+    LARGE,
+    MOSTLY_ZEROS,
+    NETWORK,
+    ORDINARY,
+    TIES,
+    Case,
+    Workers,
+    input_names,
+    label_forms,
+    loss_cases,
+)
+from trainctl.gradcheck.point import id_limit
+from trainctl.nn.checks import checked_inputs
 from trainctl.nn.layers.base import Node
-from trainctl.nn.layers.dense import Dense
-from trainctl.nn.layers.embedding import Embedding
 from trainctl.nn.losses import Loss
 from trainctl.nn.network import Network
 from trainctl.runs.task import Task
 
 WHOLE_TOLERANCE = 1e-3  # rounding compounds from layer to layer
 TABLE_ROWS = 1000
-_BYTES_PER_VALUE = 64  # float32 and float64 copies of a tensor, its gradients, and their differences
+_BYTES_PER_VALUE = 100  # float32 and float64 copies of a tensor, its gradients, and the directions through it
 
 
-def network_cases(task: Task, trained: Mapping[str, Array]) -> tuple[list[Case], list[str]]:
+@dataclass(frozen=True)
+class Training:
+    """How the network is trained, as far as that is known."""
+
+    batch_size: int = 32
+    workers: Workers = Workers(2)
+    examples: Examples | None = None
+
+    @classmethod
+    def of(cls, config: Config, examples: Examples | None) -> "Training":
+        workers = Workers(config.train.threads or available_cpus(), config.kvstore.contexts)
+        size = config.train.batch_size
+        return cls(size if examples is None else min(size, len(examples)), workers, examples)
+
+
+def user_cases(task: Task, trained: Mapping[str, Array], training: Training) -> tuple[list[Case], list[str]]:
     """Also returns notes on what is left out. With nothing `trained`, the weights are drawn."""
-    network = _with_short_tables(task.network)
+    network, loss, count = _with_short_tables(task.network), _loss_by_index(task), training.batch_size
     size = sum(spec.size for spec in network.tensors.values())
     require_memory(_BYTES_PER_VALUE * size, "Checking this network", "Check a narrower one, with --set.")
+    largest = max(shape.size for node in network.live_nodes for shape in (node.shape, *node.input_shapes))
+    require_memory(_BYTES_PER_VALUE * count * largest, "Checking a micro-batch", "Lower train.batch_size.")
     tensors = {name: values[: network.tensors[name].shape[0]] for name, values in trained.items()}
     notes = [
         f"{name} is sampled: the first {TABLE_ROWS:,} of its {spec.shape[0]:,} rows stand for the table."
@@ -34,37 +64,62 @@ def network_cases(task: Task, trained: Mapping[str, Array]) -> tuple[list[Case],
     notes += [
         f"{node.name} is not checked: the output does not depend on it." for node in network.nodes if not node.live
     ]
+
+    def as_in_training(case: Case) -> Case:
+        return replace(case, examples=count, workers=(training.workers,))
+
+    parts = [_layer_alone(node, tensors) for node in network.live_nodes]
+    parts += loss_cases(loss, network.output, f"loss ({loss.type_name})")
+    parts = [replace(as_in_training(case), values=(ORDINARY, MOSTLY_ZEROS, TIES, LARGE)) for case in parts]
     types = ", ".join(dict.fromkeys(node.layer.type_name for node in network.live_nodes))
-    return [
-        *(case for node in network.live_nodes for case in _layer_alone(node, tensors)),
-        *loss_cases(_loss_by_index(task), network.output, f"loss ({task.loss.type_name})", sampled=True),
-        Case(f"whole network ({types})", "network", network, tensors=tensors, sampled=True, tolerance=WHOLE_TOLERANCE),
-    ], notes
+    whole = Case(f"whole network ({types})", NETWORK, network, tensors=tensors, tolerance=WHOLE_TOLERANCE)
+    micro_batch = replace(
+        as_in_training(whole),
+        name=f"a micro-batch of {count:,} {training.workers} ({types})",
+        loss=loss,
+        classes=label_forms(loss, network.output)[0],
+        inputs={} if training.examples is None else _micro_batch(task.network, network, training.examples, count),
+        input_gradients=False,
+    )
+    return [*parts, whole, micro_batch], notes
+
+
+def _micro_batch(declared: Network, network: Network, examples: Examples, count: int) -> dict[str, Column]:
+    """Examples from all over the split, the longest among them, stored as the data stores them."""
+    examples, _ = checked_inputs(declared, examples)
+    places = np.linspace(0, len(examples) - 1, count).astype(np.int64)
+    if lengths := [column.lengths for column in examples.inputs.values() if column.lengths is not None]:
+        places[-1] = np.argmax(sum(lengths)[examples.indices])
+    chosen, columns = examples.indices[places], {}
+    for name in network.live_inputs:
+        column = examples.inputs[name]
+        values = replace(column, scale=1.0).padded(chosen)
+        if column.shape.holds_ids:  # into the shortened table
+            values = (values.astype(np.int64) % id_limit(network, name)).astype(values.dtype)
+        own_lengths = None if column.lengths is None else column.lengths[chosen]
+        columns[name] = Column.from_padded(values, network.inputs[name], own_lengths, column.scale)
+    return columns
 
 
 def _with_short_tables(network: Network) -> Network:
     """A batch reads a few rows, so a float64 copy of millions would show nothing more."""
-    read_whole = {
-        name for node in network.nodes if not isinstance(node.layer, Embedding) for name in node.tensors.values()
-    }
+    lookups = {node.name for node in network.nodes if node.input_shapes[0].holds_ids}
+    read_whole = {name for node in network.nodes if node.name not in lookups for name in node.tensors.values()}
     layers = [
-        replace_settings(node.layer, input_dim=min(node.layer.input_dim or TABLE_ROWS, TABLE_ROWS))
-        if isinstance(node.layer, Embedding) and node.tensors["weight"] not in read_whole
+        replace_settings(node.layer, input_dim=min(network.tensors[node.tensors["weight"]].shape[0], TABLE_ROWS))
+        if node.name in lookups and node.tensors["weight"] not in read_whole
         else node.layer
         for node in network.nodes
     ]
     return Network(layers, {name: replace_settings(shape, vocabulary=None) for name, shape in network.inputs.items()})
 
 
-def _layer_alone(node: Node, tensors: Mapping[str, Array]) -> Iterator[Case]:
+def _layer_alone(node: Node, tensors: Mapping[str, Array]) -> Case:
     names, kind = input_names(len(node.inputs)), node.layer.type_name
     layer = replace_settings(node.layer, inputs=names, share=None)
     network = Network([layer], dict(zip(names, node.input_shapes, strict=True)))
     own = {f"{node.name}.{local}": tensors[stored] for local, stored in node.tensors.items() if stored in tensors}
-    case = Case(f"{node.name} ({kind})", kind, network, tensors=own, initial_state=True, sampled=True)
-    yield case
-    if isinstance(layer, Dense):
-        yield replace(case, name=f"{case.name}, mostly zeros", zeros=MOSTLY_ZEROS)
+    return Case(f"{node.name} ({kind})", kind, network, tensors=own)
 
 
 def _loss_by_index(task: Task) -> Loss:

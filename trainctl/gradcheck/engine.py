@@ -1,0 +1,73 @@
+"""All that grad-check knows of the engine beyond the Python API: its block sizes, and how training runs."""
+
+import math
+from collections.abc import Mapping
+from dataclasses import replace
+
+import numpy as np
+
+from trainctl.core.errors import UsageError
+from trainctl.core.examples import Array, Examples
+from trainctl.core.shapes import Shape
+from trainctl.kernels import constants
+from trainctl.nn.losses import Loss
+from trainctl.nn.module import Module
+from trainctl.nn.objective import Objective
+from trainctl.training.stepper import Stepper
+from trainctl.training.trainer import Trainer
+
+
+def _past(*blocks: int) -> int:
+    """Two of the largest block, so that one block is neither first nor last, and then a ragged rest."""
+    return 2 * max(blocks) + 21
+
+
+PANEL = constants.WIDEST_PANEL
+FEW_ROWS = constants.FEW_ROWS
+# Examples that have several rows each, or the pixels of one: past every block of rows but the matrix product's.
+SOME_ROWS = _past(constants.SUM_ROWS, constants.MERGED_ROWS, constants.DEPTHWISE_BLOCK, constants.WINNER_CHUNK)
+# Vectors in a batch, or steps in a sequence.
+MANY_ROWS = _past(constants.BLOCK_DEPTH, constants.CONVOLUTION_CHUNK, constants.NORM_ROWS, SOME_ROWS)
+# Inputs or outputs of a matrix product. A square of them is also past each threshold on a layer's weights.
+SIDE = _past(
+    constants.BLOCK_DEPTH,
+    constants.BLOCK_COLUMNS + PANEL // 2,
+    constants.MARKS_PER_WORD,
+    6 * constants.COPIED_STRIPS,
+    constants.WINNER_VECTORS * 16,
+    math.isqrt(max(constants.CACHED_WEIGHTS, constants.SMALLEST_SPLIT)) // 2,
+)
+# Features of a row.
+WIDE = max(SIDE, _past(constants.FAR_ROWS // 2, constants.SUM_BLOCK // 2))
+
+_RATE = 2.0**30  # so large that the old weights are lost in rounding, and not the gradient
+
+
+def trained_gradients(
+    module: Module, examples: Examples, labels: Array, lengths: Array | None, micro_batches: int, epoch: int
+) -> Mapping[str, Array]:
+    """The gradients that the training loop applies in one update, read from how far plain SGD moves the weights.
+
+    `lengths` are the output's. The gradients are means over the targets, and the module's tensors are spoilt.
+    """
+    assert module.loss is not None
+    objective, before = Objective.for_module(module.loss, module.network.output), module.state_dict()
+    labelled = replace(examples, labels=objective.given_labels(labels, len(examples), lengths))
+    trainer = Trainer(module.parameters, "sgd", {"learning_rate": _RATE})
+    batch_size = -(-len(examples) // micro_batches)
+    stepper = Stepper(module, trainer, objective, labelled, batch_size, micro_batches, ignore_stale_grad=True)
+    stepper.begin_epoch(epoch, examples.indices)
+    stepper.run(1)
+    return {name: (before[name] - parameter.data) / _RATE for name, parameter in module.parameters.items()}
+
+
+def takes_label(loss: Loss, output: Shape, label: Array) -> bool:
+    """Whether the loss accepts this as the label of one target."""
+    lengths = np.ones(1, np.int64) if output.has_steps else None
+    try:
+        Objective.for_module(loss, output).given_labels(
+            label[None, None] if output.has_steps else label[None], 1, lengths
+        )
+    except UsageError:
+        return False
+    return True

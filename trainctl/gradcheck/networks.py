@@ -1,0 +1,213 @@
+"""The library's cases that no layer's sample reaches: ways of wiring layers, and the paths that only some sizes take."""
+
+import math
+from collections.abc import Iterator
+from typing import Any
+
+from trainctl.core.settings.convert import convert
+from trainctl.core.shapes import Shape
+from trainctl.gradcheck.case import (
+    HUGE,
+    LARGE,
+    MOSTLY_ZEROS,
+    NETWORK,
+    ORDINARY,
+    TIES,
+    TINY,
+    Case,
+    Values,
+    Workers,
+    label_forms,
+    network_of,
+    threads,
+)
+from trainctl.gradcheck.engine import FEW_ROWS, MANY_ROWS, PANEL, SIDE, SOME_ROWS, WIDE
+from trainctl.nn.losses import Loss
+from trainctl.nn.network import DEFAULT_INPUT
+
+MANY_THREADS = 17
+_CONTEXTS = Workers(6, contexts=3)
+_SHORT_INDEX = 2**16  # an index that is kept in 16 bits, or fewer, wraps before this
+_CLASSIFIER = "softmax_cross_entropy"
+
+
+def _case(name: str, operator: str, shape: Shape, layers: list[Any], loss: str | None = None, **options: Any) -> Case:
+    network = network_of(layers, {DEFAULT_INPUT: shape})
+    if loss is not None:
+        options["loss"] = convert(loss, Loss, ("loss",))
+        options["classes"] = label_forms(options["loss"], network.output)[0]
+    options.setdefault("workers", threads(1, 3))
+    types = ", ".join(dict.fromkeys(layer.type_name for layer in network.layers))
+    return Case(f"{name} ({types})", operator, network, **options)
+
+
+def _vector(features: int) -> Shape:
+    return Shape("vector", (features,))
+
+
+def _image(channels: int, pixels: int) -> Shape:
+    return Shape("image", (channels, math.isqrt(pixels) + 2, math.isqrt(pixels)))
+
+
+def _sequence(steps: int, features: int) -> Shape:
+    return Shape("sequence", (steps, features), ragged=True)
+
+
+def _tokens(steps: int, vocabulary: int) -> Shape:
+    return Shape("tokens", (steps,), ragged=True, vocabulary=vocabulary)
+
+
+def _dense(units: int, activation: str | None = None, **settings: Any) -> dict[str, Any]:
+    return {"type": "dense", "units": units, "activation": activation, **settings}
+
+
+def _conv(channels: int, kernel: int, activation: str | None = None, **settings: Any) -> dict[str, Any]:
+    return {"type": "conv2d", "channels": channels, "kernel": kernel, "activation": activation, **settings}
+
+
+def _table(features: int, **settings: Any) -> dict[str, Any]:
+    return {"type": "embedding", "output_dim": features, "sparse_grad": True, **settings}
+
+
+def _wirings() -> Iterator[Case]:
+    def wiring(name: str, shape: Shape, layers: list[Any], loss: str | None = None, **options: Any) -> Case:
+        return _case(name, NETWORK, shape, layers, loss, workers=(*threads(3, 1, 2), _CONTEXTS), **options)
+
+    yield wiring("shared weights", _vector(11), [_dense(11, "tanh", name="first"), _dense(11, share="first")])
+    yield wiring("a table tied to the output", _tokens(5, 9), [_table(4, name="table"), _dense(9, share="table")])
+    twice = [_table(3, name="first"), _table(3, name="again", inputs=["data"], share="first")]
+    yield wiring(
+        "a sparse table read twice", _tokens(5, 9), [*twice, {"type": "multiply", "inputs": ["first", "again"]}]
+    )
+    forks = [
+        _dense(11, "relu", name="trunk"),
+        {"type": "dropout", "name": "branch", "rate": 0.3},
+        {"type": "add", "name": "sum", "inputs": ["trunk", "branch", "data"]},
+        {"type": "multiply", "name": "square", "inputs": ["sum", "sum"]},
+        {"type": "concat", "inputs": ["square", "trunk"]},
+    ]
+    yield wiring("forks", _vector(11), forks)
+    stack = [_conv(3, 3, "relu", padding=1), {"type": "max_pool2d", "size": 2}, "batch_norm", _dense(2)]
+    yield wiring("a convolutional stack", _image(1, 36), stack)
+    relu = {"type": "activation", "function": "relu"}
+    residual = [
+        *(_conv(5, 3, padding=1), "batch_norm", relu | {"name": "skip"}),
+        *(_conv(5, 3, padding=1, use_bias=False), "batch_norm", relu),
+        *(_conv(5, 1), {"type": "batch_norm", "name": "branch"}, {"type": "add", "inputs": ["skip", "branch"]}, relu),
+        *(_conv(7, 3, stride=2), relu, "global_avg_pool", _dense(4), relu, _dense(3)),
+    ]
+    yield wiring("a residual network", _image(2, 36), residual, _CLASSIFIER)
+    pooled = [{"type": "lstm", "hidden_size": 3}, {"type": "activation", "function": "tanh"}, "global_max_pool"]
+    pooled += [{"type": "dropout", "rate": 0.3}, _dense(2)]
+    yield wiring("pooling over a recurrent layer", _sequence(4, 3), pooled, "mse")
+    both = [{"type": "gru", "hidden_size": 2, "bidirectional": True}, "last_step"]
+    yield wiring("the last step of both directions", _sequence(4, 3), both)
+    tagger = [_table(19), {"type": "conv1d", "channels": 9, "kernel": 3, "padding": "same"}, "layer_norm", _dense(5)]
+    yield wiring("a tagger", _tokens(SOME_ROWS, MANY_ROWS), tagger, _CLASSIFIER, examples=FEW_ROWS)
+
+
+def _products() -> Iterator[Case]:
+    """Every width of tile with every height, and blocks in all three directions at once."""
+    zeros = MOSTLY_ZEROS, TIES._replace(zeros=MOSTLY_ZEROS.zeros), TINY, HUGE._replace(zeros=MOSTLY_ZEROS.zeros)
+    widths = [
+        PANEL // 16,
+        PANEL // 8,
+        PANEL // 4,
+        PANEL // 2 - 3,
+        PANEL // 2,
+        PANEL - 1,
+        PANEL,
+        4 * PANEL,
+        2 * PANEL + 1,
+    ]
+    for count in (1, 2, FEW_ROWS - 1, FEW_ROWS + 2, 2 * PANEL):
+        layers = [_dense(units, "relu" if units > PANEL else None) for units in widths[::-1]]
+        yield _case(f"tiles, {count} examples", "dense", _vector(PANEL), layers, examples=count)
+    for name, values in (("blocks", (ORDINARY,)), ("blocks, mostly zeros", zeros[:1])):
+        yield _case(name, "dense", _vector(SIDE), [_dense(SIDE, "relu")], examples=MANY_ROWS, values=values)
+    yield _case("mostly zeros", "dense", _vector(SIDE), [_dense(PANEL + 19, "relu")], examples=SOME_ROWS, values=zeros)
+    yield _case("a long sum", "dense", _vector(4 * WIDE), [_dense(3), _dense(4 * WIDE, "relu")])
+    for cell in ("lstm", "gru", "rnn"):
+        layer = {"type": cell, "hidden_size": SIDE // 2}
+        yield _case("a large state", cell, _sequence(3, 5), [layer], examples=3)
+    tied = [_table(SIDE, name="table"), _dense(SIDE + 2, share="table")]
+    yield _case("a large tied table", "dense", _tokens(MANY_ROWS, SIDE + 2), tied, examples=2)
+
+
+def _shared_work() -> Iterator[Case]:
+    """Large layers and few rows, where threads divide a layer's weights and not only the examples."""
+    layers = [_dense(SIDE // 2, "relu"), _dense(SIDE // 3, "tanh", use_bias=False), _dense(5)]
+    for name, shape, count, values, workers in (
+        (
+            "few examples",
+            _vector(SIDE),
+            2 * MANY_THREADS + 1,
+            ORDINARY,
+            (*threads(3, 1, 2, 4, 8, MANY_THREADS), _CONTEXTS),
+        ),
+        ("few examples, mostly zeros", _vector(SIDE), FEW_ROWS + 1, MOSTLY_ZEROS, threads(2, 1, 5)),
+        ("a few short sequences", _sequence(3, SIDE), 7, ORDINARY, threads(3, 2)),
+        ("one long sequence", _sequence(MANY_ROWS, SIDE), 1, ORDINARY, threads(3, 2, 8, MANY_THREADS)),
+    ):
+        yield _case(
+            f"threads with {name}",
+            "dense",
+            shape,
+            layers,
+            "mse",
+            examples=count,
+            values=(values,),
+            workers=workers,
+        )
+    large, count = [_dense(SIDE, "relu")], MANY_ROWS // 2 + 9
+    yield _case("threads with a block of rows", "dense", _vector(SIDE), large, examples=count, workers=threads(3, 2))
+
+
+def _convolutions() -> Iterator[Case]:
+    def convolution(name: str, shape: Shape, layers: list[Any], **options: Any) -> Case:
+        return _case(name, layers[0]["type"], shape, layers, **{"examples": 3, **options})
+
+    faint = Values("tiny gradients", output_gradient=TINY.output_gradient)
+    pool, image = {"type": "max_pool2d", "size": 2}, _image(3, 5 * SOME_ROWS)
+    for activation in (None, "relu", "leaky_relu", "sigmoid", "tanh", "gelu"):
+        layers = [_conv(5, 3, activation, padding=int(activation == "relu")), pool]
+        yield convolution(f"{activation or 'nothing'} under max pooling", image, layers, values=(ORDINARY, TIES, faint))
+    wide = [_conv(2 * PANEL + 5, 3, "relu", padding=1), pool]
+    yield convolution("many filters under max pooling", _image(PANEL + 3, 5 * SOME_ROWS), wide, examples=2)
+    overlapping = [
+        _conv(4, 5, "relu", dilation=2, stride=2),
+        {"type": "max_pool2d", "size": 3, "stride": 2, "padding": 1},
+    ]
+    yield convolution("overlapping windows", _image(2, 4 * MANY_ROWS), overlapping, values=(ORDINARY, TIES, LARGE))
+    yield convolution("groups under max pooling", image, [_conv(6, 3, "relu", groups=3), pool], values=(TIES,))
+    in_time = [{"type": "conv1d", "channels": 19, "kernel": 3, "padding": 2, "activation": "relu"}, "global_max_pool"]
+    yield convolution("pooling in time", _sequence(9, 5), in_time, examples=SOME_ROWS, values=(ORDINARY, TIES))
+    blocks = [_conv(SIDE // 2, 3, "relu", padding=1), _conv(2 * PANEL + 7, 1)]
+    yield convolution("blocks", _image(SIDE // 9, MANY_ROWS), blocks, examples=2)
+    yield convolution("a large kernel", _image(3, MANY_ROWS), [_conv(PANEL, 7, stride=2, padding=3), _conv(3, 5)])
+    for channels in (PANEL, PANEL + 19):
+        depthwise = [_conv(channels, 5, "relu", padding=2, groups=channels), _conv(channels, 2, groups=channels)]
+        yield convolution(f"depthwise, {channels} channels", _image(channels, SOME_ROWS), depthwise)
+
+
+def _indices() -> Iterator[Case]:
+    """Ties in large windows, and places beyond what a narrow integer holds."""
+    ties = {"values": (ORDINARY, TIES), "examples": 2}
+    yield _case("many pixels", "max_pool2d", _image(1, _SHORT_INDEX), [{"type": "max_pool2d", "size": 2}], **ties)
+    for kind in ("max_pool2d", "avg_pool2d"):
+        yield _case(
+            "large windows", kind, _image(PANEL + 3, MANY_ROWS), [{"type": kind, "size": 7, "stride": 3}], **ties
+        )
+    yield _case("many steps", "global_max_pool", _sequence(WIDE, PANEL + 3), ["global_max_pool"], **ties)
+    for sparse in (False, True):
+        name, table = f"a long {'sparse' if sparse else 'dense'} table", [_table(3, sparse_grad=sparse)]
+        yield _case(name, "embedding", _tokens(WIDE, 2 * _SHORT_INDEX), table, examples=5)
+    moved = [
+        {"type": "reshape", "shape": [SOME_ROWS, 5, PANEL + 3]},
+        {"type": "reshape", "shape": [5 * SOME_ROWS, PANEL + 3]},
+    ]
+    yield _case("large values moved", "reshape", Shape("image", (PANEL + 3, SOME_ROWS, 5)), moved, examples=3)
+
+
+def network_cases() -> list[Case]:
+    return [*_products(), *_shared_work(), *_convolutions(), *_indices(), *_wirings()]
