@@ -4,7 +4,7 @@ VENV ?= .venv
 BIN := $(VENV)/bin
 export PATH := $(if $(filter /%,$(VENV)),,$(CURDIR)/)$(BIN):$(PATH)
 
-.PHONY: train test lint format bench clean
+.PHONY: train test lint format bench mutations clean
 
 train: $(VENV)/.core  ## train the quickstart on the shipped sample of MNIST
 	$(BIN)/trainctl train configs/quickstart.yaml
@@ -24,6 +24,9 @@ format: $(VENV)/.dev
 
 bench: $(VENV)/.test
 	$(BIN)/python benchmarks/run.py $(ARGS)
+
+mutations: $(VENV)/.core  ## plant bugs for grad-check to catch. ARGS chooses those whose names hold some words
+	$(BIN)/python tests/gradcheck/mutate.py $(ARGS)
 
 clean:  ## leaves runs/ alone
 	rm -rf .venv build dist *.egg-info .import_linter_cache .mypy_cache .pytest_cache .ruff_cache

@@ -12,11 +12,10 @@ from pathlib import Path
 import numpy as np
 import torch
 import yaml
+from plain_optimizers import PlainTrainer
 from safetensors.numpy import load_file
 from torch.nn import functional as F
 from torch_network import TorchNetwork, spelled_out
-
-from plain_optimizers import PlainTrainer
 
 TARGET, STEPS = 1, 50  # of the attributions
 

@@ -73,7 +73,7 @@ def test_following_the_page_adds_a_layer():
         return done.stdout
 
     check = re.search(r"```sh\n(.*?)\n```", page)[1]
-    assert len(json.loads(run(f"{check} --json"))["checks"]) == 3 * 2 * 3  # samples × modes × grad_req
+    assert {found["operator"] for found in json.loads(run(f"{check} --json"))["checks"]} == {"prelu"}
 
     x = np.random.default_rng(0).standard_normal((16, 2, 3, 3), np.float32)
     np.savez("data.npz", x=x, y=(x * np.where(x > 0, 1, 0.5)).reshape(16, -1))

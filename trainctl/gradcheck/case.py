@@ -24,6 +24,7 @@ class Values(NamedTuple):
     name: str
     inputs: float = 1.0  # their spread
     output_gradient: float = 1.0  # likewise
+    mean: float = 0.0  # of the inputs
     zeros: float = 0.0  # the share of the inputs that are zero
     coarse: bool = False  # a few multiples of a power of two, so that sums are exact, tie, and hit kinks
 
@@ -58,8 +59,8 @@ class Case:
     loss: Loss | None = None  # without one, the outputs are summed with random weights
     classes: int = 0  # that labels are drawn from; with 0, each output has a label of its own
     examples: int = 7  # fill a tile of the matrix product, and leave an edge
-    # Planning is most of the cost, so only the first of `values` gets every grad_req: in train mode on the first of
-    # `workers`, and in eval mode on the second, if there is one. The other combinations get `write`.
+    # Planning is most of the cost. So train mode runs on the first of `workers` and eval mode on the second, if there
+    # is one, with every grad_req at the first of `values`, and `write` at the rest. Further workers get one `write`.
     values: tuple[Values, ...] = (ORDINARY,)
     workers: tuple[Workers, ...] = threads(3, 1, 2)
     tensors: Mapping[str, Array] = field(default_factory=dict)  # those that are not given are drawn

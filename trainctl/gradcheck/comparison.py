@@ -123,11 +123,9 @@ class Comparison:
     def _null(self, tuned: Tuned, train: bool) -> Iterator[Finding]:
         """The gradients that remain must not suffer. Without the inputs', the backward pass stops at a frozen trunk."""
         old, names = self._old_gradients(self._truth(train)), self._parameters
-        choices = (names, True), (names[::2], True), (names[1::2], False), (names[: len(names) // 2], False)
-        for frozen, inputs in dict.fromkeys(
-            (frozenset(some), inputs) for some, inputs in choices if some == names or some
-        ):
-            requests = self._every("write") | dict.fromkeys(frozen, "null")
+        choices = {frozenset(names[: len(names) // 2]): False, frozenset(names[1::2]): False} if len(names) > 1 else {}
+        for frozen, inputs in (choices | {frozenset(names[::2]): True, frozenset(names): True}).items():
+            requests: dict[str, GradReq] = {name: "null" if name in frozen else "write" for name in names}
             outcome = tuned.run(self._batch, train, requests, old, inputs and self._case.input_gradients)
             for name in sorted(frozen):
                 yield exactly(f"the gradient of the frozen {name}", np.array_equal(outcome.gradients[name], old[name]))

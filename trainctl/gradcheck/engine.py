@@ -23,7 +23,10 @@ def _past(*blocks: int) -> int:
 
 
 PANEL = constants.WIDEST_PANEL
+BLOCK = max(constants.BLOCK_DEPTH, constants.BLOCK_COLUMNS)
 FEW_ROWS = constants.FEW_ROWS
+# Pixels that fill every block of a convolution, and whose 2 × 2 windows do.
+WHOLE_PIXELS = math.lcm(constants.CONVOLUTION_CHUNK, constants.DEPTHWISE_BLOCK, 4 * constants.WINNER_CHUNK)
 # Examples that have several rows each, or the pixels of one: past every block of rows but the matrix product's.
 SOME_ROWS = _past(constants.SUM_ROWS, constants.MERGED_ROWS, constants.DEPTHWISE_BLOCK, constants.WINNER_CHUNK)
 # Vectors in a batch, or steps in a sequence.

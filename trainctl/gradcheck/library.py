@@ -12,7 +12,17 @@ from trainctl.core.errors import ConfigError, TrainctlError, UsageError
 from trainctl.core.settings.convert import convert
 from trainctl.core.settings.suggestions import quote, suggest
 from trainctl.core.shapes import Shape
-from trainctl.gradcheck.case import EXTREMES, NETWORK, ORDINARY, Case, input_names, loss_cases, network_of, threads
+from trainctl.gradcheck.case import (
+    EXTREMES,
+    HUGE,
+    NETWORK,
+    ORDINARY,
+    Case,
+    input_names,
+    loss_cases,
+    network_of,
+    threads,
+)
 from trainctl.gradcheck.engine import MANY_ROWS, SIDE, SOME_ROWS, WIDE
 from trainctl.gradcheck.networks import MANY_THREADS, network_cases
 from trainctl.nn.layers import Layer
@@ -25,7 +35,8 @@ _LOSS_SETTINGS: dict[str, dict[str, Any]] = {
     "huber": {"delta": 0.4},
 }
 _OTHER_OUTPUTS = VECTOR.with_features(1), Shape("image", (2, 3, 2))
-_FEW_EXAMPLES = 4
+_FEW_EXAMPLES = 3
+_HUGE_TIES = HUGE._replace(name="huge values that tie", coarse=True)
 
 
 def _shown(shape: Shape) -> str:
@@ -53,6 +64,10 @@ def _cases_of(type_name: str, sample: Sample) -> list[Case]:
     return loss_cases(loss, sample.inputs[0], _title(type_name, sample))
 
 
+def _weights(case: Case) -> int:
+    return sum(spec.size for spec in case.network.tensors.values())
+
+
 def _wider(type_name: str, sample: Sample) -> Sample:
     """As wide as a square matrix's worth of weights allows. The sample's groups still divide its sizes."""
     groups = sample.settings.get("groups", 1)
@@ -61,8 +76,7 @@ def _wider(type_name: str, sample: Sample) -> Sample:
         widths = {key: value + added for key, value in sample.settings.items() if key in _WIDTHS}
         shapes = [shape if shape.holds_ids else shape.with_features(shape.features + added) for shape in sample.inputs]
         wider = Sample(sample.settings | widths, tuple(shapes))
-        tensors = [spec for case in _cases_of(type_name, wider) for spec in case.network.tensors.values()]
-        if sum(spec.size for spec in tensors) <= SIDE * SIDE:
+        if all(_weights(case) <= SIDE * SIDE for case in _cases_of(type_name, wider)):
             break
     return wider
 
@@ -82,11 +96,11 @@ def _longer(type_name: str, sample: Sample) -> Sample:
 
 def _at_every_size(type_name: str, sample: Sample) -> Iterator[Case]:
     """As it is, with extreme values too; then past the kernels' blocks in examples, in features and in length."""
+    one_row_each = all(shape.kind in ("id", "vector") for shape in sample.inputs)
     for case in _cases_of(type_name, sample):
-        count = MANY_ROWS if all(len(shape.dims) < 2 and not shape.has_steps for shape in sample.inputs) else SOME_ROWS
         yield replace(case, values=(ORDINARY, *EXTREMES))
-        name = f"{case.name}, {count} examples"
-        yield replace(case, name=name, examples=count, workers=threads(1, 3, MANY_THREADS))
+        count = MANY_ROWS if one_row_each else SOME_ROWS
+        yield replace(case, name=f"{case.name}, {count} examples", examples=count, workers=threads(1, 2, MANY_THREADS))
     for enlarge in (_wider, _longer):
         try:
             larger = enlarge(type_name, sample)
@@ -94,7 +108,10 @@ def _at_every_size(type_name: str, sample: Sample) -> Iterator[Case]:
         except ConfigError:  # its settings fix its input's size, as a reshape's do
             continue
         for case in cases:
-            yield replace(case, examples=_FEW_EXAMPLES, workers=threads(1, 2))
+            count = SOME_ROWS // 2 if one_row_each else _FEW_EXAMPLES
+            is_cheap = enlarge is _wider and _weights(case) < SIDE * SIDE // 32
+            values = (ORDINARY, _HUGE_TIES) if is_cheap else (ORDINARY,)
+            yield replace(case, examples=count, values=values, workers=threads(2, 1))
 
 
 def _samples(type_name: str) -> list[Sample]:

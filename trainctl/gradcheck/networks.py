@@ -1,8 +1,10 @@
-"""The library's cases that no layer's sample reaches: ways of wiring layers, and the paths that only some sizes take."""
+"""What no layer's sample reaches: ways of wiring layers, and the paths that only some sizes and values take."""
 
 import math
 from collections.abc import Iterator
 from typing import Any
+
+import numpy as np
 
 from trainctl.core.settings.convert import convert
 from trainctl.core.shapes import Shape
@@ -21,7 +23,7 @@ from trainctl.gradcheck.case import (
     network_of,
     threads,
 )
-from trainctl.gradcheck.engine import FEW_ROWS, MANY_ROWS, PANEL, SIDE, SOME_ROWS, WIDE
+from trainctl.gradcheck.engine import BLOCK, FEW_ROWS, MANY_ROWS, PANEL, SIDE, SOME_ROWS, WHOLE_PIXELS, WIDE
 from trainctl.nn.losses import Loss
 from trainctl.nn.network import DEFAULT_INPUT
 
@@ -84,7 +86,7 @@ def _wirings() -> Iterator[Case]:
         {"type": "dropout", "name": "branch", "rate": 0.3},
         {"type": "add", "name": "sum", "inputs": ["trunk", "branch", "data"]},
         {"type": "multiply", "name": "square", "inputs": ["sum", "sum"]},
-        {"type": "concat", "inputs": ["square", "trunk"]},
+        {"type": "concat", "inputs": ["square", "trunk", "data"]},
     ]
     yield wiring("forks", _vector(11), forks)
     stack = [_conv(3, 3, "relu", padding=1), {"type": "max_pool2d", "size": 2}, "batch_norm", _dense(2)]
@@ -100,7 +102,7 @@ def _wirings() -> Iterator[Case]:
     pooled = [{"type": "lstm", "hidden_size": 3}, {"type": "activation", "function": "tanh"}, "global_max_pool"]
     pooled += [{"type": "dropout", "rate": 0.3}, _dense(2)]
     yield wiring("pooling over a recurrent layer", _sequence(4, 3), pooled, "mse")
-    both = [{"type": "gru", "hidden_size": 2, "bidirectional": True}, "last_step"]
+    both = [{"type": "gru", "hidden_size": 2, "num_layers": 3, "bidirectional": True}, "last_step"]
     yield wiring("the last step of both directions", _sequence(4, 3), both)
     tagger = [_table(19), {"type": "conv1d", "channels": 9, "kernel": 3, "padding": "same"}, "layer_norm", _dense(5)]
     yield wiring("a tagger", _tokens(SOME_ROWS, MANY_ROWS), tagger, _CLASSIFIER, examples=FEW_ROWS)
@@ -108,7 +110,12 @@ def _wirings() -> Iterator[Case]:
 
 def _products() -> Iterator[Case]:
     """Every width of tile with every height, and blocks in all three directions at once."""
-    zeros = MOSTLY_ZEROS, TIES._replace(zeros=MOSTLY_ZEROS.zeros), TINY, HUGE._replace(zeros=MOSTLY_ZEROS.zeros)
+    zeros = (
+        MOSTLY_ZEROS,
+        TIES._replace(zeros=MOSTLY_ZEROS.zeros),
+        TINY._replace(inputs=1e-6),
+        HUGE._replace(zeros=MOSTLY_ZEROS.zeros),
+    )
     widths = [
         PANEL // 16,
         PANEL // 8,
@@ -125,7 +132,14 @@ def _products() -> Iterator[Case]:
         yield _case(f"tiles, {count} examples", "dense", _vector(PANEL), layers, examples=count)
     for name, values in (("blocks", (ORDINARY,)), ("blocks, mostly zeros", zeros[:1])):
         yield _case(name, "dense", _vector(SIDE), [_dense(SIDE, "relu")], examples=MANY_ROWS, values=values)
-    yield _case("mostly zeros", "dense", _vector(SIDE), [_dense(PANEL + 19, "relu")], examples=SOME_ROWS, values=zeros)
+    yield _case(
+        "mostly zeros",
+        "dense",
+        _vector(SIDE),
+        [_dense(PANEL + 19, "relu", use_bias=False)],
+        examples=SOME_ROWS,
+        values=zeros,
+    )
     yield _case("a long sum", "dense", _vector(4 * WIDE), [_dense(3), _dense(4 * WIDE, "relu")])
     for cell in ("lstm", "gru", "rnn"):
         layer = {"type": cell, "hidden_size": SIDE // 2}
@@ -173,7 +187,7 @@ def _convolutions() -> Iterator[Case]:
         layers = [_conv(5, 3, activation, padding=int(activation == "relu")), pool]
         yield convolution(f"{activation or 'nothing'} under max pooling", image, layers, values=(ORDINARY, TIES, faint))
     wide = [_conv(2 * PANEL + 5, 3, "relu", padding=1), pool]
-    yield convolution("many filters under max pooling", _image(PANEL + 3, 5 * SOME_ROWS), wide, examples=2)
+    yield convolution("many filters under max pooling", _image(2 * PANEL + 3, 4 * SOME_ROWS), wide, examples=2)
     overlapping = [
         _conv(4, 5, "relu", dilation=2, stride=2),
         {"type": "max_pool2d", "size": 3, "stride": 2, "padding": 1},
@@ -192,7 +206,7 @@ def _convolutions() -> Iterator[Case]:
 
 def _indices() -> Iterator[Case]:
     """Ties in large windows, and places beyond what a narrow integer holds."""
-    ties = {"values": (ORDINARY, TIES), "examples": 2}
+    ties: dict[str, Any] = {"values": (ORDINARY, TIES), "examples": 2}
     yield _case("many pixels", "max_pool2d", _image(1, _SHORT_INDEX), [{"type": "max_pool2d", "size": 2}], **ties)
     for kind in ("max_pool2d", "avg_pool2d"):
         yield _case(
@@ -209,5 +223,31 @@ def _indices() -> Iterator[Case]:
     yield _case("large values moved", "reshape", Shape("image", (PANEL + 3, SOME_ROWS, 5)), moved, examples=3)
 
 
+def _whole_blocks() -> Iterator[Case]:
+    """Sizes that leave no edge, where an error of one in a loop's end has nothing to hide behind."""
+    layers = [_dense(BLOCK), "batch_norm", _dense(BLOCK, "relu"), "layer_norm", {"type": "scale"}]
+    yield _case("whole blocks", "dense", _vector(BLOCK), layers, _CLASSIFIER, examples=2 * BLOCK, workers=threads(1, 2))
+    channels, image = PANEL // 2, Shape("image", (PANEL // 4, WHOLE_PIXELS // 32, 32))
+    layers = [_conv(channels, 3, padding=1), _conv(channels, 3, padding=1, groups=channels)]
+    layers += [_conv(channels, 3, "relu", padding=1), {"type": "max_pool2d", "size": 2}]
+    yield _case("whole blocks", "conv2d", image, layers, examples=2, workers=threads(1, 2))
+    layers = [{"type": cell, "hidden_size": PANEL} for cell in ("lstm", "gru", "rnn")]
+    yield _case("whole blocks", NETWORK, Shape("sequence", (PANEL, PANEL)), layers, examples=4, workers=threads(1, 2))
+
+
+def _ranges() -> Iterator[Case]:
+    """Values and settings that neither the samples nor the extremes reach."""
+    far = Values("a large mean", mean=-200)
+    for layer in ("batch_norm", "layer_norm", "global_max_pool"):
+        yield _case("far from zero", layer, _image(19, SOME_ROWS), [layer], values=(far,))
+    for rate in (0.0, 0.95):
+        yield _case(f"a rate of {rate}", "dropout", _vector(SIDE), [{"type": "dropout", "rate": rate}])
+    # Gates that hardly forget: the last step's gradient reaches the first, and an LSTM's memory grows large.
+    for cell, gates in (("lstm", [0, 7, 0, 0]), ("gru", [0, 7, 0])):
+        layers = [{"type": cell, "name": "cell", "hidden_size": 19}, "last_step"]
+        tensors = {"cell.bias_hh_l0": np.repeat(gates, 19).astype(np.float32)}
+        yield _case("a long memory", cell, _sequence(MANY_ROWS, 3), layers, examples=3, tensors=tensors)
+
+
 def network_cases() -> list[Case]:
-    return [*_products(), *_shared_work(), *_convolutions(), *_indices(), *_wirings()]
+    return [*_products(), *_shared_work(), *_convolutions(), *_indices(), *_whole_blocks(), *_ranges(), *_wirings()]

@@ -13,6 +13,8 @@ from trainctl.gradcheck.case import ORDINARY, Case, Values
 from trainctl.nn.layers.tensors import TensorSpec
 from trainctl.nn.network import Network
 
+_GRID_BITS = 16
+
 StateShapes = Mapping[str, list[tuple[int, ...]]]  # for each layer that has a state, those of its parts
 
 
@@ -51,13 +53,14 @@ def draw_point(
     network, count = case.network, case.examples
 
     def normal(size: tuple[int, ...] | int, spread: float) -> Array:
-        drawn = np.asarray(random.standard_normal(size, np.float32))
-        return drawn.round() * np.float32(2.0 ** round(math.log2(spread))) if values.coarse else drawn * spread
+        """On a grid, so that the mean of two is exact: a normalisation over two values magnifies its rounding."""
+        grid = 2.0 ** (round(math.log2(spread)) - (0 if values.coarse else _GRID_BITS))
+        return np.asarray((random.standard_normal(size, np.float32) * (spread / grid)).round() * grid)
 
     def draw_input(name: str, size: int) -> Array:
         if network.inputs[name].holds_ids:
             return random.integers(id_limit(network, name), size=size)
-        return normal(size, values.inputs) * (random.random(size, np.float32) >= values.zeros)
+        return (normal(size, values.inputs) + values.mean) * (random.random(size, np.float32) >= values.zeros)
 
     def draw_tensor(spec: TensorSpec) -> Array:
         """Not the initial zeros and ones, which would hide a missing term or factor."""
@@ -84,7 +87,7 @@ def draw_point(
     sizes = [size[:-1] if case.classes else size for size in _sizes(network.output, output_lengths, count)]
     total = sum(map(math.prod, sizes))
     if case.loss is None:
-        targets = random.standard_normal(total, np.float32) * values.output_gradient
+        targets: Array = random.standard_normal(total, np.float32) * values.output_gradient
     elif case.classes:
         targets = random.integers(case.classes, size=total)
         targets[1::5] = NO_TARGET

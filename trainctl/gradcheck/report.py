@@ -66,7 +66,7 @@ def _check_case(case: Case, modes: Sequence[ModeName], seed: int, notes: list[st
         )
         comparison = Comparison(case, point, modes[0] == "train")
         for mode in modes:
-            for each in tuned if mode == "train" and number == 0 else tuned[:2]:
+            for each in tuned if mode == "train" and number == 0 else [thorough[mode]]:
                 where = f", with {values.name}" * bool(values.name) + f", {each.workers}"
                 every_request = number == 0 and each is thorough[mode]
                 for request, finding in comparison.findings(each, mode == "train", every_request):

@@ -20,7 +20,7 @@ _SHARE_OF_LARGEST = 0.01
 _SMALLEST_OUTPUT = 1e-4
 # What rounding can do is estimated along some more directions, and multiplied for safety.
 _MORE_DIRECTIONS, _SAFETY = 3, 3
-# Costs in multiply-adds: of taking one row or example through a layer's Python, and of the groups of tensors at one point.
+# In multiply-adds: the Python that takes one row through a layer; and a pass for each group of tensors, together.
 _OVERHEAD, _BUDGET = 100_000, 8_000_000
 
 

@@ -75,7 +75,8 @@ class Tuned:
             parameter.backward(gradient.reshape(parameter.shape), parameter.list_ctx()[-1])
         module.bind(requests, input_gradients)
 
-        outputs, losses, stray = [], [], False
+        losses, stray = [], False
+        outputs: list[Array] = []
         inputs: dict[str, list[Array]] = {}
         for part in micro_batches(len(point)) if in_parts else [batch.examples.indices]:
             output = module.forward(

@@ -1,7 +1,8 @@
 """The cases for a user's network: each layer alone, which places a fault; the loss; the whole; and a micro-batch."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass, replace
+from dataclasses import replace
+from typing import NamedTuple
 
 import numpy as np
 from msgspec.structs import replace as replace_settings
@@ -33,8 +34,7 @@ TABLE_ROWS = 1000
 _BYTES_PER_VALUE = 100  # float32 and float64 copies of a tensor, its gradients, and the directions through it
 
 
-@dataclass(frozen=True)
-class Training:
+class Training(NamedTuple):
     """How the network is trained, as far as that is known."""
 
     batch_size: int = 32
@@ -65,20 +65,21 @@ def user_cases(task: Task, trained: Mapping[str, Array], training: Training) -> 
         f"{node.name} is not checked: the output does not depend on it." for node in network.nodes if not node.live
     ]
 
-    def as_in_training(case: Case) -> Case:
-        return replace(case, examples=count, workers=(training.workers,))
-
+    workers = (training.workers,)
     parts = [_layer_alone(node, tensors) for node in network.live_nodes]
     parts += loss_cases(loss, network.output, f"loss ({loss.type_name})")
-    parts = [replace(as_in_training(case), values=(ORDINARY, MOSTLY_ZEROS, TIES, LARGE)) for case in parts]
+    values = ORDINARY, MOSTLY_ZEROS, TIES, LARGE
+    parts = [replace(case, examples=max(count, case.examples), values=values, workers=workers) for case in parts]
     types = ", ".join(dict.fromkeys(node.layer.type_name for node in network.live_nodes))
     whole = Case(f"whole network ({types})", NETWORK, network, tensors=tensors, tolerance=WHOLE_TOLERANCE)
     micro_batch = replace(
-        as_in_training(whole),
+        whole,
         name=f"a micro-batch of {count:,} {training.workers} ({types})",
         loss=loss,
         classes=label_forms(loss, network.output)[0],
         inputs={} if training.examples is None else _micro_batch(task.network, network, training.examples, count),
+        examples=count,
+        workers=workers,
         input_gradients=False,
     )
     return [*parts, whole, micro_batch], notes
@@ -89,7 +90,7 @@ def _micro_batch(declared: Network, network: Network, examples: Examples, count:
     examples, _ = checked_inputs(declared, examples)
     places = np.linspace(0, len(examples) - 1, count).astype(np.int64)
     if lengths := [column.lengths for column in examples.inputs.values() if column.lengths is not None]:
-        places[-1] = np.argmax(sum(lengths)[examples.indices])
+        places[-1] = np.argmax(np.sum(lengths, 0)[examples.indices])
     chosen, columns = examples.indices[places], {}
     for name in network.live_inputs:
         column = examples.inputs[name]

@@ -1,0 +1,161 @@
+"""Bugs for `make mutations` to plant, each of a kind that small random cases miss.
+
+A bug names a file, wherever in the package that lies; a snippet that occurs there once; and what replaces it. `check`
+is the operator for `--only`, or one of CONFIGS. No bug may reach outside its buffers: a crash proves nothing.
+"""
+
+from typing import NamedTuple
+
+
+class Bug(NamedTuple):
+    name: str
+    check: str
+    file: str
+    old: str
+    new: str
+
+
+def after(name, check, file, statement, added):
+    return Bug(name, check, file, statement, f"{statement}; {added}")
+
+
+# For bugs beyond the library's sizes: the network, the shape and type of x, and the `train` section.
+CONFIGS = {
+    "a large batch": ([{"type": "dense", "units": 3}], (3000, 4), "float32", {"batch_size": 3000, "threads": 1}),
+    "many threads": ([{"type": "dense", "units": 3}], (64, 4), "float32", {"batch_size": 64, "threads": 24}),
+    "a long text": ([{"type": "rnn", "hidden_size": 2}, "global_avg_pool"], (2, 2000, 1), "float32", {"threads": 1}),
+    "bytes": ([{"type": "dense", "units": 3}], (8, 4), "uint8", {"threads": 1}),
+}
+
+BLOCKS = [
+    after("backpropagation through time stops after 32 steps", "lstm", "recurrent.py",
+          "first -= active[t]", "fill(carried, 2 * count * size * (steps - t > 32), 0.0)"),
+    Bug("weight gradients lose the block offset past 256 rows", "dense", "matmul.py",
+        "if given(step_table) else first_step + k)", "if given(step_table) else first_step * (a_row != 1) + k)"),
+    Bug("a convolution under max pooling reads the wrong chunk past 64 windows", "conv2d", "winners.py",
+        "value = values[window * filters + f]", "value = values[(window - first) * filters + f]"),
+    Bug("the zero-skipping gradient uses the wrong marks past input 48", "dense", "sparse_matmul.py",
+        "words, in_any_row = marks + column // MARKS_PER_WORD * rows, 0", "words, in_any_row = marks, 0"),
+    after("the state's gradient is dropped at one step in 500", "gru", "recurrent.py",
+          "first -= active[t]", "fill(carried, 2 * count * size * (t % 500 == 499), 0.0)"),
+    Bug("a cell's gradient stops at hidden unit 256", "lstm", "recurrent.py",
+        "+ load(dh + (k * size + j), size - j)", "+ load(dh + (k * size + j), size - j) * (1.0 if j < 256 else 0.0)"),
+    Bug("a recurrent bias sums 128 examples at most", "rnn", "recurrent.py",
+        "from_input + first * width, active[t], width)", "from_input + first * width, min(active[t], 128), width)"),
+    Bug("a middle block of the sum applies the ReLU", "dense", "matmul.py",
+        "floor if block == blocks - 1 else", "floor if block == blocks - 1 or block == 1 else"),
+    Bug("the third block of columns packs the second's", "dense", "matmul.py",
+        "(first_step * b_row + j * b_column)", "(first_step * b_row + (j - 256 if j == 512 else j) * b_column)"),
+    Bug("a table of steps loses the offset of its third block", "conv2d", "matmul.py",
+        "step_table[first_step + k]", "step_table[first_step * (block < 2) + k]"),
+    Bug("copied strips run on past a gap between patches", "conv2d", "matmul.py",
+        "row_table[first + rows] == corner + rows", "row_table[first + rows] >= corner + rows"),
+    Bug("the zero-skipping gradient forgets rows from 256 on", "dense", "sparse_matmul.py",
+        "count += words[row] & (7 << shift) != 0", "count += words[row] & (7 << shift) != 0 and row < 256"),
+    Bug("the input's gradient reads the wrong chunk past 96 pixels", "conv1d", "convolution.py",
+        "dy + first * dy_row, dy_row", "dy, dy_row"),
+    Bug("a convolution under max pooling loses its later groups of taps", "conv2d", "winners.py",
+        "for group in range(groups):", "for group in range(min(groups, 8)):"),
+    Bug("a depthwise gradient skips the last pixel of a block", "conv2d", "depthwise.py",
+        "min(first + DEPTHWISE_BLOCK, pixels)", "min(first + DEPTHWISE_BLOCK - (first > 0), pixels)"),
+    Bug("a bias's gradient skips rows in a layer wider than 1,024", "layer_norm", "elementwise.py",
+        "last = min(first + block, rows)", "last = min(first + block, rows); first += width > 1024"),
+    Bug("a scale's gradient skips a row of each block", "scale", "elementwise.py",
+        "min(first + SUM_ROWS, rows)", "min(first + SUM_ROWS - 1, rows)"),
+    Bug("batch_norm's backward sums skip a row of each block", "batch_norm", "batch_norm.py",
+        "min(first + NORM_ROWS, rows)", "min(first + NORM_ROWS - 1, rows)"),
+    Bug("a sparse gradient merges the wrong values past 63 rows", "embedding", "rows.py",
+        "_add_row(header, ids[i], values + i * width)", "_add_row(header, ids[i], values + (i - first) * width)"),
+    Bug("ids wrap at 16 bits on the way back", "embedding", "rows.py",
+        "add_into(table + ids[i] * width", "add_into(table + (ids[i] & 65535) * width"),
+    Bug("an argmax wraps at 16 bits", "max_pool2d", "winners.py",
+        "dx[winners[window * channels + c] *", "dx[(winners[window * channels + c] & 65535) *"),
+    Bug("dropout's masks repeat after 1,024 values", "dropout", "dropout.py",
+        "_uniform(key, i)", "_uniform(key, i % 1024)"),
+    Bug("softmax's gradient sums the first 512 features", "activation", "activations.py",
+        "total = fma(load(gradients + j, width - j),", "total = fma(load(gradients + j, (width - j) * (j < 512)),"),
+    Bug("a loss's gradient stops at row 512", "huber", "losses.py", "= slope * share", "= slope * share * (row < 512)"),
+    Bug("a last block that is exactly full is skipped", "conv2d", "winners.py",
+        "for first in range(0, windows, WINNER_CHUNK):",
+        "for first in range(0, windows - WINNER_CHUNK * (windows % WINNER_CHUNK == 0), WINNER_CHUNK):"),
+]  # fmt: skip
+
+THREADS = [
+    Bug("a split dense layer drops the third thread", "dense", "sharing.py",
+        "total += load(floats_at(parts[other]) + ((first_row + row) * units + j), units - j)",
+        "total += load(floats_at(parts[other]) + ((first_row + row) * units + j), (units - j) * (other != 2))"),
+    Bug("a split layer's input gradient takes the wrong rows from the fifth thread", "dense", "sharing.py",
+        "part + (first_row + row) * columns", "part + (first_row * (other != 4) + row) * columns"),
+    Bug("a split layer reads the data unscaled", "dense", "batches.py",
+        "types.float32(values[k]) * factor", "types.float32(values[k])"),
+    Bug("the threads' gradients are summed for the first sixteen only", "scale", "sums.py",
+        "for index in range(source_count):", "for index in range(min(source_count, 15)):"),
+    Bug("the threads' gradients lose the block offset past 1,024 floats", "dense", "sums.py",
+        "floats_at(sources[index]) + (offset + first)", "floats_at(sources[index]) + offset"),
+    Bug("batch statistics leave out the ninth thread", "batch_norm", "sums.py",
+        "total[i] += part[i]", "total[i] += part[i] * (index != 8)"),
+    Bug("a later thread starts from the first one's states", "gru", "recurrent.py",
+        "initial_h, places[by_length[k]], size)", "initial_h, by_length[k], size)"),
+]  # fmt: skip
+
+TIES = [
+    Bug("a tie in max pooling goes to the last", "max_pool2d", "pooling.py",
+        "where(value > best, _as_lanes(pixel), winner)", "where(value < best, winner, _as_lanes(pixel))"),
+    Bug("a tie goes to the last in 2 × 2 windows only", "max_pool2d", "pooling.py",
+        "_contest(load_whole(upper), _as_lanes(pixel), load_whole(upper + channels), pixel + 1)",
+        "_contest(load_whole(upper + channels), _as_lanes(pixel + 1), load_whole(upper), pixel)"),
+    Bug("relu's slope is 1 at zero", "activation", "activations.py",
+        "where(y > 0.0, dy, 0.0)", "where(x < 0.0, 0.0, dy)"),
+    Bug("leaky_relu's slope is 1 at zero", "activation", "activations.py",
+        "where(x > 0.0, dy, LEAKY_SLOPE * dy)", "where(x < 0.0, LEAKY_SLOPE * dy, dy)"),
+    Bug("mae has a slope where it is exactly right", "mae", "losses.py", "1.0 * (error > 0)", "1.0 * (error >= 0)"),
+]  # fmt: skip
+
+RANGES = [
+    after("softmax gives no gradient when confidently wrong", "softmax_cross_entropy", "losses.py",
+          "gradient[label] -= weight * (1 - smoothing)", "fill(gradient, width * (highest - scores[label] > 16), 0.0)"),
+    Bug("leaky_relu's slope is 0 below −2.5", "activation", "activations.py",
+        "where(x > 0.0, dy, LEAKY_SLOPE * dy)", "where(x > 0.0, dy, where(x < -2.5, 0.0, LEAKY_SLOPE * dy))"),
+    Bug("softmax overflows above 87", "softmax_cross_entropy", "losses.py",
+        "highest = row_max(scores, width)", "highest = min(row_max(scores, width), 20.0)"),
+    Bug("softmax takes its maximum from the first 512 classes", "softmax_cross_entropy", "losses.py",
+        "highest = row_max(scores, width)", "highest = row_max(scores, min(width, 512))"),
+    Bug("relu's slope is 0 above 6", "activation", "activations.py",
+        "where(y > 0.0, dy, 0.0)", "where(y > 0.0, where(y > 6.0, 0.0, dy), 0.0)"),
+    Bug("sigmoid's slope is 0 above 0.99", "activation", "activations.py",
+        "dy * y * (1.0 - y)", "where(y > 0.99, 0.0, dy * y * (1.0 - y))"),
+    Bug("gelu's slope is 0 below −3", "activation", "activations.py",
+        "dy * fma(x * _NORMAL_PEAK,", "where(x < -3.0, 0.0, dy) * fma(x * _NORMAL_PEAK,"),
+    Bug("softplus's slope is 0 above 88", "activation", "activations.py",
+        "lambda x, y, dy: dy * sigmoid(x))", "lambda x, y, dy: where(x > 88.0, 0.0, dy * sigmoid(x)))"),
+    Bug("the logistic loss gives no gradient beyond 17", "sigmoid_cross_entropy", "losses.py",
+        "(sigmoid(values) - truth) *", "where(values > 17.0, 0.0, sigmoid(values) - truth) *"),
+    Bug("mse's slope is clipped at 100", "mse", "losses.py", "2 * error))", "min(2 * error, 100.0)))"),
+    after("an LSTM clips the gradient that it carries", "lstm", "recurrent.py",
+          "store(carry, dc * forget, left)", "carry[0] = min(carry[0], 50.0)"),
+    Bug("layer_norm ignores a small epsilon", "layer_norm", "layer_norm.py",
+        "/ width + epsilon)", "/ width + (epsilon if epsilon > 1e-4 else 0.9 * epsilon))"),
+    after("an LSTM's memory is clipped at 10", "lstm", "recurrent.py",
+          "store(c + j, cell, left)", "c[j] = max(min(c[j], 10.0), -10.0)"),
+    Bug("batch_norm's variance cancels under a large mean", "batch_norm", "batch_norm.py",
+        "variance = sums[width + j] / sums[2 * width] - mean * mean",
+        "variance = sums[width + j] / sums[2 * width] - mean * mean * (1 + 2.0**-23)"),
+    Bug("a maximum starts from −100", "global_max_pool", "pooling.py", "splat(-math.inf if", "splat(-100.0 if"),
+    Bug("small inputs count as zeros", "dense", "sparse_matmul.py",
+        "width - column - i) != 0.0", "width - column - i) + 1000.0 != 1000.0"),
+    Bug("small gradients under max pooling count as zeros", "conv2d", "winners.py",
+        "entry += value != 0", "entry += abs(value) > 1e-8"),
+]  # fmt: skip
+
+REAL_SIZES = [
+    Bug("a bias's gradient stops at row 2,048", "a large batch", "elementwise.py",
+        "while first < rows:", "while first < min(rows, 2048):"),
+    Bug("the threads' gradients are summed for the first twenty only", "many threads", "sums.py",
+        "for index in range(source_count):", "for index in range(min(source_count, 19)):"),
+    after("backpropagation through time stops after 1,500 steps", "a long text", "recurrent.py",
+          "first -= active[t]", "fill(carried, 2 * count * size * (steps - t > 1500), 0.0)"),
+    Bug("bytes are read as signed", "bytes", "batches.py",
+        "result(values[k]) * factor if", "result(types.int8(values[k]) if per_line == 64 else values[k]) * factor if"),
+]  # fmt: skip
+
+BUGS = [*BLOCKS, *THREADS, *TIES, *RANGES, *REAL_SIZES]
