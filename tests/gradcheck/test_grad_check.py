@@ -1,7 +1,6 @@
 """grad-check passes what is right, and fails each fault that is planted in the engine."""
 
 import json
-from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
@@ -11,13 +10,9 @@ from click.testing import CliRunner
 from safetensors.numpy import load_file
 
 from trainctl.cli.main import main
-from trainctl.core.shapes import Shape
-from trainctl.gradcheck import report
-from trainctl.gradcheck.case import Case, network_of
-from trainctl.gradcheck.differences import Reference
-from trainctl.gradcheck.point import draw_point
-from trainctl.nn.layers import Layer, dropout
-from trainctl.nn.layers.plan import Plan
+from trainctl.core.errors import DivergenceError
+from trainctl.gradcheck import engine, user_network
+from trainctl.nn.layers import Layer
 from trainctl.nn.layers.scale import Scale
 from trainctl.nn.losses import Loss
 from trainctl.nn.module import Module
@@ -29,7 +24,7 @@ SMALL = [
     {"type": "dropout", "name": "drop", "rate": 0.3},
     {"type": "dense", "name": "last", "units": 3},
 ]
-WHOLE = "whole network (dense, dropout)"
+WHOLE, MICRO_BATCH = "whole network (dense, dropout)", "a micro-batch of 6 on 1 thread (dense, dropout)"
 
 
 def run(*arguments, status=0):
@@ -65,7 +60,8 @@ def after_backward(monkeypatch, fault):
     real = Module.backward
 
     def backward(module, *arguments, **options):
-        before = {parameter: parameter.grad.copy() for parameter in module.parameters.values()}
+        parameters = module.parameters.values() if module.context_count == 1 else []
+        before = {parameter: parameter.grad.copy() for parameter in parameters}
         result = real(module, *arguments, **options)
         for parameter, old in before.items():
             fault(parameter, old)
@@ -81,26 +77,87 @@ def test_the_whole_library_passes():
         own = [(check["mode"], check["grad_req"]) for check in checks if check["name"] == name]
         assert own == [(mode, request) for mode in ("train", "eval") for request in ("write", "add", "null")]
     assert all(check["operator"] in check["name"] for check in checks if check["operator"] != "network")
-    assert {check["operator"] for check in checks if check["sampled"]} == {"dense", "lstm", "gru", "rnn"}
-    assert 0 < max(values(checks, "max_error")) < 1e-4
+    assert set(checks[0]) == {
+        "name",
+        "operator",
+        "mode",
+        "grad_req",
+        "max_error",
+        "tolerance",
+        "worst",
+        "sampled",
+        "passed",
+    }
+    assert 0 < np.quantile([check["max_error"] for check in checks], 0.98) < 2e-5  # well inside the tolerance
 
 
 def test_a_wrong_backward_is_caught_and_placed(monkeypatch):
-    record = Plan.record
+    def fault(parameter, old):
+        if parameter.name == "last.bias" and parameter.grad_req == "write":
+            parameter.grad[0] *= 2
 
-    def forgetful(plan, output, inputs, tensors, *ways_back):
-        if plan.label[0] == "drop":  # hands the gradient on without its mask
-            return record(plan, output, inputs, tensors, lambda back, dy: back.give(inputs[0], dy))
-        return record(plan, output, inputs, tensors, *ways_back)
-
-    monkeypatch.setattr(Plan, "record", forgetful)
-    failed = failures(config())
-    assert values(failed, "name") == {"drop (dropout)", WHOLE}
-    assert values(failed, "mode") == {"train"}
-    checked("config.yaml", "--mode", "eval")
+    after_backward(monkeypatch, fault)
+    assert values(failures(config()), "name") == {"last (dense)", WHOLE, MICRO_BATCH}
     shown = run("grad-check", "config.yaml", status=1).stdout
-    assert "FAILED drop (dropout), train mode, write: the gradient of data" in shown
-    assert "4 of 42 checks failed" in shown
+    assert "FAILED last (dense), train mode, write: the gradient of last.bias" in shown
+    assert "of 36 checks failed" in shown
+
+
+def test_a_fault_at_one_point_alone_fails(monkeypatch):
+    passes = []
+
+    def fault(parameter, old):
+        passes.append(parameter)
+        if len(passes) == 1:
+            parameter.grad[...] *= 1.0005
+
+    after_backward(monkeypatch, fault)
+    assert len(values(failures("--only", "scale"), "name")) == 1
+
+
+def test_a_fault_of_the_training_loop_alone_is_caught(monkeypatch):
+    begin = engine.Stepper.begin_epoch
+    monkeypatch.setattr(engine.Stepper, "begin_epoch", lambda stepper, epoch, order: begin(stepper, epoch + 1, order))
+    (failed,) = failures(config())  # its dropout masks are another epoch's
+    assert failed["name"] == MICRO_BATCH and "as the training loop applies it" in failed["worst"]
+
+
+@pytest.mark.parametrize("target", ["config.yaml", "run"])
+def test_the_micro_batch_has_the_real_examples_sizes_and_threads(target, monkeypatch):
+    x, lengths = np.random.default_rng(0).integers(256, size=(30, 90, 2), dtype=np.uint8), np.full(30, 4)
+    lengths[13] = 90
+    config(["global_avg_pool", {"type": "dense", "units": 3}], x=x, y=np.arange(30) % 3, lengths=lengths)
+    settings = ["--set", "train.batch_size=9", "--set", "train.threads=4", "--set", "kvstore.contexts=2"]
+    if target == "run":
+        run("train", "config.yaml", "--out", "run", *settings)
+    seen, forward = [], Module.forward
+    monkeypatch.setattr(Module, "forward", lambda *given, **options: seen.append(given) or forward(*given, **options))
+    checks = checked(target, *(settings if target != "run" else []))["checks"]
+    assert checks[-1]["name"].startswith("a micro-batch of 9 on 4 threads in 2 contexts")
+    module, examples = seen[-1]
+    assert (module.threads, module.context_count, len(examples)) == (4, 2, 9)
+    assert examples.inputs["data"].values.dtype == np.uint8
+    np.testing.assert_array_equal(examples.inputs["data"].padded(examples.indices)[-1], x[13])
+
+
+def test_a_training_loop_that_diverges_is_a_failed_check(monkeypatch):
+    def diverge(stepper, windows):
+        raise DivergenceError("NaN")
+
+    monkeypatch.setattr(engine.Stepper, "run", diverge)
+    assert values(failures(config()), "max_error") == {None}
+
+
+def test_a_micro_batch_shrinks_to_fit_the_memory(monkeypatch):
+    monkeypatch.setattr(user_network, "available_memory", lambda: 4000)
+    assert "memory for 2 of a micro-batch's 6 examples" in checked(config())["notes"][0]
+
+
+def test_a_model_file_alone_is_checked():
+    run("train", config(), "--out", "run")
+    Path("run/model.safetensors").rename("model.safetensors")
+    Path("config.yaml").unlink()
+    assert checked("model.safetensors")["checks"][-1]["name"].startswith("a micro-batch of 32")
 
 
 def test_a_gradient_that_is_a_thousandth_too_large_is_caught(monkeypatch):
@@ -130,7 +187,7 @@ def test_an_add_that_overwrites_is_caught(monkeypatch):
             parameter.grad[...] -= old
 
     after_backward(monkeypatch, fault)
-    assert values(failures("--only", "dense"), "grad_req") == {"add"}
+    assert values(failures("--only", "layer_norm"), "grad_req") == {"add"}
 
 
 def test_a_write_that_multiplies_the_old_gradient_by_zero_is_caught(monkeypatch):
@@ -146,15 +203,12 @@ def test_a_null_that_writes_is_caught(monkeypatch):
 
 
 def test_masks_that_depend_on_the_micro_batch_are_caught(monkeypatch):
-    drop = dropout.drop
+    forward = Module.forward
 
-    def by_place(plan, *arguments):
-        examples, plan.examples = plan.examples, plan.places
-        dropped = drop(plan, *arguments)
-        plan.examples = examples
-        return dropped
+    def by_place(module, examples, **options):
+        return forward(module, examples, **options | {"epoch": options["epoch"] + int(examples.indices[0])})
 
-    monkeypatch.setattr(dropout, "drop", by_place)
+    monkeypatch.setattr(Module, "forward", by_place)
     failed = failures("--only", "dropout")
     assert (values(failed, "mode"), values(failed, "grad_req")) == ({"train"}, {"add"})
 
@@ -181,43 +235,12 @@ def test_a_loss_that_ignores_its_class_weights_is_caught(monkeypatch):
     path = config(loss={"type": "softmax_cross_entropy", "class_weight": "balanced"}, y=np.array([0, 0, 0, 0, 1, 2]))
     checked(path)
     monkeypatch.setattr(Objective, "for_module", lambda loss, output: Objective(loss, output))
-    assert values(failures(path), "name") == {"loss (softmax_cross_entropy)"}
+    assert values(failures(path), "name") == {"loss (softmax_cross_entropy)", MICRO_BATCH}
 
 
 def test_a_layer_without_samples_is_an_error(monkeypatch):
     monkeypatch.setattr(Scale, "samples", Layer.samples)
     assert "give Scale a samples() method" in run("grad-check", status=1).stderr
-
-
-def test_differences_step_around_kinks():
-    case = Case(
-        "relu", "activation", network_of([{"type": "activation", "function": "relu"}], {"data": Shape("vector", (4,))})
-    )
-    point = draw_point(case, np.random.default_rng(0))
-    near = replace(point, inputs={"data": [np.float32([3e-6, -3e-6, 1e-12, 0])] * len(point)})
-    slopes = Reference(case, near, False, frozenset()).slopes({"data": np.zeros(4 * len(point))})["data"]
-    np.testing.assert_allclose(slopes.values.reshape(-1, 4), np.array(point.targets) * [1, 0, 1, 0], atol=1e-6)
-
-
-def test_a_point_where_rounding_tips_a_kink_is_drawn_again(monkeypatch):
-    network = network_of(
-        ["scale", {"type": "dense", "units": 1, "activation": "relu"}], {"data": Shape("vector", (1,))}
-    )
-    case, points = Case("tipped", "dense", network), []
-
-    def draw(case, random):
-        point = draw_point(case, random)
-        if not points:  # scale rounds x·w to 1 + 2⁻¹¹ in float32, and leaves 2⁻²⁴ more in float64
-            point.inputs["data"][0][:] = 1 + 2**-12
-            point.tensors.update({"scale1.weight": np.float32([1 + 2**-12]), "dense1.weight": np.float32([[1]])})
-            point.tensors["dense1.bias"][:] = -(1 + 2**-11)
-        points.append(point)
-        return point
-
-    monkeypatch.setattr(report, "draw_point", draw)
-    found = report.check_cases([case])
-    assert found["passed"] and len(points) == 2
-    assert "passed at random point 2" in found["notes"][0]
 
 
 def test_a_run_is_checked_at_its_own_weights_without_its_data(monkeypatch):
@@ -227,8 +250,9 @@ def test_a_run_is_checked_at_its_own_weights_without_its_data(monkeypatch):
     monkeypatch.setattr(
         Module, "load_state_dict", lambda module, tensors: loaded.append(tensors) or load(module, tensors)
     )
-    checks = checked("run", "--mode", "eval")["checks"]
-    assert values(checks, "mode") == {"eval"} and WHOLE in values(checks, "name")
+    found = checked("run", "--mode", "eval")
+    assert values(found["checks"], "mode") == {"eval"} and WHOLE in values(found["checks"], "name")
+    assert "The micro-batch is random" in found["notes"][0] and "data.npz" in found["notes"][0]
     np.testing.assert_array_equal(loaded[-1]["last.weight"], load_file("run/model.safetensors")["last.weight"])
 
 

@@ -76,7 +76,7 @@ def _config_cases(path: str, overrides: tuple[str, ...], progress: Progress) -> 
     loaded = load_config(path, overrides)
     dataset, network = prepare(loaded, progress)
     with loaded.locating(), naming_examples(dataset.origins["train"].__getitem__):
-        training = Training.of(loaded.config, dataset.splits["train"])
+        training = Training.of(loaded.config).on(dataset.splits["train"], network)
         return user_cases(build_task(loaded.config, dataset, network), {}, training)
 
 
@@ -89,9 +89,8 @@ def _run_cases(path: str, progress: Progress) -> tuple[list[Case], list[str]]:
 
     model, training, missing = load_model(path), Training(), []
     try:
-        config = RunFolder(model.path.parent).config()
-        training = Training.of(config, None)
-        training = Training.of(config, load_split(model, "train", progress)[1].splits["train"])
+        training = Training.of(RunFolder(model.path.parent).config())
+        training = training.on(load_split(model, "train", progress)[1].splits["train"], model.network)
     except TrainctlError as problem:
         missing = [f"The micro-batch is random, since the run's own data cannot be read. {problem}"]
     cases, notes = user_cases(model, model.tensors, training)

@@ -6,7 +6,7 @@ from dataclasses import replace
 
 import numpy as np
 
-from trainctl.core.errors import UsageError
+from trainctl.core.errors import DivergenceError, UsageError
 from trainctl.core.examples import Array, Examples
 from trainctl.core.shapes import Shape
 from trainctl.kernels import constants
@@ -60,7 +60,10 @@ def trained_gradients(
     batch_size = -(-len(examples) // micro_batches)
     stepper = Stepper(module, trainer, objective, labelled, batch_size, micro_batches, ignore_stale_grad=True)
     stepper.begin_epoch(epoch, examples.indices)
-    stepper.run(1)
+    try:
+        stepper.run(1)
+    except DivergenceError:
+        return {name: np.full(parameter.shape, np.nan) for name, parameter in module.parameters.items()}
     return {name: (before[name] - parameter.data) / _RATE for name, parameter in module.parameters.items()}
 
 

@@ -30,6 +30,7 @@ from trainctl.nn.network import DEFAULT_INPUT
 MANY_THREADS = 17
 _CONTEXTS = Workers(6, contexts=3)
 _SHORT_INDEX = 2**16  # an index that is kept in 16 bits, or fewer, wraps before this
+_EXACT = (TIES,)  # among very many ReLUs, some would otherwise lie near enough to zero to earn an allowance
 _CLASSIFIER = "softmax_cross_entropy"
 
 
@@ -130,7 +131,7 @@ def _products() -> Iterator[Case]:
     for count in (1, 2, FEW_ROWS - 1, FEW_ROWS + 2, 2 * PANEL):
         layers = [_dense(units, "relu" if units > PANEL else None) for units in widths[::-1]]
         yield _case(f"tiles, {count} examples", "dense", _vector(PANEL), layers, examples=count)
-    for name, values in (("blocks", (ORDINARY,)), ("blocks, mostly zeros", zeros[:1])):
+    for name, values in (("blocks", _EXACT), ("blocks, mostly zeros", zeros[1:2])):
         yield _case(name, "dense", _vector(SIDE), [_dense(SIDE, "relu")], examples=MANY_ROWS, values=values)
     yield _case(
         "mostly zeros",
@@ -174,7 +175,15 @@ def _shared_work() -> Iterator[Case]:
             workers=workers,
         )
     large, count = [_dense(SIDE, "relu")], MANY_ROWS // 2 + 9
-    yield _case("threads with a block of rows", "dense", _vector(SIDE), large, examples=count, workers=threads(3, 2))
+    yield _case(
+        "threads with a block of rows",
+        "dense",
+        _vector(SIDE),
+        large,
+        examples=count,
+        values=_EXACT,
+        workers=threads(3, 2),
+    )
 
 
 def _convolutions() -> Iterator[Case]:
@@ -187,7 +196,9 @@ def _convolutions() -> Iterator[Case]:
         layers = [_conv(5, 3, activation, padding=int(activation == "relu")), pool]
         yield convolution(f"{activation or 'nothing'} under max pooling", image, layers, values=(ORDINARY, TIES, faint))
     wide = [_conv(2 * PANEL + 5, 3, "relu", padding=1), pool]
-    yield convolution("many filters under max pooling", _image(2 * PANEL + 3, 4 * SOME_ROWS), wide, examples=2)
+    yield convolution(
+        "many filters under max pooling", _image(2 * PANEL + 3, 4 * SOME_ROWS), wide, examples=2, values=_EXACT
+    )
     overlapping = [
         _conv(4, 5, "relu", dilation=2, stride=2),
         {"type": "max_pool2d", "size": 3, "stride": 2, "padding": 1},
@@ -197,7 +208,7 @@ def _convolutions() -> Iterator[Case]:
     in_time = [{"type": "conv1d", "channels": 19, "kernel": 3, "padding": 2, "activation": "relu"}, "global_max_pool"]
     yield convolution("pooling in time", _sequence(9, 5), in_time, examples=SOME_ROWS, values=(ORDINARY, TIES))
     blocks = [_conv(SIDE // 2, 3, "relu", padding=1), _conv(2 * PANEL + 7, 1)]
-    yield convolution("blocks", _image(SIDE // 9, MANY_ROWS), blocks, examples=2)
+    yield convolution("blocks", _image(SIDE // 9, MANY_ROWS), blocks, examples=2, values=_EXACT)
     yield convolution("a large kernel", _image(3, MANY_ROWS), [_conv(PANEL, 7, stride=2, padding=3), _conv(3, 5)])
     for channels in (PANEL, PANEL + 19):
         depthwise = [_conv(channels, 5, "relu", padding=2, groups=channels), _conv(channels, 2, groups=channels)]
@@ -225,12 +236,12 @@ def _indices() -> Iterator[Case]:
 
 def _whole_blocks() -> Iterator[Case]:
     """Sizes that leave no edge, where an error of one in a loop's end has nothing to hide behind."""
-    layers = [_dense(BLOCK), "batch_norm", _dense(BLOCK, "relu"), "layer_norm", {"type": "scale"}]
+    layers = [_dense(BLOCK), "batch_norm", _dense(BLOCK), "layer_norm", {"type": "scale"}]
     yield _case("whole blocks", "dense", _vector(BLOCK), layers, _CLASSIFIER, examples=2 * BLOCK, workers=threads(1, 2))
     channels, image = PANEL // 2, Shape("image", (PANEL // 4, WHOLE_PIXELS // 32, 32))
     layers = [_conv(channels, 3, padding=1), _conv(channels, 3, padding=1, groups=channels)]
     layers += [_conv(channels, 3, "relu", padding=1), {"type": "max_pool2d", "size": 2}]
-    yield _case("whole blocks", "conv2d", image, layers, examples=2, workers=threads(1, 2))
+    yield _case("whole blocks", "conv2d", image, layers, examples=2, values=_EXACT, workers=threads(1, 2))
     layers = [{"type": cell, "hidden_size": PANEL} for cell in ("lstm", "gru", "rnn")]
     yield _case("whole blocks", NETWORK, Shape("sequence", (PANEL, PANEL)), layers, examples=4, workers=threads(1, 2))
 

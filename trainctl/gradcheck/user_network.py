@@ -9,7 +9,7 @@ from msgspec.structs import replace as replace_settings
 
 from trainctl.config import Config
 from trainctl.core.examples import Array, Column, Examples
-from trainctl.core.machine import available_cpus, require_memory
+from trainctl.core.machine import available_cpus, available_memory, require_memory
 from trainctl.gradcheck.case import (
     LARGE,
     MOSTLY_ZEROS,
@@ -32,6 +32,7 @@ from trainctl.runs.task import Task
 WHOLE_TOLERANCE = 1e-3  # rounding compounds from layer to layer
 TABLE_ROWS = 1000
 _BYTES_PER_VALUE = 100  # float32 and float64 copies of a tensor, its gradients, and the directions through it
+_BYTES_PER_OUTPUT = 400  # for each value of the largest layer: its copies, and the references' temporaries
 
 
 class Training(NamedTuple):
@@ -42,19 +43,21 @@ class Training(NamedTuple):
     examples: Examples | None = None
 
     @classmethod
-    def of(cls, config: Config, examples: Examples | None) -> "Training":
-        workers = Workers(config.train.threads or available_cpus(), config.kvstore.contexts)
-        size = config.train.batch_size
-        return cls(size if examples is None else min(size, len(examples)), workers, examples)
+    def of(cls, config: Config) -> "Training":
+        return cls(config.train.batch_size, Workers(config.train.threads or available_cpus(), config.kvstore.contexts))
+
+    def on(self, examples: Examples, network: Network) -> "Training":
+        checked, _ = checked_inputs(network, examples)
+        return self._replace(batch_size=min(self.batch_size, len(examples)), examples=checked)
 
 
 def user_cases(task: Task, trained: Mapping[str, Array], training: Training) -> tuple[list[Case], list[str]]:
     """Also returns notes on what is left out. With nothing `trained`, the weights are drawn."""
-    network, loss, count = _with_short_tables(task.network), _loss_by_index(task), training.batch_size
+    network, loss = _with_short_tables(task.network), _loss_by_index(task)
     size = sum(spec.size for spec in network.tensors.values())
     require_memory(_BYTES_PER_VALUE * size, "Checking this network", "Check a narrower one, with --set.")
     largest = max(shape.size for node in network.live_nodes for shape in (node.shape, *node.input_shapes))
-    require_memory(_BYTES_PER_VALUE * count * largest, "Checking a micro-batch", "Lower train.batch_size.")
+    count = max(1, min(training.batch_size, available_memory() // (_BYTES_PER_OUTPUT * largest)))
     tensors = {name: values[: network.tensors[name].shape[0]] for name, values in trained.items()}
     notes = [
         f"{name} is sampled: the first {TABLE_ROWS:,} of its {spec.shape[0]:,} rows stand for the table."
@@ -64,6 +67,8 @@ def user_cases(task: Task, trained: Mapping[str, Array], training: Training) -> 
     notes += [
         f"{node.name} is not checked: the output does not depend on it." for node in network.nodes if not node.live
     ]
+    if count < training.batch_size:
+        notes.append(f"In float64 there is memory for {count:,} of a micro-batch's {training.batch_size:,} examples.")
 
     workers = (training.workers,)
     parts = [_layer_alone(node, tensors) for node in network.live_nodes]
@@ -77,7 +82,7 @@ def user_cases(task: Task, trained: Mapping[str, Array], training: Training) -> 
         name=f"a micro-batch of {count:,} {training.workers} ({types})",
         loss=loss,
         classes=label_forms(loss, network.output)[0],
-        inputs={} if training.examples is None else _micro_batch(task.network, network, training.examples, count),
+        inputs={} if training.examples is None else _micro_batch(network, training.examples, count),
         examples=count,
         workers=workers,
         input_gradients=False,
@@ -85,9 +90,8 @@ def user_cases(task: Task, trained: Mapping[str, Array], training: Training) -> 
     return [*parts, whole, micro_batch], notes
 
 
-def _micro_batch(declared: Network, network: Network, examples: Examples, count: int) -> dict[str, Column]:
+def _micro_batch(network: Network, examples: Examples, count: int) -> dict[str, Column]:
     """Examples from all over the split, the longest among them, stored as the data stores them."""
-    examples, _ = checked_inputs(declared, examples)
     places = np.linspace(0, len(examples) - 1, count).astype(np.int64)
     if lengths := [column.lengths for column in examples.inputs.values() if column.lengths is not None]:
         places[-1] = np.argmax(np.sum(lengths, 0)[examples.indices])
