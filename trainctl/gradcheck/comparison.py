@@ -108,9 +108,8 @@ class Comparison:
         old, cuts = self._old_gradients(truth), [False] if truth.reference.couples_examples else [False, True]
         for in_parts in cuts:
             how = f"summed over {MICRO_BATCHES} micro-batches" if in_parts else "added to an old one"
-            added = tuned.run(
-                self._batch, train, self._every("add"), old, in_parts and self._case.input_gradients, in_parts
-            )
+            input_gradients = in_parts and self._case.input_gradients
+            added = tuned.run(self._batch, train, self._every("add"), old, input_gradients, in_parts)
             yield truth.judge_outputs(added.outputs)
             new = {name: total - old.get(name, 0) for name, total in added.gradients.items()}
             yield from (found._replace(what=f"{found.what}, {how}") for found in truth.judge_gradients(new))
@@ -123,6 +122,7 @@ class Comparison:
     def _null(self, tuned: Tuned, train: bool) -> Iterator[Finding]:
         """The gradients that remain must not suffer. Without the inputs', the backward pass stops at a frozen trunk."""
         old, names = self._old_gradients(self._truth(train)), self._parameters
+        # What is frozen, and whether the inputs get gradients.
         choices = {frozenset(names[: len(names) // 2]): False, frozenset(names[1::2]): False} if len(names) > 1 else {}
         for frozen, inputs in (choices | {frozenset(names[::2]): True, frozenset(names): True}).items():
             requests: dict[str, GradReq] = {name: "null" if name in frozen else "write" for name in names}

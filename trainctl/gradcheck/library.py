@@ -40,9 +40,9 @@ _HUGE_TIES = HUGE._replace(name="huge values that tie", coarse=True)
 
 
 def _shown(shape: Shape) -> str:
-    return str(shape).replace("T", f"T ≤ {shape.dims[0]}" if shape.ragged else "") + (
-        f" of {shape.vocabulary}" if shape.vocabulary else ""
-    )
+    """With the sizes that tell a longer form from the sample."""
+    ids = f" of {shape.vocabulary}" if shape.vocabulary else ""
+    return str(shape).replace("(T", f"(up to {shape.dims[0]}") + ids if shape.ragged else f"{shape}{ids}"
 
 
 def _title(type_name: str, sample: Sample) -> str:

@@ -58,13 +58,11 @@ def _check_case(case: Case, modes: Sequence[ModeName], seed: int, notes: list[st
     tuned = [Tuned(case, workers) for workers in case.workers]
     thorough = {"train": tuned[0], "eval": tuned[:2][-1]}
     found: dict[tuple[ModeName, GradReq], list[Finding]] = defaultdict(list)
-    sampled, point = False, None
+    sampled, lengths = False, None
     for number, values in enumerate(case.values):
         # The first point starts from no state, as training does, and shows which layers have one.
-        point = draw_point(
-            case, random, values, None if point is None else point.lengths, thorough[modes[0]].state_shapes
-        )
-        comparison = Comparison(case, point, modes[0] == "train")
+        point = draw_point(case, random, values, lengths, thorough[modes[0]].state_shapes)
+        comparison, lengths = Comparison(case, point, modes[0] == "train"), point.lengths
         for mode in modes:
             for each in tuned if mode == "train" and number == 0 else [thorough[mode]]:
                 where = f", with {values.name}" * bool(values.name) + f", {each.workers}"

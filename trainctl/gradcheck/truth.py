@@ -14,9 +14,11 @@ from trainctl.gradcheck.point import Point
 from trainctl.gradcheck.reference import Flat, Reference
 
 DIRECTIONS = 2
-# An error is relative to its gradient's root mean square. One that cancels to zero, as a bias's does before
-# batch_norm, still rounds like its terms: so the scale is at least a share of the largest, and of the terms'.
-_SHARE_OF_LARGEST = 0.01
+# An error is relative to its gradient's root mean square. A small gradient still rounds like the terms that it sums,
+# so its scale is at least a share of the case's largest gradient, and of the output's gradient times the input.
+_SMALLEST_SHARE = 0.01
+# Below the first share it has cancelled to zero, as a bias's does before batch_norm, and is measured by the second.
+_CANCELLED, _CANCELLED_SHARE = 1e-4, 0.1
 _SMALLEST_OUTPUT = 1e-4
 # What rounding can do is estimated along some more directions, and multiplied for safety.
 _MORE_DIRECTIONS, _SAFETY = 3, 3
@@ -49,8 +51,11 @@ class Truth:
         self.reference, self._claimed, self._tolerance = reference, claimed, case.tolerance
         own = {name: size if math.isfinite(size := rms(values)) else 0.0 for name, values in claimed.items()}
         output = point.values.output_gradient if case.loss is None else 1 / case.network.output.features
-        floor = _SHARE_OF_LARGEST * max([output * max(reference.input_size, 1), *own.values()])
-        self.scales = {name: max(size, floor) for name, size in own.items()}
+        largest = max([output * max(reference.input_size, 1), *own.values()])
+        self.scales = {
+            name: max(size, largest * (_CANCELLED_SHARE if size < _CANCELLED * largest else _SMALLEST_SHARE))
+            for name, size in own.items()
+        }
 
         rows = sum(len(x) if x.ndim == 2 else 1 for x in next(iter(point.inputs.values())))
         cost = len(point) * case.network.work + rows * len(case.network.live_nodes) * _OVERHEAD
