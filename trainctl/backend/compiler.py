@@ -91,7 +91,7 @@ def _lower(job: Job) -> tuple[list[Lowered], Sequence[Operation] | None]:
 
     Also returns the operations after the Pause, if there is one.
     """
-    lowered, operations, first_thread = [], job.graph.operations, job.members[0].threads[0].items
+    lowered, operations, first_thread = list[Lowered](), job.graph.operations, job.members[0].threads[0].items
     for index, operation in enumerate(operations):
         if isinstance(operation, Pause):
             for item in {item for reader in operations[index:] for item in reader.inputs}:

@@ -5,11 +5,10 @@ import math
 from trainctl.backend import switches
 from trainctl.backend.lanes import Lanes, Workload
 from trainctl.backend.lowering.rules import is_divided
+from trainctl.backend.thresholds import LARGE_GRADIENT, LEAST_DIVIDED_WORK
 from trainctl.ir.graph import Graph
 from trainctl.ir.operations.lookup import LookupGradient
 
-LEAST_DIVIDED_WORK = 250_000  # multiply-adds of a thread in an average operation: fewer do not repay its barrier
-LARGE_GRADIENT = 4 << 20  # floats, from which on a copy for each thread costs more than it gains
 _EFFICIENCY = 0.8  # that divided operations reach at the least, with their values travelling between cores
 
 

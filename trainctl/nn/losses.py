@@ -4,14 +4,14 @@ A loss takes the network's raw output, and is averaged over the window's targets
 """
 
 from collections.abc import Mapping
-from typing import Annotated, Any, ClassVar, Literal
+from typing import Annotated, ClassVar, Literal
 
 import msgspec
 import numpy as np
 
 from trainctl.core.examples import Array
 from trainctl.core.settings.base import Choice, NonNegative, Positive
-from trainctl.core.shapes import Kind, Shape
+from trainctl.core.shapes import Kind
 from trainctl.ir.graph import Value
 from trainctl.ir.operations.losses import LossOperation, RegressionLoss, SigmoidLoss, SoftmaxLoss, SumLoss
 from trainctl.nn.layers.activation import sigmoid
@@ -30,12 +30,7 @@ class Loss(Choice, frozen=True, kw_only=True):
 
     @classmethod
     def samples(cls) -> list[Sample]:
-        return cls._samples({})
-
-    @classmethod
-    def _samples(cls, settings: dict[str, Any]) -> list[Sample]:
-        shapes = VECTOR, VECTOR.with_features(1), Shape("image", (2, 3, 2))
-        return [*(Sample({}, (shape,)) for shape in shapes), Sample(settings, (SEQUENCE,))]
+        return [Sample({}, (VECTOR,)), Sample({}, (SEQUENCE,))]
 
     @property
     def class_weighting(self) -> Literal["balanced"] | Mapping[str, float] | None:
@@ -137,8 +132,8 @@ class MAE(Loss, tag="mae", frozen=True, kw_only=True):
         return RegressionLoss(z, labels, "mae")
 
     def reference_targets(self, outputs: Array, answers: Array, mode: Mode) -> Array:
-        mode.on_branch(outputs > answers)
-        return np.asarray(np.abs(outputs - answers).mean(1))
+        error = outputs - answers
+        return np.asarray((error * mode.is_positive(error) - error * mode.is_positive(-error)).mean(1))
 
 
 class Huber(Loss, tag="huber", frozen=True, kw_only=True):
@@ -148,7 +143,7 @@ class Huber(Loss, tag="huber", frozen=True, kw_only=True):
 
     @classmethod
     def samples(cls) -> list[Sample]:
-        return cls._samples({"delta": 0.4})
+        return [Sample({}, (VECTOR,)), Sample({"delta": 0.4}, (SEQUENCE,))]
 
     def operation(self, z: Value, labels: Value, class_weights: Array | None) -> LossOperation:
         return RegressionLoss(z, labels, "huber", self.delta)

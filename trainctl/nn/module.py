@@ -1,7 +1,7 @@
 """A network with its tensors, run from Python on NumPy arrays."""
 
 from collections import defaultdict
-from collections.abc import Hashable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from types import MappingProxyType
 from typing import Any, NamedTuple
@@ -96,7 +96,7 @@ class Module(Weights):
 
     def _forget_addresses(self) -> None:
         self._workspace = Workspace()
-        self._bindings: defaultdict[Network, dict[Hashable, Binding]] = defaultdict(dict)
+        self._bindings: defaultdict[Network, dict[object, Binding]] = defaultdict(dict)
         self._latest: _Pass | None = None
 
     @property

@@ -11,6 +11,7 @@ import hashlib
 import importlib.util
 import logging
 import os
+import re
 from collections.abc import Hashable, Iterator
 from pathlib import Path
 
@@ -19,16 +20,42 @@ from trainctl.core.examples import NO_TARGET, UNSEEN_CLASS
 from trainctl.core.machine import user_folder
 from trainctl.ir import constants
 
-_SOURCE_FOLDERS = [Path(__file__).parent, Path(__file__).parent.with_name("kernels")]
+_JIT, _KERNELS = Path(__file__).parent, Path(__file__).parent.with_name("kernels")
+_IMPORT = re.compile(r"^[ \t]*(?:from|import) (?:[^\n(]*\([^)]*|[^\n]*)", re.MULTILINE)
 _DIGEST_BYTES = 32
 _LOCK_SECONDS = 300
 
 
 @functools.cache
-def _sources_digest() -> bytes:
-    """Of every kernel and of the compiler, so that no way of importing a helper can leave stale code in use."""
-    paths = sorted(path for folder in _SOURCE_FOLDERS for path in folder.rglob("*.py"))
-    return hashlib.sha256(b"\0".join(path.read_bytes() for path in paths)).digest()
+def _source(path: Path) -> bytes:
+    return path.read_bytes()
+
+
+@functools.cache
+def _files(folder: Path) -> list[Path]:
+    return sorted(folder.rglob("*.py"))
+
+
+@functools.cache
+def _imported_words(path: Path) -> set[str]:
+    return set(re.findall(r"\w+", " ".join(_IMPORT.findall(_source(path).decode()))))
+
+
+@functools.cache
+def _sources_digest(module: str) -> bytes:
+    """Covers the compiler, the module, and each kernel file or folder whose name is a word of their imports.
+
+    So no way of writing an import, and no subpackage, is missed; yet editing one kernel leaves the others compiled.
+    """
+    words, reached = {*module.split("."), "kernels"}, set[Path]()
+    while new := [
+        path
+        for path in _files(_KERNELS)
+        if path not in reached and (path.parent.name if path.stem == "__init__" else path.stem) in words
+    ]:
+        reached.update(new)
+        words.update(*map(_imported_words, new))
+    return hashlib.sha256(b"\0".join(map(_source, [*_files(_JIT), *sorted(reached)]))).digest()
 
 
 @functools.cache
@@ -46,7 +73,7 @@ def _toolchain() -> bytes:
 
 def key_of(name: str, variant: tuple[Hashable, ...]) -> str:
     """Also the kernel's symbol, so that no two variants can be mistaken for each other."""
-    digest = hashlib.sha256(_toolchain() + _sources_digest() + repr((name, variant)).encode())
+    digest = hashlib.sha256(_toolchain() + _sources_digest(name.rpartition(".")[0]) + repr((name, variant)).encode())
     return f"{name.replace('.', '_')}_{digest.hexdigest()[:24]}"
 
 

@@ -4,7 +4,8 @@
 BLOCK_DEPTH = 256
 BLOCK_COLUMNS = 256
 WIDEST_PANEL = 64
-TILE_ROWS = 6
+FEW_ROWS = 18  # up to three strips read B where it lies, as packing would cost more than it saves
+TILE_ROWS = 6  # of the widest tile
 COPIED_STRIPS = 8  # of six rows of a transposed A: three whole cache lines
 MULTIPLY_SCRATCH = BLOCK_DEPTH * (BLOCK_COLUMNS + 16 * COPIED_STRIPS) + 9 * WIDEST_PANEL
 MULTIPLY_TABLES = 2 * BLOCK_DEPTH + 16
@@ -12,9 +13,16 @@ PACKED = 0  # as B's column stride: B comes from `matmul.pack`
 MARKS_PER_WORD = 48  # of a sparse operand's nonzeros: whole vectors, and whole tiles of three
 
 CONVOLUTION_CHUNK = 96  # output pixels whose input gradient is expanded at a time
+DEPTHWISE_BLOCK = 64  # pixels whose weight gradient is summed in registers
 
 ARGMAX_CHUNK = 64  # pooling windows whose maxima's places are listed at a time
 ARGMAX_VECTORS = 5  # of a patch, handled at a time: enough to hide a multiply-add's latency
+
+SUM_ROWS = 64  # summed in registers at a time: they stay in cache, and rounding grows slowly
+FAR_ROWS = 1024  # floats: rows this far apart compete for the same cache sets, so fewer are summed at a time
+NORM_ROWS = 128  # that batch_norm sums in float32 before the sum moves to float64
+SUM_BLOCK = 1024  # floats of a gradient summed at a time: they stay in the L1 cache, and rounding grows slowly
+MERGED_ROWS = 63  # of a sparse gradient, sorted out at a time: a bit of a word each
 
 POISON_BYTE = 0xFF  # repeated, it is NaN as a float and −1 as an integer
 

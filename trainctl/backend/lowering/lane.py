@@ -40,7 +40,7 @@ class Job:
         self.gradients, self.ports, self.scores = gradients, ports, scores
         self._shared: dict[Hashable, Any] = {}
         self.members: list[Lane] = [
-            Lane(self, index, earlier and earlier.members[index]) for index in range(lanes.total)
+            Lane(self, index, earlier.members[index] if earlier else None) for index in range(lanes.total)
         ]
 
     def shared(self, key: Hashable, make: Callable[[], Made]) -> Made:

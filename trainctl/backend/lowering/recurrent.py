@@ -49,6 +49,7 @@ def _recurrence(lane: Lane, operation: Recurrence) -> None:
     bias = Matrix(lane.storage(operation.input_bias), 0)
     multiply(lane, (x.rows, gate_count, x.width), inputs, weights, Matrix(gates, gate_count), bias)
 
+    arguments: tuple[LaneArgument, ...]
     arguments = gates, history, memory, source, previous, active, lane.count, hidden, MULTIPLY, *lane.scratch
     lane.saved[operation.saved] = _Unrolled(cell, x.rows, source, previous, history, arguments)
     state_weights = packed(lane, Matrix(lane.storage(operation.state_weight), gate_count), hidden, gate_count)

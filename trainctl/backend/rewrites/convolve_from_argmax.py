@@ -10,13 +10,12 @@ from trainctl.backend.lowering.lane import Lane
 from trainctl.backend.lowering.rules import lowers
 from trainctl.backend.rewrites.context import Context
 from trainctl.backend.runtime import memory
+from trainctl.backend.thresholds import ROWS_PER_MAXIMUM
 from trainctl.core.examples import Array
 from trainctl.ir.graph import Graph, Operation, Saved, Value, Weight
 from trainctl.ir.operations.convolution import Convolution, ConvolutionInputGradient, ConvolutionWeightGradient
 from trainctl.ir.operations.pooling import MaxPoolGradient
 from trainctl.ir.operations.product import BiasGradient
-
-ROWS_PER_MAXIMUM = 3  # with fewer, tiles are quicker than going from one argmax to the next
 
 
 class ConvolveFromArgmax(Operation):

@@ -15,12 +15,12 @@ from trainctl.backend.lowering.rules import lowers
 from trainctl.backend.lowering.team import LaneArgument, Rows
 from trainctl.backend.rewrites.context import Context
 from trainctl.backend.runtime.memory import Cell
+from trainctl.backend.thresholds import CACHED_WEIGHTS, FEWEST_UNITS_SKIPPING
 from trainctl.ir.graph import Graph, Operation
 from trainctl.ir.operations.product import Product, ProductWeightGradient
 
-FEWEST_UNITS = 32  # fewer do not repay listing the nonzeros
 # Skipping wins if no more than these shares of steps remain: for weights that fit the L2 cache, and for larger ones.
-CACHED_WEIGHTS, _DENSITY_CACHED, _DENSITY_UNCACHED = 128 * 1024, 0.7, 0.25
+_DENSITY_CACHED, _DENSITY_UNCACHED = 0.7, 0.25
 
 
 class SkippingProduct(Product):
@@ -41,7 +41,7 @@ def skip_zeros(graph: Graph, context: Context) -> Graph:
     for operation in graph.operations if context.lanes.threads_each == 1 else ():
         if not isinstance(operation, Product) or not lies_by_input(context.tensors[operation.weight.name]):
             continue
-        if context.repays(operation.y.width >= FEWEST_UNITS):
+        if context.repays(operation.y.width >= FEWEST_UNITS_SKIPPING):
             changes[operation] = [operation.recast(SkippingProduct)]
             for gradient in graph.readers(operation.saved):
                 if isinstance(gradient, ProductWeightGradient):

@@ -18,12 +18,9 @@ from trainctl.backend.rewrites.context import Context
 from trainctl.backend.runtime import memory
 from trainctl.backend.runtime.buffers import Addresses
 from trainctl.backend.runtime.memory import Cell
+from trainctl.backend.thresholds import FEWEST_INPUTS_SPLIT, MOST_ROWS_SPLIT, SMALLEST_SPLIT
 from trainctl.ir.graph import Graph, Operation, Saved, Value, Weight
 from trainctl.ir.operations.product import Product, ProductInputGradient, ProductWeightGradient
-
-SMALLEST_WEIGHT = 16 * 1024  # fewer do not repay the barriers
-MOST_ROWS = 128  # of a lane: with more, the products dwarf the traffic
-FEWEST_INPUTS = 16  # for each lane
 
 
 class TakeColumns(Operation):
@@ -79,7 +76,7 @@ def _repays(product: Product, context: Context) -> bool:
     )
     # Either the weights and their gradient travel between the cores' caches, or the rows do. Move the smaller.
     moves_less = lanes * rows * (width + 2 * units) < 2 * units * width
-    matters = units * width >= SMALLEST_WEIGHT and rows <= MOST_ROWS and width >= lanes * FEWEST_INPUTS
+    matters = units * width >= SMALLEST_SPLIT and rows <= MOST_ROWS_SPLIT and width >= lanes * FEWEST_INPUTS_SPLIT
     return lies_by_input(context.tensors[product.weight.name]) and context.repays(moves_less and matters)
 
 

@@ -1,0 +1,17 @@
+"""The sizes at which the compiler changes its mind. `grad-check` takes its cases past each of them."""
+
+# Threads divide each operation.
+LEAST_DIVIDED_WORK = 250_000  # multiply-adds of a thread in an average operation: fewer do not repay its barrier
+LARGE_GRADIENT = 4 << 20  # floats, from which on a copy for each thread costs more than it gains
+
+# A dense layer is split by inputs.
+SMALLEST_SPLIT = 16 * 1024  # weights: fewer do not repay the barriers
+MOST_ROWS_SPLIT = 128  # of a lane: with more, the products dwarf the traffic
+FEWEST_INPUTS_SPLIT = 16  # for each lane
+
+# It skips zeros.
+FEWEST_UNITS_SKIPPING = 32  # fewer do not repay listing the nonzeros
+CACHED_WEIGHTS = 128 * 1024  # up to this many fit the L2 cache, and so allow more nonzeros
+
+# A convolution goes back from each argmax.
+ROWS_PER_MAXIMUM = 3  # with fewer, tiles are quicker
