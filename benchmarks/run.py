@@ -11,6 +11,7 @@ import tempfile
 from pathlib import Path
 
 import scaling
+import sharing
 import speed
 import waiting
 from measure import Bench
@@ -23,6 +24,8 @@ TABLES = {
     "processes": waiting.whole_processes,
     "layouts": scaling.layouts,
     "sizes": scaling.sizes,
+    "one_example": sharing.one_example,
+    "memory": sharing.memory,
 }
 
 

@@ -58,6 +58,9 @@ DATA = {
     "word_model": lambda: next_words(160),
     "odd_sizes": lambda: noise(30_000, (301,), 33),
     "batch_1": lambda: digits(3000),
+    "large_pictures": lambda: noise(8, (3, 256, 256), 10),
+    "wide_rows": lambda: noise(2048, (4096,), 10),
+    "long_sequences": lambda: noise(8, (1024, 1024), 10),
 }
 
 

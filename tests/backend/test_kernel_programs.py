@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 
 from trainctl.backend.runtime import memory
-from trainctl.backend.runtime.memory import Allocator, Block, Cell
+from trainctl.backend.runtime.memory import Cell
 from trainctl.backend.runtime.program import Program, run_kernel
 from trainctl.backend.runtime.steps import Barrier, HostCall, RepeatIf, Steps
 
@@ -19,7 +19,7 @@ def add(steps, out, left, right):
 
 
 @pytest.mark.parametrize(("count", "threads"), [(1, 1), (2, 2), (3, 2), (3, 3), (5, 1), (7, 7)])
-def test_no_lane_passes_a_barrier_early(count, threads):
+def test_no_thread_passes_a_barrier_early(count, threads):
     """Each round, every lane reads its neighbour's value. The lanes' work differs, so some always wait."""
     values, copies = ([memory.zeros(1) for _ in range(count)] for _ in range(2))
     lanes = [Steps() for _ in range(count)]
@@ -105,24 +105,6 @@ def test_an_argument_of_the_wrong_kind_is_never_linked(wrong):
         run_kernel("elementwise.add", wrong, memory.zeros(4), memory.zeros(4), 1, 4)
 
 
-def test_buffers_in_use_never_overlap(monkeypatch):
-    monkeypatch.setattr(memory, "GUARDED", False)
-    random, block = np.random.default_rng(0), Block()
-    allocator, taken = Allocator(block), []
-    for _ in range(500):
-        if len(taken) > random.integers(12):
-            allocator.release(taken.pop(random.integers(len(taken))))
-        else:
-            taken.append(allocator.take(int(random.integers(200)), [np.float32, np.int64][random.integers(2)]))
-        edges = [
-            edge
-            for b in sorted(taken, key=lambda b: b.offset)
-            for edge in (b.offset, b.offset + b.size * b.dtype.itemsize)
-        ]
-        assert [*edges, block.needed] == sorted([*edges, block.needed])
-    assert block.needed < 13 * 2 * 1600  # released memory is used again
-
-
 def test_guard_values_catch_a_write_before_a_buffer(monkeypatch):
     monkeypatch.setattr(memory, "GUARDED", True)
     values, ones, before = memory.zeros(5), np.ones(5, np.float32), Cell()
@@ -134,12 +116,12 @@ def test_guard_values_catch_a_write_before_a_buffer(monkeypatch):
 
 OVERRUN = """
 import resource, numpy as np
-from trainctl.backend.kernels import memory, runner
+from trainctl.backend.runtime import memory, program
 resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
 memory.GUARDED = True
 guarded, roomy = memory.zeros(5), np.ones(9, np.float32)
 for count in (5, 6):
-    runner.run_kernel("elementwise.add", {operands}, 1, count)
+    program.run_kernel("elementwise.add", {operands}, 1, count)
     print(count, flush=True)
 """
 

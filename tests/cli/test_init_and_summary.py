@@ -5,6 +5,7 @@ import numpy as np
 import pytest
 from click.testing import CliRunner
 
+from trainctl.backend.runtime.program import Program
 from trainctl.cli.main import main
 from trainctl.config import load_config
 from trainctl.config.templates import template_titles
@@ -76,3 +77,17 @@ def test_summary_shows_sharing_branches_and_freezing():
 
     refusal = trainctl("summary", "config.yaml", "--set", "network.dense2.units=5", status=2).stderr
     assert refusal.startswith("Error: config.yaml:5: network.dense2.share: ")
+
+
+def test_the_plan_shows_what_will_run_and_compiles_nothing(monkeypatch):
+    monkeypatch.setattr(Program, "link", None)
+    trainctl("init")
+    words = "summary", "config.yaml", "--plan", "--threads", "1", "--set", "params=[{match: fc1.*, grad_req: 'null'}]"
+    plan = json.loads(trainctl(*words, "--json").stdout)["plan"]
+    assert (plan["sharing"], plan["threads"], plan["examples_per_lane"]) == ("examples", 1, 20)
+    assert "fuse_relu" in plan["rewrites"] and plan["buffer_bytes"] < plan["unshared_buffer_bytes"]
+    assert {row["layer"] for row in plan["operations"] if row["phase"] == "backward"} == {"loss", "fc2", "fc3"}
+    lines = [" ".join(line.split()) for line in trainctl(*words).stdout.splitlines()]
+    assert "fc3 Product vector (10) matmul.multiply" in lines
+    assert "fc3 BiasGradient ∂fc3.bias elementwise.add_column_sums" in lines
+    assert "plan" not in json.loads(trainctl("summary", "config.yaml", "--json").stdout)

@@ -96,29 +96,29 @@ def test_a_cache_that_cannot_be_made_is_reported(tmp_path, monkeypatch, caplog):
 
 
 @functools.cache
-def imported_siblings(module):
+def imported_by(path):
     names = []
-    for node in ast.walk(ast.parse(Path(cache.__file__).with_name(f"{module}.py").read_bytes())):
+    for node in ast.walk(ast.parse(path.read_bytes())):
         if isinstance(node, ast.Import | ast.ImportFrom):
             names += [f"{getattr(node, 'module', '')}.{alias.name}".strip(".") for alias in node.names]
-    return {name.split(".")[2] for name in names if name.startswith("trainctl.backend.kernels.")}
+    parts = [name.split(".")[2:4] for name in names if name.startswith("trainctl.backend.")]
+    return {cache._KERNELS.parent / folder / f"{module}.py" for folder, module in parts}
 
 
-def reached_from(module):
-    return {module}.union(*map(reached_from, imported_siblings(module)))
+def reached_from(path):
+    return {path}.union(*map(reached_from, imported_by(path)))
 
 
 @pytest.fixture
 def key_of(monkeypatch):
-    """As a new process would work it out, after an edit to one module."""
-    source = cache._source
+    """As a new process would work it out, after an edit to one file."""
 
     def forget():
-        cache._sources_digest.cache_clear()
-        cache._toolchain.cache_clear()
+        for function in (cache._sources_digest, cache._toolchain, cache._files, cache._imported_words):
+            function.cache_clear()
 
     def key(module, edited=None, variant=()):
-        monkeypatch.setattr(cache, "_source", lambda name: source(name) + b"\nchanged = 1" * (name == edited))
+        monkeypatch.setattr(cache, "_source", lambda path: path.read_bytes() + b"\nchanged = 1" * (path == edited))
         forget()
         return cache.key_of(f"{module}.kernel", variant)
 
@@ -127,14 +127,36 @@ def key_of(monkeypatch):
 
 
 def test_an_edit_to_any_callee_changes_the_key(key_of):
-    modules = [path.stem for path in Path(cache.__file__).parent.glob("*.py")]
-    compiled = [module for module in modules if "pointers" in reached_from(module) - {module} and module != "compiler"]
-    compiled = [module for module in compiled if "loader" not in reached_from(module)]
-    assert {"vector_math", "vectors"} < reached_from("losses") and "losses" in compiled
-    for module in compiled:
-        for callee in reached_from(module) | {"compiler"}:
-            assert key_of(module, edited=callee) != key_of(module), (module, callee)
-    assert key_of("elementwise", edited="losses") == key_of("elementwise")
+    assert {"vector_math", "vectors"} < {path.stem for path in reached_from(cache._KERNELS / "losses.py")}
+    for path in cache._KERNELS.glob("*.py"):
+        for callee in reached_from(path) | {cache._JIT / "compiler.py"}:
+            assert key_of(path.stem, edited=callee) != key_of(path.stem), (path, callee)
+    assert key_of("elementwise", edited=cache._KERNELS / "losses.py") == key_of("elementwise")
+
+
+@pytest.mark.parametrize(
+    "statement",
+    [
+        "from trainctl.backend.kernels.deep.helper import f",
+        "from trainctl.backend.kernels.deep import (\n    other,\n    helper as h,\n)",
+        "import trainctl.backend.kernels.deep.helper",
+        "def late():\n    from .deep import f",
+    ],
+)
+def test_no_way_of_importing_hides_a_callee(key_of, monkeypatch, tmp_path, statement):
+    helper = tmp_path / "kernels" / "deep" / "helper.py"
+    helper.parent.mkdir(parents=True)
+    helper.write_text("def f(): ...")
+    helper.with_name("__init__.py").write_text("from .helper import f" * ("helper" not in statement))
+    (tmp_path / "kernels" / "user.py").write_text(statement)
+    monkeypatch.setattr(cache, "_KERNELS", tmp_path / "kernels")
+    assert key_of("user", edited=helper) != key_of("user")
+
+
+def test_a_constant_of_the_operations_changes_the_key(key_of, monkeypatch):
+    before = key_of("activations")
+    monkeypatch.setattr(cache.constants, "LEAKY_SLOPE", 0.2)
+    assert key_of("activations") != before
 
 
 def test_variants_and_numbas_settings_change_the_key(key_of, monkeypatch):

@@ -10,6 +10,8 @@ import pytest
 
 import trainctl
 from trainctl.backend.jit import loader
+from trainctl.backend.runtime import steps
+from trainctl.backend.switches import switched
 
 IMPORTS_NO_NUMBA = """
 import runpy, sys
@@ -49,33 +51,34 @@ def text_network(size):
     ]
 
 
-class Recording(dict):
-    """In place of the loader's table of kernels."""
-
-    def __getitem__(self, kernel):
-        self.used.add(kernel)
-        return super().__getitem__(kernel)
-
-
 @pytest.mark.parametrize("network", [image_network, text_network])
 def test_other_sizes_and_hyperparameters_need_no_other_kernel(network, monkeypatch):
-    random, table, earlier = np.random.default_rng(0), Recording(loader._loaded), loader._loaded
-    monkeypatch.setattr(loader, "_loaded", table)
+    """Than those that a first run, which finds the cache empty, compiles."""
+    random, used, load = np.random.default_rng(0), set(), loader.load
+
+    def as_if_missing(kernel):
+        used.add(kernel)
+        loader.misses += 1
+        return load(kernel)
+
+    monkeypatch.setattr(steps, "load", as_if_missing)
     arrays = {"x": random.random((50, 1, 6, 6), np.float32)}
     if network is text_network:
         arrays = {"x": random.integers(0, 9, (50, 6)), "lengths": random.integers(1, 7, 50)}
     np.savez("data.npz", y=np.arange(50) % 2, **arrays)
 
-    def kernels(size, optimizer, **train):
-        table.used = set()
+    def kernels(size, optimizer, ahead=False, **train):
+        used.clear()
+        monkeypatch.setattr(loader, "compile_ahead", used.update if ahead else lambda kernels: None)
         sections = {"optimizer": {"type": "sgd"} | optimizer, "train": {"epochs": 1} | train, "seed": size}
         data = {"source": "npz", "train": "data.npz", "validation": 0.2}
         trainctl.train({"data": data, "network": network(size), "loss": "softmax_cross_entropy"} | sections)
-        earlier.update(table)  # a kernel is linked only once in a process
-        return table.used
+        return set(used)
 
-    first = kernels(6, {}, batch_size=8, threads=1)
+    first = kernels(6, {}, ahead=True, batch_size=8, threads=1)
     assert len(first) > 10
     tuned = {"learning_rate": 0.1, "momentum": 0.9, "wd": 0.1, "clip_global_norm": 1, "lr_scheduler": "cosine"}
     assert kernels(43, tuned, batch_size=5, accumulation_steps=3, threads=1) - first == set()
     assert kernels(50, {"lazy_update": False, "clip_gradient": 1}, batch_size=40, threads=3) - first == set()
+    with switched(sharing="operations"):
+        assert kernels(7, {}, batch_size=1, threads=2) - first == set()

@@ -32,7 +32,7 @@ BLOCKS = [
           "first -= active[t]", "fill(carried, 2 * count * size * (steps - t > 32), 0.0)"),
     Bug("weight gradients lose the block offset past 256 rows", "dense", "matmul.py",
         "if given(step_table) else first_step + k)", "if given(step_table) else first_step * (a_row != 1) + k)"),
-    Bug("a convolution under max pooling reads the wrong chunk past 64 windows", "conv2d", "winners.py",
+    Bug("a convolution under max pooling reads the wrong chunk past 64 windows", "conv2d", "argmax.py",
         "value = values[window * filters + f]", "value = values[(window - first) * filters + f]"),
     Bug("the zero-skipping gradient uses the wrong marks past input 48", "dense", "sparse_matmul.py",
         "words, in_any_row = marks + column // MARKS_PER_WORD * rows, 0", "words, in_any_row = marks, 0"),
@@ -54,7 +54,7 @@ BLOCKS = [
         "count += words[row] & (7 << shift) != 0", "count += words[row] & (7 << shift) != 0 and row < 256"),
     Bug("the input's gradient reads the wrong chunk past 96 pixels", "conv1d", "convolution.py",
         "dy + first * dy_row, dy_row", "dy, dy_row"),
-    Bug("a convolution under max pooling loses its later groups of taps", "conv2d", "winners.py",
+    Bug("a convolution under max pooling loses its later groups of taps", "conv2d", "argmax.py",
         "for group in range(groups):", "for group in range(min(groups, 8)):"),
     Bug("a depthwise gradient skips the last pixel of a block", "conv2d", "depthwise.py",
         "min(first + DEPTHWISE_BLOCK, pixels)", "min(first + DEPTHWISE_BLOCK - (first > 0), pixels)"),
@@ -68,16 +68,16 @@ BLOCKS = [
         "_add_row(header, ids[i], values + i * width)", "_add_row(header, ids[i], values + (i - first) * width)"),
     Bug("ids wrap at 16 bits on the way back", "embedding", "rows.py",
         "add_into(table + ids[i] * width", "add_into(table + (ids[i] & 65535) * width"),
-    Bug("an argmax wraps at 16 bits", "max_pool2d", "winners.py",
-        "dx[winners[window * channels + c] *", "dx[(winners[window * channels + c] & 65535) *"),
+    Bug("an argmax wraps at 16 bits", "max_pool2d", "pooling.py",
+        "dx[argmax[pixel * channels + c] *", "dx[(argmax[pixel * channels + c] & 65535) *"),
     Bug("dropout's masks repeat after 1,024 values", "dropout", "dropout.py",
-        "_uniform(key, i)", "_uniform(key, i % 1024)"),
+        "_uniform(key, i - origin)", "_uniform(key, (i - origin) % 1024)"),
     Bug("softmax's gradient sums the first 512 features", "activation", "activations.py",
         "total = fma(load(gradients + j, width - j),", "total = fma(load(gradients + j, (width - j) * (j < 512)),"),
     Bug("a loss's gradient stops at row 512", "huber", "losses.py", "= slope * share", "= slope * share * (row < 512)"),
-    Bug("a last block that is exactly full is skipped", "conv2d", "winners.py",
-        "for first in range(0, windows, WINNER_CHUNK):",
-        "for first in range(0, windows - WINNER_CHUNK * (windows % WINNER_CHUNK == 0), WINNER_CHUNK):"),
+    Bug("a last block that is exactly full is skipped", "conv2d", "argmax.py",
+        "for first in range(0, windows, ARGMAX_CHUNK):",
+        "for first in range(0, windows - ARGMAX_CHUNK * (windows % ARGMAX_CHUNK == 0), ARGMAX_CHUNK):"),
 ]  # fmt: skip
 
 THREADS = [
@@ -105,9 +105,9 @@ TIES = [
         "_contest(load_whole(upper), _as_lanes(pixel), load_whole(upper + channels), pixel + 1)",
         "_contest(load_whole(upper + channels), _as_lanes(pixel + 1), load_whole(upper), pixel)"),
     Bug("relu's slope is 1 at zero", "activation", "activations.py",
-        "where(y > 0.0, dy, 0.0)", "where(x < 0.0, 0.0, dy)"),
+        "where(y > 0.0, dy, 0.0)", "where(y < 0.0, 0.0, dy)"),
     Bug("leaky_relu's slope is 1 at zero", "activation", "activations.py",
-        "where(x > 0.0, dy, LEAKY_SLOPE * dy)", "where(x < 0.0, LEAKY_SLOPE * dy, dy)"),
+        "where(y > 0.0, dy, LEAKY_SLOPE * dy)", "where(y < 0.0, LEAKY_SLOPE * dy, dy)"),
     Bug("mae has a slope where it is exactly right", "mae", "losses.py", "1.0 * (error > 0)", "1.0 * (error >= 0)"),
 ]  # fmt: skip
 
@@ -115,7 +115,7 @@ RANGES = [
     after("softmax gives no gradient when confidently wrong", "softmax_cross_entropy", "losses.py",
           "gradient[label] -= weight * (1 - smoothing)", "fill(gradient, width * (highest - scores[label] > 16), 0.0)"),
     Bug("leaky_relu's slope is 0 below −2.5", "activation", "activations.py",
-        "where(x > 0.0, dy, LEAKY_SLOPE * dy)", "where(x > 0.0, dy, where(x < -2.5, 0.0, LEAKY_SLOPE * dy))"),
+        "where(y > 0.0, dy, LEAKY_SLOPE * dy)", "where(y > 0.0, dy, where(y < -0.025, 0.0, LEAKY_SLOPE * dy))"),
     Bug("softmax overflows above 87", "softmax_cross_entropy", "losses.py",
         "highest = row_max(scores, width)", "highest = min(row_max(scores, width), 20.0)"),
     Bug("softmax takes its maximum from the first 512 classes", "softmax_cross_entropy", "losses.py",
@@ -127,7 +127,7 @@ RANGES = [
     Bug("gelu's slope is 0 below −3", "activation", "activations.py",
         "dy * fma(x * _NORMAL_PEAK,", "where(x < -3.0, 0.0, dy) * fma(x * _NORMAL_PEAK,"),
     Bug("softplus's slope is 0 above 88", "activation", "activations.py",
-        "lambda x, y, dy: dy * sigmoid(x))", "lambda x, y, dy: where(x > 88.0, 0.0, dy * sigmoid(x)))"),
+        "lambda x, dy: dy * sigmoid(x))", "lambda x, dy: where(x > 88.0, 0.0, dy * sigmoid(x)))"),
     Bug("the logistic loss gives no gradient beyond 17", "sigmoid_cross_entropy", "losses.py",
         "(sigmoid(values) - truth) *", "where(values > 17.0, 0.0, sigmoid(values) - truth) *"),
     Bug("mse's slope is clipped at 100", "mse", "losses.py", "2 * error))", "min(2 * error, 100.0)))"),
@@ -143,8 +143,49 @@ RANGES = [
     Bug("a maximum starts from −100", "global_max_pool", "pooling.py", "splat(-math.inf if", "splat(-100.0 if"),
     Bug("small inputs count as zeros", "dense", "sparse_matmul.py",
         "width - column - i) != 0.0", "width - column - i) + 1000.0 != 1000.0"),
-    Bug("small gradients under max pooling count as zeros", "conv2d", "winners.py",
+    Bug("small gradients under max pooling count as zeros", "conv2d", "argmax.py",
         "entry += value != 0", "entry += abs(value) > 1e-8"),
+]  # fmt: skip
+
+DIVIDED = [
+    Bug("the third thread skips its last row", "layer_norm", "sharing.py",
+        "min(size * multiple, total - found[0])", "max(min(size * multiple, total - found[0]) - (part == 2), 0)"),
+    Bug("a product divided by columns gives every thread the first biases", "dense", "matmul.py",
+        "c.row, Along(added), added_row", "c.row, Along(added, int(added_row > 0)), added_row"),
+    Bug("a product divided by rows gives every thread the first patches", "conv2d", "matmul.py",
+        "Along(a.row_table)", "a.row_table"),
+    Bug("a convolution's input gradient takes only its first turn", "conv1d", "team.py",
+        "for turn in range(turns):", "for turn in range(1):"),
+    Bug("a thread's dropout masks start again at its first row", "dropout", "dropout.py",
+        "starts[example] * width\n", "max(starts[example], first_row) * width\n"),
+    Bug("a later thread's average pooling reads the first examples' gradient", "avg_pool1d", "pooling.py",
+        "dy = dy + out_starts[0] * channels", "dy = dy + 0"),
+    Bug("threads that divide layer_norm all read the first rows' moments", "layer_norm", "norms.py",
+        "Along(lane.buffer(2 * x.rows.most), 2)", "Along(lane.buffer(2 * x.rows.most), 0)"),
+]  # fmt: skip
+
+COMPILER = [
+    Bug("a fork's gradient keeps only its last part", "network", "gradients.py",
+        "graph.add(Add(gradients[x], part)) if x in gradients else part", "part"),
+    Bug("a result overwrites an operand that is read once more", "network", "lane.py",
+        "self._unread[buffer.allocation] == 1", "self._unread[buffer.allocation] <= 2"),
+    Bug("a ReLU is fused although another layer reads what comes before it", "network", "fuse_relu.py",
+        "            reader = graph.only_reader(operation.y)\n",
+        "            reader = graph.only_reader(operation.y)\n"
+        "            if any(getattr(other, 'function', '') == 'relu' for other in graph.readers(operation.y)):\n"
+        "                changes[operation] = [replace(operation, relu=True)]\n"),
+    Bug("the maxima stand in for the input of gelu", "conv2d", "slope_at_maxima.py",
+        "if not isinstance(slope, ActivationGradient) or slope.at not in pool.inputs:",
+        "if getattr(slope, 'function', '') == 'gelu':\n"
+        "            changes[spread] = [(early := ActivationGradient(spread.dy, pool.y, 'gelu'))]\n"
+        "            changes[slope] = [replace(spread, dy=early.y, y=slope.y)]\n"
+        "        if not isinstance(slope, ActivationGradient) or slope.at not in pool.inputs:"),
+    Bug("a transpose of a sequence counts as a view", "transpose", "shapes.py",
+        "return longer != sorted(longer)", "return longer != sorted(longer) and len(longer) > 2"),
+    Bug("a layer that is split by inputs applies its ReLU to each partial sum", "dense", "split_by_inputs.py",
+        "bias=None, relu=False,", "bias=None,"),
+    Bug("a pass that is run again starts from no state", "gru", "module.py",
+        "        latest.run()\n", "        replace(latest, initial_state={}).run()\n"),
 ]  # fmt: skip
 
 REAL_SIZES = [
@@ -158,4 +199,4 @@ REAL_SIZES = [
         "result(values[k]) * factor if", "result(types.int8(values[k]) if per_line == 64 else values[k]) * factor if"),
 ]  # fmt: skip
 
-BUGS = [*BLOCKS, *THREADS, *TIES, *RANGES, *REAL_SIZES]
+BUGS = [*BLOCKS, *THREADS, *TIES, *RANGES, *DIVIDED, *COMPILER, *REAL_SIZES]

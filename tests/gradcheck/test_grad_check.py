@@ -9,6 +9,10 @@ import yaml
 from click.testing import CliRunner
 from safetensors.numpy import load_file
 
+from trainctl.backend import switches
+from trainctl.backend.executable import Executable
+from trainctl.backend.lowering.rules import _RULES
+from trainctl.backend.rewrites import REWRITES
 from trainctl.cli.main import main
 from trainctl.core.errors import DivergenceError
 from trainctl.gradcheck import engine, user_network
@@ -70,8 +74,19 @@ def after_backward(monkeypatch, fault):
     monkeypatch.setattr(Module, "backward", backward)
 
 
-def test_the_whole_library_passes():
+def test_the_whole_library_passes_and_reaches_every_path(monkeypatch):
+    ran, chosen, link = [], set(), Executable.link
+
+    def noting(executable):
+        ran.extend({*executable.rewrites, *(type(lowered.operation) for lowered in executable.lowered)})
+        if switches.current().sharing is None:
+            chosen.add(executable.job.lanes.threads_each > 1)
+        link(executable)
+
+    monkeypatch.setattr(Executable, "link", noting)
     checks = checked()["checks"]
+    assert set(ran) == {*REWRITES, *_RULES}, "Add a case that reaches the rewrite or operation."
+    assert chosen == {False, True}
     assert values(checks, "operator") == {*Layer.members(), *Loss.members(), "network"}
     for name in values(checks, "name"):
         own = [(check["mode"], check["grad_req"]) for check in checks if check["name"] == name]

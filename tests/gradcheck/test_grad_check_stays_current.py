@@ -10,14 +10,16 @@ from planted_bugs import BUGS, CONFIGS, Bug
 from trainctl.gradcheck import engine
 from trainctl.gradcheck.library import library_cases
 
-NOT_BLOCKS = {"MULTIPLY_SCRATCH", "MULTIPLY_TABLES", "PACKED", "NOTICE", "INSTRUCTION"}
+NOT_BLOCKS = {"MULTIPLY_SCRATCH", "MULTIPLY_TABLES", "PACKED", "POISON_BYTE", "INSTRUCTION"}
+NOT_BLOCKS |= {"LARGE_GRADIENT"}  # it only picks a way to share work, and every case is run both ways
 
 
 def test_every_block_size_sets_a_size_of_the_cases():
     """Field numbers are assigned together, in tuples; sizes one by one."""
-    statements = ast.parse(inspect.getsource(engine.constants)).body
+    numbers = vars(engine.constants) | vars(engine.thresholds)
+    statements = ast.parse(inspect.getsource(engine.constants) + inspect.getsource(engine.thresholds)).body
     names = [getattr(each.targets[0], "id", "") for each in statements if isinstance(each, ast.Assign)]
-    sizes = {name for name in names if isinstance(getattr(engine.constants, name, None), int)}
+    sizes = {name for name in names if isinstance(numbers.get(name), int)}
     used = {node.attr for node in ast.walk(ast.parse(inspect.getsource(engine))) if isinstance(node, ast.Attribute)}
     assert sizes - used == NOT_BLOCKS, "Take the cases past each new block size, in gradcheck/engine.py."
 

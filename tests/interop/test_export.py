@@ -7,7 +7,6 @@ import onnx
 import onnxruntime
 import pytest
 import trained_runs
-from trainctl.interop.onnx.layers import EXPORTERS
 from trained_runs import dense, run_command
 
 import trainctl
@@ -15,6 +14,8 @@ from trainctl.core.errors import UsageError
 from trainctl.core.settings.convert import convert
 from trainctl.core.shapes import Shape
 from trainctl.interop.onnx.model import export_network, signature
+from trainctl.interop.onnx.operations import EXPORTERS
+from trainctl.ir.operations.elementwise import Scale
 from trainctl.nn.layers import Layer
 from trainctl.nn.layers.base import Mode
 from trainctl.nn.network import Network
@@ -77,8 +78,10 @@ def check_export(network, batches=([6], [13, 5, 20, 7, 6])):
     return model
 
 
-def test_every_layer_type_has_an_exporter():
-    assert sorted(EXPORTERS) == sorted(BUILT_IN), "Add the layer to trainctl/interop/onnx/layers.py."
+def test_an_operation_without_an_exporter_is_refused(monkeypatch):
+    monkeypatch.delitem(EXPORTERS, Scale)
+    with pytest.raises(UsageError, match="Layer scale1 cannot be exported"):
+        export_network(network_of(["scale"], RAGGED), {}, {})
 
 
 @pytest.mark.parametrize("type_name", BUILT_IN)

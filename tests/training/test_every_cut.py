@@ -1,4 +1,4 @@
-"""An update depends on the examples in its window alone: not on micro-batches, threads or contexts."""
+"""An update depends on the examples in its window alone: not on micro-batches, threads, contexts or rewrites."""
 
 import numpy as np
 import pytest
@@ -6,6 +6,7 @@ from random_networks import pick, random_problem
 from safetensors.numpy import load_file
 
 import trainctl
+from trainctl.backend.switches import switched
 
 WINDOW = 12
 
@@ -40,6 +41,11 @@ def check_every_cut(seed):
     for batch_size, threads in zip(random.permutation([1, 2, 3, 4, 6, 12]).tolist(), [1, 2, 5], strict=False):
         cut = trained(config, batch_size, threads, contexts=pick(random, 1, 1, 3))
         np.testing.assert_allclose(cut, whole, rtol=0, atol=1e-5)
+    with switched(sharing="operations", poison=seed % 2 == 1):
+        divided = trained(config, pick(random, 1, 4, 12), pick(random, 2, 3, 4), contexts=pick(random, 1, 2))
+    np.testing.assert_allclose(divided, whole, rtol=0, atol=1e-5)
+    with switched(rewrites_off=frozenset(["all"]), poison=seed % 2 == 0):
+        np.testing.assert_allclose(trained(config, 4, 2), whole, rtol=0, atol=1e-5)
     assert abs(trained(config, 11, window=11) - whole).max() > 1e-4  # another window does show
 
 
@@ -54,3 +60,7 @@ def test_batch_norm_is_the_same_on_any_threads(seed):
     alone, several = trained(config, 6), trained(config, 6, threads=3)
     np.testing.assert_allclose(several, alone, rtol=0, atol=1e-5)
     assert np.array_equal(trained(config, 6, threads=3), several)
+    with switched(sharing="operations"):
+        divided = trained(config, 6, threads=4, contexts=2)
+        assert np.array_equal(trained(config, 6, threads=4, contexts=2), divided)
+    np.testing.assert_allclose(divided, alone, rtol=0, atol=1e-5)

@@ -40,6 +40,12 @@ def describe(executable: Executable) -> Plan:
                 steps=[name for name in map(_name, steps) if name != "sharing.locate"],
             )
         )
+    calls = [step for step in job.members[0].threads[0].items if isinstance(step, Call)]
+    for phase in ("summing", "update"):
+        if kernels := dict.fromkeys(call.kernel.name for call in calls if call.label == ("optimizer", phase)):
+            operations.append(
+                PlannedOperation(layer="optimizer", phase=phase, operation="", result="", steps=[*kernels])
+            )
     return Plan(
         sharing="operations" if job.lanes.threads_each > 1 else "examples",
         threads=executable.program.threads,

@@ -2,14 +2,16 @@
 
 import click
 
-from trainctl.cli.options import json_option, set_option
+from trainctl.cli.options import json_option, set_option, threads_option
 
 
 @click.command("summary")
 @click.argument("config", type=click.Path())
+@click.option("--plan", "with_plan", is_flag=True, help="Also show the operations and kernels that training will run.")
 @set_option
+@threads_option
 @json_option
-def command(config: str, overrides: tuple[str, ...], as_json: bool) -> None:
+def command(config: str, with_plan: bool, overrides: tuple[str, ...], threads: int | None, as_json: bool) -> None:
     """Check CONFIG, and show each layer's output shape and parameters. Nothing is compiled or trained."""
     from trainctl.config import load_config
 
@@ -21,7 +23,7 @@ def command(config: str, overrides: tuple[str, ...], as_json: bool) -> None:
     from trainctl.ui.summary import print_summary
 
     with StatusLine() as status:
-        summary = summarize(loaded, status.downloading)
+        summary = summarize(loaded, status.downloading, with_plan, threads)
     if as_json:
         print_json(summary)
     else:

@@ -1,4 +1,4 @@
-"""All that grad-check knows of the engine beyond the Python API: its block sizes and thresholds, and how training runs."""
+"""What grad-check knows of the engine beyond the Python API: its block sizes and thresholds, and how training runs."""
 
 import math
 from collections.abc import Mapping

@@ -112,7 +112,7 @@ def _at_every_size(type_name: str, sample: Sample) -> Iterator[Case]:
 
 
 def _samples(type_name: str) -> list[Sample]:
-    layer = {**Layer.members(), **Loss.members()}[type_name]
+    layer = Loss.members().get(type_name) or Layer.members()[type_name]
     try:
         samples = layer.samples()
     except NotImplementedError:

@@ -2,6 +2,7 @@
 
 from trainctl.ir.graph import Graph, Value
 from trainctl.ir.operations.elementwise import Add
+from trainctl.ir.operations.losses import LossGradient, LossOperation
 
 
 def differentiate(graph: Graph, output: Value, dy: Value) -> dict[Value, Value]:
@@ -17,3 +18,8 @@ def differentiate(graph: Graph, output: Value, dy: Value) -> dict[Value, Value]:
             for x, part in operation.differentiate(graph, gradients[operation.y]):
                 gradients[x] = graph.add(Add(gradients[x], part)) if x in gradients else part
     return gradients
+
+
+def differentiate_loss(graph: Graph, loss: LossOperation) -> None:
+    graph.label = (loss.label[0], "backward")
+    differentiate(graph, loss.z, graph.add(LossGradient(loss.saved, y=loss.z.like())))

@@ -228,7 +228,8 @@ class Module(Weights):
         self._latest = None  # what it kept is about to be overwritten
         setting = setting._replace(wanted=self._expected(network, setting.train_mode), keeps_inputs=False)
         latest.binding = self._binding_for(latest.declared, network, latest.examples, setting)
-        statistics = {name: tensor.data.copy() for name, tensor in self.tensors.items() if name not in self._parameters}
+        moving = self.tensors.keys() - self._parameters.keys() if setting.train_mode else ()
+        statistics = {name: self.tensors[name].data.copy() for name in moving}
         latest.run()
         self.load_state_dict(statistics, strict=False)  # they have moved once already
         self._latest = latest

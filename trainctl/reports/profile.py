@@ -12,8 +12,8 @@ from trainctl.data.catalog import Progress
 from trainctl.data.order import epoch_order, longest_lengths
 from trainctl.ir.graph import Graph, Label
 from trainctl.nn.network import Network
-from trainctl.runs.setup import build_module, build_task, build_trainer, prepare
-from trainctl.training.stepper import Stepper
+from trainctl.reports.stepper import build_stepper
+from trainctl.runs.setup import prepare
 
 _CHUNK_SECONDS = 0.1  # between looks at the clock, and at Ctrl-C
 
@@ -41,12 +41,7 @@ def profile(loaded: LoadedConfig, seconds: float, threads: int | None, progress:
     dataset, network = prepare(loaded, progress)
     examples = dataset.splits["train"]
     with loaded.locating():
-        module = build_module(config, network, threads)
-        objective = build_task(config, dataset, network).objective()
-        trainer = build_trainer(config, module, len(examples))
-        stepper = Stepper(
-            module, trainer, objective, examples, train.batch_size, train.accumulation_steps, train.ignore_stale_grad
-        )
+        stepper = build_stepper(loaded, dataset, network, threads)
         order = epoch_order(examples, config.seed, 1, train.window, train.shuffle, dataset.buckets)
         stepper.begin_epoch(1, order)
         stepper.run(1)  # compiles, and touches the memory for the first time

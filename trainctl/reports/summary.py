@@ -1,12 +1,15 @@
-"""What a config would train: its data, its layers and their parameters. Nothing is allocated or compiled."""
+"""What a config would train: its data, its layers and their parameters. No kernel is compiled."""
 
 import math
-from typing import TypedDict
+from typing import TYPE_CHECKING, NotRequired, TypedDict
 
 from trainctl.config import LoadedConfig
 from trainctl.data.catalog import Progress
 from trainctl.runs.rules import Rules
 from trainctl.runs.setup import prepare
+
+if TYPE_CHECKING:
+    from trainctl.backend.plan import Plan
 
 
 class LayerSummary(TypedDict):
@@ -30,9 +33,13 @@ class Summary(TypedDict):
     batch_size: int
     accumulation_steps: int
     updates_per_epoch: int
+    plan: NotRequired["Plan"]
 
 
-def summarize(loaded: LoadedConfig, progress: Progress | None = None) -> Summary:
+def summarize(
+    loaded: LoadedConfig, progress: Progress | None = None, with_plan: bool = False, threads: int | None = None
+) -> Summary:
+    """The plan is that of the first epoch, in one process."""
     dataset, network = prepare(loaded, progress)
     treatments = Rules(loaded.config, network).in_epoch(1)
     layers = []
@@ -56,7 +63,7 @@ def summarize(loaded: LoadedConfig, progress: Progress | None = None) -> Summary
             )
         )
     train = loaded.config.train
-    return Summary(
+    summary = Summary(
         examples={name: len(examples) for name, examples in dataset.splits.items()},
         inputs={name: str(shape) for name, shape in network.inputs.items()},
         notes=dataset.notes,
@@ -67,3 +74,11 @@ def summarize(loaded: LoadedConfig, progress: Progress | None = None) -> Summary
         accumulation_steps=train.accumulation_steps,
         updates_per_epoch=-(-len(dataset.splits["train"]) // train.window),
     )
+    if with_plan:
+        from trainctl.backend.plan import describe  # late, so that the table alone does without the back end
+        from trainctl.reports.stepper import build_stepper
+
+        with loaded.locating():
+            stepper = build_stepper(loaded, dataset, network, threads, loaded.config.kvstore.contexts)
+            summary["plan"] = describe(stepper.compiled().executable)
+    return summary

@@ -7,7 +7,7 @@ from trainctl.backend.sharing import choose_lanes
 from trainctl.backend.workspace import SMALLER_BATCH
 from trainctl.core.examples import Examples
 from trainctl.core.machine import require_memory
-from trainctl.ir.gradients import differentiate
+from trainctl.ir.gradients import differentiate_loss
 from trainctl.ir.graph import Value
 from trainctl.ir.operations.losses import SumLoss
 from trainctl.nn.network import Network
@@ -27,7 +27,7 @@ def check_memory(
     graph, _, output = network.forward(True, network.tensors.keys() - trained)
     graph.add(loss := SumLoss(output))
     forward = {operation.y for operation in graph.operations}
-    differentiate(graph, output, graph.add(loss.gradient()))
+    differentiate_loss(graph, loss)
     graph.trained = frozenset(trained)
     graph = graph.pruned()
     lanes = choose_lanes(graph, Workload.of(examples, batch_size, contexts, threads))

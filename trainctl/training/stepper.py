@@ -13,7 +13,7 @@ from trainctl.backend.workspace import Workspace
 from trainctl.core.errors import UsageError
 from trainctl.core.examples import Array, Examples
 from trainctl.core.machine import available_cpus
-from trainctl.ir.gradients import differentiate
+from trainctl.ir.gradients import differentiate_loss
 from trainctl.ir.graph import Graph, Label
 from trainctl.nn.checks import checked_inputs
 from trainctl.nn.module import Module
@@ -99,7 +99,7 @@ class Stepper:
         if self._compiled is None or self._compiled.key != key:
             frozen = {name for name, parameter in module.parameters.items() if parameter.is_frozen}
             graph, _, output = module.network.forward(True, frozen)
-            differentiate(graph, output, graph.add(scoreboard.add_loss(graph, output).gradient()))
+            differentiate_loss(graph, scoreboard.add_loss(graph, output))
             graph.trained = frozenset(state.parameter.name for state in members)
             for state in members:
                 if any(state.parameter.fresh):

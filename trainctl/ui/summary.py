@@ -1,4 +1,6 @@
-"""The layer table of `trainctl summary`."""
+"""The layer table of `trainctl summary`, and its plan."""
+
+from typing import TYPE_CHECKING
 
 from rich import box
 from rich.filesize import decimal
@@ -6,6 +8,9 @@ from rich.table import Column, Table
 
 from trainctl.reports.summary import LayerSummary, Summary
 from trainctl.ui.console import out, plain
+
+if TYPE_CHECKING:
+    from trainctl.backend.plan import Plan
 
 
 def print_summary(summary: Summary) -> None:
@@ -31,6 +36,31 @@ def print_summary(summary: Summary) -> None:
     size, steps = summary["batch_size"], summary["accumulation_steps"]
     parts = f" ({steps:,} batches of {size:,})" if steps > 1 else ""
     out.print(f"Updates: {summary['updates_per_epoch']:,} an epoch, from up to {size * steps:,} examples each{parts}")
+    if "plan" in summary:
+        _print_plan(summary["plan"])
+
+
+def _print_plan(plan: "Plan") -> None:
+    headers = [Column(name, overflow="fold") for name in ("layer", "operation", "gives", "kernels")]
+    table, phase = Table(*headers, box=box.SIMPLE_HEAD, pad_edge=False), ""
+    for row in plan["operations"]:
+        if row["phase"] != phase:
+            table.add_row(phase := row["phase"], style="bold")
+        table.add_row(plain(f"  {row['layer']}"), row["operation"], plain(row["result"]), ", ".join(row["steps"]))
+    out.print(table)
+    threads, examples = (
+        plan["threads"],
+        f"up to {plan['examples_per_lane']:,} example{'s' * (plan['examples_per_lane'] > 1)}",
+    )
+    if plan["sharing"] == "operations":
+        out.print(f"Threads: {threads}, which divide each operation on {examples} and share one gradient")
+    else:
+        out.print(f"Threads: {threads}, {'each ' * (threads > 1)}with {examples} at a time")
+    out.print(f"Rewrites: {', '.join(plan['rewrites']) or 'none'}")
+    buffers, unshared, gradients = (
+        decimal(size) for size in (plan["buffer_bytes"], plan["unshared_buffer_bytes"], plan["gradient_bytes"])
+    )
+    out.print(f"Memory: {buffers} of buffers ({unshared} if none were reused), and {gradients} of dense gradients")
 
 
 def _remarks(layer: LayerSummary, previous: str) -> str:

@@ -53,8 +53,8 @@ def _recurrence(lane: Lane, operation: Recurrence) -> None:
     arguments = gates, history, memory, source, previous, active, lane.count, hidden, MULTIPLY, *lane.scratch
     lane.saved[operation.saved] = _Unrolled(cell, x.rows, source, previous, history, arguments)
     state_weights = packed(lane, Matrix(lane.storage(operation.state_weight), gate_count), hidden, gate_count)
-    step = state_weights, lane.storage(operation.state_bias), lane.buffer(examples * gate_count)
-    states = by_length, lane.places, *lane.job.ports.states[operation.state]
+    step = state_weights, lane.storage(operation.state_bias), lane.buffer(examples * gate_count), by_length, lane.places
+    states = lane.job.ports.states[operation.state]
     lane.call(Kernel("recurrent.forward", (cell,)), y, *arguments, *step, *states)
 
 

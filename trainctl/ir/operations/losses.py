@@ -17,9 +17,6 @@ class LossOperation(Operation):
     def result(self) -> Value:
         return self.z.with_width(2) if self.z.shape.has_steps else Value(Shape("vector", (2,)))
 
-    def gradient(self) -> "LossGradient":
-        return LossGradient(self.saved, y=self.z.like())
-
 
 class LossGradient(Operation):
     """Of the sum over the targets, with respect to z. It is where differentiation starts."""

@@ -1,0 +1,179 @@
+"""Each rewrite applies where it should, stays away where it must, and changes no result."""
+
+from concurrent.futures import ThreadPoolExecutor
+
+import numpy as np
+import pytest
+from compiled import check_rewrite, checked, conv, dense, names, normal, noting_programs
+from plain_networks import total_gradient
+
+from trainctl import Module
+from trainctl.backend.switches import switched
+from trainctl.core.errors import UsageError
+
+RELU, POOL = {"type": "activation", "function": "relu"}, {"type": "max_pool2d", "size": 2}
+
+
+@pytest.fixture(autouse=True)
+def threads_share_the_examples():
+    with switched(sharing="examples"):
+        yield
+
+
+@pytest.mark.parametrize(
+    ("layers", "shape"),
+    [
+        ([dense(9, activation="relu")], (5, 7)),
+        ([dense(9, activation=None), RELU], (5, 7)),
+        ([conv(4), RELU], (2, 3, 5, 6)),
+        ([conv(3, groups=3, activation="relu")], (2, 3, 5, 6)),
+    ],
+)
+def test_fuse_relu(layers, shape):
+    assert "Activation" not in check_rewrite("fuse_relu", layers, np.round(normal(*shape) * 4) / 4, exact=True)
+
+
+def test_a_relu_is_not_fused_if_its_input_is_read_again():
+    layers = [dense(9, activation=None, name="raw"), RELU | {"name": "cut"}, {"type": "add", "inputs": ["raw", "cut"]}]
+    assert "fuse_relu" not in checked(layers, np.round(normal(5, 7) * 4) / 4, exact=True)
+
+
+@pytest.mark.parametrize(
+    ("layer", "shape"),
+    [
+        ({"type": "dropout", "rate": 0}, (4, 9)),
+        ("flatten", (4, 1, 5, 3)),
+        ("flatten", (4, 5, 1, 1)),
+        ({"type": "transpose", "axes": [1, 0]}, (4, 1, 6)),
+    ],
+)
+def test_skip_copies_makes_a_view(layer, shape):
+    assert "View" in check_rewrite("skip_copies", [layer, "scale"], normal(*shape))
+
+
+def test_skip_copies_leaves_out_only_padding_by_zero():
+    check_rewrite("skip_copies", [conv(4)], normal(2, 3, 5, 6))
+    assert "skip_copies" not in checked([conv(4, padding=[0, 1]), "flatten"], normal(2, 3, 5, 6))
+
+
+@pytest.mark.parametrize("function", ["relu", "leaky_relu", "sigmoid", "tanh"])
+def test_slope_at_maxima(function):
+    layers = [{"type": "activation", "function": function}, {"type": "max_pool2d", "size": 3, "stride": 2}]
+    check_rewrite("slope_at_maxima", layers, normal(2, 3, 7, 9))
+
+
+@pytest.mark.parametrize("function", ["gelu", "softmax"])
+def test_other_slopes_need_more_than_the_maxima(function):
+    assert "slope_at_maxima" not in checked([{"type": "activation", "function": function}, POOL], normal(2, 3, 6, 6))
+
+
+def test_the_maxima_give_the_slope_of_the_last_activation_only():
+    layers = [conv(4, activation="sigmoid"), {"type": "activation", "function": "tanh"}, POOL]
+    assert "convolve_from_argmax" not in check_rewrite("slope_at_maxima", layers, normal(2, 3, 8, 8))
+
+
+def test_depthwise():
+    check_rewrite("depthwise", [conv(19, groups=19, padding=1, stride=2)], normal(3, 19, 7, 6), threads=2)
+    assert "depthwise" not in checked([conv(6, groups=3)], normal(2, 3, 5, 5))
+
+
+@pytest.mark.parametrize("activation", [None, "relu", "leaky_relu", "sigmoid"])
+@pytest.mark.parametrize(
+    ("shape", "convolution", "pooling"),
+    [
+        ((3, 1, 28, 28), conv(6, 5), {"size": 2}),
+        ((5, 6, 9, 11), conv(17, padding=1, use_bias=False), {"size": 2}),
+        ((2, 19, 12, 10), conv(3, [2, 3], dilation=2), {"size": 3, "stride": 2}),
+        ((2, 2, 17, 3), conv(1, [3, 1], stride=[2, 1]), {"size": 3, "padding": 1}),
+    ],
+)
+def test_convolve_from_argmax(shape, convolution, pooling, activation):
+    layers = [convolution | {"activation": activation}, {"type": "max_pool2d", **pooling}]
+    assert "MaxPoolGradient" not in check_rewrite("convolve_from_argmax", layers, normal(*shape), threads=2)
+
+
+def test_convolve_from_argmax_over_ragged_steps():
+    layers = [{"type": "conv1d", "channels": 9, "kernel": 3, "activation": "tanh"}, "global_max_pool"]
+    check_rewrite("convolve_from_argmax", layers, normal(4, 12, 21), [12, 3, 7, 9], threads=2)
+
+
+@pytest.mark.parametrize(
+    "layers",
+    [
+        [conv(6, activation="gelu"), POOL],
+        [conv(6, groups=2), POOL],
+        [conv(6), POOL | {"stride": 1}],
+        [conv(6, name="a"), conv(6, name="b", inputs=["data"]), {"type": "add", "inputs": ["a", "b"]}, POOL],
+        [
+            conv(5, name="c", activation="tanh"),
+            {"type": "global_avg_pool", "name": "mean"},
+            {"type": "global_max_pool", "name": "most", "inputs": ["c"]},
+            {"type": "concat", "inputs": ["mean", "most"]},
+        ],
+    ],
+)
+def test_a_pooled_gradient_is_spread_out_where_every_row_is_needed_or_few_are_zero(layers):
+    assert "convolve_from_argmax" not in checked(layers, normal(2, 4, 8, 8))
+
+
+@pytest.mark.parametrize("density", [1, 0.1])
+def test_skip_zeros(density):
+    x = normal(11, 101) * (np.random.default_rng(0).random((11, 101)) < density)
+    assert "SkippingWeightGradient" in check_rewrite("skip_zeros", [dense(67)], x)
+    assert "skip_zeros" not in checked([dense(5)], x)
+
+
+@pytest.mark.parametrize("density", [1, 0.1])
+@pytest.mark.parametrize(("rows", "threads"), [(2, 2), (7, 2), (7, 3), (11, 5)])
+def test_split_by_inputs(rows, threads, density):
+    x = normal(rows, 301) * (np.random.default_rng(0).random((rows, 301)) < density)
+    layers = [dense(131), dense(129, use_bias=False), dense(3)]
+    assert {"TakeColumns", "JoinColumns"} < check_rewrite("split_by_inputs", layers, x, threads=threads)
+
+
+def test_a_split_layer_on_ragged_steps_and_a_fork():
+    layers = [dense(140, name="a"), dense(140, name="b"), {"type": "add", "inputs": ["a", "b"]}]
+    check_rewrite("split_by_inputs", layers, normal(4, 5, 150), [5, 1, 1, 2], threads=3)
+
+
+def test_a_shared_weight_is_not_split():
+    assert "split_by_inputs" not in checked([dense(140, name="a"), dense(140, share="a")], normal(6, 140), threads=2)
+
+
+def test_each_context_splits_its_own_share():
+    x, dy = normal(9, 300), normal(9, 70)
+    results = []
+    with noting_programs() as programs:
+        for contexts, threads in ((1, 1), (2, 4)):
+            module = Module([dense(70, name="fc")], (300,), contexts=contexts, threads=threads)
+            for rows in (9, 5):  # the second batch leaves the lanes less than full
+                y = module.forward(x[:rows], train_mode=True)
+                module.backward(dy[:rows])
+            results.append(np.concatenate([y, total_gradient(module.parameters["fc.weight"])], axis=None))
+    np.testing.assert_allclose(*results, atol=1e-5)
+    assert "split_by_inputs" in names(programs)
+
+
+@pytest.mark.parametrize("shape", [(5, 323), (5, 1, 17, 19), (5, 3, 10, 11)])
+def test_read_columns(shape):
+    assert "TakeColumns" not in check_rewrite("read_columns", [dense(67)], normal(*shape), threads=3)
+
+
+def test_data_that_is_read_twice_is_gathered_whole():
+    layers = [dense(200, name="a"), {"type": "add", "inputs": ["a", "data"]}]
+    assert "TakeColumns" in checked(layers, normal(5, 200), threads=3)
+
+
+def test_the_environment_switches_rewrites_off(monkeypatch):
+    def ran(off):
+        monkeypatch.setenv("TRAINCTL_REWRITES_OFF", off)
+        with noting_programs() as programs:
+            # A new thread starts without this file's switches.
+            ThreadPoolExecutor().submit(Module([dense(40, activation="relu")], (3,)).forward, normal(2, 3)).result()
+        return programs[0].rewrites
+
+    assert ran("") == ["fuse_relu", "skip_zeros"]
+    assert ran("fuse_relu, depthwise") == ["skip_zeros"]
+    assert ran("all") == []
+    with pytest.raises(UsageError, match="Choose from skip_copies"):
+        ran("fuse")

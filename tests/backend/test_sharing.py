@@ -1,0 +1,74 @@
+"""Threads that divide each operation give what one thread gives, and the planner picks them where they pay."""
+
+import numpy as np
+import pytest
+from compiled import conv, dense, normal, noting_programs, training_program
+from plain_networks import check_network
+
+from trainctl import Module
+from trainctl.backend.plan import describe
+from trainctl.backend.switches import switched
+from trainctl.core.errors import UsageError
+
+NETWORKS = {
+    "by rows and by columns": ([dense(200), dense(3), dense(131, activation="softmax")], (1, 43, 70), None),
+    "fewer rows than threads": ([dense(300), "layer_norm", dense(5)], (2, 9), None),
+    "patches that overlap": (
+        [conv(5, 5, dilation=2, padding=3), conv(70, stride=2, activation="tanh"), "batch_norm"],
+        (1, 3, 41, 6),
+        None,
+    ),
+    "groups": ([conv(6, groups=3, padding=1), conv(6, groups=6), {"type": "scale"}], (2, 3, 23, 5), None),
+    "pooling": ([{"type": "max_pool2d", "size": 2}, {"type": "avg_pool2d", "size": 2}, dense(4)], (7, 5, 9, 8), None),
+    "ragged steps": (
+        [
+            {"type": "conv1d", "channels": 9, "kernel": 4, "padding": 2},
+            {"type": "dropout", "rate": 0.3},
+            {"type": "gru", "hidden_size": 45, "bidirectional": True},
+            "global_avg_pool",
+        ],
+        (3, 37, 5),
+        [37, 1, 11],
+    ),
+}
+
+
+@pytest.mark.parametrize("threads", [2, 5])
+@pytest.mark.parametrize("name", NETWORKS)
+def test_divided_operations_are_right(name, threads):
+    layers, shape, lengths = NETWORKS[name]
+    with switched(sharing="operations"), noting_programs() as programs:
+        check_network(layers, normal(*shape), lengths, threads=threads)
+    assert {program.job.lanes.threads_each for program in programs} == {threads}
+
+
+WIDE, SMALL = [dense(4096)] * 3, [dense(128), dense(64), dense(10)]
+
+
+@pytest.mark.parametrize(
+    ("layers", "dims", "batch_size", "threads", "sharing"),
+    [
+        ([dense(1024)] * 3, (1024, 1024), 1, 2, "operations"),  # one long example
+        ([dense(1024)] * 3, (256, 1024), 3, 2, "operations"),  # three do not halve
+        ([dense(256)] * 3, (256, 256), 8, 2, "examples"),
+        (WIDE, (4096,), 2048, 8, "operations"),  # a large gradient
+        (WIDE, (4096,), 2048, 1, "examples"),
+        (SMALL, (784,), 100, 2, "examples"),
+        (SMALL, (784,), 1, 2, "examples"),  # too little work for the barriers
+        ([{"type": "lstm", "hidden_size": 1024}], (64, 1024), 32, 8, "examples"),  # one thread would take the steps
+    ],
+)
+def test_the_planner_chooses_from_the_sizes(layers, dims, batch_size, threads, sharing):
+    assert describe(training_program(layers, dims, batch_size, threads))["sharing"] == sharing
+
+
+def test_threads_that_divide_share_one_gradient_and_one_set_of_buffers():
+    one, eight = (describe(training_program(WIDE, (4096,), 2048, threads)) for threads in (1, 8))
+    assert eight["gradient_bytes"] < 1.01 * one["gradient_bytes"]
+    assert eight["buffer_bytes"] < 1.05 * one["buffer_bytes"]
+
+
+def test_an_unknown_way_of_sharing_is_refused(monkeypatch):
+    monkeypatch.setenv("TRAINCTL_SHARING", "rows")
+    with pytest.raises(UsageError, match="examples or operations"):
+        Module(SMALL, (3,)).forward(np.ones((1, 3)))

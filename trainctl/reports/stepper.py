@@ -1,0 +1,19 @@
+"""A config's training loop on its own, without a run folder: for showing its plan, or timing it."""
+
+from trainctl.config import LoadedConfig
+from trainctl.data.loading import Dataset
+from trainctl.nn.network import Network
+from trainctl.runs.setup import build_module, build_task, build_trainer
+from trainctl.training.stepper import Stepper
+
+
+def build_stepper(
+    loaded: LoadedConfig, dataset: Dataset, network: Network, threads: int | None, contexts: int = 1
+) -> Stepper:
+    config, train, examples = loaded.config, loaded.config.train, dataset.splits["train"]
+    module = build_module(config, network, threads, contexts)
+    objective = build_task(config, dataset, network).objective()
+    trainer = build_trainer(config, module, len(examples))
+    return Stepper(
+        module, trainer, objective, examples, train.batch_size, train.accumulation_steps, train.ignore_stale_grad
+    )
