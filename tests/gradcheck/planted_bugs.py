@@ -184,8 +184,8 @@ COMPILER = [
         "return longer != sorted(longer)", "return longer != sorted(longer) and len(longer) > 2"),
     Bug("a layer that is split by inputs applies its ReLU to each partial sum", "dense", "split_by_inputs.py",
         "bias=None, relu=False,", "bias=None,"),
-    Bug("a pass that is run again starts from no state", "gru", "module.py",
-        "        latest.run()\n", "        replace(latest, initial_state={}).run()\n"),
+    Bug("a pass that is run again reads the examples in reverse", "gru", "passes.py",
+        "None, forward.examples.indices)", "None, forward.examples.indices[::-1].copy())"),
 ]  # fmt: skip
 
 REAL_SIZES = [

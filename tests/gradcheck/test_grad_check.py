@@ -1,6 +1,8 @@
 """grad-check passes what is right, and fails each fault that is planted in the engine."""
 
+import importlib
 import json
+import pkgutil
 from pathlib import Path
 
 import numpy as np
@@ -9,7 +11,7 @@ import yaml
 from click.testing import CliRunner
 from safetensors.numpy import load_file
 
-from trainctl.backend import switches
+from trainctl.backend import lowering, switches
 from trainctl.backend.executable import Executable
 from trainctl.backend.lowering.rules import _RULES
 from trainctl.backend.rewrites import REWRITES
@@ -75,6 +77,8 @@ def after_backward(monkeypatch, fault):
 
 
 def test_the_whole_library_passes_and_reaches_every_path(monkeypatch):
+    for family in pkgutil.iter_modules(lowering.__path__):
+        importlib.import_module(f"{lowering.__name__}.{family.name}")
     ran, chosen, link = [], set(), Executable.link
 
     def noting(executable):

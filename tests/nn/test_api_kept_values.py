@@ -1,5 +1,8 @@
 """A forward pass keeps only what the expected gradients need. Asking for more runs it again, and nobody can tell."""
 
+import gc
+import weakref
+
 import numpy as np
 import pytest
 from plain_networks import total_gradient
@@ -69,3 +72,16 @@ def test_a_pass_can_be_differentiated_again_in_any_way(passes):
     module.backward(DY)
     np.testing.assert_array_equal(results(module), first)
     assert len(passes) == 1
+
+
+def test_a_module_that_is_dropped_frees_its_memory_at_once():
+    module = Module(LAYERS, (None, 3), threads=2)
+    module.forward(X, LENGTHS, train_mode=True)
+    module.backward(DY)
+    weight = weakref.ref(module.parameters["trunk.weight"])
+    gc.disable()
+    try:
+        del module
+        assert weight() is None
+    finally:
+        gc.enable()

@@ -35,7 +35,7 @@ class Executable:
         earlier: "Executable | None",
     ) -> None:
         self.job, self.lowered, self.placement, self.workspace = job, lowered, placement, workspace
-        self.program = Program(lists, threads)
+        self.program = Program(lists, threads, placement.sizes)
         self.rewrites: list[str] = []  # those that changed the graph
         self.later: Sequence[Operation] = []  # what follows its Pause
         self._poisoned, self._other_kernels, self._is_linked = poisoned, other_kernels, False

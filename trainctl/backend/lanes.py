@@ -44,15 +44,6 @@ class Capacity(NamedTuple):
             rows = (rows + self.examples * max(margin + stride, 0)) // stride
         return rows
 
-    def rounded_up(self) -> "Capacity":
-        return Capacity(_rounded_up(self.examples), tuple((name, _rounded_up(rows)) for name, rows in self.steps))
-
-
-def _rounded_up(size: int) -> int:
-    """To one of four sizes per doubling."""
-    step = 1 << max(size.bit_length() - 3, 0)
-    return -(-size // step) * step
-
 
 class Lanes(NamedTuple):
     contexts: int
@@ -81,20 +72,29 @@ class Workload(NamedTuple):
     threads: int  # if there are fewer than contexts, a thread takes several in turn
 
     @classmethod
-    def of(cls, examples: Examples, batch: int, contexts: int, threads: int, ranks: Ranks | None = None) -> "Workload":
-        """For micro-batches of up to `batch` of these examples."""
-        columns = examples.inputs.items()
+    def of(
+        cls,
+        examples: Examples,
+        batch: int,
+        contexts: int,
+        threads: int,
+        ranks: Ranks | None = None,
+        rounded: bool = False,
+    ) -> "Workload":
+        """For micro-batches of up to `batch` of these examples. If `rounded` up, similar sizes share a program."""
+        columns, size = examples.inputs.items(), _rounded_up if rounded else int
         lengths = {name: np.sort(c.lengths[examples.indices]) for name, c in columns if c.lengths is not None}
 
         def capacity(count: int) -> Capacity:
-            return Capacity(count, tuple((name, int(steps[-count:].sum())) for name, steps in lengths.items()))
+            return Capacity(size(count), tuple((name, size(int(own[-count:].sum()))) for name, own in lengths.items()))
 
         share, each = -(-batch // (contexts * (ranks.size if ranks else 1))), max(1, threads // contexts)
         lanes = min(each, share)
         by_examples = Lanes(contexts, lanes, 1, capacity(-(-share // lanes)), ranks)
         return cls(by_examples, Lanes(contexts, 1, each, capacity(share), ranks), threads)
 
-    def rounded_up(self) -> "Workload":
-        """So that batches of similar sizes share a program."""
-        by_examples, by_operations = (lanes._replace(capacity=lanes.capacity.rounded_up()) for lanes in self[:2])
-        return Workload(by_examples, by_operations, self.threads)
+
+def _rounded_up(size: int) -> int:
+    """To one of four sizes per doubling."""
+    step = 1 << max(size.bit_length() - 3, 0)
+    return -(-size // step) * step

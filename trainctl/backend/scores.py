@@ -46,8 +46,13 @@ class Scores:
             self.threads.append(Counters(sums, counts, ranks))
         return self.threads[thread]
 
-    def total(self) -> Counters:
-        return Counters(*(np.sum(parts, axis=0) for parts in zip(*self.threads, strict=True)))
+    def sums(self) -> Array:
+        """Packed, over all threads."""
+        return np.asarray(sum(counters.sums for counters in self.threads))
+
+    def counts(self) -> Array:
+        """The counts and then the ranks, over all threads."""
+        return np.asarray(sum(np.concatenate(counters[1:]) for counters in self.threads))
 
     def clear(self) -> None:
         for counters in self.threads:

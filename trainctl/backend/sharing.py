@@ -7,6 +7,7 @@ from trainctl.backend.lanes import Lanes, Workload
 from trainctl.backend.lowering.rules import is_divided
 from trainctl.backend.thresholds import LARGE_GRADIENT, LEAST_DIVIDED_WORK
 from trainctl.ir.graph import Graph
+from trainctl.ir.operations.data import Pause
 from trainctl.ir.operations.lookup import LookupGradient
 
 _EFFICIENCY = 0.8  # that divided operations reach at the least, with their values travelling between cores
@@ -20,10 +21,11 @@ def choose_lanes(graph: Graph, workload: Workload) -> Lanes:
         return by_operations if switches.current().sharing == "operations" else by_examples
 
     divided = serial = 0
-    for operation in graph.operations:
+    operations = [operation for operation in graph.operations if not isinstance(operation, Pause)]
+    for operation in operations:
         work = operation.work * whole.rows(operation.y) // operation.y.rows_per_example
         divided, serial = (divided + work, serial) if is_divided(operation) else (divided, serial + work)
-    if divided < LEAST_DIVIDED_WORK * threads * len(graph.operations):
+    if divided < LEAST_DIVIDED_WORK * threads * len(operations):
         return by_examples
     speed_by_operations = (serial + divided) / (serial + divided / threads)
     speed_by_examples = whole.examples / by_examples.capacity.examples

@@ -205,7 +205,11 @@ def _shared_work() -> Iterator[Case]:
             values=(values,),
             workers=workers,
         )
-    text: list[Any] = [_table(19), {"type": "conv1d", "channels": PANEL + 3, "kernel": 3}, {"type": "gru", "hidden_size": 5}]
+    text: list[Any] = [
+        _table(19),
+        {"type": "conv1d", "channels": PANEL + 3, "kernel": 3},
+        {"type": "gru", "hidden_size": 5},
+    ]
     text += [{"type": "dropout", "rate": 0.3}, "layer_norm", "global_max_pool", "batch_norm", _dense(3)]
     divided = Workers(3, divided=True), Workers(4, contexts=2, divided=True)
     yield _case("threads that divide each operation", NETWORK, _tokens(9, 11), text, _CLASSIFIER, workers=divided)

@@ -3,14 +3,18 @@
 from collections.abc import Mapping, Sequence
 from typing import Any
 
+import msgspec
 import numpy as np
 
 from trainctl.core.errors import DataError, UsageError
 from trainctl.core.examples import Array, Column, Examples
 from trainctl.core.settings.convert import convert
 from trainctl.core.shapes import Shape
+from trainctl.nn.checks import readable
 from trainctl.nn.layers import Layer
 from trainctl.nn.network import DEFAULT_INPUT, Network, data_inputs
+
+States = dict[str, tuple[Array, ...]]  # of recurrent layers, by name
 
 
 def as_numbers(name: str, values: Any) -> Array:
@@ -113,3 +117,43 @@ def as_examples(data: Any, lengths: Any, expected: Mapping[str, Shape]) -> Examp
     if lengths is not None and not any(column.shape.has_steps for column in columns.values()):
         raise DataError("lengths were given, but no input is tokens or a sequence.")
     return Examples(columns, None, np.arange(max(counts.values()), dtype=np.int64))
+
+
+def as_states(network: Network, initial: Mapping[str, Any], count: int) -> States:
+    """Copies, so that they are still the same if the pass is run again."""
+    shapes = {node.name: own for node in network.live_nodes if (own := node.layer.state_shapes(count))}
+    if unknown := [name for name in initial if name not in shapes]:
+        raise DataError(f"initial_state names {unknown[0]!r}, but the recurrent layers are {list(shapes)}.")
+    states = {}
+    for name, given in initial.items():
+        if given is not None:
+            parts = given if isinstance(given, list | tuple) else [given]
+            states[name] = tuple(np.array(as_array("initial_state", part), np.float32, order="C") for part in parts)
+            if (found := [part.shape for part in states[name]]) != list(shapes[name]):
+                raise DataError(
+                    f"The initial state of {name} is {'(h, c), each' if len(shapes[name]) == 2 else '(h,),'} of the "
+                    f"shape {shapes[name][0]}: layers × directions, examples, hidden size. Not {found}."
+                )
+    return states
+
+
+class Pass(msgspec.Struct, frozen=True):
+    """A forward pass on checked examples, with all that is needed to run it again."""
+
+    declared: Network  # `network` may be for other lengths or image sizes
+    network: Network
+    examples: Examples
+    input_steps: dict[str, int]  # padded lengths
+    output_steps: int
+    output_lengths: Array | None
+    initial_state: States
+    seed: int
+    epoch: int
+
+    def checked_gradient(self, output_grad: Any) -> Column:
+        values, shape = as_array("output_grad", output_grad), self.network.output
+        wanted = len(self.examples), *((self.output_steps, shape.features) if shape.has_steps else shape.dims)
+        if values.shape != wanted:
+            raise DataError(f"output_grad has the shape {values.shape}, and the output {wanted}.")
+        column = Column.from_padded(values.astype(np.float32, copy=False), shape, self.output_lengths)
+        return readable("output_grad", column, np.arange(len(values)))

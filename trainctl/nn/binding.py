@@ -1,7 +1,7 @@
 """The programs behind a Module's `forward` and `backward`, compiled once for batches of about one size."""
 
 from collections.abc import Hashable, Mapping, Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 
@@ -11,21 +11,18 @@ from trainctl.backend.lanes import Workload
 from trainctl.backend.scores import Scores, Sums
 from trainctl.backend.tensor import Tensor, clear
 from trainctl.backend.workspace import Workspace
-from trainctl.core.errors import DataError
 from trainctl.core.examples import Array, Column, Examples
 from trainctl.core.shapes import Shape
 from trainctl.ir.gradients import differentiate
 from trainctl.ir.graph import Graph
 from trainctl.ir.operations.data import READING, Input, Output, Pause
 from trainctl.ir.operations.losses import LossGradient
-from trainctl.nn.arrays import as_array
+from trainctl.nn.arrays import States
 from trainctl.nn.network import Network
 from trainctl.nn.objective import Given, Objective
 from trainctl.nn.parameter import Parameter
 
 _KEPT_PROGRAMS = 8  # old ones may hold gradients that have been replaced
-
-States = dict[str, tuple[Array, ...]]
 
 
 class Wanted(NamedTuple):
@@ -133,7 +130,7 @@ class Binding:
         gradients = dict(zip(inputs, _run(program, shapes, count).values(), strict=True))
         for parameter in parameters:
             parameter.fresh = [True] * len(parameter.fresh)
-        return gradients, Sums.unpacked(scores.total().sums) if scores else None
+        return gradients, Sums.unpacked(scores.sums()) if scores else None
 
     def _backward_graph(
         self, objective: Objective | None, labels: Column | None, parameters: Sequence[Parameter], inputs: Sequence[str]
@@ -158,21 +155,3 @@ def _run(program: Executable, outputs: Mapping[str, tuple[Shape, int]], count: i
         program.write_to(name, arrays[name], np.arange(count, dtype=np.int64) * steps if shape.has_steps else None)
     program.run()
     return {name: np.ascontiguousarray(np.moveaxis(a, -1, 1)) if a.ndim == 4 else a for name, a in arrays.items()}
-
-
-def checked_states(network: Network, initial: Mapping[str, Any], count: int) -> States:
-    """Copies, so that they are still the same if the pass is run again."""
-    shapes = {node.name: own for node in network.live_nodes if (own := node.layer.state_shapes(count))}
-    if unknown := [name for name in initial if name not in shapes]:
-        raise DataError(f"initial_state names {unknown[0]!r}, but the recurrent layers are {list(shapes)}.")
-    states = {}
-    for name, given in initial.items():
-        if given is not None:
-            parts = given if isinstance(given, list | tuple) else [given]
-            states[name] = tuple(np.array(as_array("initial_state", part), np.float32, order="C") for part in parts)
-            if (found := [part.shape for part in states[name]]) != list(shapes[name]):
-                raise DataError(
-                    f"The initial state of {name} is {'(h, c), each' if len(shapes[name]) == 2 else '(h,),'} of the "
-                    f"shape {shapes[name][0]}: layers × directions, examples, hidden size. Not {found}."
-                )
-    return states

@@ -62,7 +62,7 @@ class BucketingModule(Module):
     ) -> Array:
         """As Module's, in the default bucket unless another is named. A bucket is bound on first use."""
         with self.lock:
-            self._latest = None
+            self._passes.forget()
             network = self._network_of(self._default_key if bucket_key is None else _checked_key(bucket_key))
             return self._forward(network, data, lengths, train_mode, initial_state, epoch)
 

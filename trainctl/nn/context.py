@@ -2,7 +2,6 @@
 
 import numbers
 from collections.abc import Sequence
-from dataclasses import dataclass
 from typing import Annotated
 
 import msgspec
@@ -13,8 +12,7 @@ MAX_CONTEXTS = 1024
 Workers = Annotated[int, msgspec.Meta(ge=1, le=MAX_CONTEXTS)]  # contexts or threads
 
 
-@dataclass(frozen=True)
-class Context:
+class Context(msgspec.Struct, frozen=True):
     index: int
 
     def __repr__(self) -> str:

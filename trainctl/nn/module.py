@@ -1,62 +1,35 @@
 """A network with its tensors, run from Python on NumPy arrays."""
 
-from collections import defaultdict
+import functools
+import weakref
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, replace
 from types import MappingProxyType
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
-import numpy as np
-
-from trainctl.backend import switches
-from trainctl.backend.lanes import Workload
-from trainctl.backend.workspace import Workspace
 from trainctl.core.errors import DataError, UsageError
 from trainctl.core.examples import Array, Column, Examples
 from trainctl.core.machine import available_cpus
 from trainctl.core.settings.base import GradReq, Natural
 from trainctl.core.settings.convert import convert
-from trainctl.nn.arrays import as_array, as_examples, as_flag, as_network
-from trainctl.nn.binding import Binding, Setting, States, Wanted, checked_states
-from trainctl.nn.checks import checked_inputs, fits, readable
+from trainctl.nn.arrays import Pass, States, as_examples, as_flag, as_network, as_states
+from trainctl.nn.checks import checked_inputs, fits
 from trainctl.nn.context import Contexts, Workers
 from trainctl.nn.locking import holding
 from trainctl.nn.losses import Loss
 from trainctl.nn.network import Network
 from trainctl.nn.objective import Objective
-from trainctl.nn.parameter import Parameter, checked_grad_req
+from trainctl.nn.parameter import checked_grad_req
 from trainctl.nn.weights import Weights, require_mapping
 
-_KEPT_BINDINGS = 16  # for each network
+if TYPE_CHECKING:
+    from trainctl.nn.passes import Passes
+
 _WORK_PER_THREAD = 2_000_000  # multiply-adds; below this, starting a thread costs more than it saves
 
 
 class LossSum(NamedTuple):
     loss: float  # summed over the targets
     targets: int
-
-
-@dataclass
-class _Pass:
-    """The latest forward pass, with all that is needed to run it again."""
-
-    declared: Network
-    binding: Binding
-    examples: Examples
-    input_steps: dict[str, int]  # padded lengths
-    output_steps: int
-    output_lengths: Array | None
-    initial_state: States
-    seed: int
-    epoch: int
-
-    def run(self) -> tuple[Array, States]:
-        return self.binding.forward(self.examples, self.output_steps, self.initial_state, self.seed, self.epoch)
-
-    @property
-    def output_shape(self) -> tuple[int, ...]:
-        shape = self.binding.network.output
-        return len(self.examples), *((self.output_steps, shape.features) if shape.has_steps else shape.dims)
 
 
 class Module(Weights):
@@ -87,17 +60,18 @@ class Module(Weights):
         self.final_state: States = {}
         self._inputs_need_grad = False
         self._training_passes = 0
-        # The values of train_mode for which a forward pass keeps what gradients need. Backward passes add to them.
-        self._modes_for_parameters, self._modes_for_inputs = {True}, set[bool]()
         self._cpus = available_cpus()
-        self._forget_addresses()
         if init is not None:
             self.initialize(init)
 
+    @functools.cached_property
+    def _passes(self) -> "Passes":
+        from trainctl.nn.passes import Passes  # late: the training loop has programs of its own
+
+        return Passes(weakref.proxy(self))
+
     def _forget_addresses(self) -> None:
-        self._workspace = Workspace()
-        self._bindings: defaultdict[Network, dict[object, Binding]] = defaultdict(dict)
-        self._latest: _Pass | None = None
+        vars(self).pop("_passes", None)
 
     @property
     def loss(self) -> Loss | None:
@@ -129,27 +103,6 @@ class Module(Weights):
         for name, request in checked.items():
             self._parameters[name].grad_req = request
 
-    def _trainable(self, network: Network) -> list[Parameter]:
-        reached = (name for name in network.tensors if name in self._parameters and name not in network.unreached)
-        return [self._parameters[name] for name in reached if not self._parameters[name].is_frozen]
-
-    def _expected(self, network: Network, train_mode: bool) -> Wanted:
-        """The gradients that a backward pass is likely to ask for."""
-        parameters = self._trainable(network) if train_mode in self._modes_for_parameters else []
-        inputs = network.number_inputs if self._inputs_need_grad or train_mode in self._modes_for_inputs else []
-        return Wanted(frozenset(parameter.name for parameter in parameters), frozenset(inputs))
-
-    def _binding_for(self, declared: Network, network: Network, examples: Examples, setting: Setting) -> Binding:
-        inputs = tuple(
-            (c.values.dtype, c.shape.dims[c.shape.ragged :], c.shape.ragged) for c in examples.inputs.values()
-        )
-        key, bindings = (setting, inputs, switches.current()), self._bindings[declared]
-        binding = bindings.pop(key, None) or Binding(network, self.tensors, examples, setting, self._workspace)
-        bindings[key] = binding  # the most recent comes last
-        if len(bindings) > _KEPT_BINDINGS:
-            del bindings[next(iter(bindings))]
-        return binding
-
     def forward(
         self,
         data: Any,
@@ -164,7 +117,7 @@ class Module(Weights):
         Each training pass draws new dropout masks, unless it is given the `epoch` of an earlier one.
         """
         with self.lock:
-            self._latest = None
+            self._passes.forget()
             return self._forward(self.network, data, lengths, train_mode, initial_state, epoch)
 
     def _forward(
@@ -187,64 +140,15 @@ class Module(Weights):
             if column.lengths is not None
         }
         output_steps = 0 if output_lengths is None else int(max(output_lengths.max(), network.output_steps(steps)))
-        initial = checked_states(network, initial_state, len(examples))
-
+        initial = as_states(network, initial_state, len(examples))
         threads = self.threads or min(self._cpus, 1 + len(examples) * network.work // _WORK_PER_THREAD)
-        workload = Workload.of(examples, len(examples), self.context_count, threads).rounded_up()
-        frozen = frozenset(name for name, parameter in self._parameters.items() if parameter.is_frozen)
-        wanted = self._expected(network, train_mode)
-        # If more is asked for later, the pass is run again, and by then the caller may have changed its arrays.
-        is_all = wanted.covers(Wanted(frozenset(self._parameters), frozenset(network.number_inputs)))
-        setting = Setting(
-            workload, train_mode, frozen if train_mode else frozenset(), wanted, not (is_all or given is data)
+        forward = Pass(declared, network, examples, steps, output_steps, output_lengths, initial, self.seed, epoch)
+        outputs, self.final_state = self._passes.forward(
+            forward, threads, train_mode, self._inputs_need_grad, given is not data
         )
-        binding = self._binding_for(declared, network, examples, setting)
-        latest = _Pass(declared, binding, examples, steps, output_steps, output_lengths, initial, self.seed, epoch)
-        outputs, self.final_state = latest.run()
-        self._latest = latest
         self._training_passes += train_mode
         self.output_lengths = None if output_lengths is None else output_lengths.copy()
         return outputs
-
-    def _latest_pass(self) -> _Pass:
-        if self._latest is None:
-            raise UsageError("There is no forward pass to differentiate. Call forward first.")
-        if self._latest.binding.setting.workload.by_examples.contexts != self.context_count:
-            raise UsageError("The contexts have changed since the forward pass. Call forward again.")
-        return self._latest
-
-    def _run_again(self, latest: _Pass, wanted: Wanted) -> None:
-        """For gradients that need more than the pass kept. Later passes in its mode keep that from the start."""
-        network, setting = latest.binding.network, latest.binding.setting
-        self._modes_for_parameters |= {setting.train_mode} if wanted.parameters else set()
-        self._modes_for_inputs |= {setting.train_mode} if wanted.inputs else set()
-        if setting.keeps_inputs:
-            examples, copies = latest.examples, latest.binding.kept_inputs(len(latest.examples), latest.input_steps)
-            columns = {
-                name: Column.from_padded(copies[name], c.shape, c.lengths) if name in copies else c
-                for name, c in examples.inputs.items()
-            }
-            latest.examples = replace(examples, inputs=columns)
-        self._latest = None  # what it kept is about to be overwritten
-        setting = setting._replace(wanted=self._expected(network, setting.train_mode), keeps_inputs=False)
-        latest.binding = self._binding_for(latest.declared, network, latest.examples, setting)
-        moving = self.tensors.keys() - self._parameters.keys() if setting.train_mode else ()
-        statistics = {name: self.tensors[name].data.copy() for name in moving}
-        latest.run()
-        self.load_state_dict(statistics, strict=False)  # they have moved once already
-        self._latest = latest
-
-    def _differentiate(
-        self, objective: Objective | None, given: Column | None, parameters: list[Parameter], with_inputs: bool
-    ) -> tuple[dict[str, Array], LossSum | None]:
-        latest = self._latest_pass()
-        inputs = latest.binding.network.number_inputs if with_inputs else []
-        wanted = Wanted(frozenset(parameter.name for parameter in parameters), frozenset(inputs))
-        if not latest.binding.setting.wanted.covers(wanted):
-            self._run_again(latest, wanted)
-        sizes = len(latest.examples), latest.input_steps
-        gradients, sums = latest.binding.backward(objective, given, parameters, inputs, *sizes)
-        return gradients, sums and LossSum(sums.loss, sums.targets)
 
     def backward(self, output_grad: Any = None, *, labels: Any = None) -> LossSum | None:
         """Differentiates the latest forward pass, in whichever mode it ran, and obeys each parameter's `grad_req`.
@@ -254,22 +158,22 @@ class Module(Weights):
         if output_grad is not None and labels is not None:
             raise UsageError("backward takes output_grad or labels, not both.")
         with self.lock, holding(self._parameters.values()):
-            latest, objective = self._latest_pass(), None
+            latest, objective = self._passes.latest, None
             if output_grad is not None:
-                given: Column | None = _checked_gradient(latest, output_grad)
+                given: Column | None = latest.checked_gradient(output_grad)
             elif self._loss is None:
                 raise UsageError("backward needs output_grad, since this module was made without a loss.")
             else:
-                objective = Objective.for_module(self._loss, latest.binding.network.output)
+                objective = Objective.for_module(self._loss, latest.network.output)
                 given = objective.given_labels(labels, len(latest.examples), latest.output_lengths)
-            parameters = self._trainable(latest.binding.network)
-            self.input_grads, loss = self._differentiate(objective, given, parameters, self._inputs_need_grad)
-            return loss
+            self.input_grads, sums = self._passes.backward(latest, objective, given, True, self._inputs_need_grad)
+            return None if sums is None else LossSum(sums.loss, sums.targets)
 
     def input_gradients(self, output_grad: Any) -> dict[str, Array]:
         """The latest forward pass's gradient for each input that holds numbers. No parameter's gradient is touched."""
         with self.lock:
-            return self._differentiate(None, _checked_gradient(self._latest_pass(), output_grad), [], True)[0]
+            latest = self._passes.latest
+            return self._passes.backward(latest, None, latest.checked_gradient(output_grad), False, True)[0]
 
 
 def _network_for(declared: Network, examples: Examples) -> Network:
@@ -287,12 +191,3 @@ def _network_for(declared: Network, examples: Examples) -> Network:
     if network.tensors != declared.tensors:
         raise DataError(mismatch)
     return network
-
-
-def _checked_gradient(latest: _Pass, output_grad: Any) -> Column:
-    values = as_array("output_grad", output_grad)
-    if values.shape != latest.output_shape:
-        raise DataError(f"output_grad has the shape {values.shape}, and the output {latest.output_shape}.")
-    shape = latest.binding.network.output
-    column = Column.from_padded(values.astype(np.float32, copy=False), shape, latest.output_lengths)
-    return readable("output_grad", column, np.arange(len(values)))

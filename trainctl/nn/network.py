@@ -3,11 +3,10 @@
 import functools
 from collections import Counter
 from collections.abc import Collection, Iterable, Mapping, Sequence
-from dataclasses import replace
 from typing import NamedTuple
 
 import numpy as np
-from msgspec.structs import replace as replace_settings
+from msgspec.structs import replace
 
 from trainctl.core.errors import ConfigError, ExampleError
 from trainctl.core.examples import Array
@@ -109,7 +108,7 @@ class Network:
             zip(layers, layer_names(layers), _input_names(layers), strict=True)
         ):
             try:
-                self._by_name[name] = self._place(replace_settings(layer, name=name), name, sources, auto_units)
+                self._by_name[name] = self._place(replace(layer, name=name), name, sources, auto_units)
             except ConfigError as problem:
                 raise ConfigError(f"Layer {name} {problem}", ("network", index, *problem.key)) from None
 

@@ -2,9 +2,10 @@
 
 import enum
 import math
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from typing import Any
 
+import msgspec
 import numpy as np
 
 from trainctl.backend.scores import Scores
@@ -25,8 +26,7 @@ class Given(enum.Enum):
     LABELS, OUTPUT_GRADIENT = range(2)
 
 
-@dataclass(frozen=True, eq=False)
-class Objective:
+class Objective(msgspec.Struct, frozen=True, eq=False):
     loss: Loss
     output: Shape
     class_weights: Array | None = None

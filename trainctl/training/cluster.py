@@ -12,9 +12,9 @@ import functools
 import json
 import math
 import os
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from itertools import accumulate, pairwise
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
@@ -22,7 +22,11 @@ from trainctl.core.errors import UsageError
 from trainctl.core.examples import Array
 from trainctl.core.extras import require
 from trainctl.core.failures import PeerError
-from trainctl.training.messenger import Collective, Messenger
+
+if TYPE_CHECKING:
+    from trainctl.training.messenger import Messenger
+
+Collective = Callable[[], None]
 
 # Set by MPICH's and Intel's launchers, Open MPI's, MVAPICH's, and srun (but not by sbatch alone).
 SIZE_VARIABLES = ("PMI_SIZE", "OMPI_COMM_WORLD_SIZE", "MV2_COMM_WORLD_SIZE", "SLURM_STEP_NUM_TASKS")
@@ -33,7 +37,7 @@ SMALL_SUM_BYTES = 16384  # up to here one round of messages beats two, although 
 class Cluster:
     """One process unless `join` finds more. With one, every method is the identity."""
 
-    def __init__(self, messenger: Messenger | None = None) -> None:
+    def __init__(self, messenger: "Messenger | None" = None) -> None:
         self._messenger = messenger
         self.rank, self.size = (messenger.rank, messenger.size) if messenger else (0, 1)
         self.local_rank, self.local_size = (messenger.local_rank, messenger.local_size) if messenger else (0, 1)
@@ -198,7 +202,9 @@ def _from_environment(names: Sequence[str]) -> int | None:
     return next((int(os.environ[name]) for name in names if os.environ.get(name, "").isdecimal()), None)
 
 
-def _connect(launched: int | None) -> Messenger:
+def _connect(launched: int | None) -> "Messenger":
+    from trainctl.training.messenger import Messenger  # late: one process does without it, and without sockets
+
     try:
         require("mpi4py", "mpi").rc.thread_level = "serialized"
         mpi = require("mpi4py.MPI", "mpi")

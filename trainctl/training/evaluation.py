@@ -74,7 +74,7 @@ class Evaluator:
                 break
             self._executable.start(indices, self._window, self._batch, position)
             self._executable.run()
-        sums += self._scoreboard.scores.total().sums
+        sums += self._scoreboard.scores.sums()
         self._cluster.sum(sums)
         self._cluster.sum(cut_short)
         self.stopped = bool(cut_short[0])

@@ -20,8 +20,6 @@ SLOWEST_LINK = 1e8  # bytes a second. MPI moves data only while it is polled, so
 LONGEST_SLEEP = 0.002
 GRACE_SECONDS = 4.0  # how long a failed rank waits for the others before it aborts the job
 
-Collective = Callable[[], None]
-
 _yield_core = getattr(os, "sched_yield", lambda: time.sleep(0))
 
 
@@ -42,7 +40,7 @@ class Messenger:
         # Each rank sends one report as it leaves a guarded block: [message, exit code] of its own error, or [].
         self._reports: dict[int, list[Any]] = {}
 
-    def plan(self, outgoing: dict[int, Array], incoming: dict[int, Array]) -> Collective:
+    def plan(self, outgoing: dict[int, Array], incoming: dict[int, Array]) -> Callable[[], None]:
         """A function that sends and fills these flat arrays, by peer. It raises PeerError if a rank fails meanwhile."""
         sends, receives = self._messages(outgoing), self._messages(incoming)
         sent, received = (sum(array.nbytes for array in arrays.values()) for arrays in (outgoing, incoming))

@@ -59,14 +59,14 @@ class Scoreboard:
             self._kept["outcomes"][:] = -1
         self._earlier = earlier or Tally()
         if earlier is None:
-            return self.scores.total().sums
+            return self.scores.sums()
         if earlier.hits.size != self.scores.classes or earlier.column_sums.size != 4 * self.scores.columns:
             raise UsageError("The epoch's running metrics belong to another loss or output.")
         return Sums(earlier.targets, earlier.loss_sum, earlier.log_loss_sum, earlier.column_sums).packed()
 
     def tally(self, sums: Array, cluster: Cluster) -> Tally:
         """`sums` already cover all ranks, and the earlier tally."""
-        earlier, classes, counted = self._earlier, self.scores.classes, np.concatenate(self.scores.total()[1:])
+        earlier, classes, counted = self._earlier, self.scores.classes, self.scores.counts()
         cluster.sum(counted)
         per_class, unseen, ranks = np.split(counted, [3 * classes, 3 * classes + 1])
         hits, predicted, actual = per_class.reshape(3, -1)

@@ -32,8 +32,9 @@ def _source(path: Path) -> bytes:
 
 
 @functools.cache
-def _files(folder: Path) -> list[Path]:
-    return sorted(folder.rglob("*.py"))
+def _files(folder: Path) -> dict[Path, str]:
+    """With the name by which each is imported."""
+    return {path: path.parent.name if path.stem == "__init__" else path.stem for path in sorted(folder.rglob("*.py"))}
 
 
 @functools.cache
@@ -47,15 +48,10 @@ def _sources_digest(module: str) -> bytes:
 
     So no way of writing an import, and no subpackage, is missed; yet editing one kernel leaves the others compiled.
     """
-    words, reached = {*module.split("."), "kernels"}, set[Path]()
-    while new := [
-        path
-        for path in _files(_KERNELS)
-        if path not in reached and (path.parent.name if path.stem == "__init__" else path.stem) in words
-    ]:
-        reached.update(new)
-        words.update(*map(_imported_words, new))
-    return hashlib.sha256(b"\0".join(map(_source, [*_files(_JIT), *sorted(reached)]))).digest()
+    words, reached = {*module.split("."), "kernels"}, list[Path]()
+    while len(reached) < len(reached := [path for path, name in _files(_KERNELS).items() if name in words]):
+        words.update(*map(_imported_words, reached))
+    return hashlib.sha256(b"\0".join(map(_source, [*_files(_JIT), *reached]))).digest()
 
 
 @functools.cache

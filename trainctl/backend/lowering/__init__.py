@@ -1,14 +1,1 @@
-"""From operations to kernel calls: a file for each family in `ir.operations`. Importing one registers its rules."""
-
-from trainctl.backend.lowering import (  # noqa: F401
-    convolution,
-    data,
-    elementwise,
-    lookup,
-    losses,
-    norms,
-    pooling,
-    product,
-    recurrent,
-    shapes,
-)
+"""From operations to kernel calls. Each family in `ir.operations` has its rules in the file of the same name."""

@@ -1,5 +1,6 @@
 """What a lowering rule works with: one lane's operands, buffers, weights and gradient buffers."""
 
+import weakref
 from collections import Counter
 from collections.abc import Callable, Hashable, Mapping
 from typing import Any, TypeVar
@@ -61,7 +62,8 @@ class Lane(Team):
 
     def __init__(self, job: Job, index: int, earlier: "Lane | None") -> None:
         super().__init__(job.lanes.threads_each)
-        self.job, self.index, self.capacity = job, index, job.lanes.capacity
+        self.job: Job = weakref.proxy(job)  # a cycle would hold the tensors until the next garbage collection
+        self.index, self.capacity = index, job.lanes.capacity
         self.context, self.within = divmod(index, job.lanes.per_context)
         self.first_thread = index * len(self.threads)
         self.more = Cell()  # whether the window has another micro-batch
@@ -98,7 +100,7 @@ class Lane(Team):
         """Nothing overwrites a value, a saved record or some buffers, and they outlast the program."""
         if isinstance(item, Value | Saved):
             item = self._operands.get(item) if isinstance(item, Value) else self.saved.get(item)
-        for allocation in allocations_in(item):
+        for allocation in allocations_in((item,)):
             allocation.permanent = True
 
     def rows(self, value: Value) -> Rows:

@@ -1,5 +1,6 @@
 """The table of lowering rules. A rule writes one operation's kernel calls for one lane."""
 
+import importlib
 from collections.abc import Callable
 from typing import Any, TypeVar
 
@@ -8,7 +9,7 @@ from trainctl.ir.graph import Operation
 
 Rule = TypeVar("Rule", bound=Callable[[Lane, Any], None])
 _RULES: dict[type[Operation], Callable[[Lane, Any], None]] = {}
-_DIVIDED: set[type[Operation]] = set()
+_DIVIDED: set[Callable[[Lane, Any], None]] = set()
 
 
 def lowers(*kinds: type[Operation], divided: bool = False) -> Callable[[Rule], Rule]:
@@ -16,17 +17,24 @@ def lowers(*kinds: type[Operation], divided: bool = False) -> Callable[[Rule], R
 
     def register(rule: Rule) -> Rule:
         _RULES.update(dict.fromkeys(kinds, rule))
-        _DIVIDED.update(kinds if divided else ())
+        _DIVIDED.update([rule] if divided else [])
         return rule
 
     return register
 
 
+def _rule(operation: Operation) -> Callable[[Lane, Any], None]:
+    """A family's rules are imported when a graph first has one of its operations."""
+    if type(operation) not in _RULES:
+        importlib.import_module(f"{__package__}.{operation.__module__.rpartition('.')[2]}")
+    return _RULES[type(operation)]
+
+
 def is_divided(operation: Operation) -> bool:
-    return type(operation) in _DIVIDED
+    return _rule(operation) in _DIVIDED
 
 
 def lower(lane: Lane, operation: Operation) -> None:
     lane.label(operation.label)
-    _RULES[type(operation)](lane, operation)
+    _rule(operation)(lane, operation)
     lane.finished_reading(operation)

@@ -1,6 +1,6 @@
 """Memory that is asked for while a program is written, and placed in an arena once its lifetime is known."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
 import numpy as np
@@ -11,12 +11,15 @@ from trainctl.backend.runtime import memory
 from trainctl.backend.runtime.memory import Cell, address_of
 from trainctl.core.examples import Array
 
+_NESTED = tuple, list
+
 
 class Arena:
     """Bytes that can grow, and so move. Programs are linked again when they have."""
 
     def __init__(self) -> None:
         self.memory: Array = np.zeros(0, np.uint8)
+        self.address = 0
 
     def grow(self, size: int, kept: int = 0, poisoned: bool = False) -> None:
         """The first `kept` bytes stay as they are."""
@@ -25,7 +28,7 @@ class Arena:
             if poisoned:
                 grown[:] = POISON_BYTE
             grown[:kept] = self.memory[:kept]
-            self.memory = grown
+            self.memory, self.address = grown, address_of(grown)
 
 
 class Allocation:
@@ -57,7 +60,7 @@ class Buffer:
     def address(self) -> int:
         allocation = self.allocation
         assert allocation.arena is not None, "the buffer has not been placed"
-        return address_of(allocation.arena.memory) + allocation.offset + self._start * self.dtype.itemsize
+        return allocation.arena.address + allocation.offset + self._start * self.dtype.itemsize
 
 
 class Addresses:
@@ -78,14 +81,14 @@ class Pointing(Cell):
         self.target = target
 
 
-def allocations_in(item: object) -> Iterator[Allocation]:
-    """Those that a kernel can reach through an argument, or through a sequence of them."""
-    if isinstance(item, Buffer):
-        yield item.allocation
-    elif isinstance(item, Pointing):
-        yield from allocations_in(item.target)
-    elif isinstance(item, Addresses):
-        yield from allocations_in(item.targets)
-    elif isinstance(item, tuple | list):
-        for part in item:
-            yield from allocations_in(part)
+def allocations_in(items: Iterable[object]) -> Iterator[Allocation]:
+    """Those that a kernel can reach through these arguments, which may be nested."""
+    for item in items:
+        if type(item) is Buffer:
+            yield item.allocation
+        elif type(item) is Pointing:
+            yield from allocations_in((item.target,))
+        elif type(item) is Addresses:
+            yield from allocations_in(item.targets)
+        elif isinstance(item, _NESTED):
+            yield from allocations_in(item)

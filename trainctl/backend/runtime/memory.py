@@ -107,6 +107,7 @@ class Cell:
 
     def __init__(self, value: float = 0, array: Array | None = None) -> None:
         self.array = zeros(1, np.float64 if isinstance(value, float) else np.int64) if array is None else array
+        self.address = address_of(self.array)
         self._target: Array | None = None
         if array is None:
             self.set(value)

@@ -5,7 +5,7 @@ import functools
 import threading
 import time
 from collections import Counter
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
 from typing import Any
 
 import numpy as np
@@ -13,7 +13,7 @@ import numpy as np
 from trainctl.backend.jit.loader import Kernel, load
 from trainctl.backend.kernels import constants
 from trainctl.backend.runtime import memory
-from trainctl.backend.runtime.buffers import allocations_in
+from trainctl.backend.runtime.buffers import Arena
 from trainctl.backend.runtime.memory import address_of
 from trainctl.backend.runtime.steps import Argument, Barrier, Call, HostCall, RepeatIf, Step, Steps, link_arguments
 from trainctl.core.errors import TrainctlError
@@ -54,11 +54,10 @@ def _in_turns(lists: Sequence[Steps], runs_python: bool) -> Iterator[Step]:
 class Program:
     """The lists run side by side. With fewer `threads` than lists, a thread takes several in turn."""
 
-    def __init__(self, lists: Sequence[Steps], threads: int = 1) -> None:
+    def __init__(self, lists: Sequence[Steps], threads: int = 1, arenas: Collection[Arena] = ()) -> None:
         self.threads = threads = min(threads, len(lists))
         self._steps = [list(_in_turns(lists[thread::threads], thread == 0)) for thread in range(threads)]
-        calls = [step for steps in self._steps for step in steps if isinstance(step, Call)]
-        self._arenas = list({item.arena: None for call in calls for item in allocations_in(call.arguments)})
+        self._arenas = arenas  # that hold its buffers
         self._shared = memory.zeros(constants.SHARED_WORDS, np.int64)
         self._mutex, self._condition = (
             ctypes.c_void_p(address_of(self._shared[place:])) for place in (constants.MUTEX, constants.CONDITION)
@@ -70,7 +69,7 @@ class Program:
 
     def link(self) -> None:
         """Compiles what is missing and fixes addresses. `run` does so too."""
-        placed = [address_of(arena.memory) for arena in self._arenas if arena]
+        placed = [arena.address for arena in self._arenas]
         if placed != self._placed:
             _walker()
             self._kept = []
@@ -78,22 +77,23 @@ class Program:
             self._placed = placed
 
     def _link_thread(self, steps: list[Step]) -> Array:
-        instructions = memory.zeros((len(steps) + 1, constants.INSTRUCTION), np.int64)  # the last one is HALT
         words = memory.zeros(sum(2 * len(step.arguments) for step in steps if isinstance(step, Call)), np.int64)
         self._kept.append(words)
-        start, linked = address_of(words), list[int]()
-        for instruction, step in zip(instructions, steps, strict=False):
+        start, linked, codes = address_of(words), list[int](), list[tuple[int, int]]()
+        for step in steps:
             if isinstance(step, Call):
-                instruction[:2] = load(step.kernel).entry, start + 8 * len(linked)
+                codes.append((load(step.kernel).entry, start + 8 * len(linked)))
                 linked += link_arguments(step, start + 8 * len(linked), self._kept)
             elif isinstance(step, HostCall):
                 self._kept.append(_callback(step.function, self._failures, self._shared))
-                instruction[0] = ctypes.cast(self._kept[-1], ctypes.c_void_p).value
+                codes.append((ctypes.cast(self._kept[-1], ctypes.c_void_p).value or 0, 0))
             elif isinstance(step, RepeatIf):
-                instruction[:3] = constants.JUMP_IF, address_of(step.condition.array), 0
+                codes.append((constants.JUMP_IF, step.condition.address))  # to instruction 0
             else:
-                instruction[0] = constants.BARRIER
+                codes.append((constants.BARRIER, 0))
         words[:] = linked
+        instructions = memory.zeros((len(steps) + 1, constants.INSTRUCTION), np.int64)
+        instructions[:, :2] = [*codes, (constants.HALT, 0)]
         return instructions
 
     def run(self, timed: bool = False) -> None:

@@ -1,5 +1,6 @@
 """A thread's steps: kernel calls with their arguments fixed beforehand, barriers, loops and calls back to Python."""
 
+import functools
 import struct
 from collections.abc import Callable
 from typing import NamedTuple, TypeAlias
@@ -58,12 +59,17 @@ class Steps:
         self.items += steps
 
 
+_dtype = functools.cache(np.dtype)
+
+
 def _word(argument: Argument, parameter: str, tables: list[Array]) -> int:
     """A fixed argument's 64 bits."""
+    if type(argument) is int and parameter == "int":  # most are
+        return argument
     if isinstance(argument, Addresses):
         tables.append(argument := argument.table())
     if isinstance(argument, Buffer | np.ndarray):
-        if parameter in ("int", "float") or argument.dtype != parameter:
+        if parameter in ("int", "float") or argument.dtype != _dtype(parameter):
             raise TypeError(f"a pointer to {argument.dtype} was given for {parameter}")
         if isinstance(argument, Buffer):
             return argument.address
@@ -95,7 +101,7 @@ def link_arguments(call: Call, start: int, tables: list[Array]) -> list[int]:
             if isinstance(argument, Cell):
                 if (argument.array.dtype == np.float64) != (parameter == "float"):
                     raise TypeError(f"a cell of {argument.array.dtype} was given for {parameter}")
-                pointers.append(address_of(argument.array))
+                pointers.append(argument.address)
                 fixed.append(0)
             else:
                 pointers.append(start + 8 * (count + index))

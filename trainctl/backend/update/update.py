@@ -17,7 +17,7 @@ from trainctl.backend.runtime.program import Program
 from trainctl.backend.runtime.steps import Argument, Barrier, HostCall, RepeatIf, Steps
 from trainctl.backend.scores import Scores
 from trainctl.backend.tensor import clear
-from trainctl.backend.update.exchange import CompressedSum, FlatSum, LocalSum, Member, OptimizerState, RowSum
+from trainctl.backend.update.sums import LocalSum, Member, OptimizerState, RowSum
 from trainctl.backend.workspace import Workspace
 from trainctl.core.examples import Array
 from trainctl.ir.formula import UpdateRule
@@ -89,14 +89,20 @@ class Update:
         dense = [member for member in self._members if not member.state.parameter.is_sparse]
         sparse = [member for member in self._members if member.state.parameter.is_sparse]
         self._row_sums = [RowSum(member, len(threads), cluster, self._settings.lazy) for member in sparse]
-        self._dense = LocalSum(dense, len(threads))
-        if dense and (threshold := self._settings.threshold):
-            self._dense = CompressedSum(dense, len(threads), cluster, self._shards, threshold, self._window)
-        elif dense and cluster.size > 1:
-            self._dense = FlatSum(dense, len(threads), cluster, self._shards)
+        self._dense = self._dense_sum(dense)
         for thread, steps in enumerate(threads):
             self._sum(steps, thread, scores)
             self._apply(steps, thread)
+
+    def _dense_sum(self, members: Sequence[Member]) -> LocalSum:
+        threshold, cluster = self._settings.threshold, self._cluster
+        if not members or (not threshold and cluster.size == 1):
+            return LocalSum(members, self._threads)
+        from trainctl.backend.update.replicas import CompressedSum, FlatSum  # late: most runs do without
+
+        if threshold:
+            return CompressedSum(members, self._threads, cluster, self._shards, threshold, self._window)
+        return FlatSum(members, self._threads, cluster, self._shards)
 
     def _sum(self, steps: Steps, thread: int, scores: Scores | None) -> None:
         sums: list[LocalSum | RowSum] = [self._dense, *self._row_sums]
@@ -107,7 +113,7 @@ class Update:
             parts = [counters.sums for counters in scores.threads]
             steps.call("sums.add_threads", self._window, Addresses(parts), len(parts), len(self._window), 1)
             steps.call("sums.vote", self._window, self._stop)
-        if isinstance(self._dense, CompressedSum):  # it must know whether the window has targets
+        if self._dense.needs_targets:
             self._meet(steps, window_sum)
             window_sum = []
         for part in sums:
@@ -137,7 +143,7 @@ class Update:
             table = state.parameter.storage, row_sum.totals[thread].header, *[*state.states, None, None][:2]
             owned = int(self._settings.lazy), self._shards.rank, self._shards.size, thread, self._threads
             steps.call(Kernel("optimizers.sparse", rule), *table, state.parameter.shape[0], *owned, *shared, numbers)
-        pulls = [part.pull for part in (self._dense, *self._row_sums) if isinstance(part, FlatSum | RowSum)]
+        pulls = [self._dense.pull, *(row_sum.pull for row_sum in self._row_sums)]
         self._meet(steps, pulls if self._shards.size > 1 else [])
         steps.add(RepeatIf(Cell(array=verdict[constants.GO_ON :])))
 

@@ -4,6 +4,8 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, ClassVar, Self
 
+import msgspec
+
 from trainctl.core.errors import ConfigError
 from trainctl.core.examples import Array
 from trainctl.core.settings.base import Choice
@@ -21,8 +23,7 @@ IMAGE = Shape("image", (3, 7, 6))
 SEQUENCE = Shape("sequence", (7, 5), ragged=True)
 
 
-@dataclass(frozen=True)
-class Node:
+class Node(msgspec.Struct, frozen=True):
     """A layer at its place in a network."""
 
     name: str
@@ -35,8 +36,7 @@ class Node:
     after_bidirectional: bool = False  # its input's second half was read backwards
 
 
-@dataclass(frozen=True)
-class Sample:
+class Sample(msgspec.Struct, frozen=True):
     """Settings and input shapes on which `grad-check` and the tests try a layer."""
 
     settings: dict[str, Any]

@@ -1,12 +1,12 @@
 """What a layer's stored tensors look like."""
 
 import math
-from dataclasses import dataclass
 from typing import Literal
 
+import msgspec
 
-@dataclass(frozen=True)
-class TensorSpec:
+
+class TensorSpec(msgspec.Struct, frozen=True):
     shape: tuple[int, ...]  # as torch.nn has it, and as it is stored in files
     initial: Literal["weight", "embedding", "zeros", "ones"]
     axes: tuple[int, ...] | None = None  # their order in memory, where the kernels want another

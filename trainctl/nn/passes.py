@@ -1,0 +1,107 @@
+"""A Module's forward and backward passes: which program runs, and what it keeps.
+
+A forward pass keeps only what the expected gradients need. If others are asked for, it is run again, keeping more.
+"""
+
+from collections import defaultdict
+
+from msgspec.structs import replace
+
+from trainctl.backend import switches
+from trainctl.backend.lanes import Workload
+from trainctl.backend.scores import Sums
+from trainctl.backend.workspace import Workspace
+from trainctl.core.errors import UsageError
+from trainctl.core.examples import Array, Column, Examples
+from trainctl.nn.arrays import Pass, States
+from trainctl.nn.binding import Binding, Setting, Wanted
+from trainctl.nn.network import Network
+from trainctl.nn.objective import Objective
+from trainctl.nn.parameter import Parameter
+from trainctl.nn.weights import Weights
+
+_KEPT_BINDINGS = 16  # for each network
+
+
+class Passes:
+    def __init__(self, weights: Weights) -> None:
+        self._weights, self._workspace = weights, Workspace()
+        self._bindings: defaultdict[Network, dict[object, Binding]] = defaultdict(dict)
+        self._latest: Pass | None = None
+        self._binding: Binding  # of the latest pass
+        # The values of train_mode for which gradients are expected. Each backward pass adds its own.
+        self._modes_for_parameters, self._modes_for_inputs = {True}, set[bool]()
+
+    def forget(self) -> None:
+        self._latest = None
+
+    @property
+    def latest(self) -> Pass:
+        if self._latest is None:
+            raise UsageError("There is no forward pass to differentiate. Call forward first.")
+        if self._binding.setting.workload.by_examples.contexts != self._weights.context_count:
+            raise UsageError("The contexts have changed since the forward pass. Call forward again.")
+        return self._latest
+
+    def _trainable(self, network: Network) -> list[Parameter]:
+        parameters = self._weights.parameters
+        reached = (parameters[name] for name in network.tensors if name in parameters and name not in network.unreached)
+        return [parameter for parameter in reached if not parameter.is_frozen]
+
+    def _expected(self, network: Network, train_mode: bool, with_inputs: bool = False) -> Wanted:
+        parameters = self._trainable(network) if train_mode in self._modes_for_parameters else []
+        inputs = network.number_inputs if with_inputs or train_mode in self._modes_for_inputs else []
+        return Wanted(frozenset(parameter.name for parameter in parameters), frozenset(inputs))
+
+    def forward(
+        self, forward: Pass, threads: int, train_mode: bool, with_inputs: bool, arrays_may_change: bool
+    ) -> tuple[Array, States]:
+        """`with_inputs`: their gradients are expected. `arrays_may_change`: before the backward pass."""
+        network, examples, parameters = forward.network, forward.examples, self._weights.parameters
+        workload = Workload.of(examples, len(examples), self._weights.context_count, threads, rounded=True)
+        frozen = frozenset(name for name, parameter in parameters.items() if train_mode and parameter.is_frozen)
+        wanted = self._expected(network, train_mode, with_inputs)
+        may_run_again = not wanted.covers(Wanted(frozenset(parameters), frozenset(network.number_inputs)))
+        return self._run(forward, Setting(workload, train_mode, frozen, wanted, may_run_again and arrays_may_change))
+
+    def _run(self, forward: Pass, setting: Setting) -> tuple[Array, States]:
+        self.forget()  # what the latest pass kept is about to be overwritten
+        examples, bindings = forward.examples, self._bindings[forward.declared]
+        inputs = tuple(
+            (c.values.dtype, c.shape.dims[c.shape.ragged :], c.shape.ragged) for c in examples.inputs.values()
+        )
+        key = setting, inputs, switches.current()
+        binding = bindings.pop(key, None) or Binding(
+            forward.network, self._weights.tensors, examples, setting, self._workspace
+        )
+        bindings[key] = binding  # the most recent comes last
+        if len(bindings) > _KEPT_BINDINGS:
+            del bindings[next(iter(bindings))]
+        results = binding.forward(examples, forward.output_steps, forward.initial_state, forward.seed, forward.epoch)
+        self._latest, self._binding = forward, binding
+        return results
+
+    def _run_again(self, forward: Pass) -> None:
+        binding, weights = self._binding, self._weights
+        setting, columns = binding.setting, dict(forward.examples.inputs)
+        if setting.keeps_inputs:
+            for name, copy in binding.kept_inputs(len(forward.examples), forward.input_steps).items():
+                columns[name] = Column.from_padded(copy, columns[name].shape, columns[name].lengths)
+        moving = weights.tensors.keys() - weights.parameters.keys() if setting.train_mode else ()
+        statistics = {name: weights.tensors[name].data.copy() for name in moving}
+        setting = setting._replace(wanted=self._expected(forward.network, setting.train_mode), keeps_inputs=False)
+        self._run(replace(forward, examples=Examples(columns, None, forward.examples.indices)), setting)
+        weights.load_state_dict(statistics, strict=False)  # they have moved once already
+
+    def backward(
+        self, forward: Pass, objective: Objective | None, given: Column | None, with_parameters: bool, with_inputs: bool
+    ) -> tuple[dict[str, Array], Sums | None]:
+        """As `Binding.backward`, for the pass that `latest` gave."""
+        binding = self._binding
+        parameters = self._trainable(forward.network) if with_parameters else []
+        inputs = forward.network.number_inputs if with_inputs else []
+        if not binding.setting.wanted.covers(Wanted(frozenset(p.name for p in parameters), frozenset(inputs))):
+            self._modes_for_parameters |= {binding.setting.train_mode} if parameters else set()
+            self._modes_for_inputs |= {binding.setting.train_mode} if inputs else set()
+            self._run_again(forward)
+        return self._binding.backward(objective, given, parameters, inputs, len(forward.examples), forward.input_steps)
