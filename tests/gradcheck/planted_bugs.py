@@ -78,6 +78,10 @@ BLOCKS = [
     Bug("a last block that is exactly full is skipped", "conv2d", "winners.py",
         "for first in range(0, windows, WINNER_CHUNK):",
         "for first in range(0, windows - WINNER_CHUNK * (windows % WINNER_CHUNK == 0), WINNER_CHUNK):"),
+    Bug("the gaps between average pooling's windows keep old gradients", "avg_pool2d", "pooling.py",
+        "if not (tiled and covered):", "if not (tiled and covered) and stride_down <= size_down:"),
+    Bug("last_step's other steps keep old gradients", "last_step", "pooling.py",
+        "fill(dx, starts[count] * width, 0.0)", "pass"),
 ]  # fmt: skip
 
 THREADS = [
@@ -94,6 +98,8 @@ THREADS = [
         "floats_at(sources[index]) + (offset + first)", "floats_at(sources[index]) + offset"),
     Bug("batch statistics leave out the ninth thread", "batch_norm", "sums.py",
         "total[i] += part[i]", "total[i] += part[i] * (index != 8)"),
+    Bug("the training loop counts the targets of eight threads", "mse", "sums.py",
+        "for index in range(part_count):", "for index in range(min(part_count, 8) if clear else part_count):"),
     Bug("a later thread starts from the first one's states", "gru", "recurrent.py",
         "initial_h, places[by_length[k]], size)", "initial_h, by_length[k], size)"),
 ]  # fmt: skip

@@ -60,7 +60,7 @@ class Case:
     classes: int = 0  # that labels are drawn from; with 0, each output has a label of its own
     examples: int = 7  # fill a tile of the matrix product, and leave an edge
     # Planning is most of the cost. So train mode runs on the first of `workers` and eval mode on the second, if there
-    # is one, with every grad_req at the first of `values`, and `write` at the rest. Further workers get one `write`.
+    # is one, with every grad_req at the first of `values`, and `write` at the rest. Further workers get one pass.
     values: tuple[Values, ...] = (ORDINARY,)
     workers: tuple[Workers, ...] = threads(3, 1, 2)
     tensors: Mapping[str, Array] = field(default_factory=dict)  # those that are not given are drawn

@@ -84,6 +84,8 @@ class Comparison:
         if every_request:
             requests["write"] = itertools.chain(requests["write"], self._write_again(tuned, train, written))
             requests |= {"add": self._add(tuned, train), "null": self._null(tuned, train)}
+        elif train and self._point.values == self._case.values[0]:
+            requests["add"] = self._update(tuned, 1)
         return ((request, finding) for request, findings in requests.items() for finding in findings)
 
     def _write(self, written: Outcome, train: bool) -> Iterator[Finding]:
@@ -113,11 +115,16 @@ class Comparison:
             yield truth.judge_outputs(added.outputs)
             new = {name: total - old.get(name, 0) for name, total in added.gradients.items()}
             yield from (found._replace(what=f"{found.what}, {how}") for found in truth.judge_gradients(new))
-            if train and self._case.loss is not None and self._parameters:
-                means = tuned.train(self._batch, MICRO_BATCHES if in_parts else 1)
-                sums = {name: means[name] * len(truth.reference.base.terms) for name in self._parameters}
-                how = "as the training loop applies it" + f" after {MICRO_BATCHES} micro-batches" * in_parts
-                yield from (found._replace(what=f"{found.what}, {how}") for found in truth.judge_gradients(sums))
+            if train:
+                yield from self._update(tuned, MICRO_BATCHES if in_parts else 1)
+
+    def _update(self, tuned: Tuned, micro_batches: int) -> Iterator[Finding]:
+        """The training loop sums the threads' gradients in its own way."""
+        if self._case.loss is not None and self._parameters:
+            truth, means = self._truth(True), tuned.train(self._batch, micro_batches)
+            sums = {name: means[name] * len(truth.reference.base.terms) for name in self._parameters}
+            how = "as the training loop applies it" + f" after {micro_batches} micro-batches" * (micro_batches > 1)
+            yield from (found._replace(what=f"{found.what}, {how}") for found in truth.judge_gradients(sums))
 
     def _null(self, tuned: Tuned, train: bool) -> Iterator[Finding]:
         """The gradients that remain must not suffer. Without the inputs', the backward pass stops at a frozen trunk."""

@@ -246,6 +246,16 @@ def _whole_blocks() -> Iterator[Case]:
     yield _case("whole blocks", NETWORK, Shape("sequence", (PANEL, PANEL)), layers, examples=4, workers=threads(1, 2))
 
 
+def _strides() -> Iterator[Case]:
+    """Windows that cover their input exactly, and windows with gaps between them."""
+    image = Shape("image", (19, 12, 18))
+    for size, stride, padding in ((2, 2, 0), (3, 3, 0), (2, 2, 1), (2, 3, 0)):
+        name, window = f"windows of {size}, {stride} apart, padded by {padding}", {"stride": stride, "padding": padding}
+        for kind in ("max_pool2d", "avg_pool2d"):
+            yield _case(name, kind, image, [{"type": kind, "size": size, **window}], examples=3, values=(TIES,))
+        yield _case(name, "conv2d", image, [_conv(5, size, None, **window)], examples=3)
+
+
 def _ranges() -> Iterator[Case]:
     """Values and settings that neither the samples nor the extremes reach."""
     far = Values("a large mean", mean=-200)
@@ -261,4 +271,13 @@ def _ranges() -> Iterator[Case]:
 
 
 def network_cases() -> list[Case]:
-    return [*_products(), *_shared_work(), *_convolutions(), *_indices(), *_whole_blocks(), *_ranges(), *_wirings()]
+    return [
+        *_products(),
+        *_shared_work(),
+        *_convolutions(),
+        *_indices(),
+        *_whole_blocks(),
+        *_strides(),
+        *_ranges(),
+        *_wirings(),
+    ]
