@@ -121,6 +121,8 @@ def test_skip_zeros(density):
     x = normal(11, 101) * (np.random.default_rng(0).random((11, 101)) < density)
     assert "SkippingWeightGradient" in check_rewrite("skip_zeros", [dense(67)], x)
     assert "skip_zeros" not in checked([dense(5)], x)
+    with switched(sharing="operations"):
+        check_rewrite("skip_zeros", [dense(67)], x, threads=3)
 
 
 @pytest.mark.parametrize("density", [1, 0.1])

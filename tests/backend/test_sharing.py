@@ -53,6 +53,8 @@ WIDE, SMALL = [dense(4096)] * 3, [dense(128), dense(64), dense(10)]
         ([dense(256)] * 3, (256, 256), 8, 2, "examples"),
         (WIDE, (4096,), 2048, 8, "operations"),  # a large gradient
         (WIDE, (4096,), 2048, 1, "examples"),
+        ([conv(512)] * 3, (512, 16, 16), 1, 2, "operations"),
+        ([conv(512)] * 3, (512, 16, 16), 8, 2, "examples"),  # not all of a convolution is divided
         (SMALL, (784,), 100, 2, "examples"),
         (SMALL, (784,), 1, 2, "examples"),  # too little work for the barriers
         ([{"type": "lstm", "hidden_size": 1024}], (64, 1024), 32, 8, "examples"),  # one thread would take the steps

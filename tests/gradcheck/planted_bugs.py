@@ -160,6 +160,8 @@ DIVIDED = [
         "c.row, Along(added), added_row", "c.row, Along(added, int(added_row > 0)), added_row"),
     Bug("a product divided by rows gives every thread the first patches", "conv2d", "matmul.py",
         "Along(a.row_table)", "a.row_table"),
+    Bug("threads that divide a zero-skipping product all read the first rows' marks", "dense", "skip_zeros.py",
+        "Along(marks)", "marks"),
     Bug("a convolution's input gradient takes only its first turn", "conv1d", "team.py",
         "for turn in range(turns):", "for turn in range(1):"),
     Bug("a thread's dropout masks start again at its first row", "dropout", "dropout.py",

@@ -4,13 +4,14 @@ import math
 
 from trainctl.backend import switches
 from trainctl.backend.lanes import Lanes, Workload
-from trainctl.backend.lowering.rules import is_divided
+from trainctl.backend.lowering.rules import divided_share
 from trainctl.backend.thresholds import LARGE_GRADIENT, LEAST_DIVIDED_WORK
 from trainctl.ir.graph import Graph
 from trainctl.ir.operations.data import Pause
 from trainctl.ir.operations.lookup import LookupGradient
 
 _EFFICIENCY = 0.8  # that divided operations reach at the least, with their values travelling between cores
+_WORTH_THE_MEMORY = 0.9  # of the speed: what must remain, for the sake of a single copy of a large gradient
 
 
 def choose_lanes(graph: Graph, workload: Workload) -> Lanes:
@@ -20,19 +21,19 @@ def choose_lanes(graph: Graph, workload: Workload) -> Lanes:
     if threads == 1 or switches.current().sharing:
         return by_operations if switches.current().sharing == "operations" else by_examples
 
-    divided = serial = 0
+    total, divided = 0, 0.0
     operations = [operation for operation in graph.operations if not isinstance(operation, Pause)]
     for operation in operations:
         work = operation.work * whole.rows(operation.y) // operation.y.rows_per_example
-        divided, serial = (divided + work, serial) if is_divided(operation) else (divided, serial + work)
+        total, divided = total + work, divided + work * divided_share(operation)
     if divided < LEAST_DIVIDED_WORK * threads * len(operations):
         return by_examples
-    speed_by_operations = (serial + divided) / (serial + divided / threads)
+    speed_by_operations = total / (total - divided + divided / threads)
     speed_by_examples = whole.examples / by_examples.capacity.examples
     if _EFFICIENCY * speed_by_operations > speed_by_examples:
         return by_operations
     is_large = _gradient_size(graph) >= LARGE_GRADIENT
-    return by_operations if is_large and speed_by_operations >= _EFFICIENCY * speed_by_examples else by_examples
+    return by_operations if is_large and speed_by_operations >= _WORTH_THE_MEMORY * speed_by_examples else by_examples
 
 
 def _gradient_size(graph: Graph) -> int:

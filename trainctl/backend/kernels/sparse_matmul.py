@@ -80,6 +80,7 @@ def forward(
     weights: Floats,
     x: Floats,
     marks: Ints,
+    marked_rows: int,
     rows: int,
     width: int,
     units: int,
@@ -87,11 +88,14 @@ def forward(
     bias: Floats,
     floor: float,
 ) -> None:
-    """y (rows, units) = max(floor, bias + x · weights). `steps` is room for a list of `width`."""
+    """y (rows, units) = max(floor, bias + x · weights), for some of the `marked_rows`.
+
+    `steps` is room for a list of `width`.
+    """
     for first in range(0, rows, 3):
         count = 0
         for column in range(0, width, MARKS_PER_WORD):
-            left = _marks_of_three(marks + column // MARKS_PER_WORD * rows, first, rows)
+            left = _marks_of_three(marks + column // MARKS_PER_WORD * marked_rows, first, rows)
             while left:
                 steps[count] = column + trailing_zeros(left)
                 count += 1
@@ -101,10 +105,22 @@ def forward(
 
 
 def add_weight_gradient(
-    dw: Floats, dy: Floats, x: Floats, marks: Ints, rows: int, width: int, units: int, steps: Ints
+    dw: Floats,
+    dy: Floats,
+    x: Floats,
+    marks: Ints,
+    rows: int,
+    width: int,
+    units: int,
+    first_input: int,
+    inputs: int,
+    steps: Ints,
 ) -> None:
-    """dw (width, units) += xᵀ · dy. `steps` is room for a list of `rows`."""
-    for column in range(0, width if rows else 0, MARKS_PER_WORD):
+    """dw (width, units) += xᵀ · dy, for `inputs` of its rows, which start at a word of marks.
+
+    `steps` is room for a list of `rows`.
+    """
+    for column in range(first_input, first_input + inputs if rows else 0, MARKS_PER_WORD):
         words, in_any_row = marks + column // MARKS_PER_WORD * rows, 0
         for row in range(rows):
             in_any_row |= words[row]
@@ -114,5 +130,5 @@ def add_weight_gradient(
                 for row in range(rows):
                     steps[count] = row
                     count += words[row] & (7 << shift) != 0
-                inputs, sums = _three(x, 1, column + shift, width), _three(dw, units, column + shift, width)
-                _multiply_strip(inputs, width, steps, count, dy, units, sums, sums, -math.inf)
+                columns, sums = _three(x, 1, column + shift, width), _three(dw, units, column + shift, width)
+                _multiply_strip(columns, width, steps, count, dy, units, sums, sums, -math.inf)

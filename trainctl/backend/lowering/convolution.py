@@ -17,6 +17,7 @@ from trainctl.ir.operations.convolution import Convolution, ConvolutionInputGrad
 from trainctl.ir.sliding_window import line_width
 
 OVERHANG = 16  # floats: how far the widest vector may reach past the last patch
+_DIVIDED = 0.85  # one thread pads, unpads and packs
 
 
 class Patches(NamedTuple):
@@ -84,7 +85,7 @@ def unpad_gradient(lane: Lane, operation: Operation, patches: Patches, padded: B
         lane.bind(operation.y, Operand(padded, operation.y.width, lane.rows(operation.y)))
 
 
-@lowers(Convolution, divided=True)
+@lowers(Convolution, divided=_DIVIDED)
 def _convolution(lane: Lane, operation: Convolution) -> None:
     patches, y = locate_patches(lane, operation), lane.result(operation)
     weights, bias = lane.storage(operation.weight), lane.optional(operation.bias)  # the weights are (taps, filters)
@@ -94,7 +95,7 @@ def _convolution(lane: Lane, operation: Convolution) -> None:
         multiply(lane, sizes, *operands, None if bias is None else Matrix(bias[first:], 0), floor_for(operation.relu))
 
 
-@lowers(ConvolutionWeightGradient, divided=True)
+@lowers(ConvolutionWeightGradient, divided=_DIVIDED)
 def _weight_gradient(lane: Lane, operation: ConvolutionWeightGradient) -> None:
     patches: Patches = lane.saved[operation.forward]
     dy, gradient = lane[operation.dy], lane.gradient(operation.weight)
@@ -104,7 +105,7 @@ def _weight_gradient(lane: Lane, operation: ConvolutionWeightGradient) -> None:
         multiply(lane, sizes, patches.matrix(channel).transposed, outputs, total, total)
 
 
-@lowers(ConvolutionInputGradient, divided=True)
+@lowers(ConvolutionInputGradient, divided=_DIVIDED)
 def _input_gradient(lane: Lane, operation: ConvolutionInputGradient) -> None:
     patches: Patches = lane.saved[operation.forward]
     dy, taps, padded = lane[operation.dy], len(patches.taps), new_padded_gradient(lane, patches)

@@ -17,21 +17,21 @@ from trainctl.ir.operations.elementwise import (
 )
 
 
-@lowers(Activation, divided=True)
+@lowers(Activation, divided=1)
 def _activation(lane: Lane, operation: Activation) -> None:
     x = lane[operation.x]
     y = lane.result(operation, x)
     lane.divide(y.rows, Kernel("activations.forward", (operation.function,)), y, x, COUNT, y.width)
 
 
-@lowers(ActivationGradient, divided=True)
+@lowers(ActivationGradient, divided=1)
 def _activation_gradient(lane: Lane, operation: ActivationGradient) -> None:
     dy, at = lane[operation.dy], lane[operation.at]
     dx = lane.result(operation, dy)
     lane.divide(dx.rows, Kernel("activations.backward", (operation.function,)), dx, dy, at, COUNT, dx.width)
 
 
-@lowers(Add, Multiply, divided=True)
+@lowers(Add, Multiply, divided=1)
 def _join(lane: Lane, operation: Add | Multiply) -> None:
     left, right = lane[operation.left], lane[operation.right]
     y = lane.result(operation, left, right)
@@ -39,21 +39,21 @@ def _join(lane: Lane, operation: Add | Multiply) -> None:
     lane.divide(y.rows, kernel, y, left, right, COUNT, y.width)
 
 
-@lowers(Scale, divided=True)
+@lowers(Scale, divided=1)
 def _scale(lane: Lane, operation: Scale) -> None:
     x, factors = lane[operation.x], lane.storage(operation.weight)
     y = lane.result(operation, x)
     lane.divide(y.rows, "elementwise.scale", y, x, factors, len(factors), COUNT, y.width)
 
 
-@lowers(ScaleWeightGradient, divided=True)
+@lowers(ScaleWeightGradient, divided=1)
 def _scale_weight_gradient(lane: Lane, operation: ScaleWeightGradient) -> None:
     dy, x, weight = lane[operation.dy], lane[operation.x], operation.weight
     sums = lane.own_gradients(weight), weight.shape[0]
     lane.divide(x.rows, "elementwise.add_scale_gradient", *sums, dy, x, COUNT, x.width)
 
 
-@lowers(Dropout, divided=True)
+@lowers(Dropout, divided=1)
 def _dropout(lane: Lane, operation: Dropout) -> None:
     x, ports = lane[operation.x], lane.job.ports
     y = lane.result(operation, x)

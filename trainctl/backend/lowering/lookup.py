@@ -7,7 +7,7 @@ from trainctl.backend.runtime.row_set import RowSet
 from trainctl.ir.operations.lookup import Lookup, LookupGradient
 
 
-@lowers(Lookup, divided=True)
+@lowers(Lookup, divided=1)
 def _lookup(lane: Lane, operation: Lookup) -> None:
     y = lane.result(operation)
     lane.divide(y.rows, "rows.look_up", y, lane.storage(operation.table), lane[operation.ids], COUNT, y.width)

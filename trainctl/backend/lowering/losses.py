@@ -32,31 +32,31 @@ def _counters(lane: Lane) -> tuple[PerThread, PerThread, PerThread, int]:
     return sums, counts, ranks, scores.max_rank
 
 
-@lowers(SoftmaxLoss, divided=True)
+@lowers(SoftmaxLoss, divided=1)
 def _softmax(lane: Lane, operation: SoftmaxLoss) -> None:
     weights = None if operation.class_weights is None else np.ascontiguousarray(operation.class_weights, np.float32)
     labels = [_by_target(lane, operation.labels)]
     _call(lane, operation, "losses.softmax", labels, *_counters(lane)[1:], operation.smoothing, weights)
 
 
-@lowers(SigmoidLoss, divided=True)
+@lowers(SigmoidLoss, divided=1)
 def _sigmoid(lane: Lane, operation: SigmoidLoss) -> None:
     classes, answers = (operation.labels, None) if operation.labels.shape.holds_ids else (None, operation.labels)
     rest = *_counters(lane)[1:], _by_target(lane, answers)
     _call(lane, operation, "losses.logistic", [_by_target(lane, classes)], *rest)
 
 
-@lowers(RegressionLoss, divided=True)
+@lowers(RegressionLoss, divided=1)
 def _regression(lane: Lane, operation: RegressionLoss) -> None:
     kernel = Kernel("losses.regression", (operation.penalty,))
     _call(lane, operation, kernel, [_by_target(lane, operation.labels)], operation.delta)
 
 
-@lowers(SumLoss, divided=True)
+@lowers(SumLoss, divided=1)
 def _sum(lane: Lane, operation: SumLoss) -> None:
     _call(lane, operation, "losses.output_sum", [])
 
 
-@lowers(LossGradient, divided=True)
+@lowers(LossGradient, divided=1)
 def _gradient(lane: Lane, operation: LossGradient) -> None:
     lane.bind(operation.y, Operand(lane.saved[operation.forward], operation.y.width, lane.rows(operation.y)))

@@ -44,7 +44,7 @@ class _ColumnSums:
         return total
 
 
-@lowers(BatchNorm, divided=True)
+@lowers(BatchNorm, divided=1)
 def _batch_norm(lane: Lane, operation: BatchNorm) -> None:
     x, totals = lane[operation.x], None
     if operation.from_batch:
@@ -59,7 +59,7 @@ def _batch_norm(lane: Lane, operation: BatchNorm) -> None:
     lane.divide(x.rows, "batch_norm.forward", y, x, moments, *affine, COUNT, x.width)
 
 
-@lowers(BatchNormSums, divided=True)
+@lowers(BatchNormSums, divided=1)
 def _batch_norm_sums(lane: Lane, operation: BatchNormSums) -> None:
     dy, x, moments = lane[operation.dy], lane[operation.x], lane.saved[operation.forward]
     sums = lane.saved[operation.saved] = _ColumnSums.of(lane, operation)
@@ -67,7 +67,7 @@ def _batch_norm_sums(lane: Lane, operation: BatchNormSums) -> None:
     lane.divide(x.rows, "batch_norm.sum_gradients", sums.own(lane), dy, x, moments, COUNT, x.width, *gradients)
 
 
-@lowers(BatchNormGradient, divided=True)
+@lowers(BatchNormGradient, divided=1)
 def _batch_norm_gradient(lane: Lane, operation: BatchNormGradient) -> None:
     dy, x, moments = lane[operation.dy], lane[operation.x], lane.saved[operation.forward]
     totals = lane.saved[operation.sums].total(lane) if operation.sums else None
@@ -76,7 +76,7 @@ def _batch_norm_gradient(lane: Lane, operation: BatchNormGradient) -> None:
     lane.divide(x.rows, "batch_norm.backward", *operands, COUNT, x.width)
 
 
-@lowers(LayerNorm, divided=True)
+@lowers(LayerNorm, divided=1)
 def _layer_norm(lane: Lane, operation: LayerNorm) -> None:
     x = lane[operation.x]
     y, weight, bias = lane.result(operation), lane.storage(operation.weight), lane.storage(operation.bias)
@@ -84,7 +84,7 @@ def _layer_norm(lane: Lane, operation: LayerNorm) -> None:
     lane.divide(x.rows, "layer_norm.forward", y, x, moments, weight, COUNT, x.width, bias, operation.epsilon)
 
 
-@lowers(LayerNormGradient, divided=True)
+@lowers(LayerNormGradient, divided=1)
 def _layer_norm_gradient(lane: Lane, operation: LayerNormGradient) -> None:
     dy, x, weight = lane[operation.dy], lane[operation.x], operation.weight
     operands = lane.result(operation, dy), dy, x, lane.saved[operation.forward], lane.storage(weight)

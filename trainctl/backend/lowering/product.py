@@ -28,7 +28,7 @@ def weight_gradient_buffer(lane: Lane, weight: Weight, x: Operand) -> Array:
     return lane.gradient(weight, thread=0 if x.width < weight.shape[1] else None)
 
 
-@lowers(Product, divided=True)
+@lowers(Product, divided=1)
 def product(lane: Lane, operation: Product, rows: Rows | None = None) -> None:
     x, weight = lane[operation.x], operation.weight
     y = lane.result(operation, rows=x.rows)
@@ -37,7 +37,7 @@ def product(lane: Lane, operation: Product, rows: Rows | None = None) -> None:
     multiply(lane, (rows or x.rows, y.width, x.width), *operands, bias, floor_for(operation.relu))
 
 
-@lowers(ProductWeightGradient, divided=True)
+@lowers(ProductWeightGradient, divided=1)
 def weight_gradient(lane: Lane, operation: ProductWeightGradient, rows: Rows | None = None) -> None:
     x, dy, weight = lane[operation.x], lane[operation.dy], operation.weight
     total = _by_input(lane, weight, weight_gradient_buffer(lane, weight, x), x)
@@ -53,12 +53,12 @@ def input_gradient(lane: Lane, weight: Weight, dy: Operand, dx: Operand) -> None
     multiply(lane, (dy.rows, dx.width, dy.width), Matrix(dy.buffer, dy.width), weights, Matrix(dx.buffer, dx.width))
 
 
-@lowers(ProductInputGradient, divided=True)
+@lowers(ProductInputGradient, divided=1)
 def _input_gradient(lane: Lane, operation: ProductInputGradient) -> None:
     input_gradient(lane, operation.weight, lane[operation.dy], lane.result(operation))
 
 
-@lowers(BiasGradient, divided=True)
+@lowers(BiasGradient, divided=1)
 def _bias_gradient(lane: Lane, operation: BiasGradient) -> None:
     dy = lane[operation.dy]
     lane.divide(dy.rows, "elementwise.add_column_sums", lane.own_gradients(operation.bias), dy, COUNT, dy.width)

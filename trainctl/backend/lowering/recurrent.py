@@ -74,7 +74,7 @@ def _gate_gradients(lane: Lane, operation: GateGradients) -> None:
             lane.call("elementwise.add_column_sums", lane.gradient(bias), own, 1, gate_count)
 
 
-@lowers(RecurrentWeightGradient, divided=True)
+@lowers(RecurrentWeightGradient, divided=1)
 def _weight_gradient(lane: Lane, operation: RecurrentWeightGradient) -> None:
     (forward, from_input, from_state), (gate_count, width) = lane.saved[operation.gates], operation.weight.shape
     seen, gates = Matrix(forward.history, width, 1, forward.previous), from_state
@@ -84,7 +84,7 @@ def _weight_gradient(lane: Lane, operation: RecurrentWeightGradient) -> None:
     multiply(lane, (width, gate_count, forward.rows), seen.transposed, gates, total, total)
 
 
-@lowers(RecurrentInputGradient, divided=True)
+@lowers(RecurrentInputGradient, divided=1)
 def _input_gradient(lane: Lane, operation: RecurrentInputGradient) -> None:
     (forward, from_input, _), (gate_count, width) = lane.saved[operation.gates], operation.weight.shape
     dx, weights = lane.result(operation), Matrix(lane.storage(operation.weight), 1, gate_count)

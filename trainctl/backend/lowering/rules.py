@@ -9,15 +9,15 @@ from trainctl.ir.graph import Operation
 
 Rule = TypeVar("Rule", bound=Callable[[Lane, Any], None])
 _RULES: dict[type[Operation], Callable[[Lane, Any], None]] = {}
-_DIVIDED: set[Callable[[Lane, Any], None]] = set()
+_DIVIDED: dict[Callable[[Lane, Any], None], float] = {}
 
 
-def lowers(*kinds: type[Operation], divided: bool = False) -> Callable[[Rule], Rule]:
-    """`divided` tells the planner that the rule spreads its work over a lane's threads, even for one example."""
+def lowers(*kinds: type[Operation], divided: float = 0) -> Callable[[Rule], Rule]:
+    """`divided` tells the planner what share of the work the rule spreads over a lane's threads, given one example."""
 
     def register(rule: Rule) -> Rule:
         _RULES.update(dict.fromkeys(kinds, rule))
-        _DIVIDED.update([rule] if divided else [])
+        _DIVIDED[rule] = divided
         return rule
 
     return register
@@ -30,8 +30,8 @@ def _rule(operation: Operation) -> Callable[[Lane, Any], None]:
     return _RULES[type(operation)]
 
 
-def is_divided(operation: Operation) -> bool:
-    return _rule(operation) in _DIVIDED
+def divided_share(operation: Operation) -> float:
+    return _DIVIDED[_rule(operation)]
 
 
 def lower(lane: Lane, operation: Operation) -> None:

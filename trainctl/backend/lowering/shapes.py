@@ -26,12 +26,12 @@ def _rearrange(lane: Lane, operation: Rearrangement) -> None:
     lane.bind(operation.y, Operand(buffer, operation.y.width, lane.rows(operation.y)))
 
 
-@lowers(View, divided=True)
+@lowers(View, divided=1)
 def _view(lane: Lane, operation: View) -> None:
     lane.bind(operation.y, Operand(lane[operation.x].buffer, operation.y.width, lane.rows(operation.y)))
 
 
-@lowers(Concat, divided=True)
+@lowers(Concat, divided=1)
 def _concat(lane: Lane, operation: Concat) -> None:
     y, first = lane.result(operation), 0
     for part in (lane[value] for value in operation.parts):
@@ -40,7 +40,7 @@ def _concat(lane: Lane, operation: Concat) -> None:
         first += part.width
 
 
-@lowers(Columns, divided=True)
+@lowers(Columns, divided=1)
 def _columns(lane: Lane, operation: Columns) -> None:
     x, y = lane[operation.x], lane.result(operation)
     source = Along(x.buffer[operation.first :], x.width)

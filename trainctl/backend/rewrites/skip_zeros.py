@@ -12,8 +12,9 @@ from trainctl.backend.lowering.lane import Lane
 from trainctl.backend.lowering.matmul import floor_for
 from trainctl.backend.lowering.product import lies_by_input, product, weight_gradient, weight_gradient_buffer
 from trainctl.backend.lowering.rules import lowers
-from trainctl.backend.lowering.team import LaneArgument, Rows
+from trainctl.backend.lowering.team import COUNT, FIRST, Along, Rows
 from trainctl.backend.rewrites.context import Context
+from trainctl.backend.runtime.buffers import Buffer
 from trainctl.backend.runtime.memory import Cell
 from trainctl.backend.thresholds import CACHED_WEIGHTS, FEWEST_UNITS_SKIPPING
 from trainctl.ir.graph import Graph, Operation
@@ -21,6 +22,7 @@ from trainctl.ir.operations.product import Product, ProductWeightGradient
 
 # Skipping wins if no more than these shares of steps remain: for weights that fit the L2 cache, and for larger ones.
 _DENSITY_CACHED, _DENSITY_UNCACHED = 0.7, 0.25
+_TILE_ROWS = 3  # of the skipping kernels
 
 
 class SkippingProduct(Product):
@@ -32,13 +34,14 @@ class SkippingWeightGradient(ProductWeightGradient):
 
 
 class _Marked(NamedTuple):
+    marks: Buffer
+    sparse_rows: Cell  # either these or the dense ones are all the rows, and the others none
     dense_rows: Rows
-    nonzeros: tuple[LaneArgument, ...]  # their marks, the rows for the skipping kernels, the width and the units
 
 
 def skip_zeros(graph: Graph, context: Context) -> Graph:
     changes: dict[Operation, list[Operation]] = {}
-    for operation in graph.operations if context.lanes.threads_each == 1 else ():
+    for operation in graph.operations:
         if not isinstance(operation, Product) or not lies_by_input(context.tensors[operation.weight.name]):
             continue
         if context.repays(operation.y.width >= FEWEST_UNITS_SKIPPING):
@@ -51,21 +54,23 @@ def skip_zeros(graph: Graph, context: Context) -> Graph:
 
 @lowers(SkippingProduct)
 def _product(lane: Lane, operation: SkippingProduct) -> None:
-    x, units, sparse_rows, dense_rows = lane[operation.x], operation.y.width, Cell(), Cell()
+    x, units = lane[operation.x], operation.y.width
     marks = lane.buffer(x.rows.most * -(-x.width // MARKS_PER_WORD), np.int64)
+    _, sparse_rows, dense_rows = lane.saved[operation.saved] = _Marked(marks, Cell(), Rows(Cell(), x.rows.most))
     density = _DENSITY_CACHED if x.width * units <= CACHED_WEIGHTS else _DENSITY_UNCACHED
-    choice = sparse_rows.array, dense_rows.array, density
+    choice = sparse_rows.array, dense_rows.count.array, density
     lane.call("sparse_matmul.mark_nonzeros", marks, x, x.rows.count, x.width, *choice)
-    marked = lane.saved[operation.saved] = _Marked(Rows(dense_rows, x.rows.most), (marks, sparse_rows, x.width, units))
-    product(lane, operation, marked.dense_rows)
-    weights, steps = lane.storage(operation.weight)[x.first_column * units :], lane.buffer(x.width, np.int64)
-    rest = steps, lane.optional(operation.bias), floor_for(operation.relu)
-    lane.call("sparse_matmul.forward", lane[operation.y], weights, x, *marked.nonzeros, *rest)
+    product(lane, operation, dense_rows)
+    operands = lane[operation.y], lane.storage(operation.weight)[x.first_column * units :], x, Along(marks), sparse_rows
+    rest = lane.own_buffers(x.width, np.int64), lane.optional(operation.bias), floor_for(operation.relu)
+    lane.divide(sparse_rows, "sparse_matmul.forward", *operands, COUNT, x.width, units, *rest, multiple=_TILE_ROWS)
 
 
 @lowers(SkippingWeightGradient)
 def _weight_gradient(lane: Lane, operation: SkippingWeightGradient) -> None:
-    marked, x, dy = lane.saved[operation.forward], lane[operation.x], lane[operation.dy]
-    weight_gradient(lane, operation, marked.dense_rows)
+    (marks, sparse_rows, dense_rows), x, dy = lane.saved[operation.forward], lane[operation.x], lane[operation.dy]
+    weight_gradient(lane, operation, dense_rows)
     total = weight_gradient_buffer(lane, operation.weight, x)[x.first_column * dy.width :]
-    lane.call("sparse_matmul.add_weight_gradient", total, dy, x, *marked.nonzeros, lane.buffer(x.rows.most, np.int64))
+    operands = total, dy.buffer, x.buffer, marks, sparse_rows, x.width, dy.width
+    steps = lane.own_buffers(x.rows.most, np.int64)
+    lane.divide(x.width, "sparse_matmul.add_weight_gradient", *operands, FIRST, COUNT, steps, multiple=MARKS_PER_WORD)
