@@ -91,3 +91,11 @@ def test_the_plan_shows_what_will_run_and_compiles_nothing(monkeypatch):
     assert "fc3 Product vector (10) matmul.multiply" in lines
     assert "fc3 BiasGradient ∂fc3.bias elementwise.add_column_sums" in lines
     assert "plan" not in json.loads(trainctl("summary", "config.yaml", "--json").stdout)
+
+
+def test_the_architecture_pages_trace_is_the_real_plan():
+    page = (Path(__file__).parents[2] / "docs" / "architecture.md").read_text(encoding="utf-8")
+    config, shown = (page.partition(f"```{kind}\n")[2].partition("```")[0] for kind in ("yaml", "text"))
+    Path("config.yaml").write_text(config)
+    printed = trainctl("summary", "config.yaml", "--plan").stdout.replace("─", "")
+    assert " ".join(shown.split()) + " Threads: 2, each with up to 10" in " ".join(printed.split())

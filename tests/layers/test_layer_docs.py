@@ -73,7 +73,7 @@ def test_following_the_page_adds_a_layer():
         return done.stdout
 
     check = re.search(r"```sh\n(.*?)\n```", page)[1]
-    assert {found["operator"] for found in json.loads(run(f"{check} --json"))["checks"]} == {"prelu"}
+    assert {found["operator"] for found in json.loads(run(f"{check} --json"))["checks"]} == {"gate", "prelu"}
 
     x = np.random.default_rng(0).standard_normal((16, 2, 3, 3), np.float32)
     np.savez("data.npz", x=x, y=(x * np.where(x > 0, 1, 0.5)).reshape(16, -1))
@@ -86,6 +86,9 @@ def test_following_the_page_adds_a_layer():
     session = pytest.importorskip("onnxruntime").InferenceSession("prelu.onnx")
     np.testing.assert_allclose(session.run(None, {"data": x})[0], np.load("data.npz")["y"], atol=1e-3)
 
-    kernel = Path("trainctl/kernels/prelu.py")
+    run("trainctl train config.yaml --out gated --set network=[flatten,gate] --set train.epochs=1")
+    run("trainctl export gated --out gate.onnx")
+
+    kernel = Path("trainctl/backend/kernels/prelu.py")
     kernel.write_text(kernel.read_text().replace("+=", "="))
     assert "FAILED prelu" in run(check, status=1)

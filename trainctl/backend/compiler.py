@@ -1,24 +1,23 @@
 """From a graph to a program, for training, evaluation, grad-check and the Python API alike.
 
-prune → choose lanes → rewrite → lower → place buffers → link
+The stages: prune → choose lanes → rewrite → lower → place buffers → link
 """
 
 import functools
-from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
-from typing import Any
+from collections.abc import Hashable, Iterator, Mapping, Sequence
 
 from trainctl.backend import switches
 from trainctl.backend.executable import Executable, Lowered
-from trainctl.backend.gradient_buffers import GradientBuffers
 from trainctl.backend.jit.loader import Kernel
 from trainctl.backend.lanes import Capacity, Lanes, Workload
 from trainctl.backend.lowering.lane import Job
 from trainctl.backend.lowering.rules import lower
-from trainctl.backend.placement import lifetimes, place, poison_when_released
+from trainctl.backend.placement import Placement, lifetimes, place, poison_when_released
 from trainctl.backend.ports import Ports
 from trainctl.backend.rewrites import rewrite
 from trainctl.backend.rewrites.context import Context
-from trainctl.backend.runtime.steps import Call, Steps
+from trainctl.backend.runtime.buffers import Allocation
+from trainctl.backend.runtime.steps import Call
 from trainctl.backend.scores import Scores
 from trainctl.backend.sharing import choose_lanes
 from trainctl.backend.tensor import Tensor
@@ -47,17 +46,16 @@ def compile_graph(
     graph = graph.pruned()
     lanes = choose_lanes(graph, workload)
     rewritten, applied = rewrite(graph, Context(lanes, tensors), switches.current().rewrites_off)
-    job = Job(rewritten, lanes, tensors, _gradient_buffers(graph, tensors, workspace), Ports(columns), scores)
+    job = Job(rewritten, lanes, tensors, workspace, Ports(columns), scores)
     lowered, later = _lower(job)
-    threads = _threads(job)
     if later is None:
         for lane in job.members:
             lane.repeat_if(lane.more)
     if update is not None:
-        update.lower(threads, job.gradients, scores)
-    others = functools.partial(_kernels_for_other_sizes, graph, tensors, columns, scores)
-    executable = _finish(job, lowered, workspace, workload.threads, others)
+        update.lower(job.threads, job.gradients, scores)
+    executable = Executable(job, lowered, _place(job), workload.threads)
     executable.rewrites, executable.later = applied, later or []
+    executable.other_kernels = functools.partial(_kernels_for_other_sizes, graph, tensors, columns, scores)
     if update is not None:
         update.program = executable.program
     return executable
@@ -70,20 +68,13 @@ def compile_continuation(
 
     The graph has operations from `earlier.later`, which are already rewritten, and others that read only what was kept.
     """
-    graph, first, workspace = graph.pruned(), earlier.job, earlier.workspace
-    gradients = _gradient_buffers(graph, first.tensors, workspace)
-    job = Job(graph, first.lanes, first.tensors, gradients, first.ports.with_feeds(columns), scores, first)
+    first = earlier.job
+    job = Job(
+        graph.pruned(), first.lanes, first.tensors, first.workspace, first.ports.with_feeds(columns), scores, first
+    )
     lowered, _ = _lower(job)
-    gradients.sum_spares(_threads(job))
-    return _finish(job, lowered, workspace, earlier.program.threads, lambda: iter(()), earlier)
-
-
-def _gradient_buffers(graph: Graph, tensors: Mapping[str, Any], workspace: Workspace) -> GradientBuffers:
-    return GradientBuffers({name: tensor for name, tensor in tensors.items() if name in graph.trained}, workspace)
-
-
-def _threads(job: Job) -> list[Steps]:
-    return [steps for lane in job.members for steps in lane.threads]
+    job.gradients.sum_spares(job.threads)
+    return Executable(job, lowered, _place(job, earlier.placement.permanent), earlier.program.threads)
 
 
 def _lower(job: Job) -> tuple[list[Lowered], Sequence[Operation] | None]:
@@ -91,7 +82,7 @@ def _lower(job: Job) -> tuple[list[Lowered], Sequence[Operation] | None]:
 
     Also returns the operations after the Pause, if there is one.
     """
-    lowered, operations, first_thread = list[Lowered](), job.graph.operations, job.members[0].threads[0].items
+    lowered, operations, first_thread = list[Lowered](), job.graph.operations, job.threads[0].items
     for index, operation in enumerate(operations):
         if isinstance(operation, Pause):
             for item in {item for reader in operations[index:] for item in reader.inputs}:
@@ -114,20 +105,11 @@ def _require_dense_gradients(job: Job, operation: Operation) -> None:
             )
 
 
-def _finish(
-    job: Job,
-    lowered: list[Lowered],
-    workspace: Workspace,
-    threads: int,
-    other_kernels: Callable[[], Iterator[Kernel]],
-    earlier: Executable | None = None,
-) -> Executable:
-    lists, poison = _threads(job), switches.current().poison
-    lives = lifetimes(lists)
-    placement = place(lives, workspace.arenas, earlier.placement.permanent if earlier else ())
-    if poison:
-        poison_when_released(lists, lives)
-    return Executable(job, lowered, lists, threads, placement, workspace, poison, other_kernels, earlier)
+def _place(job: Job, earlier: Sequence[Allocation] = ()) -> Placement:
+    lives = lifetimes(job.threads)
+    if switches.current().poison:
+        poison_when_released(job.threads, lives)
+    return place(lives, job.workspace.arenas, earlier)
 
 
 def _kernels_for_other_sizes(
@@ -139,6 +121,6 @@ def _kernels_for_other_sizes(
     for per_context, threads_each, verdict in ((2, 1, True), (1, 2, False)):
         lanes = Lanes(1, per_context, threads_each, capacity)
         rewritten, _ = rewrite(graph, Context(lanes, tensors, verdict))
-        job = Job(rewritten, lanes, tensors, _gradient_buffers(graph, tensors, Workspace()), Ports(columns), scores)
+        job = Job(rewritten, lanes, tensors, Workspace(), Ports(columns), scores)
         _lower(job)
-        yield from (step.kernel for step in _threads(job)[0].items if isinstance(step, Call))
+        yield from (step.kernel for step in job.threads[0].items if isinstance(step, Call))

@@ -1,16 +1,17 @@
 """A compiled graph, as the layers above see it: point it at arrays, and run it."""
 
-from collections.abc import Callable, Hashable, Iterator, Sequence
+from collections.abc import Callable, Hashable, Iterable, Sequence
 from typing import NamedTuple
 
+from trainctl.backend import switches
 from trainctl.backend.jit import loader
 from trainctl.backend.jit.loader import Kernel
 from trainctl.backend.lowering.lane import Job
 from trainctl.backend.placement import Placement
 from trainctl.backend.runtime import memory
 from trainctl.backend.runtime.program import Program
-from trainctl.backend.runtime.steps import Step, Steps
-from trainctl.backend.workspace import SMALLER_BATCH, Workspace
+from trainctl.backend.runtime.steps import Step
+from trainctl.backend.workspace import SMALLER_BATCH
 from trainctl.core.examples import Array, Column
 from trainctl.core.machine import require_memory
 from trainctl.ir.graph import Operation
@@ -22,24 +23,13 @@ class Lowered(NamedTuple):
 
 
 class Executable:
-    def __init__(
-        self,
-        job: Job,
-        lowered: list[Lowered],
-        lists: Sequence[Steps],
-        threads: int,
-        placement: Placement,
-        workspace: Workspace,
-        poisoned: bool,
-        other_kernels: Callable[[], Iterator[Kernel]],
-        earlier: "Executable | None",
-    ) -> None:
-        self.job, self.lowered, self.placement, self.workspace = job, lowered, placement, workspace
-        self.program = Program(lists, threads, placement.sizes)
+    def __init__(self, job: Job, lowered: list[Lowered], placement: Placement, threads: int) -> None:
+        self.job, self.lowered, self.placement = job, lowered, placement
+        self.program = Program(job.threads, threads, placement.sizes)
         self.rewrites: list[str] = []  # those that changed the graph
         self.later: Sequence[Operation] = []  # what follows its Pause
-        self._poisoned, self._other_kernels, self._is_linked = poisoned, other_kernels, False
-        self._kept = earlier.placement.sizes if earlier else {}
+        self.other_kernels: Callable[[], Iterable[Kernel]] = tuple  # that the graph would need at other sizes
+        self._is_linked = False
 
     def link(self) -> None:
         """Takes its memory, and compiles what the cache lacks. Once is enough, and `run` does it too."""
@@ -49,11 +39,11 @@ class Executable:
         growth = sum(size for arena, size in sizes.items() if size > len(arena.memory))
         require_memory(growth, "One micro-batch", SMALLER_BATCH)
         for arena, size in sizes.items():
-            arena.grow(size, self._kept.get(arena, 0), self._poisoned or memory.GUARDED)
+            arena.grow(size, self.placement.kept[arena], switches.current().poison or memory.GUARDED)
         misses = loader.misses
         self.program.link()
         if loader.misses > misses:  # the user is waiting anyway, and need not again after changing a size
-            loader.compile_ahead(self._other_kernels())
+            loader.compile_ahead(self.other_kernels())
         self._is_linked = True
 
     def read_from(self, name: Hashable, column: Column) -> None:

@@ -27,6 +27,7 @@ class Lifetime(NamedTuple):
 
 class Placement(NamedTuple):
     sizes: dict[Arena, int]  # the bytes that each arena needs
+    kept: dict[Arena, int]  # how many of them hold what an earlier program left
     permanent: list[Allocation]  # this program's and those that it goes on from
     unshared: int  # the bytes that its buffers would take if none shared memory
 
@@ -69,12 +70,14 @@ def place(
         # With guards, each allocation is alone between them.
         allocation.arena = allocation.arena or (Arena() if memory.GUARDED else arenas[allocation.owner])
         by_arena[allocation.arena].append(allocation)
-    sizes = {}
+    sizes, kept = {}, {}
     for arena, allocations in by_arena.items():
         allocations.sort(key=lambda item: (item not in fixed, -item.size))
         _fit(allocations, everything, fixed)
         sizes[arena] = max(item.offset + item.size for item in allocations)
-    return Placement(sizes, [item for item in everything if item.permanent], sum(item.size for item in everything))
+        kept[arena] = max((item.offset + item.size for item in allocations if item in fixed), default=0)
+    permanent = [item for item in everything if item.permanent]
+    return Placement(sizes, kept, permanent, sum(item.size for item in everything))
 
 
 def _fit(

@@ -40,7 +40,7 @@ def describe(executable: Executable) -> Plan:
                 steps=[name for name in map(_name, steps) if name != "sharing.locate"],
             )
         )
-    calls = [step for step in job.members[0].threads[0].items if isinstance(step, Call)]
+    calls = [step for step in job.threads[0].items if isinstance(step, Call)]
     for phase in ("summing", "update"):
         if kernels := dict.fromkeys(call.kernel.name for call in calls if call.label == ("optimizer", phase)):
             operations.append(

@@ -113,7 +113,7 @@ def _wirings() -> Iterator[Case]:
     yield wiring(
         "a value read before and after a ReLU",
         _vector(5),
-        [*read_twice, {"type": "multiply", "inputs": ["raw", "cut"]}],
+        [*read_twice, {"type": "add", "inputs": ["raw", "cut"]}],
     )
     squashed = [
         _conv(3, 3, "sigmoid"),

@@ -3,7 +3,7 @@
 import weakref
 from collections import Counter
 from collections.abc import Callable, Hashable, Mapping
-from typing import Any, TypeVar
+from typing import Any, TypeVar, cast
 
 import numpy as np
 from numpy.typing import DTypeLike
@@ -16,7 +16,8 @@ from trainctl.backend.ports import Ports
 from trainctl.backend.runtime.buffers import Allocation, Buffer, allocations_in
 from trainctl.backend.runtime.memory import Cell
 from trainctl.backend.scores import Scores
-from trainctl.backend.tensor import Tensor
+from trainctl.backend.tensor import Tensor, Trainable
+from trainctl.backend.workspace import Workspace
 from trainctl.core.examples import Array
 from trainctl.ir.graph import Graph, Lengths, Operation, Saved, Value, Weight
 from trainctl.ir.operations.data import READING
@@ -32,17 +33,20 @@ class Job:
         graph: Graph,
         lanes: Lanes,
         tensors: Mapping[str, Tensor],
-        gradients: GradientBuffers,
+        workspace: Workspace,
         ports: Ports,
         scores: Scores | None,
         earlier: "Job | None" = None,
     ) -> None:
         self.graph, self.lanes, self.tensors = graph, lanes, tensors
-        self.gradients, self.ports, self.scores = gradients, ports, scores
+        self.workspace, self.ports, self.scores = workspace, ports, scores
+        trained = {name: cast(Trainable, tensor) for name, tensor in tensors.items() if name in graph.trained}
+        self.gradients = GradientBuffers(trained, workspace)
         self._shared: dict[Hashable, Any] = {}
         self.members: list[Lane] = [
             Lane(self, index, earlier.members[index] if earlier else None) for index in range(lanes.total)
         ]
+        self.threads = [steps for lane in self.members for steps in lane.threads]
 
     def shared(self, key: Hashable, make: Callable[[], Made]) -> Made:
         """The first lane to ask makes it."""
@@ -157,6 +161,7 @@ class Lane(Team):
         return self.job.tensors[weight.name].storage
 
     def optional(self, weight: Weight | None) -> Array | None:
+        """The storage of a weight that may be absent, as a bias may."""
         return None if weight is None else self.storage(weight)
 
     def trains(self, weight: Weight) -> bool:
