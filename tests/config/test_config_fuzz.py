@@ -92,6 +92,8 @@ def overridden(rng, text):
         ".".join([rng.choice(sections), *rng.choices([*SCHEMA_WORDS, "0"], k=rng.choice([0, 1, 1, 1, 2]))])
         for _ in range(rng.randint(1, 2))
     )
+    if rng.random() < 0.3:  # a real key, so that the value is what decides
+        return text.encode(), [f"{rng.choice(['train.epochs', 'data.limit', 'seed'])}={rng.choice(['3', word(rng)])}"]
     return text.encode(), [f"{key}={word(rng)}" for key in keys]
 
 

@@ -6,7 +6,7 @@ from pathlib import Path
 import numpy as np
 
 from trainctl.data.loading import DataNeeds, Preprocessing, load_dataset
-from trainctl.data.reading import read_examples
+from trainctl.data.new_data import read_examples
 from trainctl.data.settings import DataSettings
 
 NUMBERS = DataNeeds(targets="numbers")

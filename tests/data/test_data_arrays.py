@@ -12,7 +12,7 @@ from PIL import Image
 from trainctl.core.errors import DataError
 from trainctl.core.shapes import Shape
 from trainctl.data.loading import DataNeeds
-from trainctl.data.reading import examples_from, read_examples
+from trainctl.data.new_data import examples_from, read_examples
 from trainctl.data.settings import IdxFiles
 
 Y = np.array([0, 2, -1])
@@ -70,18 +70,18 @@ def test_kinds_of_label():
 @pytest.mark.parametrize(
     ("arrays", "needs", "message"),
     [
-        ({"x": [[1, 2], [3, np.nan], [5, 6]]}, None, r"example 1: 'x' must hold finite .* has nan at \[1\]"),
-        ({"x": [1, 2, 1e300]}, None, "example 2: 'x' must hold finite"),
-        ({"y": [1, np.inf, 1]}, NUMBERS, "example 1: 'y' must hold finite"),
+        ({"x": [[1, 2], [3, np.nan], [5, 6]]}, None, r"example 2 .*'x' must hold finite .* has nan at \[1\]"),
+        ({"x": [1, 2, 1e300]}, None, "example 3 .*'x' must hold finite"),
+        ({"y": [1, np.inf, 1]}, NUMBERS, "example 2 .*'y' must hold finite"),
         ({"y": [0, 0.5, 1]}, None, "class indices"),
-        ({"y": [0, -2, 1]}, None, "example 1.*has -2"),
+        ({"y": [0, -2, 1]}, None, "example 2 .*has -2"),
         ({"y": np.eye(3)}, None, "one-hot"),
         ({"y": [0, 1]}, None, "'x' has 3 examples and 'y' has 2"),
         ({"x": [0, -1, 1]}, IDS, "holds ids"),
         ({"x": np.array([{}, {}, {}])}, None, "has the type object"),
         ({"x": np.ones((3, 0))}, None, "holds no examples"),
-        ({"x": np.ones((3, 2, 2)), "lengths": [1, 0, 2]}, None, "example 1: 'lengths'"),
-        ({"x": np.ones((3, 2, 2)), "lengths": [1, 2, 3]}, None, "example 2: 'lengths' may reach 2"),
+        ({"x": np.ones((3, 2, 2)), "lengths": [1, 0, 2]}, None, "example 2 .*'lengths'"),
+        ({"x": np.ones((3, 2, 2)), "lengths": [1, 2, 3]}, None, "example 3 .*'lengths' may reach 2"),
         ({}, DataNeeds({"data", "item"}), "has no array 'item'"),
     ],
 )

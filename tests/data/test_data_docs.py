@@ -6,7 +6,7 @@ from pathlib import Path
 import pytest
 
 from trainctl.config import Config
-from trainctl.data.catalog import manifest
+from trainctl.data.catalog.manifest import manifest
 from trainctl.data.settings import DataSettings
 from trainctl.training.settings import ParamRule, TrainSettings
 

@@ -1,20 +1,25 @@
 """Named data sets, against a server on the loopback interface."""
 
+import email.utils
 import gzip
 import hashlib
 import os
+import ssl
 import threading
+import time
 from concurrent.futures import ThreadPoolExecutor
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from pathlib import Path
 
 import pytest
+import trustme
 
 from trainctl.core.errors import TrainctlError
-from trainctl.data import download
-from trainctl.data.catalog import NamedSet, Published, manifest, resolve
+from trainctl.data.catalog import download
+from trainctl.data.catalog.manifest import NamedSet, Published, manifest
+from trainctl.data.catalog.sources import resolve
+from trainctl.data.catalog.store import obtain
 from trainctl.data.settings import PRESET_FORMATS, DataSettings, IdxFiles
-from trainctl.data.store import obtain
 
 CONTENT = bytes(range(256)) * 5000
 PACKED = gzip.compress(CONTENT)
@@ -32,6 +37,14 @@ class Mirror(BaseHTTPRequestHandler):
         body = bodies.get(kind, PACKED)
         if kind == "silent":
             self.server.closing.wait(5)
+            return
+        if kind == "busy" and self.server.answers:
+            status, wait = self.server.answers.pop(0)
+            self.send_response(status)
+            if wait:
+                self.send_header("Retry-After", wait)
+            self.send_header("Content-Length", "0")
+            self.end_headers()
             return
         if kind.isdecimal():
             moves[kind] = "/good/file.gz"
@@ -59,6 +72,7 @@ def server(monkeypatch):
     monkeypatch.setenv("TRAINCTL_CACHE_DIR", "cache")
     monkeypatch.setenv("no_proxy", "*")
     monkeypatch.delenv("TRAINCTL_MIRROR")
+    monkeypatch.setattr(download, "BACKOFF_SECONDS", 0.001)
     with ThreadingHTTPServer(("127.0.0.1", 0), Mirror) as running:
         running.asked, running.closing = [], threading.Event()
         threading.Thread(target=running.serve_forever, args=(0.01,), daemon=True).start()
@@ -67,8 +81,8 @@ def server(monkeypatch):
         running.shutdown()
 
 
-def fetch(server, *kinds, progress=None):
-    mirrors = [f"http://127.0.0.1:{server.server_port}/{kind}/" for kind in kinds]
+def fetch(server, *kinds, progress=None, scheme="http"):
+    mirrors = [f"{scheme}://127.0.0.1:{server.server_port}/{kind}/" for kind in kinds]
     files = {"file.gz": Published(len(CONTENT), hashlib.sha256(CONTENT).hexdigest())}
     content = obtain("toy", NamedSet("us", "CC0", mirrors, {}, files), "file.gz", progress).read_bytes()
     return content if content == CONTENT else gzip.decompress(content)
@@ -98,8 +112,8 @@ def test_every_mirrors_fault_is_given_and_nothing_is_kept(server, monkeypatch):
         "silent": "timed out",
         "slow": "too slowly",
         "loop": "too many redirects",
-        "ftp": "not HTTP",
-        "nowhere": "a redirect with no HTTP address",
+        "ftp": "scheme ftp",
+        "nowhere": "HTTP 302 Found",
         "304": "HTTP 304 Not Modified",
         "429": "HTTP 429 Too Many Requests",
     }
@@ -112,6 +126,48 @@ def test_every_mirrors_fault_is_given_and_nothing_is_kept(server, monkeypatch):
     assert str(TARGET.parent) in advice
     assert caught.value.exit_code == 1
     assert [path.name for path in TARGET.parent.iterdir() if path.suffix != ".lock"] == []
+
+
+def test_a_busy_mirror_is_asked_again_after_the_wait_that_it_names(server, monkeypatch):
+    monkeypatch.setattr(download, "BACKOFF_SECONDS", 1)
+    monkeypatch.setattr(download.time, "sleep", (waits := []).append)
+    server.answers = [(500, None), (502, None), (429, "7"), (503, email.utils.formatdate(time.time() + 100))]
+    assert fetch(server, "busy") == CONTENT
+    assert waits == [1, 2, 7, pytest.approx(80, abs=20)]
+
+
+@pytest.mark.parametrize(
+    ("answers", "requests", "cause"),
+    [([(503, None)] * 9, 5, "HTTP 503"), ([(429, "3600")], 1, "a wait of 3,600 s"), ([(403, "1")], 1, "HTTP 403")],
+)
+def test_retries_end(server, answers, requests, cause):
+    server.answers = list(answers)
+    with pytest.raises(TrainctlError, match=cause):
+        fetch(server, "busy")
+    assert len(server.asked) == requests
+
+
+def test_the_advice_on_a_certificate_works(server, monkeypatch):
+    authority, context = trustme.CA(), ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
+    authority.issue_cert("127.0.0.1").configure_cert(context)
+    server.socket = context.wrap_socket(server.socket, server_side=True)
+    with pytest.raises(TrainctlError, match=r"certificate cannot be verified.*set SSL_CERT_FILE"):
+        fetch(server, "good", scheme="https")
+    authority.cert_pem.write_to_path("company.pem")
+    monkeypatch.setenv("SSL_CERT_FILE", "company.pem")
+    assert fetch(server, "good", scheme="https") == CONTENT
+
+
+def test_a_proxy_and_a_mirror_on_disk(server, monkeypatch):
+    monkeypatch.delenv("no_proxy")
+    monkeypatch.delenv("NO_PROXY", raising=False)
+    monkeypatch.setenv("http_proxy", f"127.0.0.1:{server.server_port}")
+    assert fetch(server, "good") == CONTENT
+    assert server.asked == [f"http://127.0.0.1:{server.server_port}/good/file.gz"]
+    Path("disk/toy").mkdir(parents=True)
+    TARGET.rename("disk/toy/file.gz")
+    monkeypatch.setenv("TRAINCTL_MIRROR", Path("disk").absolute().as_uri())
+    assert fetch(server, "missing") == CONTENT
 
 
 def test_the_mirror_variable_replaces_every_mirror(server, monkeypatch):
@@ -134,7 +190,7 @@ def test_damaged_copies_are_never_used(server, caplog):
     assert fetch(server, "good") == CONTENT
     TARGET.write_bytes(PACKED[:-20])
     assert fetch(server, "good") == CONTENT
-    assert TARGET.read_bytes() == PACKED
+    assert TARGET.read_bytes() == PACKED and TARGET.with_name("file.gz.old").read_bytes() == PACKED[:-20]
     assert "is damaged" in caplog.text
 
 

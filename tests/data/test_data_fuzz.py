@@ -9,12 +9,13 @@ import random
 from pathlib import Path
 
 import numpy as np
+import pandas as pd
 import pytest
-from data_helpers import NUMBERS, idx_bytes, load, save, stored, write
+from data_helpers import NUMBERS, SIGMOID, idx_bytes, load, save, stored, write
 
 from trainctl.core.errors import UsageError
 from trainctl.data.loading import DataNeeds, Preprocessing
-from trainctl.data.reading import read_examples
+from trainctl.data.new_data import read_examples
 from trainctl.data.settings import IdxFiles
 from trainctl.data.starter import suggest_config
 
@@ -34,12 +35,25 @@ def npz_bytes(write_to=np.savez, **arrays):
     return content.getvalue()
 
 
+def workbook_bytes():
+    pd.read_csv(io.StringIO(TABLE)).to_excel(content := io.BytesIO(), index=False, engine="openpyxl")
+    return content.getvalue()
+
+
+SETS = {"needs": SIGMOID, "target": "label", "label_separator": "|"}
 SAMPLES = {  # name: (source, content, settings)
     "csv": ("table", TABLE, TEXT_NEEDS),
     "tsv": ("table", TABLE.replace(",", "\t"), {**TEXT_NEEDS, "comment": "#", "validation": 0.3}),
     "regression": ("table", "x;y\n1,5;2\n1.234,5;3\n7;\n8;4\n", {"needs": NUMBERS, "target": "y"}),
     "headerless": ("table", "1,a,b\n2,b,a\n3,a,a\n", {"columns": ("x", "k", "label"), "target": "label"}),
     "jsonl": ("table", '{"x": 1.5, "k": "a", "label": true}\n{"x": null, "k": "b", "label": 0}\n', {"target": "label"}),
+    "json": (
+        "table",
+        '[{"x": 1.5, "k": "some words", "label": "a|b"},\n {"x": 2, "k": "and more", "label": ["b"]}]',
+        SETS,
+    ),
+    "parquet": ("table", pd.read_csv(io.StringIO(TABLE)).to_parquet(), TEXT_NEEDS),
+    "xlsx": ("table", workbook_bytes(), TEXT_NEEDS),
     "lines": ("lines", "a one two\n__label__b\ttwo three\nb one\n", {"max_length": 1, "buckets": "auto"}),
     "conllu": ("conll", "# c\n1\ta\t_\tX\t_\t_\t0\t_\t_\t_\n2\ta\t_\tY\t_\t_\t0\t_\t_\t_\n\n" * 2, {"limit": 1}),
     "conll": ("conll", "a X\nb Y\n\na X\n", {}),
@@ -92,15 +106,21 @@ def check_dataset(dataset):
 
 
 def check_reading(path, preprocessing):
+    """Whether the file was read, with its labels or without."""
+    was_read = False
     for labels in (False, True):
         with contextlib.suppress(UsageError):
             for chunk in read_examples(path, preprocessing, labels):
                 check(chunk.examples, preprocessing)
+            was_read = True
+    return was_read
 
 
 @pytest.mark.parametrize("name", SAMPLES)
 def test_damaged_files(name):
     preprocessing = stored(load_sample(name, SAMPLES[name][1]))
+    assert check_reading("sample", preprocessing)
+    loaded = read = 0
     for case in range(CASES):
         dataset = None
         with contextlib.suppress(UsageError):
@@ -108,22 +128,29 @@ def test_damaged_files(name):
         if dataset:
             check_dataset(dataset)
             assert stored(dataset) == dataset.preprocessing
-        check_reading("sample", preprocessing)
+        loaded, read = loaded + bool(dataset), read + check_reading("sample", preprocessing)
         with contextlib.suppress(UsageError):
             assert suggest_config("sample").encode()
+    assert loaded < CASES
+    if isinstance(SAMPLES[name][1], str):  # hardly any damage leaves a binary file sound
+        assert min(loaded, read) >= CASES / 20
 
 
 def test_damaged_array_headers():
     Path("folder").mkdir()
     np.save("folder/y.npy", np.arange(3))
     np.save(content := io.BytesIO(), np.ones((3, 2), np.float32))
+    loaded = 0
     for case in range(4 * CASES):
         write("folder/x.npy", mutated(content.getvalue(), random.Random(case)))
         with contextlib.suppress(UsageError):
             check_dataset(load("npz", "folder"))
+            loaded += 1
+    assert 0 < loaded < CASES
 
 
 def test_random_arrays():
+    loaded = 0
     for case in range(4 * CASES):
         rng = random.Random(case)
 
@@ -142,20 +169,25 @@ def test_random_arrays():
         targets, steps = rng.choice(["classes", "numbers", "none"]), rng.random() < 0.5
         sigmoid = targets == "classes" and rng.random() < 0.5
         needs = DataNeeds({"data"}, rng.choice([(), {"data"}]), targets, sigmoid, lambda _, steps=steps: steps)
-        settings = rng.choice([{}, {"limit": 2}, {"validation": 0.4}, {"max_length": 1}, {"label_map": {"1": "a"}}])
+        settings = rng.choice(
+            [{}, {"limit": 2}, {"validation": 0.4}, {"max_length": 1}, {"label_map": {"1": "a"}}, {"standardize": True}]
+        )
         try:
             dataset = load("npz", save(**arrays()), needs, **settings)
         except UsageError:
             continue
+        loaded += 1
         check_dataset(dataset)
         check_reading(save(**arrays()), stored(dataset))
         with contextlib.suppress(UsageError):
             assert suggest_config("data.npz")
+    assert CASES / 2 < loaded < 3 * CASES
 
 
 @pytest.mark.parametrize("name", ["csv", "regression", "headerless", "lines", "conll", "text", "idx", "npz"])
 def test_damaged_preprocessing(name):
     sound = load_sample(name, SAMPLES[name][1]).preprocessing.to_json()
+    read = 0
     for case in range(2 * CASES):
         rng, document = random.Random(case), json.loads(sound)
         holder, key = rng.choice(list(places(document)))
@@ -167,7 +199,8 @@ def test_damaged_preprocessing(name):
             preprocessing = Preprocessing.from_json(json.dumps(document) if case % 4 else mutated(sound, rng))
         except UsageError:
             continue
-        check_reading("sample", preprocessing)
+        read += check_reading("sample", preprocessing)
+    assert CASES / 20 < read < 3 * CASES / 2
 
 
 def places(holder):
@@ -178,5 +211,5 @@ def places(holder):
 
 
 def test_a_newer_format_is_refused_by_name():
-    with pytest.raises(UsageError, match="format version 2"):
-        Preprocessing.from_json('{"version": 2}')
+    with pytest.raises(UsageError, match="format version 99"):
+        Preprocessing.from_json('{"version": 99}')

@@ -108,7 +108,7 @@ def test_accents_in_paths_and_arguments_under_an_ascii_locale():
         from trainctl.data.loading import DataNeeds, load_dataset
         from trainctl.data.starter import suggest_config
         data, target, base = sys.argv[1:]
-        pathlib.Path(base).write_text(suggest_config(data, target), "utf-8")
+        pathlib.Path(base).write_text(suggest_config(data, [target]), "utf-8")
         config = load_config("suite.yaml", [f"data.target={target}"]).config
         pathlib.Path("dump.yaml").write_text(dump_config(config), "utf-8")
         print(len(load_dataset(load_config("dump.yaml").config.data, DataNeeds()).splits["train"]))

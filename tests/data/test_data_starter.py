@@ -18,8 +18,8 @@ from trainctl.data.starter import suggest_config
 WORDS = ["the", "a", "film", "was", "very", "quite", "plot", "cast"]
 
 
-def suggested(path, target=None):
-    return load_config(write("config.yaml", suggest_config(path, target))).config
+def suggested(path, *targets):
+    return load_config(write("config.yaml", suggest_config(path, targets))).config
 
 
 def survey():
@@ -110,10 +110,10 @@ def test_a_table_with_no_header():
 
 def test_mistakes_are_named():
     with pytest.raises(UsageError, match="Did you mean 'score'"):
-        suggest_config(survey(), "scroe")
+        suggest_config(survey(), ["scroe"])
     with pytest.raises(UsageError, match=r"Give one of its files: 'survey\.csv'"):
         suggest_config(".")
     with pytest.raises(UsageError, match=r"It has 'X', 'y'.*numpy.savez\(FILE, x="):
         suggest_config(save(X=np.ones((4, 2)), y=np.arange(4)))
     with pytest.raises(UsageError, match="--target names a column of a table"):
-        suggest_config(arrays(), "y")
+        suggest_config(arrays(), ["y"])

@@ -12,11 +12,12 @@ import pytest
 from data_helpers import cells, labels, predicted, table, values, write
 
 from trainctl.core.errors import ConfigError, DataError
-from trainctl.data import text_files
+from trainctl.data.formats import text_files
+from trainctl.data.formats.table import delimited
+from trainctl.data.formats.table.cells import from_texts, texts
+from trainctl.data.formats.table.numeric import plain_numbers
+from trainctl.data.formats.table.reader import open_table
 from trainctl.data.layout import Layout, Request
-from trainctl.data.sources.table import open_table
-from trainctl.data.tables import delimited
-from trainctl.data.tables.cells import Strings, cut_regular
 
 CLEAN = "town,body_mass,change,label\nZürich,3750,-1.5,good\nOslo,980,2.25,bad\nZürich,4100,0.5,bad\n"
 SEMICOLONS = CLEAN.replace(",", ";").replace(".", ",")
@@ -75,7 +76,10 @@ def test_variants_give_the_clean_files_result(variant):
         (CLEAN.replace("980", "inf"), "line 3, column 'body_mass': 'inf' is too large"),
         (CLEAN.replace("980", "9_80"), "is not a number"),
         (SEMICOLONS.replace("2,25", "2.25"), "line 3, column 'change': '2.25' does not fit the decimal mark ','"),
-        ("x;label\n1.234;a\n2.500;b\n", "line 2, column 'x': the mark in '1.234' may set off decimals or thousands"),
+        (
+            "x;label\n1.234;a\n2.500;b\n",
+            "line 2, column 'x': '1.234' has a mark that may set off decimals or thousands",
+        ),
         ('x,label\n"1,234",a\n', "decimals or thousands"),
         ("x,label\n$1,a\n$2,a\n€2,b\n", "line 4, column 'x'"),
         (CLEAN.replace("Oslo,", ""), "line 3 has 3 cells, not 4"),
@@ -83,15 +87,17 @@ def test_variants_give_the_clean_files_result(variant):
         (CLEAN.replace("Oslo", '"Oslo'), "line 3: a quoted cell is not closed"),
         (CLEAN.replace("change", "town"), "columns 1 and 3 are both called 'town'"),
         (CLEAN.encode("utf-16-le"), "encoding: utf-16-le"),
-        (CLEAN.encode().replace(b"Oslo", b"\x81"), "line 3 is not valid cp1252"),
-        (b"PK\x03\x04", "Excel workbook"),
+        (CLEAN.encode().replace(b"Oslo", b"\x81"), "line 3 is not cp1252 text"),
+        (b"PK\x03\x04", "cannot be read as a workbook"),
         (gzip.compress(CLEAN.encode())[:-9], "damaged or incomplete"),
         (bz2.compress(CLEAN.encode()), "bzip2 archive"),
         (lzma.compress(CLEAN.encode()), "xz archive"),
         ("x,label\n12%,a\n0.075,b\n", "line 3, column 'x': '0.075', .* may be 0.075% or 7.5%"),
         ("", "is empty"),
         ("x,label\n", "holds no examples"),
-        ('[{"x": 1}]', "starts a JSON array"),
+        ('[{"x": 1, "label": 2},\n 3]', r"example 2 \(counting from 1\) is not an object"),
+        ('[{"x": 1, "label": 2},\n {"x" 3}]', "line 2, character 7"),
+        (b"PAR1\x15 and no more", "damaged or incomplete Parquet file"),
     ],
 )
 def test_faults_are_named(content, message):
@@ -132,7 +138,7 @@ def test_tab_separated_text_may_hold_bare_quotes():
 
 def read_back(text):
     found = open_table(write("rows.csv", text), Request(Layout(format="table", targets="none"), labels=False), ["a"])
-    blocks = [[column.texts() for column in block.columns] for block in found.blocks(range(len(found.names)))]
+    blocks = [[texts(column) for column in block.columns] for block in found.blocks(range(len(found.names)))]
     return [found.names, *(list(row) for columns in blocks for row in zip(*columns, strict=True))]
 
 
@@ -140,7 +146,7 @@ def read_back(text):
 def test_what_the_csv_module_writes_is_read_back_wherever_blocks_end(seed, monkeypatch):
     rng = random.Random(seed)
     monkeypatch.setattr(text_files, "BLOCK_BYTES", rng.randint(20, 200))
-    monkeypatch.setattr(delimited, "_CHARACTERS_PER_COLUMN", rng.randint(1, 50))
+    monkeypatch.setattr(delimited, "_BYTES_PER_COLUMN", rng.randint(1, 50))
     pieces = ["x", "é", "ʤ", "1", "y z", ",", '"', *["\n", "\r\n"] * (seed % 2)]
     rows = [["a", "b", "c"]]
     rows += [[str(n), *("".join(rng.choices(pieces, k=rng.randint(0, 5))) for _ in range(2))] for n in range(60)]
@@ -152,19 +158,19 @@ def test_what_the_csv_module_writes_is_read_back_wherever_blocks_end(seed, monke
     assert read_back(text.getvalue()) == rows
 
 
-def test_array_parsing_agrees_with_float():
+@pytest.mark.parametrize("mark", ".,")
+@pytest.mark.parametrize("with_junk", [False, True])
+def test_plain_numbers_are_exactly_floats(mark, with_junk):
     rng = random.Random(0)
     styles = ["{:.0f}", "{:.3f}", "{!r}", "{:.18e}", "{:+.2E}"]
-    texts = [rng.choice(styles).format(rng.gauss(0, 1) * 10 ** rng.randint(-9, 12)) for _ in range(5000)]
-    texts += [".5", "5.", "-0", "007"]
-    np.testing.assert_allclose(Strings(texts).bare_numbers("."), list(map(float, texts)), rtol=1e-14)
-    junk = ["", "-", ".", "1.2.3", "1-", "--1", "1,5", "e5", "1e", "1e+", "1e1.5", "0x10", "1 2", "9" * 40, "é"] * 20
-    assert np.isnan(Strings(junk).bare_numbers(".")).all()
-
-
-def test_array_coding_agrees_with_strings_when_hashes_collide():
-    rng = random.Random(0)
-    words = ["".join(rng.choices("abé", k=rng.randint(0, 20))) for _ in range(30_000)]
-    coded = cut_regular("".join(f"{word},1\n" for word in words), ",", 2)[0].coded()
-    assert [coded.names[code] for code in coded.codes] == words
-    assert len(coded.names) == len(set(words))
+    numbers = [rng.choice(styles).format(rng.gauss(0, 1) * 10 ** rng.randint(-9, 12)) for _ in range(5000)]
+    numbers += [".5", "5.", "-0", "007"]
+    junk = [
+        "",
+        "inf",
+        "nan",
+        "1e200",
+        *["-", ".", "1.2.3", "1-", "--1", "1,5", "e5", "1e", "0x10", "1 2", "é"] * with_junk,
+    ]
+    cells = [cell.translate(str.maketrans(".,", ",.")) if mark == "," else cell for cell in numbers + junk]
+    np.testing.assert_array_equal(plain_numbers(from_texts(cells), mark), [*map(float, numbers), *[np.nan] * len(junk)])

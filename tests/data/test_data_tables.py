@@ -9,7 +9,7 @@ from data_helpers import IDS, NUMBERS, SIGMOID, cells, labels, predicted, stored
 from trainctl.core.errors import ConfigError, DataError
 from trainctl.core.examples import UNSEEN_CLASS
 from trainctl.data.loading import DataNeeds, load_dataset
-from trainctl.data.reading import examples_from, read_examples
+from trainctl.data.new_data import examples_from, read_examples
 from trainctl.data.settings import DataSettings
 
 PETS = "size,colour,label\n1,red,cat\n3,blue,dog\nNA,,cat\n5,red,dog\n"

@@ -5,8 +5,8 @@ import pytest
 from data_helpers import NUMBERS, labels, load, predicted, stored, values, write
 
 from trainctl.core.errors import ConfigError, DataError
-from trainctl.data import text_files
-from trainctl.data.reading import examples_from, read_examples
+from trainctl.data.formats import text_files
+from trainctl.data.new_data import examples_from, read_examples
 from trainctl.data.tokens import splitter
 
 REVIEWS = "good a fine film\nbad a dull film\ngood Fine, fine!\n"

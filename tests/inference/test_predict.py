@@ -202,13 +202,13 @@ def test_a_bad_destination_is_refused(name, message):
 
 
 def test_a_failure_keeps_the_earlier_output():
-    Path("out.csv").write_text("earlier")
+    Path("out.csv").write_text("prediction\nearlier")
     path = write_csv("new.csv", [*fruit(3), fruit(1)[0] | {"weight": "heavy"}])
     assert (
         "line 5"
         in run_command("predict", trained_runs.classifier(), "--data", path, "--out", "out.csv", status=2).stderr
     )
-    assert Path("out.csv").read_text() == "earlier"
+    assert Path("out.csv").read_text() == "prediction\nearlier"
 
 
 def test_errors_count_examples_from_the_start_of_the_data(monkeypatch):

@@ -46,7 +46,7 @@ def test_an_empty_row_that_shifts_the_predictions(caplog, rows, warns):
     config = classifier(train={"epochs": 0}) | {"data": {"source": "table", "train": "train.csv", "target": "label"}}
     trainctl.train(config, "run")
     assert len(trainctl.load("run").predict(Path("new.csv")).predictions) == 2
-    assert ("new.csv, line 3: empty rows" in caplog.text) == warns
+    assert ("new.csv, line 3 is blank" in caplog.text) == warns
 
 
 def test_a_text_that_is_too_short_is_named_by_its_line():

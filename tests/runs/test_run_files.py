@@ -8,7 +8,7 @@ import pytest
 from safetensors.numpy import load_file, save_file
 
 from trainctl.core.errors import DataError, TrainctlError
-from trainctl.runs.files import append_line, replace_file, write_atomically
+from trainctl.core.files import append_line, replace_file, write_atomically
 from trainctl.runs.tensor_file import read_tensors, write_tensors
 
 PATH = Path("file.safetensors")
@@ -83,8 +83,8 @@ def test_every_changed_byte_and_every_cut_is_noticed():
 
 
 def test_a_newer_format_is_refused_by_name():
-    write_tensors(PATH, "model", TENSORS, {"format_version": "2"})
-    with pytest.raises(DataError, match=r"format version 2, and this trainctl reads up to version 1"):
+    write_tensors(PATH, "model", TENSORS, {"format_version": "99"})
+    with pytest.raises(DataError, match=r"format version 99, and this trainctl reads up to version 2"):
         read_tensors(PATH, "model")
 
 

@@ -23,8 +23,6 @@ from trainctl.runs.evaluate import evaluate_run
 from trainctl.runs.folder import RunFolder
 from trainctl.runs.observer import Observer
 
-FORMAT_1 = Path(__file__).parent / "format_1"
-
 
 def resume(*overrides, run="run"):
     return train(out=run, overrides=overrides, resume=True)
@@ -215,8 +213,8 @@ def test_no_sound_checkpoint_is_an_error_and_never_a_restart(spoil):
 def test_a_newer_checkpoint_format_is_not_skipped_as_damage():
     train(classifier(train={"max_updates": 12}), "run")
     newest = checkpoints("run")[-1]
-    newest.write_bytes(newest.read_bytes().replace(b'"format_version":"1"', b'"format_version":"2"'))
-    with pytest.raises(DataError, match="format version 2"):
+    newest.write_bytes(newest.read_bytes().replace(b'"format_version":"2"', b'"format_version":"9"'))
+    with pytest.raises(DataError, match="format version 9"):
         resume()
 
 
@@ -240,9 +238,10 @@ def test_a_disk_that_fills_up_loses_no_checkpoint(monkeypatch, syncs_that_succee
     assert_same_bits("run", "unbroken")
 
 
-def test_a_run_of_format_1_evaluates_and_resumes_for_good():
-    """Never regenerate format_1/: it stands for the runs that users already have."""
-    shutil.copytree(FORMAT_1, "kept")
+@pytest.mark.parametrize("version", [1, 2])
+def test_a_run_of_each_format_evaluates_and_resumes(version):
+    """Never regenerate these folders: they stand for the runs that users already have."""
+    shutil.copytree(Path(__file__).with_name(f"format_{version}"), "kept")
     expected = json.loads(Path("kept/expected.json").read_text())
     for weights in ("final", "best"):
         assert evaluate_run("kept/run", weights=weights).metrics == pytest.approx(expected[weights], rel=1e-5)

@@ -95,7 +95,7 @@ def test_the_worst_mistakes_are_the_mislabelled_pictures():
     run = trained_runs.pictures()
     data, mistakes = np.load(run.parent / "data.npz"), build_report(find_run(run)).mistakes
     wrong = np.flatnonzero(trainctl.load(run).predict(data["x"]).predictions != data["y"])
-    shown = [int(mistake.example.split()[-1]) for mistake in mistakes]
+    shown = [int(mistake.example.split()[-1]) - 1 for mistake in mistakes]
     assert sorted(shown) == wrong.tolist() != []
     assert [mistake.loss for mistake in mistakes] == sorted((mistake.loss for mistake in mistakes), reverse=True)
     for index, mistake in zip(shown, mistakes, strict=True):

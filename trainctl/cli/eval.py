@@ -2,6 +2,7 @@
 
 import click
 
+from trainctl.cli.model_options import data_option
 from trainctl.cli.options import json_option, threads_option
 
 
@@ -12,10 +13,17 @@ from trainctl.cli.options import json_option, threads_option
 )
 @click.option("--data", type=click.Path(), metavar="FILE", help="A labelled file to score in place of a split.")
 @click.option("--weights", type=click.Choice(["final", "best"]), default="final", help="Default: final.")
+@data_option
 @threads_option
 @json_option
 def command(
-    run: str | None, split: str | None, data: str | None, weights: str, threads: int | None, as_json: bool
+    run: str | None,
+    split: str | None,
+    data: str | None,
+    weights: str,
+    overrides: tuple[str, ...],
+    threads: int | None,
+    as_json: bool,
 ) -> None:
     """Score a trained model: its metrics, each class's, and what it confuses.
 
@@ -27,7 +35,7 @@ def command(
     from trainctl.ui.status import StatusLine
 
     with StatusLine() as status:
-        evaluation = evaluate_run(run, split, data, weights, threads, status.downloading)
+        evaluation = evaluate_run(run, split, data, weights, threads, status.downloading, overrides)
     if as_json:
         print_json(evaluation_json(evaluation))
     else:

@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Literal
 
 import click
 
-from trainctl.cli.model_options import PATH, run_argument, weights_option
+from trainctl.cli.model_options import PATH, data_option, overwrite_option, run_argument, weights_option
 from trainctl.cli.options import threads_option
 
 if TYPE_CHECKING:
@@ -41,6 +41,8 @@ RANKED_EXAMPLES = 200  # explained by default to rank a table's columns, though 
     "--limit", type=click.IntRange(1), metavar="N", help="The first N examples. Default: a few; all for .npz."
 )
 @click.option("--out", "path", type=PATH, metavar="FILE", help="A .html, .png or .npz. Default: the terminal.")
+@data_option
+@overwrite_option
 @weights_option
 @threads_option
 def command(
@@ -53,6 +55,8 @@ def command(
     step: int | None,
     limit: int | None,
     path: Path | None,
+    overrides: tuple[str, ...],
+    overwrite: bool,
     weights: str,
     threads: int | None,
 ) -> None:
@@ -73,7 +77,7 @@ def command(
     from trainctl.ui.console import err, out
     from trainctl.ui.counter import ExampleCounter
 
-    suffix = check_destination(path, [".html", ".png", ".npz"], [data, baseline]) if path else ""
+    suffix = check_destination(path, [".html", ".png", ".npz"], run, overwrite, [data, baseline]) if path else ""
     if suffix == ".png":
         require("matplotlib", "plots")
     model = load_model(run, weights)
@@ -88,7 +92,7 @@ def command(
 
     completeness = Completeness(question, Targets(model).scales if curator else None)
     with ExampleCounter("Explaining") as counter:
-        source, chunks = open_examples(model, data, counter.downloading)
+        source, chunks = open_examples(model, data, counter.downloading, overrides)
         explainer = Explainer(model, question, threads)
         explained = (
             completeness.counted(explainer.explain(batch, baselines.take(batch) if baselines else {}))
@@ -115,7 +119,7 @@ def command(
 
 
 def _draw(exhibit: "Exhibit", path: Path | None, suffix: str) -> None:
-    from trainctl.runs.files import replace_file, write_atomically
+    from trainctl.core.files import replace_file, write_atomically
     from trainctl.ui.console import out
     from trainctl.ui.explanations.figure import save_exhibit
     from trainctl.ui.explanations.terminal import print_exhibit

@@ -17,10 +17,14 @@ def _complete_template(_context: click.Context, _parameter: click.Parameter, inc
 @click.command("init")
 @click.argument("template", required=False, shell_complete=_complete_template)
 @click.option("--data", type=click.Path(exists=True, path_type=Path), help="Write a config for this file or folder.")
-@click.option("--target", metavar="COLUMN", help="The column of a table to predict.")
+@click.option(
+    "--target", "targets", multiple=True, metavar="COLUMN", help="A table's column to predict. May be repeated."
+)
 @click.option("--out", "path", type=click.Path(path_type=Path), default="config.yaml", show_default=True, help="Where.")
 @click.option("--list", "list_templates", is_flag=True, help="List the templates.")
-def command(template: str | None, data: Path | None, target: str | None, path: Path, list_templates: bool) -> None:
+def command(
+    template: str | None, data: Path | None, targets: tuple[str, ...], path: Path, list_templates: bool
+) -> None:
     """Write a starter config: a copy of TEMPLATE (by default quickstart), or one that suits your data.
 
     Its JSON Schema goes beside it, for editors. No file is ever overwritten.
@@ -33,14 +37,14 @@ def command(template: str | None, data: Path | None, target: str | None, path: P
         return
     if data and template:
         raise click.UsageError("Give a TEMPLATE or --data, not both.")
-    if target is not None and not data:
+    if targets and not data:
         raise click.UsageError("--target names a column of the table that --data gives.")
     refuse_existing(path)
     if data:
         from trainctl.data.starter import suggest_config
 
         # The config's paths are relative to its own folder.
-        text = suggest_config(data if path.parent.resolve() == Path.cwd() else data.absolute(), target)
+        text = suggest_config(data if path.parent.resolve() == Path.cwd() else data.absolute(), targets)
     else:
         text = read_template(template or "quickstart")
     out.print(f"Wrote {', '.join(map(str, write_starter(text, path)))}.", soft_wrap=True)

@@ -4,7 +4,7 @@ from pathlib import Path
 
 import click
 
-from trainctl.cli.model_options import PATH, run_argument, weights_option
+from trainctl.cli.model_options import PATH, data_option, overwrite_option, run_argument, weights_option
 from trainctl.cli.options import threads_option
 
 FORMATS = {".csv": "csv", ".jsonl": "jsonl", ".ndjson": "jsonl", ".npz": "npz"}
@@ -17,33 +17,46 @@ FORMATS = {".csv": "csv", ".jsonl": "jsonl", ".ndjson": "jsonl", ".npz": "npz"}
 )
 @click.option("--out", "path", type=PATH, metavar="FILE", help="A .csv, .jsonl or .npz. Default: standard output.")
 @click.option("--format", "form", type=click.Choice(["csv", "jsonl"]), help="Of standard output. Default: csv.")
+@click.option("--keep", multiple=True, metavar="COLUMN", help="Copy a column, such as an id. May be repeated.")
+@data_option
+@overwrite_option
 @weights_option
 @threads_option
 def command(
-    run: Path | None, data: Path, path: Path | None, form: str | None, weights: str, threads: int | None
+    run: Path | None,
+    data: Path,
+    path: Path | None,
+    form: str | None,
+    keep: tuple[str, ...],
+    overrides: tuple[str, ...],
+    overwrite: bool,
+    weights: str,
+    threads: int | None,
 ) -> None:
     """Run a trained model on new data: one row out for each row in, in the same order.
 
     RUN is a run's folder or a model file. Left out, it is the newest run under ./runs.
     """
-    from trainctl.data.reading import read_examples
+    from trainctl.core.files import write_atomically
     from trainctl.inference.array_files import array_file
     from trainctl.inference.destinations import check_destination
     from trainctl.inference.model import Model, stream_predictions
     from trainctl.inference.prediction_files import csv_text, json_lines, prediction_arrays
     from trainctl.inference.targets import Targets
-    from trainctl.runs.files import write_atomically
     from trainctl.runs.model_file import load_model
+    from trainctl.runs.stored_data import read_new_file
     from trainctl.ui.counter import ExampleCounter
     from trainctl.ui.text_stream import print_pieces
 
     if path is not None:
-        by_name = FORMATS[check_destination(path, list(FORMATS), [data])]
+        by_name = FORMATS[check_destination(path, list(FORMATS), run, overwrite, [data], keep)]
         if form not in (None, by_name):
             raise click.UsageError(f"--format {form} does not suit --out {path}, whose name already gives the format.")
         form = by_name
     stored = load_model(run, weights)
-    results = stream_predictions(Model(stored, threads), read_examples(data, stored.preprocessing, labels=False))
+    results = stream_predictions(
+        Model(stored, threads), read_new_file(data, stored, False, overrides, list(dict.fromkeys(keep)))
+    )
     as_text = json_lines if form == "jsonl" else csv_text
     if path is None:
         print_pieces(as_text(Targets(stored), results))
@@ -52,8 +65,8 @@ def command(
         results = counter.counting(results, lambda result: len(result[0].examples))
         if form == "npz":
             with array_file(path) as arrays:
-                for _, prediction in results:
-                    arrays.append(prediction_arrays(prediction))
+                for batch, prediction in results:
+                    arrays.append(prediction_arrays(batch, prediction))
         else:
             with write_atomically(path) as file:
                 file.writelines(text.encode(errors="backslashreplace") for text in as_text(Targets(stored), results))

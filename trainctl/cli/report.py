@@ -4,7 +4,7 @@ from pathlib import Path
 
 import click
 
-from trainctl.cli.model_options import PATH, run_argument, weights_option
+from trainctl.cli.model_options import PATH, overwrite_option, run_argument, weights_option
 from trainctl.cli.options import threads_option
 
 
@@ -14,16 +14,19 @@ from trainctl.cli.options import threads_option
 @click.option(
     "--split", type=click.Choice(["train", "validation", "test"]), help="Default: test, else validation, else train."
 )
+@overwrite_option
 @weights_option
 @threads_option
-def command(run: Path | None, path: Path | None, split: str | None, weights: str, threads: int | None) -> None:
+def command(
+    run: Path | None, path: Path | None, split: str | None, overwrite: bool, weights: str, threads: int | None
+) -> None:
     """Write one self-contained HTML page on a run: curves, confusion matrix, worst mistakes and config.
 
     RUN is a run's folder. Left out, it is the newest run under ./runs.
     """
+    from trainctl.core.files import replace_file
     from trainctl.inference.destinations import check_destination
     from trainctl.reports.report import build_report
-    from trainctl.runs.files import replace_file
     from trainctl.runs.folder import find_run
     from trainctl.ui.console import out
     from trainctl.ui.pages.report import report_page
@@ -31,7 +34,7 @@ def command(run: Path | None, path: Path | None, split: str | None, weights: str
 
     folder = find_run(run)
     path = path or folder.path / "report.html"
-    check_destination(path, [".html", ".htm"])
+    check_destination(path, [".html", ".htm"], folder.path, overwrite)
     with StatusLine() as status:
         report = build_report(folder, split, weights, threads, status.downloading)
     replace_file(path, report_page(report).encode())

@@ -12,10 +12,12 @@ from trainctl.config.checks import check_config
 from trainctl.config.merging import apply_override, layer_names, read_config, with_base
 from trainctl.config.schema import Config
 from trainctl.config.tree import Items, LocatedError, Section, from_python, place_of
+from trainctl.config.yaml_reader import MAX_FILE_BYTES
 from trainctl.core.errors import ConfigError, UsageError
 from trainctl.core.settings.convert import convert, to_plain
 from trainctl.core.settings.paths import readable
 from trainctl.core.settings.scalars import parse_number
+from trainctl.data.settings import DataSettings
 
 
 @dataclass(frozen=True)
@@ -23,6 +25,11 @@ class LoadedConfig:
     config: Config
     path: str  # as it was given; "" for a mapping
     _tree: Section
+
+    @property
+    def files(self) -> tuple[str, ...]:
+        """The config's file and its bases."""
+        return self._tree.files
 
     def locating(self) -> contextlib.AbstractContextManager[None]:
         """Gives a ConfigError from a later stage the file and line of its key."""
@@ -47,6 +54,24 @@ def load_config(
         config = convert(tree, Config)
         check_config(config)
     return LoadedConfig(config, path, tree)
+
+
+def load_data_overrides(
+    format: str, overrides: Sequence[str], allowed: Sequence[str]
+) -> tuple[DataSettings, list[str]]:
+    """The `data` section that --set alone gives, and its keys that were set. All must be among `allowed`."""
+    tree = Section()
+    for override in overrides:
+        tree = apply_override(tree, override)
+        data = tree.get("data")
+        if list(tree) != ["data"] or not isinstance(data, Section) or not set(data) <= set(allowed):
+            keys = ", ".join(f"data.{key}" for key in allowed)
+            raise LocatedError(f"--set {override[:80]}", f"a trained model's settings are fixed, except {keys}.")
+    keys_set = list(tree["data"])
+    for key, value in {"source": format, "train": {"images": "-"} if format == "idx" else "-"}.items():
+        tree["data"].put(key, value, "")
+    with _locating(tree, ""):
+        return convert(tree["data"], DataSettings, ("data",)), keys_set
 
 
 def _layer_names(tree: Section) -> list[str]:
@@ -83,5 +108,17 @@ _Dumper.add_representer(str, _Dumper.represent_str)
 
 def dump_config(config: Config) -> str:
     """YAML with every default written out, which loads back as an equal Config from any folder."""
-    plain = to_plain(config)
+    return _dump(to_plain(config))
+
+
+def is_dumped_config(text: str) -> bool:
+    """Whether `dump_config` may have written this: every section is there, with no comment or style of a person's."""
+    with contextlib.suppress(yaml.YAMLError):
+        plain = yaml.safe_load(text) if len(text) < MAX_FILE_BYTES else None
+        if isinstance(plain, dict) and plain.keys() >= {"seed", "params", "train", "init", "kvstore"}:
+            return _dump(plain).split() == text.split()
+    return False
+
+
+def _dump(plain: dict[str, Any]) -> str:
     return yaml.dump(plain, Dumper=_Dumper, sort_keys=False, default_flow_style=None, allow_unicode=True, width=120)

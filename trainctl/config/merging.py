@@ -15,7 +15,7 @@ from trainctl.core.settings.scalars import Scalar
 from trainctl.core.settings.suggestions import quote, suggest
 
 MAX_EXTENDS = 32
-_DATA_ENDINGS = (".csv", ".tsv", ".jsonl", ".npz", ".npy", ".conllu")
+_DATA_ENDINGS = (".csv", ".tsv", ".jsonl", ".npz", ".npy", ".conllu", ".parquet", ".xlsx", ".xls")
 
 
 def read_config(path: str, chain: tuple[str, ...] = (), referrer: str = "") -> Section:
@@ -38,7 +38,9 @@ def read_config(path: str, chain: tuple[str, ...] = (), referrer: str = "") -> S
         raise LocatedError(path, "is empty. A config needs data, network, loss and optimizer.")
     if not isinstance(tree, Section):
         raise LocatedError(f"{path}:1", "a config is a mapping, with the keys data, network, loss and optimizer.")
-    return with_base(tree, (*chain, path))
+    merged = with_base(tree, (*chain, path))
+    merged.files = (*merged.files, path)
+    return merged
 
 
 def with_base(tree: Section, chain: tuple[str, ...] = ()) -> Section:

@@ -17,6 +17,7 @@ class Section(dict[str, Any]):
     def __init__(self) -> None:
         super().__init__()
         self.places: dict[str, str] = {}
+        self.files: tuple[str, ...] = ()  # of a whole config: those that it was read from
 
     def put(self, name: str, value: Any, place: str) -> None:
         self[name] = value
@@ -26,6 +27,7 @@ class Section(dict[str, Any]):
         twin = Section()
         twin.update(self)
         twin.places.update(self.places)
+        twin.files = self.files
         return twin
 
 

@@ -1,6 +1,6 @@
 """YAML to a tree, built from the parser's events: no type is guessed, nothing is constructed, and size is bounded."""
 
-import codecs
+import contextlib
 import logging
 import os
 import re
@@ -12,6 +12,7 @@ import yaml
 from trainctl.config.tree import MAX_DEPTH, Items, LocatedError, Section
 from trainctl.core.settings.scalars import Scalar
 from trainctl.core.settings.suggestions import quote
+from trainctl.core.text import USUAL_ENCODINGS, decode
 
 MAX_FILE_BYTES = 4 * 2**20
 MAX_VALUES = 200_000  # with aliases expanded
@@ -49,19 +50,16 @@ def read_text(text: str, place: Callable[[int], str], folder: str) -> Any:
 
 
 def _decode(content: bytes, path: str) -> str:
-    marks = {codecs.BOM_UTF32_LE: "utf-32", codecs.BOM_UTF32_BE: "utf-32"}
-    marks |= {codecs.BOM_UTF16_LE: "utf-16", codecs.BOM_UTF16_BE: "utf-16"}
-    encoding = next((name for mark, name in marks.items() if content.startswith(mark)), None)
-    if encoding is None and b"\0" in content[:2]:  # YAML's own rule for UTF-16 without a mark
-        encoding = "utf-16-be" if content[0] == 0 else "utf-16-le"
-    try:
-        return content.decode(encoding or "utf-8").lstrip("\ufeff")
-    except UnicodeDecodeError:
-        text = content.decode("cp1252", errors="replace")
-    if encoding or _UNPRINTABLE.search(text):
-        raise LocatedError(path, "is not a text file. A config is YAML, saved as UTF-8.")
-    logging.getLogger("trainctl").info("%s is not UTF-8: read as Windows-1252.", path)
-    return text
+    # YAML's own rule for UTF-16 with no byte-order mark: the first character is ASCII.
+    wide = {0: ["utf-16-be"], 1: ["utf-16-le"]}.get(content.find(b"\0"))
+    with contextlib.suppress(UnicodeError):
+        text, encoding, _ = decode(content, wide or USUAL_ENCODINGS)
+        if encoding != "cp1252":
+            return text.lstrip("\ufeff")
+        if not _UNPRINTABLE.search(text):
+            logging.getLogger("trainctl").info("%s is not UTF-8: read as Windows-1252.", path)
+            return text
+    raise LocatedError(path, "is not a text file. A config is YAML, saved as UTF-8.")
 
 
 class _Builder:

@@ -1,13 +1,22 @@
-"""The errors that users are meant to read. Each says what went wrong, where, and how to mend it."""
+"""The errors that users are meant to read. Each says what went wrong, where, and how to fix it."""
 
 import contextlib
 from collections.abc import Callable, Iterator
+from typing import Any
 
 
 class TrainctlError(Exception):
     """The run or check failed. The command line prints the message alone and exits with `exit_code`."""
 
     exit_code = 1
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        """Pickling would call __init__ with the message, which suits few subclasses."""
+        return _rebuilt, (type(self), *self.args), vars(self)
+
+
+def _rebuilt(kind: type[TrainctlError], *args: object) -> TrainctlError:
+    return kind.__new__(kind, *args)
 
 
 class UsageError(TrainctlError, ValueError):
@@ -34,9 +43,6 @@ class ExampleError(DataError):
     def __init__(self, index: int, problem: str) -> None:
         super().__init__(f"Example {index + 1} (counting from 1) {problem}")
         self.index, self.problem = int(index), problem
-
-    def __reduce__(self) -> tuple[type, tuple[int, str]]:
-        return ExampleError, (self.index, self.problem)
 
 
 @contextlib.contextmanager

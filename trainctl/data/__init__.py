@@ -1,6 +1,7 @@
-"""Data sources, read into arrays.
+"""From a user's files to arrays. Data goes one way:
 
-Each format surveys the training file to make a `Layout`, and with it reads any file into `Raw` examples. A
-`Preprocessing` is fitted on the training split, and an `Encoder` applies it. `loading` does all this for a run, and
-`reading` for new files. Nothing is imported here, so that reading a config stays quick.
+    formats/ reads a file into `Raw` examples → preprocess/ fits on the training split, and encodes → `order`
+
+`loading` does this for a run, and `new_data` for files that a trained model is given. Nothing is imported here, so
+that reading a config stays quick.
 """

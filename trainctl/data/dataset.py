@@ -7,7 +7,7 @@ import numpy as np
 
 from trainctl.core.examples import Array, Column, Examples
 from trainctl.data.layout import DEFAULT_INPUT
-from trainctl.data.preprocessing import Preprocessing
+from trainctl.data.preprocess.preprocessing import Preprocessing
 from trainctl.data.raw import Origin
 
 _DESCRIBED_TOKENS = 60
@@ -61,4 +61,4 @@ class Dataset:
             elif stored.features:
                 parts += [f"{key}={value}" for key, value in stored.column_values(column.values[index]).items()]
         origin = self.origins[split]
-        return ", ".join(parts) or (origin.files[index] if origin.files else f"example {index}")
+        return ", ".join(parts) or (origin.files[index] if origin.files else f"example {index + 1}")

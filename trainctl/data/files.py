@@ -13,6 +13,22 @@ from trainctl.core.wording import suggestion
 
 GZIP_MARK = b"\x1f\x8b"
 BLOCK_BYTES = 2**20
+FRAME_KEY = b"trainctl.frame"  # in the metadata of a data frame that a run stored; its value names it in messages
+WORKBOOK, OLD_WORKBOOK, PARQUET = "a workbook or another zip archive", "an old Excel or Word file", "a Parquet file"
+_BINARY_KINDS = {  # by their first bytes
+    b"PK\x03\x04": WORKBOOK,
+    b"\xd0\xcf\x11\xe0": OLD_WORKBOOK,
+    b"PAR1\x15": PARQUET,
+    b"ARROW1\0": "an Arrow or Feather file",
+    b"SQLite format 3\0": "an SQLite database",
+    b"BZh91AY&SY": "a bzip2 archive",
+    b"\xfd7zXZ\0": "an xz archive",
+    b"\x28\xb5\x2f\xfd": "a Zstandard archive",
+    b"%PDF-": "a PDF file",
+    b"\x93NUMPY": "a NumPy array",
+    b"\x89PNG": "an image",
+    b"\xff\xd8\xff": "an image",
+}
 
 
 def check_exists(path: str) -> None:
@@ -52,6 +68,12 @@ def open_bytes(path: str, unpack: bool = True) -> Iterator[BinaryIO]:
                     yield cast(BinaryIO, unpacked)
             else:
                 yield file
+
+
+def binary_kind(path: str) -> str | None:
+    with open_bytes(path) as file:
+        start = file.read(16)
+    return next((kind for mark, kind in _BINARY_KINDS.items() if start.startswith(mark)), None)
 
 
 def read_into(file: BinaryIO, target: memoryview) -> int:

@@ -1,17 +1,21 @@
 """How a source's files are read. It is settled once, from the training file, and stored with the model."""
 
-from collections.abc import Callable, Collection
+import logging
+from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass
-from typing import Literal
+from typing import Any, Literal
 
 import msgspec
 
+from trainctl.core.errors import ConfigError
 from trainctl.core.shapes import Shape
-from trainctl.data.settings import DataSettings, Format, TokenKind
+from trainctl.data.settings import DataSettings, Format, TokenKind, as_names
 
 TargetKind = Literal["classes", "numbers", "none"]
 LabelMark = Literal["prefix", "tab", "space"]
 DEFAULT_INPUT = "data"
+MISSING_VALUES = ("", "NA", "N/A", "NaN", "null", "?")
+log = logging.getLogger("trainctl")
 
 
 @dataclass(frozen=True)
@@ -34,6 +38,7 @@ class Role(msgspec.Struct, frozen=True, omit_defaults=True):
     input: str = DEFAULT_INPUT
     unit: str = ""  # written beside each number, such as % or $
     decimal: Literal[".", ","] | None = None  # the mark in the training file, if it showed one
+    holds: Literal["whole numbers", "fractions"] | None = None  # if the training file seemed to have no others
 
     @property
     def is_label(self) -> bool:
@@ -43,9 +48,11 @@ class Role(msgspec.Struct, frozen=True, omit_defaults=True):
 class Layout(msgspec.Struct, frozen=True, kw_only=True, omit_defaults=True):
     format: Format
     targets: TargetKind
+    version: int = 1  # of the reading rules: a model goes on reading its pictures and labels as it was trained to
     per_step: bool = False  # a label for each step, not for each example
     sigmoid: bool = False
     label_map: dict[str, str] = {}
+    label_separator: str | None = None  # a label is a set of names, with this between them
     max_length: int | None = None
 
     # Arrays and images.
@@ -53,6 +60,7 @@ class Layout(msgspec.Struct, frozen=True, kw_only=True, omit_defaults=True):
     file_shape: tuple[int, ...] | None = None  # of an example of `data` in the training file, if `shape` changed it
     scale: float = 1.0  # for the input `data`
     pixel_bytes: bool = False  # the training values of `data` were uint8
+    pixel_range: tuple[float, float] | None = None  # black and white, in pictures of more than eight bits
     index_labels: bool = False  # classes are bare indices
 
     # Text of any kind.
@@ -67,6 +75,7 @@ class Layout(msgspec.Struct, frozen=True, kw_only=True, omit_defaults=True):
     usual_delimiter: str | None = None  # as the training file had it
     decimal: Literal[".", ","] | None = None  # as configured
     missing_values: list[str] = []
+    sheet: str | None = None
 
     label_mark: LabelMark = "space"  # what set the label of a line apart
     tag_column: int | None = None  # from 1; None is UPOS, or the last
@@ -75,16 +84,28 @@ class Layout(msgspec.Struct, frozen=True, kw_only=True, omit_defaults=True):
 
 def common_layout(settings: DataSettings, needs: DataNeeds, format: Format) -> Layout:
     """The part of a layout that the config alone decides."""
+    if settings.label_separator and not needs.multi_label:
+        raise ConfigError("gives sets of labels, which need `loss: sigmoid_cross_entropy`", ("data", "label_separator"))
     return Layout(
         format=format,
         targets=needs.targets,
+        version=2,
         sigmoid=needs.multi_label,
-        label_map=dict(settings.label_map or {}),
-        max_length=settings.max_length,
-        encoding=settings.encoding,
-        comment=settings.comment,
         tokens=settings.tokens or "word",
+        **reading_options(settings),
     )
+
+
+def reading_options(settings: DataSettings) -> dict[str, Any]:
+    """The layout's fields that a new file may need set otherwise. Each has the name of its config key."""
+    as_given = ("label_separator", "max_length", "encoding", "comment", "decimal", "sheet")
+    usual_missing = MISSING_VALUES if settings.format == "table" else ()
+    return {key: getattr(settings, key) for key in as_given} | {
+        "label_map": dict(settings.label_map or {}),
+        "columns": list(as_names(settings.columns)) or None,
+        "delimiter": settings.separator,
+        "missing_values": list(usual_missing if settings.missing_values is None else as_names(settings.missing_values)),
+    }
 
 
 @dataclass(frozen=True)
@@ -92,7 +113,23 @@ class Request:
     """One reading of one file."""
 
     layout: Layout
-    labels: bool
+    labels: bool = True
     new_file: bool = False  # not named by the config: it is streamed, and may be saved another way than training's
+    given: Collection[str] = ()  # the keys that were set for this new file
     known_labels: Collection[str] = ()  # helps to tell whether a file that needs no labels has them anyway
+    keep: Sequence[str] = ()  # a table's columns to pass on as they stand
     rows: int | None = None  # a reader may stop after this many examples' inputs, but reads every label
+    quiet: bool = False  # a survey, whose notices would come again when the file is read
+
+    def binding(self, key: str) -> Any:
+        """A reading option if it holds for this file; None if it tells only how the training file was saved."""
+        return getattr(self.layout, key) if not self.new_file or key in self.given else None
+
+    def tell(self, message: str, level: int = logging.WARNING) -> None:
+        if not self.quiet:
+            log.log(level, "%s", message)
+
+    def tell_of_gap(self, where: str) -> None:
+        """A line that gives no example stands before others that do."""
+        if self.new_file and not self.labels:
+            self.tell(f"{where} is blank or holds no example, so later results do not line up with the file's rows.")

@@ -16,3 +16,8 @@ PACKING_RATIO = 200
 
 def check_fits(size: int, what: str, advice: str) -> None:
     require_memory(size, what, advice, DataError)
+
+
+def examples_per_block(values: int) -> int:
+    """How many examples of so many values a stream holds at a time."""
+    return min(max(2**21 // max(values, 1), 1), 4096)

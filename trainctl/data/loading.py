@@ -1,7 +1,6 @@
-"""From the `data` section of a config to a run's splits."""
+"""From the `data` section of a config to a run's splits: read, fit on the training split, encode."""
 
-from collections.abc import Collection
-from dataclasses import dataclass
+from collections.abc import Callable, Collection
 
 import numpy as np
 from msgspec.structs import replace
@@ -10,23 +9,23 @@ from trainctl.core.errors import ConfigError, DataError
 from trainctl.core.examples import Array, Examples
 from trainctl.core.wording import counted, quoted
 from trainctl.data import limits
-from trainctl.data.catalog import Progress, Resolved, resolve
+from trainctl.data.catalog import Progress
+from trainctl.data.catalog.sources import Resolved, resolve
 from trainctl.data.dataset import Dataset
-from trainctl.data.encoding import Encoder
-from trainctl.data.fitting import fit
 from trainctl.data.formats import reader_of
-from trainctl.data.labels import example_classes, settle_spellings, warn_of_lost_classes
 from trainctl.data.layout import DataNeeds, Layout, Request
-from trainctl.data.lengths import choose_buckets, cut
-from trainctl.data.notes import column_notes, vocabulary_notes
 from trainctl.data.order import hold_out
-from trainctl.data.preprocessing import Preprocessing
-from trainctl.data.raw import Origin, Raw, Values, join
-from trainctl.data.settings import DataSettings
+from trainctl.data.preprocess.encode import Encoder
+from trainctl.data.preprocess.fit import NOTHING_KEPT, fit
+from trainctl.data.preprocess.inherit import inheritance_notes, inherited_layout, inherited_settings
+from trainctl.data.preprocess.labels import example_classes, settle_spellings, warn_of_lost_classes
+from trainctl.data.preprocess.lengths import choose_buckets, cut
+from trainctl.data.preprocess.notes import column_notes, vocabulary_notes
+from trainctl.data.preprocess.preprocessing import Preprocessing
+from trainctl.data.raw import Raw, join
+from trainctl.data.settings import SPLITS, DataSettings
 
 __all__ = ["DataNeeds", "Dataset", "Preprocessing", "load_dataset"]
-
-SPLITS = ("train", "validation", "test")
 
 
 def load_dataset(
@@ -35,34 +34,42 @@ def load_dataset(
     preprocessing: Preprocessing | None = None,
     splits: Collection[str] = SPLITS,
     progress: Progress | None = None,
+    inherited: Preprocessing | None = None,
 ) -> Dataset:
     """Those of `splits` that the data has. Given a `preprocessing`, nothing is fitted, and only they are read.
 
-    `progress(file name, bytes so far, total or None)` is called during downloads.
+    The parts that `inherited` has are not fitted either.
     """
     source = resolve(settings, progress)
-    settings = source.settings
+    settings, notes, files = source.settings, list[str](), {}
     if preprocessing is not None and preprocessing.layout.format != settings.format:
         raise ConfigError(f"the model was trained on {preprocessing.layout.format} data", ("data", "source"))
-    fraction = settings.validation if isinstance(settings.validation, int | float) else 0.0
-    found: dict[str, Examples] = {}
-    origins: dict[str, Origin] = {}
-    checksums: dict[str, str] = {}
-    if preprocessing is None or "train" in splits or (fraction and "validation" in splits):
-        preprocessing, parts, origin = _load_training(source, needs, preprocessing, fraction)
-        for name in [name for name in parts if name in splits]:
-            found[name], origins[name], checksums[name] = parts[name], origin, source.checksum("train")
+    if preprocessing is None:
+        preprocessing, raw, parts, notes = _fitted(source, needs, inherited)
+        files["train"] = raw, parts
+    elif "train" in splits or (_fraction(settings) and "validation" in splits):
+        raw = _limited(_read(source, "train", preprocessing.layout), source, "train", preprocessing.layout)
+        files["train"] = raw, _divide(raw, preprocessing.layout, settings)
     for name in SPLITS[1:]:
         if name in splits and source.has_files(name):
-            raw = _read(source, name, preprocessing.layout).raw
-            encoder = Encoder(preprocessing, preprocessing.layout.targets != "none")
-            found[name], origins[name], checksums[name] = encoder.encode(raw), raw.origin, source.checksum(name)
-            encoder.finish(raw.origin.path)
+            raw = _limited(_read(source, name, preprocessing.layout), source, name, preprocessing.layout)
+            files[name] = raw, {name: np.arange(raw.count)}
 
-    notes = column_notes(preprocessing) + vocabulary_notes(preprocessing, found)
-    most = preprocessing.layout.max_length
+    found: dict[str, Examples] = {}
+    origins, checksums = {}, {}
+    for file, (raw, parts) in files.items():
+        encoder = Encoder(preprocessing, preprocessing.layout.targets != "none", file == "train" and not notes)
+        examples = encoder.encode(raw)
+        encoder.finish(raw.origin.path)
+        for name in filter(splits.__contains__, parts):
+            found[name], origins[name], checksums[name] = (
+                examples.subset(parts[name]),
+                raw.origin,
+                source.checksum(file),
+            )
+    notes += column_notes(preprocessing) + vocabulary_notes(preprocessing, found)
     for name, examples in found.items():
-        found[name], shortened = cut(examples, most)
+        found[name], shortened = cut(examples, most := preprocessing.layout.max_length)
         if shortened:
             notes.append(
                 f"max_length cut {shortened:,} of {counted(len(examples), name + ' sequence')} to {most} steps"
@@ -70,72 +77,63 @@ def load_dataset(
     return Dataset(found, preprocessing, notes, choose_buckets(settings, found, origins), origins, checksums)
 
 
-@dataclass(frozen=True)
-class _File:
-    raw: Raw  # within the limit
-    every_label: Values | None
-    layout: Layout
+def _fitted(
+    source: Resolved, needs: DataNeeds, inherited: Preprocessing | None
+) -> tuple[Preprocessing, Raw, dict[str, Array], list[str]]:
+    """Also the training file's examples, those of each split in it, and notes on what was inherited."""
+    settings = inherited_settings(source.settings, inherited) if inherited else source.settings
+    layout, kept = reader_of(settings.format).survey(source.place("train"), settings, needs), NOTHING_KEPT
+    if inherited:
+        layout, kept = inherited_layout(layout, settings, inherited)
 
-
-def _load_training(
-    source: Resolved, needs: DataNeeds, preprocessing: Preprocessing | None, fraction: float
-) -> tuple[Preprocessing, dict[str, Examples], Origin]:
-    settings = source.settings
-    if preprocessing is None:
-        layout = reader_of(settings.format).survey(source.place("train"), settings, needs)
-    else:
-        layout = preprocessing.layout
-    file = _read(source, "train", layout, fitting=preprocessing is None)
-    indices = _divide(file.raw, file.layout, fraction, settings.split_seed)
-    if preprocessing is None:
-        preprocessing = fit(file.raw, indices["train"], file.layout, settings, file.every_label)
-        if source.class_names and preprocessing.output_size == len(source.class_names) and not settings.label_map:
-            preprocessing = replace(preprocessing, classes=source.class_names)
-    encoder = Encoder(preprocessing, layout.targets != "none")
-    examples = encoder.encode(file.raw)
-    encoder.finish(file.raw.origin.path)
-    return preprocessing, {name: examples.subset(chosen) for name, chosen in indices.items()}, file.raw.origin
-
-
-def _read(source: Resolved, split: str, layout: Layout, fitting: bool = False) -> _File:
-    key = {"train": "limit", "test": "test_limit"}.get(split, "")
-    limit: int | None = getattr(source.settings, key, None)
-    place = source.place(split)
-    path = getattr(place, "images", place)
-
-    def watch(column: str, distinct: int) -> None:
-        if column and distinct > limits.CATEGORIES:
+    def check_distinct(column: str, count: int) -> None:
+        if column and count > limits.CATEGORIES:
             raise DataError(
-                f"{path}: column {quoted(column)} has more than {limits.CATEGORIES:,} categories, the limit for "
-                "one-hot columns. List it under `ignore`, `id_columns` or `text_columns`."
+                f"{source.place('train')}: column {quoted(column)} has more than {limits.CATEGORIES:,} categories, the "
+                "limit for one-hot columns. List it under `ignore`, `id_columns` or `text_columns`."
             )
-        if not column and distinct > limits.CLASSES:
+        if not column and count > limits.CLASSES and not layout.label_separator:
             raise DataError(
-                f"{path} has more than {limits.CLASSES:,} distinct labels, the limit for named classes. "
-                "If the target is a quantity, use `loss: mse`."
+                f"{source.place('train')} has more than {limits.CLASSES:,} distinct labels, the limit for named "
+                "classes. If the target is a quantity, use `loss: mse`."
             )
 
-    request = Request(layout, labels=layout.targets != "none", rows=limit)
-    raw = join(reader_of(layout.format).read(place, request), watch if fitting else None)
-    if raw is None:
-        raise DataError(f"{path} holds no examples.")
-    if fitting:
-        layout = replace(layout, label_map=settle_spellings(raw, layout.label_map))
-    if limit is None or limit >= raw.count:
-        return _File(raw, raw.labels, layout)
-    warn_of_lost_classes(raw, layout, limit, key)
-    return _File(raw.part(0, limit), raw.labels, layout)
+    whole = _read(source, "train", layout, check_distinct)
+    layout = replace(layout, label_map=settle_spellings(whole, layout, kept.classes or ()))
+    raw = _limited(whole, source, "train", layout)
+    parts = _divide(raw, layout, settings)
+    fitted = fit(raw, parts["train"], layout, settings, whole.labels, kept)
+    if source.class_names and fitted.output_size == len(source.class_names) and not settings.label_map:
+        fitted = replace(fitted, classes=source.class_names)
+    return fitted, raw, parts, inheritance_notes(kept)
 
 
-def _divide(raw: Raw, layout: Layout, fraction: float, seed: int) -> dict[str, Array]:
+def _read(source: Resolved, split: str, layout: Layout, watch: Callable[[str, int], None] | None = None) -> Raw:
+    place, request = source.place(split), Request(layout, layout.targets != "none", rows=source.limit(split))
+    if (raw := join(reader_of(layout.format).read(place, request), watch)) is None:
+        raise DataError(f"{getattr(place, 'images', place)} holds no examples.")
+    return raw
+
+
+def _limited(raw: Raw, source: Resolved, split: str, layout: Layout) -> Raw:
+    if (limit := source.limit(split)) is None or limit >= raw.count:
+        return raw
+    warn_of_lost_classes(raw, layout, limit, "limit" if split == "train" else "test_limit")
+    return raw.part(0, limit)
+
+
+def _fraction(settings: DataSettings) -> float:
+    return settings.validation if isinstance(settings.validation, int | float) else 0.0
+
+
+def _divide(raw: Raw, layout: Layout, settings: DataSettings) -> dict[str, Array]:
     everything = np.arange(raw.count, dtype=np.int64)
-    if not fraction:
+    if not (fraction := _fraction(settings)):
         return {"train": everything}
     if layout.format == "text":
-        kept = max(raw.count - max(round(raw.count * fraction), 1), 1)
-        training, held = everything[:kept], everything[kept:]
+        training, held = np.split(everything, [max(raw.count - max(round(raw.count * fraction), 1), 1)])
     else:
-        training, held = hold_out(raw.count, fraction, seed, example_classes(raw.labels, layout))
+        training, held = hold_out(raw.count, fraction, settings.split_seed, example_classes(raw.labels, layout))
     if not len(held):
         raise ConfigError(
             f"{raw.origin.path} has {counted(raw.count, 'example')}, too few to hold some out and still train on "

@@ -4,22 +4,19 @@ import itertools
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field, replace
-from typing import Self, cast
+from typing import Self
 
 import numpy as np
 
 from trainctl.core.examples import Array, Column
-from trainctl.data.threads import map_in_two
+from trainctl.core.shapes import Shape
+from trainctl.core.threads import map_in_two
 
 _COUNTING_BLOCK = 2**22  # bincount copies its input to int64
 
 
 def _numbering() -> defaultdict[str, int]:
     return defaultdict(itertools.count().__next__)
-
-
-def starts_of(lengths: Array) -> Array:
-    return np.cumsum(lengths, dtype=np.int64) - lengths
 
 
 @dataclass(frozen=True)
@@ -50,7 +47,7 @@ class Coded:
     def renamed(self, rename: Callable[[str], str]) -> "Coded":
         """Strings that get the same new name get the same code."""
         names = Coded.of(map(rename, self.names))
-        codes = self.codes if len(names.names) == len(self.names) else names.codes[self.codes]
+        codes = self.codes if len(names.names) == len(self.names) else names.codes.take(self.codes)
         return Coded(names.names, codes, self.lengths)
 
     def counts(self, examples: Array | None = None) -> Array:
@@ -66,7 +63,7 @@ class Coded:
         return total
 
     def look_up(self, number_of: Callable[[str], int]) -> Array:
-        numbers: Array = np.fromiter(map(number_of, self.names), np.int32, len(self.names))[self.codes]
+        numbers: Array = np.fromiter(map(number_of, self.names), np.int32, len(self.names)).take(self.codes)
         return numbers
 
     def first_example_with(self, code: int) -> int:
@@ -78,6 +75,11 @@ class Coded:
             return Coded(self.names, self.codes[start:stop])
         first, after = self.lengths[:start].sum(), len(self.codes) - self.lengths[stop:].sum()
         return Coded(self.names, self.codes[first:after], self.lengths[start:stop])
+
+    def as_column(self, numbers: Array, shape: Shape) -> Column:
+        """With a number in place of each code."""
+        starts = None if self.lengths is None else np.cumsum(self.lengths, dtype=np.int64) - self.lengths
+        return Column(numbers, shape, starts, self.lengths)
 
     def sequences(self) -> list[list[str]]:
         texts = map(self.names.__getitem__, self.codes.tolist())
@@ -116,16 +118,24 @@ class Origin:
     """Where each example came from."""
 
     path: str
-    lines: Array | None = None
+    lines: Array | None = None  # from 1
     files: list[str] | None = None
     first: int = 0  # the number of examples before these
+    noun: str = "line"  # what `lines` counts
+    kept: dict[str, list[str]] = field(default_factory=dict)  # the cells of a table's columns that identify them
 
     def __getitem__(self, index: int) -> str:
         if self.files is not None:
             return self.files[index]
-        if self.lines is not None:
-            return f"{self.path}, line {self.lines[index]}"
-        return f"{self.path}, example {self.first + index}"
+        if self.lines is not None and self.noun != "example":
+            return f"{self.path}, {self.noun} {self.lines[index]}"
+        number = self.first + index + 1 if self.lines is None else self.lines[index]
+        return f"{self.path}, example {number} (counting from 1)"
+
+    def part(self, start: int, stop: int) -> "Origin":
+        lines = None if self.lines is None else self.lines[start:stop]
+        kept = {name: cells[start:stop] for name, cells in self.kept.items()}
+        return Origin(self.path, lines, self.files and self.files[start:stop], self.first + start, self.noun, kept)
 
 
 Values = Coded | Column
@@ -141,15 +151,9 @@ class Raw:
 
     def part(self, start: int, stop: int) -> "Raw":
         """Consecutive examples; no array is copied."""
-        lines, files = self.origin.lines, self.origin.files
         return Raw(
             min(stop, self.count) - start,
-            Origin(
-                self.origin.path,
-                None if lines is None else lines[start:stop],
-                None if files is None else files[start:stop],
-                self.origin.first + start,
-            ),
+            self.origin.part(start, stop),
             {name: _part(values, start, stop) for name, values in self.inputs.items()},
             {name: _part(values, start, stop) for name, values in self.cells.items()},
             None if self.labels is None else _part(self.labels, start, stop),
@@ -170,14 +174,10 @@ def _part(values: Values, start: int, stop: int) -> Values:
 
 def join(blocks: Iterable[Raw], watch: Callable[[str, int], None] | None = None) -> Raw | None:
     """All of a file's blocks as one. `watch` hears how many distinct values a column ("" for labels) has so far."""
-    blocks = iter(blocks)
-    first, second = next(blocks, None), next(blocks, None)
-    if first is None or (second is None and watch is None):
-        return first
     coded: defaultdict[tuple[str, str], CodedJoiner] = defaultdict(CodedJoiner)
     numbers: defaultdict[tuple[str, str], list[Column]] = defaultdict(list)
-    lines, count = [], 0
-    for block in itertools.chain([first] if second is None else [first, second], blocks):
+    block, lines, count = None, [], 0
+    for block in blocks:
         count += block.count
         lines.append(block.origin.lines)
         labels = {} if block.labels is None else {"": block.labels}
@@ -185,25 +185,22 @@ def join(blocks: Iterable[Raw], watch: Callable[[str, int], None] | None = None)
             for name, values in members.items():
                 if isinstance(values, Column):
                     numbers[group, name].append(values)
-                    continue
-                coded[group, name].add(values)
-                if watch and group != "inputs":
-                    watch(name, len(coded[group, name].numbers))
-    if second is None:
-        return first
+                else:
+                    coded[group, name].add(values)
+                    if watch and group != "inputs":
+                        watch(name, len(coded[group, name].numbers))
+    if block is None or len(lines) == 1:
+        return block
 
-    def joined(key: tuple[str, str]) -> Values:
-        if key in coded:
-            return coded.pop(key).result()
-        parts = numbers.pop(key)
-        return replace(parts[0], values=np.concatenate([part.values for part in parts]))
+    def joined(group: str, name: str) -> Values:
+        if parts := numbers.pop((group, name), None):
+            return replace(parts[0], values=np.concatenate([part.values for part in parts]))
+        return coded[group, name].result()
 
-    keys = [*coded, *numbers]
-    whole = dict(zip(keys, map_in_two(joined, keys, count * len(keys)), strict=True))
     return Raw(
         count,
-        Origin(first.origin.path, np.concatenate(cast(list[Array], lines))),
-        {name: whole["inputs", name] for name in first.inputs},
-        {name: whole["cells", name] for name in first.cells},
-        whole.get(("labels", "")),
+        replace(block.origin, lines=np.concatenate([part for part in lines if part is not None])),
+        {name: joined("inputs", name) for name in block.inputs},
+        dict(zip(block.cells, map_in_two(lambda name: joined("cells", name), list(block.cells), count), strict=True)),
+        None if block.labels is None else joined("labels", ""),
     )

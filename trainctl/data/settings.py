@@ -1,6 +1,5 @@
 """The `data` section of a config."""
 
-import codecs
 import itertools
 import os
 import re
@@ -17,6 +16,7 @@ Source = Literal[
     "mnist", "fashion-mnist", "mnist-sample", "trec", "ud-atis", "penguins", "tinyshakespeare",
     "idx", "npz", "table", "lines", "conll", "text", "images",
 ]  # fmt: skip
+SPLITS = ("train", "validation", "test")
 TokenKind = Literal["word", "whitespace", "char"]
 Names = str | tuple[str, ...]
 
@@ -33,7 +33,7 @@ _SHARE = re.compile(r"0?[.,]\d+|\d+ ?%")  # where a path belongs
 _TEXT_FORMATS = ("table", "lines", "conll", "text")
 _TABLE_KEYS = (
     "target features ignore columns categorical text_columns id_columns missing_values delimiter decimal "
-    "standardize_target"
+    "standardize_target sheet units"
 )
 _FORMATS_OF_KEY: dict[str, tuple[str, ...]] = {
     **dict.fromkeys(_TABLE_KEYS.split(), ("table",)),
@@ -41,6 +41,8 @@ _FORMATS_OF_KEY: dict[str, tuple[str, ...]] = {
     "tokens": ("table", "lines", "text"),
     "shape": ("npz", "idx", "images"),
     "scale": ("npz", "idx"),
+    "standardize": ("npz",),
+    "label_separator": ("table", "lines"),
     "tag_column": ("conll",),
     "sequence_length": ("text",),
     "label_map": ("idx", "npz", "table", "lines", "conll", "images"),
@@ -67,9 +69,11 @@ class DataSettings(Settings, frozen=True, kw_only=True):
     buckets: Literal["auto"] | tuple[Count, ...] | None = None
     max_length: Count | None = None
     label_map: dict[str, str] | None = None
+    label_separator: Annotated[str, msgspec.Meta(min_length=1)] | None = None
 
     shape: tuple[Count, ...] | None = None
     scale: Annotated[float, msgspec.Meta(ge=-1e30, le=1e30)] | None = None
+    standardize: bool | None = None
 
     encoding: str | None = None
     comment: str | None = None
@@ -81,7 +85,9 @@ class DataSettings(Settings, frozen=True, kw_only=True):
     categorical: Names | None = None
     text_columns: Names | None = None
     id_columns: Names | None = None
+    units: dict[str, str] | None = None
     missing_values: Names | None = None
+    sheet: str | None = None
     delimiter: str | None = None
     decimal: Literal[".", ","] | None = None
     standardize_target: bool = True
@@ -119,6 +125,13 @@ class DataSettings(Settings, frozen=True, kw_only=True):
     def separator(self) -> str | None:
         return "\t" if self.delimiter in ("tab", "\\t") else self.delimiter
 
+    @property
+    def paths(self) -> list[str]:
+        """Every file and folder that is named."""
+        places = (self.train, self.validation, self.test)
+        pairs = [(place.images, place.labels) if isinstance(place, IdxFiles) else (place,) for place in places]
+        return [path for pair in pairs for path in pair if isinstance(path, str)]
+
     def _check_keys_apply(self) -> None:
         defaults = dict(zip(self.__struct_fields__[::-1], self.__struct_defaults__[::-1], strict=False))
         for key, formats in _FORMATS_OF_KEY.items():
@@ -126,7 +139,7 @@ class DataSettings(Settings, frozen=True, kw_only=True):
                 raise ConfigError(f"`{key}` does not apply to {self.source}, only to {', '.join(formats)}", (key,))
 
     def _check_paths(self) -> None:
-        for split in ("train", "validation", "test"):
+        for split in SPLITS:
             place = getattr(self, split)
             if isinstance(place, str) and _SHARE.fullmatch(os.path.basename(place)):
                 raise ConfigError("only `validation` can be a share of the data, written like 0.2", (split,))
@@ -144,7 +157,6 @@ def as_names(names: Names | None) -> tuple[str, ...]:
 
 def is_text_encoding(name: str) -> bool:
     try:
-        codecs.lookup(name)
         "a".encode(name)  # refuses codecs such as zlib
     except (LookupError, ValueError):
         return False

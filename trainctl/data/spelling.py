@@ -5,8 +5,7 @@ import unicodedata
 from collections import defaultdict
 from collections.abc import Iterable, Sequence
 
-from trainctl.data.tokens import composed
-
+NESTED = "\0"  # starts a cell that holds a list or an object, and stands between its items
 _WHOLE_NUMBER = re.compile(r"(-?\d+)(?:\.0+|,00?)", re.ASCII)
 _SCIENTIFIC = re.compile(r"-?\d(?:\.\d+)?[eE]\+0\d", re.ASCII)
 _DECIMAL_COMMA = re.compile(r"-?\d+,\d+", re.ASCII)
@@ -22,6 +21,25 @@ _PLAIN_DATES = (
 _TEXT_HEADINGS = {"text", "sentence", "review", "message", "question", "word", "words", "token", "tokens", "form"}
 _LABEL_HEADINGS = {"label", "labels", "class", "category", "target", "sentiment", "tag", "tags", "upos", "ner"}
 _SHORTEST_LOOSE_MATCH = 3  # "a" and "A", or "Co" and "CO", may well differ
+
+
+def composed(text: str) -> str:
+    """One spelling for an accented letter, however the system stored it."""
+    return text if text.isascii() else unicodedata.normalize("NFC", text)
+
+
+def unpadded(code: str) -> str:
+    """A number without leading zeros, as a spreadsheet leaves an id such as 007."""
+    return (code.lstrip("0") or "0") if code.isascii() and code.isdecimal() else code
+
+
+def unpadded_places(codes: Sequence[str]) -> dict[str, int]:
+    """Where each number is, by its unpadded form. If both 07 and 007 are there, 7 is neither."""
+    places: dict[str, int] = {}
+    for place, code in enumerate(codes):
+        if code.isdecimal():
+            places[unpadded(code)] = -1 if unpadded(code) in places else place
+    return {code: place for code, place in places.items() if place >= 0}
 
 
 def tidy(value: str) -> str:

@@ -10,7 +10,7 @@ from typing import IO
 import numpy as np
 
 from trainctl.core.examples import Array
-from trainctl.runs.files import write_atomically
+from trainctl.core.files import write_atomically
 
 
 class _Spool:
@@ -25,6 +25,7 @@ class _Spool:
     def append(self, batch: Array) -> None:
         np.save(self._file, batch, allow_pickle=False)
         self._dims = tuple(map(max, self._dims, batch.shape[1:]))
+        self._dtype = np.promote_types(self._dtype, batch.dtype)  # text is as wide as its longest
         self._examples += len(batch)
         self._batches += 1
 
@@ -36,7 +37,7 @@ class _Spool:
             batch = np.load(self._file)
             # One long sequence elsewhere in the file can make this batch's padding huge, so pad one example at a time.
             for part in [batch] if batch.shape[1:] == self._dims else batch[:, None]:
-                member.write(pad_to(part, self._dims).tobytes())
+                member.write(pad_to(part, self._dims).astype(self._dtype, copy=False).tobytes())
 
 
 class ArrayFile:

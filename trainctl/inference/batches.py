@@ -9,7 +9,7 @@ from msgspec.structs import replace
 
 from trainctl.core.errors import ConfigError, ExampleError
 from trainctl.core.examples import Array, Examples
-from trainctl.data.reading import Chunk
+from trainctl.data.new_data import Chunk
 from trainctl.nn.layers.embedding import Embedding
 from trainctl.nn.network import Network
 

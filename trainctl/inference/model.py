@@ -1,20 +1,22 @@
 """A trained model, ready to predict."""
 
 import os
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from functools import cached_property
+from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
 from trainctl.core.errors import UsageError
 from trainctl.core.examples import Array, Examples
-from trainctl.data.reading import Chunk, examples_from, read_examples
+from trainctl.data.new_data import Chunk, examples_from
 from trainctl.inference.array_files import pad_to
 from trainctl.inference.batches import Batch, batches, module_with, with_free_lengths
 from trainctl.inference.targets import Targets
 from trainctl.runs.model_file import StoredModel, load_model
+from trainctl.runs.stored_data import read_new_file
 
 if TYPE_CHECKING:
     from trainctl.nn.module import Module
@@ -42,12 +44,12 @@ class Model:
     def class_names(self) -> list[str] | None:
         return list(self._targets.names) if self._targets.has_probabilities else None
 
-    def predict(self, data: Any, lengths: Any = None) -> Prediction:
+    def predict(self, data: Any, lengths: Any = None, *, overrides: Sequence[str] = ()) -> Prediction:
         """Preprocess `data` as the training data was, and run the network on it in eval mode.
 
         Arrays: an array, or a dict of them by input, with `lengths` if they are padded. Tables: a list of dict rows,
         a dict of columns or a data frame. Text: a string, or a list of strings or of lists of tokens.
-        A pathlib.Path is a file or folder, as for `trainctl predict`.
+        A pathlib.Path is a file or folder, as for `trainctl predict`, and `overrides` are its --set.
         """
         preprocessing = self._stored.preprocessing
         if lengths is not None:
@@ -55,7 +57,11 @@ class Model:
                 raise UsageError("`lengths` goes only with padded arrays of sequences.")
             data = {**(data if isinstance(data, dict) else {"x": data}), "lengths": lengths}
         if isinstance(data, os.PathLike):
-            chunks = read_examples(data, preprocessing, labels=False)
+            chunks = read_new_file(
+                Path(data), self._stored, False, [overrides] if isinstance(overrides, str) else overrides
+            )
+        elif overrides:
+            raise UsageError("`overrides` say how a file is read. Give the file as a pathlib.Path.")
         else:
             chunks = iter([Chunk(examples_from(data, preprocessing), None, None, None)])
         parts = [prediction for _, prediction in stream_predictions(self, chunks)]

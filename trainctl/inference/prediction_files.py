@@ -1,15 +1,16 @@
 """Predictions as CSV or JSON Lines, one row for each example, or as arrays."""
 
 import csv
-import io
 import json
 import math
 import re
-from collections.abc import Iterable, Iterator
+from collections.abc import Collection, Iterable, Iterator
+from types import SimpleNamespace
 from typing import Any
 
 import numpy as np
 
+from trainctl.core.errors import UsageError
 from trainctl.core.examples import Array
 from trainctl.inference.batches import Batch
 from trainctl.inference.model import Prediction
@@ -35,12 +36,23 @@ def csv_text(targets: Targets, results: Results) -> Iterator[str]:
             columns.append(("tokens", [spreadsheet_safe(_space(targets).join(words)) for words in _tokens(batch)]))
         if batch.names:
             columns.append(("file", list(map(spreadsheet_safe, batch.names))))
-        text = io.StringIO()
-        writer = csv.writer(text, lineterminator="\n")
+        kept = _kept(batch, [name for name, _ in columns])
+        columns[:0] = [(name, list(map(spreadsheet_safe, cells))) for name, cells in kept.items()]
+        # The csv module quotes a cell with a CR only if rows end in one, so they do until they are joined.
+        rows: list[str] = []
+        writer = csv.writer(SimpleNamespace(write=rows.append))
         if not batch.first:
             writer.writerow(spreadsheet_safe(name) for name, _ in columns)
         writer.writerows(zip(*(cells for _, cells in columns), strict=True))
-        yield text.getvalue()
+        yield "".join(row.removesuffix("\r\n") + "\n" for row in rows)
+
+
+def _kept(batch: Batch, results: Collection[str]) -> dict[str, list[str]]:
+    """The cells of --keep's columns."""
+    kept, indices = batch.origin.kept if batch.origin else {}, batch.examples.indices.tolist()
+    if taken := kept.keys() & set(results):
+        raise UsageError(f"--keep {min(taken)}: the result has a column of that name. Rename it in the data.")
+    return {name: [cells[index] for index in indices] for name, cells in kept.items()}
 
 
 def _columns(targets: Targets, prediction: Prediction) -> list[tuple[str, list[str]]]:
@@ -86,6 +98,8 @@ def json_lines(targets: Targets, results: Results) -> Iterator[str]:
             rows = [row | {"tokens": words} for row, words in zip(rows, _tokens(batch), strict=True)]
         if batch.names:
             rows = [row | {"file": name} for row, name in zip(rows, batch.names, strict=True)]
+        kept = _kept(batch, rows[0])
+        rows = [{name: cells[at] for name, cells in kept.items()} | row for at, row in enumerate(rows)]
         yield "".join(json.dumps(row) + "\n" for row in rows)
 
 
@@ -115,8 +129,9 @@ def _by_name(targets: Targets, rows: Array) -> list[dict[str, float | None]]:
     return [dict(zip(targets.names, row, strict=True)) for row in zip(*map(_rounded, rows.T), strict=True)]
 
 
-def prediction_arrays(prediction: Prediction) -> dict[str, Array]:
-    return {"outputs": prediction.outputs} | ({} if prediction.lengths is None else {"lengths": prediction.lengths})
+def prediction_arrays(batch: Batch, prediction: Prediction) -> dict[str, Array]:
+    arrays = {"outputs": prediction.outputs} | ({} if prediction.lengths is None else {"lengths": prediction.lengths})
+    return arrays | {name: np.array(cells) for name, cells in _kept(batch, arrays).items()}
 
 
 def _by_step(prediction: Prediction) -> Iterator[tuple[Array, Array]]:

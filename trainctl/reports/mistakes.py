@@ -6,7 +6,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from trainctl.core.examples import UNSEEN_CLASS, Array
-from trainctl.data.reading import Chunk
+from trainctl.data.new_data import Chunk
 from trainctl.inference.model import Model, Prediction, stream_predictions
 from trainctl.inference.targets import Targets, visible
 from trainctl.runs.evaluate import Evaluation

@@ -32,7 +32,7 @@ class Report:
     evaluation: Evaluation | None = None
     mistakes: list[Mistake] = field(default_factory=list)
     scatters: dict[str, Array] = field(default_factory=dict)  # by numeric target: (points, 2), actual and predicted
-    notice: str = ""  # why there is no evaluation
+    notice: str = ""  # why there is no evaluation, or that its data has changed
 
 
 def build_report(
@@ -44,12 +44,13 @@ def build_report(
 ) -> Report:
     """A run that has no model yet, or whose data has gone, still has its curves and its config."""
     report = Report(folder.path.resolve().name, outcome(folder), folder.records(), dump_config(folder.config()))
-    if weights == "final" and not (folder.path / MODELS[weights]).exists():
+    if weights == "final" and (folder.is_resumed_and_unfinished() or not (folder.path / MODELS[weights]).exists()):
         report.notice = "The run has not ended, so it has no model to score."
     else:
         report.network = load_model(folder.path, weights).network
         try:
             report.evaluation = evaluate_run(folder.path, split, None, weights, threads, progress)
+            report.notice = report.evaluation.notice
         except TrainctlError as problem:
             if split is not None:
                 raise

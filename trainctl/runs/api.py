@@ -9,6 +9,7 @@ from typing import Any
 from trainctl.config import load_config
 from trainctl.core.errors import UsageError
 from trainctl.runs import ranks
+from trainctl.runs.frames import Frames
 from trainctl.runs.observer import Observer, RunResult
 from trainctl.runs.session import Session
 from trainctl.runs.signals import Signals
@@ -26,6 +27,7 @@ def train(
 ) -> RunResult:
     """Train `config`, a YAML file or a mapping, into the folder `out` (by default a new one under ./runs).
 
+    In a mapping, `data.train`, `validation` and `test` may be data frames, of which the run keeps a copy.
     `overrides` are KEY=VALUE, as for --set. With `resume`, give no config: the run in `out`, or else the newest
     under ./runs, goes on. On Ctrl-C or SIGTERM the run is saved, and a KeyboardInterrupt is raised.
     Under mpiexec every rank makes the same call.
@@ -45,4 +47,5 @@ def train(
             return session.resume(folder, overrides)
         if config is None:
             raise UsageError("Name a config to train, or a run to resume. `trainctl init` writes a first config.")
-        return session.start(load_config(config, overrides), folder, overwrite)
+        frames = Frames(cleanup)
+        return session.start(load_config(frames.as_files(config), overrides), folder, overwrite, frames)

@@ -11,8 +11,9 @@ import numpy as np
 
 from trainctl.core.errors import DataError
 from trainctl.core.examples import Array
-from trainctl.runs.files import writing
+from trainctl.core.files import writing
 from trainctl.runs.folder import CONFIG, Record, RunFolder, parse_record
+from trainctl.runs.ownership import is_run_file
 from trainctl.runs.tensor_file import DamagedFileError, TensorFile, read_tensors, write_tensors
 
 START = 0  # the number of the checkpoint that marks a run's start, until there is a real one
@@ -129,6 +130,6 @@ class Checkpoints:
         write_tensors(path, "checkpoint", file.tensors, file.metadata)
         with writing(folder):
             for older in earlier.values():
-                if older != self._sound:
+                if older != self._sound and is_run_file(older):
                     older.unlink(missing_ok=True)
         self._sound = None if number == START else path

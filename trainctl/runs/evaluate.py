@@ -2,19 +2,21 @@
 
 from __future__ import annotations
 
+import gc
 import os
-from dataclasses import dataclass
+from collections import Counter
+from collections.abc import Sequence
+from dataclasses import dataclass, field, replace
 from typing import TYPE_CHECKING, NamedTuple
 
 import numpy as np
 
-from trainctl.config import load_config
-from trainctl.core.errors import DataError, UsageError, naming_examples
+from trainctl.core.errors import UsageError, naming_examples
 from trainctl.core.examples import Array
-from trainctl.data.loading import SPLITS, Dataset, load_dataset
-from trainctl.runs.folder import CONFIG
+from trainctl.data.dataset import Dataset
+from trainctl.data.settings import SPLITS
 from trainctl.runs.model_file import StoredModel, load_model
-from trainctl.runs.task import data_needs
+from trainctl.runs.stored_data import load_split, read_new_file
 from trainctl.training.metrics import class_scores
 from trainctl.training.tally import Tally
 
@@ -30,15 +32,37 @@ class ClassRow(NamedTuple):
     f1: float
 
 
+@dataclass
+class Outcomes:
+    """How often each guess met each truth, which a file of any length can be boiled down to."""
+
+    pairs: Counter[tuple[int, int]] = field(default_factory=Counter)  # of classes: the true one and the guess
+    flags: Array | int = 0  # (3, outputs), for several yes-or-no outputs: how often both said yes, the guess, the truth
+
+    def add(self, tally: Tally) -> None:
+        assert tally.truth is not None and tally.guess is not None
+        if tally.truth.ndim == 2:
+            truth, guess = tally.truth > 0.5, tally.guess > 0
+            self.flags = self.flags + np.stack([truth & guess, guess, truth]).sum(axis=1)
+        elif (classes := len(tally.actual)) > 2:
+            known = tally.truth >= 0
+            pairs, counts = np.unique(tally.truth[known] * classes + tally.guess[known], return_counts=True)
+            self.pairs.update(
+                {divmod(pair, classes): n for pair, n in zip(pairs.tolist(), counts.tolist(), strict=True)}
+            )
+
+
 @dataclass(frozen=True)
 class Evaluation:
-    """`tally` has each counted target's `example`, `truth`, `guess` and `losses`."""
+    """For a split, `tally` has each counted target's `example`, `truth`, `guess` and `losses`."""
 
     model: StoredModel
     split: str | None  # None for a file
     dataset: Dataset | None
     examples: int
     tally: Tally
+    outcomes: Outcomes
+    notice: str = ""  # that the split is not the one that the run had
 
     @property
     def metrics(self) -> dict[str, float | None]:
@@ -50,8 +74,16 @@ class Evaluation:
         """One row per class, in the outputs' order; none when the targets are numbers."""
         if self.model.loss.targets != "classes":
             return []
-        columns = [self.tally.actual, *class_scores(self.tally).values()]
-        return [ClassRow(*row) for row in zip(self.model.class_names, *(c.tolist() for c in columns), strict=True)]
+        return _rows(self.model.class_names, self.tally)
+
+    @property
+    def labels(self) -> list[ClassRow]:
+        """One row per output, where there are several that each say yes or no."""
+        flags = self.outcomes.flags
+        if self.model.loss.targets != "classes" or isinstance(flags, int) or flags.shape[1] < 2:
+            return []
+        names = self.model.preprocessing.target_names or list(map(str, range(flags.shape[1])))
+        return _rows(names, Tally(hits=flags[0], predicted=flags[1], actual=flags[2]))
 
     def confusions(self) -> tuple[Array, Array, Array]:
         """The true class, the guessed class and the count of each pair that occurs: a matrix may be too big."""
@@ -60,12 +92,10 @@ class Evaluation:
         if classes == 2:  # which also covers several yes-or-no outputs, pooled
             misses = tally.actual - tally.hits
             return np.array([0, 0, 1, 1]), np.array([0, 1, 0, 1]), np.r_[tally.hits[0], misses, tally.hits[1]]
-        assert tally.truth is not None and tally.guess is not None
-        known = tally.truth >= 0
-        pairs, counts = np.unique(
-            tally.truth[known].astype(np.int64) * classes + tally.guess[known], return_counts=True
+        truth, guess, counts = (
+            np.array([(*pair, n) for pair, n in sorted(self.outcomes.pairs.items())], int).reshape(-1, 3).T
         )
-        return pairs // classes, pairs % classes, counts
+        return truth, guess, counts
 
     def confusion_matrix(self) -> Array:
         """Rows are true classes, and columns guesses."""
@@ -75,6 +105,11 @@ class Evaluation:
         return matrix
 
 
+def _rows(names: list[str], tally: Tally) -> list[ClassRow]:
+    columns = [tally.actual, *class_scores(tally).values()]
+    return [ClassRow(*row) for row in zip(names, *(column.tolist() for column in columns), strict=True)]
+
+
 def evaluate_run(
     run: str | os.PathLike[str] | None = None,
     split: str | None = None,
@@ -82,6 +117,7 @@ def evaluate_run(
     weights: str = "final",
     threads: int | None = None,
     progress: Progress | None = None,
+    overrides: Sequence[str] = (),
 ) -> Evaluation:
     """With neither `split` nor `data`: the test split, else validation, else train."""
     if split is not None and data is not None:
@@ -90,39 +126,35 @@ def evaluate_run(
         raise UsageError(f"The splits are {', '.join(SPLITS)}, not {split!r}.")
     model = load_model(run, weights)
     if data is not None:
-        return _evaluate_file(model, os.fspath(data), threads)
-    split, dataset = load_split(model, split, progress)
+        return _evaluate_file(model, os.fspath(data), threads, overrides)
+    stored = load_split(model, split, progress, overrides)
 
     from trainctl.training.evaluation import Evaluator
 
-    examples = dataset.splits[split]
-    with naming_examples(dataset.origins[split].__getitem__):
+    examples, outcomes = stored.dataset.splits[stored.name], Outcomes()
+    with naming_examples(stored.dataset.origins[stored.name].__getitem__):
         tally = Evaluator(model.module(threads), model.objective(), examples, details=True).run()
-    return Evaluation(model, split, dataset, len(examples), tally)
+    if model.loss.targets == "classes":
+        outcomes.add(tally)
+    return Evaluation(model, stored.name, stored.dataset, len(examples), tally, outcomes, stored.notice)
 
 
-def load_split(model: StoredModel, wanted: str | None, progress: Progress | None) -> tuple[str, Dataset]:
-    path = model.path.parent / CONFIG
-    if not path.is_file():
-        raise UsageError(f"{model.path} has no {CONFIG} beside it to name its data. Give a file with --data.")
-    loaded, needs = load_config(path), data_needs(model.network.layers, model.loss)
-    for split in [wanted] if wanted else reversed(SPLITS):
-        with loaded.locating():
-            dataset = load_dataset(loaded.config.data, needs, model.preprocessing, (split,), progress)
-        if split in dataset.splits:
-            return split, dataset
-    raise UsageError(f"{path.parent} has no {wanted} split. Choose another --split.")
-
-
-def _evaluate_file(model: StoredModel, path: str, threads: int | None) -> Evaluation:
-    from trainctl.data.reading import read_examples
+def _evaluate_file(model: StoredModel, path: str, threads: int | None, overrides: Sequence[str]) -> Evaluation:
+    """In flat memory, but for the AUC, which needs each target's score."""
     from trainctl.training.evaluation import Evaluator
 
-    module, objective, tallies, count = model.module(threads), model.objective(), [], 0
-    for chunk in read_examples(path, model.preprocessing, labels=model.loss.targets != "none"):
+    chunks = read_new_file(path, model, model.loss.targets != "none", overrides)
+    module, objective, outcomes, count = model.module(threads), model.objective(), Outcomes(), 0
+    tallies: list[Tally] = []
+    for chunk in chunks:
         with chunk.naming_examples():
-            tallies.append(Evaluator(module, objective, chunk.examples, details=True).run())
+            tally = Evaluator(module, objective, chunk.examples, details=True).run()
+        if model.loss.targets == "classes":
+            outcomes.add(tally)
+        truth = None if tally.scores is None else tally.truth
+        tallies.append(replace(tally, example=None, truth=truth, guess=None, losses=None))
+        if tally.scores is None:
+            tallies = [Tally.total(tallies)]
         count += len(chunk.examples)
-    if not count:
-        raise DataError(f"{path} holds no examples.")
-    return Evaluation(model, None, None, count, Tally.total(tallies))
+        gc.collect(0)  # the evaluator's plans refer to each other, and hold the chunk
+    return Evaluation(model, None, None, count, Tally.total(tallies), outcomes)

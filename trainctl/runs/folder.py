@@ -5,7 +5,7 @@ import os
 import re
 import shlex
 import time
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
@@ -15,13 +15,15 @@ import msgspec
 
 from trainctl.config import Config, load_config
 from trainctl.core.errors import DataError, TrainctlError, UsageError
-from trainctl.runs.files import writing
+from trainctl.core.files import writing
+from trainctl.data.settings import SPLITS
+from trainctl.runs.ownership import is_run_file
 
 RUNS = Path("runs")
 CONFIG, METRICS, RESULT, RESUMES = "config.yaml", "metrics.jsonl", "result.json", "resumes.jsonl"
 MODELS = {"final": "model.safetensors", "best": "best.safetensors"}
 CHECKPOINT_NAME = re.compile(r"checkpoint-(\d{1,18})\.safetensors")
-OWN_FILES = (RESULT, RESUMES, CONFIG, *MODELS.values(), METRICS)  # the signs of a run last, in order of removal
+OWN_FILES = (RESULT, RESUMES, CONFIG, METRICS, *MODELS.values())  # the signs of a run last, in order of removal
 PARTIAL_NAME = re.compile(rf"\.({'|'.join(map(re.escape, OWN_FILES))}|{CHECKPOINT_NAME.pattern})\.\d+\.partial")
 EVENTS_PREFIX, EVENTS_SUFFIX = "events.out.tfevents.", ".trainctl"
 
@@ -43,6 +45,15 @@ class RunFolder:
     @property
     def resume_command(self) -> str:
         return f"trainctl train --resume {shlex.quote(str(self.path))}"
+
+    def frame(self, split: str) -> Path:
+        """Where a data frame that the run was given is kept."""
+        return self.path / "frames" / f"{split}.parquet"
+
+    def files(self) -> list[Path]:
+        """Those that have the name of one of a run's. The checkpoints come first."""
+        paths = [*self.checkpoints().values(), *map(self.frame, SPLITS), *(self.path / name for name in OWN_FILES)]
+        return list(filter(os.path.lexists, paths))
 
     def config(self) -> Config:
         return load_config(self.path / CONFIG).config
@@ -72,21 +83,34 @@ class RunFolder:
         return dict(sorted((int(match[1]), path) for match, path in matches if match))
 
     def holds_run(self) -> bool:
-        """A config.yaml alone is no sign of a run: users keep their own under that name."""
+        """Whether there is a run to read. A config.yaml alone is no sign of one: users have their own."""
         return bool(self.checkpoints()) or any((self.path / name).exists() for name in (METRICS, *MODELS.values()))
 
+    def is_resumed_and_unfinished(self) -> bool:
+        """Its model file is then that of an earlier stop."""
+        return (self.path / RESUMES).exists() and bool(self.checkpoints()) and not (self.path / RESULT).exists()
+
     def check_free(self, overwrite: bool) -> None:
+        """Only a model or a checkpoint proves a run, and then each other file must be trainctl's too."""
         if self.path.exists() and not self.path.is_dir():
             raise UsageError(f"{self.path} is a file. --out names the folder to write the run in.")
-        if self.holds_run():
-            if not overwrite:
-                raise UsageError(
-                    f"{self.path} already holds a run. Continue it with `{self.resume_command}`, "
-                    "replace it with --overwrite, or choose another --out."
-                )
-        elif taken := [name for name in OWN_FILES if (self.path / name).exists()]:
+        files = self.files()
+        foreign = [path for path in files if not is_run_file(path)]
+        is_run = any(path.suffix in (".safetensors", ".parquet") and path not in foreign for path in files)
+        if files and not is_run:
+            name = (foreign or files)[0].relative_to(self.path)
             raise UsageError(
-                f"{self.path} holds no run, so its {taken[0]} is not trainctl's to replace. Choose another --out."
+                f"{self.path} holds no run, so its {name} is not trainctl's to replace. Choose another --out."
+            )
+        if files and not overwrite:
+            raise UsageError(
+                f"{self.path} already holds a run. Continue it with `{self.resume_command}`, "
+                "replace it with --overwrite, or choose another --out."
+            )
+        if foreign:
+            raise UsageError(
+                f"{foreign[0]} is not as trainctl wrote it, so --overwrite will not replace it. Move or delete it, or "
+                "choose another --out."
             )
 
     @contextmanager
@@ -113,11 +137,12 @@ class RunFolder:
         finally:
             os.close(descriptor)
 
-    def remove_run(self) -> None:
-        """Remove the run's own files and no others. The checkpoints go first, so that no mixture can be resumed."""
+    def remove_run(self, spared: Collection[str]) -> None:
+        """After `check_free`. The checkpoints go first, so that no mixture can be resumed, and the models last."""
         with writing(self.path):
-            for path in (*self.checkpoints().values(), *(self.path / name for name in OWN_FILES)):
-                path.unlink(missing_ok=True)
+            for path in self.files():
+                if str(path.resolve()) not in spared:
+                    path.unlink()
         self.remove_events()
 
     def remove_events(self) -> None:

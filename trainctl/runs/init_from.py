@@ -1,16 +1,19 @@
-"""The tensors that `init_from` starts a network with."""
+"""What `init_from` starts a run with: tensors, and the preprocessing that they depend on."""
 
 from pathlib import Path
 
 import numpy as np
 
+from trainctl.config import Config
 from trainctl.core.errors import ConfigError, DataError, UsageError
 from trainctl.core.examples import Array
 from trainctl.core.settings.suggestions import quote
-from trainctl.nn.network import Network
-from trainctl.runs.model_file import model_path
+from trainctl.data.preprocess.inherit import narrowed
+from trainctl.data.preprocess.preprocessing import Preprocessing
+from trainctl.nn.network import Network, data_inputs, layer_names
+from trainctl.runs.model_file import described_task, model_path
 from trainctl.runs.rules import listed, matching
-from trainctl.runs.tensor_file import read_tensors
+from trainctl.runs.tensor_file import read_metadata, read_tensors
 from trainctl.training.settings import InitFrom
 
 KEY = ("init_from",)
@@ -22,6 +25,44 @@ def source_file(init_from: InitFrom) -> Path:
         return model_path(init_from.path)
     except UsageError as error:
         raise ConfigError(str(error), KEY) from None
+
+
+def inherited_preprocessing(config: Config) -> Preprocessing | None:
+    """None where the file has only tensors, or the config asks to refit."""
+    if (init_from := config.init_from) is None or init_from.preprocessing == "refit":
+        return None
+    metadata = read_metadata(path := source_file(init_from))
+    if metadata.get("kind") != "model" or "preprocessing" not in metadata:
+        return None
+    source = described_task(path, metadata)
+    network, loaded = source.network, set(matching(source.network.tensors, init_from.match or "*"))
+    # A layer depends on the meaning of the inputs that reach it, unless a fresh matrix on the way mixes them anew.
+    reaching, depended_on = {name: {name} for name in network.inputs}, set[str]()
+    for node in network.live_nodes:
+        inputs, tensors = set().union(*(reaching[name] for name in node.inputs)), node.tensors.values()
+        depended_on |= inputs if loaded.intersection(tensors) else set()
+        is_fresh = any(name not in loaded and len(network.tensors[name].shape) > 1 for name in tensors)
+        reaching[node.name] = set() if is_fresh else inputs
+    # The output layer is loaded if the last one with a matrix is, and the new network ends as the old one did.
+    names, layers = layer_names(config.network), config.network
+    matrices = (
+        node for node in network.live_nodes if any(len(network.tensors[n].shape) > 1 for n in node.tensors.values())
+    )
+    last = [None, *matrices][-1]
+    has_output = last is not None and last.name in names and not loaded.isdisjoint(last.tensors.values())
+    if last is not None and has_output:
+        old_end, new_end = (
+            network.layers[layer_names(network.layers).index(last.name) :],
+            layers[names.index(last.name) :],
+        )
+        has_output = [layer.type_name for layer in old_end] == [layer.type_name for layer in new_end]
+    if has_output and source.preprocessing.next_token:
+        depended_on |= set(network.inputs)  # its classes are its vocabulary
+    renames = {name: name for name in depended_on}
+    old_ids, new_ids = data_inputs(network.layers)[1], data_inputs(layers)[1]
+    if len(old_ids) == len(new_ids) == 1 and old_ids[0] in renames:  # a text need not keep its input's name
+        renames[new_ids[0]] = renames.pop(old_ids[0])
+    return narrowed(source.preprocessing, renames, has_output)
 
 
 def initial_tensors(init_from: InitFrom, network: Network) -> dict[str, Array]:

@@ -63,7 +63,7 @@ class Loop:
         self._tally: Tally | None = None  # of the unfinished epoch
         self._best: dict[str, Array] = {}
         self._chunk = 1
-        self._origin = replace(origin, records=b"", model={}, best={}, trainer={}, tally={})
+        self.origin = replace(origin, records=b"", model={}, best={}, trainer={}, tally={})
         self._restore(origin)
         apply_rules(module, self._rules, self.position.epochs + 1)
         self._output: Output | None = None
@@ -214,7 +214,7 @@ class Loop:
             return
         position, weights, trainer = self.position, self._finite_weights(), self._trainer.state_dict(copy=False)
         if self._output:
-            checkpoint = replace(self._origin, position=position, model=weights, trainer=trainer)
+            checkpoint = replace(self.origin, position=position, model=weights, trainer=trainer)
             checkpoint.records = bytes(self.history.lines)
             checkpoint.best = {} if self._at_best() else self._best
             checkpoint.tally = self._tally.to_arrays() if self._tally and position.windows else {}

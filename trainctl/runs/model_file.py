@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 import json
+import logging
 import os
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -16,11 +17,11 @@ from trainctl.core.errors import DataError, UsageError
 from trainctl.core.examples import Array
 from trainctl.core.settings.base import NonNegative
 from trainctl.core.settings.convert import convert, to_plain
-from trainctl.data.preprocessing import Preprocessing
+from trainctl.data.preprocess.preprocessing import Preprocessing
 from trainctl.nn.layers import Layer
 from trainctl.nn.losses import Loss
 from trainctl.nn.network import Network
-from trainctl.runs.folder import MODELS, find_run
+from trainctl.runs.folder import MODELS, RunFolder, find_run
 from trainctl.runs.task import Task
 from trainctl.runs.tensor_file import DamagedFileError, read_tensors, write_tensors
 from trainctl.training.metrics import Metric
@@ -33,6 +34,7 @@ if TYPE_CHECKING:
 class StoredModel(Task):
     path: Path
     tensors: dict[str, Array]
+    fingerprint: dict[str, str]  # of the data that the run had
 
     def module(self, threads: int | None = None) -> Module:
         from trainctl.nn.module import Module
@@ -43,8 +45,8 @@ class StoredModel(Task):
 
 
 class ModelWriter:
-    def __init__(self, task: Task) -> None:
-        self._task = task
+    def __init__(self, task: Task, fingerprint: dict[str, str]) -> None:
+        self._task, self._fingerprint = task, fingerprint
 
     @cached_property
     def _description(self) -> dict[str, str]:
@@ -55,6 +57,7 @@ class ModelWriter:
             "loss": task.loss,
             "metrics": task.metrics,
             "class_weights": weights,
+            "fingerprint": self._fingerprint,
         }
         described = {key: json.dumps(to_plain(value)) for key, value in settings.items()}
         return described | {"preprocessing": task.preprocessing.to_json()}
@@ -70,11 +73,20 @@ def model_path(run: str | os.PathLike[str] | None, weights: str = "final") -> Pa
     if run is not None and Path(run).is_file():
         if weights == "best" and Path(run).name != MODELS["best"]:
             raise UsageError(f"{run} is one model. To choose the best weights, name the run's folder.")
+        if Path(run).name == MODELS["final"] and RunFolder(Path(run).parent).is_resumed_and_unfinished():
+            logging.getLogger("trainctl").warning(
+                "%s is from an earlier stop: its run went on, and has not ended.", run
+            )
         return Path(run)
     if run is not None and Path(run).suffix == ".safetensors" and not Path(run).exists():
         raise UsageError(f"{run} does not exist.")
     folder = find_run(run)
     path = folder.path / MODELS[weights]
+    if path.exists() and weights == "final" and folder.is_resumed_and_unfinished():
+        raise UsageError(
+            f"{folder.path} was resumed and has not ended, so its {path.name} is from an earlier stop. Run "
+            f"`{folder.resume_command}`, or name that file to use it all the same."
+        )
     if path.exists():
         return path
     if weights == "best":
@@ -89,22 +101,30 @@ def model_path(run: str | os.PathLike[str] | None, weights: str = "final") -> Pa
 def load_model(run: str | os.PathLike[str] | None = None, weights: str = "final") -> StoredModel:
     path = model_path(run, weights)
     file = read_tensors(path, "model")
+    model = replace(described_task(path, file.metadata), tensors=file.tensors)
+    check_tensors(path, model.tensors, model.network)
+    return model
+
+
+def described_task(path: Path, metadata: dict[str, str]) -> StoredModel:
+    """A model without its tensors."""
 
     def setting(key: str, annotation: Any) -> Any:
-        return convert(msgspec.json.decode(file.metadata[key]), annotation, (key,))
+        return convert(msgspec.json.decode(metadata[key]), annotation, (key,))
 
     try:
-        preprocessing = Preprocessing.from_json(file.metadata["preprocessing"])
+        preprocessing = Preprocessing.from_json(metadata["preprocessing"])
         network = Network(setting("network", tuple[Layer, ...]), preprocessing.inputs)
         class_weights = setting("class_weights", tuple[NonNegative, ...] | None)
-        model = StoredModel(
+        return StoredModel(
             network=network,
             preprocessing=preprocessing,
             loss=setting("loss", Loss),
             metrics=setting("metrics", tuple[Metric, ...]),
             class_weights=None if class_weights is None else np.array(class_weights),
             path=path,
-            tensors=file.tensors,
+            tensors={},
+            fingerprint=setting("fingerprint", dict[str, str]) if "fingerprint" in metadata else {},
         )
     except KeyError as key:
         raise DamagedFileError(path, f"its metadata lacks {key}") from None
@@ -112,8 +132,6 @@ def load_model(run: str | os.PathLike[str] | None = None, weights: str = "final"
         raise DamagedFileError(path, f"its metadata is not JSON ({problem})") from None
     except UsageError as problem:
         raise DataError(f"{path} describes a model that this trainctl cannot use. {problem}") from None
-    check_tensors(path, model.tensors, network)
-    return model
 
 
 def check_tensors(path: Path, tensors: dict[str, Array], network: Network) -> None:

@@ -9,26 +9,28 @@ from typing import Any
 from trainctl.config import Config, dump_config
 from trainctl.core.examples import Array
 from trainctl.core.extras import require
+from trainctl.core.files import append_line, replace_file, set_aside, writing
 from trainctl.runs.checkpoints import Checkpoint, Checkpoints
-from trainctl.runs.files import append_line, replace_file, writing
 from trainctl.runs.folder import CONFIG, EVENTS_SUFFIX, METRICS, MODELS, RESULT, RESUMES, Record, RunFolder
+from trainctl.runs.frames import Frames, with_relative_frames
 from trainctl.runs.model_file import ModelWriter
 from trainctl.runs.observer import RunResult
+from trainctl.runs.ownership import is_run_file
 from trainctl.runs.resuming import Change
-from trainctl.runs.task import Task
 
 
 class Output:
     """The folder must be locked already. What needs closing goes on `cleanup`."""
 
-    def __init__(self, folder: RunFolder, checkpoints: Checkpoints, task: Task, cleanup: ExitStack) -> None:
+    def __init__(self, folder: RunFolder, checkpoints: Checkpoints, models: ModelWriter, cleanup: ExitStack) -> None:
         self.folder, self.checkpoints = folder, checkpoints
-        self._models, self._cleanup = ModelWriter(task), cleanup
+        self._models, self._cleanup = models, cleanup
         self._tensorboard: Any = None
 
-    def start(self, config: Config, checkpoint: Checkpoint) -> None:
-        """The checkpoint comes first, so that whatever looks like a run can be resumed."""
-        self.folder.remove_run()
+    def start(self, config: Config, checkpoint: Checkpoint, frames: Frames) -> None:
+        """The data and the checkpoint come first, so that whatever looks like a run can be resumed."""
+        self.folder.remove_run(spared=config.data.paths)
+        frames.store(self.folder)
         self.checkpoints.save(checkpoint)
         self._rewrite(config, checkpoint)
 
@@ -36,6 +38,10 @@ class Output:
         self, config: Config, checkpoint: Checkpoint, changes: Sequence[Change], threads: int, ranks: int
     ) -> None:
         """Bring the other files back to the checkpoint, which they may be ahead of or behind."""
+        for path in self.folder.files():
+            is_replaced = path.parent == self.folder.path and (path.name != CONFIG or not self._has_config(config))
+            if is_replaced and not is_run_file(path):
+                set_aside(path)
         with writing(self.folder.path):
             for name in (RESULT, *([] if checkpoint.records else [MODELS["best"]])):
                 (self.folder.path / name).unlink(missing_ok=True)
@@ -60,10 +66,15 @@ class Output:
     def write_result(self, result: RunResult) -> None:
         replace_file(self.folder.path / RESULT, json.dumps(result.to_dict(), indent=2).encode() + b"\n")
 
+    def _has_config(self, config: Config) -> bool:
+        """Then the file is left alone, with any notes that its owner has added."""
+        return (self.folder.path / CONFIG).exists() and self.folder.config() == config
+
     def _rewrite(self, config: Config, checkpoint: Checkpoint) -> None:
         self.folder.remove_partial_files()
         replace_file(self.folder.path / METRICS, checkpoint.records)
-        replace_file(self.folder.path / CONFIG, dump_config(config).encode())
+        if not self._has_config(config):
+            replace_file(self.folder.path / CONFIG, dump_config(with_relative_frames(config, self.folder)).encode())
         if config.train.tensorboard:
             self.folder.remove_events()
             logs = self.folder.tensorboard_folder.absolute()  # never taken for a URL

@@ -9,22 +9,27 @@ from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING
 
+import msgspec
+
 from trainctl.config import Config, LoadedConfig, load_config
-from trainctl.core.errors import ConfigError, DivergenceError, TrainctlError
+from trainctl.core.errors import ConfigError, DivergenceError, TrainctlError, UsageError
 from trainctl.core.failures import PeerError
 from trainctl.core.settings.convert import to_plain
 from trainctl.data.dataset import Dataset
-from trainctl.data.preprocessing import Preprocessing
+from trainctl.data.preprocess.preprocessing import Preprocessing
 from trainctl.runs import ranks, resuming
 from trainctl.runs.checkpoints import Checkpoint, Checkpoints, Position
-from trainctl.runs.folder import RunFolder, find_run, new_run
+from trainctl.runs.folder import CONFIG, OWN_FILES, RunFolder, find_run, new_run
+from trainctl.runs.frames import Frames
 from trainctl.runs.history import improvement_sign, watched_metric
-from trainctl.runs.init_from import initial_tensors, source_file
+from trainctl.runs.init_from import inherited_preprocessing, initial_tensors, source_file
+from trainctl.runs.model_file import ModelWriter
 from trainctl.runs.observer import Observer, Plan, RunResult
 from trainctl.runs.output import Output, require_tensorboard
 from trainctl.runs.rules import Rules
-from trainctl.runs.setup import build_module, build_task, prepare
+from trainctl.runs.setup import build_module, build_task, load_and_size
 from trainctl.runs.signals import Interrupted, Signals
+from trainctl.runs.sources import lands_on, source_paths
 from trainctl.runs.task import Task
 from trainctl.training.cluster import Cluster
 from trainctl.training.metrics import default_metrics
@@ -44,7 +49,7 @@ class Session:
         self._leads = cluster.rank == 0
         self._observer = observer if self._leads else Observer()
 
-    def start(self, loaded: LoadedConfig, out: Path | None, overwrite: bool) -> RunResult:
+    def start(self, loaded: LoadedConfig, out: Path | None, overwrite: bool, frames: Frames) -> RunResult:
         config, cluster = loaded.config, self._cluster
         ranks.check_same_config(cluster, config)
         self._check_before_loading(loaded)
@@ -52,11 +57,13 @@ class Session:
             source_file(config.init_from)
         # A folder that is taken should not cost a wait for the data; and bad data should leave no new folder.
         folder = RunFolder(out) if out and self._leads else None
-        locked = folder is not None and folder.holds_run()
+        locked = folder is not None and (folder.path / ".lock").exists()
         if folder:
             self._claim(folder, overwrite, lock=locked)
+            _spare_sources(folder, loaded)
 
-        task, dataset, origin = self._load(loaded)
+        inherited = cluster.share(msgspec.to_builtins(inherited_preprocessing(config) if self._leads else None))
+        task, dataset, origin = self._load(loaded, inherited=msgspec.convert(inherited, Preprocessing | None))
         initial = initial_tensors(config.init_from, task.network) if self._leads and config.init_from else {}
         module = self._build_module(config, task, dataset)
         module.load_state_dict(ranks.share_tensors(cluster, initial), strict=False)
@@ -67,9 +74,12 @@ class Session:
         if self._leads:
             folder = folder or new_run(Path(loaded.path).stem or "run")
             self._claim(folder, overwrite, lock=not locked)
-            output = Output(folder, Checkpoints(folder), task, self._cleanup)
+            output = Output(folder, Checkpoints(folder), ModelWriter(task, origin.fingerprint), self._cleanup)
+            stored = frames.moved_into(folder, config)
+            loop.origin.config = to_plain(stored)
             # The seed gives the first weights again, but an init_from file may be gone by then.
-            output.start(config, replace(origin, model=module.state_dict(copy=False) if config.init_from else {}))
+            weights = module.state_dict(copy=False) if config.init_from else {}
+            output.start(stored, replace(loop.origin, model=weights), frames)
         return self._train(loop, replace(plan, run=Path(cluster.share(folder and str(folder.path)))), output)
 
     def resume(self, run: Path | None, overrides: Sequence[str]) -> RunResult:
@@ -98,7 +108,7 @@ class Session:
 
         output = None
         if self._leads:
-            output = Output(folder, checkpoints, task, self._cleanup)
+            output = Output(folder, checkpoints, ModelWriter(task, stored.fingerprint), self._cleanup)
             output.resume(config, stored, changes, plan.threads, plan.ranks)
         plan = replace(plan, run=Path(path), resumed_at=stored.position, changes=[str(change) for change in changes])
         return self._train(loop, plan, output)
@@ -117,10 +127,12 @@ class Session:
         if self._leads and config.train.tensorboard:
             require_tensorboard()
 
-    def _load(self, loaded: LoadedConfig, stored: Preprocessing | None = None) -> tuple[Task, Dataset, Checkpoint]:
+    def _load(
+        self, loaded: LoadedConfig, stored: Preprocessing | None = None, inherited: Preprocessing | None = None
+    ) -> tuple[Task, Dataset, Checkpoint]:
         """The checkpoint is that of a new run's start."""
         config = loaded.config
-        dataset, network = prepare(loaded, self._observer.downloading, stored)
+        dataset, network = load_and_size(loaded, self._observer.downloading, stored, inherited)
         if config.train.early_stopping and watched_metric(config).partition("_")[0] not in dataset.splits:
             raise ConfigError(
                 f"watches {watched_metric(config)}, but there is no validation split. Add one, as in "
@@ -176,6 +188,14 @@ class Session:
         if output:
             output.write_result(result)
         return result
+
+
+def _spare_sources(folder: RunFolder, loaded: LoadedConfig) -> None:
+    """But a run may start again from its own config.yaml, which it writes anew, and from its frames, which stay."""
+    restarts = loaded.files[-1:] and lands_on(folder.path / CONFIG, Path(loaded.files[-1]))
+    for path in [*folder.checkpoints().values(), *(folder.path / name for name in OWN_FILES)]:
+        if any(lands_on(path, source) for source in source_paths(loaded)) and not (restarts and path.name == CONFIG):
+            raise UsageError(f"This run reads {path}, and would replace it. Choose another --out.")
 
 
 def _give_notices(config: Config, task: Task, windows: int) -> None:

@@ -2,13 +2,14 @@
 
 from __future__ import annotations
 
+from pathlib import Path
 from typing import TYPE_CHECKING
 
 from trainctl.config import Config, LoadedConfig
 from trainctl.core.errors import ConfigError
 from trainctl.data.loading import Dataset, Preprocessing, load_dataset
 from trainctl.nn.network import Network
-from trainctl.runs.init_from import initial_tensors
+from trainctl.runs.init_from import inherited_preprocessing, initial_tensors
 from trainctl.runs.rules import Rules
 from trainctl.runs.task import Task, check_output, class_weights, data_needs
 from trainctl.training.metrics import default_metrics
@@ -20,13 +21,22 @@ if TYPE_CHECKING:
     from trainctl.training.trainer import Trainer
 
 
-def prepare(
-    loaded: LoadedConfig, progress: Progress | None = None, preprocessing: Preprocessing | None = None
+def prepare(loaded: LoadedConfig, progress: Progress | None = None) -> tuple[Dataset, Network]:
+    """The data and the network of a new run. The run that `init_from` names need not exist yet."""
+    start = loaded.config.init_from
+    with loaded.locating():
+        inherited = inherited_preprocessing(loaded.config) if start and Path(start.path).exists() else None
+    return load_and_size(loaded, progress, None, inherited)
+
+
+def load_and_size(
+    loaded: LoadedConfig, progress: Progress | None, stored: Preprocessing | None, inherited: Preprocessing | None
 ) -> tuple[Dataset, Network]:
     """Load the data and size the network to it. Compiles nothing."""
     config = loaded.config
     with loaded.locating():
-        dataset = load_dataset(config.data, data_needs(config.network, config.loss), preprocessing, progress=progress)
+        needs = data_needs(config.network, config.loss)
+        dataset = load_dataset(config.data, needs, stored, progress=progress, inherited=inherited)
         preprocessing = dataset.preprocessing
         network = Network(config.network, preprocessing.inputs, preprocessing.output_size)
         check_output(network, preprocessing, config.loss)

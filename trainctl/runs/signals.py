@@ -19,6 +19,9 @@ class Interrupted(KeyboardInterrupt):
         super().__init__(message)
         self.exit_code = 128 + number
 
+    def __reduce__(self) -> tuple[object, ...]:
+        return Interrupted, (self.exit_code - 128, str(self)), vars(self)
+
 
 class Signals:
     """While `stop` is unset there is nothing to save, and a signal raises Interrupted."""

@@ -11,7 +11,7 @@ from trainctl.core.errors import ConfigError
 from trainctl.core.examples import NO_TARGET, Array, Examples
 from trainctl.core.settings.suggestions import quote, suggest
 from trainctl.data.layout import DataNeeds
-from trainctl.data.preprocessing import Preprocessing
+from trainctl.data.preprocess.preprocessing import Preprocessing
 from trainctl.nn.losses import Loss, SigmoidCrossEntropy, SoftmaxCrossEntropy
 from trainctl.nn.network import Network, data_inputs
 from trainctl.runs.rules import listed

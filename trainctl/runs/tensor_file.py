@@ -3,6 +3,7 @@
 import json
 import zlib
 from collections.abc import Iterator, Mapping
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -10,9 +11,9 @@ import numpy as np
 
 from trainctl.core.errors import DataError, TrainctlError
 from trainctl.core.examples import Array
-from trainctl.runs.files import write_atomically
+from trainctl.core.files import write_atomically
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 HEADER_LIMIT = 100_000_000  # the safetensors library reads no longer header
 SLAB_BYTES = 1 << 20
 DTYPE_LETTERS = {"f": "F", "i": "I", "u": "U"}
@@ -49,6 +50,15 @@ def write_tensors(path: Path, kind: str, tensors: Mapping[str, Array], metadata:
             file.write(slab)
         file.seek(0)
         file.write(_header(tensors, metadata, _checksum_text(checksum)))
+
+
+def read_metadata(path: Path) -> dict[str, str]:
+    """Unverified. Empty for a file that `read_tensors` would refuse."""
+    from safetensors import SafetensorError, safe_open
+
+    with suppress(SafetensorError, OSError, ValueError), safe_open(path, framework="numpy") as file:
+        return file.metadata() or {}
+    return {}
 
 
 def read_tensors(path: Path, kind: str | None = None) -> TensorFile:

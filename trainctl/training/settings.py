@@ -67,6 +67,7 @@ class InitFrom(Settings, frozen=True, kw_only=True):
 
     path: FilePath
     match: str | None = None
+    preprocessing: Literal["keep", "refit"] | None = None  # None: keep that which the tensors depend on
 
 
 class Compression(Settings, frozen=True, kw_only=True):

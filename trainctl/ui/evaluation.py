@@ -29,6 +29,10 @@ def evaluation_json(evaluation: Evaluation) -> dict[str, Any]:
         "targets": tally.targets,
         **evaluation.metrics,
     }
+    if evaluation.split:
+        result["data_changed"] = bool(evaluation.notice)
+    if evaluation.labels:
+        result["labels"] = [row._asdict() for row in evaluation.labels]
     if classes:
         result |= {"unseen_labels": tally.unseen, "classes": [row._asdict() for row in classes]}
         if len(classes) <= LARGEST_JSON_MATRIX:
@@ -52,8 +56,10 @@ def show_evaluation(evaluation: Evaluation, file: str | None) -> None:
     out.print("", metrics)
     if tally.unseen:
         out.print(f"{counted(tally.unseen, 'label')} that training lacked: counted as wrong, and left out of the loss.")
-    if classes and tally.targets:
-        _show_classes(classes)
+    if evaluation.labels:
+        _show_classes(evaluation.labels, "label")
+    elif classes and tally.targets:
+        _show_classes(classes, "class")
         _show_confusions(evaluation, classes)
 
 
@@ -71,11 +77,11 @@ def _name(row: ClassRow, longest: int = LONGEST_NAME) -> Text:
     return name
 
 
-def _show_classes(classes: list[ClassRow]) -> None:
+def _show_classes(classes: list[ClassRow], heading: str) -> None:
     shown = classes
     if len(classes) > MOST_CLASS_ROWS:
         shown = [row for row in sorted(classes, key=lambda row: -row.targets)[:MOST_CLASS_ROWS] if row.targets]
-    table = _table("class", "targets", "precision" if out.width >= NARROW else "prec.", "recall", "f1")
+    table = _table(heading, "targets", "precision" if out.width >= NARROW else "prec.", "recall", "f1")
     for column in table.columns[1:]:  # the names give way, and never the figures
         column.no_wrap = True
     for row in shown:
@@ -84,7 +90,8 @@ def _show_classes(classes: list[ClassRow]) -> None:
         )
     out.print("", table)
     if len(shown) < len(classes):
-        out.print(plain(f"The {len(shown)} commonest of {len(classes):,} classes. --json has them all.", "dim"))
+        total = counted(len(classes), heading, "classes" if heading == "class" else "")
+        out.print(plain(f"The {len(shown)} commonest of {total}. --json has them all.", "dim"))
 
 
 def _show_confusions(evaluation: Evaluation, classes: list[ClassRow]) -> None:

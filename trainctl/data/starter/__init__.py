@@ -1,49 +1,45 @@
 """Looks at a user's data and writes a commented config that trains on it as it stands."""
 
 import os
+from collections.abc import Sequence
 
 from trainctl.core.errors import UsageError
 from trainctl.core.settings.paths import readable
 from trainctl.core.wording import listed
-from trainctl.data.files import check_exists, open_bytes
-from trainctl.data.pictures import is_picture, list_files
-from trainctl.data.starter.arrays import suggest_for_arrays, suggest_for_idx, suggest_for_pictures
-from trainctl.data.starter.table import suggest_for_table
-from trainctl.data.starter.text import suggest_for_text, text_format
-
-__all__ = ["suggest_config"]
+from trainctl.data.files import binary_kind, check_exists, open_bytes
+from trainctl.data.formats.folders import is_picture, list_files
+from trainctl.data.starter.arrays import draft_for_arrays, draft_for_idx
+from trainctl.data.starter.pictures import draft_for_pictures
+from trainctl.data.starter.text import draft_for_text, text_format
 
 
-def suggest_config(path: str | os.PathLike[str], target: str | None = None) -> str:
-    """YAML that names `path` as it is given. `target` is a table's label column, by default the last."""
-    path = os.fspath(path)
-    format = _format_of(path, target)
+def suggest_config(path: str | os.PathLike[str], targets: Sequence[str] = ()) -> str:
+    """YAML that names `path` as it is given. What was found, and what is in doubt, is logged."""
+    path, targets = os.fspath(path), list(map(readable, targets))
+    format = _format_of(path, bool(targets))
     if format == "table":
-        return suggest_for_table(path, target and readable(target)).text()
-    if target is not None:
+        from trainctl.data.starter.table import draft_for_table
+
+        return draft_for_table(path, targets).text()
+    if targets:
         raise UsageError(f"--target names a column of a table, and {path} is read as {format}.")
-    suggest = {"npz": suggest_for_arrays, "idx": suggest_for_idx, "images": suggest_for_pictures}.get(format)
-    return (suggest(path) if suggest else suggest_for_text(path, format)).text()
+    draft = {"npz": draft_for_arrays, "idx": draft_for_idx, "images": draft_for_pictures}.get(format)
+    return (draft(path) if draft else draft_for_text(path, format)).text()
 
 
-def _format_of(path: str, target: str | None) -> str:
+def _format_of(path: str, has_target: bool) -> str:
     check_exists(path)
     if os.path.isdir(path):
-        return _format_of_folder(path)
-    if path.lower().endswith((".npz", ".npy")):
-        return "npz"
+        files = [os.path.relpath(file, path) for file in list_files(path)]
+        if any(file.endswith(".npy") and not os.path.dirname(file) for file in files):
+            return "npz"
+        if files and not any(map(is_picture, files)):
+            raise UsageError(f"{path} holds neither pictures nor .npy arrays. Give one of its files: {listed(files)}.")
+        return "images"
     with open_bytes(path) as file:
-        if file.read(3) == b"\0\0\x08":
-            return "idx"
-    if target is not None or path.lower().removesuffix(".gz").endswith((".csv", ".tsv", ".jsonl", ".ndjson")):
-        return "table"
-    return text_format(path)
-
-
-def _format_of_folder(path: str) -> str:
-    files = [os.path.relpath(file, path) for file in list_files(path)]
-    if any(file.endswith(".npy") and not os.path.dirname(file) for file in files):
+        start = file.read(256)
+    if start.startswith(b"\0\0\x08"):
+        return "idx"
+    if path.lower().endswith((".npz", ".npy")) or (start.startswith(b"PK") and b".npy" in start):
         return "npz"
-    if files and not any(map(is_picture, files)):
-        raise UsageError(f"{path} holds neither pictures nor .npy arrays. Give one of its files: {listed(files)}.")
-    return "images"
+    return "table" if has_target or binary_kind(path) else text_format(path)

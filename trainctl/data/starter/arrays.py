@@ -1,104 +1,100 @@
-"""The starter configs for arrays and pictures."""
-
-import os
+"""The starter configs for arrays."""
 
 import numpy as np
 
 from trainctl.core.errors import DataError
 from trainctl.core.examples import Array
-from trainctl.core.wording import counted
-from trainctl.data.arrays import LABELS, LENGTHS, wanted_keys
-from trainctl.data.layout import DataNeeds
-from trainctl.data.loading import load_dataset
-from trainctl.data.pictures import picture_shape
-from trainctl.data.settings import DataSettings
-from trainctl.data.sources.idx import beside
-from trainctl.data.sources.images import SPLIT_FOLDERS, labelled_files
-from trainctl.data.sources.npz import open_arrays
-from trainctl.data.starter.draft import Draft, dense_layers, image_layers, recurrent_layers, scalar, text_layers
+from trainctl.data.formats.arrays import LABELS, LENGTHS, wanted_keys
+from trainctl.data.formats.idx import beside, open_pair
+from trainctl.data.formats.npz import open_arrays
+from trainctl.data.starter.draft import Draft, dense_layers, for_images, recurrent_layers, text_layers
 
-_LONGEST_SIDE = 64
-_SAMPLED_PICTURES = 200
+_FEW_VALUES = 20
 
 
-def suggest_for_pictures(path: str) -> Draft:
-    folders = {"train": path}
-    if os.path.isdir(os.path.join(path, "train")) and _has_folders(os.path.join(path, "train")):
-        for split, names in SPLIT_FOLDERS.items():
-            if found := [name for name in names if _has_folders(os.path.join(path, name))]:
-                folders[split] = os.path.join(path, found[0])
-    files, labels = labelled_files(folders["train"], quiet=True)
-    shapes = np.array([picture_shape(file) for file in files[:: len(files) // _SAMPLED_PICTURES + 1]])
-    size = np.median(shapes[:, 1:], axis=0)
-    height, width = (max(round(side), 1) for side in size * min(_LONGEST_SIDE / size.max(), 1))
-    data = ["source: images", *(f"{split}: {scalar(folder)}" for split, folder in folders.items())]
-    data.append(f"shape: [{shapes[:, 0].max()}, {height}, {width}]  # channels, height, width; pictures are resized")
-    title = f"Sorts pictures into {counted(len(set(labels)), 'class', 'classes')}, learnt from {len(files):,} of them."
-    return _for_images(Draft(title, len(files), data), height, width)
+def draft_for_idx(path: str) -> Draft:
+    with open_pair(files := beside(path), labels=True) as stored:
+        dims = stored["x"].header.shape[1:]
+    data = {"source": "idx", "train": {"images": path, "labels": files.labels}}
+    draft = Draft("Classifies the examples of an IDX file.", data, dense_layers())
+    return for_images(draft, *dims[1:]) if len(dims) == 3 else draft
 
 
-def suggest_for_idx(path: str) -> Draft:
-    files = beside(path)
-    dataset = load_dataset(DataSettings(source="idx", train=files), DataNeeds())
-    shape, count = dataset.preprocessing.inputs["data"], len(dataset.splits["train"])
-    data = ["source: idx", f"train: {{images: {scalar(path)}, labels: {scalar(files.labels or '')}}}"]
-    draft = Draft(f"Classifies {counted(count, 'example')}, each of them {shape}.", count, data, dense_layers())
-    return _for_images(draft, *shape.dims[1:]) if shape.kind == "image" else draft
-
-
-def suggest_for_arrays(path: str) -> Draft:
+def draft_for_arrays(path: str) -> Draft:
     with open_arrays(path) as stored:
         headers = {key: array.header for key, array in stored.items()}
         wanted_keys(path, headers, {"x": None}, labels=True)
         count, *dims = headers["x"].shape
         x, y = stored["x"].take(max(2**22 * count // headers["x"].bytes, 1)), stored[LABELS].take(count)
         ragged = LENGTHS in stored
-    draft = Draft(f"Learns y from x, in {counted(count, 'example')}.", count, ["source: npz", f"train: {scalar(path)}"])
-    per_step = (
-        y.ndim > 1
-        and y.shape[1:2] == x.shape[1:2]
-        and (y.ndim == 3 or ragged or len(dims) == 2 or (_is_whole(y) and y.max() > 1))
-    )
-    if y.dtype.kind not in "US" and not (_is_whole(y) and len(np.unique(y)) <= max(y.size / 4, 2)):
-        draft.predict_numbers()
-    elif y.dtype.kind not in "US" and y.ndim > 1 + per_step and y.shape[-1] > 1:
-        draft.loss, draft.metrics = "sigmoid_cross_entropy", "[accuracy]"
-        if (y.sum(-1) == 1).all():
-            draft.loss += "  # y looks one-hot: for one class each, save y.argmax(-1) and use softmax_cross_entropy"
-    draft.data += ["buckets: auto  # a batch holds sequences of similar length"] * ragged
-    if len(dims) == 1 and x.dtype.kind in "iu" and (ragged or per_step):
+    draft = Draft("Learns y from x.", {"source": "npz", "train": path})
+    if y.ndim > 1 and y.shape[1:2] == x.shape[1:2]:
+        draft.per_step = (
+            y.ndim == 3 or ragged or len(dims) == 2 or (x.dtype.kind in "iu" and _is_whole(y) and y.max() > 1)
+        )
+    if y.dtype.kind not in "US":
+        _choose_loss(draft, y)
+    if ragged:
+        draft.set("buckets", "auto", "a batch holds sequences of similar length")
+    if len(dims) == 1 and x.dtype.kind in "iu" and (ragged or draft.per_step):
         with open_arrays(path) as stored:
             ids = max(int(stored["x"].take(4096).max()) for _ in range(0, count, 4096)) + 1
-        embedding = f"{{type: embedding, input_dim: {ids}, output_dim: 64}}"
-        draft.layers = [embedding, *(recurrent_layers() if per_step else text_layers()[1:])]
+        embedding = {"type": "embedding", "input_dim": ids, "output_dim": 64}
+        draft.layers = [embedding, *(recurrent_layers() if draft.per_step else text_layers()[1:])]
         draft.updates, draft.epoch_range = 1500, (3, 30)
         return draft
-    finite = np.abs(x[np.isfinite(x)].astype(np.float64))
-    if (largest := finite.max(initial=0)) > 10:
-        draft.data.append(f"scale: {1 / (255 if x.dtype == np.uint8 else largest):.6g}  # brings x to about 1")
-    if len(dims) == 2 and x.dtype == np.uint8 and not ragged and not per_step:
-        dims = [1, *dims]
-        draft.data.append(f"shape: {dims}  # bytes are taken for a grey image")
+    if len(dims) == 2 and x.dtype == np.uint8 and not ragged and not draft.per_step:
+        draft.set("shape", dims := [1, *dims], "bytes are taken for a grey image")
     if len(dims) > 3 or (len(dims) == 3 and dims[2] <= 4 < dims[0]):
         raise DataError(f"{path}: x is {x.shape[1:]} per example. Images are (C, H, W): save x.transpose(0, 3, 1, 2).")
+    if x.dtype == np.uint8 and len(dims) == 3:
+        draft.set("scale", 0.00392157 if x.max() > 1 else 1, "brings the bytes to [0, 1]")
+    elif not _is_standard(x.reshape(-1, dims[-1] if len(dims) in (1, 2) and not ragged else 1)):
+        draft.set("standardize", True, "the features of x are not all of about the size 1")
     if len(dims) == 3:
-        return _for_images(draft, *dims[1:])
+        return for_images(draft, *dims[1:])
     draft.layers = dense_layers(64 if count < 20_000 else 128)
     if len(dims) == 2 or ragged:
-        draft.layers = recurrent_layers() + ["global_max_pool"] * (not per_step)
+        draft.layers = recurrent_layers() + [{"type": "global_max_pool"}] * (not draft.per_step)
         draft.updates, draft.epoch_range = 2000, (3, 60)
     return draft
 
 
+def _choose_loss(draft: Draft, y: Array) -> None:
+    values, counts = np.unique(y, return_counts=True)
+    has_columns = y.ndim > 1 + draft.per_step and y.shape[-1] > 1
+    # Class indices leave no gaps from 0 or 1 up. Readings do, or thin out towards their extremes.
+    are_indices = values[0] in (-1, 0, 1) and float(values[-1]) == values[0] + (len(values) - 1.0) and counts.min() >= 2
+    are_few = len(values) <= min(_FEW_VALUES, max(y.size / 4, 2))
+    are_even = counts.min() > counts.max() / 20 or y.dtype.kind != "f"
+    if has_columns and set(values.tolist()) <= {0, 1}:
+        draft.loss = "sigmoid_cross_entropy"
+        if (y.sum(-1) == 1).all():
+            draft.reasons["loss"] = (
+                "y looks one-hot: for one class each, save y.argmax(-1) and use softmax_cross_entropy"
+            )
+    elif has_columns or not _is_whole(y) or not (are_few or (are_indices and are_even)):
+        draft.loss = "mse"
+        if _is_whole(y) and not has_columns:
+            draft.doubt("loss", f"y has {len(values):,} whole values, which are taken for amounts, not for classes")
+        if not _is_standard(y.reshape(-1, y.shape[-1] if has_columns else 1)):
+            draft.set("standardize", True, "y is not of about the size 1")
+    else:
+        if values[0] < -1 or (values[0] == -1 and 0 not in values and not draft.per_step):
+            names = {str(int(value)): f"{int(value):+}" for value in values}
+            draft.set("label_map", names, "names the classes, since the index -1 would mean no target")
+        if len(values) > 2 and not (are_indices and y.dtype.kind != "f"):
+            draft.doubt("loss", f"y has {len(values):,} whole values, taken for classes; if they are amounts, use mse")
+
+
 def _is_whole(values: Array) -> bool:
-    return values.dtype.kind not in "US" and bool(((values >= -1) & (values == np.floor(values))).all())
+    return values.dtype.kind not in "US" and bool(
+        ((np.abs(values, dtype=float) < 2**31) & (values == np.floor(values))).all()
+    )
 
 
-def _has_folders(path: str) -> bool:
-    return bool(next(os.walk(path), ("", [], []))[1])
-
-
-def _for_images(draft: Draft, height: int, width: int) -> Draft:
-    draft.layers, draft.learning_rate = image_layers(height, width), 0.002
-    draft.updates, draft.epoch_range = 2000, (4, 40)
-    return draft
+def _is_standard(rows: Array) -> bool:
+    """Whether each column is near enough to a mean of 0 and a spread of 1, or is constant and small."""
+    with np.errstate(all="ignore"):
+        mean, std = np.abs(rows.mean(0, np.float64)), rows.std(0, np.float64)
+        return not ((mean > 3 * np.maximum(std, 1)).any() or std.max() > 3 or np.median(std) < 0.1)

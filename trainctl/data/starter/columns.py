@@ -1,86 +1,122 @@
-"""Judges what each column of a table is good for, from its first rows."""
+"""Judges what each column of a table is good for: by its content first, and by its name where that does not tell."""
 
 import re
-from collections import Counter
-from dataclasses import dataclass
-from typing import Literal
+from typing import Literal, NamedTuple
 
-from trainctl.core.wording import counted
-from trainctl.data.spelling import iso_date, tidy
-from trainctl.data.tables.numbers import Missing, is_number, survey_cells
+import numpy as np
 
-_ID_WORDS = {"id", "uuid", "key", "index", "idx", "number", "no", "nr", "row", "unnamed"}
-_CODE_WORDS = {"zip", "zipcode", "postcode", "code"}
+from trainctl.core.wording import counted, listed
+from trainctl.data.spelling import iso_date
+from trainctl.data.starter.draft import lacks_spaces
+from trainctl.data.starter.profile import FEW_VALUES, Profile
+from trainctl.data.starter.relations import Relation, Target
+
+_ID_WORDS = {"id", "uuid", "key", "index", "idx", "no", "nr", "row", "rownames", "unnamed", "serial"}
+_CODE_WORDS = {"id", "zip", "zipcode", "postcode", "postal", "code", "sku"}
+_ENTITY_WORDS = {"user", "item", "customer", "product", "movie", "store", "shop", "userid", "itemid", "movieid"}
 _CLASS_WORDS = {"class", "label", "type", "category", "digit", "species", "group", "cluster"}
 _AMOUNT_WORDS = {"quality", "score", "rating", "stars", "count", "age", "grade", "price", "amount", "number", "num"}
 _SLASHED_DATE = re.compile(r"\d\d?[-/]\d\d?[-/]\d\d(\d\d)?")
-_STAND_INS = re.compile(r"[-–.*]+|#.*|none|nil|missing|unknown|n\.?[ad]\.?|-?inf(inity)?", re.IGNORECASE)
 _MOST_CATEGORIES = 200
-_FEW_VALUES = 20
 
 
-@dataclass(frozen=True)
-class Verdict:
+class Verdict(NamedTuple):
     use: Literal["feature", "categorical", "text", "id", "ignore"]
     reason: str = ""
+    is_sure: bool = True
 
 
-class Profile:
-    def __init__(self, name: str, cells: list[str], missing: Missing) -> None:
-        self.name, self.rows = name, len(cells)
-        self.values = [cell.strip() for cell in cells if not missing.among_numbers(cell)]
-        self.counts = Counter(map(tidy, self.values))
-        survey = survey_cells(name, self.values[:: len(self.values) // 2000 + 1])
-        self.numeric = survey.numeric_share >= 0.5
-        strays = {cell for cell in set(self.values) if not is_number(cell, survey.unit)} if self.numeric else set()
-        self.stand_ins = sorted(filter(_STAND_INS.fullmatch, strays))  # that mean "no value"
-        self.strays = strays.difference(self.stand_ins)
-        self._words = re.findall(r"[^\W\d_]+", re.sub(r"(?<=[a-z])(?=[A-Z])", " ", name).lower())
-        self._whole = all(value.removeprefix("-").isdecimal() for value in self.counts.keys() - set(self.stand_ins))
+def judge_feature(column: Profile, target: Target | None) -> Verdict:
+    distinct, sample = column.distinct, column.sample[:500]
+    if column.is_nested:
+        return Verdict("ignore", "lists or objects")
+    if not column.filled:
+        return Verdict("ignore", "empty")
+    if distinct == 1 and column.filled == column.rows:
+        return Verdict("ignore", "the same in every row")
+    if distinct == 1 and column.is_numeric:
+        return Verdict("categorical", "a flag, which is set or empty")
+    if 2 * sum(map(_is_date, sample)) > len(sample):
+        return Verdict("ignore", "dates")
+    if column.is_numeric and len(column.strays) <= min(FEW_VALUES, len(column.values) / 2):
+        relation = target.relation(column.keys) if target and column.is_whole else Relation(0, 0)
+        return _judge_whole_numbers(column, relation) if column.is_whole else Verdict("feature")
+    if distinct > FEW_VALUES and 2 * column.units.total() > len(column.sample):
+        return Verdict("ignore", f"numbers in several units, {listed(column.units, 4)}; convert them to one", False)
+    length = sum(map(len, sample)) / 2 if lacks_spaces(sample) else sum(len(cell.split()) for cell in sample)
+    if length >= 3 * len(sample) and distinct > FEW_VALUES and column.repeats < 4:
+        is_rare = 2 * column.filled < column.rows
+        return Verdict("ignore", f"free text, in only {counted(column.filled, 'row')}") if is_rare else Verdict("text")
+    if (distinct <= FEW_VALUES and (column.repeats > 1 or distinct == 1)) or column.repeats >= 5:
+        return _as_codes(column, "numbers and words" * column.is_numeric)
+    if column.is_numeric:
+        return Verdict("ignore", f"numbers, mixed with {listed(column.strays, 3)}", False)
+    if target and target.relation(column.keys).own:
+        return Verdict("id", "its values recur, and bear on the target")
+    return Verdict("ignore", f"{counted(distinct, 'distinct value')} in {counted(column.rows, 'row')}, like an id")
 
-    def holds_classes(self) -> bool:
-        """As a target. A few whole numbers from 0 or 1 are codes, unless the column's name speaks of an amount."""
-        distinct = len(self.counts)
-        if not self.numeric or distinct <= 2 or (self.strays and distinct <= _FEW_VALUES):
-            return True
-        if not self._whole or _AMOUNT_WORDS.intersection(self._words):
-            return False
-        if _CLASS_WORDS.intersection(self._words):
-            return distinct <= self.rows / 4
-        codes = ({str(first + code) for code in range(distinct)} for first in (0, 1, -1))
-        return distinct <= _FEW_VALUES and set(self.counts) in codes
 
-    def verdict(self) -> Verdict:
-        distinct, filled = len(self.counts), len(self.values)
-        repeats = filled / max(distinct, 1)
-        if not filled:
-            return Verdict("ignore", "empty")
-        if distinct == 1 and (filled == self.rows or self.numeric):
-            return Verdict("ignore", "the same in every row")
-        if 2 * sum(map(_is_date, self.values[:200])) > len(self.values[:200]):
-            return Verdict("ignore", "dates")
-        named_id = bool(self._words) and self._words[-1] in _ID_WORDS and distinct > _FEW_VALUES
-        if self.numeric and not self.strays:
-            if self._whole and distinct == self.rows > _FEW_VALUES and self._counts_rows():
-                return Verdict("ignore", "numbers the rows")
-            if not (self._whole and (named_id or _CODE_WORDS.intersection(self._words))):
-                return Verdict("feature")
-        elif not self.numeric and sum(len(value.split()) for value in self.values[:500]) >= 3 * len(self.values[:500]):
-            if 2 * filled < self.rows:
-                return Verdict("ignore", f"free text, in only {counted(filled, 'row')}")
-            if distinct > _FEW_VALUES and repeats < 4:
-                return Verdict("text")
-        if (distinct <= _FEW_VALUES and repeats > 1) or (distinct <= _MOST_CATEGORIES and repeats >= 5):
-            return Verdict("categorical" if self.numeric else "feature")
-        if repeats >= 5:
-            return Verdict("id")
-        if self.strays and len(self.strays) < 0.05 * distinct:
-            return Verdict("feature")  # training names the line of each stray word, which is better mended than hidden
-        return Verdict("ignore", f"{counted(distinct, 'distinct value')} in {counted(self.rows, 'row')}, like an id")
+def _as_codes(column: Profile, reason: str, is_sure: bool = True) -> Verdict:
+    if column.distinct > _MOST_CATEGORIES:
+        return Verdict("id", reason or "too many values for one-hot", is_sure)
+    return Verdict("categorical" if column.is_numeric else "feature", reason, is_sure)
 
-    def _counts_rows(self) -> bool:
-        numbers = [int(value) for value in self.counts if len(value) < 19 and value not in self.stand_ins]
-        return bool(numbers) and numbers == list(range(numbers[0], numbers[0] + self.rows))
+
+def _judge_whole_numbers(column: Profile, relation: Relation) -> Verdict:
+    """Measurements bear on the target smoothly, ids value by value, and serial numbers not at all."""
+    values, last_word = column.values, "".join(column.name_words[-1:])
+    if column.repeats < 1.02 and column.distinct > FEW_VALUES:
+        rises, is_named = (
+            bool((np.diff(column.keys) >= 0).all()),
+            last_word in _ID_WORDS or column.name_words[:1] == ["unnamed"],
+        )
+        if values[0] <= 1 and values[-1] - values[0] == column.rows - 1 and (rises or not relation.smooth):
+            return Verdict("ignore", "numbers the rows")
+        if relation.smooth and not (rises and is_named):
+            return Verdict(
+                "feature", "named like an id, but it bears on the target, so it is kept" * is_named, not is_named
+            )
+        if is_named or column.has_leading_zeros:
+            return Verdict("ignore", "differs from row to row, and is written or named like an id")
+        if rises or (values[0] >= 10**5 and len(f"{values[0]:.0f}") == len(f"{values[-1]:.0f}")):
+            return Verdict("ignore", "may be a serial number: it differs from row to row, and shows no effect", False)
+    elif column.repeats >= 2:
+        if column.distinct > FEW_VALUES / 2 and relation.is_by_identity:
+            return _as_codes(column, "each value has an effect of its own, unlike an amount's")
+        if column.has_leading_zeros and not relation.smooth:
+            return _as_codes(column, "written with leading zeros")
+        is_named = last_word in _ENTITY_WORDS or column.is_named(_CODE_WORDS)
+        if is_named and column.distinct > 2 and not (relation.smooth and column.distinct > FEW_VALUES):
+            return _as_codes(column, "taken for codes by its name alone", False)
+    elif last_word in _ID_WORDS and column.distinct > FEW_VALUES and not relation.smooth:
+        return Verdict("ignore", "seldom repeats, shows no effect, and is named like an id")
+    return Verdict("feature")
+
+
+def holds_classes(target: Profile) -> tuple[bool, str]:
+    """Also a doubt, or "". Whole numbers that recur can be either."""
+    values, distinct = target.values, target.distinct
+    if not target.is_numeric or distinct <= 2 or len(target.strays) > len(values) / 2 or target.has_leading_zeros:
+        return True, ""
+    if not target.is_whole or target.repeats < 4:
+        return False, ""
+    are_indices = values[0] in (-1, 0, 1) and values[-1] - values[0] == len(values) - 1
+    if target.is_named(_CLASS_WORDS) or (are_indices and distinct <= FEW_VALUES and not target.is_named(_AMOUNT_WORDS)):
+        return True, "taken for classes; if they are amounts, use mse, and metrics: [rmse]"
+    advice = "taken for amounts; if they are classes, use softmax_cross_entropy, and metrics: [accuracy]"
+    return False, advice * bool(are_indices or distinct <= FEW_VALUES)
+
+
+def label_separator(target: Profile) -> str | None:
+    """What joins a few labels into many different cells."""
+    if target.is_nested:
+        return "|"
+    for separator in "" if target.is_numeric else "|;,":
+        sets = {tuple(map(str.strip, cell.split(separator))) for cell in target.sample}
+        firsts, laters = {labels[0] for labels in sets}, {label for labels in sets for label in labels[1:]}
+        if firsts & laters and len(firsts | laters) < len(sets):
+            return separator
+    return None
 
 
 def _is_date(value: str) -> bool:

@@ -1,63 +1,99 @@
 """A config being written, and the parts that several kinds of data share."""
 
 import json
+import logging
 import math
 import re
-from collections.abc import Iterable
+from collections import Counter
 from dataclasses import dataclass, field
+from typing import Any
 
+import numpy as np
+
+from trainctl.core.errors import DataError, UsageError
+from trainctl.core.settings.convert import convert
 from trainctl.core.settings.paths import readable
+from trainctl.core.wording import counted, listed
+from trainctl.data.layout import DEFAULT_INPUT, DataNeeds
+from trainctl.data.loading import Dataset, load_dataset
+from trainctl.data.settings import DataSettings
 
 _PLAIN = re.compile(r"[A-Za-z_/][\w./-]*", re.ASCII)
 _YAML_WORDS = ("null", "true", "false", "yes", "no", "on", "off", "y", "n")
+_UNSPACED = re.compile("[\u0e00-\u0fff\u1000-\u109f\u1780-\u17ff\u3040-\u30ff\u3400-\u9fff]")  # Thai to Chinese
 _FEWEST_TO_HOLD_OUT = 10
+_METRICS = {"mse": ["rmse", "mae", "r2"], "sigmoid_cross_entropy": ["accuracy", "f1"]}
+log = logging.getLogger("trainctl")
+
+Layer = dict[str, Any]
 
 
-def scalar(text: str) -> str:
-    """Any text as YAML, on one line."""
-    if _PLAIN.fullmatch(text) and text.lower() not in _YAML_WORDS:
-        return text
-    text = readable(text)
-    return "".join(c if c.isprintable() else f"\\U{ord(c):08x}" for c in json.dumps(text, ensure_ascii=False))
+def flow(value: Any) -> str:
+    """Any value as YAML, on one line."""
+    if isinstance(value, dict):
+        return f"{{{', '.join(f'{flow(key)}: {flow(item)}' for key, item in value.items())}}}"
+    if isinstance(value, list):
+        return f"[{', '.join(map(flow, value))}]"
+    if not isinstance(value, str):
+        return json.dumps(value)
+    if _PLAIN.fullmatch(value) and value.lower() not in _YAML_WORDS:
+        return value
+    return "".join(
+        c if c.isprintable() else f"\\U{ord(c):08x}" for c in json.dumps(readable(value), ensure_ascii=False)
+    )
 
 
-def flow(texts: Iterable[str]) -> str:
-    return f"[{', '.join(map(scalar, texts))}]"
+def lacks_spaces(texts: list[str]) -> bool:
+    """Whether they are mostly in a script that puts no spaces between its words."""
+    joined = "".join("".join(texts).split())
+    return 3 * len(_UNSPACED.findall(joined)) > len(joined)
 
 
 @dataclass
 class Draft:
     title: str
-    examples: int
-    data: list[str]  # lines of YAML
-    layers: list[str] = field(default_factory=list)  # all but the output layer
+    data: dict[str, Any]
+    layers: list[Layer] = field(default_factory=list)  # all but the output layer
+    reasons: dict[str, str] = field(default_factory=dict)  # by key; `ignore` has its own, by column
     loss: str = "softmax_cross_entropy"
-    metrics: str = "[accuracy, macro_f1]"
     learning_rate: float = 0.003
     updates: int = 6000  # about how many to train for
     epoch_range: tuple[int, int] = (5, 200)
+    per_step: bool = False
 
-    def predict_numbers(self) -> None:
-        self.loss, self.metrics = "mse", "[rmse, mae, r2]"
+    def set(self, key: str, value: Any, reason: str) -> None:
+        self.data[key], self.reasons[key] = value, reason
+
+    def doubt(self, key: str, doubt: str) -> None:
+        """A guess is told in the terminal too."""
+        self.reasons[key] = "; ".join(filter(None, (self.reasons.get(key), doubt)))
+        log.warning("%s.", doubt[0].upper() + doubt[1:])
+
+    def read_text(self, by_character: bool) -> None:
+        if by_character:
+            self.set("tokens", "char", "the text is not in words with spaces between them")
+        self.data |= {"lowercase": True, "max_vocabulary": 30000, "max_length": 400}
+        self.updates, self.epoch_range = 1500, (3, 30)
 
     def text(self) -> str:
-        batch = 16 if self.examples < 500 else 32 if self.examples < 50_000 else 128
-        fewest, most = self.epoch_range
-        epochs = min(max(self.updates // math.ceil(self.examples / batch), fewest), most)
-        data = list(self.data)
-        if self.examples >= _FEWEST_TO_HOLD_OUT and not any(line.startswith("validation:") for line in data):
-            data.append(f"validation: {0.2 if self.examples < 5000 else 0.1}  # the share held out to judge the model")
-        stops_early = any(line.startswith("validation:") for line in data) and epochs > 3
-        patience = max(epochs // 5, 3)
+        """The data is first loaded as the run will load it, so that no config is written that would not train."""
+        dataset = self._loaded()
+        examples, found = len(dataset.splits["train"]), _findings(dataset)
+        for line in [*dataset.notes, *found]:
+            log.info("%s", line)
+        batch = 16 if examples < 500 else 32 if examples < 50_000 else 128
+        epochs = min(max(self.updates // math.ceil(examples / batch), self.epoch_range[0]), self.epoch_range[1])
+        metrics = _METRICS.get(self.loss, ["accuracy"] if self.per_step else ["accuracy", "macro_f1"])
+        metrics = ["perplexity", "accuracy"] if dataset.preprocessing.next_token else metrics
+        stopping = f"  early_stopping: {{metric: validation_loss, patience: {max(epochs // 5, 3)}}}"
         lines = [
-            f"# {self.title}",
+            *(f"# {line}" for line in (self.title, *found)),
             "data:",
-            *(f"  {line}" for line in data),
+            *(f"  {line}" for key in self.data for line in self._lines(key, self.data[key])),
             "network:",
-            *(f"  - {layer}" for layer in self.layers),
-            "  - {type: dense, name: output, units: auto}  # as many outputs as the data calls for",
-            f"loss: {self.loss}",
-            f"metrics: {self.metrics}",
+            *(f"  - {flow(layer if len(layer) > 1 else layer['type'])}" for layer in self._network()),
+            *self._lines("loss", self.loss),
+            f"metrics: {flow(metrics)}",
             "optimizer:",
             "  type: adam",
             f"  learning_rate: {self.learning_rate}",
@@ -66,36 +102,96 @@ class Draft:
             "train:",
             f"  epochs: {epochs}",
             f"  batch_size: {batch}",
-            *[f"  early_stopping: {{metric: validation_loss, patience: {patience}}}  # keeps the best epoch"]
-            * stops_early,
+            *[f"{stopping}  # keeps the best epoch"] * ("validation" in self.data and epochs > 3),
         ]
         return "\n".join(lines) + "\n"
 
+    def _lines(self, key: str, value: Any) -> list[str]:
+        if key == "ignore":
+            return ["ignore:", *(f"  - {flow(column)}  # {reason}" for column, reason in value.items())]
+        return [f"{key}: {flow(value)}" + f"  # {self.reasons.get(key)}" * (key in self.reasons)]
 
-def dense_layers(units: int = 64) -> list[str]:
-    return [f"{{type: dense, units: {units}, activation: relu}}", "{type: dropout, rate: 0.1}"] * 2
+    def _network(self) -> list[Layer]:
+        """No layer may have the name of a column that is an input."""
+        layers = [*self.layers, {"type": "dense", "name": "output", "units": "auto"}]
+        columns, seen = set(self._needs().inputs), Counter[str]()
+        for place, layer in enumerate(layers):
+            seen[layer["type"]] += 1
+            if (name := layer.get("name", f"{layer['type']}{seen[layer['type']]}")) in columns:
+                layers[place] = layer | {"name": unused(name, columns)}
+        return layers
+
+    def _needs(self) -> DataNeeds:
+        reads = [(layer, layer.get("inputs", [DEFAULT_INPUT] * (not at))) for at, layer in enumerate(self.layers)]
+        ids = {name for layer, names in reads if layer["type"] == "embedding" for name in names}
+        inputs = ids.union(*({DEFAULT_INPUT}.intersection(names) for _, names in reads))
+        is_sigmoid, per_step = self.loss == "sigmoid_cross_entropy", self.per_step
+        return DataNeeds(inputs, ids, "numbers" if self.loss == "mse" else "classes", is_sigmoid, lambda _: per_step)
+
+    def _loaded(self) -> Dataset:
+        def load(**more: Any) -> Dataset:
+            data = {key: list(value) if key == "ignore" else value for key, value in (self.data | more).items()}
+            return load_dataset(convert(data, DataSettings, ("data",)), self._needs())
+
+        if "validation" in self.data:
+            return load()
+        try:
+            dataset = load(validation=0.2)
+        except UsageError:
+            dataset = load()
+        examples = sum(len(dataset.splits.get(split, ())) for split in ("train", "validation"))
+        if "validation" in dataset.splits and examples >= _FEWEST_TO_HOLD_OUT:
+            self.set("validation", 0.2 if examples < 5000 else 0.1, "the share held out to judge the model")
+        else:
+            log.warning("There are too few examples to hold some out, so nothing will show how good the model is.")
+        return dataset
 
 
-def text_layers(reads: str = "", name: str = "") -> list[str]:
-    """From tokens to a vector. `reads` and `name` are keys for the first and the last layer."""
+def _findings(dataset: Dataset) -> list[str]:
+    stored, training = dataset.preprocessing, dataset.splits["train"]
+    names, labels = stored.classes, training.labels
+    if stored.layout.index_labels and labels is not None and labels.shape.holds_ids:
+        names = [str(label) for label in np.unique(labels.padded(training.indices, fill=-1)) if label >= 0]
+    if names is not None and len(names) < 2:
+        raise DataError(
+            f"{dataset.origins['train'].path} has {counted(len(names), 'class', 'classes')}: nothing to learn."
+        )
+    size = counted(sum(map(len, dataset.splits.values())), "example")
+    kind = "labels, of which an example may have several" if stored.layout.label_separator else "classes"
+    return [f"Found {size}" + (f", and {len(names):,} {kind}: {listed(names, 30)}" if names else "") + "."]
+
+
+def unused(name: str, taken: set[str]) -> str:
+    return unused(f"{name}_layer", taken) if name in taken else name
+
+
+def dense_layers(units: int = 64) -> list[Layer]:
+    return [{"type": "dense", "units": units, "activation": "relu"}, {"type": "dropout", "rate": 0.1}] * 2
+
+
+def text_layers() -> list[Layer]:
+    """From tokens to a vector, through short phrases."""
     return [
-        f"{{type: embedding, output_dim: 64{reads}}}",
-        "{type: dropout, rate: 0.2}",
-        "{type: conv1d, channels: 128, kernel: 3, padding: same, activation: relu}  # finds short phrases",
-        "global_max_pool",
-        f"{{type: dropout, rate: 0.3{name}}}",
+        {"type": "embedding", "output_dim": 64},
+        {"type": "dropout", "rate": 0.2},
+        {"type": "conv1d", "channels": 128, "kernel": 3, "padding": "same", "activation": "relu"},
+        {"type": "global_max_pool"},
+        {"type": "dropout", "rate": 0.3},
     ]
 
 
-def recurrent_layers() -> list[str]:
-    return ["{type: lstm, hidden_size: 64, bidirectional: true}", "{type: dropout, rate: 0.2}"]
+def recurrent_layers() -> list[Layer]:
+    return [{"type": "lstm", "hidden_size": 64, "bidirectional": True}, {"type": "dropout", "rate": 0.2}]
 
 
-def image_layers(height: int, width: int) -> list[str]:
-    layers: list[str] = []
-    side, channels = min(height, width), 16
-    while not layers or (side > 8 and channels <= 128):
-        layers.append(f"{{type: conv2d, channels: {channels}, kernel: 3, padding: same, activation: relu}}")
-        layers += ["{type: max_pool2d, size: 2}"] * (side > 1)
+def for_images(draft: Draft, height: int, width: int) -> Draft:
+    side, channels, draft.layers = min(height, width), 16, []
+    while not draft.layers or (side > 8 and channels <= 128):
+        draft.layers.append(
+            {"type": "conv2d", "channels": channels, "kernel": 3, "padding": "same", "activation": "relu"}
+        )
+        draft.layers += [{"type": "max_pool2d", "size": 2}] * (side > 1)
         side, channels = side // 2, channels * 2
-    return [*layers, "{type: dense, units: 64, activation: relu}", "{type: dropout, rate: 0.3}"]
+    draft.layers += [{"type": "dense", "units": 64, "activation": "relu"}, {"type": "dropout", "rate": 0.3}]
+    draft.learning_rate, draft.updates, draft.epoch_range = 0.002, 2000, (4, 40)
+    return draft

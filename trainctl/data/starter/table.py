@@ -1,124 +1,198 @@
 """The starter config for a table."""
 
+import itertools
 import logging
+from collections.abc import Sequence
 
+import pyarrow as pa
 from msgspec.structs import replace
 
 from trainctl.core.errors import DataError
-from trainctl.core.wording import counted, quoted
-from trainctl.data.layout import Layout, Request
-from trainctl.data.sources.table import MISSING_VALUES, open_table
-from trainctl.data.starter.columns import Profile
-from trainctl.data.starter.draft import Draft, dense_layers, flow, scalar, text_layers
-from trainctl.data.tables.base import Table
-from trainctl.data.tables.numbers import Missing, looks_numeric
+from trainctl.core.wording import counted, listed, quoted
+from trainctl.data.formats.table.base import Table
+from trainctl.data.formats.table.grid import Grid
+from trainctl.data.formats.table.reader import open_table
+from trainctl.data.formats.table.roles import RENAMED_INPUT
+from trainctl.data.layout import DEFAULT_INPUT, MISSING_VALUES, Layout, Request
+from trainctl.data.numbers import CURRENCIES, TRUTHS, as_written
+from trainctl.data.starter.columns import Verdict, holds_classes, judge_feature, label_separator
+from trainctl.data.starter.draft import Draft, dense_layers, flow, lacks_spaces, text_layers, unused
+from trainctl.data.starter.profile import FEW_VALUES, MISSING, Profile
+from trainctl.data.starter.relations import Target
 
-_SAMPLED_CELLS = 1_500_000
+_KEYS = {"categorical": "categorical", "id": "id_columns", "text": "text_columns"}
 log = logging.getLogger("trainctl")
 
 
-def suggest_for_table(path: str, target: str | None) -> Draft:
-    layout = Layout(format="table", targets="classes")
-    data = ["source: table", f"train: {scalar(path)}"]
-    table = open_table(path, Request(layout, labels=True), [target] if target else [], quiet=True)
-    profiles, rows = _profiles(table)
-    if _lacks_header(table, profiles):
-        names = [f"column{place + 1}" for place in range(len(table.names))]
-        table = open_table(path, Request(replace(layout, columns=names), labels=True), [], quiet=True)
-        profiles, rows = _profiles(table)
-        data.append(f"columns: {flow(names)}  # the file has no header")
-    label = profiles.pop(table.place_of(target)) if target is not None else _likely_target(profiles)
-    if not label.values:
-        raise DataError(f"{path}: the target column, {quoted(label.name)}, is empty.")
-    classes = label.holds_classes()
-    kind = counted(len(label.counts), "class", "classes") if classes else "a number"
-    data.append(f"target: {scalar(label.name)}  # {kind}")
-
-    verdicts = {profile.name: profile.verdict() for profile in profiles.values()}
-    uses = {
-        use: [name for name in verdicts if verdicts[name].use == use] for use in ("categorical", "text", "id", "ignore")
-    }
-    if len(uses["ignore"]) == len(verdicts):
+def draft_for_table(path: str, names: Sequence[str]) -> Draft:
+    draft = Draft("", {"source": "table", "train": path})
+    table, profiles = _opened(draft, names)
+    places = list(dict.fromkeys(table.places_of(names))) or [_likely_target(draft, profiles)]
+    targets = [profiles.pop(place) for place in places]
+    draft.title = f"Predicts {', '.join(flow(target.name) for target in targets)} from a table."
+    _choose_loss(draft, targets)
+    relations = [Target(target, draft.loss == "mse") for target in targets]
+    columns = list(profiles.values())
+    verdicts = {column.name: judge_feature(column, relations[0]) for column in columns}
+    if all(verdict.use == "ignore" for verdict in verdicts.values()):
+        names_only = [c.name for c in columns if not c.is_numeric and verdicts[c.name].reason.endswith("like an id")]
+        verdicts |= dict.fromkeys(names_only, Verdict("text", "short, but all that there is to learn from", False))
+    if not (used := [column for column in columns if verdicts[column.name].use != "ignore"]):
         found = "".join(f" {quoted(name)}: {verdict.reason}." for name, verdict in list(verdicts.items())[:10])
-        raise DataError(f"{path} has no column to predict {quoted(label.name)} from.{found}")
-    if uses["ignore"]:
-        data += ["ignore:", *(f"  - {scalar(name)}  # {verdicts[name].reason}" for name in uses["ignore"])]
-    if uses["categorical"]:
-        data.append(f"categorical: {flow(uses['categorical'])}  # codes, not amounts")
-    if uses["id"]:
-        data.append(f"id_columns: {flow(uses['id'])}  # too many values for one-hot, so each gets an embedding")
-    if uses["text"]:
-        data += [f"text_columns: {flow(uses['text'])}", "lowercase: true", "max_vocabulary: 30000", "max_length: 400"]
-    if stand_ins := sorted({value for profile in (*profiles.values(), label) for value in profile.stand_ins}):
-        data.append(f"missing_values: {flow([*MISSING_VALUES, *stand_ins])}")
-
-    draft = Draft(f"Predicts {scalar(label.name)} from a table of {counted(rows, 'row')}.", rows, data)
-    has_vector = any(verdict.use in ("feature", "categorical") for verdict in verdicts.values())
-    draft.layers = _layers(has_vector, uses["text"], uses["id"], 64 if rows < 20_000 else 128)
-    if uses["text"] or uses["id"]:
+        raise DataError(f"{path} has no column to predict {quoted(targets[0].name)} from.{found}")
+    _write_verdicts(draft, verdicts)
+    numeric = [column for column in used if column.is_numeric and verdicts[column.name].use == "feature"]
+    _write_spellings(draft, table, numeric + targets * (draft.loss == "mse"), targets[0])
+    for target, relation in zip(targets, relations, strict=True):
+        if leaks := [column.name for column in used if relation.is_given_away_by(column)] or relation.summands(numeric):
+            found = f"{listed(leaks)} give{'s' * (len(leaks) == 1)} the target {quoted(target.name)} away"
+            draft.doubt("target", f"{found}; list under `ignore` what will not be known when you predict")
+    texts, ids = (draft.data.get(key, []) for key in ("text_columns", "id_columns"))
+    if texts:
+        is_short = not any(verdicts[name].is_sure for name in texts)
+        draft.read_text(is_short or any(lacks_spaces(column.sample) for column in used if column.name in texts))
+    elif ids:
         draft.updates, draft.epoch_range = 1500, (3, 30)
-    if not classes:
-        draft.predict_numbers()
-        if label.numeric and len(label.counts) <= 20:
-            draft.loss += "  # to treat the values as classes, use softmax_cross_entropy, and metrics: [accuracy]"
-    elif label.numeric and len(label.counts) > 2:
-        draft.loss += "  # if the values are amounts, not classes, use mse, and metrics: [rmse]"
+    _write_layers(draft, len(used) > len(texts) + len(ids), texts, ids, 64 if targets[0].rows < 20_000 else 128)
     return draft
 
 
-def _profiles(table: Table) -> tuple[dict[int, Profile], int]:
-    """Of the named columns, by place; and the number of rows."""
+def _opened(draft: Draft, wanted: Sequence[str]) -> tuple[Table, dict[int, Profile]]:
+    """With a profile of each named column, by place."""
+    layout, path = Layout(format="table", targets="classes"), draft.data["train"]
+    table = open_table(path, Request(layout, quiet=True), wanted)
+    if len(table.names) == 1 and table.delimiter:
+        table = open_table(path, Request(layout := replace(layout, delimiter=" "), quiet=True), wanted)
+        draft.data["delimiter"] = " "
+    profiles = _profiles(table)
+    if isinstance(table, Grid) and not set(wanted) & set(table.names) and _first_row_is_data(draft, table, profiles):
+        names = [f"column{place + 1}" for place in range(len(table.names))]
+        table = open_table(path, Request(replace(layout, columns=names), quiet=True), [])
+        draft.set("columns", names, "the first row is like the others, so the file has no header")
+        profiles = _profiles(table)
+    return table, profiles
+
+
+def _profiles(table: Table) -> dict[int, Profile]:
     places = [place for place, name in enumerate(table.names) if name]
-    samples: list[list[str]] = [[] for _ in places]
-    rows = 0
-    for block in table.blocks(places) if places else ():
-        if rows * len(places) < _SAMPLED_CELLS:
-            for sample, cells in zip(samples, block.columns, strict=True):
-                sample += cells.texts()
-        rows += len(block.columns[0])
-    if not rows:
+    if not places or not (blocks := [rows.columns for rows in table.blocks(places)]):
         raise DataError(f"{table.path} holds no examples.")
-    missing = Missing(MISSING_VALUES)
-    return {
-        place: Profile(table.names[place], cells, missing) for place, cells in zip(places, samples, strict=True)
-    }, rows
+    columns = zip(places, zip(*blocks, strict=True), strict=True)
+    return {place: Profile(table.names[place], pa.concat_arrays(parts)) for place, parts in columns}
 
 
-def _lacks_header(table: Table, profiles: dict[int, Profile]) -> bool:
-    """Whether the first row looks like the others. Names such as 0, 1, 2 or years do not count as data."""
-    if table.delimiter is None:
+def _first_row_is_data(draft: Draft, table: Table, profiles: dict[int, Profile]) -> bool:
+    columns = [column for column in profiles.values() if not MISSING.among_numbers(column.name)]
+    numeric = [column for column in columns if column.is_numeric]
+    few = [column for column in columns if not column.is_numeric and column.filled and column.repeats >= 10]
+    if any(as_written(column.name, column.role.unit) is None for column in numeric):
         return False
-    if numeric := [profile.name for profile in profiles.values() if profile.numeric]:
-        whole = [int(name) for name in numeric if name.isdecimal() and len(name) < 10]
-        counting = len(whole) > 2 and whole == list(range(whole[0], whole[0] + len(whole)))
-        return all(map(looks_numeric, numeric)) and not counting
-    return any(profile.counts[profile.name] > 1 for profile in profiles.values())
+    if any(column.name in column.words for column in columns if not column.is_numeric):
+        return True
+    if few or not numeric:  # a class or a category would recur; a sentence is no name
+        return not few and any(len(column.name.split()) > 5 for column in columns)
+    # Only numbers: 0, 1, 2, years and wavelengths are names too, and rise by even steps.
+    firsts = [
+        min(written.values.values()) for column in numeric if (written := as_written(column.name, column.role.unit))
+    ]
+    steps = {round(after - before, 6) for before, after in itertools.pairwise(firsts)}
+    is_data = len(firsts) < 2 or len(steps) > 1 or min(steps) <= 0 or (len(firsts) == 2 and firsts != [0, 1])
+    if not is_data:
+        draft.doubt("train", "the first row holds evenly rising numbers, which are taken for the columns' names")
+    return is_data
 
 
-def _likely_target(profiles: dict[int, Profile]) -> Profile:
-    """Takes it out of `profiles`: a column that is named so, else the last that could be one.
-
-    If that is a year, the first is likelier.
-    """
-    named = [place for place, profile in profiles.items() if profile.name.lower() in ("target", "label", "class", "y")]
-    usable = [place for place, profile in profiles.items() if profile.verdict().use in ("feature", "categorical")]
+def _likely_target(draft: Draft, profiles: dict[int, Profile]) -> int:
+    """A column that is named so, else the last that could be one. If that is a year, the first is likelier."""
+    named = [place for place, column in profiles.items() if column.name.lower() in ("target", "label", "class", "y")]
+    usable = [
+        place for place, column in profiles.items() if judge_feature(column, None).use in ("feature", "categorical")
+    ]
     if usable and "year" in profiles[usable[-1]].name.lower():
         usable.reverse()
-    target = profiles.pop((named or usable or list(profiles))[-1])
-    log.info("Taking the column %s as the target; --target chooses another.", quoted(target.name))
-    return target
+    place = (named or usable or list(profiles))[-1]
+    draft.reasons["target"] = "by its name" if named else "a guess"
+    log.info("Taking the column %s as the target; --target chooses another.", quoted(profiles[place].name))
+    return place
 
 
-def _layers(has_vector: bool, texts: list[str], ids: list[str], units: int) -> list[str]:
+def _choose_loss(draft: Draft, targets: list[Profile]) -> None:
+    path, first = draft.data["train"], targets[0]
+    if empty := [
+        target.name for target in targets if not target.filled or (target.is_numeric and not len(target.values))
+    ]:
+        raise DataError(f"{path}: the target column, {quoted(empty[0])}, is empty.")
+    draft.data["target"] = [target.name for target in targets] if len(targets) > 1 else first.name
+    if len(targets) > 1:
+        are_flags = all({cell.lower().removesuffix(".0") for cell in t.sample} <= {"0", "1", *TRUTHS} for t in targets)
+        if not are_flags and (named := [target.name for target in targets if not target.is_numeric]):
+            raise DataError(
+                f"{path}: several targets must all be numbers, or all yes or no. Give {listed(named)} a run of its own."
+            )
+        draft.loss = "sigmoid_cross_entropy" if are_flags else "mse"
+    elif separator := label_separator(first):
+        draft.loss = "sigmoid_cross_entropy"
+        draft.set("label_separator", separator, "a row may have several labels")
+    else:
+        are_classes, doubt = holds_classes(first)
+        if are_classes and first.distinct > FEW_VALUES and first.repeats < 1.5:
+            found = f"{counted(first.distinct, 'distinct value')} in {counted(first.filled, 'row')}"
+            raise DataError(
+                f"{path}: {quoted(first.name)} has {found}, so it holds neither classes nor numbers. See --target."
+            )
+        draft.loss = draft.loss if are_classes else "mse"
+        if doubt:
+            draft.doubt("loss", f"{quoted(first.name)} has {first.distinct:,} whole values, {doubt}")
+
+
+def _write_verdicts(draft: Draft, verdicts: dict[str, Verdict]) -> None:
+    if ignored := {name: verdict.reason for name, verdict in verdicts.items() if verdict.use == "ignore"}:
+        draft.data["ignore"] = ignored
+        log.info("Left out: %s", "; ".join(f"{quoted(name)} ({reason})" for name, reason in list(ignored.items())[:20]))
+    for use, key in _KEYS.items():
+        if chosen := {name: verdict.reason for name, verdict in verdicts.items() if verdict.use == use}:
+            draft.set(key, list(chosen), "; ".join(dict.fromkeys(filter(None, chosen.values()))) or "free text")
+    for name, verdict in verdicts.items():
+        if not verdict.is_sure:
+            log.warning("Check the column %s: %s.", quoted(name), verdict.reason)
+
+
+def _write_spellings(draft: Draft, table: Table, numeric: list[Profile], target: Profile) -> None:
+    """How the numbers are written, and which cells hold none."""
+    if units := {column.name: column.unit or column.role.unit for column in numeric if column.role.unit}:
+        draft.set("units", units, "written beside the numbers")
+    if strays := sorted({stray for column in numeric for stray in column.strays}):
+        draft.data["missing_values"] = [*MISSING_VALUES, *strays]
+        found = listed(column.name for column in numeric if column.strays)
+        draft.doubt("missing_values", f"{listed(strays, 5)} among the numbers of {found}: taken for missing values")
+    if draft.loss == "softmax_cross_entropy" and not target.is_numeric:
+        are_codes = all(cell.isupper() and len(cell) <= 5 for cell in target.sample)  # as NA is beside EU and APAC
+        if kept := [word for word in target.words if word in strays or (word == "NA" and are_codes)]:
+            draft.set("label_map", {word: word for word in kept}, "a class here, and not one of the missing_values")
+    if draft.loss == "softmax_cross_entropy" and target.distinct == 1 and target.filled < target.rows:
+        draft.set("label_map", {"": f"not {target.sample[0]}"}, "a flag: an empty cell is the other class")
+    if any(column.role.decimal for column in numeric):
+        return
+    for column, cell in ((each, cell) for each in numeric for cell in each.sample[:200]):
+        if (written := as_written(cell, column.role.unit)) and written.is_unclear:
+            is_money, is_european = written.unit in tuple(CURRENCIES), table.delimiter == ";"
+            if is_money or is_european or "," in cell:
+                mark = "," if is_european or (is_money and "." in cell) else "."
+                draft.data["decimal"] = mark
+                doubt = f"{quoted(cell)} in {quoted(column.name)} is read as {written.values[mark]:g}"
+                draft.doubt("decimal", f"{doubt}; if that is wrong, set `decimal` to the other mark")
+                return
+
+
+def _write_layers(draft: Draft, has_vector: bool, texts: list[str], ids: list[str], units: int) -> None:
+    embedding = [{"type": "embedding", "output_dim": 16}]
     if has_vector + len(texts) + len(ids) == 1:
-        return text_layers() if texts else ["{type: embedding, output_dim: 16}"] * len(ids) + dense_layers(units)
-    layers, joined = [], ["data"] * has_vector
+        draft.layers = text_layers() if texts else embedding * len(ids) + dense_layers(units)
+        return
+    joined = [DEFAULT_INPUT] * has_vector
     for number, column in enumerate([*texts, *ids], 1):
-        name = f"column{number}_features"
-        reads = f", inputs: {flow([column])}"
-        if column in texts:
-            layers += text_layers(reads, f", name: {name}")
-        else:
-            layers.append(f"{{type: embedding, name: {name}, output_dim: 16{reads}}}")
-        joined.append(name)
-    return [*layers, f"{{type: concat, inputs: {flow(joined)}}}", *dense_layers(units)[:2]]
+        branch = text_layers() if column in texts else list(embedding)
+        branch[0] = branch[0] | {"inputs": [RENAMED_INPUT if has_vector and column == DEFAULT_INPUT else column]}
+        joined.append(unused(f"branch{number}", {*texts, *ids}))
+        draft.layers += [*branch[:-1], branch[-1] | {"name": joined[-1]}]
+    draft.layers += [{"type": "concat", "inputs": joined}, *dense_layers(units)[:2]]

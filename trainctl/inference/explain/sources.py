@@ -1,7 +1,7 @@
 """Where the examples to explain, and their baselines, come from."""
 
 import itertools
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -9,20 +9,23 @@ import numpy as np
 
 from trainctl.core.errors import DataError, UsageError
 from trainctl.core.examples import Array
-from trainctl.data.reading import Chunk, read_examples
+from trainctl.data.new_data import Chunk
 from trainctl.inference.batches import Batch, lengths_of
-from trainctl.runs.evaluate import load_split
 from trainctl.runs.model_file import StoredModel
+from trainctl.runs.stored_data import load_split, read_new_file
 
 if TYPE_CHECKING:
     from trainctl.data.catalog import Progress
 
 
-def open_examples(model: StoredModel, data: Path | None, progress: "Progress | None") -> tuple[str, Iterator[Chunk]]:
+def open_examples(
+    model: StoredModel, data: Path | None, progress: "Progress | None", overrides: Sequence[str] = ()
+) -> tuple[str, Iterator[Chunk]]:
     """A name for the examples, and the examples: a file's, or else those of the split that `eval` would score."""
     if data is not None:
-        return str(data), read_examples(data, model.preprocessing, labels=False)
-    split, dataset = load_split(model, None, progress)
+        return str(data), read_new_file(data, model, False, overrides)
+    stored = load_split(model, None, progress, overrides)
+    split, dataset = stored.name, stored.dataset
     examples, files = dataset.splits[split], dataset.origins[split].files
     names = [files[index] for index in examples.indices] if files else None
     return f"the {split} split", iter([Chunk(examples, None, names, dataset.origins[split])])
@@ -36,7 +39,7 @@ class Baselines:
         self._inputs = [name for name, shape in model.network.inputs.items() if not shape.holds_ids]
         if not self._inputs:
             raise UsageError("This model reads only tokens or ids, whose baseline is the zero vector. Drop --baseline.")
-        rows = self._rows(read_examples(path, model.preprocessing, labels=False))
+        rows = self._rows(read_new_file(path, model, labels=False))
         head = list(itertools.islice(rows, 2))
         self._remaining = itertools.repeat(head[0]) if len(head) == 1 else itertools.chain(head, rows)
 

@@ -9,6 +9,7 @@ from typing import IO, Any
 from trainctl.core.examples import Array
 from trainctl.core.extras import require
 from trainctl.inference.explain.cards import Bars, Card, Exhibit, HeatMap, Panel, Words
+from trainctl.runs.ownership import PICTURE_MARK
 from trainctl.ui.colours import LOWERS, RAISES, heat_colours, hex_colour, picture_colours, signed_colours
 from trainctl.ui.console import inert
 
@@ -30,7 +31,7 @@ def save_exhibit(exhibit: Exhibit, file: IO[bytes]) -> None:
         warnings.simplefilter("always")
         figure = require("matplotlib.figure", "plots").Figure()
         _Canvas(figure, exhibit.only_pictures).draw(exhibit)
-        figure.savefig(file, format="png", dpi=_DOTS_PER_INCH, facecolor="white")
+        figure.savefig(file, format="png", dpi=_DOTS_PER_INCH, facecolor="white", metadata={"Software": PICTURE_MARK})
     if any("Glyph" in str(warning.message) for warning in caught):
         logging.getLogger("trainctl").warning("The picture's font lacks some characters. An .html file shows them all.")
 

@@ -75,7 +75,7 @@ def _curves(records: list[Record]) -> Iterator[Markup]:
 
 
 def _classes(evaluation: Evaluation) -> Markup:
-    rows = evaluation.classes
+    rows = evaluation.labels or evaluation.classes
     shown = sorted(sorted(range(len(rows)), key=lambda index: -rows[index].targets)[:_MOST_CLASSES])
     scores = table(
         ["class", "targets", "precision", "recall", "f1"],
@@ -88,7 +88,8 @@ def _classes(evaluation: Evaluation) -> Markup:
     if unseen := evaluation.tally.unseen:
         note += f" {counted(unseen, 'label')} that training lacked count as wrong, and are not shown."
     layout = f"--least: {420 if len(shown) <= 11 else 1000}px"
-    cards = tag("div", _confusion(evaluation, rows, shown), scores, class_="grid", style=layout)
+    confusion = _confusion(evaluation, evaluation.classes, [0, 1] if evaluation.labels else shown)
+    cards = tag("div", confusion, scores, class_="grid", style=layout)
     return section("Classes", tag("p", note, class_="muted") if note else None, cards)
 
 

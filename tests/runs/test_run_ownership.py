@@ -1,0 +1,109 @@
+"""trainctl replaces or deletes only what it can prove it wrote."""
+
+import shutil
+from pathlib import Path
+
+import numpy as np
+import pytest
+import trained_runs
+from safetensors.numpy import save
+from small_runs import classifier, snapshot, write_config
+from trained_runs import fruit, run_command, write_csv
+
+from trainctl import TrainctlError, train
+
+FOREIGN = {
+    "config.yaml": b"my: notes\n",
+    "metrics.jsonl": b'{"epoch": 1, "mine": 1}\n',
+    "result.json": b'{"score": 3}',
+    "resumes.jsonl": b'{"name": "a CV"}\n',
+    "model.safetensors": save({"w": np.ones(2)}),
+    "best.safetensors": b"mine",
+    "checkpoints/checkpoint-000500.safetensors": save({"w": np.ones(2)}),
+    "frames/train.parquet": b"PAR1 mine",
+}
+
+
+def plant(name):
+    Path("run", name).parent.mkdir(parents=True, exist_ok=True)
+    Path("run", name).write_bytes(FOREIGN[name])
+
+
+@pytest.mark.parametrize("name", FOREIGN)
+@pytest.mark.parametrize("in_a_run", [False, True])
+def test_overwrite_spares_a_foreign_file(name, in_a_run):
+    if in_a_run:
+        train(classifier(train={"epochs": 0}), "run")
+    plant(name)
+    before = snapshot("run")
+    with pytest.raises(TrainctlError, match=name):
+        train(classifier(), "run", overwrite=True)
+    assert snapshot("run") == before
+
+
+@pytest.mark.parametrize("name", [name for name in FOREIGN if name != "config.yaml"])
+def test_resuming_loses_no_foreign_file(name):
+    train(classifier(train={"epochs": 1}), "run")
+    plant(name)
+    train(out="run", overrides=["train.epochs=4"], resume=True)
+    assert FOREIGN[name] in snapshot("run").values()
+
+
+def test_notes_in_a_runs_config_are_kept():
+    train(classifier(train={"max_updates": 2}), "run")
+    path = Path("run/config.yaml")
+    path.write_text(noted := path.read_text().replace("max_updates: 2", "max_updates: 4") + "# my notes\n")
+    assert train(out="run", resume=True).updates == 4 and path.read_text() == noted
+    train(out="run", resume=True)
+    assert Path("run/config.yaml.old").read_text() == noted
+
+
+def test_a_run_of_format_1_can_be_replaced_from_its_own_config():
+    shutil.copytree(Path(__file__).parent / "format_1", "kept")
+    assert train("kept/run/config.yaml", "kept/run", ["train.max_updates=1"], overwrite=True).updates == 1
+
+
+@pytest.mark.parametrize(
+    "change", [{"init_from": "run"}, {"init_from": "link/best.safetensors"}, {"extends": "run/config.yaml"}]
+)
+def test_overwrite_spares_what_the_new_run_reads(change):
+    train(classifier(train={"epochs": 1}), "run")
+    Path("link").symlink_to("run")
+    before = snapshot("run")
+    with pytest.raises(TrainctlError, match=r"This run reads run/.*would replace it"):
+        train(write_config(classifier() | change), "run", overwrite=True)
+    assert snapshot("run") == before
+
+
+def test_no_output_lands_on_the_runs_data_even_with_overwrite():
+    config = classifier(train={"epochs": 0})
+    train(config, "run")
+    shutil.copy("data.npz", "new.npz")
+    Path("link.npz").symlink_to("data.npz")
+    before = Path("data.npz").read_bytes()
+    for command, run, out in [("predict", "run", "data.npz"), ("explain", "run/model.safetensors", "link.npz")]:
+        said = run_command(command, run, "--data", "new.npz", "--out", out, "--overwrite", status=2).stderr
+        assert "input" in said and Path("data.npz").read_bytes() == before
+
+
+@pytest.mark.parametrize(
+    ("command", "out"),
+    [
+        ("predict", "a.csv"),
+        ("predict", "a.jsonl"),
+        ("predict", "a.npz"),
+        ("explain", "a.npz"),
+        ("explain", "a.html"),
+        ("explain", "a.png"),
+        ("report", "a.html"),
+        ("export", "a.onnx"),
+    ],
+)
+def test_a_result_replaces_only_a_result(command, out):
+    words = [command, trained_runs.classifier(), "--out", out]
+    words += ["--data", write_csv("new.csv", fruit(3)), "--keep", "farm"] * (command == "predict")
+    Path(out).write_text('{"mine": 1}')
+    assert "--overwrite" in run_command(*words, status=2).stderr
+    assert Path(out).read_text() == '{"mine": 1}'
+    run_command(*words, "--overwrite")
+    run_command(*words)

@@ -1,0 +1,104 @@
+"""Writing files so that a crash or a full disk never leaves half of one."""
+
+import errno
+import itertools
+import logging
+import os
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from pathlib import Path
+from typing import BinaryIO
+
+from trainctl.core.errors import TrainctlError
+
+ADVICE = {
+    errno.ENOSPC: "the disk is full. Free some space",
+    errno.EDQUOT: "the disk quota is used up. Free some space",
+    errno.EFBIG: "the file is larger than the disk or `ulimit -f` allows",
+    errno.EACCES: "permission denied. Choose a folder that you may write to",
+    errno.EROFS: "the file system is read-only. Choose a folder that you may write to",
+    errno.ENOENT: "its folder does not exist",
+}
+
+
+@contextmanager
+def writing(path: Path) -> Iterator[None]:
+    """Turn the system's refusal to write `path` into an error for the user."""
+    try:
+        yield
+    except BrokenPipeError:
+        raise
+    except OSError as problem:
+        if problem.filename is not None and not _concerns(os.fsdecode(problem.filename), path):
+            raise
+        reason = ADVICE.get(problem.errno or 0, problem.strerror or str(problem))
+        raise TrainctlError(f"Cannot write {path}: {reason}.") from problem
+
+
+@contextmanager
+def write_atomically(path: str | os.PathLike[str]) -> Iterator[BinaryIO]:
+    """A binary file that takes the place of `path`, synced, only if the block ends without an error."""
+    path = Path(path)
+    with writing(path):
+        if path.exists() and not path.is_file():  # a pipe or a device must not be renamed over
+            with path.open("wb") as file:
+                yield file
+            return
+        target = path.resolve()
+        partial = target.with_name(f".{target.name}.{os.getpid()}.partial")
+        try:
+            with partial.open("wb") as file:
+                yield file
+                if not file.closed:
+                    file.flush()
+                    os.fsync(file.fileno())
+            partial.replace(target)
+        except BaseException:
+            with suppress(OSError):
+                partial.unlink()
+            raise
+        _sync_folder(target.parent)
+
+
+def replace_file(path: Path, content: bytes) -> None:
+    with write_atomically(path) as file:
+        file.write(content)
+
+
+def set_aside(path: Path) -> None:
+    """Make way for a new file, where the old one may be somebody's work."""
+    if os.path.lexists(path):
+        names = (path.with_name(f"{path.name}.old{number or ''}") for number in itertools.count())
+        with writing(path):
+            kept = path.rename(next(name for name in names if not os.path.lexists(name)))
+        logging.getLogger("trainctl").warning("%s is not as trainctl wrote it, so it is kept as %s.", path, kept.name)
+
+
+def append_line(path: Path, line: bytes) -> None:
+    """Add a whole line or none. Appending keeps `tail -f` working, and its cost does not grow with the file."""
+    with writing(path), path.open("ab", buffering=0) as file:
+        size, rest = file.tell(), memoryview(line)
+        try:
+            while rest:
+                rest = rest[file.write(rest) :]
+            os.fsync(file.fileno())
+        except OSError:
+            with suppress(OSError):
+                file.truncate(size)
+            raise
+
+
+def _concerns(name: str, path: Path) -> bool:
+    """Whether a failed call was about `path`, and not about some file that the caller was reading meanwhile."""
+    folder = Path(os.path.realpath(name))
+    target = Path(os.path.realpath(path))
+    return folder == target or folder in target.parents or target in folder.parents or name.endswith(".partial")
+
+
+def _sync_folder(folder: Path) -> None:
+    with suppress(OSError):  # some file systems cannot, and the file itself is whole either way
+        descriptor = os.open(folder, os.O_RDONLY)
+        try:
+            os.fsync(descriptor)
+        finally:
+            os.close(descriptor)

@@ -1,0 +1,1 @@
+"""Tables in every form, as columns of cells. Only this package imports pyarrow."""

@@ -1,0 +1,59 @@
+"""A sheet of an Excel or OpenDocument workbook."""
+
+import itertools
+import logging
+from collections.abc import Collection, Iterator
+
+import python_calamine
+
+from trainctl.core.errors import DataError
+from trainctl.core.wording import listed, quoted
+from trainctl.data.files import open_bytes
+from trainctl.data.formats.table.base import Rows
+from trainctl.data.formats.table.cells import cell_text
+from trainctl.data.formats.table.grid import Grid, NumberedRows, Top
+from trainctl.data.layout import Request
+
+_ROWS_PER_BLOCK = 20_000
+
+
+class WorkbookTable(Grid):
+    noun = "row"
+
+    def __init__(self, path: str, request: Request, wanted: Collection[str]) -> None:
+        self._mark = request.binding("decimal") or "."
+        try:
+            with open_bytes(path) as file, python_calamine.load_workbook(file) as book:
+                visible = python_calamine.SheetVisibleEnum.Visible
+                shown = [sheet.name for sheet in book.sheets_metadata if sheet.visible == visible]
+                name = _chosen_sheet(path, request, book.sheet_names, shown)
+                self._sheet = book.get_sheet_by_name(name)
+        except python_calamine.CalamineError as error:
+            raise DataError(f"{path} cannot be read as a workbook ({error}). Save the table as .xlsx or CSV.") from None
+        path += f", sheet {quoted(name)}" * (len(shown) > 1)
+        super().__init__(path, request, Top(self._numbered(), [*wanted, *(request.layout.columns or ())]))
+
+    def _numbered(self) -> NumberedRows:
+        """A number has no decimal mark of its own, so it gets the one that text cells are to be read with."""
+        for number, row in enumerate(self._sheet.iter_rows() if self._sheet.start else (), 1):
+            yield number, [cell_text(v).replace(".", self._mark) if type(v) is float else cell_text(v) for v in row]
+
+    def _all_rows(self) -> Iterator[Rows]:
+        rows = itertools.islice(self._numbered(), self._lines_above, None)
+        while block := list(itertools.islice(rows, _ROWS_PER_BLOCK)):
+            yield self._gathered(block)
+
+
+def _chosen_sheet(path: str, request: Request, names: list[str], shown: list[str]) -> str:
+    """By name, else by number. A new workbook need not have the sheet that training read, if it has only one."""
+    wanted = request.layout.sheet
+    if not names:
+        raise DataError(f"{path} is empty.")
+    if wanted is None or (len(shown) == 1 and not request.binding("sheet")):
+        if len(shown) > 1:
+            request.tell(f"{path}: reading the first of the sheets {listed(shown)}; see `sheet`.", logging.INFO)
+        return (shown or names)[0]
+    choices = {str(number): name for number, name in enumerate(shown, 1)} | {name.casefold(): name for name in names}
+    if wanted.casefold() not in choices:
+        raise DataError(f"{path} has no sheet {quoted(wanted)}. Set `sheet` to one of {listed(names)}.")
+    return choices[wanted.casefold()]

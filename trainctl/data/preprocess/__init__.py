@@ -1,0 +1,1 @@
+"""Fits vocabularies, classes and scaling on the training split, and encodes any file with them."""

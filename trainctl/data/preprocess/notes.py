@@ -1,0 +1,60 @@
+"""What a run's header says about its data."""
+
+from collections.abc import Mapping
+
+import numpy as np
+
+from trainctl.core.examples import Column, Examples
+from trainctl.core.wording import counted, listed
+from trainctl.data.preprocess.preprocessing import Preprocessing
+from trainctl.data.raw import membership
+
+_COLUMNS_SHOWN = 40
+
+
+def column_notes(stored: Preprocessing) -> list[str]:
+    """Each column's treatment."""
+    notes = []
+    numeric = [feature.column for feature in stored.features if feature.categories is None]
+    if numeric:
+        notes.append(f"Standardised, with the mean for missing values: {listed(numeric, _COLUMNS_SHOWN)}")
+    one_hot = [f"{feature.column!r} ({feature.width})" for feature in stored.features if feature.categories]
+    if one_hot:
+        more = f" and {len(one_hot) - _COLUMNS_SHOWN:,} more" * (len(one_hot) > _COLUMNS_SHOWN)
+        notes.append(f"One-hot: {', '.join(one_hot[:_COLUMNS_SHOWN])}{more}")
+    notes += [
+        f"{'Text' if role.kind == 'text' else 'Ids'}: {role.column!r}, as the input {role.input!r}"
+        for role in stored.layout.roles
+        if role.kind in ("text", "id")
+    ]
+    if stored.array_scales:
+        notes.append(
+            f"Standardised: each feature of {listed(stored.array_scales)}" + ", and y" * bool(stored.target_scales)
+        )
+    if stored.layout.pixel_range:
+        notes.append(
+            "Pictures of more than eight bits: {:g} is black, and {:g} white".format(*stored.layout.pixel_range)
+        )
+    if targets := [role.column for role in stored.layout.roles if role.is_label]:
+        treatment = "standardised" if stored.target_scales else "as it stands"
+        if stored.classes:
+            treatment = counted(len(stored.classes), "class", "classes")
+            treatment = f"sets of {len(stored.classes):,} labels" if stored.layout.label_separator else treatment
+        notes.append(f"Target: {listed(targets)} ({treatment})")
+    return notes
+
+
+def vocabulary_notes(stored: Preprocessing, splits: Mapping[str, Examples]) -> list[str]:
+    """Each vocabulary's size and unknown rates. Sequences must not have been cut yet."""
+    notes = []
+    for name, vocabulary in stored.vocabularies.items():
+        rates = [f"{split} {_unknown_rate(found.inputs[name], found):.1%}" for split, found in splits.items()]
+        size = counted(len(vocabulary.tokens), "id" if vocabulary.kind == "id" else "token")
+        of_input = f" of {name!r}" * (len(stored.inputs) > 1)
+        notes.append(f"Vocabulary{of_input}: {size}; unknown: {', '.join(rates)}")
+    return notes
+
+
+def _unknown_rate(column: Column, split: Examples) -> float:
+    chosen = membership(split.indices, len(column), column.lengths)
+    return float(np.count_nonzero((column.values[: len(chosen)] == 0) & chosen) / np.count_nonzero(chosen))

@@ -1,0 +1,169 @@
+"""All that is learnt from the training split and stored with the model, so that the model alone can read new data."""
+
+import itertools
+import math
+from collections.abc import Iterator
+
+import msgspec
+import numpy as np
+
+from trainctl.core.errors import DataError, UsageError
+from trainctl.core.examples import Array
+from trainctl.core.shapes import Shape
+from trainctl.data.layout import DEFAULT_INPUT, Layout
+from trainctl.data.preprocess.features import Feature
+from trainctl.data.preprocess.lengths import cut_shape
+from trainctl.data.preprocess.vocabulary import Vocabulary
+from trainctl.data.raw import Coded
+from trainctl.data.settings import is_text_encoding
+from trainctl.data.tokens import splitter
+
+FORMAT_VERSION = 2
+ARRAY_FORMATS = ("npz", "idx", "images")
+_RANKS = {"id": 0, "vector": 1, "tokens": 1, "sequence": 2, "image": 3}
+_LARGEST_SIZE = 2**31 - 1
+
+
+class _Versioned(msgspec.Struct):
+    version: int
+
+
+class Preprocessing(msgspec.Struct, frozen=True, kw_only=True):
+    version: int = FORMAT_VERSION
+    layout: Layout
+    inputs: dict[str, Shape]
+    vocabularies: dict[str, Vocabulary] = {}  # by input
+    features: list[Feature] = []  # a table's columns, in the order of the vector `data`
+    output_size: int | None = None
+    classes: list[str] | None = None
+    target_scales: list[Feature] | None = None  # of numeric targets, if they are standardised
+    array_scales: dict[str, list[Feature]] = {}  # by input, with `standardize`: of each feature
+    array_ranges: dict[str, Feature] = {}  # by input: of a sample of its values, to hold new ones against
+
+    def to_json(self) -> str:
+        return msgspec.json.encode(self).decode()
+
+    @classmethod
+    def from_json(cls, text: str | bytes) -> "Preprocessing":
+        try:
+            version = msgspec.json.decode(text, type=_Versioned).version
+            if not 1 <= version <= FORMAT_VERSION:
+                raise DataError(
+                    f"The model's preprocessing has format version {version}, and this trainctl reads up to "
+                    f"{FORMAT_VERSION}. Upgrade trainctl."
+                )
+            stored = msgspec.json.decode(text, type=cls)
+        except (msgspec.DecodeError, UnicodeError, RecursionError) as error:
+            raise DataError(f"The model's stored preprocessing is damaged: {error}.") from None
+        for part, sound in stored._checks():
+            if not sound:
+                raise DataError(f"The model's stored preprocessing is damaged: its {part} do not add up.")
+        return stored
+
+    @property
+    def next_token(self) -> bool:
+        return self.layout.format == "text"
+
+    @property
+    def class_names(self) -> list[str] | None:
+        """None when labels are bare indices, sets or numbers."""
+        if self.layout.label_separator:
+            return None
+        return self.token_names(DEFAULT_INPUT) if self.next_token else self.classes
+
+    @property
+    def target_names(self) -> list[str] | None:
+        """A table's label columns; or the labels, where an example has a set of them."""
+        if self.layout.label_separator:
+            return self.classes
+        return [role.column for role in self.layout.roles if role.is_label] or None
+
+    @property
+    def target_mean(self) -> Array | None:
+        return np.array([scale.mean for scale in self.target_scales]) if self.target_scales else None
+
+    @property
+    def target_std(self) -> Array | None:
+        return np.array([scale.std for scale in self.target_scales]) if self.target_scales else None
+
+    def column_values(self, vector: Array) -> dict[str, str]:
+        """One example's `data`, as the table's cells."""
+        parts = np.split(vector, np.cumsum([feature.width for feature in self.features]))
+        return {feature.column: feature.show(part) for feature, part in zip(self.features, parts, strict=False)}
+
+    def token_names(self, input: str = DEFAULT_INPUT) -> list[str] | None:
+        return self.vocabularies[input].tokens if input in self.vocabularies else None
+
+    def encode_text(self, text: str) -> Array:
+        return self._text_vocabulary().encode(Coded.of(splitter(self.layout.tokens)(text)))
+
+    def _text_vocabulary(self) -> Vocabulary:
+        for vocabulary in self.vocabularies.values():
+            if vocabulary.kind != "id":
+                return vocabulary
+        raise UsageError("This model does not read text.")
+
+    def _checks(self) -> Iterator[tuple[str, bool]]:
+        """Each check may rely on the ones before it."""
+        layout, scales = self.layout, [*self.features, *(self.target_scales or ())]
+        scales += [*self.array_ranges.values(), *itertools.chain.from_iterable(self.array_scales.values())]
+        yield "scales", layout.pixel_range is None or layout.pixel_range[0] < layout.pixel_range[1]
+        yield "shapes", bool(self.inputs) and all(map(_is_sound, [*self.inputs.values(), *layout.arrays.values()]))
+        yield "scales", all(scale.std > 0 and scale.width > 0 for scale in scales) and abs(layout.scale) <= 1e30
+        sizes = (layout.max_length, layout.tag_column, self.output_size)
+        yield "sizes", all(size is None or 1 <= size <= _LARGEST_SIZE for size in sizes)
+        yield "sizes", self.next_token <= layout.sequence_length <= _LARGEST_SIZE
+        yield "reading options", layout.encoding is None or is_text_encoding(layout.encoding)
+        yield "reading options", layout.delimiter is None or layout.delimiter.strip('"\r\n\0') == layout.delimiter
+        yield "reading options", len(layout.delimiter or ",") == 1 and "" not in (layout.comment, layout.delimiter)
+        for name, vocabulary in self.vocabularies.items():
+            shape = self.inputs.get(name)
+            yield "vocabularies", shape is not None and shape.kind == ("id" if vocabulary.kind == "id" else "tokens")
+            yield "vocabularies", self.inputs[name].vocabulary == len(vocabulary.tokens) > 0
+        if self.classes is not None:
+            yield (
+                "classes",
+                len(self.classes) == (2 if layout.sigmoid and not layout.label_separator else self.output_size),
+            )
+        named = layout.targets == "classes" and not layout.index_labels and not self.next_token
+        yield "classes", (self.classes is not None or not named) and (named or not layout.label_separator)
+        yield "scales", not self.array_scales or layout.format == "npz"
+        if layout.format == "table":
+            yield "columns", self._columns_agree()
+        elif layout.format in ARRAY_FORMATS:
+            shapes = {name: cut_shape(shape, layout.max_length) for name, shape in layout.arrays.items()}
+            yield "inputs", self.inputs == shapes and not self.vocabularies and not self.features
+            yield "scales", self.target_scales is None or len(self.target_scales) == self.output_size
+            for name, found in self.array_scales.items():
+                yield "scales", name in shapes and not shapes[name].holds_ids and len(found) == shapes[name].features
+            yield "inputs", layout.format == "npz" or list(self.inputs) == [DEFAULT_INPUT]
+        else:
+            yield "inputs", list(self.inputs) == list(self.vocabularies) == [DEFAULT_INPUT] and not scales
+            yield "inputs", self.inputs[DEFAULT_INPUT].kind == "tokens" and not layout.arrays
+
+    def _columns_agree(self) -> bool:
+        roles = self.layout.roles
+        features = [
+            (feature.column, "number" if feature.categories is None else "category") for feature in self.features
+        ]
+        coded = {name: "id" if vocabulary.kind == "id" else "text" for name, vocabulary in self.vocabularies.items()}
+        vector = {DEFAULT_INPUT: Shape("vector", (sum(f.width for f in self.features),))} if features else {}
+        labels = [role.kind for role in roles if role.is_label]
+        expected = {"classes": ["class"], "numbers": ["target"] * min(self.output_size or 1, len(roles)), "none": []}
+        return (
+            features == [(role.column, role.kind) for role in roles if role.kind in ("number", "category")]
+            and sorted(coded.items()) == sorted((r.input, r.kind) for r in roles if r.kind in ("text", "id"))
+            and {name: shape for name, shape in self.inputs.items() if name not in coded} == vector
+            and labels == expected[self.layout.targets]
+            and (self.target_scales is None or len(self.target_scales) == labels.count("target"))
+            and len({role.column for role in roles}) == len(roles)
+        )
+
+
+def _is_sound(shape: Shape) -> bool:
+    return (
+        len(shape.dims) == _RANKS[shape.kind]
+        and min(shape.dims, default=1) >= 1
+        and math.prod(shape.dims) <= _LARGEST_SIZE
+        and (shape.has_steps or not shape.ragged)
+    )

@@ -1,1 +1,0 @@
-"""One module for each format, with the `survey` and `read` of `formats.Reader`."""

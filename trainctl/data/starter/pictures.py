@@ -1,0 +1,74 @@
+"""The starter config for folders of pictures."""
+
+import os
+
+import numpy as np
+
+from trainctl.core.wording import listed
+from trainctl.data.formats.folders import entries, is_picture, list_files, split_of, subfolders
+from trainctl.data.formats.images import labelled_files
+from trainctl.data.formats.pictures import survey_picture
+from trainctl.data.layout import Layout, Request
+from trainctl.data.starter.draft import Draft, for_images
+
+_LONGEST_SIDE = 64
+_SAMPLED_PICTURES = 200
+
+
+def draft_for_pictures(path: str) -> Draft:
+    draft = Draft(
+        "Sorts pictures into the classes that their folders name.", {"source": "images", "train": _inner(path)}
+    )
+    _find_splits(draft)
+    files, _ = labelled_files(
+        draft.data["train"], Request(Layout(format="images", targets="classes", version=2), quiet=True)
+    )
+    shapes = np.array([survey_picture(file)[0] for file in files[:: len(files) // _SAMPLED_PICTURES + 1]])
+    size = np.median(shapes[:, 1:], axis=0)
+    height, width = (max(round(side), 1) for side in size * min(_LONGEST_SIDE / size.max(), 1))
+    draft.set("shape", [int(shapes[:, 0].max()), height, width], "channels, height, width; pictures are resized")
+    return for_images(draft, height, width)
+
+
+def _filled(folder: str) -> list[str]:
+    return [inner for inner in subfolders(folder) if any(map(is_picture, list_files(inner)))]
+
+
+def _inner(folder: str) -> str:
+    """Past folders that only wrap another, as archives leave them."""
+    only = _filled(folder)
+    return (
+        _inner(only[0])
+        if len(only) == 1 and _filled(only[0]) and not any(map(is_picture, entries(only[0])))
+        else folder
+    )
+
+
+def _find_splits(draft: Draft) -> None:
+    """Splits are folders that each hold the same class folders, or whose names say so."""
+    folders = _filled(draft.data["train"])
+    classes = {folder: set(map(os.path.basename, _filled(_inner(folder)))) for folder in folders}
+    sizes = {folder: len(list_files(folder)) for folder in folders}
+    by_size = sorted((folder for folder in folders if len(classes[folder]) > 1), key=sizes.__getitem__, reverse=True)
+    named = [folder for folder in by_size if split_of(folder) == "train"]
+    if not named:
+        if len(by_size) < 2 or not all(classes[folder] <= classes[by_size[0]] for folder in by_size):
+            return
+        found = (
+            f"{listed(map(os.path.basename, by_size))} hold folders of the same names, so they may be splits or classes"
+        )
+        are_splits = len(folders) <= 3 and (sizes[by_size[0]] >= 2 * sizes[by_size[1]] or any(map(split_of, folders)))
+        draft.doubt("train", f"{found}; taken as {'splits, with the largest to train on' if are_splits else 'classes'}")
+        if not are_splits:
+            return
+    training = (named or by_size)[0]
+    draft.data["train"] = _inner(training)
+    for folder in sorted(set(folders) - {training}, key=lambda folder: (not split_of(folder), folder)):
+        split = split_of(folder) or ("validation" if "test" in draft.data else "test")
+        if split not in draft.data and classes[folder] and classes[folder] <= classes[training]:
+            draft.data[split] = _inner(folder)
+        else:
+            cause = (
+                f"there is a {split} split already" if split in draft.data else "its folders are not training's classes"
+            )
+            draft.doubt("train", f"left out {listed([os.path.basename(folder)])}, as {cause}")

@@ -1,0 +1,67 @@
+"""How columns bear on the target. Each figure estimates the share of the target's variance that a column explains."""
+
+from typing import NamedTuple
+
+import numpy as np
+
+from trainctl.core.examples import Array
+from trainctl.data.starter.profile import Profile
+
+_MOST_ROWS = 200_000
+_COMMONEST_CLASSES = 8
+_SURE = 4  # standard errors
+_NEARLY_ALL = 0.98
+
+
+class Relation(NamedTuple):
+    own: float  # rows with the same value have like targets; 0 if that may be chance
+    smooth: float  # so do rows with neighbouring values; likewise
+
+    @property
+    def is_by_identity(self) -> bool:
+        """Each value has an effect of its own, which says nothing of the next value's."""
+        return self.own > 0 and self.smooth < self.own / 4
+
+
+class Target:
+    def __init__(self, profile: Profile, is_amount: bool) -> None:
+        rows = np.flatnonzero(~np.isnan(profile.keys))
+        self._rows = rows[:: len(rows) // _MOST_ROWS + 1]
+        self._amounts = profile.keys[self._rows] if is_amount else None
+        _, codes, counts = np.unique(profile.keys[self._rows], return_inverse=True, return_counts=True)
+        if is_amount:  # by rank, so that outliers decide nothing
+            columns = (np.cumsum(counts) - counts / 2)[codes, None]
+        else:
+            columns = (codes[:, None] == np.argsort(-counts)[:_COMMONEST_CLASSES]).astype(float)
+        columns -= columns.mean(axis=0)
+        self._columns = columns / (np.sqrt(np.square(columns).sum(axis=1).mean()) or 1)  # (rows, k), of mean square 1
+
+    def relation(self, keys: Array) -> Relation:
+        _, groups, sizes = np.unique(keys[self._rows], return_inverse=True, return_counts=True)
+        sums = np.stack([np.bincount(groups, column) for column in self._columns.T], axis=1)
+        pairs = np.square(sums).sum(axis=1) - np.bincount(groups, np.square(self._columns).sum(axis=1))
+        several = sizes[sizes > 1]
+        own = (pairs[sizes > 1] / (several - 1)).sum()
+        scaled, weights = sums / np.sqrt(sizes)[:, None], np.sqrt(sizes[1:] * sizes[:-1])
+        smooth = (scaled[1:] * scaled[:-1]).sum()
+        own_is_sure = own > _SURE * np.sqrt((2 * several / (several - 1)).sum()) and 2 * several.sum() > len(groups)
+        smooth_is_sure = smooth > (_SURE - 1) * np.sqrt(len(weights))
+        return Relation(own / several.sum() if own_is_sure else 0.0, smooth / weights.sum() if smooth_is_sure else 0.0)
+
+    def is_given_away_by(self, profile: Profile) -> bool:
+        """By the column's values, or just by where it is filled."""
+        own, smooth = self.relation(profile.keys)
+        return max(own, smooth * profile.is_numeric, self.relation(profile.present).own) > _NEARLY_ALL
+
+    def summands(self, profiles: list[Profile]) -> list[str]:
+        """The columns of numbers that the target is a weighted sum of, if it is one."""
+        numeric = [profile for profile in profiles if profile.is_numeric and not np.isnan(profile.keys).any()]
+        if self._amounts is None or not 2 <= len(numeric) <= min(len(self._rows) / 10, 200) or not self._amounts.std():
+            return []
+        columns = np.stack([*(profile.keys[self._rows] for profile in numeric), self._amounts], axis=1)
+        columns = (columns - columns.mean(axis=0)) / columns.std(axis=0).clip(1e-300)
+        weights = np.linalg.lstsq(columns[:, :-1], columns[:, -1])[0]
+        is_exact = (columns[:, :-1] @ weights - columns[:, -1]).std() < 1e-3
+        return [
+            profile.name for profile, weight in zip(numeric, weights, strict=True) if is_exact and abs(weight) > 0.01
+        ]

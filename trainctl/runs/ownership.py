@@ -1,0 +1,82 @@
+"""Proof, from a file's content, that trainctl wrote it. Nothing else is replaced or deleted."""
+
+import csv
+import json
+import os
+import re
+import zipfile
+from collections.abc import Callable, Collection
+from contextlib import suppress
+from pathlib import Path
+
+from trainctl.config.loading import is_dumped_config
+from trainctl.data.files import FRAME_KEY
+
+PICTURE_MARK = "trainctl"  # a PNG's Software
+_START_BYTES = 2**16
+_TENSORS = re.compile(rb'.{8}\{"__metadata__":\{"checksum":"crc32:\w{8}","format_version":"\d+","kind":', re.DOTALL)
+_PAGE = b'<!doctype html>\n<html lang="en"><head><meta charset="utf-8"><meta http-equiv="Content-Security-Policy"'
+_RESULT_ARRAYS = ({"outputs"}, {"target", "delta"})
+_JSON_KEYS = {
+    "metrics.jsonl": {"epoch", "updates", "train_seconds"},
+    "resumes.jsonl": {"time", "updates", "changes"},
+    "result.json": {"run", "status", "updates"},
+}
+
+
+def is_run_file(path: Path) -> bool:
+    """Whether a file that has the name of one of a run's also has its content."""
+    if path.suffix == ".safetensors":
+        return _holds(path, lambda: bool(_TENSORS.match(_start(path))))
+    if path.suffix == ".parquet":
+        return _holds(path, lambda: FRAME_KEY in _footer(path))
+    if path.suffix == ".yaml":
+        return _holds(path, lambda: is_dumped_config(path.read_text(encoding="utf-8")))
+
+    def check_json() -> bool:
+        text = _start(path) if path.suffix == ".json" else _start(path).partition(b"\n")[0]
+        return not path.stat().st_size or json.loads(text).keys() >= _JSON_KEYS[path.name]
+
+    return _holds(path, check_json)
+
+
+def is_result_file(path: Path, kept: Collection[str] = ()) -> bool:
+    """Whether `predict`, `explain`, `report` or `export` wrote it, or it is empty. `kept` are --keep's columns."""
+
+    def check() -> bool:
+        start, suffix = _start(path), path.suffix.lower()
+        if suffix == ".csv":
+            header = next(csv.reader([start.partition(b"\n")[0].decode(errors="replace")]), [])
+            first = next((name for name in header if name not in kept and name.lstrip("'") not in kept), "")
+            return first.partition("_")[0] == "prediction"
+        if suffix in (".jsonl", ".ndjson"):
+            with path.open("rb") as file:
+                keys = json.loads(file.readline(2**24)).keys() - set(kept)
+            return "prediction" in keys and keys <= {"prediction", "probability", "probabilities", "tokens", "file"}
+        if suffix == ".npz":
+            with zipfile.ZipFile(path) as archive:
+                names = {name.removesuffix(".npy") for name in archive.namelist()}
+            return "x" not in names and any(names >= arrays for arrays in _RESULT_ARRAYS)
+        marks = {".png": b"Software\0" + PICTURE_MARK.encode(), ".onnx": b"\x12\x08trainctl"}
+        return marks[suffix] in start[:256] if suffix in marks else start.startswith(_PAGE)
+
+    return _holds(path, lambda: not path.stat().st_size or check())
+
+
+def _holds(path: Path, check: Callable[[], bool]) -> bool:
+    with suppress(OSError, ValueError, AttributeError, RecursionError, csv.Error, zipfile.BadZipFile):
+        return path.is_file() and check()
+    return False
+
+
+def _start(path: Path) -> bytes:
+    with path.open("rb") as file:
+        return file.read(_START_BYTES)
+
+
+def _footer(path: Path) -> bytes:
+    """A Parquet file ends in its metadata, the length of that, and PAR1."""
+    with path.open("rb") as file:
+        file.seek(-8, os.SEEK_END)
+        file.seek(-8 - int.from_bytes(file.read(4), "little"), os.SEEK_END)
+        return file.read()

@@ -1,0 +1,24 @@
+"""The files that a run reads, on which no output may land."""
+
+import os
+from pathlib import Path
+
+from trainctl.config import LoadedConfig
+from trainctl.data.formats.folders import is_picture
+from trainctl.runs.folder import MODELS
+
+
+def source_paths(loaded: LoadedConfig) -> list[Path]:
+    """Its configs, data and `init_from` model."""
+    config = loaded.config
+    start = [Path(config.init_from.path)] if config.init_from else []
+    models = [path / MODELS["final"] if path.is_dir() else path for path in start]
+    return [*map(Path, loaded.files), *map(Path, config.data.paths), *models]
+
+
+def lands_on(output: Path, source: Path) -> bool:
+    """Whether writing `output` would change what is read from `source`: a file, or a folder of pictures or arrays."""
+    target = Path(os.path.realpath(output))
+    if source.is_dir():
+        return (is_picture(target.name) or target.suffix == ".npy") and source.resolve() in target.parents
+    return target == Path(os.path.realpath(source)) or (target.exists() and source.exists() and target.samefile(source))
