@@ -1,14 +1,15 @@
 """How a source's files are read. It is settled once, from the training file, and stored with the model."""
 
 import logging
-from collections.abc import Callable, Collection, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Collection, Mapping, Sequence
+from dataclasses import dataclass, field
 from typing import Any, Literal
 
 import msgspec
 
 from trainctl.core.errors import ConfigError
 from trainctl.core.shapes import Shape
+from trainctl.data.published import Framing, Tokenizer
 from trainctl.data.settings import DataSettings, Format, TokenKind, as_names
 
 TargetKind = Literal["classes", "numbers", "none"]
@@ -28,6 +29,10 @@ class DataNeeds:
     multi_label: bool = False  # the loss is a sigmoid's: several labels per example are then numbers
     # Given the inputs' shapes, whether the network's output is a sequence. It says how to read numeric y of (N, T).
     output_has_steps: Callable[[dict[str, Shape]], bool] | None = None
+    # What pretrained layers bring.
+    tokenizers: Mapping[str, Tokenizer] = field(default_factory=dict)  # by input
+    framing: Framing | None = None
+    classes: Sequence[str] = ()  # of a published head, in the order of its outputs
 
 
 class Role(msgspec.Struct, frozen=True, omit_defaults=True):
@@ -62,11 +67,13 @@ class Layout(msgspec.Struct, frozen=True, kw_only=True, omit_defaults=True):
     pixel_bytes: bool = False  # the training values of `data` were uint8
     pixel_range: tuple[float, float] | None = None  # black and white, in pictures of more than eight bits
     index_labels: bool = False  # classes are bare indices
+    framing: Framing | None = None  # of pictures that a pretrained model reads
 
     # Text of any kind.
     encoding: str | None = None
     comment: str | None = None
     tokens: TokenKind = "word"
+    tokenizers: dict[str, Tokenizer] = {}  # by input: a pretrained model's, in place of `tokens`
 
     # Tables.
     roles: list[Role] = []
@@ -81,17 +88,27 @@ class Layout(msgspec.Struct, frozen=True, kw_only=True, omit_defaults=True):
     tag_column: int | None = None  # from 1; None is UPOS, or the last
     sequence_length: int = 0
 
+    def tokens_of(self, input: str) -> TokenKind | None:
+        """None where a text is read whole, and then goes to a tokenizer."""
+        return None if input in self.tokenizers else self.tokens
+
 
 def common_layout(settings: DataSettings, needs: DataNeeds, format: Format) -> Layout:
     """The part of a layout that the config alone decides."""
     if settings.label_separator and not needs.multi_label:
         raise ConfigError("gives sets of labels, which need `loss: sigmoid_cross_entropy`", ("data", "label_separator"))
+    if format in ("idx", "npz", "images"):
+        tokenizers = {}
+    elif (tokenizers := dict(needs.tokenizers)).keys() >= set(needs.id_inputs) and tokenizers:
+        for key in filter(lambda key: getattr(settings, key), ("lowercase", "max_vocabulary", "min_count")):
+            raise ConfigError("does not apply: the pretrained model has its own tokenizer. Remove it", ("data", key))
     return Layout(
         format=format,
         targets=needs.targets,
         version=2,
         sigmoid=needs.multi_label,
         tokens=settings.tokens or "word",
+        tokenizers=tokenizers,
         **reading_options(settings),
     )
 

@@ -1,5 +1,6 @@
 """From the `data` section of a config to a run's splits: read, fit on the training split, encode."""
 
+import logging
 from collections.abc import Callable, Collection
 
 import numpy as np
@@ -7,7 +8,7 @@ from msgspec.structs import replace
 
 from trainctl.core.errors import ConfigError, DataError
 from trainctl.core.examples import Array, Examples
-from trainctl.core.wording import counted, quoted
+from trainctl.core.wording import counted, listed, quoted
 from trainctl.data import limits
 from trainctl.data.catalog import Progress
 from trainctl.data.catalog.sources import Resolved, resolve
@@ -15,10 +16,11 @@ from trainctl.data.dataset import Dataset
 from trainctl.data.formats import reader_of
 from trainctl.data.layout import DataNeeds, Layout, Request
 from trainctl.data.order import hold_out
+from trainctl.data.pieces import in_pieces, longest_input
 from trainctl.data.preprocess.encode import Encoder
 from trainctl.data.preprocess.fit import NOTHING_KEPT, fit
 from trainctl.data.preprocess.inherit import inheritance_notes, inherited_layout, inherited_settings
-from trainctl.data.preprocess.labels import example_classes, settle_spellings, warn_of_lost_classes
+from trainctl.data.preprocess.labels import example_classes, fit_classes, settle_spellings, warn_of_lost_classes
 from trainctl.data.preprocess.lengths import choose_buckets, cut
 from trainctl.data.preprocess.notes import column_notes, vocabulary_notes
 from trainctl.data.preprocess.preprocessing import Preprocessing
@@ -26,6 +28,7 @@ from trainctl.data.raw import Raw, join
 from trainctl.data.settings import SPLITS, DataSettings
 
 __all__ = ["DataNeeds", "Dataset", "Preprocessing", "load_dataset"]
+log = logging.getLogger("trainctl")
 
 
 def load_dataset(
@@ -42,17 +45,18 @@ def load_dataset(
     """
     source = resolve(settings, progress)
     settings, notes, files = source.settings, list[str](), {}
+    cuts = list[str]()
     if preprocessing is not None and preprocessing.layout.format != settings.format:
         raise ConfigError(f"the model was trained on {preprocessing.layout.format} data", ("data", "source"))
     if preprocessing is None:
-        preprocessing, raw, parts, notes = _fitted(source, needs, inherited)
+        preprocessing, raw, parts, notes = _fitted(source, needs, inherited, cuts)
         files["train"] = raw, parts
     elif "train" in splits or (_fraction(settings) and "validation" in splits):
-        raw = _limited(_read(source, "train", preprocessing.layout), source, "train", preprocessing.layout)
+        raw = _limited(_read(source, "train", preprocessing.layout), source, "train", preprocessing.layout, cuts)
         files["train"] = raw, _divide(raw, preprocessing.layout, settings)
     for name in SPLITS[1:]:
         if name in splits and source.has_files(name):
-            raw = _limited(_read(source, name, preprocessing.layout), source, name, preprocessing.layout)
+            raw = _limited(_read(source, name, preprocessing.layout), source, name, preprocessing.layout, cuts)
             files[name] = raw, {name: np.arange(raw.count)}
 
     found: dict[str, Examples] = {}
@@ -67,7 +71,7 @@ def load_dataset(
                 raw.origin,
                 source.checksum(file),
             )
-    notes += column_notes(preprocessing) + vocabulary_notes(preprocessing, found)
+    notes += column_notes(preprocessing) + vocabulary_notes(preprocessing, found) + cuts
     for name, examples in found.items():
         found[name], shortened = cut(examples, most := preprocessing.layout.max_length)
         if shortened:
@@ -78,7 +82,7 @@ def load_dataset(
 
 
 def _fitted(
-    source: Resolved, needs: DataNeeds, inherited: Preprocessing | None
+    source: Resolved, needs: DataNeeds, inherited: Preprocessing | None, cuts: list[str]
 ) -> tuple[Preprocessing, Raw, dict[str, Array], list[str]]:
     """Also the training file's examples, those of each split in it, and notes on what was inherited."""
     settings = inherited_settings(source.settings, inherited) if inherited else source.settings
@@ -100,12 +104,21 @@ def _fitted(
 
     whole = _read(source, "train", layout, check_distinct)
     layout = replace(layout, label_map=settle_spellings(whole, layout, kept.classes or ()))
-    raw = _limited(whole, source, "train", layout)
-    parts = _divide(raw, layout, settings)
+    raw = _limited(whole, source, "train", layout, cuts)
+    parts, notes = _divide(raw, layout, settings), inheritance_notes(kept)
+    if needs.classes and not kept.classes and isinstance(raw.labels, Coded):
+        if set(fit_classes(raw.labels, parts["train"], layout)) <= set(needs.classes):
+            kept = replace(kept, classes=list(needs.classes))
+        else:
+            log.warning(
+                "The pretrained head's outputs are %s, and the labels have other names, so they take these outputs "
+                "in sorted order. To pair them yourself, use `label_map`.",
+                listed(needs.classes),
+            )
     fitted = fit(raw, parts["train"], layout, settings, whole.labels, kept)
     if source.class_names and fitted.output_size == len(source.class_names) and not settings.label_map:
         fitted = replace(fitted, classes=source.class_names)
-    return fitted, raw, parts, inheritance_notes(kept)
+    return fitted, raw, parts, notes
 
 
 def _read(source: Resolved, split: str, layout: Layout, watch: Callable[[str, int], None] | None = None) -> Raw:
@@ -115,11 +128,16 @@ def _read(source: Resolved, split: str, layout: Layout, watch: Callable[[str, in
     return raw
 
 
-def _limited(raw: Raw, source: Resolved, split: str, layout: Layout) -> Raw:
-    if (limit := source.limit(split)) is None or limit >= raw.count:
-        return raw
-    warn_of_lost_classes(raw, layout, limit, "limit" if split == "train" else "test_limit")
-    return raw.part(0, limit)
+def _limited(raw: Raw, source: Resolved, split: str, layout: Layout, cuts: list[str]) -> Raw:
+    """To `limit` examples, and each text to what a pretrained model reads, which adds a note to `cuts`."""
+    if (limit := source.limit(split)) is not None and limit < raw.count:
+        warn_of_lost_classes(raw, layout, limit, "limit" if split == "train" else "test_limit")
+        raw = raw.part(0, limit)
+    raw, shortened = in_pieces(raw, layout)
+    for name in filter(shortened.get, shortened):
+        found = f"{shortened[name]:,} of the {split} file's {counted(raw.count, 'text')}"
+        cuts.append(f"Cut {found} to {longest_input(layout, name):,} pieces")
+    return raw
 
 
 def _fraction(settings: DataSettings) -> float:

@@ -3,6 +3,7 @@
 import contextlib
 import logging
 import os
+from collections import Counter
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -11,6 +12,7 @@ import numpy as np
 
 from trainctl.core.errors import DataError, UsageError, naming_examples
 from trainctl.core.examples import Examples
+from trainctl.core.shapes import Shape
 from trainctl.core.wording import counted, quoted
 from trainctl.data import limits
 from trainctl.data.files import check_exists, open_bytes
@@ -19,6 +21,7 @@ from trainctl.data.formats.arrays import Header, key_of, raw_from_arrays, wanted
 from trainctl.data.formats.folders import entries, is_picture
 from trainctl.data.formats.idx import beside
 from trainctl.data.layout import DEFAULT_INPUT, Layout, Request
+from trainctl.data.pieces import in_pieces, longest_input, whole_pieces
 from trainctl.data.preprocess.encode import Encoder
 from trainctl.data.preprocess.lengths import cut
 from trainctl.data.preprocess.preprocessing import ARRAY_FORMATS, Preprocessing
@@ -28,6 +31,7 @@ from trainctl.data.spelling import tidy
 from trainctl.data.tokens import tokenize
 
 _IN_MEMORY = "The data"
+WORD_STARTS = "word.starts"  # beside a sentence's pieces: whether each starts a word. No layer reads this input
 log = logging.getLogger("trainctl")
 
 
@@ -91,7 +95,10 @@ def examples_from(data: Any, preprocessing: Preprocessing) -> Examples:
 def _encoded(blocks: Iterator[Raw], preprocessing: Preprocessing, labels: bool, path: str) -> Iterator[Chunk]:
     encoder, layout, total, shortened = Encoder(preprocessing, labels), preprocessing.layout, 0, 0
     new_ids = {role: 0 for role in layout.roles if role.kind == "id"}
-    for raw in blocks:
+    too_long = Counter[str]()
+    for whole in blocks:
+        raw, cuts = in_pieces(whole, layout)
+        too_long.update(cuts)
         examples, lost = cut(encoder.encode(raw), layout.max_length)
         total, shortened = total + raw.count, shortened + lost
         for role in new_ids:
@@ -101,6 +108,10 @@ def _encoded(blocks: Iterator[Raw], preprocessing: Preprocessing, labels: bool, 
             for name, values in raw.inputs.items()
             if isinstance(values, Coded) and values.lengths is not None
         }
+        if raw.words:
+            tokens = {DEFAULT_INPUT: [list(filter(None, words)) for words in raw.words.sequences()]}
+            shape = Shape("tokens", examples.inputs[DEFAULT_INPUT].shape.dims, ragged=True)
+            examples.inputs[WORD_STARTS] = raw.words.as_column(raw.words.look_up(bool), shape)
         yield Chunk(examples, tokens or None, raw.origin.files, raw.origin)
     if not total:
         raise DataError(f"{path} holds no examples.")
@@ -108,6 +119,8 @@ def _encoded(blocks: Iterator[Raw], preprocessing: Preprocessing, labels: bool, 
     for role in filter(new_ids.get, new_ids):
         rows = counted(new_ids[role], "row")
         log.warning("%s, column %s: %s with an id that training lacks.", path, quoted(role.column), rows)
+    for name in +too_long:
+        log.warning("%s: cut %s to %d pieces.", path, counted(too_long[name], "text"), longest_input(layout, name))
     if shortened:
         log.warning("%s: max_length cut %s to %d steps.", path, counted(shortened, "sequence"), layout.max_length)
 
@@ -162,7 +175,9 @@ def _from_texts(data: Any, layout: Layout) -> Raw:
     texts = _as_list(data)
     if texts and all(isinstance(text, str) for text in texts):
         texts = texts if layout.format == "text" else [text.strip() for text in texts]
-        tokens = tokenize(texts, "whitespace" if layout.format == "conll" else layout.tokens)
+        tokens = tokenize(texts, "whitespace" if layout.format == "conll" else layout.tokens_of(DEFAULT_INPUT))
+        if layout.format == "text" and layout.tokenizers:
+            tokens = Coded.of_sequences([whole_pieces(text, layout.tokenizers[DEFAULT_INPUT]) for text in texts])
     elif texts and all(_as_list(words) and all(isinstance(word, str) for word in words) for words in texts):
         tokens = Coded.of_sequences(texts)
     else:

@@ -148,6 +148,7 @@ class Raw:
     inputs: dict[str, Values] = field(default_factory=dict)  # arrays, tokens and ids, by input
     cells: dict[str, Values] = field(default_factory=dict)  # a table's features, by column; NaN or "" if missing
     labels: Values | None = None  # the label "" is no target
+    words: Coded | None = None  # of tagged sentences in a tokenizer's pieces: the word that each piece starts, or ""
 
     def part(self, start: int, stop: int) -> "Raw":
         """Consecutive examples; no array is copied."""
@@ -157,6 +158,7 @@ class Raw:
             {name: _part(values, start, stop) for name, values in self.inputs.items()},
             {name: _part(values, start, stop) for name, values in self.cells.items()},
             None if self.labels is None else _part(self.labels, start, stop),
+            None if self.words is None else self.words.part(start, stop),
         )
 
 

@@ -29,6 +29,8 @@ def splitter(kind: TokenKind) -> Callable[[str], Sequence[str]]:
     return splitters[kind]
 
 
-def tokenize(texts: Iterable[str], kind: TokenKind) -> Coded:
-    """A sequence needs a step, so an empty text is one unknown token."""
+def tokenize(texts: Iterable[str], kind: TokenKind | None) -> Coded:
+    """A sequence needs a step, so an empty text is one unknown token. Without a kind, each text is one token."""
+    if kind is None:
+        return Coded.of_sequences([(text,) for text in texts])
     return Coded.of_sequences([tokens or ("",) for tokens in map(splitter(kind), texts)])

@@ -253,7 +253,9 @@ def _text(text: str, form: Form, folder: str, key: Key) -> str:
         return unicodedata.normalize("NFC", readable(text))  # one name, however the editor stored its accents
     if not text or "\0" in text:
         raise SettingError(f"must be a path, not {quote(text)}.", key)
-    return resolve_path(text, folder)
+    path = resolve_path(text, folder)
+    is_name = form.limits.get("or_name") and not text.startswith((".", "~")) and not os.path.isabs(text)
+    return text if is_name and not os.path.isdir(path) else path
 
 
 def _check_length(length: int, form: Form, unit: str, key: Key) -> None:

@@ -6,6 +6,8 @@ from typing import Annotated
 import msgspec
 
 FilePath = Annotated[str, msgspec.Meta(extra={"path": True})]
+# A path if it is written as one, or if there is such a folder; otherwise a name, which stays as it is.
+FolderOrName = Annotated[str, msgspec.Meta(extra={"path": True, "or_name": True})]
 
 
 def resolve_path(path: str, folder: str = "") -> str:

@@ -1,6 +1,7 @@
 """MNIST's IDX format: a file of images and a file of labels, plain or gzipped."""
 
 import contextlib
+import dataclasses
 import os
 import struct
 from collections.abc import Iterator
@@ -10,10 +11,14 @@ import numpy as np
 from msgspec.structs import replace
 
 from trainctl.core.errors import DataError
+from trainctl.core.examples import Column
+from trainctl.core.shapes import Shape
+from trainctl.data import limits
 from trainctl.data.files import open_bytes
 from trainctl.data.formats.array_files import StoredArray, read_arrays
 from trainctl.data.formats.arrays import LABELS, Header, survey_arrays
-from trainctl.data.layout import DataNeeds, Layout, Request, common_layout
+from trainctl.data.formats.framed import framed_column, framed_layout
+from trainctl.data.layout import DEFAULT_INPUT, DataNeeds, Layout, Request, common_layout
 from trainctl.data.raw import Raw
 from trainctl.data.settings import DataSettings, IdxFiles
 
@@ -26,6 +31,9 @@ def survey(files: IdxFiles, settings: DataSettings, needs: DataNeeds) -> Layout:
     if set(needs.inputs) != {"data"}:
         raise DataError(f"IDX files give one input, 'data', and the network reads {sorted(needs.inputs)}.")
     layout = common_layout(settings, needs, "idx")
+    if needs.framing and _holds_pictures(headers["x"]):
+        layout = survey_arrays(files.images, headers, layout, replace(settings, shape=None), needs)
+        return framed_layout(layout, settings, needs.framing)
     if headers["x"].dtype == np.uint8 and not needs.id_inputs:
         layout = replace(layout, scale=1 / 255)
     return survey_arrays(files.images, headers, layout, settings, needs)
@@ -33,7 +41,23 @@ def survey(files: IdxFiles, settings: DataSettings, needs: DataNeeds) -> Layout:
 
 def read(files: IdxFiles, request: Request) -> Iterator[Raw]:
     with open_pair(files, request.labels) as stored:
-        yield from read_arrays(files.images, stored, request)
+        framing, header = request.layout.framing, stored["x"].header
+        if not framing or not _holds_pictures(header):
+            yield from read_arrays(files.images, stored, request)
+            return
+        as_stored = replace(request.layout, arrays={DEFAULT_INPUT: Shape("image", header.shape[1:])})
+        for block in read_arrays(files.images, stored, dataclasses.replace(request, layout=as_stored)):
+            step = limits.examples_per_block(Shape("image", framing.shape).size) if request.new_file else block.count
+            for raw in (block.part(start, start + step) for start in range(0, block.count, step)):
+                pixels = raw.inputs[DEFAULT_INPUT]
+                assert isinstance(pixels, Column)
+                yield dataclasses.replace(
+                    raw, inputs={DEFAULT_INPUT: framed_column(pixels.values, len(pixels), framing)}
+                )
+
+
+def _holds_pictures(header: Header) -> bool:
+    return header.dtype == np.uint8 and len(header.shape) == 4 and header.shape[1] in (1, 3)
 
 
 def beside(images: str) -> IdxFiles:

@@ -7,13 +7,14 @@ import numpy as np
 from msgspec.structs import replace
 
 from trainctl.core.errors import ConfigError, DataError
-from trainctl.core.examples import Column
+from trainctl.core.examples import Array, Column
 from trainctl.core.settings.paths import readable
 from trainctl.core.shapes import Shape
 from trainctl.core.wording import counted, listed, quoted
 from trainctl.data import limits
 from trainctl.data.files import check_exists
 from trainctl.data.formats.folders import entries, is_picture, list_files, split_of, subfolders
+from trainctl.data.formats.framed import framed_column, framed_layout
 from trainctl.data.formats.pictures import load_picture, range_for, survey_picture
 from trainctl.data.layout import DEFAULT_INPUT, DataNeeds, Layout, Request, common_layout
 from trainctl.data.raw import Coded, Origin, Raw, Values
@@ -28,6 +29,10 @@ def survey(path: str, settings: DataSettings, needs: DataNeeds) -> Layout:
         raise ConfigError("write [height, width], or [channels, height, width] with 1, 3 or 4", ("data", "shape"))
     files = labelled_files(path, Request(layout, quiet=True))[0][: settings.limit if len(dims) == 3 else None]
     shapes, extremes = zip(*map(survey_picture, files), strict=True)
+    if any(extremes):
+        layout = replace(layout, pixel_range=range_for(filter(None, extremes)))
+    if needs.framing:
+        return framed_layout(layout, settings, needs.framing)
     odd = next((place for place, shape in enumerate(shapes) if shape[1:] != shapes[0][1:]), None)
     if odd is not None and not dims:
         raise DataError(
@@ -36,8 +41,7 @@ def survey(path: str, settings: DataSettings, needs: DataNeeds) -> Layout:
         )
     if len(dims) < 3:
         dims = (max(shape[0] for shape in shapes), *(dims or shapes[0][1:]))
-    layout = replace(layout, arrays={DEFAULT_INPUT: Shape("image", dims)}, scale=1 / 255, pixel_bytes=True)
-    return replace(layout, pixel_range=range_for(filter(None, extremes))) if any(extremes) else layout
+    return replace(layout, arrays={DEFAULT_INPUT: Shape("image", dims)}, scale=1 / 255, pixel_bytes=True)
 
 
 def read(path: str, request: Request) -> Iterator[Raw]:
@@ -46,26 +50,37 @@ def read(path: str, request: Request) -> Iterator[Raw]:
     shape = layout.arrays.get(DEFAULT_INPUT)
     if shape is None or shape.kind != "image" or len(layout.arrays) > 1:
         raise DataError(f"{path} holds pictures, and the model's input is not an image of (C, H, W).")
-    if not layout.pixel_bytes:
+    if not layout.pixel_bytes and not layout.framing:
         request.tell("The model was trained on numbers, not on pixel bytes. Pictures are read as values from 0 to 1.")
     files, labels = labelled_files(path, request) if request.labels else (_pictures_in(path, request), None)
-    dtype = np.dtype(np.uint16 if layout.pixel_range else np.uint8)
-    scale = (layout.scale if layout.pixel_bytes else 1 / 255) / (257 if layout.pixel_range else 1)
-    step, doubts = limits.examples_per_block(shape.size) if request.new_file else len(files), []
+    step, doubts = limits.examples_per_block(shape.size) if request.new_file else len(files), list[str]()
     for start in range(0, len(files), step):
         block = files[start : start + step]
-        loaded = block[: request.rows]
-        what = f"{counted(len(loaded), 'picture')} of shape {shape.dims}"
-        limits.check_fits(len(loaded) * shape.size * dtype.itemsize, what, "Set a smaller `shape`.")
-        pixels = np.empty((len(loaded), *shape.dims), dtype)
-        for place, file in enumerate(loaded):
-            pixels[place], doubt = load_picture(file, shape.dims, layout)
-            doubts += [f"{file} {doubt}"] * bool(doubt)
-        origin, column = Origin(path, files=list(map(readable, block))), Column(pixels, shape, scale=scale)
+        origin, column = Origin(path, files=list(map(readable, block))), _column(block[: request.rows], layout, doubts)
         classes = None if labels is None else _classes(path, labels[start : start + step], layout)
         yield Raw(len(block), origin, {DEFAULT_INPUT: column}, labels=classes)
     if doubts:
         request.tell(doubts[0] + f"; likewise {len(doubts) - 1:,} more" * (len(doubts) > 1) + ".")
+
+
+def _column(files: list[str], layout: Layout, doubts: list[str]) -> Column:
+    def load(file: str, dims: tuple[int, ...]) -> Array:
+        pixels, doubt = load_picture(file, dims, layout)
+        doubts.extend([f"{file} {doubt}"] * bool(doubt))
+        return pixels
+
+    if layout.framing:
+        whole = (load(file, survey_picture(file)[0]) for file in files)
+        as_bytes = ((pixels >> 8).astype(np.uint8) if layout.pixel_range else pixels for pixels in whole)
+        return framed_column(as_bytes, len(files), layout.framing)
+    shape, dtype = layout.arrays[DEFAULT_INPUT], np.dtype(np.uint16 if layout.pixel_range else np.uint8)
+    what = f"{counted(len(files), 'picture')} of shape {shape.dims}"
+    limits.check_fits(len(files) * shape.size * dtype.itemsize, what, "Set a smaller `shape`.")
+    pixels = np.empty((len(files), *shape.dims), dtype)
+    for place, file in enumerate(files):
+        pixels[place] = load(file, shape.dims)
+    scale = (layout.scale if layout.pixel_bytes else 1 / 255) / (257 if layout.pixel_range else 1)
+    return Column(pixels, shape, scale=scale)
 
 
 def labelled_files(path: str, request: Request) -> tuple[list[str], list[str]]:

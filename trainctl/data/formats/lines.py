@@ -58,7 +58,8 @@ def read(path: str, request: Request) -> Iterator[Raw]:
             continue
         origin, names = Origin(path, np.array([row[0] for row in rows])), Coded.of(row[1] for row in rows)
         labels = None if not request.labels else _numbers(names, origin) if layout.targets == "numbers" else names
-        yield Raw(len(rows), origin, {DEFAULT_INPUT: tokenize((row[2] for row in rows), layout.tokens)}, labels=labels)
+        texts = tokenize((row[2] for row in rows), layout.tokens_of(DEFAULT_INPUT))
+        yield Raw(len(rows), origin, {DEFAULT_INPUT: texts}, labels=labels)
     if textless:
         found = counted(len(textless), "line")
         request.tell(f"{path}: skipped {found} with a label and no text, first line {textless[0]}.")

@@ -34,6 +34,9 @@ def survey(path: str, settings: DataSettings, needs: DataNeeds) -> Layout:
         headers = {key: array.header for key, array in stored.items()}
         layout = survey_arrays(path, headers, common_layout(settings, needs, "npz"), settings, needs)
         _warn_of_raw_pictures(path, layout, settings)
+        shape = layout.arrays.get(DEFAULT_INPUT)
+        if needs.framing and shape and shape.dims == needs.framing.shape and not settings.standardize:
+            layout = replace(layout, framing=needs.framing)  # for pictures that the model is given later
         if layout.sigmoid and layout.targets == "classes" and headers[LABELS].dtype.kind == "f":
             labels = stored[LABELS].take(headers[LABELS].shape[0])
             if ((labels > 0) & (labels < 1)).any():  # probabilities, not classes

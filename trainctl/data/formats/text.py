@@ -8,6 +8,7 @@ from msgspec.structs import replace
 from trainctl.core.errors import ConfigError
 from trainctl.data.formats.text_files import line_blocks, unix_ends
 from trainctl.data.layout import DEFAULT_INPUT, DataNeeds, Layout, Request, common_layout
+from trainctl.data.pieces import running_pieces
 from trainctl.data.raw import Coded, CodedJoiner, Origin, Raw
 from trainctl.data.settings import DataSettings
 from trainctl.data.tokens import splitter
@@ -19,6 +20,11 @@ def survey(path: str, settings: DataSettings, needs: DataNeeds) -> Layout:
     if needs.targets == "numbers" or needs.multi_label:
         raise ConfigError("next-token prediction needs softmax_cross_entropy", ("loss",))
     length = settings.sequence_length or DEFAULT_SEQUENCE_LENGTH
+    if (tokenizer := needs.tokenizers.get(DEFAULT_INPUT)) and length > tokenizer.longest:
+        if settings.sequence_length:
+            message = f"must be at most {tokenizer.longest:,}, the pretrained model's longest input"
+            raise ConfigError(message, ("data", "sequence_length"))
+        length = tokenizer.longest
     return replace(common_layout(settings, needs, "text"), per_step=True, sequence_length=length)
 
 
@@ -26,8 +32,8 @@ def read(path: str, request: Request) -> Iterator[Raw]:
     length, split = request.layout.sequence_length, splitter(request.layout.tokens)
     ahead = int(request.labels)  # the last token is only a label
     joiner, held, done = CodedJoiner(), 0, 0
-    for text in _texts(path, request):
-        tokens = Coded.of(split(text))
+    texts, tokenizer = _texts(path, request), request.layout.tokenizers.get(DEFAULT_INPUT)
+    for tokens in map(Coded.of, running_pieces(texts, tokenizer) if tokenizer else map(split, texts)):
         joiner.add(tokens)
         held += len(tokens)
         if request.new_file and (whole := (held - ahead) // length * length) > 0:

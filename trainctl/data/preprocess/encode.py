@@ -50,6 +50,8 @@ class Encoder:
         labels = self._labels(raw, inputs)
         if labels is not None and labels.shape.holds_ids and not stored.next_token:
             real = real_labels(labels)
+            if raw.words:  # only a word's first piece has a tag
+                real = real[raw.words.look_up(bool).astype(bool)]
             self._label_counts.update(all=real.size, ignored=int(np.count_nonzero(real == NO_TARGET)))
         return Examples(inputs, labels, everyone)
 

@@ -36,6 +36,8 @@ def fit(
     for name, values in raw.inputs.items():
         if isinstance(values, Coded):
             old = kept.vocabularies.get(name)
+            if name in layout.tokenizers:
+                old = Vocabulary("piece", False, layout.tokenizers[name].pieces())
             suits = old is not None and (old.kind == "id") == (values.lengths is None)
             vocabularies[name] = old if old and suits else _fit_vocabulary(values, training, layout, settings)
             inputs[name] = vocabularies[name].shape_of(values)

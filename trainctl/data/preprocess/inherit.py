@@ -37,6 +37,8 @@ def inherited_settings(settings: DataSettings, kept: Preprocessing) -> DataSetti
     """Before the survey."""
     shape = kept.inputs.get(DEFAULT_INPUT)
     if settings.format == "images" and settings.shape is None and shape and shape.kind == "image":
+        if (framing := kept.layout.framing) and framing.resized != shape.dims[1:]:
+            return settings  # cropped, as the pretrained model says, and not stretched
         return replace(settings, shape=shape.dims)
     return settings
 
@@ -51,6 +53,10 @@ def inherited_layout(layout: Layout, settings: DataSettings, kept: Preprocessing
     if DEFAULT_INPUT in kept.inputs and layout.format == old.format and layout.pixel_bytes == old.pixel_bytes:
         layout = replace(layout, scale=old.scale, pixel_range=old.pixel_range or layout.pixel_range)
     vocabularies = {} if layout.arrays else kept.vocabularies
+    # A tokenizer comes with its pretrained layer.
+    vocabularies = {
+        name: found for name, found in vocabularies.items() if found.kind != "piece" and name not in layout.tokenizers
+    }
     for kind in {vocabulary.kind for vocabulary in vocabularies.values() if vocabulary.kind != "id"}:
         if settings.tokens not in (None, kind):
             raise ConfigError(f"init_from's vocabulary is of {kind} tokens. {REFIT}", ("data", "tokens"))

@@ -35,6 +35,9 @@ def column_notes(stored: Preprocessing) -> list[str]:
         notes.append(
             "Pictures of more than eight bits: {:g} is black, and {:g} white".format(*stored.layout.pixel_range)
         )
+    if (framing := stored.layout.framing) and stored.layout.format != "npz":
+        how = "stretched" if framing.resized == framing.shape[1:] else "resized and cropped"
+        notes.append("Pictures: {} to {} x {}, and normalised as the model says".format(how, *framing.shape[1:]))
     if targets := [role.column for role in stored.layout.roles if role.is_label]:
         treatment = "standardised" if stored.target_scales else "as it stands"
         if stored.classes:
@@ -48,9 +51,13 @@ def vocabulary_notes(stored: Preprocessing, splits: Mapping[str, Examples]) -> l
     """Each vocabulary's size and unknown rates. Sequences must not have been cut yet."""
     notes = []
     for name, vocabulary in stored.vocabularies.items():
+        of_input = f" of {name!r}" * (len(stored.inputs) > 1)
+        if vocabulary.kind == "piece":
+            tokenizer = stored.layout.tokenizers[name]
+            notes.append(f"Tokenizer{of_input}: the model's own, {tokenizer.size:,} pieces, {tokenizer.longest:,} at most in a text")
+            continue
         rates = [f"{split} {_unknown_rate(found.inputs[name], found):.1%}" for split, found in splits.items()]
         size = counted(len(vocabulary.tokens), "id" if vocabulary.kind == "id" else "token")
-        of_input = f" of {name!r}" * (len(stored.inputs) > 1)
         notes.append(f"Vocabulary{of_input}: {size}; unknown: {', '.join(rates)}")
     return notes
 

@@ -39,6 +39,8 @@ class Preprocessing(msgspec.Struct, frozen=True, kw_only=True):
     target_scales: list[Feature] | None = None  # of numeric targets, if they are standardised
     array_scales: dict[str, list[Feature]] = {}  # by input, with `standardize`: of each feature
     array_ranges: dict[str, Feature] = {}  # by input: of a sample of its values, to hold new ones against
+    # By pretrained layer: the small files that it came with, but for a tokenizer that the layout holds.
+    published: dict[str, dict[str, str]] = {}
 
     def to_json(self) -> str:
         return msgspec.json.encode(self).decode()
@@ -94,7 +96,19 @@ class Preprocessing(msgspec.Struct, frozen=True, kw_only=True):
     def token_names(self, input: str = DEFAULT_INPUT) -> list[str] | None:
         return self.vocabularies[input].tokens if input in self.vocabularies else None
 
+    def spelled(self, input: str, ids: list[int]) -> list[str]:
+        """Each token for people to read. A tokenizer's pieces bring their own spaces."""
+        if input in self.layout.tokenizers:
+            return self.layout.tokenizers[input].spelled(ids)
+        tokens = self.token_names(input)
+        return [tokens[number] if tokens else str(number) for number in ids]
+
+    def decode(self, input: str, ids: list[int]) -> str:
+        return (self.layout.tokenizers.get(input) or self.vocabularies[input]).decode(ids)
+
     def encode_text(self, text: str) -> Array:
+        for tokenizer in self.layout.tokenizers.values():
+            return np.array(tokenizer.encode(text), np.int32)
         return self._text_vocabulary().encode(Coded.of(splitter(self.layout.tokens)(text)))
 
     def _text_vocabulary(self) -> Vocabulary:
@@ -120,6 +134,14 @@ class Preprocessing(msgspec.Struct, frozen=True, kw_only=True):
             shape = self.inputs.get(name)
             yield "vocabularies", shape is not None and shape.kind == ("id" if vocabulary.kind == "id" else "tokens")
             yield "vocabularies", self.inputs[name].vocabulary == len(vocabulary.tokens) > 0
+        pieces = {name: len(found.tokens) for name, found in self.vocabularies.items() if found.kind == "piece"}
+        yield "tokenizers", pieces == {name: tokenizer.size for name, tokenizer in layout.tokenizers.items()}
+        for tokenizer in layout.tokenizers.values():
+            ids = (tokenizer.start or 0, *tokenizer.ends)
+            yield "tokenizers", 1 <= tokenizer.longest <= _LARGEST_SIZE and 0 <= min(ids) <= max(ids) < tokenizer.size
+        if layout.framing:
+            shape = layout.arrays.get(DEFAULT_INPUT)
+            yield "pictures", layout.framing.is_sound and shape is not None and shape.dims == layout.framing.shape
         if self.classes is not None:
             yield (
                 "classes",

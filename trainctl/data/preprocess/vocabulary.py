@@ -13,13 +13,13 @@ from trainctl.data.raw import Coded
 from trainctl.data.spelling import composed, unpadded, unpadded_places
 
 UNKNOWN = "<unk>"
-VocabularyKind = Literal["word", "whitespace", "char", "id"]
+VocabularyKind = Literal["word", "whitespace", "char", "id", "piece"]
 # What word processors put in place of the marks that were typed.
 _PLAIN_MARKS = str.maketrans("\u2018\u2019\u201c\u201d\u2013\u2212", "''\"\"--")
 
 
 class Vocabulary(msgspec.Struct, frozen=True, dict=True):
-    """`tokens[i]` has the id i. Id 0 stands for every token that is not listed."""
+    """`tokens[i]` has the id i. Id 0 stands for every token that is not listed; a tokenizer's pieces all are."""
 
     kind: VocabularyKind
     lowercase: bool

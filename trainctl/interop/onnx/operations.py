@@ -12,6 +12,7 @@ from trainctl.core.examples import Array
 from trainctl.interop.onnx.builder import Builder, Padded
 from trainctl.ir.constants import LEAKY_SLOPE
 from trainctl.ir.graph import Operation, Value, Weight
+from trainctl.ir.operations.broadcast import Broadcast
 from trainctl.ir.operations.convolution import Convolution
 from trainctl.ir.operations.elementwise import Activation, Add, Multiply, Scale
 from trainctl.ir.operations.lookup import Lookup
@@ -75,6 +76,13 @@ def _product(graph: Builder, operation: Product) -> Padded:
 def _lookup(graph: Builder, operation: Lookup) -> Padded:
     ids = graph.masked(graph[operation.ids], graph.integers(0), rank=2)
     return replace(graph[operation.ids], name=graph.op("Gather", *graph.tensors(operation.table), ids))
+
+
+@exports(Broadcast)
+def _broadcast(graph: Builder, operation: Broadcast) -> Padded:
+    rows_of, row = graph[operation.rows_of], graph.op("Gather", *graph.tensors(operation.table), graph.integers(0))
+    dims = graph.op("Concat", graph.op("Shape", rows_of.name, end=-1), graph.integers([1]), axis=0)
+    return replace(rows_of, name=graph.op("Expand", row, dims))
 
 
 @exports(Scale)

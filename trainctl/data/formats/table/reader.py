@@ -56,7 +56,11 @@ def survey(path: str, settings: DataSettings, needs: DataNeeds) -> Layout:
     table = open_table(path, Request(layout, quiet=True), named_columns(settings))
     roles = assign_roles(table, settings, needs, Missing(layout.missing_values))
     targets = "numbers" if any(role.kind == "target" for role in roles) else layout.targets
-    return msgspec.structs.replace(layout, roles=roles, targets=targets, usual_delimiter=table.delimiter)
+    text_inputs = {role.input for role in roles if role.kind == "text"}
+    tokenizers = {name: found for name, found in layout.tokenizers.items() if name in text_inputs}
+    return msgspec.structs.replace(
+        layout, roles=roles, targets=targets, usual_delimiter=table.delimiter, tokenizers=tokenizers
+    )
 
 
 def read(path: str, request: Request) -> Iterator[Raw]:
@@ -113,7 +117,7 @@ class _RowReader:
 
     def _values(self, role: Role, column: Cells, rows: Rows) -> Values:
         if role.kind == "text":
-            return tokenize(map(str.strip, texts(column)), self._layout.tokens)
+            return tokenize(map(str.strip, texts(column)), self._layout.tokens_of(role.input))
         if role.kind == "number":
             return Column(self._read_numbers(role, column, rows), Shape("vector", (1,)))
         return coded(column).renamed(self._word)

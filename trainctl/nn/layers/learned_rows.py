@@ -1,0 +1,64 @@
+"""Learned vectors that published transformers put into their sequences: BERT's token types, and ViT's class token."""
+
+from collections.abc import Sequence
+from typing import ClassVar
+
+import numpy as np
+
+from trainctl.core.examples import Array
+from trainctl.core.settings.base import Count
+from trainctl.core.shapes import Kind, Shape
+from trainctl.ir.graph import Graph, Value
+from trainctl.ir.operations.broadcast import Broadcast
+from trainctl.ir.operations.elementwise import Add
+from trainctl.ir.operations.shapes import CHANNELS_LAST, Concat, Reshape, Transpose
+from trainctl.nn.layers.base import IMAGE, SEQUENCE, Arrays, Layer, Mode, Node, Sample, Weights
+from trainctl.nn.layers.tensors import TensorSpec
+
+
+class TokenType(Layer, frozen=True, kw_only=True, tag="token_type"):
+    """Adds row 0 of a table to every step, as BERT does for a text that is not one of a pair."""
+
+    types: Count = 1
+
+    accepts: ClassVar[tuple[Kind, ...]] = ("sequence",)
+    streams: ClassVar[bool] = True
+
+    @classmethod
+    def samples(cls) -> list[Sample]:
+        return [Sample({}, (SEQUENCE,)), Sample({"types": 2}, (SEQUENCE.with_features(19),))]
+
+    def tensor_specs(self, shapes: Sequence[Shape]) -> dict[str, TensorSpec]:
+        return {"weight": TensorSpec((self.types, shapes[0].features), "embedding")}
+
+    def build(self, graph: Graph, node: Node, inputs: Sequence[Value], weights: Weights) -> Value:
+        return graph.add(Add(inputs[0], graph.add(Broadcast(inputs[0], weights["weight"], y=inputs[0].like()))))
+
+    def reference_example(self, node: Node, inputs: Sequence[Array], tensors: Arrays, mode: Mode) -> Array:
+        return inputs[0] + tensors["weight"][0]
+
+
+class ClassToken(Layer, frozen=True, kw_only=True, tag="class_token"):
+    """Makes a sequence of an image: a learned step, and then a step for each pixel, row by row."""
+
+    accepts: ClassVar[tuple[Kind, ...]] = ("image",)
+
+    @classmethod
+    def samples(cls) -> list[Sample]:
+        return [Sample({}, (IMAGE,)), Sample({}, (Shape("image", (19, 1, 2)),))]
+
+    def output_shape(self, shapes: Sequence[Shape]) -> Shape:
+        channels, height, width = shapes[0].dims
+        return Shape("sequence", (1 + height * width, channels))
+
+    def tensor_specs(self, shapes: Sequence[Shape]) -> dict[str, TensorSpec]:
+        return {"weight": TensorSpec((1, shapes[0].features), "embedding")}
+
+    def build(self, graph: Graph, node: Node, inputs: Sequence[Value], weights: Weights) -> Value:
+        x = inputs[0]
+        pixels = graph.add(Reshape(graph.add(Transpose(x, CHANNELS_LAST)), y=Value(Shape("vector", (x.shape.size,)))))
+        token = graph.add(Broadcast(pixels, weights["weight"], y=pixels.with_width(x.width)))
+        return graph.add(Reshape(graph.add(Concat((token, pixels))), y=Value(node.shape)))
+
+    def reference_example(self, node: Node, inputs: Sequence[Array], tensors: Arrays, mode: Mode) -> Array:
+        return np.concatenate([tensors["weight"], inputs[0].reshape(len(inputs[0]), -1).T])

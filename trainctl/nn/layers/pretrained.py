@@ -1,0 +1,64 @@
+"""A published model as a layer. The families and the hub are in `nn/pretrained`, which is imported only on use."""
+
+import json
+from collections.abc import Sequence
+from typing import TYPE_CHECKING, Self
+
+from msgspec.structs import replace
+
+from trainctl.core.errors import ConfigError
+from trainctl.core.settings.paths import FolderOrName
+from trainctl.core.shapes import Shape
+from trainctl.nn.layers.base import Layer, Sample
+from trainctl.nn.layers.composite import Composite
+
+if TYPE_CHECKING:
+    from trainctl.nn.pretrained.architecture import Architecture
+
+
+class Pretrained(Composite, frozen=True, kw_only=True, tag="pretrained"):
+    """A model in the `transformers` format, from a folder or the Hugging Face hub. `head` keeps its published head."""
+
+    model: FolderOrName
+    revision: str | None = None
+    head: bool = False
+    architecture: str | None = None  # what its config.json says, as JSON. A run fills it in for the model file
+
+    @classmethod
+    def samples(cls) -> list[Sample]:
+        sizes = {"vocab_size": 9, "n_embd": 6, "n_layer": 1, "n_head": 2, "n_inner": 7, "n_positions": 600}
+        settings = {"model": "sample", "head": True, "architecture": json.dumps({"model_type": "gpt2", **sizes})}
+        return [Sample(settings, (Shape("tokens", (7,), ragged=True, vocabulary=9),))]
+
+    @property
+    def family(self) -> "Architecture":
+        from trainctl.nn.pretrained.families import read_architecture
+
+        return read_architecture(self.described().architecture or "", self.model)
+
+    def described(self) -> Self:
+        """With its architecture, and with the hub's commit as its revision."""
+        if self.architecture is not None:
+            return self
+        from trainctl.nn.pretrained.hub import CONFIG, Repository
+
+        repository = Repository.open(self.model, self.revision)
+        return replace(self, revision=repository.revision).described_by(repository.texts()[CONFIG])
+
+    def described_by(self, config_text: str) -> Self:
+        from trainctl.nn.pretrained.families import read_architecture
+
+        return replace(self, architecture=read_architecture(config_text, self.model).to_json())
+
+    @property
+    def reads_ids(self) -> bool:
+        return self.family.reads == "tokens"
+
+    def resolved(self, shapes: Sequence[Shape], auto_units: int | None) -> Self:
+        return self.described()
+
+    def parts(self, shape: Shape) -> Sequence[Layer]:
+        family = self.family
+        if problem := family.objection_to(shape):
+            raise ConfigError(f"({self.model}) {problem}")
+        return [*family.trunk(), *(family.head() if self.head else ())]

@@ -1,0 +1,134 @@
+"""What a family says of itself: the keys of config.json that it reads, its layers, and their tensors' names."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+from typing import Annotated, Any, ClassVar, Literal
+
+import msgspec
+
+from trainctl.core.errors import ConfigError
+from trainctl.core.shapes import Kind, Shape
+from trainctl.ir.operations.elementwise import Function
+from trainctl.nn.layers.base import Layer
+from trainctl.nn.layers.combine import Add
+from trainctl.nn.layers.dropout import Dropout
+from trainctl.nn.renaming import Renaming, Source
+
+Size = Annotated[int, msgspec.Meta(ge=1, le=2**24)]
+Depth = Annotated[int, msgspec.Meta(ge=1, le=1000)]
+Rate = Annotated[float, msgspec.Meta(ge=0, lt=1)]
+Epsilon = Annotated[float, msgspec.Meta(gt=0, le=1)]
+Names = Mapping[str, str | tuple[str, ...] | Source]
+Head = Literal["language model", "classes", "tags"]
+
+ACTIVATIONS: dict[str, Function] = {
+    "gelu": "gelu", "gelu_new": "gelu_tanh", "gelu_fast": "gelu_tanh", "gelu_pytorch_tanh": "gelu_tanh",
+    "relu": "relu", "silu": "silu", "swish": "silu", "tanh": "tanh",
+}  # fmt: skip
+
+
+class Architecture(msgspec.Struct, frozen=True, kw_only=True, tag_field="model_type"):
+    """Fields have the names and defaults that `transformers` gives them."""
+
+    architectures: tuple[str, ...] | None = None  # the task class that saved it
+    num_labels: Size = 2
+
+    reads: ClassVar[Kind]
+    base_class: ClassVar[str]  # the class that has no head
+    base_prefix: ClassVar[str]  # of the trunk's tensors, in a file that has a head
+    heads: ClassVar[Mapping[str, Head]]  # by how a task class's name ends
+    implemented: ClassVar[Mapping[str, tuple[Any, ...]]] = {}  # the values that these options may have
+
+    @classmethod
+    def tidied(cls, config: dict[str, Any]) -> dict[str, Any]:
+        """config.json with one spelling for what has several."""
+        return config
+
+    def trunk(self) -> Sequence[Layer]:
+        """From the input to `last_hidden_state`."""
+        raise NotImplementedError
+
+    def head(self) -> Sequence[Layer]:
+        raise NotImplementedError
+
+    def trunk_names(self) -> Names:
+        """Without the base prefix. See `Renaming`."""
+        raise NotImplementedError
+
+    def head_names(self) -> Names:
+        raise NotImplementedError
+
+    def objection_to(self, shape: Shape) -> str | None:
+        raise NotImplementedError
+
+    @property
+    def task_class(self) -> str:
+        return (self.architectures or (self.base_class,))[0]
+
+    @property
+    def head_kind(self) -> Head:
+        for ending, kind in self.heads.items():
+            if self.task_class.endswith(ending):
+                return kind
+        problem = "which has no head" if self.task_class == self.base_class else "whose head is not implemented"
+        raise ConfigError(
+            f"cannot keep the model's head: it was saved as {self.task_class}, {problem}. Remove `head`, and add "
+            "layers of your own after it.",
+            ("head",),
+        )
+
+    def renaming(self, head: bool, prefixed: bool) -> Renaming:
+        prefix, rules = f"{self.base_prefix}." * prefixed, {}
+        for ours, theirs in self.trunk_names().items():
+            source = theirs if isinstance(theirs, Source) else Source(theirs)
+            rules[ours] = replace(source, names=tuple(prefix + name for name in source.parts))
+        return Renaming({**rules, **(self.head_names() if head else {})})
+
+    def to_json(self) -> str:
+        return msgspec.json.encode(self).decode()
+
+
+class TextArchitecture(Architecture, frozen=True, kw_only=True):
+    vocab_size: Size
+    tie_word_embeddings: bool = True
+
+    reads: ClassVar[Kind] = "tokens"
+
+    @property
+    def longest(self) -> int:
+        """Of an input, in tokens."""
+        raise NotImplementedError
+
+    @property
+    def tied_to(self) -> str | None:
+        """What a language model's output layer shares."""
+        return "embedding" if self.tie_word_embeddings else None
+
+    def objection_to(self, shape: Shape) -> str | None:
+        if shape.kind != "tokens":
+            return f"reads text, but gets {shape}. Give it a table's `text_columns`, text, or ids of shape (N, T)."
+        if not shape.ragged and shape.dims[0] > self.longest:
+            return f"reads at most {self.longest:,} tokens, but gets {shape}. Cut them with data.max_length."
+        return None
+
+
+class PictureArchitecture(Architecture, frozen=True, kw_only=True):
+    num_channels: Size = 3
+
+    reads: ClassVar[Kind] = "image"
+    heads: ClassVar[Mapping[str, Head]] = {"ForImageClassification": "classes"}
+
+    def objection_to(self, shape: Shape) -> str | None:
+        if shape.kind != "image" or shape.features != self.num_channels:
+            return f"reads images of ({self.num_channels}, H, W), but gets {shape}."
+        return None
+
+
+def dropout(name: str, rate: float) -> list[Layer]:
+    return [Dropout(name=name, rate=rate)] if rate else []
+
+
+def residual(number: int, source: str, *branch: Layer, rate: float = 0.0) -> list[Layer]:
+    """The branch, then dropout, and then `source` added, as the layer `residualNUMBER`."""
+    layers = [*branch, *dropout(f"dropout{number}", rate)]
+    return [*layers, Add(name=f"residual{number}", inputs=(source, str(layers[-1].name)))]

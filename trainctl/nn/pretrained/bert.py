@@ -1,0 +1,227 @@
+"""BERT and its kin: encoders with learned positions, whose norms follow their residuals."""
+
+from collections.abc import Mapping, Sequence
+from typing import Annotated, Any, ClassVar
+
+import msgspec
+
+from trainctl.nn.layers.attention import Attention
+from trainctl.nn.layers.base import Layer
+from trainctl.nn.layers.composite import Block
+from trainctl.nn.layers.dense import Dense
+from trainctl.nn.layers.embedding import Embedding
+from trainctl.nn.layers.layer_norm import LayerNorm
+from trainctl.nn.layers.learned_rows import TokenType
+from trainctl.nn.layers.pooling import FirstStep
+from trainctl.nn.layers.position import Position
+from trainctl.nn.pretrained.architecture import (
+    ACTIVATIONS,
+    Depth,
+    Epsilon,
+    Head,
+    Names,
+    Rate,
+    Size,
+    TextArchitecture,
+    dropout,
+    residual,
+)
+from trainctl.nn.renaming import Source
+
+
+class Bert(TextArchitecture, frozen=True, kw_only=True, tag="bert"):
+    vocab_size: Size = 30522
+    hidden_size: Size = 768
+    num_hidden_layers: Depth = 12
+    num_attention_heads: Size = 12
+    intermediate_size: Size = 3072
+    hidden_act: str = "gelu"
+    hidden_dropout_prob: Rate = 0.1
+    attention_probs_dropout_prob: Rate = 0.1
+    classifier_dropout: Rate | None = None
+    max_position_embeddings: Size = 512
+    type_vocab_size: Size = 2
+    layer_norm_eps: Epsilon = 1e-12
+
+    base_class: ClassVar[str] = "BertModel"
+    base_prefix: ClassVar[str] = "bert"
+    heads: ClassVar[Mapping[str, Head]] = {
+        "ForMaskedLM": "language model",
+        "ForPreTraining": "language model",
+        "ForSequenceClassification": "classes",
+        "ForTokenClassification": "tags",
+    }
+    implemented: ClassVar[Mapping[str, tuple[Any, ...]]] = {
+        "position_embedding_type": ("absolute",),
+        "is_decoder": (False,),
+        "hidden_act": tuple(ACTIVATIONS),
+    }
+    is_distilled: ClassVar[bool] = False  # it has no token types, and no dropout after attention
+
+    @property
+    def longest(self) -> int:
+        return self.max_position_embeddings
+
+    def _norm(self, name: str) -> Layer:
+        return LayerNorm(name=name, epsilon=self.layer_norm_eps)
+
+    def trunk(self) -> Sequence[Layer]:
+        rate = self.hidden_dropout_prob
+        attention = Attention(name="self_attn", heads=self.num_attention_heads, dropout=self.attention_probs_dropout_prob)
+        widen = Dense(name="linear1", units=self.intermediate_size, activation=ACTIVATIONS[self.hidden_act])
+        each = (
+            *residual(1, "input", attention, rate=0 if self.is_distilled else rate),
+            self._norm("norm1"),
+            *residual(2, "norm1", widen, Dense(name="linear2", units=self.hidden_size), rate=rate),
+            self._norm("norm2"),
+        )
+        return [
+            Embedding(name="embedding", input_dim=self.vocab_size, output_dim=self.hidden_size),
+            *([] if self.is_distilled else [TokenType(name="token_type", types=self.type_vocab_size)]),
+            Position(name="position", max_length=self.longest),
+            self._norm("embedding_norm"),
+            *dropout("embedding_dropout", rate),
+            Block(name="layers", repeat=self.num_hidden_layers, layers=each),
+        ]
+
+    def trunk_names(self) -> Names:
+        each = "encoder.layer.{}."
+        return {
+            "embedding.": "embeddings.word_embeddings.",
+            "token_type.": "embeddings.token_type_embeddings.",
+            "position.": Source(
+                "embeddings.position_embeddings.", unused_rows=self.max_position_embeddings - self.longest
+            ),
+            "embedding_norm.": "embeddings.LayerNorm.",
+            "layers.{}.self_attn.in_proj_": tuple(f"{each}attention.self.{x}." for x in ("query", "key", "value")),
+            "layers.{}.self_attn.out_proj.": each + "attention.output.dense.",
+            "layers.{}.norm1.": each + "attention.output.LayerNorm.",
+            "layers.{}.linear1.": each + "intermediate.dense.",
+            "layers.{}.linear2.": each + "output.dense.",
+            "layers.{}.norm2.": each + "output.LayerNorm.",
+            "head.pooler.": "pooler.dense.",
+        }
+
+    def head(self) -> Sequence[Layer]:
+        if self.head_kind == "language model":
+            return [
+                Dense(name="head.dense", units=self.hidden_size, activation=ACTIVATIONS[self._head_activation]),
+                self._norm("head.norm"),
+                Dense(name="head.output", units=self.vocab_size, share=self.tied_to),
+            ]
+        pooling = [FirstStep(name="head.first_step"), *self._pooler()] if self.head_kind == "classes" else []
+        return [*pooling, *dropout("head.dropout", self._head_rate), Dense(name="head.output", units=self.num_labels)]
+
+    @property
+    def _head_activation(self) -> str:
+        return self.hidden_act
+
+    @property
+    def _head_rate(self) -> float:
+        return self.hidden_dropout_prob if self.classifier_dropout is None else self.classifier_dropout
+
+    def _pooler(self) -> list[Layer]:
+        return [Dense(name="head.pooler", units=self.hidden_size, activation="tanh")]
+
+    def head_names(self) -> Names:
+        if self.head_kind != "language model":
+            return {"head.output.": "classifier."}
+        return {
+            "head.dense.": "cls.predictions.transform.dense.",
+            "head.norm.": "cls.predictions.transform.LayerNorm.",
+            "head.output.": "cls.predictions." if self.tie_word_embeddings else "cls.predictions.decoder.",
+        }
+
+
+class Roberta(Bert, frozen=True, kw_only=True, tag="roberta"):
+    vocab_size: Size = 50265
+    pad_token_id: Annotated[int, msgspec.Meta(ge=0)] = 1
+
+    base_class: ClassVar[str] = "RobertaModel"
+    base_prefix: ClassVar[str] = "roberta"
+
+    def __post_init__(self) -> None:
+        if self.longest < 1:
+            raise ValueError("max_position_embeddings leaves no position after pad_token_id")
+
+    @property
+    def longest(self) -> int:
+        """Its positions count from the one after the padding's id."""
+        return self.max_position_embeddings - self.pad_token_id - 1
+
+    @property
+    def _head_activation(self) -> str:
+        return "gelu"
+
+    def _pooler(self) -> list[Layer]:
+        dense = Dense(name="head.dense", units=self.hidden_size, activation="tanh")
+        return [*dropout("head.first_dropout", self._head_rate), dense]
+
+    def head_names(self) -> Names:
+        if self.head_kind == "tags":
+            return {"head.output.": "classifier."}
+        if self.head_kind == "classes":
+            return {"head.dense.": "classifier.dense.", "head.output.": "classifier.out_proj."}
+        return {
+            "head.dense.": "lm_head.dense.",
+            "head.norm.": "lm_head.layer_norm.",
+            "head.output.": "lm_head." if self.tie_word_embeddings else "lm_head.decoder.",
+        }
+
+
+class XlmRoberta(Roberta, frozen=True, kw_only=True, tag="xlm-roberta"):
+    vocab_size: Size = 30522
+
+    base_class: ClassVar[str] = "XLMRobertaModel"
+
+
+_DISTILBERT_KEYS = {
+    "dim": "hidden_size", "n_layers": "num_hidden_layers", "n_heads": "num_attention_heads",
+    "hidden_dim": "intermediate_size", "activation": "hidden_act", "dropout": "hidden_dropout_prob",
+    "attention_dropout": "attention_probs_dropout_prob",
+}  # fmt: skip
+
+
+class DistilBert(Bert, frozen=True, kw_only=True, tag="distilbert"):
+    num_hidden_layers: Depth = 6
+    seq_classif_dropout: Rate = 0.2
+
+    base_class: ClassVar[str] = "DistilBertModel"
+    base_prefix: ClassVar[str] = "distilbert"
+    implemented: ClassVar[Mapping[str, tuple[Any, ...]]] = {
+        "sinusoidal_pos_embds": (False,),
+        "activation": tuple(ACTIVATIONS),
+        "hidden_act": tuple(ACTIVATIONS),
+    }
+    is_distilled: ClassVar[bool] = True
+
+    @classmethod
+    def tidied(cls, config: dict[str, Any]) -> dict[str, Any]:
+        renamed = {usual: config[own] for own, usual in _DISTILBERT_KEYS.items() if own in config}
+        return config | renamed | {"layer_norm_eps": 1e-12}
+
+    def trunk_names(self) -> Names:
+        each = "transformer.layer.{}."
+        return {
+            "embedding.": "embeddings.word_embeddings.",
+            "position.": "embeddings.position_embeddings.",
+            "embedding_norm.": "embeddings.LayerNorm.",
+            "layers.{}.self_attn.in_proj_": tuple(f"{each}attention.{x}_lin." for x in "qkv"),
+            "layers.{}.self_attn.out_proj.": each + "attention.out_lin.",
+            "layers.{}.norm1.": each + "sa_layer_norm.",
+            "layers.{}.linear1.": each + "ffn.lin1.",
+            "layers.{}.linear2.": each + "ffn.lin2.",
+            "layers.{}.norm2.": each + "output_layer_norm.",
+        }
+
+    @property
+    def _head_rate(self) -> float:
+        return self.seq_classif_dropout if self.head_kind == "classes" else self.hidden_dropout_prob
+
+    def _pooler(self) -> list[Layer]:
+        return [Dense(name="head.dense", units=self.hidden_size, activation="relu")]
+
+    def head_names(self) -> Names:
+        if self.head_kind != "language model":
+            return {"head.dense.": "pre_classifier.", "head.output.": "classifier."}
+        return {"head.dense.": "vocab_transform.", "head.norm.": "vocab_layer_norm.", "head.output.": "vocab_projector."}

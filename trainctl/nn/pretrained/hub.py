@@ -1,0 +1,125 @@
+"""A published model's files: in a folder, or on the Hugging Face hub and in its cache."""
+
+import contextlib
+import json
+import os
+from collections.abc import Iterator
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from trainctl.core.errors import ConfigError, DataError, TrainctlError
+from trainctl.core.extras import require
+from trainctl.core.wording import quoted
+
+CONFIG, TOKENIZER, PREPROCESSOR = "config.json", "tokenizer.json", "preprocessor_config.json"
+GENERATION, WEIGHTS, INDEX = "generation_config.json", "model.safetensors", "model.safetensors.index.json"
+# A trained model keeps these, to read its data and to be exported.
+KEPT_FILES = (
+    CONFIG, TOKENIZER, PREPROCESSOR, GENERATION, "tokenizer_config.json", "special_tokens_map.json",
+    "chat_template.jinja",
+)  # fmt: skip
+_LARGEST_TEXT = 40 * 10**6
+
+
+@dataclass(frozen=True)
+class Repository:
+    model: str  # a folder's absolute path, or a name on the hub
+    folder: Path  # where its small files are
+    revision: str | None = None  # the hub's commit
+
+    @classmethod
+    def open(cls, model: str, revision: str | None) -> "Repository":
+        """From the hub, this fetches all but the weights."""
+        if os.path.isabs(model):
+            if not os.path.isdir(model):
+                problem = "is a file" if os.path.exists(model) else "does not exist"
+                raise ConfigError(f"{model} {problem}. Name a folder that holds {CONFIG} and {WEIGHTS}.", ("model",))
+            if revision is not None:
+                raise ConfigError(f"is for a model on the hub, and {model} is a folder. Remove it.", ("revision",))
+            return cls(model, Path(model))
+        with _asking_hub(model, revision) as hub, hub.utils.disable_progress_bars():
+            folder = Path(hub.snapshot_download(model, revision=revision, allow_patterns=[*KEPT_FILES, INDEX]))
+        return cls(model, folder, folder.name)
+
+    def texts(self) -> dict[str, str]:
+        """Those of the kept files that it has."""
+        if not (self.folder / CONFIG).is_file():
+            raise ConfigError(f"{self.model} has no {CONFIG}, so it is not in the `transformers` format.", ("model",))
+        return {name: self._text(name) for name in KEPT_FILES if (self.folder / name).is_file()}
+
+    def weight_files(self) -> list[Path]:
+        """From the hub, they are downloaded now, unless they are in the cache."""
+        names = [WEIGHTS]
+        if (self.folder / INDEX).is_file() and not (self.folder / WEIGHTS).is_file():
+            shards = json_object(self._text(INDEX), f"{self.model}: {INDEX}").get("weight_map")
+            if not isinstance(shards, dict) or not all(map(_is_shard_name, shards.values())):
+                raise DataError(f"{self.model}: the weight_map of {INDEX} must name .safetensors files beside it.")
+            names = sorted(set(shards.values()))
+        for name in names:
+            if self.revision and not (self.folder / name).is_file():
+                with _asking_hub(self.model, self.revision) as hub:  # noqa: SIM117 (the second needs the first)
+                    with contextlib.suppress(hub.errors.RemoteEntryNotFoundError):
+                        hub.hf_hub_download(self.model, name, revision=self.revision)
+            if name == WEIGHTS and not (self.folder / name).is_file():
+                raise DataError(
+                    f"{self.model} has no {WEIGHTS}. Weights in a pickle, such as pytorch_model.bin, are never read, "
+                    "as a pickle can run code. Choose a model or a `revision` with safetensors, or convert it: load "
+                    "it in `transformers`, call save_pretrained(FOLDER), and name that folder."
+                )
+        return [self.folder / name for name in names]
+
+    def _text(self, name: str) -> str:
+        path = self.folder / name
+        try:
+            if path.stat().st_size > _LARGEST_TEXT:
+                raise DataError(f"{path} has more than {_LARGEST_TEXT // 10**6} MB, the limit for such a file.")
+            return path.read_text(encoding="utf-8-sig")
+        except OSError as problem:
+            raise DataError(f"Cannot read {path}: {problem.strerror}.") from None
+        except UnicodeError:
+            raise DataError(f"{path} is damaged: it is not UTF-8 text.") from None
+
+
+def json_object(text: str, what: str) -> dict[str, Any]:
+    try:
+        found = json.loads(text)
+    except (ValueError, RecursionError) as problem:
+        raise DataError(f"{what} is damaged: it is cut short, or not JSON ({problem}).") from None
+    if not isinstance(found, dict):
+        raise DataError(f"{what} is damaged: it holds no JSON object.")
+    return found
+
+
+def _is_shard_name(name: object) -> bool:
+    return isinstance(name, str) and name.endswith(".safetensors") and name.isprintable() and Path(name).name == name
+
+
+@contextlib.contextmanager
+def _asking_hub(model: str, revision: str | None) -> Iterator[Any]:
+    hub, errors = require("huggingface_hub", "pretrained"), require("huggingface_hub.errors", "pretrained")
+    try:
+        yield hub
+    except errors.GatedRepoError:
+        raise TrainctlError(
+            f"{model} is gated. Accept its terms on its page on the Hugging Face hub, then log in with "
+            "`hf auth login`, or set HF_TOKEN."
+        ) from None
+    except errors.RevisionNotFoundError:
+        raise ConfigError(f"{model} has no revision {quoted(revision or 'main')}.", ("revision",)) from None
+    except (errors.RepositoryNotFoundError, errors.HFValidationError):
+        raise ConfigError(
+            f"{quoted(model)} is neither a folder nor a model on the Hugging Face hub, whose names look like "
+            "sentence-transformers/all-MiniLM-L6-v2. Check the spelling; for a private model, set HF_TOKEN.",
+            ("model",),
+        ) from None
+    except Exception as problem:  # the library lets its HTTP client's own errors through
+        if hub.constants.HF_HUB_OFFLINE:
+            raise TrainctlError(
+                f"{model} is not in the Hugging Face cache, and HF_HUB_OFFLINE is set. Unset it to download the model."
+            ) from problem
+        cause = str(problem.__cause__ or problem).strip().partition("\n")[0].rstrip(".")
+        raise TrainctlError(
+            f"Cannot download {model} from the Hugging Face hub: {cause}. Check the name, the network and the free "
+            "disk space, and run the command again; or copy the model to this machine, and name its folder."
+        ) from problem

@@ -1,0 +1,91 @@
+"""The vision transformer: an encoder over a picture's patches, after a class token."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any, ClassVar
+
+from trainctl.core.shapes import Shape
+from trainctl.nn.layers.attention import Attention
+from trainctl.nn.layers.base import Layer
+from trainctl.nn.layers.composite import Block
+from trainctl.nn.layers.convolution import Conv2d
+from trainctl.nn.layers.dense import Dense
+from trainctl.nn.layers.layer_norm import LayerNorm
+from trainctl.nn.layers.learned_rows import ClassToken
+from trainctl.nn.layers.pooling import FirstStep
+from trainctl.nn.layers.position import Position
+from trainctl.nn.layers.sliding import pair
+from trainctl.nn.pretrained.architecture import (
+    ACTIVATIONS,
+    Depth,
+    Epsilon,
+    Names,
+    PictureArchitecture,
+    Rate,
+    Size,
+    dropout,
+    residual,
+)
+from trainctl.nn.renaming import Source
+
+
+class Vit(PictureArchitecture, frozen=True, kw_only=True, tag="vit"):
+    hidden_size: Size = 768
+    num_hidden_layers: Depth = 12
+    num_attention_heads: Size = 12
+    intermediate_size: Size = 3072
+    hidden_act: str = "gelu"
+    hidden_dropout_prob: Rate = 0.0
+    attention_probs_dropout_prob: Rate = 0.0
+    layer_norm_eps: Epsilon = 1e-12
+    image_size: Size | tuple[Size, Size] = 224
+    patch_size: Size | tuple[Size, Size] = 16
+
+    base_class: ClassVar[str] = "ViTModel"
+    base_prefix: ClassVar[str] = "vit"
+    implemented: ClassVar[Mapping[str, tuple[Any, ...]]] = {"qkv_bias": (True,), "hidden_act": tuple(ACTIVATIONS)}
+
+    def objection_to(self, shape: Shape) -> str | None:
+        sides = pair(self.image_size, 2, 1)
+        if shape.kind == "image" and shape.dims[1:] != sides:
+            return f"has positions only for pictures of {list(sides)}, but gets {shape}. Leave data.shape out."
+        return super().objection_to(shape)
+
+    def trunk(self) -> Sequence[Layer]:
+        (height, width), patch = pair(self.image_size, 2, 1), pair(self.patch_size, 2, 1)
+        norm1, norm2, norm = (LayerNorm(name=x, epsilon=self.layer_norm_eps) for x in ("norm1", "norm2", "norm"))
+        attention = Attention(name="self_attn", heads=self.num_attention_heads, dropout=self.attention_probs_dropout_prob)
+        widen = Dense(name="linear1", units=self.intermediate_size, activation=ACTIVATIONS[self.hidden_act])
+        rate = self.hidden_dropout_prob
+        each = (
+            *residual(1, "input", norm1, attention, rate=rate),
+            *residual(2, "residual1", norm2, widen, Dense(name="linear2", units=self.hidden_size), rate=rate),
+        )
+        return [
+            Conv2d(name="patches", channels=self.hidden_size, kernel=patch, stride=patch),
+            ClassToken(name="class_token"),
+            Position(name="position", max_length=1 + (height // patch[0]) * (width // patch[1])),
+            *dropout("embedding_dropout", rate),
+            Block(name="layers", repeat=self.num_hidden_layers, layers=each),
+            norm,
+        ]
+
+    def trunk_names(self) -> Names:
+        each = "encoder.layer.{}."
+        return {
+            "patches.": "embeddings.patch_embeddings.projection.",
+            "class_token.weight": Source("embeddings.cls_token", leading_axes=1),
+            "position.weight": Source("embeddings.position_embeddings", leading_axes=1),
+            "layers.{}.norm1.": each + "layernorm_before.",
+            "layers.{}.self_attn.in_proj_": tuple(f"{each}attention.attention.{x}." for x in ("query", "key", "value")),
+            "layers.{}.self_attn.out_proj.": each + "attention.output.dense.",
+            "layers.{}.norm2.": each + "layernorm_after.",
+            "layers.{}.linear1.": each + "intermediate.dense.",
+            "layers.{}.linear2.": each + "output.dense.",
+            "norm.": "layernorm.",
+        }
+
+    def head(self) -> Sequence[Layer]:
+        return [FirstStep(name="head.first_step"), Dense(name="head.output", units=self.num_labels)]
+
+    def head_names(self) -> Names:
+        return {"head.output.": "classifier."}
