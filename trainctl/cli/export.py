@@ -9,14 +9,40 @@ from trainctl.cli.model_options import PATH, overwrite_option, run_argument, wei
 
 @click.command("export")
 @run_argument
-@click.option("--out", "path", required=True, type=PATH, metavar="FILE.onnx", help="The file to write.")
+@click.option("--out", "path", required=True, type=PATH, help="FILE.onnx; or, for transformers, a folder.")
+@click.option("--format", "form", type=click.Choice(["onnx", "transformers"]), default="onnx", help="Default: onnx.")
+@click.option("--layer", metavar="NAME", help="For transformers: which pretrained layer, if there are several.")
 @overwrite_option
 @weights_option
-def command(run: Path | None, path: Path, overwrite: bool, weights: str) -> None:
+def command(run: Path | None, path: Path, form: str, layer: str | None, overwrite: bool, weights: str) -> None:
     """Write a trained network as ONNX, with its preprocessing in the file's metadata.
+
+    With --format transformers, write its fine-tuned `pretrained` layer and tokenizer as `transformers` loads them.
 
     RUN is a run's folder or a model file. Left out, it is the newest run under ./runs.
     """
+    if form == "transformers":
+        _export_transformers(run, path, layer, overwrite, weights)
+    elif layer is not None:
+        raise click.UsageError("--layer goes with --format transformers.")
+    else:
+        _export_onnx(run, path, overwrite, weights)
+
+
+def _export_transformers(run: Path | None, path: Path, layer: str | None, overwrite: bool, weights: str) -> None:
+    from trainctl.core.wording import listed
+    from trainctl.interop.huggingface.export import export_layer, write_folder
+    from trainctl.runs.model_file import load_model
+    from trainctl.ui.console import out, plain
+
+    export = export_layer(load_model(run, weights), layer)
+    write_folder(export, path, overwrite)
+    out.print(plain(f"Wrote {path}: the layer {export.layer}, as {export.task_class}."), soft_wrap=True)
+    if export.left_out:
+        out.print(plain(f"Not in it: {listed(export.left_out)}. ONNX export keeps every layer."), soft_wrap=True)
+
+
+def _export_onnx(run: Path | None, path: Path, overwrite: bool, weights: str) -> None:
     from rich.table import Column, Table
 
     from trainctl.core.files import replace_file

@@ -20,10 +20,22 @@ def _complete_template(_context: click.Context, _parameter: click.Parameter, inc
 @click.option(
     "--target", "targets", multiple=True, metavar="COLUMN", help="A table's column to predict. May be repeated."
 )
+@click.option(
+    "--pretrained",
+    is_flag=False,
+    flag_value="",
+    metavar="[MODEL]",
+    help="Fine-tune a published model on text or pictures. Default: a small one that suits the data.",
+)
 @click.option("--out", "path", type=click.Path(path_type=Path), default="config.yaml", show_default=True, help="Where.")
 @click.option("--list", "list_templates", is_flag=True, help="List the templates.")
 def command(
-    template: str | None, data: Path | None, targets: tuple[str, ...], path: Path, list_templates: bool
+    template: str | None,
+    data: Path | None,
+    targets: tuple[str, ...],
+    pretrained: str | None,
+    path: Path,
+    list_templates: bool,
 ) -> None:
     """Write a starter config: a copy of TEMPLATE (by default quickstart), or one that suits your data.
 
@@ -39,12 +51,14 @@ def command(
         raise click.UsageError("Give a TEMPLATE or --data, not both.")
     if targets and not data:
         raise click.UsageError("--target names a column of the table that --data gives.")
+    if pretrained is not None and not data:
+        raise click.UsageError("--pretrained needs the text or the pictures to train on: give them with --data.")
     refuse_existing(path)
     if data:
         from trainctl.data.starter import suggest_config
 
         # The config's paths are relative to its own folder.
-        text = suggest_config(data if path.parent.resolve() == Path.cwd() else data.absolute(), targets)
+        text = suggest_config(data if path.parent.resolve() == Path.cwd() else data.absolute(), targets, pretrained)
     else:
         text = read_template(template or "quickstart")
     out.print(f"Wrote {', '.join(map(str, write_starter(text, path)))}.", soft_wrap=True)

@@ -18,6 +18,7 @@ FORMATS = {".csv": "csv", ".jsonl": "jsonl", ".ndjson": "jsonl", ".npz": "npz"}
 @click.option("--out", "path", type=PATH, metavar="FILE", help="A .csv, .jsonl or .npz. Default: standard output.")
 @click.option("--format", "form", type=click.Choice(["csv", "jsonl"]), help="Of standard output. Default: csv.")
 @click.option("--keep", multiple=True, metavar="COLUMN", help="Copy a column, such as an id. May be repeated.")
+@click.option("--layer", metavar="NAME", help="Give this layer's output, such as an embedding, in place of predictions.")
 @data_option
 @overwrite_option
 @weights_option
@@ -28,6 +29,7 @@ def command(
     path: Path | None,
     form: str | None,
     keep: tuple[str, ...],
+    layer: str | None,
     overrides: tuple[str, ...],
     overwrite: bool,
     weights: str,
@@ -40,6 +42,7 @@ def command(
     from trainctl.core.files import write_atomically
     from trainctl.inference.array_files import array_file
     from trainctl.inference.destinations import check_destination
+    from trainctl.inference.layer_output import up_to_layer
     from trainctl.inference.model import Model, stream_predictions
     from trainctl.inference.prediction_files import csv_text, json_lines, prediction_arrays
     from trainctl.inference.targets import Targets
@@ -54,9 +57,9 @@ def command(
             raise click.UsageError(f"--format {form} does not suit --out {path}, whose name already gives the format.")
         form = by_name
     stored = load_model(run, weights)
-    results = stream_predictions(
-        Model(stored, threads), read_new_file(data, stored, False, overrides, list(dict.fromkeys(keep)))
-    )
+    chunks = read_new_file(data, stored, False, overrides, list(dict.fromkeys(keep)))
+    stored = stored if layer is None else up_to_layer(stored, layer)
+    results = stream_predictions(Model(stored, threads), chunks)
     as_text = json_lines if form == "jsonl" else csv_text
     if path is None:
         print_pieces(as_text(Targets(stored), results))

@@ -11,7 +11,7 @@ import numpy as np
 
 from trainctl.core.errors import UsageError
 from trainctl.core.examples import Array, Examples
-from trainctl.data.new_data import Chunk, examples_from
+from trainctl.data.new_data import WORD_STARTS, Chunk, examples_from
 from trainctl.inference.array_files import pad_to
 from trainctl.inference.batches import Batch, batches, module_with, with_free_lengths
 from trainctl.inference.targets import Targets
@@ -81,6 +81,8 @@ class Model:
             lengths = np.array(module.output_lengths) if self._targets.per_step else None
         if lengths is None:
             return self._interpret(outputs, None)
+        if starts := examples.inputs.get(WORD_STARTS):
+            return self._interpret(*_by_word(outputs, starts.padded(examples.indices)))
         # As wide as the input's own padding makes it, whichever examples share the batch.
         padded = {name: column.shape.dims[0] for name, column in examples.inputs.items() if column.shape.has_steps}
         steps = max(self._network.output_steps(padded), outputs.shape[1])
@@ -97,6 +99,14 @@ class Model:
             if probabilities is not None:
                 probabilities[padding] = 0
         return Prediction(predictions, probabilities, outputs, lengths)
+
+
+def _by_word(outputs: Array, starts: Array) -> tuple[Array, Array]:
+    """The outputs at each word's first piece, and the number of words."""
+    lengths = np.count_nonzero(starts, axis=1)
+    words = np.zeros((len(outputs), lengths.max(), outputs.shape[2]), outputs.dtype)
+    words[np.arange(lengths.max()) < lengths[:, None]] = outputs[np.nonzero(starts)]
+    return words, lengths
 
 
 def load(run: str | os.PathLike[str] | None = None, *, weights: str = "final", threads: int | None = None) -> Model:

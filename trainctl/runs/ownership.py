@@ -1,6 +1,7 @@
 """Proof, from a file's content, that trainctl wrote it. Nothing else is replaced or deleted."""
 
 import csv
+import hashlib
 import json
 import os
 import re
@@ -13,6 +14,7 @@ from trainctl.config.loading import is_dumped_config
 from trainctl.data.files import FRAME_KEY
 
 PICTURE_MARK = "trainctl"  # a PNG's Software
+EXPORT_LIST = "trainctl-export.json"  # in an exported folder: each file's digest
 _START_BYTES = 2**16
 _TENSORS = re.compile(rb'.{8}\{"__metadata__":\{"checksum":"crc32:\w{8}","format_version":"\d+","kind":', re.DOTALL)
 _PAGE = b'<!doctype html>\n<html lang="en"><head><meta charset="utf-8"><meta http-equiv="Content-Security-Policy"'
@@ -61,6 +63,24 @@ def is_result_file(path: Path, kept: Collection[str] = ()) -> bool:
         return marks[suffix] in start[:256] if suffix in marks else start.startswith(_PAGE)
 
     return _holds(path, lambda: not path.stat().st_size or check())
+
+
+def export_list(folder: Path, names: Collection[str]) -> bytes:
+    return json.dumps({"sha256": {name: _digest(folder / name) for name in names}}, indent=2).encode() + b"\n"
+
+
+def exported_files(folder: Path, names: Collection[str]) -> list[str]:
+    """Those of the names whose files are as `export` left them in the folder, and its list of them."""
+    with suppress(OSError, ValueError, TypeError, KeyError, AttributeError, RecursionError):
+        digests = json.loads(_start(folder / EXPORT_LIST))["sha256"]
+        present = (name for name in names if (folder / name).is_file())
+        return [EXPORT_LIST, *(name for name in present if digests.get(name) == _digest(folder / name))]
+    return []
+
+
+def _digest(path: Path) -> str:
+    with path.open("rb") as file:
+        return hashlib.file_digest(file, "sha256").hexdigest()
 
 
 def _holds(path: Path, check: Callable[[], bool]) -> bool:

@@ -5,13 +5,15 @@ from pathlib import Path
 
 from trainctl.config import LoadedConfig
 from trainctl.data.formats.folders import is_picture
+from trainctl.nn.layers.pretrained import Pretrained
 from trainctl.runs.folder import MODELS
 
 
 def source_paths(loaded: LoadedConfig) -> list[Path]:
-    """Its configs, data and `init_from` model."""
+    """Its configs, data and `init_from` and pretrained models."""
     config = loaded.config
     start = [Path(config.init_from.path)] if config.init_from else []
+    start += [Path(layer.model) for layer in config.network if isinstance(layer, Pretrained)]
     models = [path / MODELS["final"] if path.is_dir() else path for path in start]
     return [*map(Path, loaded.files), *map(Path, config.data.paths), *models]
 

@@ -14,6 +14,7 @@ from trainctl.core.examples import Array
 from trainctl.core.files import write_atomically
 
 FORMAT_VERSION = 2
+EXPORT_KIND = "transformers"
 HEADER_LIMIT = 100_000_000  # the safetensors library reads no longer header
 SLAB_BYTES = 1 << 20
 DTYPE_LETTERS = {"f": "F", "i": "I", "u": "U"}
@@ -108,6 +109,8 @@ def _check_format(path: Path, kind: str | None, metadata: dict[str, str]) -> Non
         )
     if kind == "model" and metadata.get("kind") == "checkpoint":
         raise DataError(f"{path} is a checkpoint, not a model. Name the run's folder, or its model.safetensors.")
+    if kind == "model" and metadata.get("kind") == EXPORT_KIND:
+        raise DataError(f"{path} is an export for `transformers`. Name the run that it came from.")
     if kind is not None and metadata.get("kind") != kind:
         raise DamagedFileError(path, f"it is not a {kind}")
 

@@ -9,22 +9,34 @@ from trainctl.core.wording import listed
 from trainctl.data.files import binary_kind, check_exists, open_bytes
 from trainctl.data.formats.folders import is_picture, list_files
 from trainctl.data.starter.arrays import draft_for_arrays, draft_for_idx
+from trainctl.data.starter.draft import Draft
 from trainctl.data.starter.pictures import draft_for_pictures
 from trainctl.data.starter.text import draft_for_text, text_format
 
 
-def suggest_config(path: str | os.PathLike[str], targets: Sequence[str] = ()) -> str:
-    """YAML that names `path` as it is given. What was found, and what is in doubt, is logged."""
-    path, targets = os.fspath(path), list(map(readable, targets))
+def suggest_config(path: str | os.PathLike[str], targets: Sequence[str] = (), pretrained: str | None = None) -> str:
+    """YAML that names `path` as it is given. What was found, and what is in doubt, is logged.
+
+    `pretrained` is a published model to start from, or "" for one that suits the data.
+    """
+    draft = _draft_for(os.fspath(path), list(map(readable, targets)))
+    if pretrained is None:
+        return draft.text()
+    from trainctl.data.starter.pretrained import fine_tuning
+
+    return fine_tuning(draft, pretrained).text()
+
+
+def _draft_for(path: str, targets: list[str]) -> Draft:
     format = _format_of(path, bool(targets))
     if format == "table":
         from trainctl.data.starter.table import draft_for_table
 
-        return draft_for_table(path, targets).text()
+        return draft_for_table(path, targets)
     if targets:
         raise UsageError(f"--target names a column of a table, and {path} is read as {format}.")
     draft = {"npz": draft_for_arrays, "idx": draft_for_idx, "images": draft_for_pictures}.get(format)
-    return (draft(path) if draft else draft_for_text(path, format)).text()
+    return draft(path) if draft else draft_for_text(path, format)
 
 
 def _format_of(path: str, has_target: bool) -> str:

@@ -77,23 +77,32 @@ class Draft:
 
     def text(self) -> str:
         """The data is first loaded as the run will load it, so that no config is written that would not train."""
-        dataset = self._loaded()
+        dataset = self.loaded()
         examples, found = len(dataset.splits["train"]), _findings(dataset)
-        for line in [*dataset.notes, *found]:
+        for line in [*self.notes(dataset), *found]:
             log.info("%s", line)
-        batch = 16 if examples < 500 else 32 if examples < 50_000 else 128
-        epochs = min(max(self.updates // math.ceil(examples / batch), self.epoch_range[0]), self.epoch_range[1])
         metrics = _METRICS.get(self.loss, ["accuracy"] if self.per_step else ["accuracy", "macro_f1"])
         metrics = ["perplexity", "accuracy"] if dataset.preprocessing.next_token else metrics
-        stopping = f"  early_stopping: {{metric: validation_loss, patience: {max(epochs // 5, 3)}}}"
         lines = [
             *(f"# {line}" for line in (self.title, *found)),
             "data:",
             *(f"  {line}" for key in self.data for line in self._lines(key, self.data[key])),
             "network:",
-            *(f"  - {flow(layer if len(layer) > 1 else layer['type'])}" for layer in self._network()),
+            *(f"  - {flow(layer if len(layer) > 1 else layer['type'])}" for layer in self.network()),
             *self._lines("loss", self.loss),
             f"metrics: {flow(metrics)}",
+            *self.training_lines(examples),
+        ]
+        return "\n".join(lines) + "\n"
+
+    def notes(self, dataset: Dataset) -> list[str]:
+        return dataset.notes
+
+    def training_lines(self, examples: int) -> list[str]:
+        batch = 16 if examples < 500 else 32 if examples < 50_000 else 128
+        epochs = min(max(self.updates // math.ceil(examples / batch), self.epoch_range[0]), self.epoch_range[1])
+        stopping = f"  early_stopping: {{metric: validation_loss, patience: {max(epochs // 5, 3)}}}"
+        return [
             "optimizer:",
             "  type: adam",
             f"  learning_rate: {self.learning_rate}",
@@ -104,14 +113,13 @@ class Draft:
             f"  batch_size: {batch}",
             *[f"{stopping}  # keeps the best epoch"] * ("validation" in self.data and epochs > 3),
         ]
-        return "\n".join(lines) + "\n"
 
     def _lines(self, key: str, value: Any) -> list[str]:
         if key == "ignore":
             return ["ignore:", *(f"  - {flow(column)}  # {reason}" for column, reason in value.items())]
         return [f"{key}: {flow(value)}" + f"  # {self.reasons.get(key)}" * (key in self.reasons)]
 
-    def _network(self) -> list[Layer]:
+    def network(self) -> list[Layer]:
         """No layer may have the name of a column that is an input."""
         layers = [*self.layers, {"type": "dense", "name": "output", "units": "auto"}]
         columns, seen = set(self._needs().inputs), Counter[str]()
@@ -123,12 +131,12 @@ class Draft:
 
     def _needs(self) -> DataNeeds:
         reads = [(layer, layer.get("inputs", [DEFAULT_INPUT] * (not at))) for at, layer in enumerate(self.layers)]
-        ids = {name for layer, names in reads if layer["type"] == "embedding" for name in names}
+        ids = {name for layer, names in reads if layer["type"] in ("embedding", "pretrained") for name in names}
         inputs = ids.union(*({DEFAULT_INPUT}.intersection(names) for _, names in reads))
         is_sigmoid, per_step = self.loss == "sigmoid_cross_entropy", self.per_step
         return DataNeeds(inputs, ids, "numbers" if self.loss == "mse" else "classes", is_sigmoid, lambda _: per_step)
 
-    def _loaded(self) -> Dataset:
+    def loaded(self) -> Dataset:
         def load(**more: Any) -> Dataset:
             data = {key: list(value) if key == "ignore" else value for key, value in (self.data | more).items()}
             return load_dataset(convert(data, DataSettings, ("data",)), self._needs())

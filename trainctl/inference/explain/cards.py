@@ -158,14 +158,15 @@ class Curator:
         stored = self._model.preprocessing
         for name, shape in self._model.network.inputs.items():
             if shape.kind == "id":
-                yield self._spelled(name, [int(_input(found, name, position))])[0]
+                yield stored.spelled(name, [int(_input(found, name, position))])[0]
             elif shape.kind == "vector":
                 values = _input(found, name, position)
                 yield from stored.column_values(values).values() if stored.features else map("{:.4g}".format, values)
 
     def _spread_panels(self, found: Attributions, position: int, scale: float) -> Iterator[Panel]:
         """One for each input that is spread over steps or pixels."""
-        inputs, vocabularies = self._model.network.inputs, self._model.preprocessing.vocabularies
+        inputs, stored = self._model.network.inputs, self._model.preprocessing
+        vocabularies = stored.vocabularies
         for name, shape in inputs.items():
             values, weights = _input(found, name, position), found.by_input[name][position] * scale
             label = self._label(name) if len(inputs) > 1 else ""
@@ -175,19 +176,15 @@ class Curator:
                 caption = f"{counted(len(values), 'step')} across, {counted(shape.features, 'feature')} down"
                 yield HeatMap(label, caption, weights[: len(values)].T, None)
             elif shape.kind == "tokens":
-                written = (found.batch.tokens or {}).get(name)
-                tokens = list(written[position]) if written else self._spelled(name, values.tolist())
-                separator = "" if name in vocabularies and vocabularies[name].kind == "char" else " "
-                yield Words(label, tokens, weights[: len(tokens)], separator)
+                kind = vocabularies[name].kind if name in vocabularies else None
+                written = None if kind == "piece" else (found.batch.tokens or {}).get(name)
+                tokens = list(written[position]) if written else stored.spelled(name, values.tolist())
+                yield Words(label, tokens, weights[: len(tokens)], "" if kind in ("char", "piece") else " ")
 
     def _label(self, name: str) -> str:
         """A table's only text or id column is the input `data`, but is shown under its own name."""
         roles = self._model.preprocessing.layout.roles
         return next((role.column for role in roles if role.kind in ("text", "id") and role.input == name), name)
-
-    def _spelled(self, name: str, ids: list[int]) -> list[str]:
-        tokens = self._model.preprocessing.token_names(name)
-        return [tokens[number] if tokens else str(number) for number in ids]
 
     def _title(self, found: Attributions, position: int) -> str:
         batch, targets, outputs = found.batch, self._targets, found.outputs[position]

@@ -1,0 +1,36 @@
+"""A trained model that ends at one of its layers."""
+
+import dataclasses
+
+from msgspec.structs import replace
+
+from trainctl.core.errors import UsageError
+from trainctl.core.wording import listed, quoted, suggestion
+from trainctl.nn.losses import OutputSum
+from trainctl.nn.network import Network
+from trainctl.runs.model_file import StoredModel
+
+
+def up_to_layer(model: StoredModel, name: str) -> StoredModel:
+    """Its outputs are plain numbers. `name` may be that of a block or a pretrained layer, or of a part of one."""
+    whole, stored = model.network, model.preprocessing
+    names = [node.name for node in whole.nodes]
+    if whole.node_name(name) not in names:
+        outermost = [str(layer.name) for layer in whole.layers]
+        advice = suggestion(name, [*names, *whole.composites]) or f" Its layers are {listed(outermost, 30)}."
+        raise UsageError(f"The model has no layer {quoted(name)}.{advice}")
+    nodes = whole.nodes[: names.index(whole.node_name(name)) + 1]
+    used = {tensor for node in nodes for tensor in node.tensors.values()}
+    adapters = {matrix: lora for matrix, lora in whole.adapters.items() if matrix in used}
+    network = Network([node.layer for node in nodes], whole.inputs, adapters=adapters, from_nodes=True)
+    roles = [role for role in stored.layout.roles if not role.is_label]
+    layout = replace(stored.layout, targets="none", roles=roles, label_separator=None)
+    return dataclasses.replace(
+        model,
+        network=network,
+        preprocessing=replace(stored, layout=layout, classes=None, target_scales=None),
+        loss=OutputSum(),
+        metrics=(),
+        class_weights=None,
+        tensors={tensor: model.tensors[tensor] for tensor in network.tensors},
+    )

@@ -1,0 +1,1 @@
+"""Models back in the `transformers` format. Reading that format is in `nn/pretrained`."""
