@@ -6,7 +6,7 @@ from trainctl.config.schema import Config
 from trainctl.core.errors import ConfigError
 from trainctl.core.settings.convert import Key
 from trainctl.core.settings.suggestions import quote, suggest
-from trainctl.nn.network import check_wiring, layer_names
+from trainctl.nn.layers.wiring import check_wiring, layer_names
 from trainctl.training.metrics import check_metrics
 
 

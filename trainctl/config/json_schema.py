@@ -65,6 +65,7 @@ class _Builder:
 
     def reference(self, settings: Any) -> Schema:
         if settings.__name__ not in self.definitions:
+            self.definitions[settings.__name__] = {}  # a block's layers refer back to it
             family = family_of(settings)
             schema = self.family(settings, family) if family else self.mapping(settings)
             if not family and (key := shorthand_key(settings)):

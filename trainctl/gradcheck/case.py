@@ -11,8 +11,9 @@ from trainctl.core.settings.convert import convert
 from trainctl.core.shapes import Shape
 from trainctl.gradcheck.engine import takes_label
 from trainctl.nn.layers import Layer
+from trainctl.nn.layers.wiring import DEFAULT_INPUT
 from trainctl.nn.losses import Loss
-from trainctl.nn.network import DEFAULT_INPUT, Network
+from trainctl.nn.network import Network
 
 TOLERANCE = 1e-4
 NETWORK = "network"  # the operator of a case that is about no one layer or loss

@@ -66,8 +66,8 @@ def _weights(case: Case) -> int:
 
 
 def _wider(type_name: str, sample: Sample) -> Sample:
-    """As wide as a square matrix's worth of weights allows. The sample's groups still divide its sizes."""
-    groups = sample.settings.get("groups", 1)
+    """As wide as a square matrix's worth of weights allows. The sample's groups and heads still divide its sizes."""
+    groups = sample.settings.get("groups") or 2 * sample.settings.get("heads", 0) or 1
     for growth in (WIDE, SIDE, SIDE // 2, SIDE // 4, SIDE // 8):
         added = growth // groups * groups
         widths = {key: value + added for key, value in sample.settings.items() if key in _WIDTHS}

@@ -36,8 +36,8 @@ from trainctl.gradcheck.engine import (
     WHOLE_PIXELS,
     WIDE,
 )
+from trainctl.nn.layers.wiring import DEFAULT_INPUT
 from trainctl.nn.losses import Loss
-from trainctl.nn.network import DEFAULT_INPUT
 
 _CONTEXTS = Workers(6, contexts=3)
 _SHORT_INDEX = 2**16  # an index that is kept in 16 bits, or fewer, wraps before this

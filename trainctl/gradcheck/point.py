@@ -67,7 +67,8 @@ def draw_point(
         if spec.initial == "ones":
             drawn = random.random(spec.shape, np.float32) + np.float32(0.5)
             return (drawn * 2).round() / 2 if values.coarse else drawn
-        return normal(spec.shape, {"weight": math.prod(spec.shape[1:]) ** -0.5, "zeros": 0.3}.get(spec.initial, 1.0))
+        by_fan_in = math.prod(spec.shape[1:]) ** -0.5
+        return normal(spec.shape, {"embedding": 1.0, "zeros": 0.3}.get(spec.initial, by_fan_in))
 
     if case.inputs:
         lengths = {name: column.lengths for name, column in case.inputs.items() if column.lengths is not None}

@@ -71,7 +71,7 @@ def user_cases(task: Task, trained: Mapping[str, Array], training: Training) -> 
         notes.append(f"In float64 there is memory for {count:,} of a micro-batch's {training.batch_size:,} examples.")
 
     workers = (training.workers,)
-    parts = [_layer_alone(node, tensors) for node in network.live_nodes]
+    parts = [_layer_alone(network, node, tensors) for node in network.live_nodes]
     parts += loss_cases(loss, network.output, f"loss ({loss.type_name})")
     values = ORDINARY, MOSTLY_ZEROS, TIES, LARGE
     parts = [replace(case, examples=max(count, case.examples), values=values, workers=workers) for case in parts]
@@ -116,13 +116,17 @@ def _with_short_tables(network: Network) -> Network:
         else node.layer
         for node in network.nodes
     ]
-    return Network(layers, {name: replace_settings(shape, vocabulary=None) for name, shape in network.inputs.items()})
+    inputs = {name: replace_settings(shape, vocabulary=None) for name, shape in network.inputs.items()}
+    return Network(layers, inputs, adapters=network.adapters, from_nodes=True)
 
 
-def _layer_alone(node: Node, tensors: Mapping[str, Array]) -> Case:
+def _layer_alone(whole: Network, node: Node, tensors: Mapping[str, Array]) -> Case:
     names, kind = input_names(len(node.inputs)), node.layer.type_name
     layer = replace_settings(node.layer, inputs=names, share=None)
-    network = Network([layer], dict(zip(names, node.input_shapes, strict=True)))
+    adapters = {
+        f"{node.name}.{local}": whole.adapters[name] for local, name in node.tensors.items() if name in whole.adapters
+    }
+    network = Network([layer], dict(zip(names, node.input_shapes, strict=True)), adapters=adapters, from_nodes=True)
     own = {f"{node.name}.{local}": tensors[stored] for local, stored in node.tensors.items() if stored in tensors}
     return Case(f"{node.name} ({kind})", kind, network, tensors=own)
 

@@ -28,8 +28,8 @@ class Batch(Chunk):
 def with_free_lengths(network: Network) -> Network:
     """The same network for sequences of any length, unless a layer such as flatten needs training's length."""
     try:
-        return Network(
-            network.layers, {name: replace(shape, ragged=shape.has_steps) for name, shape in network.inputs.items()}
+        return network.with_inputs(
+            {name: replace(shape, ragged=shape.has_steps) for name, shape in network.inputs.items()}
         )
     except ConfigError:
         return network

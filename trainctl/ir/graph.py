@@ -56,6 +56,15 @@ class Weight(msgspec.Struct, frozen=True):
     name: str
     shape: tuple[int, ...]
     frozen: bool = False
+    adapter: "Adapter | None" = None
+
+
+class Adapter(msgspec.Struct, frozen=True):
+    """Its matrix is used as W + factor·b·a."""
+
+    a: Weight
+    b: Weight
+    factor: float
 
 
 Gradients: TypeAlias = Iterable[tuple[Value, Value]]  # (input, this operation's part of its gradient)
@@ -112,14 +121,21 @@ class Operation(msgspec.Struct, eq=False, kw_only=True):
 
 
 class Graph:
-    """`trained` names the weights whose gradients are wanted."""
+    """`trained` names the weights whose gradients are wanted.
+
+    With `cached_steps`, it reads one sequence of up to so many steps in pieces, and attention remembers earlier ones.
+    """
 
     def __init__(
-        self, operations: Iterable[Operation] = (), trained: Iterable[str] = (), train_mode: bool = False
+        self,
+        operations: Iterable[Operation] = (),
+        trained: Iterable[str] = (),
+        train_mode: bool = False,
+        cached_steps: int = 0,
     ) -> None:
         self.operations = list(operations)
         self.trained = frozenset(trained)
-        self.train_mode = train_mode
+        self.train_mode, self.cached_steps = train_mode, cached_steps
         self.label: Label = ("", "")  # for the operations that are added next
 
     def add(self, operation: Operation) -> Value:
@@ -129,7 +145,7 @@ class Graph:
         return operation.y
 
     def with_operations(self, operations: Iterable[Operation]) -> "Graph":
-        return Graph(operations, self.trained, self.train_mode)
+        return Graph(operations, self.trained, self.train_mode, self.cached_steps)
 
     def replaced(self, changes: Mapping[Operation, Sequence[Operation]]) -> "Graph":
         """Each key gives way to its list. This graph itself is returned if there is no change."""

@@ -12,7 +12,8 @@ from trainctl.core.settings.convert import convert
 from trainctl.core.shapes import Shape
 from trainctl.nn.checks import readable
 from trainctl.nn.layers import Layer
-from trainctl.nn.network import DEFAULT_INPUT, Network, data_inputs
+from trainctl.nn.layers.wiring import DEFAULT_INPUT, data_inputs
+from trainctl.nn.network import Network
 
 States = dict[str, tuple[Array, ...]]  # of recurrent layers, by name
 

@@ -105,4 +105,6 @@ class Ones(Initializer, frozen=True, kw_only=True, tag="ones"):
 
 
 def default_initializer(spec: TensorSpec, for_weights: Initializer) -> Initializer:
+    if spec.initial == "adapter":
+        return Uniform(scale=_fans(spec.shape)[0] ** -0.5)
     return {"weight": for_weights, "embedding": Normal(sigma=0.1), "zeros": Zeros(), "ones": Ones()}[spec.initial]

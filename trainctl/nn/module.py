@@ -185,7 +185,7 @@ def _network_for(declared: Network, examples: Examples) -> Network:
     shown = (", ".join(str(shapes[name]) for name in given) for shapes in (given, wanted))
     mismatch = "Each example is {}; the network is for {}.".format(*shown)
     try:
-        network = Network(declared.layers, wanted | given)
+        network = declared.with_inputs(wanted | given)
     except UsageError as problem:
         raise DataError(f"{mismatch} {problem}") from None
     if network.tensors != declared.tensors:

@@ -1,8 +1,7 @@
 """A network's wiring, shapes and tensors, worked out from its layers' settings. Nothing is allocated here."""
 
 import functools
-from collections import Counter
-from collections.abc import Collection, Iterable, Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -10,15 +9,26 @@ from msgspec.structs import replace
 
 from trainctl.core.errors import ConfigError, ExampleError
 from trainctl.core.examples import Array
-from trainctl.core.settings.suggestions import suggest
+from trainctl.core.settings.convert import Key
 from trainctl.core.shapes import Shape
-from trainctl.ir.graph import Graph, Lengths, Value, Weight
+from trainctl.ir.graph import Adapter, Graph, Lengths, Value, Weight
 from trainctl.ir.operations.data import READING, Input
 from trainctl.nn.layers import Layer
 from trainctl.nn.layers.base import Node
+from trainctl.nn.layers.composite import Composite
 from trainctl.nn.layers.tensors import TensorSpec
+from trainctl.nn.layers.wiring import (
+    BLOCK_INPUT,
+    DEFAULT_INPUT,
+    check_wiring,
+    data_inputs,
+    input_names,
+    layer_names,
+    suggestion,
+)
+from trainctl.nn.lora import SUFFIXES, Lora
 
-DEFAULT_INPUT = "data"
+MOST_NODES = 20_000
 _ADVICE = {
     ("tokens", "sequence"): "Put an embedding first.",
     ("id", "vector"): "Put an embedding first.",
@@ -28,65 +38,27 @@ _ADVICE = {
 }
 
 
-def _suggestion(name: str, known: Iterable[str]) -> str:
-    return f" {suggest(name, list(known))}".rstrip()
+class Expanded(NamedTuple):
+    """A composite layer, whose parts are the nodes whose names start with its own and a dot."""
+
+    layer: Composite
+    inputs: tuple[str, ...]
+    output: str  # a node
 
 
-def layer_names(layers: Sequence[Layer]) -> list[str]:
-    """A layer without a name gets its type and its number among the layers of that type."""
-    seen: Counter[str] = Counter()
-    names = []
-    for layer in layers:
-        seen[layer.type_name] += 1
-        names.append(f"{layer.type_name}{seen[layer.type_name]}" if layer.name is None else layer.name)
-    return names
+class _Scope(NamedTuple):
+    """Where layers are placed: in the network itself, or in a composite."""
 
+    prefix: str = ""
+    source: str = DEFAULT_INPUT  # what its first layer reads
+    owner: Composite | None = None
+    key: Key = ("network",)
+    is_written: bool = True  # `key` is the owner's own place in the config, not that of a layer around it
+    twin: str | None = None  # the prefix of the composite whose tensors it shares
 
-def _input_names(layers: Sequence[Layer]) -> list[tuple[str, ...]]:
-    before = [DEFAULT_INPUT, *layer_names(layers)]
-    return [(before[index],) if layer.inputs is None else layer.inputs for index, layer in enumerate(layers)]
-
-
-def data_inputs(layers: Sequence[Layer]) -> tuple[list[str], list[str]]:
-    """The names of the data inputs that the layers read, and of those among them that an embedding reads."""
-    own = set(layer_names(layers))
-    reads = [(name, layer) for layer, names in zip(layers, _input_names(layers), strict=True) for name in names]
-    outside = [(name, layer) for name, layer in reads if name not in own]
-    ids = [name for name, layer in outside if layer.reads_ids]
-    return list(dict.fromkeys(name for name, _ in outside)), list(dict.fromkeys(ids))
-
-
-def check_wiring(layers: Sequence[Layer]) -> None:
-    """Raises every error that can be found without the data."""
-    if not layers:
-        raise ConfigError("The network has no layers. Add one, such as {type: dense, units: auto}.", ("network",))
-    names = layer_names(layers)
-    every, earlier = set(names), set[str]()
-    for index, (layer, name, inputs) in enumerate(zip(layers, names, _input_names(layers), strict=True)):
-        key = ("network", index)
-        if name in earlier or name == DEFAULT_INPUT:
-            owner = "the data" if name == DEFAULT_INPUT else "an earlier layer"
-            raise ConfigError(f"The name {name!r} already belongs to {owner}. Choose another.", (*key, "name"))
-        if not name or "." in name or not name.isprintable():
-            raise ConfigError(f"{name!r} cannot name a layer: a name is printable and has no dot.", (*key, "name"))
-        if len(inputs) < 2 if layer.joins_inputs else len(inputs) != 1:
-            rule = "joins two layers or more: list them, as in inputs: [a, b]"
-            if not layer.joins_inputs:
-                rule = "takes one input. To join several, use add, multiply or concat"
-            raise ConfigError(f"Layer {name} {rule}.", (*key, "inputs"))
-        for source in inputs:
-            if source in every and source not in earlier:
-                raise ConfigError(
-                    f"Layer {name} reads {source!r}, which does not come before it. Layers run in order, "
-                    "and a layer cannot have the name of a data input.",
-                    (*key, "inputs"),
-                )
-        if layer.share is not None and layer.share not in earlier:
-            raise ConfigError(
-                f"Layer {name} shares {layer.share!r}, which is no earlier layer.{_suggestion(layer.share, earlier)}",
-                (*key, "share"),
-            )
-        earlier.add(name)
+    def key_of(self, index: int) -> tuple[Key, bool]:
+        own = (index,) if self.owner is None else self.owner.key_of(index) if self.is_written else None
+        return (*self.key, *(own or ())), own is not None
 
 
 class Forward(NamedTuple):
@@ -96,23 +68,33 @@ class Forward(NamedTuple):
 
 
 class Network:
-    """`layers` are the given ones, named, and with the settings that come from the data filled in."""
+    """`layers` are the given ones, named, and with the settings that come from the data filled in.
 
-    def __init__(self, layers: Sequence[Layer], inputs: Mapping[str, Shape], auto_units: int | None = None) -> None:
-        check_wiring(layers)
+    `nodes` are what runs: each composite layer has given way to its parts. `adapters` go by their matrices' names.
+    With `from_nodes`, the layers are those of another network's nodes, whose names may hold dots.
+    """
+
+    def __init__(
+        self,
+        layers: Sequence[Layer],
+        inputs: Mapping[str, Shape],
+        auto_units: int | None = None,
+        adapters: Mapping[str, Lora] | None = None,
+        from_nodes: bool = False,
+    ) -> None:
+        if not from_nodes:
+            check_wiring(layers)
         self.inputs = {name: inputs[name] for name in data_inputs(layers)[0] if name in inputs}
         self.tensors: dict[str, TensorSpec] = {}
-        self._offered = list(inputs)
+        self.composites: dict[str, Expanded] = {}
+        self.adapters = dict(adapters or {})
+        self._offered, self._auto_units, self._from_nodes = list(inputs), auto_units, from_nodes
         self._by_name: dict[str, Node] = {}
-        for index, (layer, name, sources) in enumerate(
-            zip(layers, layer_names(layers), _input_names(layers), strict=True)
-        ):
-            try:
-                self._by_name[name] = self._place(replace(layer, name=name), name, sources, auto_units)
-            except ConfigError as problem:
-                raise ConfigError(f"Layer {name} {problem}", ("network", index, *problem.key)) from None
+        self.layers = self._place_all(layers, _Scope())
+        if unfit := [name for name in self.adapters if name not in self.tensors or not self.tensors[name].adaptable]:
+            raise ConfigError(f"{unfit[0]} is no matrix that can have an adapter.", ("params",))
 
-        needed = {name}
+        needed = {next(reversed(self._by_name))}
         for node in reversed(self._by_name.values()):
             if node.name in needed:
                 needed.update(node.inputs)
@@ -120,10 +102,48 @@ class Network:
         self.live_nodes = [node for node in self.nodes if node.live]
         self.live_inputs = [name for name in self.inputs if name in needed]
         self.number_inputs = [name for name in self.live_inputs if not self.inputs[name].holds_ids]
-        self.layers = [node.layer for node in self.nodes]
         self.output = self.nodes[-1].shape
         used = {stored for node in self.live_nodes for stored in node.tensors.values()}
         self.unreached = [name for name, spec in self.tensors.items() if name not in used and not spec.is_statistic]
+
+    def with_inputs(self, inputs: Mapping[str, Shape]) -> "Network":
+        return Network(self.layers, inputs, None, self.adapters, self._from_nodes)
+
+    def with_adapters(self, adapters: Mapping[str, Lora]) -> "Network":
+        """In place of any that it has."""
+        return (
+            self if adapters == self.adapters else Network(self.layers, self.inputs, None, adapters, self._from_nodes)
+        )
+
+    def node_name(self, name: str) -> str:
+        """Of the node that gives a layer's output: for a composite, its last part."""
+        return self.composites[name].output if name in self.composites else name
+
+    def _place_all(self, layers: Sequence[Layer], scope: _Scope) -> list[Layer]:
+        """Returns them named and resolved."""
+        placed, first = [], BLOCK_INPUT if scope.owner else DEFAULT_INPUT
+        for index, (layer, local, reads) in enumerate(
+            zip(layers, layer_names(layers), input_names(layers, first), strict=True)
+        ):
+            name, (key, is_written) = scope.prefix + local, scope.key_of(index)
+            sources = tuple(scope.source if read == first else self.node_name(scope.prefix + read) for read in reads)
+            share = scope.twin + local if scope.twin else layer.share and scope.prefix + layer.share
+            try:
+                shapes = self._input_shapes(layer, sources)
+                layer = replace(layer, name=local).resolved(shapes, self._auto_units)
+                if isinstance(layer, Composite):
+                    parts, twin = layer.parts(shapes[0]), self._twin(layer, share)
+                else:
+                    self._place(replace(layer, name=name, inputs=sources, share=share), shapes, key, bool(scope.twin))
+            except ConfigError as problem:
+                raise ConfigError(f"Layer {name} {problem}", (*key, *problem.key * is_written)) from None
+            if isinstance(layer, Composite):
+                layer = layer.settled(
+                    self._place_all(parts, _Scope(f"{name}.", sources[0], layer, key, is_written, twin))
+                )
+                self.composites[name] = Expanded(layer, sources, next(reversed(self._by_name)))
+            placed.append(layer)
+        return placed
 
     def _shape_of(self, source: str) -> Shape:
         if source in self._by_name:
@@ -131,12 +151,12 @@ class Network:
         if source not in self.inputs:
             raise ConfigError(
                 f"reads {source!r}, which is neither an earlier layer nor an input of the data "
-                f"({', '.join(self._offered)}).{_suggestion(source, [*self._by_name, *self._offered])}",
+                f"({', '.join(self._offered)}).{suggestion(source, [*self._by_name, *self._offered])}",
                 ("inputs",),
             )
         return self.inputs[source]
 
-    def _place(self, layer: Layer, name: str, sources: tuple[str, ...], auto_units: int | None) -> Node:
+    def _input_shapes(self, layer: Layer, sources: tuple[str, ...]) -> tuple[Shape, ...]:
         shapes = tuple(map(self._shape_of, sources))
         for source, shape in zip(sources, shapes, strict=True):
             if shape.kind not in layer.accepts:
@@ -145,17 +165,48 @@ class Network:
                 raise ConfigError(
                     " ".join([f"({layer.type_name}) takes {wanted}, but {source} is {shape}.", *advice[:1]])
                 )
-        layer = layer.resolved(shapes, auto_units)
-        output = layer.output_shape(shapes)
-        before = self._by_name.get(sources[0])
+        return shapes
+
+    def _twin(self, layer: Composite, share: str | None) -> str | None:
+        """A composite shares another by sharing it part for part."""
+        if share is None:
+            return None
+        if share not in self.composites or type(self.composites[share].layer) is not type(layer):
+            raise ConfigError(f"cannot share {share}, which is no earlier layer of its type.", ("share",))
+        return f"{share}."
+
+    def _place(self, layer: Layer, shapes: tuple[Shape, ...], key: Key, in_twin: bool) -> None:
+        """The layer has the network's own names for itself, its inputs and what it shares."""
+        assert layer.name and layer.inputs
+        if len(self._by_name) == MOST_NODES:
+            raise ConfigError(f"is beyond the {MOST_NODES:,} layers that a network can have. Lower a repeat.")
+        output, specs = layer.output_shape(shapes), layer.tensor_specs(shapes)
+        if in_twin and not specs:
+            layer = replace(layer, share=None)
+        before = self._by_name.get(layer.inputs[0])
         both = before is not None and before.layer.gives_both_directions(before.after_bidirectional)
-        return Node(name, layer, sources, shapes, output, self._claim(layer, layer.tensor_specs(shapes)), True, both)
+        tensors = self._with_adapters(self._claim(layer, specs))
+        self._by_name[layer.name] = Node(layer.name, layer, layer.inputs, shapes, output, tensors, True, both, key)
+
+    def _with_adapters(self, tensors: dict[str, str]) -> dict[str, str]:
+        added = {}
+        for local, stored in tensors.items():
+            if stored in self.adapters and self.tensors[stored].adaptable:
+                for suffix, spec in self.adapters[stored].tensor_specs(self.tensors[stored]).items():
+                    self.tensors[stored + suffix], added[local + suffix] = spec, stored + suffix
+        return tensors | added
 
     def _claim(self, layer: Layer, specs: dict[str, TensorSpec]) -> dict[str, str]:
         """Registers the layer's own tensors, and finds those that it shares."""
         shared: dict[str, str] = {}
         if layer.share is not None:
-            owner = self._by_name[layer.share]
+            if (owner := self._by_name.get(layer.share)) is None:
+                advice = suggestion(layer.share, self._by_name)
+                if layer.share in self.composites:
+                    advice = f" Name one of its parts, such as {self.node_name(layer.share)}."
+                raise ConfigError(
+                    f"cannot share {layer.share!r}, which is no single layer before it.{advice}", ("share",)
+                )
             shared = {local: stored for local, stored in owner.tensors.items() if local in specs}
             tied = layer.weight_is_matrix and owner.layer.weight_is_matrix and type(layer) is not type(owner.layer)
             alike = type(layer) is type(owner.layer) and len(shared) == len(specs)
@@ -170,7 +221,9 @@ class Network:
             if mine.shape != theirs.shape:
                 raise ConfigError(f"needs a {local} of {mine.shape}, but {stored} is {theirs.shape}.", ("share",))
             if mine.axes != theirs.axes:  # a table that a dense layer reads too: by row, with a dense gradient
-                self.tensors[stored] = replace(theirs, axes=None, takes_any_order=False, sparse_grad=False)
+                self.tensors[stored] = replace(
+                    theirs, axes=None, takes_any_order=False, sparse_grad=False, adaptable=False
+                )
         self.tensors |= {f"{layer.name}.{local}": spec for local, spec in specs.items() if local not in shared}
         return {local: shared.get(local, f"{layer.name}.{local}") for local in specs}
 
@@ -183,16 +236,21 @@ class Network:
             values[name] = graph.add(Input(name, y=Value(shape, Lengths(name) if shape.ragged else None)))
         for node in self.live_nodes:
             graph.label = (node.name, "forward")
-            own = {
-                local: Weight(name, self.tensors[name].shape, name in frozen) for local, name in node.tensors.items()
-            }
+            own = {local: self._weight(name, frozen) for local, name in node.tensors.items()}
             values[node.name] = node.layer.build(graph, node, [values[name] for name in node.inputs], own)
         return Forward(graph, values, values[self.nodes[-1].name])
 
-    def looks_ahead(self) -> str | None:
+    def _weight(self, name: str, frozen: Collection[str]) -> Weight:
+        adapter = None
+        if name in self.adapters:
+            a, b = (self._weight(name + suffix, frozen) for suffix in SUFFIXES)
+            adapter = Adapter(a, b, self.adapters[name].factor)
+        return Weight(name, self.tensors[name].shape, name in frozen, adapter)
+
+    def looks_ahead(self) -> Node | None:
         """The first layer that lets a step see later steps."""
         with_steps = (node for node in self.live_nodes if node.input_shapes[0].has_steps)
-        return next((node.name for node in with_steps if node.layer.looks_ahead), None)
+        return next((node for node in with_steps if node.layer.looks_ahead), None)
 
     @functools.cached_property
     def work(self) -> int:
@@ -228,6 +286,12 @@ class Network:
                         f"gives layer {node.name} sequences of {given[0][wrong[0]]} and {other[wrong[0]]} steps "
                         "to join. They must be equally long.",
                     )
+            if (most := node.layer.most_steps) and (wrong := np.flatnonzero(given[0] > most)).size:
+                raise ExampleError(
+                    examples[wrong[0]],
+                    f"has {given[0][wrong[0]]} steps, but layer {node.name} has positions for {most}. "
+                    "Shorten it, as data.max_length does, or train with a larger max_length in that layer.",
+                )
             if node.shape.ragged:
                 lengths[node.name] = node.layer.output_lengths(given[0])
                 if (wrong := np.flatnonzero(lengths[node.name] < 1)).size:

@@ -13,7 +13,7 @@ from trainctl.config import Config
 from trainctl.core.errors import UsageError
 from trainctl.core.settings.base import Choice, Settings
 from trainctl.core.settings.convert import to_plain
-from trainctl.nn.network import layer_names
+from trainctl.nn.layers.wiring import layer_names
 from trainctl.runs.folder import RUNS, Record, RunFolder, find_run
 from trainctl.runs.resuming import differences
 from trainctl.training.metrics import Metric

@@ -10,7 +10,9 @@ from trainctl.core.examples import Array
 from trainctl.core.settings.suggestions import quote
 from trainctl.data.preprocess.inherit import narrowed
 from trainctl.data.preprocess.preprocessing import Preprocessing
-from trainctl.nn.network import Network, data_inputs, layer_names
+from trainctl.nn.layers.wiring import data_inputs, layer_names
+from trainctl.nn.lora import SUFFIXES
+from trainctl.nn.network import Network
 from trainctl.runs.model_file import described_task, model_path
 from trainctl.runs.rules import listed, matching
 from trainctl.runs.tensor_file import read_metadata, read_tensors
@@ -49,12 +51,10 @@ def inherited_preprocessing(config: Config) -> Preprocessing | None:
         node for node in network.live_nodes if any(len(network.tensors[n].shape) > 1 for n in node.tensors.values())
     )
     last = [None, *matrices][-1]
-    has_output = last is not None and last.name in names and not loaded.isdisjoint(last.tensors.values())
-    if last is not None and has_output:
-        old_end, new_end = (
-            network.layers[layer_names(network.layers).index(last.name) :],
-            layers[names.index(last.name) :],
-        )
+    outer = last.name.partition(".")[0] if last else ""  # that layer, or the block that holds it
+    has_output = last is not None and outer in names and not loaded.isdisjoint(last.tensors.values())
+    if has_output:
+        old_end, new_end = network.layers[layer_names(network.layers).index(outer) :], layers[names.index(outer) :]
         has_output = [layer.type_name for layer in old_end] == [layer.type_name for layer in new_end]
     if has_output and source.preprocessing.next_token:
         depended_on |= set(network.inputs)  # its classes are its vocabulary
@@ -73,6 +73,9 @@ def initial_tensors(init_from: InitFrom, network: Network) -> dict[str, Array]:
         raise ConfigError(
             f"{quote(glob)} matches none of the network's tensors: {listed(network.tensors)}.", (*KEY, "match")
         )
+    for pair in ({name + suffix for suffix in SUFFIXES} for name in network.adapters):
+        if pair.isdisjoint(stored):  # they start fresh
+            wanted = [name for name in wanted if name not in pair]
     missing = [name for name in wanted if name not in stored]
     extra = [
         name for name in matching(stored, glob) if name not in network.tensors and not name.endswith(TORCH_COUNTER)
@@ -85,6 +88,8 @@ def initial_tensors(init_from: InitFrom, network: Network) -> dict[str, Array]:
     faults = {"Missing from the file": missing, "Extra in the file": extra, "Of another shape": misshapen}
     if any(faults.values()):
         found = " ".join(f"{fault}: {listed(names)}." for fault, names in faults.items() if names)
+        if any(name.endswith(SUFFIXES) for name in extra + [entry.split()[0] for entry in misshapen]):
+            found += " It has LoRA adapters: to go on with them, repeat its `lora` rules."
         raise ConfigError(
             f"{path} does not fit the network. {found} To take only some tensors, write "
             "init_from: {path: PATH, match: GLOB}.",

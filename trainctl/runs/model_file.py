@@ -19,6 +19,7 @@ from trainctl.core.settings.base import NonNegative
 from trainctl.core.settings.convert import convert, to_plain
 from trainctl.data.preprocess.preprocessing import Preprocessing
 from trainctl.nn.layers import Layer
+from trainctl.nn.lora import Lora, merged
 from trainctl.nn.losses import Loss
 from trainctl.nn.network import Network
 from trainctl.runs.folder import MODELS, RunFolder, find_run
@@ -43,6 +44,11 @@ class StoredModel(Task):
         module.load_state_dict(self.tensors)
         return module
 
+    def merged(self) -> StoredModel:
+        """The same model, with each adapter added into its matrix."""
+        adapters = self.network.adapters
+        return replace(self, network=self.network.with_adapters({}), tensors=merged(self.tensors, adapters))
+
 
 class ModelWriter:
     def __init__(self, task: Task, fingerprint: dict[str, str]) -> None:
@@ -59,6 +65,7 @@ class ModelWriter:
             "class_weights": weights,
             "fingerprint": self._fingerprint,
         }
+        settings |= {"adapters": task.network.adapters} if task.network.adapters else {}
         described = {key: json.dumps(to_plain(value)) for key, value in settings.items()}
         return described | {"preprocessing": task.preprocessing.to_json()}
 
@@ -114,7 +121,8 @@ def described_task(path: Path, metadata: dict[str, str]) -> StoredModel:
 
     try:
         preprocessing = Preprocessing.from_json(metadata["preprocessing"])
-        network = Network(setting("network", tuple[Layer, ...]), preprocessing.inputs)
+        adapters = setting("adapters", dict[str, Lora]) if "adapters" in metadata else {}
+        network = Network(setting("network", tuple[Layer, ...]), preprocessing.inputs, adapters=adapters)
         class_weights = setting("class_weights", tuple[NonNegative, ...] | None)
         return StoredModel(
             network=network,

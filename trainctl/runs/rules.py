@@ -9,6 +9,7 @@ from trainctl.core.errors import ConfigError, StaleGradientError
 from trainctl.core.settings.base import GradReq
 from trainctl.core.settings.suggestions import quote, suggest
 from trainctl.nn.initializers import Initializer
+from trainctl.nn.lora import SUFFIXES, Lora
 from trainctl.nn.network import Network
 
 NAMES_SHOWN = 12
@@ -24,7 +25,11 @@ class Rules:
     def __init__(self, config: Config, network: Network) -> None:
         self._config, self._network = config, network
         self._names = [name for name, spec in network.tensors.items() if not spec.is_statistic]
-        self._matches = [self._matched(index) for index in range(len(config.params))]
+        self._matches: list[list[str]] = []
+        unmade = {name + suffix for name in network.adapters for suffix in SUFFIXES}  # until their rule has come
+        for index, rule in enumerate(config.params):
+            self._matches.append(self._matched(index, unmade))
+            unmade -= {name + suffix for name in self._matches[-1] for suffix in SUFFIXES if rule.lora}
         edges = {edge for rule in config.params for edge in (rule.from_epoch or 1, (rule.until_epoch or 0) + 1)}
         self.turning_epochs = sorted(epoch for epoch in edges | {1} if epoch <= max(config.train.epochs, 1))
         if config.train.accumulation_steps > 1:
@@ -37,6 +42,8 @@ class Rules:
             if rule.applies_in(epoch):
                 given = {key: getattr(rule, key) for key in Treatment._fields if getattr(rule, key) is not None}
                 treatments |= {name: treatments[name]._replace(**given) for name in names}
+            for name in self._network.adapters.keys() & names if rule.lora else ():
+                treatments[name] = treatments[name]._replace(grad_req="null")
         return treatments
 
     def initializers(self) -> dict[str, Initializer]:
@@ -56,11 +63,13 @@ class Rules:
                 "the output, remove it, freeze it with grad_req: null, or set train.ignore_stale_grad: true."
             )
 
-    def _matched(self, index: int) -> list[str]:
+    def _matched(self, index: int, unmade: Collection[str]) -> list[str]:
         glob = self._config.params[index].match
-        if names := matching(self._names, glob):
+        if names := [name for name in matching(self._names, glob) if name not in unmade]:
             return names
-        if matching(self._network.tensors, glob):
+        if matching(unmade, glob):
+            advice = "Only rules after the one with `lora` can match its adapters: move this one down."
+        elif matching(self._network.tensors, glob):
             advice = "Running statistics are not parameters: freeze a layer's weight and bias to hold them still."
         elif owners := [
             stored
@@ -85,6 +94,22 @@ class Rules:
                     "all but the last micro-batch of each update. Use grad_req: add, or leave it out.",
                     key,
                 )
+
+
+def adapters_of(config: Config, network: Network) -> dict[str, Lora]:
+    """What the `lora` rules add to a network that has no adapters yet."""
+    adapters: dict[str, Lora] = {}
+    matrices = [name for name, spec in network.tensors.items() if spec.adaptable]
+    for index, rule in enumerate(config.params):
+        if rule.lora is not None:
+            if not (names := matching(matrices, rule.match)):
+                raise ConfigError(
+                    f"{quote(rule.match)} matches nothing that lora can adapt: the matrices of dense and attention "
+                    f"layers that no embedding shares. Here those are {listed(matrices) or 'none'}.",
+                    ("params", index, "match"),
+                )
+            adapters |= dict.fromkeys(names, rule.lora)
+    return adapters
 
 
 def matching(names: Collection[str], glob: str) -> list[str]:

@@ -10,7 +10,7 @@ from trainctl.core.errors import ConfigError
 from trainctl.data.loading import Dataset, Preprocessing, load_dataset
 from trainctl.nn.network import Network
 from trainctl.runs.init_from import inherited_preprocessing, initial_tensors
-from trainctl.runs.rules import Rules
+from trainctl.runs.rules import Rules, adapters_of
 from trainctl.runs.task import Task, check_output, class_weights, data_needs
 from trainctl.training.metrics import default_metrics
 
@@ -39,12 +39,13 @@ def load_and_size(
         dataset = load_dataset(config.data, needs, stored, progress=progress, inherited=inherited)
         preprocessing = dataset.preprocessing
         network = Network(config.network, preprocessing.inputs, preprocessing.output_size)
+        network = network.with_adapters(adapters_of(config, network))
         check_output(network, preprocessing, config.loss)
-        if preprocessing.next_token and (name := network.looks_ahead()):
+        if preprocessing.next_token and (node := network.looks_ahead()):
             raise ConfigError(
-                f"{name} sees later steps, and so the very token that it should predict. On a text source use "
-                "layers that look only back, such as a one-way lstm or gru.",
-                ("network", [node.name for node in network.nodes].index(name)),
+                f"{node.name} sees later steps, and so the very token that it should predict. On a text source use "
+                "layers that look only back, such as a one-way lstm or gru, or attention with causal: true.",
+                node.key,
             )
         Rules(config, network)
     return dataset, network

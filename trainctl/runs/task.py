@@ -12,8 +12,9 @@ from trainctl.core.examples import NO_TARGET, Array, Examples
 from trainctl.core.settings.suggestions import quote, suggest
 from trainctl.data.layout import DataNeeds
 from trainctl.data.preprocess.preprocessing import Preprocessing
+from trainctl.nn.layers.wiring import data_inputs
 from trainctl.nn.losses import Loss
-from trainctl.nn.network import Network, data_inputs
+from trainctl.nn.network import Network
 from trainctl.runs.rules import listed
 from trainctl.training.metrics import AUC, Metric, TopKAccuracy, check_metrics, measure
 
@@ -93,8 +94,7 @@ def check_output(network: Network, preprocessing: Preprocessing, loss: Loss) -> 
         return  # bare indices: a wider output only has classes that never occur
     has_units = hasattr(last.layer, "units")
     advice = f"Write units: {wanted}, or units: auto." if has_units else "End with {type: dense, units: auto}."
-    layer = ("network", len(network.nodes) - 1)
-    key = (*layer, "units") if has_units else layer
+    key = (*last.key, "units") if has_units else last.key
     raise ConfigError(f"{last.name} gives {network.output.features:,} outputs, but {reason}. {advice}", key)
 
 

@@ -7,6 +7,7 @@ from trainctl.core.settings.base import Count, GradReq, Natural, NonNegative, Po
 from trainctl.core.settings.paths import FilePath
 from trainctl.nn.context import Workers
 from trainctl.nn.initializers import Initializer
+from trainctl.nn.lora import Lora
 
 
 class EarlyStopping(Settings, frozen=True, kw_only=True):
@@ -49,6 +50,7 @@ class ParamRule(Settings, frozen=True, kw_only=True):
     lr_mult: NonNegative | None = None
     wd_mult: NonNegative | None = None
     init: Initializer | None = None
+    lora: Lora | None = None
     from_epoch: Count | None = None
     until_epoch: Count | None = None
 
@@ -57,6 +59,11 @@ class ParamRule(Settings, frozen=True, kw_only=True):
             raise ConfigError(f"is before from_epoch ({self.from_epoch}), so the rule never applies.", ("until_epoch",))
         if self.init is not None and (self.from_epoch or 1) > 1:
             raise ConfigError("init acts once, before epoch 1: give it a rule without from_epoch.", ("init",))
+        if self.lora is not None and ((self.from_epoch or 1) > 1 or self.until_epoch is not None):
+            raise ConfigError(
+                "holds for the whole run. To train the adapters in some epochs only, match them in a later rule.",
+                ("lora",),
+            )
 
     def applies_in(self, epoch: int) -> bool:
         return (self.from_epoch or 1) <= epoch <= (self.until_epoch or epoch)

@@ -8,6 +8,7 @@ from trainctl.backend.jit.vectors import (
     WIDTH,
     Vector,
     at_least,
+    at_most,
     fma,
     lane_max,
     lane_sum,
@@ -18,15 +19,29 @@ from trainctl.backend.jit.vectors import (
     where,
 )
 from trainctl.backend.kernels.vector_math import exp, normal_cdf, sigmoid, softplus, tanh
-from trainctl.ir.constants import LEAKY_SLOPE
+from trainctl.ir.constants import GELU_CUBIC, LEAKY_SLOPE
 
 _NORMAL_PEAK = 1 / math.sqrt(2 * math.pi)
+_GELU_LINEAR = 2 * math.sqrt(2 / math.pi)  # (1 + tanh u) / 2 is sigmoid(2u)
 
 
 @inline
 def _silu_slope(x: Vector) -> Vector:
     share = sigmoid(x)
     return fma(x * share, 1.0 - share, share)
+
+
+@inline
+def _gelu_tanh(x: Vector) -> Vector:
+    share = sigmoid(x * fma(x * x, _GELU_LINEAR * GELU_CUBIC, _GELU_LINEAR))
+    return where(x < -10.0, 0.0, x * share)  # sigmoid stops falling there
+
+
+@inline
+def _gelu_tanh_slope(x: Vector) -> Vector:
+    x = at_most(at_least(x, -10.0), 10.0)  # beyond, it is 0 or 1, and a power of x could overflow
+    share = sigmoid(x * fma(x * x, _GELU_LINEAR * GELU_CUBIC, _GELU_LINEAR))
+    return fma(x * fma(x * x, 3 * _GELU_LINEAR * GELU_CUBIC, _GELU_LINEAR), share * (1.0 - share), share)
 
 
 # Each function of x, and its chain rule: dx from dy and either the output y or the input x.
@@ -47,6 +62,7 @@ FUNCTIONS: dict[str, tuple[Callable[..., Vector], Callable[..., Vector]]] = {
             lambda x: x * normal_cdf(x),
             lambda x, dy: dy * fma(x * _NORMAL_PEAK, exp(-0.5 * x * x), normal_cdf(x)),
         ),
+        ("gelu_tanh", lambda x: _gelu_tanh(x), lambda x, dy: dy * _gelu_tanh_slope(x)),
         (
             "silu",
             lambda x: where(x < -87.0, 0.0, x * sigmoid(x)),  # sigmoid stops falling there

@@ -18,6 +18,8 @@ DEPTHWISE_BLOCK = 64  # pixels whose weight gradient is summed in registers
 ARGMAX_CHUNK = 64  # pooling windows whose maxima's places are listed at a time
 ARGMAX_VECTORS = 5  # of a patch, handled at a time: enough to hide a multiply-add's latency
 
+QUERY_BLOCK, KEY_BLOCK = 64, 96  # of attention's scores at a time: they stay in the L1 cache
+
 SUM_ROWS = 64  # summed in registers at a time: they stay in cache, and rounding grows slowly
 FAR_ROWS = 1024  # floats: rows this far apart compete for the same cache sets, so fewer are summed at a time
 NORM_ROWS = 128  # that batch_norm sums in float32 before the sum moves to float64
@@ -57,3 +59,8 @@ RESCALE, CLIP_NORM, CLIP_ELEMENT, DECAY, RULE_SETTINGS = range(5)
 def packed_size(depth: int, columns: int) -> int:
     """Floats that `matmul.pack` writes, at most."""
     return depth * -(-columns // WIDEST_PANEL) * WIDEST_PANEL
+
+
+def attention_room(head_size: int) -> int:
+    """Floats that a thread needs: two blocks of scores, and for each query three heads and two numbers."""
+    return QUERY_BLOCK * (2 * KEY_BLOCK + 3 * head_size + 2)

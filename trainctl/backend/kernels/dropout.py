@@ -4,7 +4,7 @@ from typing import Any
 
 from numba import types
 
-from trainctl.backend.jit.pointers import INT32, WORD, Floats, Ints, primitive
+from trainctl.backend.jit.pointers import INT32, WORD, Floats, Ints, inline, primitive
 from trainctl.backend.jit.vectors import INT_VECTOR, VECTOR, WIDTH, emit_splat, load, store, vector, where
 from trainctl.ir.constants import KEY_MIXERS, POSITION_MIXERS
 
@@ -17,8 +17,14 @@ def _mix(builder: Any, key: Any, part: Any) -> Any:
     return builder.xor(key, builder.lshr(key, WORD(31)))
 
 
+@inline
+def example_key(seed: int, epoch: int, place: int, example: int) -> int:
+    key: int = _mix(_mix(_mix(_mix(0, seed), epoch), place), example)
+    return key
+
+
 @primitive(vector, types.int64, types.int64)
-def _uniform(builder: Any, key: Any, position: Any) -> Any:
+def uniform(builder: Any, key: Any, position: Any) -> Any:
     """A number in [0, 1) for `position` and each of the following ones."""
 
     def everywhere(word: Any) -> Any:
@@ -49,9 +55,9 @@ def apply(
     place: int,
 ) -> None:
     """To `rows` rows from `first_row` on, wherever examples begin and end among them."""
-    layer_key, gain = _mix(_mix(_mix(0, seed), epoch), place), 1 / (1 - rate)
+    gain = 1 / (1 - rate)
     for example in range(count):
-        key, origin = _mix(layer_key, examples[example]), starts[example] * width
+        key, origin = example_key(seed, epoch, place, examples[example]), starts[example] * width
         end = min(starts[example + 1], first_row + rows) * width
         for i in range(max(origin, first_row * width), end, WIDTH):
-            store(out + i, where(_uniform(key, i - origin) < rate, 0.0, load(x + i, end - i) * gain), end - i)
+            store(out + i, where(uniform(key, i - origin) < rate, 0.0, load(x + i, end - i) * gain), end - i)

@@ -21,7 +21,7 @@ _STRIP = max(WIDTH, 8)  # floats per step in a packed strip of A
 
 
 @inline
-def _panel_width(n: int) -> int:
+def panel_width(n: int) -> int:
     return WIDTH if n <= WIDTH else 2 * WIDTH if n <= 2 * WIDTH else _VECTORS * WIDTH
 
 
@@ -59,7 +59,7 @@ def _pack_transposed(out: Floats, width: int, b: Floats, b_column: int, depth: i
 
 def pack(out: Floats, b: Floats, b_row: int, b_column: int, depth: int, n: int) -> None:
     """B (depth, n) in the panels that `multiply` reads as PACKED: for a B that many products use."""
-    _pack_panels(out, _panel_width(n), b, b_row, b_column, depth, n)
+    _pack_panels(out, panel_width(n), b, b_row, b_column, depth, n)
 
 
 @inline
@@ -129,7 +129,7 @@ def multiply(
     strips, sums = scratch + BLOCK_DEPTH * BLOCK_COLUMNS, scratch + BLOCK_DEPTH * (BLOCK_COLUMNS + 16 * COPIED_STRIPS)
     padded_bias = sums + 8 * WIDEST_PANEL
     steps, strip_steps, rows = tables, tables + BLOCK_DEPTH, tables + 2 * BLOCK_DEPTH
-    width = _panel_width(n)
+    width = panel_width(n)
     in_place = b_column == 1 and m <= FEW_ROWS
     blocks = (depth + BLOCK_DEPTH - 1) // BLOCK_DEPTH
     # Rows narrower than the tile may be stored whole, in order: each overwrites what the one before spilled into it.

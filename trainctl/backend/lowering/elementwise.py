@@ -2,6 +2,8 @@
 
 import zlib
 
+import numpy as np
+
 from trainctl.backend.jit.loader import Kernel
 from trainctl.backend.lowering.lane import Lane
 from trainctl.backend.lowering.rules import lowers
@@ -14,6 +16,7 @@ from trainctl.ir.operations.elementwise import (
     Multiply,
     Scale,
     ScaleWeightGradient,
+    Times,
 )
 
 
@@ -39,9 +42,10 @@ def _join(lane: Lane, operation: Add | Multiply) -> None:
     lane.divide(y.rows, kernel, y, left, right, COUNT, y.width)
 
 
-@lowers(Scale, divided=1)
-def _scale(lane: Lane, operation: Scale) -> None:
-    x, factors = lane[operation.x], lane.storage(operation.weight)
+@lowers(Scale, Times, divided=1)
+def _scale(lane: Lane, operation: Scale | Times) -> None:
+    x = lane[operation.x]
+    factors = lane.storage(operation.weight) if isinstance(operation, Scale) else np.full(1, operation.factor, "f4")
     y = lane.result(operation, x)
     lane.divide(y.rows, "elementwise.scale", y, x, factors, len(factors), COUNT, y.width)
 

@@ -2,9 +2,10 @@
 
 from trainctl.backend.lowering.lane import Lane
 from trainctl.backend.lowering.rules import lowers
-from trainctl.backend.lowering.team import COUNT
+from trainctl.backend.lowering.team import COUNT, Rows
+from trainctl.backend.runtime.buffers import Buffer
 from trainctl.backend.runtime.row_set import RowSet
-from trainctl.ir.operations.lookup import Lookup, LookupGradient
+from trainctl.ir.operations.lookup import Lookup, LookupGradient, StepNumbers
 
 
 @lowers(Lookup, divided=1)
@@ -23,3 +24,13 @@ def _lookup_gradient(lane: Lane, operation: LookupGradient) -> None:
     lane.call("rows.add_to_set", gradient.header, dy, ids, ids.rows.count)
     if lane.index == 0:
         lane.job.gradients.touched_rows[operation.table.name] += ids.rows.most
+
+
+def number_steps(lane: Lane, out: Buffer, rows: Rows, first: int = 0) -> None:
+    lane.call("positions.number_steps", out, rows.starts, lane.count, first, lane.job.ports.past)
+
+
+@lowers(StepNumbers)
+def _step_numbers(lane: Lane, operation: StepNumbers) -> None:
+    y = lane.result(operation)
+    number_steps(lane, y.buffer, y.rows, operation.first)

@@ -1,4 +1,4 @@
-"""Batch norm, whose statistics span all threads, contexts and ranks; and layer norm."""
+"""Batch norm, whose statistics span all threads, contexts and ranks; and the norms of each row."""
 
 import numpy as np
 
@@ -9,7 +9,15 @@ from trainctl.backend.runtime import memory
 from trainctl.backend.runtime.buffers import Addresses
 from trainctl.backend.runtime.steps import HostCall
 from trainctl.core.examples import Array
-from trainctl.ir.operations.norms import BatchNorm, BatchNormGradient, BatchNormSums, LayerNorm, LayerNormGradient
+from trainctl.ir.operations.norms import (
+    BatchNorm,
+    BatchNormGradient,
+    BatchNormSums,
+    LayerNorm,
+    LayerNormGradient,
+    RMSNorm,
+    RMSNormGradient,
+)
 
 
 class _ColumnSums:
@@ -84,8 +92,16 @@ def _layer_norm(lane: Lane, operation: LayerNorm) -> None:
     lane.divide(x.rows, "layer_norm.forward", y, x, moments, weight, COUNT, x.width, bias, operation.epsilon)
 
 
-@lowers(LayerNormGradient, divided=1)
-def _layer_norm_gradient(lane: Lane, operation: LayerNormGradient) -> None:
+@lowers(RMSNorm, divided=1)
+def _rms_norm(lane: Lane, operation: RMSNorm) -> None:
+    x, y, weight = lane[operation.x], lane.result(operation), lane.storage(operation.weight)
+    inverses = lane.saved[operation.saved] = Along(lane.buffer(x.rows.most))
+    lane.divide(x.rows, "rms_norm.forward", y, x, inverses, weight, COUNT, x.width, operation.epsilon)
+
+
+@lowers(LayerNormGradient, RMSNormGradient, divided=1)
+def _row_norm_gradient(lane: Lane, operation: LayerNormGradient) -> None:
     dy, x, weight = lane[operation.dy], lane[operation.x], operation.weight
     operands = lane.result(operation, dy), dy, x, lane.saved[operation.forward], lane.storage(weight)
-    lane.divide(x.rows, "layer_norm.backward", *operands, COUNT, x.width, lane.own_gradients(weight))
+    kernel = "rms_norm.backward" if isinstance(operation, RMSNormGradient) else "layer_norm.backward"
+    lane.divide(x.rows, kernel, *operands, COUNT, x.width, lane.own_gradients(weight))

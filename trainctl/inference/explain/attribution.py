@@ -76,6 +76,7 @@ class Explainer:
     """Ids have no gradient, so it runs a copy of the network in which each embedding's vectors are an input."""
 
     def __init__(self, model: StoredModel, question: Question, threads: int | None = None) -> None:
+        model = model.merged()
         self.network = with_free_lengths(model.network)
         if question.step is not None and not self.network.output.has_steps:
             raise UsageError("--step is for models with an output at each step, and this one has one per example.")
@@ -92,9 +93,9 @@ class Explainer:
                 shapes[vectors] = node.shape
                 layers.append(Dropout(name=node.name, inputs=(vectors,), rate=0.0))
             else:  # a shared tensor's owner may be an embedding, so every layer gets its own
-                layers.append(replace(node.layer, inputs=node.inputs, share=None))
+                layers.append(replace(node.layer, share=None))
                 tensors |= {f"{node.name}.{local}": model.tensors[stored] for local, stored in node.tensors.items()}
-        self._module = module_with(Network(layers, shapes), tensors, threads)
+        self._module = module_with(Network(layers, shapes, from_nodes=True), tensors, threads)
         self._module.bind(inputs_need_grad=True)
 
     def explain(self, batch: Batch, baseline: Arrays) -> Attributions:

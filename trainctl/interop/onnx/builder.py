@@ -56,13 +56,19 @@ class Builder:
         """A rearrangement of stored tensors, likewise written once for all layers that share them."""
         return self._initializer(f"{weight.name}.{purpose}", make)
 
+    def steps(self, sequences: str) -> str:
+        """0, 1… for each step of their padded length."""
+        count = self.op("Gather", self.op("Shape", sequences), self.integers(1))
+        return self.op("Range", self.integers(0), count, self.integers(1))
+
+    def constant(self, name: str, values: Array) -> str:
+        return self._initializer(f"/{name}", lambda: values)
+
     def masked(self, value: Padded, filler: str, rank: int = 3) -> str:
         """The value with `filler` in its padding. Selecting, unlike multiplying, also clears a NaN."""
         if value.lengths is None:
             return value.name
-        steps = self.op("Gather", self.op("Shape", value.name), self.integers(1))
-        positions = self.op("Range", self.integers(0), steps, self.integers(1))
-        real = self.op("Less", positions, self.op("Unsqueeze", value.lengths, self.integers([1])))
+        real = self.op("Less", self.steps(value.name), self.op("Unsqueeze", value.lengths, self.integers([1])))
         if rank == 3:
             real = self.op("Unsqueeze", real, self.integers([2]))
         return self.op("Where", real, value.name, filler)

@@ -11,8 +11,10 @@ from trainctl.core.extras import require
 from trainctl.core.shapes import Shape
 from trainctl.inference.batches import with_free_lengths
 from trainctl.inference.targets import Targets
+from trainctl.interop.onnx import attention  # noqa: F401  (registers its exporters)
 from trainctl.interop.onnx.builder import Builder, Padded
 from trainctl.interop.onnx.operations import EXPORTERS
+from trainctl.nn.lora import merged
 from trainctl.nn.network import Network
 from trainctl.runs.model_file import StoredModel
 
@@ -34,6 +36,7 @@ def export_model(model: StoredModel) -> Any:
 def export_network(
     network: Network, tensors: Mapping[str, Array], metadata: dict[str, str], shared_lengths: bool = True
 ) -> Any:
+    network, tensors = network.with_adapters({}), merged(tensors, network.adapters)
     if (size := sum(tensor.nbytes for tensor in tensors.values())) > _MOST_TENSOR_BYTES:
         raise UsageError(f"The model's tensors take {size / 1e9:.1f} GB, and one ONNX file holds at most 2 GB.")
     graph, free = Builder(tensors), with_free_lengths(network)

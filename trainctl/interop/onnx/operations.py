@@ -10,12 +10,12 @@ import numpy as np
 
 from trainctl.core.examples import Array
 from trainctl.interop.onnx.builder import Builder, Padded
-from trainctl.ir.constants import LEAKY_SLOPE
+from trainctl.ir.constants import GELU_CUBIC, LEAKY_SLOPE
 from trainctl.ir.graph import Operation, Value, Weight
 from trainctl.ir.operations.convolution import Convolution
 from trainctl.ir.operations.elementwise import Activation, Add, Multiply, Scale
-from trainctl.ir.operations.lookup import Lookup
-from trainctl.ir.operations.norms import BatchNorm, LayerNorm
+from trainctl.ir.operations.lookup import Lookup, StepNumbers
+from trainctl.ir.operations.norms import BatchNorm, LayerNorm, RMSNorm
 from trainctl.ir.operations.pooling import LastStep, Pool
 from trainctl.ir.operations.product import Product
 from trainctl.ir.operations.recurrent import Recurrence
@@ -56,6 +56,10 @@ def _activation(graph: Builder, operation: Activation) -> Padded:
         case "gelu":
             erf = graph.op("Erf", graph.op("Div", x, graph.number(math.sqrt(2))))
             y = graph.op("Mul", graph.op("Mul", x, graph.op("Add", erf, graph.number(1.0))), graph.number(0.5))
+        case "gelu_tanh":  # (1 + tanh u) / 2 is sigmoid(2u)
+            cubic = graph.op("Mul", graph.op("Mul", graph.op("Mul", x, x), x), graph.number(GELU_CUBIC))
+            twice = graph.op("Mul", graph.op("Add", x, cubic), graph.number(2 * math.sqrt(2 / math.pi)))
+            y = graph.op("Mul", x, graph.op("Sigmoid", twice))
         case function:
             y = graph.op(_ONE_OPERATOR[function], x)
     return replace(graph[operation.x], name=y)
@@ -77,8 +81,15 @@ def _lookup(graph: Builder, operation: Lookup) -> Padded:
     return replace(graph[operation.ids], name=graph.op("Gather", *graph.tensors(operation.table), ids))
 
 
+@exports(StepNumbers)
+def _step_numbers(graph: Builder, operation: StepNumbers) -> Padded:
+    x = graph[operation.x]
+    numbers = graph.op("Add", graph.steps(x.name), graph.integers(operation.first))
+    return replace(x, name=graph.op("Expand", numbers, graph.op("Shape", x.name, end=2)))
+
+
 @exports(Scale)
-def _scale(graph: Builder, operation: Scale) -> Padded:
+def _scale(graph: Builder, operation: Scale | RMSNorm) -> Padded:
     x, (weight,) = graph[operation.x], graph.tensors(operation.weight)
     if operation.x.shape.kind == "image":
         weight = graph.op("Unsqueeze", weight, graph.integers([1, 2]))
@@ -98,6 +109,14 @@ def _layer_norm(graph: Builder, operation: LayerNorm) -> Padded:
     tensors = graph.tensors(operation.weight, operation.bias)
     y = graph.op("LayerNormalization", x, *tensors, epsilon=float(operation.epsilon))
     return replace(graph[operation.x], name=graph.op("Transpose", y, perm=[0, 3, 1, 2]) if is_image else y)
+
+
+@exports(RMSNorm)
+def _rms_norm(graph: Builder, operation: RMSNorm) -> Padded:
+    x = graph[operation.x]
+    squares = graph.op("ReduceMean", graph.op("Mul", x.name, x.name), axes=[_feature_axis(operation.x)])
+    root = graph.op("Sqrt", graph.op("Add", squares, graph.number(float(operation.epsilon))))
+    return replace(x, name=graph.op("Div", _scale(graph, operation).name, root))
 
 
 def _join(graph: Builder, operator: str, values: tuple[Value, ...], **attributes: object) -> Padded:
@@ -182,6 +201,8 @@ def _pool(graph: Builder, operation: Pool) -> Padded:
 @exports(LastStep)
 def _last_step(graph: Builder, operation: LastStep) -> Padded:
     x = graph[operation.x]
+    if operation.split == 0:
+        return Padded(graph.op("Gather", x.name, graph.integers(0), axis=1))
     if x.lengths is None:
         last = graph.op("Gather", x.name, graph.integers(-1), axis=1)
     else:

@@ -4,7 +4,7 @@ from typing import Literal
 
 from trainctl.ir.graph import Gradients, Graph, Operation, Value, Weight
 
-Function = Literal["relu", "sigmoid", "tanh", "softplus", "leaky_relu", "gelu", "silu", "softmax"]
+Function = Literal["relu", "sigmoid", "tanh", "softplus", "leaky_relu", "gelu", "gelu_tanh", "silu", "softmax"]
 # The output of these tells their slope, so their input need not be kept.
 SLOPE_FROM_OUTPUT = ("relu", "leaky_relu", "sigmoid", "tanh", "softmax")
 
@@ -73,6 +73,16 @@ class ScaleWeightGradient(Operation):
     @property
     def adds_to(self) -> tuple[Weight, ...]:
         return (self.weight,)
+
+
+class Times(Operation):
+    """By a constant."""
+
+    x: Value
+    factor: float
+
+    def differentiate(self, graph: Graph, dy: Value) -> Gradients:
+        yield self.x, graph.add(Times(dy, self.factor))
 
 
 class Dropout(Operation):

@@ -26,3 +26,13 @@ class LookupGradient(Operation):
     @property
     def adds_to(self) -> tuple[Weight, ...]:
         return (self.table,)
+
+
+class StepNumbers(Operation):
+    """As ids: each step's place in its example, counted from `first`."""
+
+    x: Value
+    first: int = 0
+
+    def result(self) -> Value:
+        return self.x.like(Shape("tokens", self.x.shape.dims[:1], self.x.shape.ragged))

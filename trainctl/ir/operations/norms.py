@@ -66,3 +66,16 @@ class LayerNormGradient(Operation):
     @property
     def adds_to(self) -> tuple[Weight, ...]:
         return (self.weight,)
+
+
+class RMSNorm(Operation):
+    x: Value
+    weight: Weight
+    epsilon: float
+
+    def differentiate(self, graph: Graph, dy: Value) -> Gradients:
+        yield self.x, graph.add(RMSNormGradient(dy, self.x, self.weight, self.saved))
+
+
+class RMSNormGradient(LayerNormGradient):
+    pass

@@ -2,17 +2,22 @@
 
 from trainctl.nn.layers import (  # noqa: F401
     activation,
+    attention,
     batch_norm,
     combine,
+    composite,
     convolution,
     dense,
     dropout,
     embedding,
     layer_norm,
     pooling,
+    position,
     recurrent,
     reshape,
+    rms_norm,
     scale,
+    transformer,
 )
 from trainctl.nn.layers.base import Layer
 

@@ -7,7 +7,7 @@ from typing import ClassVar, Literal, get_args
 import numpy as np
 
 from trainctl.core.examples import Array
-from trainctl.ir.constants import LEAKY_SLOPE
+from trainctl.ir.constants import GELU_CUBIC, LEAKY_SLOPE
 from trainctl.ir.graph import Graph, Value
 from trainctl.ir.operations import elementwise
 from trainctl.ir.operations.elementwise import Function
@@ -25,6 +25,7 @@ _ELEMENTWISE: dict[str, Callable[[Array], Array]] = {
     "tanh": np.tanh,
     "softplus": lambda x: np.logaddexp(0, x),
     "gelu": lambda x: x * (1 + np.vectorize(math.erf)(x / math.sqrt(2))) / 2,
+    "gelu_tanh": lambda x: x * (1 + np.tanh(math.sqrt(2 / math.pi) * (x + GELU_CUBIC * x**3))) / 2,
     "silu": lambda x: x * sigmoid(x),
 }
 

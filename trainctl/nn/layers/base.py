@@ -34,6 +34,7 @@ class Node(msgspec.Struct, frozen=True):
     tensors: dict[str, str]  # the layer's name for a tensor → the stored name, which is the owner's
     live: bool = True  # the network's output depends on it
     after_bidirectional: bool = False  # its input's second half was read backwards
+    key: tuple[str | int, ...] = ()  # where it is written in a config, or else the layer that it is a part of
 
 
 class Sample(msgspec.Struct, frozen=True):
@@ -66,6 +67,7 @@ class Layer(Choice, frozen=True, kw_only=True):
     share: str | None = None
 
     accepts: ClassVar[tuple[Kind, ...]] = NUMBERS
+    is_composite: ClassVar[bool] = False  # it only stands for other layers: see `composite.Composite`
     joins_inputs: ClassVar[bool] = False  # takes two inputs or more, in place of one
     streams: ClassVar[bool] = False  # a sequence may come in pieces, if its state, where it has one, is carried over
     uses_batch_statistics: ClassVar[bool] = False  # in training, unless it is frozen
@@ -102,6 +104,11 @@ class Layer(Choice, frozen=True, kw_only=True):
     def id_count(self) -> int:
         """For a resolved layer that reads ids: they run from 0 to one less than this."""
         raise NotImplementedError
+
+    @property
+    def most_steps(self) -> int | None:
+        """Of a sequence that it can take."""
+        return None
 
     @property
     def looks_ahead(self) -> bool:

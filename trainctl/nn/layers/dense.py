@@ -9,7 +9,8 @@ from trainctl.core.errors import ConfigError
 from trainctl.core.examples import Array
 from trainctl.core.settings.base import Count
 from trainctl.core.shapes import Shape
-from trainctl.ir.graph import Graph, Value
+from trainctl.ir.graph import Graph, Value, Weight
+from trainctl.ir.operations.elementwise import Add, Times
 from trainctl.ir.operations.product import Product
 from trainctl.ir.operations.shapes import Reshape
 from trainctl.nn.layers.activation import OptionalFunction, activate, reference_activation
@@ -19,6 +20,19 @@ from trainctl.nn.layers.tensors import TensorSpec
 
 def _flat(shape: Shape) -> Shape:
     return Shape("vector", (shape.size,)) if shape.kind == "image" else shape
+
+
+def matrix_spec(units: int, inputs: int) -> TensorSpec:
+    return TensorSpec((units, inputs), "weight", axes=(1, 0), takes_any_order=True, adaptable=True)
+
+
+def project(graph: Graph, x: Value, weight: Weight, bias: Weight | None) -> Value:
+    """An adapter goes through its narrow middle, so no matrix of the weight's size is made."""
+    y, adapter = graph.add(Product(x, weight, bias)), weight.adapter
+    if adapter is None:
+        return y
+    narrow = graph.add(Times(graph.add(Product(x, adapter.a)), adapter.factor))
+    return graph.add(Add(y, graph.add(Product(narrow, adapter.b))))
 
 
 class Dense(Layer, frozen=True, kw_only=True, tag="dense"):
@@ -51,18 +65,14 @@ class Dense(Layer, frozen=True, kw_only=True, tag="dense"):
         return _flat(shapes[0]).with_features(int(self.units))
 
     def tensor_specs(self, shapes: Sequence[Shape]) -> dict[str, TensorSpec]:
-        specs = {
-            "weight": TensorSpec(
-                (int(self.units), _flat(shapes[0]).features), "weight", axes=(1, 0), takes_any_order=True
-            )
-        }
+        specs = {"weight": matrix_spec(int(self.units), _flat(shapes[0]).features)}
         return specs | ({"bias": TensorSpec((int(self.units),), "zeros")} if self.use_bias else {})
 
     def build(self, graph: Graph, node: Node, inputs: Sequence[Value], weights: Weights) -> Value:
         x = inputs[0]
         if x.shape.kind == "image":
             x = graph.add(Reshape(x, y=Value(_flat(x.shape))))
-        return activate(graph, graph.add(Product(x, weights["weight"], weights.get("bias"))), self.activation)
+        return activate(graph, project(graph, x, weights["weight"], weights.get("bias")), self.activation)
 
     def reference_example(self, node: Node, inputs: Sequence[Array], tensors: Arrays, mode: Mode) -> Array:
         x = inputs[0].ravel() if node.input_shapes[0].kind == "image" else inputs[0]

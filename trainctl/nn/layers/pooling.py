@@ -1,4 +1,4 @@
-"""Pooling: over windows, over a whole image or sequence, or by taking the last step."""
+"""Pooling: over windows, over a whole image or sequence, or by taking one step."""
 
 from collections.abc import Sequence
 from typing import ClassVar
@@ -172,3 +172,11 @@ class LastStep(_ToVector, frozen=True, kw_only=True, tag="last_step"):
     def reference_example(self, node: Node, inputs: Sequence[Array], tensors: Arrays, mode: Mode) -> Array:
         split = self._forward_features(node)
         return np.concatenate([inputs[0][-1, :split], inputs[0][0, split:]])
+
+
+class FirstStep(LastStep, frozen=True, kw_only=True, tag="first_step"):
+    """Step 0, as a vector."""
+
+    @staticmethod
+    def _forward_features(node: Node) -> int:
+        return 0

@@ -1,0 +1,92 @@
+"""Layers' names and what each reads, in a network or inside a block. None of it needs the data."""
+
+from collections import Counter
+from collections.abc import Collection, Iterable, Sequence
+
+from trainctl.core.errors import ConfigError
+from trainctl.core.settings.convert import Key
+from trainctl.core.settings.suggestions import suggest
+from trainctl.nn.layers.base import Layer
+
+DEFAULT_INPUT = "data"
+BLOCK_INPUT = "input"
+
+
+def suggestion(name: str, known: Iterable[str]) -> str:
+    return f" {suggest(name, list(known))}".rstrip()
+
+
+def layer_names(layers: Sequence[Layer]) -> list[str]:
+    """A layer without a name gets its type and its number among the layers of that type."""
+    seen: Counter[str] = Counter()
+    names = []
+    for layer in layers:
+        seen[layer.type_name] += 1
+        names.append(f"{layer.type_name}{seen[layer.type_name]}" if layer.name is None else layer.name)
+    return names
+
+
+def input_names(layers: Sequence[Layer], first: str = DEFAULT_INPUT) -> list[tuple[str, ...]]:
+    before = [first, *layer_names(layers)]
+    return [(before[index],) if layer.inputs is None else layer.inputs for index, layer in enumerate(layers)]
+
+
+def _outermost(name: str, composites: Collection[str]) -> str:
+    """`body.0.dense1` lies in the layer `body`."""
+    head = name.partition(".")[0]
+    return head if head in composites else name
+
+
+def _composites(layers: Sequence[Layer]) -> set[str]:
+    return {name for layer, name in zip(layers, layer_names(layers), strict=True) if layer.is_composite}
+
+
+def data_inputs(layers: Sequence[Layer], first: str = DEFAULT_INPUT) -> tuple[list[str], list[str]]:
+    """The names of the data inputs that the layers read, and of those among them that an embedding reads."""
+    own, composites = set(layer_names(layers)), _composites(layers)
+    reads = [(name, layer) for layer, names in zip(layers, input_names(layers, first), strict=True) for name in names]
+    outside = [(name, layer) for name, layer in reads if _outermost(name, composites) not in own]
+    ids = [name for name, layer in outside if layer.reads_ids]
+    return list(dict.fromkeys(name for name, _ in outside)), list(dict.fromkeys(ids))
+
+
+def check_wiring(layers: Sequence[Layer], path: Key = ("network",), first: str = DEFAULT_INPUT) -> None:
+    """Raises every error that can be found without the data. `first` names what the first layer reads."""
+    in_block = first == BLOCK_INPUT
+    if not layers:
+        owner = "block" if in_block else "network"
+        raise ConfigError(f"The {owner} has no layers. Add one, such as {{type: dense, units: auto}}.", path)
+    names, composites = layer_names(layers), _composites(layers)
+    every, earlier = set(names), set[str]()
+    for index, (layer, name, inputs) in enumerate(zip(layers, names, input_names(layers, first), strict=True)):
+        key = (*path, index)
+        if name in earlier or name == first:
+            owner = "an earlier layer" if name != first else "the block's input" if in_block else "the data"
+            raise ConfigError(f"The name {name!r} already belongs to {owner}. Choose another.", (*key, "name"))
+        if not name or "." in name or not name.isprintable():
+            raise ConfigError(f"{name!r} cannot name a layer: a name is printable and has no dot.", (*key, "name"))
+        if len(inputs) < 2 if layer.joins_inputs else len(inputs) != 1:
+            rule = "joins two layers or more: list them, as in inputs: [a, b]"
+            if not layer.joins_inputs:
+                rule = "takes one input. To join several, use add, multiply or concat"
+            raise ConfigError(f"Layer {name} {rule}.", (*key, "inputs"))
+        for source in (_outermost(source, composites) for source in inputs):
+            if source in every and source not in earlier:
+                raise ConfigError(
+                    f"Layer {name} reads {source!r}, which does not come before it. Layers run in order, "
+                    "and a layer cannot have the name of a data input.",
+                    (*key, "inputs"),
+                )
+            if in_block and source not in (*every, first):
+                raise ConfigError(
+                    f"Layer {name} reads {source!r}, which is not in its block. A block's layers read each other, "
+                    f"and the block's input as {first!r}.{suggestion(source, earlier)}",
+                    (*key, "inputs"),
+                )
+        if layer.share is not None and _outermost(layer.share, composites) not in earlier:
+            raise ConfigError(
+                f"Layer {name} shares {layer.share!r}, which is no earlier layer{' of its block' * in_block}."
+                + suggestion(layer.share, earlier),
+                (*key, "share"),
+            )
+        earlier.add(name)
