@@ -14,6 +14,7 @@ from trainctl.core.settings.convert import convert
 from trainctl.nn.arrays import Pass, States, as_examples, as_flag, as_network, as_states
 from trainctl.nn.checks import checked_inputs, fits
 from trainctl.nn.context import Contexts, Workers
+from trainctl.nn.layers.pretrained import has_pretrained
 from trainctl.nn.locking import holding
 from trainctl.nn.losses import Loss
 from trainctl.nn.network import Network
@@ -63,6 +64,11 @@ class Module(Weights):
         self._cpus = available_cpus()
         if init is not None:
             self.initialize(init)
+            if not isinstance(layers, Network) and has_pretrained(self.network.layers):
+                from trainctl.nn.pretrained.weights import published_weights
+
+                for source in published_weights(self.network):
+                    source.load(self.tensors, skipped=shared.tensors if shared else ())
 
     @functools.cached_property
     def _passes(self) -> "Passes":
@@ -185,7 +191,7 @@ def _network_for(declared: Network, examples: Examples) -> Network:
     shown = (", ".join(str(shapes[name]) for name in given) for shapes in (given, wanted))
     mismatch = "Each example is {}; the network is for {}.".format(*shown)
     try:
-        network = Network(declared.layers, wanted | given)
+        network = declared.with_inputs(wanted | given)
     except UsageError as problem:
         raise DataError(f"{mismatch} {problem}") from None
     if network.tensors != declared.tensors:

@@ -89,7 +89,8 @@ class Publications:
             return dataset
         held = {tokenizer.definition for tokenizer in dataset.preprocessing.layout.tokenizers.values()}
         published = {
-            name: {file: text for file, text in files.items() if text not in held} for name, files in self._files.items()
+            name: {file: text for file, text in files.items() if text not in held}
+            for name, files in self._files.items()
         }
         notes = [
             f"Pretrained: {name} is {layer.model}" + f" at {str(layer.revision)[:10]}" * bool(layer.revision)

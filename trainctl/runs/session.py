@@ -17,6 +17,7 @@ from trainctl.core.failures import PeerError
 from trainctl.core.settings.convert import to_plain
 from trainctl.data.dataset import Dataset
 from trainctl.data.preprocess.preprocessing import Preprocessing
+from trainctl.nn.layers.pretrained import has_pretrained
 from trainctl.runs import ranks, resuming
 from trainctl.runs.checkpoints import Checkpoint, Checkpoints, Position
 from trainctl.runs.folder import CONFIG, OWN_FILES, RunFolder, find_run, new_run
@@ -50,6 +51,10 @@ class Session:
         self._observer = observer if self._leads else Observer()
 
     def start(self, loaded: LoadedConfig, out: Path | None, overwrite: bool, frames: Frames) -> RunResult:
+        if starts_published := has_pretrained(loaded.config.network):
+            from trainctl.runs.pretrained import pinned
+
+            loaded = pinned(loaded)
         config, cluster = loaded.config, self._cluster
         ranks.check_same_config(cluster, config)
         self._check_before_loading(loaded)
@@ -65,7 +70,7 @@ class Session:
         inherited = cluster.share(msgspec.to_builtins(inherited_preprocessing(config) if self._leads else None))
         task, dataset, origin = self._load(loaded, inherited=msgspec.convert(inherited, Preprocessing | None))
         initial = initial_tensors(config.init_from, task.network) if self._leads and config.init_from else {}
-        module = self._build_module(config, task, dataset)
+        module = self._build_module(config, task, dataset, is_new=True)
         module.load_state_dict(ranks.share_tensors(cluster, initial), strict=False)
         del initial
         loop, plan = self._build_loop(config, task, dataset, module, origin)
@@ -77,8 +82,8 @@ class Session:
             output = Output(folder, Checkpoints(folder), ModelWriter(task, origin.fingerprint), self._cleanup)
             stored = frames.moved_into(folder, config)
             loop.origin.config = to_plain(stored)
-            # The seed gives the first weights again, but an init_from file may be gone by then.
-            weights = module.state_dict(copy=False) if config.init_from else {}
+            # The seed gives the first weights again, but an init_from file or a published model may be gone by then.
+            weights = module.state_dict(copy=False) if config.init_from or starts_published else {}
             output.start(stored, replace(loop.origin, model=weights), frames)
         return self._train(loop, replace(plan, run=Path(cluster.share(folder and str(folder.path)))), output)
 
@@ -104,7 +109,8 @@ class Session:
         task, dataset, now = self._load(loaded, Preprocessing.from_json(stored.preprocessing))
         resuming.check_same_data(stored, now.fingerprint)
         stored.config, stored.replicas = now.config, now.replicas
-        loop, plan = self._build_loop(config, task, dataset, self._build_module(config, task, dataset), stored)
+        module = self._build_module(config, task, dataset, is_new=False)
+        loop, plan = self._build_loop(config, task, dataset, module, stored)
 
         output = None
         if self._leads:
@@ -146,7 +152,7 @@ class Session:
         start = Checkpoint(Position(), to_plain(config), fingerprint, dataset.preprocessing.to_json(), replicas)
         return build_task(config, dataset, network), dataset, start
 
-    def _build_module(self, config: Config, task: Task, dataset: Dataset) -> Module:
+    def _build_module(self, config: Config, task: Task, dataset: Dataset, is_new: bool) -> Module:
         from trainctl.training.memory import check_memory
 
         fair_share = ranks.threads_per_rank(self._cluster)
@@ -154,7 +160,7 @@ class Session:
         trained, share = Rules(config, task.network).ever_trained(), max(1, -(-batch // self._cluster.size))
         sizes = dataset.splits["train"], share, threads, config.kvstore.contexts
         check_memory(task.network, trained, config.optimizer, *sizes)
-        return build_module(config, task.network, threads, config.kvstore.contexts, init_from=False)
+        return build_module(config, task.network, threads, config.kvstore.contexts, init_from=False, published=is_new)
 
     def _build_loop(
         self, config: Config, task: Task, dataset: Dataset, module: Module, origin: Checkpoint

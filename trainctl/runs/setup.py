@@ -8,9 +8,10 @@ from typing import TYPE_CHECKING
 from trainctl.config import Config, LoadedConfig
 from trainctl.core.errors import ConfigError
 from trainctl.data.loading import Dataset, Preprocessing, load_dataset
+from trainctl.nn.layers.pretrained import has_pretrained
 from trainctl.nn.network import Network
 from trainctl.runs.init_from import inherited_preprocessing, initial_tensors
-from trainctl.runs.rules import Rules
+from trainctl.runs.rules import Rules, adapters_of
 from trainctl.runs.task import Task, check_output, class_weights, data_needs
 from trainctl.training.metrics import default_metrics
 
@@ -35,16 +36,25 @@ def load_and_size(
     """Load the data and size the network to it. Compiles nothing."""
     config = loaded.config
     with loaded.locating():
-        needs = data_needs(config.network, config.loss)
+        layers, models = config.network, None
+        if has_pretrained(layers):
+            from trainctl.runs.pretrained import Publications
+
+            models = Publications(config, None if stored is None else stored.published)
+            layers = tuple(models.layers)
+        needs = data_needs(layers, config.loss)
+        needs = models.added_to(needs) if models else needs
         dataset = load_dataset(config.data, needs, stored, progress=progress, inherited=inherited)
+        dataset = models.kept_in(dataset) if models else dataset
         preprocessing = dataset.preprocessing
-        network = Network(config.network, preprocessing.inputs, preprocessing.output_size)
+        network = Network(layers, preprocessing.inputs, preprocessing.output_size)
+        network = network.with_adapters(adapters_of(config, network))
         check_output(network, preprocessing, config.loss)
-        if preprocessing.next_token and (name := network.looks_ahead()):
+        if preprocessing.next_token and (node := network.looks_ahead()):
             raise ConfigError(
-                f"{name} sees later steps, and so the very token that it should predict. On a text source use "
-                "layers that look only back, such as a one-way lstm or gru.",
-                ("network", [node.name for node in network.nodes].index(name)),
+                f"{node.name} sees later steps, and so the very token that it should predict. On a text source use "
+                "layers that look only back, such as a one-way lstm or gru, or attention with causal: true.",
+                node.key,
             )
         Rules(config, network)
     return dataset, network
@@ -58,15 +68,30 @@ def build_task(config: Config, dataset: Dataset, network: Network) -> Task:
 
 
 def build_module(
-    config: Config, network: Network, threads: int | None = None, contexts: int = 1, init_from: bool = True
+    config: Config,
+    network: Network,
+    threads: int | None = None,
+    contexts: int = 1,
+    init_from: bool = True,
+    published: bool = True,
 ) -> Module:
-    """Initialised as the config says, with the `params` rules of epoch 1."""
+    """Initialised as the config says, with the `params` rules of epoch 1.
+
+    A rule's `init` wins over a pretrained layer's published weights, and `init_from` over both.
+    """
     from trainctl.nn.module import Module
 
     rules = Rules(config, network)
     threads = threads or config.train.threads
+    sources = []
+    if published and has_pretrained(network.layers):
+        from trainctl.nn.pretrained.weights import published_weights
+
+        sources = published_weights(network)
     module = Module(network, loss=config.loss, contexts=contexts, threads=threads, seed=config.seed, init=None)
     module.initialize(config.init, rules.initializers())
+    for source in sources:
+        source.load(module.tensors, skipped=rules.initializers())
     if init_from and config.init_from is not None:
         module.load_state_dict(initial_tensors(config.init_from, network), strict=False)
     apply_rules(module, rules, 1)

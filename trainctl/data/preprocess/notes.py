@@ -54,7 +54,9 @@ def vocabulary_notes(stored: Preprocessing, splits: Mapping[str, Examples]) -> l
         of_input = f" of {name!r}" * (len(stored.inputs) > 1)
         if vocabulary.kind == "piece":
             tokenizer = stored.layout.tokenizers[name]
-            notes.append(f"Tokenizer{of_input}: the model's own, {tokenizer.size:,} pieces, {tokenizer.longest:,} at most in a text")
+            notes.append(
+                f"Tokenizer{of_input}: the model's own, {tokenizer.size:,} pieces, {tokenizer.longest:,} at most in a text"
+            )
             continue
         rates = [f"{split} {_unknown_rate(found.inputs[name], found):.1%}" for split, found in splits.items()]
         size = counted(len(vocabulary.tokens), "id" if vocabulary.kind == "id" else "token")

@@ -129,7 +129,9 @@ def _for_running_text(draft: FineTuning, trunk: Layer, family: Decoder) -> None:
 def _for_texts(draft: FineTuning, trunk: Layer, family: Architecture, scratch_layers: list[Layer]) -> None:
     """Each text's branch gives way to the model, which they all share."""
     is_small = getattr(family, "hidden_size", math.inf) <= 512
-    draft.rules = [({"match": f"{trunk['name']}.*", "lr_mult": 0.1 if is_small else 0.03}, "published weights move slowly")]
+    draft.rules = [
+        ({"match": f"{trunk['name']}.*", "lr_mult": 0.1 if is_small else 0.03}, "published weights move slowly")
+    ]
     draft.updates, draft.epoch_range, draft.batch = 600, (2, 10), (16, 2)
     if draft.per_step:
         draft.layers = [trunk]

@@ -11,7 +11,6 @@ from trainctl.core.examples import Array
 from trainctl.core.files import replace_file, writing
 from trainctl.core.wording import listed
 from trainctl.nn.layers.pretrained import Pretrained
-from trainctl.nn.lora import merged
 from trainctl.nn.pretrained.hub import CONFIG, KEPT_FILES, TOKENIZER, WEIGHTS, json_object
 from trainctl.nn.pretrained.weights import own_tensors
 from trainctl.runs.folder import RunFolder
@@ -32,12 +31,12 @@ class Export:
 
 def export_layer(stored: StoredModel, name: str | None = None) -> Export:
     """`name` chooses among several. Adapters are merged into their matrices."""
-    network = stored.network
     name, layer = _chosen(stored, name)
-    family, tensors = layer.family, merged(stored.tensors, network.adapters)
+    stored, family = stored.merged(), layer.family
+    network = stored.network
     renaming, theirs = family.renaming(layer.head, prefixed=layer.head), dict[str, Array]()
     for ours in own_tensors(network, name):
-        theirs.update(renaming.source(ours.removeprefix(f"{name}.")).written(tensors[ours]))
+        theirs.update(renaming.source(ours.removeprefix(f"{name}.")).written(stored.tensors[ours]))
     norms = [key.removesuffix("running_var") for key in theirs if key.endswith(".running_var")]
     theirs |= {f"{norm}num_batches_tracked": np.zeros((), np.int64) for norm in norms}
 

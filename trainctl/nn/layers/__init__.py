@@ -2,8 +2,10 @@
 
 from trainctl.nn.layers import (  # noqa: F401
     activation,
+    attention,
     batch_norm,
     combine,
+    composite,
     convolution,
     dense,
     dropout,
@@ -11,10 +13,13 @@ from trainctl.nn.layers import (  # noqa: F401
     layer_norm,
     learned_rows,
     pooling,
+    position,
     pretrained,
     recurrent,
     reshape,
+    rms_norm,
     scale,
+    transformer,
 )
 from trainctl.nn.layers.base import Layer
 

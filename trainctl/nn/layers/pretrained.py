@@ -62,3 +62,7 @@ class Pretrained(Composite, frozen=True, kw_only=True, tag="pretrained"):
         if problem := family.objection_to(shape):
             raise ConfigError(f"({self.model}) {problem}")
         return [*family.trunk(), *(family.head() if self.head else ())]
+
+
+def has_pretrained(layers: Sequence[Layer]) -> bool:
+    return any(isinstance(layer, Pretrained) for layer in layers)

@@ -67,7 +67,9 @@ class Bert(TextArchitecture, frozen=True, kw_only=True, tag="bert"):
 
     def trunk(self) -> Sequence[Layer]:
         rate = self.hidden_dropout_prob
-        attention = Attention(name="self_attn", heads=self.num_attention_heads, dropout=self.attention_probs_dropout_prob)
+        attention = Attention(
+            name="self_attn", heads=self.num_attention_heads, dropout=self.attention_probs_dropout_prob
+        )
         widen = Dense(name="linear1", units=self.intermediate_size, activation=ACTIVATIONS[self.hidden_act])
         each = (
             *residual(1, "input", attention, rate=0 if self.is_distilled else rate),
@@ -224,4 +226,8 @@ class DistilBert(Bert, frozen=True, kw_only=True, tag="distilbert"):
     def head_names(self) -> Names:
         if self.head_kind != "language model":
             return {"head.dense.": "pre_classifier.", "head.output.": "classifier."}
-        return {"head.dense.": "vocab_transform.", "head.norm.": "vocab_layer_norm.", "head.output.": "vocab_projector."}
+        return {
+            "head.dense.": "vocab_transform.",
+            "head.norm.": "vocab_layer_norm.",
+            "head.output.": "vocab_projector.",
+        }

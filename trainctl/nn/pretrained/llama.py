@@ -11,7 +11,7 @@ from trainctl.nn.layers.combine import Multiply
 from trainctl.nn.layers.composite import Block
 from trainctl.nn.layers.dense import Dense
 from trainctl.nn.layers.embedding import Embedding
-from trainctl.nn.layers.rms_norm import RmsNorm
+from trainctl.nn.layers.rms_norm import RMSNorm
 from trainctl.nn.pretrained.architecture import ACTIVATIONS, Depth, Epsilon, Names, Rate, Size, residual
 from trainctl.nn.pretrained.decoder import Decoder
 from trainctl.nn.renaming import Source
@@ -62,7 +62,7 @@ class Llama(Decoder, frozen=True, kw_only=True, tag="llama"):
         return self.max_position_embeddings
 
     def trunk(self) -> Sequence[Layer]:
-        norm1, norm2, norm = (RmsNorm(name=name, epsilon=self.rms_norm_eps) for name in ("norm1", "norm2", "norm"))
+        norm1, norm2, norm = (RMSNorm(name=name, epsilon=self.rms_norm_eps) for name in ("norm1", "norm2", "norm"))
         attention = Attention(
             name="self_attn",
             heads=self.num_attention_heads,

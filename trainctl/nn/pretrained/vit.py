@@ -53,7 +53,9 @@ class Vit(PictureArchitecture, frozen=True, kw_only=True, tag="vit"):
     def trunk(self) -> Sequence[Layer]:
         (height, width), patch = pair(self.image_size, 2, 1), pair(self.patch_size, 2, 1)
         norm1, norm2, norm = (LayerNorm(name=x, epsilon=self.layer_norm_eps) for x in ("norm1", "norm2", "norm"))
-        attention = Attention(name="self_attn", heads=self.num_attention_heads, dropout=self.attention_probs_dropout_prob)
+        attention = Attention(
+            name="self_attn", heads=self.num_attention_heads, dropout=self.attention_probs_dropout_prob
+        )
         widen = Dense(name="linear1", units=self.intermediate_size, activation=ACTIVATIONS[self.hidden_act])
         rate = self.hidden_dropout_prob
         each = (

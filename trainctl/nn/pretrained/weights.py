@@ -34,6 +34,11 @@ def own_tensors(network: Network, layer: str) -> list[str]:
     return [name for name in network.tensors if name.startswith(f"{layer}.") and not name.endswith(SUFFIXES)]
 
 
+def published_weights(network: Network) -> list["PublishedWeights"]:
+    names = [str(layer.name) for layer in network.layers if isinstance(layer, Pretrained) and not layer.share]
+    return [PublishedWeights(network, name) for name in names]
+
+
 class PublishedWeights:
     """Making one downloads the weights, and holds their shapes against the network's. Nothing is allocated yet."""
 
