@@ -28,12 +28,20 @@ bench: $(VENV)/.test
 mutations: $(VENV)/.core  ## plant bugs for grad-check to catch. ARGS chooses those whose names hold some words
 	$(BIN)/python tests/gradcheck/mutate.py $(ARGS)
 
+compare-pretrained: $(VENV)-transformers/.ready  ## published models against transformers; downloads 2.5 GB
+	$(VENV)-transformers/bin/python benchmarks/compare_pretrained.py $(ARGS)
+
 clean:  ## leaves runs/ alone
-	rm -rf .venv build dist *.egg-info .import_linter_cache .mypy_cache .pytest_cache .ruff_cache
+	rm -rf .venv .venv-transformers build dist *.egg-info .import_linter_cache .mypy_cache .pytest_cache .ruff_cache
 
 $(VENV)/.created:
 	@$(PYTHON) -c 'import sys; sys.version_info >= (3, 11) or sys.exit("trainctl needs Python 3.11 or newer: make PYTHON=python3.12 ...")'
 	$(PYTHON) -m venv "$(VENV)"
+	@touch $@
+
+$(VENV)-transformers/.ready: pyproject.toml
+	$(PYTHON) -m venv "$(@D)"
+	$(@D)/bin/python -m pip install --quiet --disable-pip-version-check --editable ".[transformers]"
 	@touch $@
 
 $(VENV)/.core: pyproject.toml $(VENV)/.created

@@ -18,9 +18,7 @@ FORMATS = {".csv": "csv", ".jsonl": "jsonl", ".ndjson": "jsonl", ".npz": "npz"}
 @click.option("--out", "path", type=PATH, metavar="FILE", help="A .csv, .jsonl or .npz. Default: standard output.")
 @click.option("--format", "form", type=click.Choice(["csv", "jsonl"]), help="Of standard output. Default: csv.")
 @click.option("--keep", multiple=True, metavar="COLUMN", help="Copy a column, such as an id. May be repeated.")
-@click.option(
-    "--layer", metavar="NAME", help="Give this layer's output, such as an embedding, in place of predictions."
-)
+@click.option("--layer", metavar="NAME", help="Give this layer's output in place of predictions.")
 @data_option
 @overwrite_option
 @weights_option

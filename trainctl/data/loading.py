@@ -24,7 +24,7 @@ from trainctl.data.preprocess.labels import example_classes, fit_classes, settle
 from trainctl.data.preprocess.lengths import choose_buckets, cut
 from trainctl.data.preprocess.notes import column_notes, vocabulary_notes
 from trainctl.data.preprocess.preprocessing import Preprocessing
-from trainctl.data.raw import Raw, join
+from trainctl.data.raw import Coded, Raw, join
 from trainctl.data.settings import SPLITS, DataSettings
 
 __all__ = ["DataNeeds", "Dataset", "Preprocessing", "load_dataset"]

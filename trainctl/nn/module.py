@@ -14,12 +14,12 @@ from trainctl.core.settings.convert import convert
 from trainctl.nn.arrays import Pass, States, as_examples, as_flag, as_network, as_states
 from trainctl.nn.checks import checked_inputs, fits
 from trainctl.nn.context import Contexts, Workers
-from trainctl.nn.layers.pretrained import has_pretrained
 from trainctl.nn.locking import holding
 from trainctl.nn.losses import Loss
 from trainctl.nn.network import Network
 from trainctl.nn.objective import Objective
 from trainctl.nn.parameter import checked_grad_req
+from trainctl.nn.pretrained.layer import has_pretrained
 from trainctl.nn.weights import Weights, require_mapping
 
 if TYPE_CHECKING:

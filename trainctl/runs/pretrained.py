@@ -16,10 +16,10 @@ from trainctl.data.layout import DataNeeds
 from trainctl.data.loading import Dataset
 from trainctl.data.published import Framing, Tokenizer
 from trainctl.nn.layers import Layer
-from trainctl.nn.layers.pretrained import Pretrained
 from trainctl.nn.layers.wiring import input_names, layer_names
 from trainctl.nn.pretrained.architecture import PictureArchitecture, TextArchitecture
 from trainctl.nn.pretrained.hub import CONFIG, GENERATION, PREPROCESSOR, TOKENIZER, Repository, json_object
+from trainctl.nn.pretrained.layer import Pretrained
 from trainctl.runs.framing import read_framing
 
 Files = dict[str, str]  # their texts, by name
@@ -124,7 +124,7 @@ def _tokenizer(model: str, files: Files, family: TextArchitecture) -> Tokenizer:
     configs = [json_object(files[name], f"{model}: {name}") for name in (GENERATION, CONFIG) if name in files]
 
     def ids(key: str) -> list[int]:
-        given = next((config[key] for config in configs if config.get(key) is not None), [])
+        given: Any = next((config[key] for config in configs if config.get(key) is not None), [])
         listed = given if isinstance(given, list) else [given]
         return [number for number in listed if type(number) is int and 0 <= number < family.vocab_size]
 

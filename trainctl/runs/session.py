@@ -17,7 +17,7 @@ from trainctl.core.failures import PeerError
 from trainctl.core.settings.convert import to_plain
 from trainctl.data.dataset import Dataset
 from trainctl.data.preprocess.preprocessing import Preprocessing
-from trainctl.nn.layers.pretrained import has_pretrained
+from trainctl.nn.pretrained.layer import has_pretrained
 from trainctl.runs import ranks, resuming
 from trainctl.runs.checkpoints import Checkpoint, Checkpoints, Position
 from trainctl.runs.folder import CONFIG, OWN_FILES, RunFolder, find_run, new_run

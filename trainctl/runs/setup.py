@@ -8,8 +8,8 @@ from typing import TYPE_CHECKING
 from trainctl.config import Config, LoadedConfig
 from trainctl.core.errors import ConfigError
 from trainctl.data.loading import Dataset, Preprocessing, load_dataset
-from trainctl.nn.layers.pretrained import has_pretrained
 from trainctl.nn.network import Network
+from trainctl.nn.pretrained.layer import has_pretrained
 from trainctl.runs.init_from import inherited_preprocessing, initial_tensors
 from trainctl.runs.rules import Rules, adapters_of
 from trainctl.runs.task import Task, check_output, class_weights, data_needs

@@ -5,7 +5,7 @@ from pathlib import Path
 
 from trainctl.config import LoadedConfig
 from trainctl.data.formats.folders import is_picture
-from trainctl.nn.layers.pretrained import Pretrained
+from trainctl.nn.pretrained.layer import Pretrained
 from trainctl.runs.folder import MODELS
 
 

@@ -9,9 +9,9 @@ from trainctl.core.settings.convert import convert
 from trainctl.core.settings.paths import FolderOrName
 from trainctl.data.loading import Dataset
 from trainctl.data.starter.draft import Draft, Layer, flow, text_layers, unused
-from trainctl.nn.layers.pretrained import Pretrained
 from trainctl.nn.pretrained.architecture import Architecture, TextArchitecture
 from trainctl.nn.pretrained.decoder import Decoder
+from trainctl.nn.pretrained.layer import Pretrained
 from trainctl.nn.pretrained.vit import Vit
 
 ENGLISH = "sentence-transformers/all-MiniLM-L6-v2"

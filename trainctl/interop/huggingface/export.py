@@ -10,8 +10,8 @@ from trainctl.core.errors import UsageError
 from trainctl.core.examples import Array
 from trainctl.core.files import replace_file, writing
 from trainctl.core.wording import listed
-from trainctl.nn.layers.pretrained import Pretrained
 from trainctl.nn.pretrained.hub import CONFIG, KEPT_FILES, TOKENIZER, WEIGHTS, json_object
+from trainctl.nn.pretrained.layer import Pretrained
 from trainctl.nn.pretrained.weights import own_tensors
 from trainctl.runs.folder import RunFolder
 from trainctl.runs.model_file import StoredModel
@@ -50,7 +50,8 @@ def export_layer(stored: StoredModel, name: str | None = None) -> Export:
     config |= {"architectures": [task_class], **{key: "float32" for key in ("dtype", "torch_dtype") if key in config}}
     classes = stored.preprocessing.classes or []
     if layer.head and network.nodes[-1].name == network.node_name(name) and len(classes) == family.num_labels:
-        config |= {"id2label": dict(enumerate(classes)), "label2id": {label: at for at, label in enumerate(classes)}}
+        config["id2label"] = dict(enumerate(classes))
+        config["label2id"] = {label: index for index, label in enumerate(classes)}
     texts[CONFIG] = json.dumps(config, indent=2) + "\n"
     others = dict.fromkeys(tensor.partition(".")[0] for tensor in network.tensors)
     return Export(name, layer.model, task_class, [other for other in others if other != name], texts, theirs)

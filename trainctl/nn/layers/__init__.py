@@ -14,7 +14,6 @@ from trainctl.nn.layers import (  # noqa: F401
     learned_rows,
     pooling,
     position,
-    pretrained,
     recurrent,
     reshape,
     rms_norm,

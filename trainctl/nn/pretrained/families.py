@@ -17,7 +17,11 @@ FAMILIES: dict[str, type[Architecture]] = {
     str(family.__struct_config__.tag): family
     for family in (Bert, DistilBert, Roberta, XlmRoberta, Gpt2, Llama, ResNet, Vit)
 }
-_IN_EVERY_FAMILY = {"quantization_config": (None,), "pruned_heads": ({},), "add_cross_attention": (False,)}
+_IN_EVERY_FAMILY: dict[str, tuple[object, ...]] = {
+    "quantization_config": (None,),
+    "pruned_heads": ({},),
+    "add_cross_attention": (False,),
+}
 
 
 def read_architecture(config_text: str, model: str) -> Architecture:

@@ -12,10 +12,10 @@ from trainctl.backend.tensor import Tensor
 from trainctl.core.errors import ConfigError, DataError
 from trainctl.core.extras import require
 from trainctl.core.wording import listed
-from trainctl.nn.layers.pretrained import Pretrained
 from trainctl.nn.lora import SUFFIXES
 from trainctl.nn.network import Network
 from trainctl.nn.pretrained.hub import CONFIG, Repository
+from trainctl.nn.pretrained.layer import Pretrained
 from trainctl.nn.renaming import Source
 
 _TYPES = {"F32": "float32", "F16": "float16", "BF16": "bfloat16", "F64": "float64"}

@@ -1,4 +1,4 @@
-"""A published model as a layer. The families and the hub are in `nn/pretrained`, which is imported only on use."""
+"""A published model as a layer. The families and the hub are imported only when a network has one."""
 
 import json
 from collections.abc import Sequence
