@@ -1,6 +1,6 @@
 """A compiled graph, as the layers above see it: point it at arrays, and run it."""
 
-from collections.abc import Callable, Hashable, Iterable, Sequence
+from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
 from typing import NamedTuple
 
 from trainctl.backend import switches
@@ -60,6 +60,12 @@ class Executable:
         arrays = [*(*initial, None, None)[:2], *(*final, None)[:2]]
         for cell, array in zip(self.job.ports.states[name], arrays, strict=True):
             cell.point_at(array)
+
+    def carry_caches(self, caches: Mapping[str, Array], past: int) -> None:
+        """For each Attention, by its place: `cached_steps` rows of keys and values, of which `past` are filled."""
+        self.job.ports.past.set(past)
+        for place, cache in caches.items():
+            self.job.ports.caches[place].point_at(cache)
 
     def start(self, order: Array, window: int, batch: int, position: int = 0, seed: int = 0, epoch: int = 0) -> None:
         """The next run takes the examples in `order`, from `position` on. `seed` and `epoch` fix dropout's masks."""

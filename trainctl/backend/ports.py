@@ -4,8 +4,8 @@ import copy
 from collections import defaultdict
 from collections.abc import Hashable, Mapping
 
-from trainctl.backend.runtime.memory import Cell, zeros
-from trainctl.core.examples import Array, Column
+from trainctl.backend.runtime.memory import Cell
+from trainctl.core.examples import Column
 
 
 class Feed:
@@ -32,15 +32,10 @@ class Ports:
         # A Recurrence's initial h and c and final h and c, each (examples, hidden) or null.
         self.states: defaultdict[tuple[str, int], list[Cell]] = defaultdict(lambda: [Cell() for _ in range(4)])
         self.past = Cell()  # the steps that came before, in a graph with `cached_steps`
-        self.caches: dict[str, Array] = {}  # their keys and values, for each Attention
+        self.caches: defaultdict[str, Cell] = defaultdict(Cell)  # their keys and values, for each Attention
         self.seed, self.epoch = Cell(), Cell()
         self.order, self.total, self.window, self.batch = Cell(), Cell(), Cell(), Cell()
         self.positions: defaultdict[int, Cell] = defaultdict(Cell)  # in the order, by lane
-
-    def cache(self, place: str, size: int) -> Array:
-        if place not in self.caches:
-            self.caches[place] = zeros(size)
-        return self.caches[place]
 
     def with_feeds(self, columns: Mapping[Hashable, Column]) -> "Ports":
         """The same ports, and some more to read from."""

@@ -21,6 +21,12 @@ from trainctl.cli.options import threads_option
     help="Lower is safer, higher is wilder; 0 always takes the likeliest token. Default: 1.",
 )
 @click.option("--top-k", type=click.IntRange(1), metavar="K", help="Choose among the K likeliest tokens only.")
+@click.option(
+    "--top-p",
+    type=click.FloatRange(0, 1, min_open=True),
+    metavar="P",
+    help="Choose among the fewest likeliest tokens whose probabilities add up to P.",
+)
 @click.option("--seed", type=click.IntRange(0), metavar="N", help="Makes the text repeatable. Default: new each time.")
 @weights_option
 @threads_option
@@ -30,6 +36,7 @@ def command(
     length: int,
     temperature: float,
     top_k: int | None,
+    top_p: float | None,
     seed: int | None,
     weights: str,
     threads: int | None,
@@ -42,9 +49,10 @@ def command(
     from trainctl.runs.model_file import load_model
     from trainctl.ui.text_stream import print_pieces
 
-    if not math.isfinite(temperature):
-        raise click.BadParameter("it must be a finite number.", param_hint="--temperature")
+    for option, value in (("--temperature", temperature), ("--top-p", top_p or 0)):
+        if not math.isfinite(value):
+            raise click.BadParameter("it must be a finite number.", param_hint=option)
     # Under an ASCII locale, an argument's other bytes arrive as lone surrogates.
     prompt = prompt.encode(errors="surrogateescape").decode(errors="replace")
-    print_pieces(generate(load_model(run, weights), prompt, length, temperature, top_k, seed, threads))
+    print_pieces(generate(load_model(run, weights), prompt, length, temperature, top_k, seed, threads, top_p))
     print_pieces(["\n"])

@@ -39,7 +39,7 @@ def module_with(network: Network, tensors: dict[str, Array], threads: int | None
     from trainctl.nn.module import Module  # late, so that bad input is refused before the back end is imported
 
     module = Module(network, threads=threads, init=None)
-    module.load_state_dict(tensors)
+    module.adopt(tensors)
     return module
 
 

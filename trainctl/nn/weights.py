@@ -119,6 +119,12 @@ class Weights(Lockable):
         for name, values in checked.items():
             self._tensors[name].data = values
 
+    def adopt(self, tensors: dict[str, Array]) -> None:
+        """Loads checked tensors, and leaves views of its own in their place, so that each is held in memory once."""
+        for name in tensors:
+            self._tensors[name].data = tensors[name]
+            tensors[name] = self._tensors[name].data
+
 
 def _unknown(names: Iterable[object], known: Iterable[str]) -> UsageError:
     return UsageError(f"The network has no {', '.join(map(str, names))}. It has {', '.join(known) or 'no tensors'}.")

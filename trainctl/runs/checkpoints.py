@@ -1,8 +1,12 @@
-"""Checkpoints: each is one file that holds all that resuming needs besides the data."""
+"""Checkpoints: each is one file that holds all that resuming needs besides the data.
+
+The exception is a large amount of weights that the run never trains. Those are written once, to a file of their own.
+"""
 
 import json
 import logging
-from dataclasses import dataclass, field
+from collections.abc import Collection
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -14,9 +18,10 @@ from trainctl.core.examples import Array
 from trainctl.core.files import writing
 from trainctl.runs.folder import CONFIG, Record, RunFolder, parse_record
 from trainctl.runs.ownership import is_run_file
-from trainctl.runs.tensor_file import DamagedFileError, TensorFile, read_tensors, write_tensors
+from trainctl.runs.tensor_file import DamagedFileError, TensorFile, read_metadata, read_tensors, write_tensors
 
 START = 0  # the number of the checkpoint that marks a run's start, until there is a real one
+FROZEN_BYTES = 1 << 20  # fewer are not worth a second file
 GROUPS = ("model", "best", "trainer", "tally")
 Counter = Annotated[int, msgspec.Meta(ge=0, le=2**62)]
 
@@ -38,11 +43,12 @@ class Checkpoint:
     preprocessing: str
     replicas: int
     records: bytes = b""  # the text of metrics.jsonl
-    model: dict[str, Array] = field(default_factory=dict)  # empty at the start, when the seed gives them
-    best: dict[str, Array] = field(default_factory=dict)  # empty if there is no best epoch, or `model` is it
+    model: dict[str, Array] = field(default_factory=dict)  # at the start, only those that the seed does not give
+    best: dict[str, Array] = field(default_factory=dict)  # unused if there is no best epoch, or `model` is it
     trainer: dict[str, Array] = field(default_factory=dict)
     tally: dict[str, Array] = field(default_factory=dict)  # of the unfinished epoch
     path: Path = Path()
+    frozen: str = ""  # the checksum of the file that holds the rest of `model` and `best`, if there is one
 
     def pack(self) -> TensorFile:
         tensors = {f"{group}/{name}": tensor for group in GROUPS for name, tensor in getattr(self, group).items()}
@@ -54,7 +60,7 @@ class Checkpoint:
             "preprocessing": self.preprocessing,
             "replicas": str(self.replicas),
         }
-        return TensorFile(tensors, metadata)
+        return TensorFile(tensors, metadata | ({"frozen": self.frozen} if self.frozen else {}))
 
     @classmethod
     def unpack(cls, file: TensorFile, path: Path) -> "Checkpoint":
@@ -68,6 +74,7 @@ class Checkpoint:
                 decode(metadata["replicas"], type=Counter),
                 file.tensors["records"].tobytes(),
                 path=path,
+                frozen=metadata.get("frozen", ""),
             )
         except KeyError as key:
             raise DamagedFileError(path, f"it lacks {key}") from None
@@ -101,6 +108,7 @@ class Checkpoints:
     def __init__(self, folder: RunFolder) -> None:
         self._folder = folder
         self._sound: Path | None = None  # the newest known to be so
+        self._frozen, self._frozen_checksum = frozenset[str](), ""  # of the file of frozen weights
 
     def load(self) -> Checkpoint:
         """The newest sound one. A newer format is refused, since going back behind it would lose work."""
@@ -115,13 +123,46 @@ class Checkpoints:
                 going_back = f"Going back to {path.name}, at update {checkpoint.position.updates:,}."
                 logger.warning("%s", " ".join([*faults, going_back]))
             self._sound = None if number == START else path
+            if checkpoint.frozen:
+                self._add_frozen(checkpoint)
             return checkpoint
         run = self._folder.path
         advice = f"To start it again, train {run / CONFIG} with --out {run} --overwrite."
         raise DataError(" ".join([f"{run} has no sound checkpoint to resume from.", *faults, advice]))
 
-    def save(self, checkpoint: Checkpoint) -> None:
-        """Older files go only once the new one is whole, and the sound one before it stays."""
+    def _add_frozen(self, checkpoint: Checkpoint) -> None:
+        path = self._folder.frozen_file
+        try:
+            frozen = read_tensors(path, "frozen").tensors
+            if read_metadata(path).get("checksum") != checkpoint.frozen:
+                raise DataError(f"{path} belongs to another run.")
+        except DataError as fault:
+            raise DataError(
+                f"{fault} It holds the frozen weights, without which {self._folder.path} cannot be resumed. Restore "
+                "it, or start a new run with init_from set to this one's best.safetensors or model.safetensors."
+            ) from None
+        self._frozen, self._frozen_checksum = frozenset(frozen), checkpoint.frozen
+        checkpoint.model, checkpoint.best = frozen | checkpoint.model, frozen | checkpoint.best
+
+    def save_frozen(self, fixed: dict[str, Array]) -> None:
+        """Before a run's first checkpoint."""
+        if sum(tensor.nbytes for tensor in fixed.values()) >= FROZEN_BYTES:
+            with writing(self._folder.checkpoint_folder):
+                self._folder.checkpoint_folder.mkdir(exist_ok=True)
+            write_tensors(self._folder.frozen_file, "frozen", fixed, {})
+            self._frozen, self._frozen_checksum = frozenset(fixed), read_metadata(self._folder.frozen_file)["checksum"]
+
+    def save(self, checkpoint: Checkpoint, fixed: Collection[str] = ()) -> None:
+        """Older files go only once the new one is whole, and the sound one before it stays.
+
+        The `fixed` tensors are as they were at the run's start.
+        """
+        stored = self._frozen.intersection(fixed)
+        model, best = (
+            {name: tensor for name, tensor in group.items() if name not in stored}
+            for group in (checkpoint.model, checkpoint.best)
+        )
+        checkpoint = replace(checkpoint, model=model, best=best, frozen=self._frozen_checksum if stored else "")
         earlier, folder = self._folder.checkpoints(), self._folder.checkpoint_folder
         number = max(earlier) + 1 if earlier else START
         path, file = folder / f"checkpoint-{number:06d}.safetensors", checkpoint.pack()

@@ -23,8 +23,11 @@ RUNS = Path("runs")
 CONFIG, METRICS, RESULT, RESUMES = "config.yaml", "metrics.jsonl", "result.json", "resumes.jsonl"
 MODELS = {"final": "model.safetensors", "best": "best.safetensors"}
 CHECKPOINT_NAME = re.compile(r"checkpoint-(\d{1,18})\.safetensors")
+FROZEN = "frozen.safetensors"  # beside the checkpoints
 OWN_FILES = (RESULT, RESUMES, CONFIG, METRICS, *MODELS.values())  # the signs of a run last, in order of removal
-PARTIAL_NAME = re.compile(rf"\.({'|'.join(map(re.escape, OWN_FILES))}|{CHECKPOINT_NAME.pattern})\.\d+\.partial")
+PARTIAL_NAME = re.compile(
+    rf"\.({'|'.join(map(re.escape, (*OWN_FILES, FROZEN)))}|{CHECKPOINT_NAME.pattern})\.\d+\.partial"
+)
 EVENTS_PREFIX, EVENTS_SUFFIX = "events.out.tfevents.", ".trainctl"
 
 Record = dict[str, Any]
@@ -37,6 +40,10 @@ class RunFolder:
     @property
     def checkpoint_folder(self) -> Path:
         return self.path / "checkpoints"
+
+    @property
+    def frozen_file(self) -> Path:
+        return self.checkpoint_folder / FROZEN
 
     @property
     def tensorboard_folder(self) -> Path:
@@ -52,7 +59,8 @@ class RunFolder:
 
     def files(self) -> list[Path]:
         """Those that have the name of one of a run's. The checkpoints come first."""
-        paths = [*self.checkpoints().values(), *map(self.frame, SPLITS), *(self.path / name for name in OWN_FILES)]
+        paths = [*self.checkpoints().values(), self.frozen_file, *map(self.frame, SPLITS)]
+        paths += [self.path / name for name in OWN_FILES]
         return list(filter(os.path.lexists, paths))
 
     def config(self) -> Config:

@@ -61,7 +61,8 @@ class Loop:
         self.position = self.saved = origin.position
         self.signal = 0  # the one that all ranks have agreed to stop for
         self._tally: Tally | None = None  # of the unfinished epoch
-        self._best: dict[str, Array] = {}
+        self.fixed: dict[str, Array] = {}  # the parameters that no epoch trains, or has trained
+        self._best: dict[str, Array] = {}  # the best epoch's other tensors
         self._chunk = 1
         self.origin = replace(origin, records=b"", model={}, best={}, trainer={}, tally={})
         self._restore(origin)
@@ -170,7 +171,7 @@ class Loop:
         }
         if not self._tally.targets:
             logger.warning("Epoch %d made no update: none of its examples has a target.", record["epoch"])
-        weights = self._finite_weights()
+        weights = self._changing_weights()
         line = self.history.add(record)
         self.position, self._tally = Position(record["epoch"], 0, position.updates), None
         if self._output:
@@ -202,9 +203,9 @@ class Loop:
             )
         return self._task.measure(tally, f"{split}_")
 
-    def _finite_weights(self) -> dict[str, Array]:
+    def _changing_weights(self) -> dict[str, Array]:
         """A finite gradient can still overflow a weight, which must never reach a file."""
-        weights = self._module.state_dict(copy=False)
+        weights = {name: tensor.data for name, tensor in self._module.tensors.items() if name not in self.fixed}
         if name := first_not_finite(weights):
             raise DivergenceError(f"{name} is NaN or infinite after update {self.position.updates:,}. {LOWER_THE_RATE}")
         return weights
@@ -212,13 +213,13 @@ class Loop:
     def _save(self) -> None:
         if self.saved == self.position:
             return
-        position, weights, trainer = self.position, self._finite_weights(), self._trainer.state_dict(copy=False)
+        position, weights, trainer = self.position, self._changing_weights(), self._trainer.state_dict(copy=False)
         if self._output:
-            checkpoint = replace(self.origin, position=position, model=weights, trainer=trainer)
+            checkpoint = replace(self.origin, position=position, model=self.fixed | weights, trainer=trainer)
             checkpoint.records = bytes(self.history.lines)
-            checkpoint.best = {} if self._at_best() else self._best
+            checkpoint.best = self.fixed | self._best if self.history.best and not self._at_best() else {}
             checkpoint.tally = self._tally.to_arrays() if self._tally and position.windows else {}
-            self._output.checkpoints.save(checkpoint)
+            self._output.checkpoints.save(checkpoint, self.fixed)
         self.saved = position
 
     def _at_best(self) -> bool:
@@ -226,12 +227,12 @@ class Loop:
 
     def _write_best(self) -> None:
         if self._output and (best := self.history.best):
-            self._output.write_model("best", self._best, best["epoch"], best["updates"])
+            self._output.write_model("best", self.fixed | self._best, best["epoch"], best["updates"])
 
     def _write_model(self) -> None:
         epoch, updates = self.position.epochs, self.position.updates
         if self._config.train.early_stopping and (best := self.history.best):
-            self._module.load_state_dict(self._best)
+            self._module.load_state_dict(self._best, strict=False)
             epoch, updates = best["epoch"], best["updates"]
         if self._output:
             self._output.write_model("final", self._module.state_dict(copy=False), epoch, updates)
@@ -242,8 +243,9 @@ class Loop:
             raise DamagedFileError(path, f"it is {position.windows:,} windows into an epoch of {self.windows:,}")
         has_begun = position != Position()
         if origin.model or has_begun:
-            check_tensors(path, origin.model, network)
-            self._module.load_state_dict(origin.model)
+            seeded = {} if has_begun or self._config.init_from else self._module.state_dict(copy=False)
+            check_tensors(path, seeded | origin.model, network)
+            self._module.load_state_dict(origin.model, strict=False)
         for record in origin.parsed_records():
             self.history.add(record)
         if self.history.best:
@@ -260,3 +262,6 @@ class Loop:
         if self._trainer.updates != position.updates:
             raise DamagedFileError(path, "its counts of updates disagree")
         origin.model, origin.best, origin.trainer = {}, {}, {}
+        trained = self._rules.ever_trained()
+        self.fixed = {s.name: s.parameter.data for s in self._trainer.states if not s.count and s.name not in trained}
+        self._best = {name: tensor for name, tensor in self._best.items() if name not in self.fixed}

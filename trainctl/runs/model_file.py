@@ -41,7 +41,7 @@ class StoredModel(Task):
         from trainctl.nn.module import Module
 
         module = Module(self.network, loss=self.loss, threads=threads, init=None)
-        module.load_state_dict(self.tensors)
+        module.adopt(self.tensors)
         return module
 
     def merged(self) -> StoredModel:

@@ -27,11 +27,12 @@ class Output:
         self._models, self._cleanup = models, cleanup
         self._tensorboard: Any = None
 
-    def start(self, config: Config, checkpoint: Checkpoint, frames: Frames) -> None:
+    def start(self, config: Config, checkpoint: Checkpoint, frames: Frames, fixed: dict[str, Array]) -> None:
         """The data and the checkpoint come first, so that whatever looks like a run can be resumed."""
         self.folder.remove_run(spared=config.data.paths)
         frames.store(self.folder)
-        self.checkpoints.save(checkpoint)
+        self.checkpoints.save_frozen(fixed)
+        self.checkpoints.save(checkpoint, fixed)
         self._rewrite(config, checkpoint)
 
     def resume(

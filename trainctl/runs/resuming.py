@@ -24,7 +24,7 @@ FREE = (
     "train.early_stopping.*", "optimizer.*", "params.*", "kvstore.type", "kvstore.contexts",
     "kvstore.update_on_kvstore", *DATA_PLACES,
 )  # fmt: skip
-FIXED = ("optimizer.type", "params.*.init.*")
+FIXED = ("optimizer.type", "params.*.init.*", "params.*.lora.*")
 PROLONGING = ("train.epochs", "train.max_updates", "train.early_stopping.*", "train.tensorboard")
 START_ANEW = "To go on from these weights in a new run, use init_from."
 

@@ -79,7 +79,7 @@ class Session:
             loop.origin.config = to_plain(stored)
             # The seed gives the first weights again, but an init_from file may be gone by then.
             weights = module.state_dict(copy=False) if config.init_from else {}
-            output.start(stored, replace(loop.origin, model=weights), frames)
+            output.start(stored, replace(loop.origin, model=weights), frames, loop.fixed)
         return self._train(loop, replace(plan, run=Path(cluster.share(folder and str(folder.path)))), output)
 
     def resume(self, run: Path | None, overrides: Sequence[str]) -> RunResult:
@@ -195,7 +195,7 @@ class Session:
 def _spare_sources(folder: RunFolder, loaded: LoadedConfig) -> None:
     """But a run may start again from its own config.yaml, which it writes anew, and from its frames, which stay."""
     restarts = loaded.files[-1:] and lands_on(folder.path / CONFIG, Path(loaded.files[-1]))
-    for path in [*folder.checkpoints().values(), *(folder.path / name for name in OWN_FILES)]:
+    for path in [*folder.checkpoints().values(), folder.frozen_file, *(folder.path / name for name in OWN_FILES)]:
         if any(lands_on(path, source) for source in source_paths(loaded)) and not (restarts and path.name == CONFIG):
             raise UsageError(f"This run reads {path}, and would replace it. Choose another --out.")
 

@@ -13,6 +13,13 @@ from trainctl.ir.operations.losses import SumLoss
 from trainctl.nn.network import Network
 from trainctl.training.optimizers import Optimizer
 
+_SMALLER_NETWORK = "That is for its weights alone: choose a smaller model, or make its largest layers smaller."
+_TRAIN_FEWER = (
+    "Frozen weights need no gradient or state, so train fewer: a `params` rule can freeze them with grad_req: null, "
+    "or adapt them with lora: {rank: 8}."
+)
+_SHORTER_EXAMPLES = "Make the examples smaller, with data.max_length, data.sequence_length or data.shape."
+
 
 def check_memory(
     network: Network,
@@ -36,8 +43,10 @@ def check_memory(
     copies = {name: states + lanes.total * (not network.tensors[name].sparse_grad) for name in trained}
     tensors = sum(4 * spec.size * (1 + copies.get(name, 0)) for name, spec in network.tensors.items())
     advice = "Make its largest layers smaller, set sparse_grad on large embeddings, or use fewer threads or contexts."
-    require_memory(tensors, "The network, with its gradients and optimizer state,", advice)
+    require_memory(sum(4 * spec.size for spec in network.tensors.values()), "The network", _SMALLER_NETWORK)
+    require_memory(tensors, "The network, with its gradients and optimizer state,", f"{advice} {_TRAIN_FEWER}")
     read_later = {item for operation in graph.operations if operation.y not in forward for item in operation.inputs}
     kept = [value for value in read_later if isinstance(value, Value) and value in forward]
     values = sum(4 * lanes.total * lanes.capacity.rows(value) * value.width for value in kept)
-    require_memory(tensors + values, f"Training on micro-batches of {batch_size:,}", SMALLER_BATCH)
+    advice = SMALLER_BATCH if batch_size > 1 else f"{_SHORTER_EXAMPLES} {_TRAIN_FEWER}"
+    require_memory(tensors + values, f"Training on micro-batches of {batch_size:,}", advice)

@@ -32,7 +32,7 @@ def _attention(lane: Lane, operation: Attention) -> None:
     stacked, y, heads, ports = lane[operation.stacked], lane.result(operation), operation.heads, lane.job.ports
     cache = None
     if lane.job.graph.cached_steps:
-        cache = ports.cache(operation.place, lane.job.graph.cached_steps * 2 * heads.kv_width)
+        cache = ports.caches[operation.place]
         new = stacked.buffer[heads.width :], stacked.width, stacked.rows.count, 2 * heads.kv_width
         lane.call("attention.remember", cache, ports.past, *new)
     moments = lane.buffer(2 * heads.count * y.rows.most), y.rows.most

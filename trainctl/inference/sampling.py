@@ -1,0 +1,88 @@
+"""Drawing a language model's tokens one after another, as ids."""
+
+from collections.abc import Callable, Collection, Iterator, Sequence
+from typing import NamedTuple
+
+import numpy as np
+
+from trainctl.core.errors import TrainctlError
+from trainctl.core.examples import Array
+from trainctl.core.machine import available_cpus
+from trainctl.inference.batches import module_with, with_free_lengths
+from trainctl.ir.operations.attention import Attention
+from trainctl.nn.network import Network
+from trainctl.runs.model_file import StoredModel
+
+_WEIGHTS_PER_THREAD = 4_000_000  # with fewer, one token's work is too little to share out
+
+
+class Sampling(NamedTuple):
+    temperature: float = 1.0  # 0 takes the likeliest
+    top_k: int | None = None
+    top_p: float | None = None  # of the probability that the temperature and top_k leave
+    seed: int | None = None
+    banned: Collection[int] = ()  # never drawn
+    ends: Collection[int] = ()  # drawing one ends the text, and it is not given
+    context: int | None = None  # the most tokens that attention sees, if not as many as in training
+
+
+def sample_ids(
+    model: StoredModel, prompt: Sequence[int], length: int, sampling: Sampling, threads: int | None = None
+) -> Iterator[int]:
+    """Up to `length` tokens that follow a prompt of at least one."""
+    read = next_token_reader(model, len(prompt) + length, sampling.context, threads)
+    ids, random = list(prompt), np.random.default_rng(sampling.seed)
+    for _ in range(length):
+        ids = [sample(read(ids), sampling, random)]
+        if ids[0] in sampling.ends:
+            return
+        yield ids[0]
+
+
+def next_token_reader(
+    model: StoredModel, total: int, context: int | None = None, threads: int | None = None
+) -> Callable[[list[int]], Array]:
+    """A function that reads further tokens, `total` at most, and returns the scores for the one after them."""
+    from trainctl.nn.decoder import Decoder  # late, so that bad input is refused before the back end is imported
+
+    network = with_free_lengths(model.network)
+    fitting = min(total, _context(network, context, model.preprocessing.layout.sequence_length) or total)
+    repaying = 1 + sum(spec.size for spec in network.tensors.values()) // _WEIGHTS_PER_THREAD
+    decoder = Decoder(module_with(network, model.tensors, None), fitting, threads or min(available_cpus(), repaying))
+    latest = list[int]()
+
+    def read(ids: list[int]) -> Array:
+        latest.extend(ids)
+        del latest[:-fitting]
+        if decoder.streams and decoder.steps + len(ids) <= fitting:
+            return decoder.read(ids)
+        decoder.restart()  # every token's position has changed, so nothing cached still holds
+        return decoder.read(latest)
+
+    return read
+
+
+def _context(network: Network, wanted: int | None, trained: int) -> int | None:
+    """How many of the latest tokens the network reads. None if all that it needs of them is in recurrent states."""
+    if limits := [node.layer.most_steps for node in network.live_nodes if node.layer.most_steps]:
+        return min(*limits, wanted or limits[0])
+    attends = any(isinstance(operation, Attention) for operation in network.forward().graph.operations)
+    return wanted or trained if attends or not all(node.layer.streams for node in network.live_nodes) else None
+
+
+def sample(scores: Array, sampling: Sampling, random: np.random.Generator) -> int:
+    candidates = np.delete(np.arange(len(scores)), list(sampling.banned))
+    if not np.isfinite(scores := scores[candidates].astype(np.float64)).all():
+        raise TrainctlError("The model's output is not finite. Its state has blown up: try a shorter --length.")
+    if sampling.temperature == 0:
+        return int(candidates[scores.argmax()])
+    if sampling.top_k or sampling.top_p:
+        likeliest = np.argsort(-scores, kind="stable")[: sampling.top_k]
+        candidates, scores = candidates[likeliest], scores[likeliest]
+    with np.errstate(over="ignore"):
+        weights = np.exp((scores - scores.max()) / sampling.temperature)
+    if sampling.top_p:
+        running = np.cumsum(weights)
+        kept = int(np.searchsorted(running, sampling.top_p * running[-1])) + 1
+        candidates, weights = candidates[:kept], weights[:kept]
+    return int(random.choice(candidates, p=weights / weights.sum()))
