@@ -1,9 +1,13 @@
 """Metrics from real evaluations agree with scikit-learn's on the same outputs."""
 
+import gc
+import weakref
+
 import numpy as np
 import pytest
 from sklearn import metrics as reference
 
+from trainctl.backend.switches import switched
 from trainctl.core.errors import ConfigError
 from trainctl.core.examples import NO_TARGET, UNSEEN_CLASS, Column, Examples
 from trainctl.core.settings.convert import convert
@@ -124,3 +128,18 @@ def test_several_values_of_k_get_names_of_their_own():
 def test_a_metric_that_does_not_suit_is_refused(metric, loss, outputs, advice):
     with pytest.raises(ConfigError, match=advice):
         check_metrics([convert(metric, Metric)], convert(loss, Loss), outputs)
+
+
+@pytest.mark.parametrize("sharing", ["examples", "operations"])
+def test_an_evaluator_that_is_dropped_lets_go_of_its_examples_at_once(sharing):
+    """`eval --data` makes one for each chunk of a file, and the command line seldom collects garbage."""
+    module, x = Module(["batch_norm"], (3,), loss="output_sum", threads=2), np.ones((9, 3), np.float32)
+    examples, held = Examples({"data": Column(x, Shape("vector", (3,)))}, None, np.arange(9)), weakref.ref(x)
+    gc.disable()
+    try:
+        with switched(sharing=sharing):
+            Evaluator(module, Objective(module.loss, module.network.output), examples, details=True).run()
+        del examples, x
+        assert held() is None
+    finally:
+        gc.enable()

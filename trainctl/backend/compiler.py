@@ -15,7 +15,7 @@ from trainctl.backend.lowering.rules import lower
 from trainctl.backend.placement import Placement, lifetimes, place, poison_when_released
 from trainctl.backend.ports import Ports
 from trainctl.backend.rewrites import rewrite
-from trainctl.backend.rewrites.context import Context
+from trainctl.backend.rewrites.context import RewriteContext
 from trainctl.backend.runtime.buffers import Allocation
 from trainctl.backend.runtime.steps import Call
 from trainctl.backend.scores import Scores
@@ -45,7 +45,7 @@ def compile_graph(
     """
     graph = graph.pruned()
     lanes = choose_lanes(graph, workload)
-    rewritten, applied = rewrite(graph, Context(lanes, tensors), switches.current().rewrites_off)
+    rewritten, applied = rewrite(graph, RewriteContext(lanes, tensors), switches.current().rewrites_off)
     job = Job(rewritten, lanes, tensors, workspace, Ports(columns), scores)
     lowered, later = _lower(job)
     if later is None:
@@ -120,7 +120,7 @@ def _kernels_for_other_sizes(
     scores = scores and Scores(scores.classes, scores.columns, scores.max_rank)
     for per_context, threads_each, verdict in ((2, 1, True), (1, 2, False)):
         lanes = Lanes(1, per_context, threads_each, capacity)
-        rewritten, _ = rewrite(graph, Context(lanes, tensors, verdict))
+        rewritten, _ = rewrite(graph, RewriteContext(lanes, tensors, verdict))
         job = Job(rewritten, lanes, tensors, Workspace(), Ports(columns), scores)
         _lower(job)
         yield from (step.kernel for step in job.threads[0].items if isinstance(step, Call))

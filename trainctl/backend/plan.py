@@ -15,7 +15,7 @@ class PlannedOperation(TypedDict):
     steps: list[str]  # the first thread's kernels and barriers
 
 
-class Plan(TypedDict):
+class ProgramPlan(TypedDict):
     sharing: Sharing
     threads: int
     examples_per_lane: int
@@ -26,7 +26,7 @@ class Plan(TypedDict):
     gradient_bytes: int  # of the dense ones, with all their copies
 
 
-def describe(executable: Executable) -> Plan:
+def describe(executable: Executable) -> ProgramPlan:
     job, operations = executable.job, []
     for operation, steps in executable.lowered:
         results = [str(operation.y.shape)] if job.graph.readers(operation.y) else []
@@ -46,7 +46,7 @@ def describe(executable: Executable) -> Plan:
             operations.append(
                 PlannedOperation(layer="optimizer", phase=phase, operation="", result="", steps=[*kernels])
             )
-    return Plan(
+    return ProgramPlan(
         sharing="operations" if job.lanes.threads_each > 1 else "examples",
         threads=executable.program.threads,
         examples_per_lane=job.lanes.capacity.examples,

@@ -83,14 +83,14 @@ def _config_cases(path: str, overrides: tuple[str, ...], progress: Progress) -> 
 def _run_cases(path: str, progress: Progress) -> tuple[list[Case], list[str]]:
     """A model can be checked without its data, and even without its config."""
     from trainctl.gradcheck.user_network import Training, user_cases
-    from trainctl.runs.evaluate import load_split
     from trainctl.runs.folder import RunFolder
     from trainctl.runs.model_file import load_model
+    from trainctl.runs.stored_data import load_split
 
     model, training, missing = load_model(path), Training(), []
     try:
         training = Training.of(RunFolder(model.path.parent).config())
-        training = training.on(load_split(model, "train", progress)[1].splits["train"], model.network)
+        training = training.on(load_split(model, "train", progress).dataset.splits["train"], model.network)
     except TrainctlError as problem:
         missing = [f"The micro-batch is random, since the run's own data cannot be read. {problem}"]
     cases, notes = user_cases(model, model.tensors, training)

@@ -307,6 +307,12 @@ def _ranges() -> Iterator[Case]:
         layers = [{"type": cell, "name": "cell", "hidden_size": 19}, "last_step"]
         tensors = {"cell.bias_hh_l0": np.repeat(gates, 19).astype(np.float32)}
         yield _case("a long memory", cell, _sequence(MANY_ROWS, 3), layers, examples=3, tensors=tensors)
+    # Open gates, and a candidate that is the sign of the input: the memory wanders far from zero, and comes back.
+    biases, from_input = np.array([[30, 30, 0, 0], [0, 0, 0, 0]], "f"), np.array([[0], [0], [16], [0]], "f")
+    tensors = {"cell.weight_ih_l0": from_input, "cell.weight_hh_l0": 0 * from_input}
+    tensors |= {"cell.bias_ih_l0": biases[0], "cell.bias_hh_l0": biases[1]}
+    layers, steps = [{"type": "lstm", "name": "cell", "hidden_size": 1}], Shape("sequence", (MANY_ROWS, 1))
+    yield _case("a memory that wanders", "lstm", steps, layers, tensors=tensors, values=_EXACT)
 
 
 def network_cases() -> list[Case]:

@@ -59,7 +59,7 @@ class Weight(msgspec.Struct, frozen=True):
 
 
 Gradients: TypeAlias = Iterable[tuple[Value, Value]]  # (input, this operation's part of its gradient)
-Kind = TypeVar("Kind", bound="Operation")
+Subclass = TypeVar("Subclass", bound="Operation")
 _ELEMENT_WORK = 8  # multiply-adds that take as long as reading and writing one value
 _UNSET = Value(Shape("id", ()))
 
@@ -81,7 +81,7 @@ class Operation(msgspec.Struct, eq=False, kw_only=True):
         """A new value for `y`, unless one is given. By default it is like the first input."""
         return next((item.like() for item in self.inputs if isinstance(item, Value)), _UNSET.like())
 
-    def recast(self, kind: type["Kind"]) -> "Kind":
+    def recast(self, kind: type["Subclass"]) -> "Subclass":
         """The same operation as a subclass that adds no fields, which a back end lowers in another way."""
         return kind(**msgspec.structs.asdict(self))
 

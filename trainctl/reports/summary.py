@@ -9,7 +9,7 @@ from trainctl.runs.rules import Rules
 from trainctl.runs.setup import prepare
 
 if TYPE_CHECKING:
-    from trainctl.backend.plan import Plan
+    from trainctl.backend.plan import ProgramPlan
 
 
 class LayerSummary(TypedDict):
@@ -33,7 +33,7 @@ class Summary(TypedDict):
     batch_size: int
     accumulation_steps: int
     updates_per_epoch: int
-    plan: NotRequired["Plan"]
+    plan: NotRequired["ProgramPlan"]
 
 
 def summarize(

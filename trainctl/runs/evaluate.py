@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import gc
 import os
 from collections import Counter
 from collections.abc import Sequence
@@ -156,5 +155,4 @@ def _evaluate_file(model: StoredModel, path: str, threads: int | None, overrides
         if tally.scores is None:
             tallies = [Tally.total(tallies)]
         count += len(chunk.examples)
-        gc.collect(0)  # the evaluator's plans refer to each other, and hold the chunk
     return Evaluation(model, None, None, count, Tally.total(tallies), outcomes)

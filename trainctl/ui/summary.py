@@ -10,7 +10,7 @@ from trainctl.reports.summary import LayerSummary, Summary
 from trainctl.ui.console import out, plain
 
 if TYPE_CHECKING:
-    from trainctl.backend.plan import Plan
+    from trainctl.backend.plan import ProgramPlan
 
 
 def print_summary(summary: Summary) -> None:
@@ -40,7 +40,7 @@ def print_summary(summary: Summary) -> None:
         _print_plan(summary["plan"])
 
 
-def _print_plan(plan: "Plan") -> None:
+def _print_plan(plan: "ProgramPlan") -> None:
     headers = [Column(name, overflow="fold") for name in ("layer", "operation", "gives", "kernels")]
     table, phase = Table(*headers, box=box.SIMPLE_HEAD, pad_edge=False), ""
     for row in plan["operations"]:

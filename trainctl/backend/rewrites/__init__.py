@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Collection
 
-from trainctl.backend.rewrites.context import Context
+from trainctl.backend.rewrites.context import RewriteContext
 from trainctl.backend.rewrites.convolve_from_argmax import convolve_from_argmax
 from trainctl.backend.rewrites.depthwise import depthwise
 from trainctl.backend.rewrites.read_columns import read_columns
@@ -14,7 +14,7 @@ from trainctl.ir.rewrites.fuse_relu import fuse_relu
 from trainctl.ir.rewrites.skip_copies import skip_copies
 from trainctl.ir.rewrites.slope_at_maxima import slope_at_maxima
 
-REWRITES: dict[str, Callable[[Graph, Context], Graph]] = {
+REWRITES: dict[str, Callable[[Graph, RewriteContext], Graph]] = {
     "skip_copies": lambda graph, context: skip_copies(graph) if context.repays(True) else graph,
     "fuse_relu": lambda graph, context: fuse_relu(graph),
     "slope_at_maxima": lambda graph, context: slope_at_maxima(graph),
@@ -26,7 +26,7 @@ REWRITES: dict[str, Callable[[Graph, Context], Graph]] = {
 }
 
 
-def rewrite(graph: Graph, context: Context, off: Collection[str] = ()) -> tuple[Graph, list[str]]:
+def rewrite(graph: Graph, context: RewriteContext, off: Collection[str] = ()) -> tuple[Graph, list[str]]:
     """Also returns the names of those that changed something."""
     if unknown := sorted(set(off) - {*REWRITES, "all"}):
         raise UsageError(f"TRAINCTL_REWRITES_OFF names {unknown[0]!r}. Choose from {', '.join(REWRITES)}, or all.")

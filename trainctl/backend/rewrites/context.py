@@ -7,7 +7,7 @@ from trainctl.backend.lanes import Lanes
 from trainctl.backend.tensor import Tensor
 
 
-class Context(NamedTuple):
+class RewriteContext(NamedTuple):
     lanes: Lanes
     tensors: Mapping[str, Tensor]
     verdict: bool | None = None  # in place of what the sizes say

@@ -8,7 +8,7 @@ from trainctl.backend.kernels.constants import ARGMAX_CHUNK, ARGMAX_VECTORS
 from trainctl.backend.lowering.convolution import OVERHANG, Patches, new_padded_gradient, unpad_gradient
 from trainctl.backend.lowering.lane import Lane
 from trainctl.backend.lowering.rules import lowers
-from trainctl.backend.rewrites.context import Context
+from trainctl.backend.rewrites.context import RewriteContext
 from trainctl.backend.runtime import memory
 from trainctl.backend.thresholds import ROWS_PER_MAXIMUM
 from trainctl.core.examples import Array
@@ -32,7 +32,7 @@ class ConvolveFromArgmax(Operation):
         return (self.weight,)
 
 
-def convolve_from_argmax(graph: Graph, context: Context) -> Graph:
+def convolve_from_argmax(graph: Graph, context: RewriteContext) -> Graph:
     changes: dict[Operation, list[Operation]] = {}
     rows = context.lanes.capacity.rows
     for spread in graph.operations if context.lanes.threads_each == 1 else ():

@@ -5,7 +5,7 @@ from trainctl.backend.lowering.lane import Lane
 from trainctl.backend.lowering.matmul import floor_for
 from trainctl.backend.lowering.rules import lowers
 from trainctl.backend.lowering.team import COUNT, Along, LaneArgument
-from trainctl.backend.rewrites.context import Context
+from trainctl.backend.rewrites.context import RewriteContext
 from trainctl.ir.graph import Graph, Operation
 from trainctl.ir.operations.convolution import Convolution, ConvolutionInputGradient, ConvolutionWeightGradient
 
@@ -22,7 +22,7 @@ class DepthwiseInputGradient(ConvolutionInputGradient):
     pass
 
 
-def depthwise(graph: Graph, context: Context) -> Graph:
+def depthwise(graph: Graph, context: RewriteContext) -> Graph:
     changes: dict[Operation, list[Operation]] = {}
     for operation in graph.operations:
         if isinstance(operation, Convolution) and operation.groups == operation.x.width == operation.y.width > 1:

@@ -5,7 +5,7 @@ from collections.abc import Hashable
 from trainctl.backend.jit.loader import Kernel
 from trainctl.backend.lowering.lane import Lane
 from trainctl.backend.lowering.rules import lowers
-from trainctl.backend.rewrites.context import Context
+from trainctl.backend.rewrites.context import RewriteContext
 from trainctl.backend.rewrites.split_by_inputs import TakeColumns, new_columns
 from trainctl.ir.graph import Graph, Operation
 from trainctl.ir.operations.data import Input
@@ -16,7 +16,7 @@ class ReadColumns(Operation):
     name: Hashable
 
 
-def read_columns(graph: Graph, context: Context) -> Graph:
+def read_columns(graph: Graph, context: RewriteContext) -> Graph:
     changes: dict[Operation, list[Operation]] = {}
     for source in graph.operations:
         if not isinstance(source, Input) or source.by_place or source.y.shape.has_steps:

@@ -13,7 +13,7 @@ from trainctl.backend.lowering.matmul import floor_for
 from trainctl.backend.lowering.product import lies_by_input, product, weight_gradient, weight_gradient_buffer
 from trainctl.backend.lowering.rules import lowers
 from trainctl.backend.lowering.team import COUNT, FIRST, Along, Rows
-from trainctl.backend.rewrites.context import Context
+from trainctl.backend.rewrites.context import RewriteContext
 from trainctl.backend.runtime.buffers import Buffer
 from trainctl.backend.runtime.memory import Cell
 from trainctl.backend.thresholds import CACHED_WEIGHTS, FEWEST_UNITS_SKIPPING
@@ -39,7 +39,7 @@ class _Marked(NamedTuple):
     dense_rows: Rows
 
 
-def skip_zeros(graph: Graph, context: Context) -> Graph:
+def skip_zeros(graph: Graph, context: RewriteContext) -> Graph:
     changes: dict[Operation, list[Operation]] = {}
     for operation in graph.operations:
         if not isinstance(operation, Product) or not lies_by_input(context.tensors[operation.weight.name]):

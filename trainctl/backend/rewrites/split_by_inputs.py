@@ -14,7 +14,7 @@ from trainctl.backend.lowering.matmul import floor_for
 from trainctl.backend.lowering.product import input_gradient, lies_by_input
 from trainctl.backend.lowering.rules import lowers
 from trainctl.backend.lowering.team import Operand, Rows
-from trainctl.backend.rewrites.context import Context
+from trainctl.backend.rewrites.context import RewriteContext
 from trainctl.backend.runtime import memory
 from trainctl.backend.runtime.buffers import Addresses
 from trainctl.backend.runtime.memory import Cell
@@ -56,7 +56,7 @@ class JoinColumns(Operation):
     columns: Saved
 
 
-def split_by_inputs(graph: Graph, context: Context) -> Graph:
+def split_by_inputs(graph: Graph, context: RewriteContext) -> Graph:
     changes: dict[Operation, list[Operation]] = {}
     # Only weights that change travel between caches. A second user would add to all of the gradient.
     users = Counter(weight.name for operation in graph.operations for weight in operation.adds_to)
@@ -68,7 +68,7 @@ def split_by_inputs(graph: Graph, context: Context) -> Graph:
     return graph.replaced(changes)
 
 
-def _repays(product: Product, context: Context) -> bool:
+def _repays(product: Product, context: RewriteContext) -> bool:
     (units, width), lanes, rows = (
         product.weight.shape,
         context.lanes.per_context,

@@ -5,14 +5,14 @@ from typing import Literal
 from trainctl.ir.graph import Gradients, Graph, Operation, Saved, Value, Weight
 from trainctl.ir.operations.product import multiply_adds
 
-Cell = Literal["lstm", "gru", "tanh", "relu"]
+CellType = Literal["lstm", "gru", "tanh", "relu"]
 
 
 class Recurrence(Operation):
     """Gives every step's h. A caller can give its initial state and take its final one, under the name `state`."""
 
     x: Value
-    cell: Cell
+    cell: CellType
     input_weight: Weight
     state_weight: Weight
     input_bias: Weight

@@ -11,7 +11,18 @@ from trainctl.ir.constants import LEAKY_SLOPE
 from trainctl.ir.graph import Graph, Value
 from trainctl.ir.operations import elementwise
 from trainctl.ir.operations.elementwise import Function
-from trainctl.nn.layers.base import IMAGE, SEQUENCE, VECTOR, Arrays, Layer, Mode, Node, Sample, Weights, feature_axis
+from trainctl.nn.layers.base import (
+    IMAGE,
+    SEQUENCE,
+    VECTOR,
+    Arrays,
+    Layer,
+    LayerWeights,
+    Mode,
+    Node,
+    Sample,
+    feature_axis,
+)
 
 OptionalFunction = Literal["none", Function] | None
 
@@ -58,7 +69,7 @@ class Activation(Layer, frozen=True, kw_only=True, tag="activation"):
     def gives_both_directions(self, after_bidirectional: bool) -> bool:
         return after_bidirectional
 
-    def build(self, graph: Graph, node: Node, inputs: Sequence[Value], weights: Weights) -> Value:
+    def build(self, graph: Graph, node: Node, inputs: Sequence[Value], weights: LayerWeights) -> Value:
         return activate(graph, inputs[0], self.function)
 
     def reference_example(self, node: Node, inputs: Sequence[Array], tensors: Arrays, mode: Mode) -> Array:

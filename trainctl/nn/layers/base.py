@@ -13,7 +13,7 @@ from trainctl.core.shapes import Kind, Shape
 from trainctl.ir.graph import Graph, Value, Weight
 from trainctl.nn.layers.tensors import TensorSpec
 
-Weights = Mapping[str, Weight]  # by the layer's own names for its tensors
+LayerWeights = Mapping[str, Weight]  # by the layer's own names for its tensors
 Arrays = Mapping[str, Array]
 NUMBERS: tuple[Kind, ...] = ("vector", "image", "sequence")
 
@@ -111,7 +111,7 @@ class Layer(Choice, frozen=True, kw_only=True):
     def gives_both_directions(self, after_bidirectional: bool) -> bool:
         return False
 
-    def build(self, graph: Graph, node: Node, inputs: Sequence[Value], weights: Weights) -> Value:
+    def build(self, graph: Graph, node: Node, inputs: Sequence[Value], weights: LayerWeights) -> Value:
         """Adds the forward pass's operations to the graph. Their gradients follow from them."""
         raise NotImplementedError
 

@@ -11,7 +11,7 @@ from trainctl.core.settings.base import Positive
 from trainctl.core.shapes import Kind, Shape
 from trainctl.ir.graph import Graph, Value
 from trainctl.ir.operations import norms
-from trainctl.nn.layers.base import IMAGE, VECTOR, Arrays, Layer, Mode, Node, Sample, Weights, along_features
+from trainctl.nn.layers.base import IMAGE, VECTOR, Arrays, Layer, LayerWeights, Mode, Node, Sample, along_features
 from trainctl.nn.layers.tensors import TensorSpec
 
 
@@ -37,7 +37,7 @@ class BatchNorm(Layer, frozen=True, kw_only=True, tag="batch_norm"):
             "running_var": TensorSpec(size, "ones", is_statistic=True),
         }
 
-    def build(self, graph: Graph, node: Node, inputs: Sequence[Value], weights: Weights) -> Value:
+    def build(self, graph: Graph, node: Node, inputs: Sequence[Value], weights: LayerWeights) -> Value:
         weight, bias, running = weights["weight"], weights["bias"], (weights["running_mean"], weights["running_var"])
         from_batch = graph.train_mode and not (weight.frozen and bias.frozen)
         return graph.add(norms.BatchNorm(inputs[0], weight, bias, *running, self.momentum, self.epsilon, from_batch))

@@ -12,7 +12,18 @@ from trainctl.core.shapes import Shape
 from trainctl.ir.graph import Graph, Value
 from trainctl.ir.operations import elementwise
 from trainctl.ir.operations.shapes import Concat as ConcatOperation
-from trainctl.nn.layers.base import IMAGE, SEQUENCE, VECTOR, Arrays, Layer, Mode, Node, Sample, Weights, feature_axis
+from trainctl.nn.layers.base import (
+    IMAGE,
+    SEQUENCE,
+    VECTOR,
+    Arrays,
+    Layer,
+    LayerWeights,
+    Mode,
+    Node,
+    Sample,
+    feature_axis,
+)
 
 
 def _common_shape(shapes: Sequence[Shape], same_features: bool) -> Shape:
@@ -41,7 +52,7 @@ class _Elementwise(Layer, frozen=True, kw_only=True):
 class Add(_Elementwise, frozen=True, kw_only=True, tag="add"):
     """Sums its inputs, element by element."""
 
-    def build(self, graph: Graph, node: Node, inputs: Sequence[Value], weights: Weights) -> Value:
+    def build(self, graph: Graph, node: Node, inputs: Sequence[Value], weights: LayerWeights) -> Value:
         return functools.reduce(lambda left, right: graph.add(elementwise.Add(left, right)), inputs)
 
     def reference_example(self, node: Node, inputs: Sequence[Array], tensors: Arrays, mode: Mode) -> Array:
@@ -51,7 +62,7 @@ class Add(_Elementwise, frozen=True, kw_only=True, tag="add"):
 class Multiply(_Elementwise, frozen=True, kw_only=True, tag="multiply"):
     """Multiplies its inputs, element by element."""
 
-    def build(self, graph: Graph, node: Node, inputs: Sequence[Value], weights: Weights) -> Value:
+    def build(self, graph: Graph, node: Node, inputs: Sequence[Value], weights: LayerWeights) -> Value:
         return functools.reduce(lambda left, right: graph.add(elementwise.Multiply(left, right)), inputs)
 
     def reference_example(self, node: Node, inputs: Sequence[Array], tensors: Arrays, mode: Mode) -> Array:
@@ -71,7 +82,7 @@ class Concat(Layer, frozen=True, kw_only=True, tag="concat"):
     def output_shape(self, shapes: Sequence[Shape]) -> Shape:
         return _common_shape(shapes, same_features=False).with_features(sum(shape.features for shape in shapes))
 
-    def build(self, graph: Graph, node: Node, inputs: Sequence[Value], weights: Weights) -> Value:
+    def build(self, graph: Graph, node: Node, inputs: Sequence[Value], weights: LayerWeights) -> Value:
         return graph.add(ConcatOperation(tuple(inputs)))
 
     def reference_example(self, node: Node, inputs: Sequence[Array], tensors: Arrays, mode: Mode) -> Array:

@@ -13,7 +13,7 @@ from trainctl.ir.graph import Graph, Value
 from trainctl.ir.operations.convolution import Convolution
 from trainctl.ir.sliding_window import SlidingWindow
 from trainctl.nn.layers.activation import OptionalFunction, activate, reference_activation
-from trainctl.nn.layers.base import IMAGE, SEQUENCE, Arrays, Layer, Mode, Node, Sample, Weights
+from trainctl.nn.layers.base import IMAGE, SEQUENCE, Arrays, Layer, LayerWeights, Mode, Node, Sample
 from trainctl.nn.layers.sliding import (
     Margins,
     Sizes,
@@ -76,7 +76,7 @@ class _Convolution(Layer, frozen=True, kw_only=True):
         specs = {"weight": TensorSpec(shape, "weight", axes=(*range(2, len(shape)), 1, 0))}
         return specs | ({"bias": TensorSpec((self.channels,), "zeros")} if self.use_bias else {})
 
-    def build(self, graph: Graph, node: Node, inputs: Sequence[Value], weights: Weights) -> Value:
+    def build(self, graph: Graph, node: Node, inputs: Sequence[Value], weights: LayerWeights) -> Value:
         y = graph.add(Convolution(inputs[0], weights["weight"], weights.get("bias"), self.window, self.groups))
         return activate(graph, y, self.activation)
 

@@ -13,7 +13,7 @@ from trainctl.ir.graph import Graph, Value
 from trainctl.ir.operations.product import Product
 from trainctl.ir.operations.shapes import Reshape
 from trainctl.nn.layers.activation import OptionalFunction, activate, reference_activation
-from trainctl.nn.layers.base import IMAGE, SEQUENCE, VECTOR, Arrays, Layer, Mode, Node, Sample, Weights
+from trainctl.nn.layers.base import IMAGE, SEQUENCE, VECTOR, Arrays, Layer, LayerWeights, Mode, Node, Sample
 from trainctl.nn.layers.tensors import TensorSpec
 
 
@@ -58,7 +58,7 @@ class Dense(Layer, frozen=True, kw_only=True, tag="dense"):
         }
         return specs | ({"bias": TensorSpec((int(self.units),), "zeros")} if self.use_bias else {})
 
-    def build(self, graph: Graph, node: Node, inputs: Sequence[Value], weights: Weights) -> Value:
+    def build(self, graph: Graph, node: Node, inputs: Sequence[Value], weights: LayerWeights) -> Value:
         x = inputs[0]
         if x.shape.kind == "image":
             x = graph.add(Reshape(x, y=Value(_flat(x.shape))))

@@ -12,7 +12,7 @@ from trainctl.ir.constants import KEY_MIXERS, POSITION_MIXERS
 from trainctl.ir.graph import Graph, Value
 from trainctl.ir.operations import elementwise
 from trainctl.ir.operations.shapes import CHANNELS_FIRST, CHANNELS_LAST
-from trainctl.nn.layers.base import IMAGE, SEQUENCE, VECTOR, Arrays, Layer, Mode, Node, Sample, Weights
+from trainctl.nn.layers.base import IMAGE, SEQUENCE, VECTOR, Arrays, Layer, LayerWeights, Mode, Node, Sample
 
 
 def drop(graph: Graph, x: Value, rate: float, place: str) -> Value:
@@ -52,7 +52,7 @@ class Dropout(Layer, frozen=True, kw_only=True, tag="dropout"):
     def gives_both_directions(self, after_bidirectional: bool) -> bool:
         return after_bidirectional
 
-    def build(self, graph: Graph, node: Node, inputs: Sequence[Value], weights: Weights) -> Value:
+    def build(self, graph: Graph, node: Node, inputs: Sequence[Value], weights: LayerWeights) -> Value:
         return drop(graph, inputs[0], self.rate, node.name)
 
     def reference(self, node: Node, batch: Sequence[Sequence[Array]], tensors: Arrays, mode: Mode) -> list[Array]:

@@ -11,7 +11,7 @@ from trainctl.core.settings.base import Count
 from trainctl.core.shapes import Kind, Shape
 from trainctl.ir.graph import Graph, Value
 from trainctl.ir.operations.lookup import Lookup
-from trainctl.nn.layers.base import Arrays, Layer, Mode, Node, Sample, Weights
+from trainctl.nn.layers.base import Arrays, Layer, LayerWeights, Mode, Node, Sample
 from trainctl.nn.layers.tensors import TensorSpec
 
 
@@ -58,7 +58,7 @@ class Embedding(Layer, frozen=True, kw_only=True, tag="embedding"):
     def tensor_specs(self, shapes: Sequence[Shape]) -> dict[str, TensorSpec]:
         return {"weight": TensorSpec((self.id_count, self.output_dim), "embedding", sparse_grad=self.sparse_grad)}
 
-    def build(self, graph: Graph, node: Node, inputs: Sequence[Value], weights: Weights) -> Value:
+    def build(self, graph: Graph, node: Node, inputs: Sequence[Value], weights: LayerWeights) -> Value:
         return graph.add(Lookup(inputs[0], weights["weight"]))
 
     def reference_example(self, node: Node, inputs: Sequence[Array], tensors: Arrays, mode: Mode) -> Array:

@@ -16,10 +16,10 @@ from trainctl.nn.layers.base import (
     VECTOR,
     Arrays,
     Layer,
+    LayerWeights,
     Mode,
     Node,
     Sample,
-    Weights,
     along_features,
     feature_axis,
 )
@@ -41,7 +41,7 @@ class LayerNorm(Layer, frozen=True, kw_only=True, tag="layer_norm"):
         size = (shapes[0].features,)
         return {"weight": TensorSpec(size, "ones"), "bias": TensorSpec(size, "zeros")}
 
-    def build(self, graph: Graph, node: Node, inputs: Sequence[Value], weights: Weights) -> Value:
+    def build(self, graph: Graph, node: Node, inputs: Sequence[Value], weights: LayerWeights) -> Value:
         return graph.add(norms.LayerNorm(inputs[0], weights["weight"], weights["bias"], self.epsilon))
 
     def reference_example(self, node: Node, inputs: Sequence[Array], tensors: Arrays, mode: Mode) -> Array:

@@ -13,7 +13,7 @@ from trainctl.ir.graph import Graph, Value
 from trainctl.ir.operations import pooling
 from trainctl.ir.operations.pooling import Pool, Reduction
 from trainctl.ir.sliding_window import SlidingWindow
-from trainctl.nn.layers.base import IMAGE, SEQUENCE, Arrays, Layer, Mode, Node, Sample, Weights
+from trainctl.nn.layers.base import IMAGE, SEQUENCE, Arrays, Layer, LayerWeights, Mode, Node, Sample
 from trainctl.nn.layers.sliding import (
     Margins,
     Sizes,
@@ -61,7 +61,7 @@ class _SlidingPool(Layer, frozen=True, kw_only=True):
     def output_lengths(self, lengths: Array) -> Array:
         return output_lengths(self.window, lengths)
 
-    def build(self, graph: Graph, node: Node, inputs: Sequence[Value], weights: Weights) -> Value:
+    def build(self, graph: Graph, node: Node, inputs: Sequence[Value], weights: LayerWeights) -> Value:
         return graph.add(Pool(inputs[0], self.reduction, self.window))
 
     def reference_example(self, node: Node, inputs: Sequence[Array], tensors: Arrays, mode: Mode) -> Array:
@@ -134,7 +134,7 @@ class _GlobalPool(_ToVector, frozen=True, kw_only=True):
     def samples(cls) -> list[Sample]:
         return [Sample({}, (IMAGE,)), Sample({}, (SEQUENCE.with_features(19),))]
 
-    def build(self, graph: Graph, node: Node, inputs: Sequence[Value], weights: Weights) -> Value:
+    def build(self, graph: Graph, node: Node, inputs: Sequence[Value], weights: LayerWeights) -> Value:
         return graph.add(Pool(inputs[0], self.reduction))
 
     def reference_example(self, node: Node, inputs: Sequence[Array], tensors: Arrays, mode: Mode) -> Array:
@@ -166,7 +166,7 @@ class LastStep(_ToVector, frozen=True, kw_only=True, tag="last_step"):
     def _forward_features(node: Node) -> int:
         return node.shape.features // 2 if node.after_bidirectional else node.shape.features
 
-    def build(self, graph: Graph, node: Node, inputs: Sequence[Value], weights: Weights) -> Value:
+    def build(self, graph: Graph, node: Node, inputs: Sequence[Value], weights: LayerWeights) -> Value:
         return graph.add(pooling.LastStep(inputs[0], self._forward_features(node)))
 
     def reference_example(self, node: Node, inputs: Sequence[Array], tensors: Arrays, mode: Mode) -> Array:

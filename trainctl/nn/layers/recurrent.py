@@ -10,10 +10,10 @@ from trainctl.core.examples import Array
 from trainctl.core.settings.base import Count, Fraction
 from trainctl.core.shapes import Kind, Shape
 from trainctl.ir.graph import Graph, Value
-from trainctl.ir.operations.recurrent import Cell, Recurrence
+from trainctl.ir.operations.recurrent import CellType, Recurrence
 from trainctl.ir.operations.shapes import Concat
 from trainctl.nn.layers.activation import reference_activation, sigmoid
-from trainctl.nn.layers.base import SEQUENCE, Arrays, Layer, Mode, Node, Sample, Weights
+from trainctl.nn.layers.base import SEQUENCE, Arrays, Layer, LayerWeights, Mode, Node, Sample
 from trainctl.nn.layers.dropout import drop, reference_dropout
 from trainctl.nn.layers.tensors import TensorSpec
 
@@ -38,8 +38,8 @@ class Recurrent(Layer, frozen=True, kw_only=True):
         return [Sample({"hidden_size": 9}, (SEQUENCE,)), Sample(stacked, (SEQUENCE,))]
 
     @property
-    def cell(self) -> Cell:
-        return cast(Cell, self.type_name)
+    def cell(self) -> CellType:
+        return cast(CellType, self.type_name)
 
     @property
     def directions(self) -> tuple[str, ...]:
@@ -70,7 +70,7 @@ class Recurrent(Layer, frozen=True, kw_only=True):
     def state_shapes(self, examples: int) -> tuple[tuple[int, int, int], ...]:
         return ((self.num_layers * len(self.directions), examples, self.hidden_size),) * self.state_parts
 
-    def build(self, graph: Graph, node: Node, inputs: Sequence[Value], weights: Weights) -> Value:
+    def build(self, graph: Graph, node: Node, inputs: Sequence[Value], weights: LayerWeights) -> Value:
         x = inputs[0]
         for level in range(self.num_layers):
             if level:
@@ -147,7 +147,7 @@ class RNN(Recurrent, frozen=True, kw_only=True, tag="rnn"):
         return [*super().samples(), Sample({"hidden_size": 5, "activation": "relu"}, (SEQUENCE,))]
 
     @property
-    def cell(self) -> Cell:
+    def cell(self) -> CellType:
         return self.activation
 
     def reference_step(self, from_input: Array, from_state: Array, state: State, mode: Mode) -> State:

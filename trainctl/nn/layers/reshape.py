@@ -10,7 +10,7 @@ from trainctl.core.shapes import Shape
 from trainctl.ir.graph import Graph, Value
 from trainctl.ir.operations.shapes import Reshape as ReshapeOperation
 from trainctl.ir.operations.shapes import Transpose as TransposeOperation
-from trainctl.nn.layers.base import IMAGE, Arrays, Layer, Mode, Node, Sample, Weights, require_fixed_length
+from trainctl.nn.layers.base import IMAGE, Arrays, Layer, LayerWeights, Mode, Node, Sample, require_fixed_length
 
 _FIXED_SEQUENCE = Shape("sequence", (6, 4))
 
@@ -30,7 +30,7 @@ class Flatten(Layer, frozen=True, kw_only=True, tag="flatten"):
         require_fixed_length(shapes[0])
         return Shape("vector", (shapes[0].size,))
 
-    def build(self, graph: Graph, node: Node, inputs: Sequence[Value], weights: Weights) -> Value:
+    def build(self, graph: Graph, node: Node, inputs: Sequence[Value], weights: LayerWeights) -> Value:
         return graph.add(ReshapeOperation(inputs[0], y=Value(node.shape)))
 
     def reference_example(self, node: Node, inputs: Sequence[Array], tensors: Arrays, mode: Mode) -> Array:
@@ -84,7 +84,7 @@ class Transpose(Layer, frozen=True, kw_only=True, tag="transpose"):
             )
         return Shape.of_numbers(tuple(dims[axis] for axis in self.axes))
 
-    def build(self, graph: Graph, node: Node, inputs: Sequence[Value], weights: Weights) -> Value:
+    def build(self, graph: Graph, node: Node, inputs: Sequence[Value], weights: LayerWeights) -> Value:
         return graph.add(TransposeOperation(inputs[0], self.axes))
 
     def reference_example(self, node: Node, inputs: Sequence[Array], tensors: Arrays, mode: Mode) -> Array:

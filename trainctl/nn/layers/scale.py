@@ -7,7 +7,18 @@ from trainctl.core.examples import Array
 from trainctl.core.shapes import Shape
 from trainctl.ir.graph import Graph, Value
 from trainctl.ir.operations import elementwise
-from trainctl.nn.layers.base import IMAGE, SEQUENCE, VECTOR, Arrays, Layer, Mode, Node, Sample, Weights, along_features
+from trainctl.nn.layers.base import (
+    IMAGE,
+    SEQUENCE,
+    VECTOR,
+    Arrays,
+    Layer,
+    LayerWeights,
+    Mode,
+    Node,
+    Sample,
+    along_features,
+)
 from trainctl.nn.layers.tensors import TensorSpec
 
 
@@ -25,7 +36,7 @@ class Scale(Layer, frozen=True, kw_only=True, tag="scale"):
     def tensor_specs(self, shapes: Sequence[Shape]) -> dict[str, TensorSpec]:
         return {"weight": TensorSpec((shapes[0].features if self.per_feature else 1,), "ones")}
 
-    def build(self, graph: Graph, node: Node, inputs: Sequence[Value], weights: Weights) -> Value:
+    def build(self, graph: Graph, node: Node, inputs: Sequence[Value], weights: LayerWeights) -> Value:
         return graph.add(elementwise.Scale(inputs[0], weights["weight"]))
 
     def reference_example(self, node: Node, inputs: Sequence[Array], tensors: Arrays, mode: Mode) -> Array:
