@@ -18,5 +18,5 @@ optimizer:
   beta2: 0.99
   wd: 0.1
   clip_global_norm: 1
-  lr_scheduler: {type: cosine, warmup_updates: 100, total_updates: 2000}
-train: {epochs: 2, batch_size: 12, max_updates: 2000}
+  lr_scheduler: {type: cosine, warmup_updates: 100}
+train: {epochs: 1, batch_size: 12}

@@ -163,6 +163,13 @@ def convolving_language_model(folder):
 
 
 @once
+def gpt(folder):
+    transformer = {"type": "transformer", "num_layers": 2, "heads": 2, "causal": True}
+    config = language_config(folder, {"type": "position", "max_length": 10}, transformer, "layer_norm")
+    return config | {"params": [{"match": "*.linear1.weight", "lora": {"rank": 2}}]}
+
+
+@once
 def pictures(folder):
     """Class k has a bright row k. Some labels are wrong."""
     random = np.random.default_rng(0)

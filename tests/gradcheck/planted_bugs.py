@@ -196,6 +196,39 @@ COMPILER = [
         "None, forward.examples.indices)", "None, forward.examples.indices[::-1].copy())"),
 ]  # fmt: skip
 
+ATTENTION = [
+    Bug("the running sum is not rescaled when a later block has a higher score", "attention", "attention.py",
+        "fma(load_whole(totals + j), shrink, total)", "load_whole(totals + j) + total"),
+    Bug("the third block of keys does not rescale the output", "attention", "attention.py",
+        "_scale_lanes(mixed + j, lanes, size, shrink)",
+        "_scale_lanes(mixed + j, lanes, size * (first_key < 192), shrink)"),
+    Bug("the backward pass lets a query see one later key, past the first block", "attention", "attention.py",
+        "hidden = first_key - first_query - j if", "hidden = first_key - first_query - j - (first_query > 0) if"),
+    Bug("the second block of queries overwrites the keys' gradient", "attention", "attention.py",
+        "first_query < last_block", "first_query < last_block and first_query != 64"),
+    Bug("the weights' dropout mask is left out of the scores' gradient", "attention", "attention.py",
+        "share * factor, d_share * factor", "share * factor, d_share * gain"),
+    Bug("a shared head gets its first reader's gradient twice", "attention", "attention.py",
+        "parts + reader * size, size)", "parts, size)"),
+    Bug("whole squares of a head are transposed in place of each other", "attention", "attention.py",
+        "x + (i * x_row + j), x_row)", "x + (i * x_row + j % 48), x_row)"),
+    Bug("the third thread skips its heads' gradient", "attention", "attention.py",
+        "if unit % threads != thread:", "if unit % threads != thread or thread == 2:"),
+    Bug("rotary angles repeat after 128 steps", "attention", "positions.py",
+        "steps[row] * size", "steps[row] % 128 * size"),
+    Bug("rotary positions use the first vector's frequencies for a wide head", "attention", "positions.py",
+        "load(angles + j, left)", "load(angles, left)"),
+    Bug("positions repeat after 512 steps", "position", "positions.py",
+        "row - starts[example]", "(row - starts[example]) % 512"),
+    Bug("rms_norm's gradient leaves out features past 1,024", "rms_norm", "rms_norm.py",
+        "fma(product, load(weight + j, left), aligned)",
+        "fma(product * (1.0 * (j < 1024)), load(weight + j, left), aligned)"),
+    Bug("gelu_tanh's slope lacks the cubic's factor of three", "activation", "activations.py",
+        "3 * _GELU_LINEAR * GELU_CUBIC", "_GELU_LINEAR * GELU_CUBIC"),
+    Bug("an adapter's gradient is not scaled", "network", "elementwise.py",
+        "graph.add(Times(dy, self.factor))", "dy"),
+]  # fmt: skip
+
 REAL_SIZES = [
     Bug("a bias's gradient stops at row 2,048", "a large batch", "elementwise.py",
         "while first < rows:", "while first < min(rows, 2048):"),
@@ -207,4 +240,4 @@ REAL_SIZES = [
         "result(values[k]) * factor if", "result(types.int8(values[k]) if per_line == 64 else values[k]) * factor if"),
 ]  # fmt: skip
 
-BUGS = [*BLOCKS, *THREADS, *TIES, *RANGES, *DIVIDED, *COMPILER, *REAL_SIZES]
+BUGS = [*BLOCKS, *THREADS, *TIES, *RANGES, *DIVIDED, *COMPILER, *ATTENTION, *REAL_SIZES]

@@ -4,27 +4,59 @@ import trained_runs
 from trained_runs import run_command
 
 import trainctl
-from trainctl.inference.generate import carries_state, next_token_reader, sample
+from trainctl.inference.sampling import Sampling, next_token_reader, sample, sample_ids
 from trainctl.runs.model_file import load_model
 
-MODELS = [trained_runs.language_model, trained_runs.convolving_language_model]
+MODELS = [trained_runs.language_model, trained_runs.convolving_language_model, trained_runs.gpt]
 
 
 @pytest.mark.parametrize("run", MODELS)
 def test_the_likeliest_text_continues_the_pattern(run):
-    for greedy in (("--temperature", 0), ("--top-k", 1)):
+    for greedy in (("--temperature", 0), ("--top-k", 1), ("--top-p", 0.01)):
         text = run_command("generate", run(), "--prompt", "abd\nabca", "--length", 17, *greedy).stdout
         assert text == "abd\n" + "abcabd\n" * 3 + "\n"
 
 
-def test_state_is_carried_where_the_network_allows():
-    assert [carries_state(load_model(run()).network) for run in MODELS] == [True, False]
+ROTARY = {"type": "attention", "heads": 3, "kv_heads": 1, "causal": True, "rotary": 100}
+
+
+@pytest.mark.parametrize("threads", [1, 3])
+@pytest.mark.parametrize(
+    ("middle", "fitting"),
+    [
+        ([{"type": "position", "max_length": 290}, {"type": "transformer", "heads": 2, "causal": True}], 290),
+        ([ROTARY, {"type": "gru", "hidden_size": 12}, ROTARY], 280),
+    ],
+)
+def test_the_cache_equals_reading_the_latest_tokens_that_fit(tmp_path, middle, fitting, threads):
+    config = trained_runs.language_config(tmp_path, *middle)
+    config["data"]["sequence_length"] = 280
+    rest = {"loss": "softmax_cross_entropy", "optimizer": "sgd", "train": {"epochs": 0}}
+    run = trainctl.train(config | rest | {"params": [{"match": "*", "init": {"type": "normal", "sigma": 0.4}}]}).run
+    model = load_model(run)
+    text = "".join(np.random.default_rng(0).choice(list("abcd"), 293))
+    read, ids = next_token_reader(model, len(text), threads=threads), model.preprocessing.encode_text(text).tolist()
+    ends = [1, 2, 270, 275, *range(276, 294)]  # the third piece is read in two
+    for start, end in zip([0, *ends], ends, strict=False):
+        wanted = model.module().forward(np.array([ids[:end][-fitting:]]))[0, -1]
+        np.testing.assert_allclose(read(ids[start:end]), wanted, atol=1e-4)
+
+
+def test_an_end_token_stops_the_text_and_is_not_given():
+    model = load_model(trained_runs.gpt())
+    prompt, rest, (end,) = (model.preprocessing.encode_text(text).tolist() for text in ("abca", "bd", "\n"))
+    assert list(sample_ids(model, prompt, 50, Sampling(temperature=0, ends=[end]))) == rest
+
+
+def test_a_huge_length_takes_no_memory_beforehand():
+    for run in MODELS:
+        assert next(sample_ids(load_model(run()), [1], 10**15, Sampling())) < 6
 
 
 def test_carried_state_equals_reading_the_whole_text():
     run, text = trained_runs.language_model(), "abcabd\n" * 40 + "dcba"
     model = load_model(run)
-    read, ids = next_token_reader(model), model.preprocessing.encode_text(text).tolist()
+    read, ids = next_token_reader(model, len(text)), model.preprocessing.encode_text(text).tolist()
     scores = [read(ids[:-3]), *(read([number]) for number in ids[-3:])]
     np.testing.assert_allclose(scores, trainctl.load(run).predict(text).outputs[0, -4:], atol=1e-4)
 
@@ -38,12 +70,21 @@ def test_a_seed_repeats_the_text():
 
 
 @pytest.mark.parametrize(
-    ("temperature", "top_k", "shares"),
-    [(1, None, [1, 2, 4]), (0.5, None, [1, 4, 16]), (1, 2, [0, 2, 4]), (1e-320, 9, [0, 0, 1])],
+    ("settings", "shares"),
+    [
+        ({}, [1, 2, 4]),
+        ({"temperature": 0.5}, [1, 4, 16]),
+        ({"top_k": 2}, [0, 2, 4]),
+        ({"temperature": 1e-320, "top_k": 9}, [0, 0, 1]),
+        ({"top_p": 0.57}, [0, 0, 1]),
+        ({"top_p": 0.58}, [0, 2, 4]),
+        ({"top_p": 1}, [1, 2, 4]),
+        ({"top_p": 0.6, "top_k": 2}, [0, 0, 1]),
+    ],
 )
-def test_samples_follow_the_scores_and_are_never_the_unknown_token(temperature, top_k, shares):
-    random = np.random.default_rng(0)
-    counts = np.bincount([sample(np.log([99, 1, 2, 4]), temperature, top_k, random) for _ in range(3000)], minlength=4)
+def test_samples_follow_the_scores_and_are_never_banned(settings, shares):
+    random, sampling = np.random.default_rng(0), Sampling(banned=[0], **settings)
+    counts = np.bincount([sample(np.log([99, 1, 2, 4]), sampling, random) for _ in range(3000)], minlength=4)
     np.testing.assert_allclose(counts / 3000, np.r_[0, shares] / sum(shares), atol=0.03)
 
 

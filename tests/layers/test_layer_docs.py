@@ -49,7 +49,7 @@ def test_the_reference_has_every_key_default_and_tensor(name):
         elif isinstance(field.default, int | float):
             assert float(default) == field.default
     for sample in BUILT_IN[name].samples():
-        for tensor in sample_case(name, sample).network.nodes[0].tensors:
+        for tensor in {} if BUILT_IN[name].is_composite else sample_case(name, sample).network.nodes[0].tensors:
             assert f"`{re.sub(r'_l[0-9].*', '_l0', tensor)}`" in SECTIONS[name].partition("Tensors")[2]
 
 

@@ -173,3 +173,29 @@ def test_odd_settings_match_torch_forward_and_backward(family):
     generators = (np.random.default_rng(seed) for seed in range(ODD_CASES))
     compared = sum(compare_with_torch(*odd_layers(family, random), random) for random in generators)
     assert compared >= ODD_CASES // 3
+
+
+@pytest.mark.parametrize(("norm_first", "causal"), [(True, True), (False, False)])
+def test_a_transformer_is_torchs_encoder(norm_first, causal):
+    layer = {
+        "type": "transformer",
+        "name": "t",
+        "num_layers": 2,
+        "heads": 3,
+        "norm_first": norm_first,
+        "causal": causal,
+    }
+    module, random = trainctl.Module([layer], (70, 12)), np.random.default_rng(0)
+    module.initialize(overrides={"*": {"type": "uniform", "scale": 0.5}})
+    x, weights = random.standard_normal((2, 2, 70, 12), np.float32)
+    outputs = module.forward(x, train_mode=True)
+    module.backward(weights)
+
+    one = torch.nn.TransformerEncoderLayer(12, 3, 48, 0.0, "gelu", batch_first=True, norm_first=norm_first)
+    twin = torch.nn.ModuleDict({"t": torch.nn.TransformerEncoder(one, 2, enable_nested_tensor=False)}).double()
+    twin.load_state_dict({name: torch.tensor(values) for name, values in module.state_dict().items()})
+    wanted = twin["t"](torch.tensor(x).double(), torch.ones(70, 70, dtype=bool).triu(1) if causal else None)
+    wanted.backward(torch.tensor(weights).double())
+    assert_close(outputs, wanted)
+    for name, parameter in twin.named_parameters():
+        assert_close(module.parameters[name].grad, parameter.grad, message=name)

@@ -31,9 +31,17 @@ FEW_ROWS = constants.FEW_ROWS
 WHOLE_PIXELS = math.lcm(constants.CONVOLUTION_CHUNK, constants.DEPTHWISE_BLOCK, 4 * constants.ARGMAX_CHUNK)
 # Examples that have several rows each, or the pixels of one: past every block of rows but the matrix product's.
 SOME_ROWS = _past(constants.SUM_ROWS, constants.MERGED_ROWS, constants.DEPTHWISE_BLOCK, constants.ARGMAX_CHUNK)
+# Steps of a sequence that fill every block of attention, and that go past two of each.
+WHOLE_STEPS = math.lcm(constants.QUERY_BLOCK, constants.KEY_BLOCK)
+SOME_STEPS = _past(constants.QUERY_BLOCK, constants.KEY_BLOCK)
 # Vectors in a batch, or steps in a sequence.
 MANY_ROWS = _past(
-    constants.BLOCK_DEPTH, constants.CONVOLUTION_CHUNK, constants.NORM_ROWS, thresholds.MOST_ROWS_SPLIT, SOME_ROWS
+    constants.BLOCK_DEPTH,
+    constants.CONVOLUTION_CHUNK,
+    constants.NORM_ROWS,
+    thresholds.MOST_ROWS_SPLIT,
+    SOME_ROWS,
+    SOME_STEPS,
 )
 # Inputs or outputs of a matrix product. A square of them is also past each threshold on a layer's weights.
 SIDE = _past(

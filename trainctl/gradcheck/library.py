@@ -93,6 +93,9 @@ def _longer(type_name: str, sample: Sample) -> Sample:
 
 def _at_every_size(type_name: str, sample: Sample) -> Iterator[Case]:
     """As it is, with extreme values too; then past the kernels' blocks in examples, in features and in length."""
+    if getattr(Layer.members().get(type_name), "is_composite", False):  # its parts' own cases take them further
+        yield sample_case(type_name, sample)
+        return
     one_row_each = all(shape.kind in ("id", "vector") for shape in sample.inputs)
     for case in _cases_of(type_name, sample):
         yield replace(case, values=(ORDINARY, *EXTREMES))

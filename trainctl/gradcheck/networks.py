@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Iterator
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -33,10 +34,13 @@ from trainctl.gradcheck.engine import (
     POOL,
     SIDE,
     SOME_ROWS,
+    SOME_STEPS,
     WHOLE_PIXELS,
+    WHOLE_STEPS,
     WIDE,
 )
 from trainctl.nn.layers.wiring import DEFAULT_INPUT
+from trainctl.nn.lora import Lora
 from trainctl.nn.losses import Loss
 
 _CONTEXTS = Workers(6, contexts=3)
@@ -254,6 +258,24 @@ def _convolutions() -> Iterator[Case]:
         yield convolution(f"depthwise, {channels} channels", _image(channels, SOME_ROWS), depthwise)
 
 
+def _attention() -> Iterator[Case]:
+    """Long sequences with heads of whole vectors and of several tiles, scores far apart, and adapters."""
+    masked = {"type": "attention", "heads": 2, "kv_heads": 1, "causal": True, "rotary": 50, "dropout": 0.2}
+    yield _case("large heads", "attention", _sequence(SOME_STEPS, 2 * (PANEL + 6)), [masked], examples=2)
+    for causal in (False, True):
+        name, layers = "causal, " * causal, [{"type": "attention", "heads": 2, "causal": causal}]
+        yield _case(f"{name}whole blocks", "attention", Shape("sequence", (WHOLE_STEPS, PANEL)), layers, examples=1)
+        yield _case(f"{name}sharp weights", "attention", _sequence(SOME_STEPS, 6), layers, examples=2, values=(LARGE,))
+    layers = [{"type": "attention", "name": "mix", "heads": 1}, _dense(5, name="fc"), _dense(5, share="fc")]
+    plain = _case("adapters", NETWORK, _sequence(4, 5), layers, "mse")
+    adapters = {
+        "mix.in_proj_weight": Lora(rank=2),
+        "mix.out_proj.weight": Lora(rank=1),
+        "fc.weight": Lora(rank=3, alpha=1),
+    }
+    yield replace(plain, network=plain.network.with_adapters(adapters))
+
+
 def _indices() -> Iterator[Case]:
     """Ties in large windows, and places beyond what a narrow integer holds."""
     ties: dict[str, Any] = {"values": (ORDINARY, TIES), "examples": 2}
@@ -320,6 +342,7 @@ def network_cases() -> list[Case]:
         *_products(),
         *_shared_work(),
         *_convolutions(),
+        *_attention(),
         *_indices(),
         *_whole_blocks(),
         *_strides(),

@@ -11,6 +11,7 @@ from trainctl.core.examples import Array, Examples
 from trainctl.data.catalog import Progress
 from trainctl.data.order import epoch_order, longest_lengths
 from trainctl.ir.graph import Graph, Label
+from trainctl.ir.operations.attention import Attention, AttentionGradient
 from trainctl.nn.network import Network
 from trainctl.reports.stepper import build_stepper
 from trainctl.runs.setup import prepare
@@ -85,10 +86,11 @@ def _operations(graph: Graph, network: Network, examples: Examples) -> dict[Labe
     """The floating-point operations of each layer's products on these examples."""
     lengths, layers = longest_lengths(examples), {node.name for node in network.live_nodes}
     longest = max((shape.dims[0] for shape in network.inputs.values() if shape.ragged), default=1)
-    real_share = 1.0 if lengths is None else float(lengths.mean()) / longest
+    real_shares = np.ones(1) if lengths is None else lengths / longest
     operations: defaultdict[Label, float] = defaultdict(float)
     for operation in graph.operations:
         if operation.label[0] in layers:
-            share = real_share if operation.y.shape.ragged else 1
+            power = 2 if isinstance(operation, Attention | AttentionGradient) else 1  # every step meets every other
+            share = float(np.mean(real_shares**power)) if operation.y.shape.ragged else 1
             operations[operation.label] += 2.0 * operation.multiply_adds * len(examples) * share
     return dict(operations)

@@ -18,6 +18,7 @@ class LayerSummary(TypedDict):
     inputs: list[str]
     output: str
     tensors: dict[str, tuple[int, ...]]  # by stored name, so a shared one has its owner's
+    shares: list[str]  # the layers that own some of them
     parameters: int  # its own: a shared tensor counts once, for its owner
     frozen: int  # of those, in epoch 1
     used: bool  # the network's output depends on it
@@ -27,7 +28,8 @@ class Summary(TypedDict):
     examples: dict[str, int]
     inputs: dict[str, str]
     notes: list[str]
-    layers: list[LayerSummary]
+    layers: list[LayerSummary]  # with each block's parts in its place
+    blocks: dict[str, str]  # the type of each of the network's own layers that has parts
     parameters: int
     trainable: int
     batch_size: int
@@ -57,6 +59,7 @@ def summarize(
                 inputs=list(node.inputs),
                 output=str(node.shape),
                 tensors=tensors,
+                shares=sorted({name.removesuffix(f".{local}") for local, name in node.tensors.items()} - {node.name}),
                 parameters=sum(own.values()),
                 frozen=sum(size for name, size in own.items() if treatments[name].grad_req == "null"),
                 used=node.live,
@@ -68,6 +71,7 @@ def summarize(
         inputs={name: str(shape) for name, shape in network.inputs.items()},
         notes=dataset.notes,
         layers=layers,
+        blocks={str(layer.name): layer.type_name for layer in network.layers if layer.is_composite},
         parameters=sum(layer["parameters"] for layer in layers),
         trainable=sum(layer["parameters"] - layer["frozen"] for layer in layers),
         batch_size=train.batch_size,

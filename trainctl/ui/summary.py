@@ -6,14 +6,15 @@ from rich import box
 from rich.filesize import decimal
 from rich.table import Column, Table
 
-from trainctl.reports.summary import LayerSummary, Summary
+from trainctl.reports.summary import Summary
 from trainctl.ui.console import out, plain
+from trainctl.ui.layer_rows import layer_rows
 
 if TYPE_CHECKING:
     from trainctl.backend.plan import ProgramPlan
 
 
-def print_summary(summary: Summary) -> None:
+def print_summary(summary: Summary, unfold: bool = False) -> None:
     out.print("Examples: " + ", ".join(f"{count:,} {split}" for split, count in summary["examples"].items()))
     for note in summary["notes"]:
         out.print(plain(note, "dim"))
@@ -23,11 +24,8 @@ def print_summary(summary: Summary) -> None:
     table = Table(*headers, box=box.SIMPLE_HEAD, pad_edge=False)
     for name, shape in summary["inputs"].items():
         table.add_row(plain(name), "input", shape, style="dim")
-    previous = "data"
-    for layer in summary["layers"]:
-        count = f"{layer['parameters']:,}" if layer["parameters"] else ""
-        table.add_row(plain(layer["name"]), layer["type"], layer["output"], count, plain(_remarks(layer, previous)))
-        previous = layer["name"]
+    for row in layer_rows(summary, unfold):
+        table.add_row(*map(plain, row))
     out.print(table)
 
     total, trainable = summary["parameters"], summary["trainable"]
@@ -61,14 +59,3 @@ def _print_plan(plan: "ProgramPlan") -> None:
         decimal(size) for size in (plan["buffer_bytes"], plan["unshared_buffer_bytes"], plan["gradient_bytes"])
     )
     out.print(f"Memory: {buffers} of buffers ({unshared} if none were reused), and {gradients} of dense gradients")
-
-
-def _remarks(layer: LayerSummary, previous: str) -> str:
-    owners = sorted({name.partition(".")[0] for name in layer["tensors"]} - {layer["name"]})
-    remarks = {
-        f"reads {', '.join(layer['inputs'])}": layer["inputs"] != [previous],
-        f"shares {', '.join(owners)}": bool(owners),
-        "frozen" if layer["frozen"] == layer["parameters"] else "partly frozen": layer["frozen"] > 0,
-        "unused": not layer["used"],
-    }
-    return "; ".join(remark for remark, holds in remarks.items() if holds)

@@ -18,7 +18,9 @@ DEPTHWISE_BLOCK = 64  # pixels whose weight gradient is summed in registers
 ARGMAX_CHUNK = 64  # pooling windows whose maxima's places are listed at a time
 ARGMAX_VECTORS = 5  # of a patch, handled at a time: enough to hide a multiply-add's latency
 
-QUERY_BLOCK, KEY_BLOCK = 64, 96  # of attention's scores at a time: they stay in the L1 cache
+# Attention's scores at a time. The backward pass has two such blocks, which about fill the L1 cache.
+QUERY_BLOCK = 64
+KEY_BLOCK = 96
 
 SUM_ROWS = 64  # summed in registers at a time: they stay in cache, and rounding grows slowly
 FAR_ROWS = 1024  # floats: rows this far apart compete for the same cache sets, so fewer are summed at a time

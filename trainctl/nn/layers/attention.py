@@ -13,7 +13,7 @@ from trainctl.core.shapes import Kind, Shape
 from trainctl.ir.graph import Graph, Value
 from trainctl.ir.operations import attention
 from trainctl.ir.operations.attention import Heads
-from trainctl.nn.layers.base import SEQUENCE, Arrays, Layer, Mode, Node, Sample, Weights
+from trainctl.nn.layers.base import SEQUENCE, Arrays, Layer, LayerWeights, Mode, Node, Sample
 from trainctl.nn.layers.dense import matrix_spec, project
 from trainctl.nn.layers.dropout import reference_dropout
 from trainctl.nn.layers.tensors import TensorSpec
@@ -76,7 +76,7 @@ class Attention(Layer, frozen=True, kw_only=True, tag="attention"):
         }
         return {name: spec for name, spec in specs.items() if self.use_bias or not name.endswith("bias")}
 
-    def build(self, graph: Graph, node: Node, inputs: Sequence[Value], weights: Weights) -> Value:
+    def build(self, graph: Graph, node: Node, inputs: Sequence[Value], weights: LayerWeights) -> Value:
         heads, rate = self._heads(node.shape.features), self.dropout if graph.train_mode else 0.0
         stacked = project(graph, inputs[0], weights["in_proj_weight"], weights.get("in_proj_bias"))
         if self.rotary:

@@ -10,7 +10,7 @@ from trainctl.core.shapes import Kind, Shape
 from trainctl.ir.graph import Graph, Value
 from trainctl.ir.operations.elementwise import Add
 from trainctl.ir.operations.lookup import Lookup, StepNumbers
-from trainctl.nn.layers.base import SEQUENCE, Arrays, Layer, Mode, Node, Sample, Weights
+from trainctl.nn.layers.base import SEQUENCE, Arrays, Layer, LayerWeights, Mode, Node, Sample
 from trainctl.nn.layers.tensors import TensorSpec
 
 
@@ -45,7 +45,7 @@ class Position(Layer, frozen=True, kw_only=True, tag="position"):
     def tensor_specs(self, shapes: Sequence[Shape]) -> dict[str, TensorSpec]:
         return {"weight": TensorSpec((self.max_length, shapes[0].features), "embedding")}
 
-    def build(self, graph: Graph, node: Node, inputs: Sequence[Value], weights: Weights) -> Value:
+    def build(self, graph: Graph, node: Node, inputs: Sequence[Value], weights: LayerWeights) -> Value:
         steps = graph.add(StepNumbers(inputs[0], self.first_row))
         return graph.add(Add(inputs[0], graph.add(Lookup(steps, weights["weight"]))))
 

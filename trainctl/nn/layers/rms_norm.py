@@ -16,10 +16,10 @@ from trainctl.nn.layers.base import (
     VECTOR,
     Arrays,
     Layer,
+    LayerWeights,
     Mode,
     Node,
     Sample,
-    Weights,
     along_features,
     feature_axis,
 )
@@ -40,7 +40,7 @@ class RMSNorm(Layer, frozen=True, kw_only=True, tag="rms_norm"):
     def tensor_specs(self, shapes: Sequence[Shape]) -> dict[str, TensorSpec]:
         return {"weight": TensorSpec((shapes[0].features,), "ones")}
 
-    def build(self, graph: Graph, node: Node, inputs: Sequence[Value], weights: Weights) -> Value:
+    def build(self, graph: Graph, node: Node, inputs: Sequence[Value], weights: LayerWeights) -> Value:
         return graph.add(norms.RMSNorm(inputs[0], weights["weight"], self.epsilon))
 
     def reference_example(self, node: Node, inputs: Sequence[Array], tensors: Arrays, mode: Mode) -> Array:

@@ -1,0 +1,33 @@
+"""Attention against float64, around each block size, and its memory."""
+
+import numpy as np
+import pytest
+from compiled import checked, normal, training_program
+
+from trainctl.backend.kernels.constants import KEY_BLOCK, QUERY_BLOCK
+from trainctl.backend.switches import switched
+
+LENGTHS = [1, 15, 17, 33, QUERY_BLOCK, QUERY_BLOCK + 1, KEY_BLOCK, KEY_BLOCK + 1, 2 * KEY_BLOCK + 3]
+
+
+@pytest.mark.parametrize("sharing", ["examples", "operations"])
+@pytest.mark.parametrize(
+    ("features", "settings"),
+    [
+        (3, {"heads": 3}),
+        (34, {"heads": 2, "causal": True}),
+        (40, {"heads": 4, "kv_heads": 2, "rotary": 1000}),
+        (132, {"heads": 2, "kv_heads": 1, "causal": True, "rotary": 10, "use_bias": False}),
+    ],
+)
+def test_attention_is_right_at_every_length(features, settings, sharing):
+    x = normal(len(LENGTHS), max(LENGTHS), features)
+    with switched(sharing=sharing, poison=True):
+        ran = checked([{"type": "attention", **settings}], x, np.array(LENGTHS), threads=3)
+    assert {"Attention", "AttentionGradient"} <= ran
+
+
+def test_ten_times_the_length_plans_ten_times_the_memory_at_most():
+    layers = [{"type": "transformer", "heads": 4, "dropout": 0.1}]
+    short, long = (sum(training_program(layers, (steps, 32), 1).placement.sizes.values()) for steps in (2000, 20000))
+    assert 5 * short < long <= 10 * short
