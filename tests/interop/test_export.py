@@ -18,6 +18,7 @@ from trainctl.interop.onnx.operations import EXPORTERS
 from trainctl.ir.operations.elementwise import Scale
 from trainctl.nn.layers import Layer
 from trainctl.nn.layers.base import Mode
+from trainctl.nn.lora import Lora
 from trainctl.nn.network import Network
 from trainctl.nn.reference import reference_forward
 
@@ -160,3 +161,11 @@ def test_exported_run_predicts_as_the_model_does():
     (outputs,) = session.run(["output"], {"data": padded_with_junk(ids, 25), "lengths": np.array([1, 21, 3])})
     np.testing.assert_allclose(outputs, trainctl.load(run).predict(texts).outputs, atol=1e-4)
     assert json.loads(metadata["class_names"]) == ["bad", "good"]
+
+
+def test_adapters_are_merged_into_a_transformer():
+    layers = [{"type": "embedding", "output_dim": 4}, {"type": "position", "max_length": 20}]
+    network = network_of([*layers, {"type": "transformer", "name": "t", "heads": 2}, "first_step"], TOKENS)
+    adapters = {"t.layers.0.self_attn.in_proj_weight": Lora(rank=2), "t.layers.0.linear2.weight": Lora(rank=1, alpha=3)}
+    model = check_export(network.with_adapters(adapters))
+    assert {tensor.name for tensor in model.graph.initializer if tensor.name[0] != "/"} == network.tensors.keys()
