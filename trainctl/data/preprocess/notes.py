@@ -53,10 +53,7 @@ def vocabulary_notes(stored: Preprocessing, splits: Mapping[str, Examples]) -> l
     for name, vocabulary in stored.vocabularies.items():
         of_input = f" of {name!r}" * (len(stored.inputs) > 1)
         if vocabulary.kind == "piece":
-            tokenizer = stored.layout.tokenizers[name]
-            notes.append(
-                f"Tokenizer{of_input}: the model's own, {tokenizer.size:,} pieces, {tokenizer.longest:,} at most in a text"
-            )
+            notes.append(f"Tokenizer{of_input}: the model's own, of {len(vocabulary.tokens):,} pieces")
             continue
         rates = [f"{split} {_unknown_rate(found.inputs[name], found):.1%}" for split, found in splits.items()]
         size = counted(len(vocabulary.tokens), "id" if vocabulary.kind == "id" else "token")

@@ -12,7 +12,7 @@ from trainctl.ir.graph import Graph, Value
 from trainctl.ir.operations.broadcast import Broadcast
 from trainctl.ir.operations.elementwise import Add
 from trainctl.ir.operations.shapes import CHANNELS_LAST, Concat, Reshape, Transpose
-from trainctl.nn.layers.base import IMAGE, SEQUENCE, Arrays, Layer, Mode, Node, Sample, Weights
+from trainctl.nn.layers.base import IMAGE, SEQUENCE, Arrays, Layer, LayerWeights, Mode, Node, Sample
 from trainctl.nn.layers.tensors import TensorSpec
 
 
@@ -31,7 +31,7 @@ class TokenType(Layer, frozen=True, kw_only=True, tag="token_type"):
     def tensor_specs(self, shapes: Sequence[Shape]) -> dict[str, TensorSpec]:
         return {"weight": TensorSpec((self.types, shapes[0].features), "embedding")}
 
-    def build(self, graph: Graph, node: Node, inputs: Sequence[Value], weights: Weights) -> Value:
+    def build(self, graph: Graph, node: Node, inputs: Sequence[Value], weights: LayerWeights) -> Value:
         return graph.add(Add(inputs[0], graph.add(Broadcast(inputs[0], weights["weight"], y=inputs[0].like()))))
 
     def reference_example(self, node: Node, inputs: Sequence[Array], tensors: Arrays, mode: Mode) -> Array:
@@ -54,7 +54,7 @@ class ClassToken(Layer, frozen=True, kw_only=True, tag="class_token"):
     def tensor_specs(self, shapes: Sequence[Shape]) -> dict[str, TensorSpec]:
         return {"weight": TensorSpec((1, shapes[0].features), "embedding")}
 
-    def build(self, graph: Graph, node: Node, inputs: Sequence[Value], weights: Weights) -> Value:
+    def build(self, graph: Graph, node: Node, inputs: Sequence[Value], weights: LayerWeights) -> Value:
         x = inputs[0]
         pixels = graph.add(Reshape(graph.add(Transpose(x, CHANNELS_LAST)), y=Value(Shape("vector", (x.shape.size,)))))
         token = graph.add(Broadcast(pixels, weights["weight"], y=pixels.with_width(x.width)))

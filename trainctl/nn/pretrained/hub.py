@@ -38,7 +38,7 @@ class Repository:
             if revision is not None:
                 raise ConfigError(f"is for a model on the hub, and {model} is a folder. Remove it.", ("revision",))
             return cls(model, Path(model))
-        with _asking_hub(model, revision) as hub, hub.utils.disable_progress_bars():
+        with _asking_hub(model, revision) as hub, _library("utils").disable_progress_bars():
             folder = Path(hub.snapshot_download(model, revision=revision, allow_patterns=[*KEPT_FILES, INDEX]))
         return cls(model, folder, folder.name)
 
@@ -58,9 +58,9 @@ class Repository:
             names = sorted(set(shards.values()))
         for name in names:
             if self.revision and not (self.folder / name).is_file():
-                with _asking_hub(self.model, self.revision) as hub:  # noqa: SIM117 (the second needs the first)
-                    with contextlib.suppress(hub.errors.RemoteEntryNotFoundError):
-                        hub.hf_hub_download(self.model, name, revision=self.revision)
+                absent = _library("errors").RemoteEntryNotFoundError
+                with _asking_hub(self.model, self.revision) as hub, contextlib.suppress(absent):
+                    hub.hf_hub_download(self.model, name, revision=self.revision)
             if name == WEIGHTS and not (self.folder / name).is_file():
                 raise DataError(
                     f"{self.model} has no {WEIGHTS}. Weights in a pickle, such as pytorch_model.bin, are never read, "
@@ -95,9 +95,13 @@ def _is_shard_name(name: object) -> bool:
     return isinstance(name, str) and name.endswith(".safetensors") and name.isprintable() and Path(name).name == name
 
 
+def _library(part: str) -> Any:
+    return require(f"huggingface_hub.{part}", "pretrained")
+
+
 @contextlib.contextmanager
 def _asking_hub(model: str, revision: str | None) -> Iterator[Any]:
-    hub, errors = require("huggingface_hub", "pretrained"), require("huggingface_hub.errors", "pretrained")
+    hub, errors = require("huggingface_hub", "pretrained"), _library("errors")
     try:
         yield hub
     except errors.GatedRepoError:
@@ -114,7 +118,7 @@ def _asking_hub(model: str, revision: str | None) -> Iterator[Any]:
             ("model",),
         ) from None
     except Exception as problem:  # the library lets its HTTP client's own errors through
-        if hub.constants.HF_HUB_OFFLINE:
+        if _library("constants").HF_HUB_OFFLINE:
             raise TrainctlError(
                 f"{model} is not in the Hugging Face cache, and HF_HUB_OFFLINE is set. Unset it to download the model."
             ) from problem
