@@ -8,6 +8,7 @@ import pytest
 # Set on import, since test modules import the kernels while they are collected.
 os.environ.setdefault("TRAINCTL_CACHE_DIR", str(Path(__file__).parent.parent / ".pytest_cache" / "kernels"))
 os.environ["TRAINCTL_CACHE_DIR"] = os.path.abspath(os.environ["TRAINCTL_CACHE_DIR"])
+os.environ["HF_HUB_OFFLINE"] = "1"  # which the library reads on import
 os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")  # its idle threads spin on the cores that the kernels need
 
 

@@ -1,7 +1,9 @@
 """The vision transformer: an encoder over a picture's patches, after a class token."""
 
 from collections.abc import Mapping, Sequence
-from typing import Any, ClassVar
+from typing import Annotated, Any, ClassVar
+
+import msgspec
 
 from trainctl.core.shapes import Shape
 from trainctl.nn.layers.attention import Attention
@@ -13,7 +15,6 @@ from trainctl.nn.layers.layer_norm import LayerNorm
 from trainctl.nn.layers.learned_rows import ClassToken
 from trainctl.nn.layers.pooling import FirstStep
 from trainctl.nn.layers.position import Position
-from trainctl.nn.layers.sliding import pair
 from trainctl.nn.pretrained.architecture import (
     ACTIVATIONS,
     Depth,
@@ -27,6 +28,13 @@ from trainctl.nn.pretrained.architecture import (
 )
 from trainctl.nn.renaming import Source
 
+# Not tuple[Size, Size]: in a union with a bounded number, that makes msgspec 0.23 crash the garbage collector.
+Sides = Size | Annotated[tuple[Size, ...], msgspec.Meta(min_length=2, max_length=2)]
+
+
+def _pair(sides: Sides) -> tuple[int, int]:
+    return (sides, sides) if isinstance(sides, int) else (sides[0], sides[1])
+
 
 class Vit(PictureArchitecture, frozen=True, kw_only=True, tag="vit"):
     hidden_size: Size = 768
@@ -37,21 +45,21 @@ class Vit(PictureArchitecture, frozen=True, kw_only=True, tag="vit"):
     hidden_dropout_prob: Rate = 0.0
     attention_probs_dropout_prob: Rate = 0.0
     layer_norm_eps: Epsilon = 1e-12
-    image_size: Size | tuple[Size, Size] = 224
-    patch_size: Size | tuple[Size, Size] = 16
+    image_size: Sides = 224
+    patch_size: Sides = 16
 
     base_class: ClassVar[str] = "ViTModel"
     base_prefix: ClassVar[str] = "vit"
     implemented: ClassVar[Mapping[str, tuple[Any, ...]]] = {"qkv_bias": (True,), "hidden_act": tuple(ACTIVATIONS)}
 
     def objection_to(self, shape: Shape) -> str | None:
-        sides = pair(self.image_size, 2, 1)
+        sides = _pair(self.image_size)
         if shape.kind == "image" and shape.dims[1:] != sides:
             return f"has positions only for pictures of {list(sides)}, but gets {shape}. Leave data.shape out."
         return super().objection_to(shape)
 
     def trunk(self) -> Sequence[Layer]:
-        (height, width), patch = pair(self.image_size, 2, 1), pair(self.patch_size, 2, 1)
+        (height, width), patch = _pair(self.image_size), _pair(self.patch_size)
         norm1, norm2, norm = (LayerNorm(name=x, epsilon=self.layer_norm_eps) for x in ("norm1", "norm2", "norm"))
         attention = Attention(
             name="self_attn", heads=self.num_attention_heads, dropout=self.attention_probs_dropout_prob

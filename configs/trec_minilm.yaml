@@ -1,0 +1,15 @@
+# Fine-tuning a published text model, MiniLM, to classify questions. Needs the extra `pretrained`.
+data:
+  source: trec
+  validation: 0.1
+  buckets: auto  # a batch holds questions of similar length
+network:
+  - {type: pretrained, name: trunk, model: sentence-transformers/all-MiniLM-L6-v2}  # Apache-2.0, 91 MB
+  - global_avg_pool
+  - {type: dense, name: classes, units: auto}
+loss: softmax_cross_entropy
+metrics: [accuracy, macro_f1]
+optimizer: {type: adamw, learning_rate: 0.001, lr_scheduler: {type: cosine, warmup_updates: 45}, clip_global_norm: 1}
+params:
+  - {match: "trunk.*", lr_mult: 0.1}  # the published weights move more slowly than the new layer
+train: {epochs: 3, batch_size: 16, accumulation_steps: 2}
