@@ -10,7 +10,6 @@ import numpy as np
 
 from trainctl.core.examples import Array, Column
 from trainctl.core.shapes import Shape
-from trainctl.core.threads import map_in_two
 
 _COUNTING_BLOCK = 2**22  # bincount copies its input to int64
 
@@ -175,32 +174,35 @@ def _part(values: Values, start: int, stop: int) -> Values:
 def join(blocks: Iterable[Raw], watch: Callable[[str, int], None] | None = None) -> Raw | None:
     """All of a file's blocks as one. `watch` hears how many distinct values a column ("" for labels) has so far."""
     coded: defaultdict[tuple[str, str], CodedJoiner] = defaultdict(CodedJoiner)
-    numbers: defaultdict[tuple[str, str], list[Column]] = defaultdict(list)
-    block, lines, count = None, [], 0
-    for block in blocks:
+    numbers: defaultdict[tuple[str, str], bytearray] = defaultdict(bytearray)  # grows in place, unlike an array
+    blocks = iter(blocks)
+    start, lines, count = list(itertools.islice(blocks, 2)), [], 0
+    for block in itertools.chain(start, blocks):
         count += block.count
         lines.append(block.origin.lines)
         labels = {} if block.labels is None else {"": block.labels}
         for group, members in (("inputs", block.inputs), ("cells", block.cells), ("labels", labels)):
             for name, values in members.items():
                 if isinstance(values, Column):
-                    numbers[group, name].append(values)
+                    if len(start) > 1:  # arrays come whole, and may be too large to copy
+                        numbers[group, name] += values.values.data
                 else:
                     coded[group, name].add(values)
                     if watch and group != "inputs":
                         watch(name, len(coded[group, name].numbers))
-    if block is None or len(lines) == 1:
-        return block
+    if len(start) < 2:
+        return start[0] if start else None
 
-    def joined(group: str, name: str) -> Values:
-        if parts := numbers.pop((group, name), None):
-            return replace(parts[0], values=np.concatenate([part.values for part in parts]))
-        return coded[group, name].result()
+    def joined(group: str, name: str, last: Values) -> Values:
+        if isinstance(last, Coded):
+            return coded[group, name].result()
+        values = np.frombuffer(numbers[group, name], last.values.dtype)
+        return replace(last, values=values.reshape(-1, *last.values.shape[1:]))
 
     return Raw(
         count,
         replace(block.origin, lines=np.concatenate([part for part in lines if part is not None])),
-        {name: joined("inputs", name) for name in block.inputs},
-        dict(zip(block.cells, map_in_two(lambda name: joined("cells", name), list(block.cells), count), strict=True)),
-        None if block.labels is None else joined("labels", ""),
+        {name: joined("inputs", name, last) for name, last in block.inputs.items()},
+        {name: joined("cells", name, last) for name, last in block.cells.items()},
+        None if block.labels is None else joined("labels", "", block.labels),
     )

@@ -27,11 +27,12 @@ def unix_ends(text: str) -> str:
     return text.replace("\r\n", "\n").replace("\r", "\n") if "\r" in text else text
 
 
-def count_lines(text: str) -> int:
+def count_lines(text: str | bytes) -> int:
     """Line ends. Several times quicker than str.count, and other threads can run meanwhile."""
-    codes = np.frombuffer(text.encode(errors="replace"), np.uint8)
+    content = text.encode(errors="replace") if isinstance(text, str) else text
+    codes = np.frombuffer(content, np.uint8)
     ends = codes == ord("\n")
-    if "\r" in text:
+    if b"\r" in content:
         returns = codes == ord("\r")
         ends[1:] &= ~returns[:-1]
         ends |= returns

@@ -16,6 +16,7 @@ import pyarrow as pa
 import pyarrow.csv
 
 from trainctl.core.errors import DataError
+from trainctl.core.threads import read_ahead
 from trainctl.data import limits
 from trainctl.data.formats.table.base import Rows
 from trainctl.data.formats.table.cells import rows_among, select
@@ -69,7 +70,8 @@ class DelimitedTable(Grid):
         lean = self._request.new_file or self._request.quiet  # a stream, or a survey that needs only the start
         size = min(self._width * _BYTES_PER_COLUMN // (8 if lean else 1), _LARGEST_BLOCK)
         self._unfinished = Block(0, "")  # the start of a row whose quoted cell goes on in the next block
-        for first, text in line_blocks(self.path, self._request, size):
+        blocks = line_blocks(self.path, self._request, size)
+        for first, text in blocks if lean else read_ahead(blocks):
             if first <= self._lines_above:
                 ends = itertools.islice(re.finditer(r"\r\n?|\n|\Z", text), self._lines_above + 1 - first)
                 first, text = self._lines_above + 1, text[list(ends)[-1].end() :]
@@ -102,7 +104,7 @@ class DelimitedTable(Grid):
             )
         except pa.ArrowInvalid:
             return None
-        if has_quotes and len(table) != count_lines(text) + (text[-1] not in "\r\n"):
+        if has_quotes and len(table) != count_lines(content) + (text[-1] not in "\r\n"):
             return None
         columns = [column.chunk(0) if column.num_chunks == 1 else column.combine_chunks() for column in table.columns]
         # Narrow down, column by column, the rows that could be blank or the header again.
@@ -171,7 +173,9 @@ def _quotes_are_plain(content: bytes, delimiter: str) -> bool:
     quotes = np.flatnonzero(codes == ord('"'))
     is_edge = np.zeros(256, bool)
     is_edge[list(f'{delimiter}"\r\n'.encode())] = True
-    outside = codes.take(np.concatenate([quotes[::2] - 1, quotes[1::2] + 1]), mode="clip")
+    quotes[::2] -= 1
+    quotes[1::2] += 1
+    outside = codes.take(quotes, mode="clip")
     return len(quotes) % 2 == 0 and bool(is_edge.take(outside).all())
 
 
