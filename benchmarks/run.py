@@ -13,6 +13,7 @@ from pathlib import Path
 import scaling
 import sharing
 import speed
+import transformers_memory
 import waiting
 from measure import Bench
 
@@ -26,6 +27,8 @@ TABLES = {
     "sizes": scaling.sizes,
     "one_example": sharing.one_example,
     "memory": sharing.memory,
+    "lengths": transformers_memory.lengths,
+    "lora": transformers_memory.lora,
 }
 
 

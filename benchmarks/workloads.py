@@ -40,8 +40,8 @@ def sentences(count: int) -> dict[str, np.ndarray]:
     return {"x": x, "y": x[:, 0] % 4, "lengths": lengths}
 
 
-def next_words(count: int) -> dict[str, np.ndarray]:
-    text = words(count, 36, 10_000)["x"]
+def next_words(count: int, length: int = 35) -> dict[str, np.ndarray]:
+    text = words(count, length + 1, 10_000)["x"]
     return {"x": text[:, :-1].copy(), "y": text[:, 1:].copy()}
 
 
@@ -61,6 +61,7 @@ DATA = {
     "large_pictures": lambda: noise(8, (3, 256, 256), 10),
     "wide_rows": lambda: noise(2048, (4096,), 10),
     "long_sequences": lambda: noise(8, (1024, 1024), 10),
+    "lora": lambda: next_words(8, 256),
 }
 
 
@@ -71,7 +72,12 @@ def distinct_rows(table_rows: int) -> dict[str, np.ndarray]:
     return {"x": x, "y": x[:, 0] % 4}
 
 
-SIZED = {"distinct_rows": distinct_rows, "steps": lambda steps: noise(256, (steps, 64), 4), "digits": digits}
+SIZED = {
+    "distinct_rows": distinct_rows,
+    "steps": lambda steps: noise(256, (steps, 64), 4),
+    "digits": digits,
+    "one_sequence": lambda steps: noise(1, (steps, 128), 4),
+}
 
 if __name__ == "__main__":
     path, name, *size = sys.argv[1:]

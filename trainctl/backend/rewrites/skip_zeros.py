@@ -18,6 +18,9 @@ from trainctl.backend.runtime.buffers import Buffer
 from trainctl.backend.runtime.memory import Cell
 from trainctl.backend.thresholds import CACHED_WEIGHTS, FEWEST_UNITS_SKIPPING
 from trainctl.ir.graph import Graph, Operation
+from trainctl.ir.operations.attention import Attention
+from trainctl.ir.operations.elementwise import Activation
+from trainctl.ir.operations.norms import LayerNorm, RMSNorm
 from trainctl.ir.operations.product import Product, ProductWeightGradient
 
 # Skipping wins if no more than these shares of steps remain: for weights that fit the L2 cache, and for larger ones.
@@ -44,12 +47,20 @@ def skip_zeros(graph: Graph, context: RewriteContext) -> Graph:
     for operation in graph.operations:
         if not isinstance(operation, Product) or not lies_by_input(context.tensors[operation.weight.name]):
             continue
-        if context.repays(operation.y.width >= FEWEST_UNITS_SKIPPING):
+        if not _gives_no_zeros(graph.producer(operation.x)) and context.repays(
+            operation.y.width >= FEWEST_UNITS_SKIPPING
+        ):
             changes[operation] = [operation.recast(SkippingProduct)]
             for gradient in graph.readers(operation.saved):
                 if isinstance(gradient, ProductWeightGradient):
                     changes[gradient] = [gradient.recast(SkippingWeightGradient)]
     return graph.replaced(changes)
+
+
+def _gives_no_zeros(operation: Operation) -> bool:
+    """Then even looking for them is wasted, and a transformer has no other inputs to its products."""
+    is_gelu = isinstance(operation, Activation) and operation.function in ("gelu", "gelu_tanh")
+    return is_gelu or isinstance(operation, LayerNorm | RMSNorm | Attention)
 
 
 @lowers(SkippingProduct)
