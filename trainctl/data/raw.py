@@ -46,7 +46,7 @@ class Coded:
     def renamed(self, rename: Callable[[str], str]) -> "Coded":
         """Strings that get the same new name get the same code."""
         names = Coded.of(map(rename, self.names))
-        codes = self.codes if len(names.names) == len(self.names) else names.codes.take(self.codes)
+        codes = self.codes if len(names.names) == len(self.names) else names.codes[self.codes]
         return Coded(names.names, codes, self.lengths)
 
     def counts(self, examples: Array | None = None) -> Array:
@@ -62,7 +62,7 @@ class Coded:
         return total
 
     def look_up(self, number_of: Callable[[str], int]) -> Array:
-        numbers: Array = np.fromiter(map(number_of, self.names), np.int32, len(self.names)).take(self.codes)
+        numbers: Array = np.fromiter(map(number_of, self.names), np.int32, len(self.names))[self.codes]
         return numbers
 
     def first_example_with(self, code: int) -> int:

@@ -20,9 +20,11 @@ Cells = Any  # pyarrow.Array
 
 
 def from_texts(texts: Iterable[str]) -> Cells:
-    encoded = [text.encode(errors="replace") for text in texts]  # JSON can spell half of a character
-    offsets = np.cumsum([0, *map(len, encoded)], dtype=np.int32)
-    return pa.Array.from_buffers(pa.string(), len(encoded), [None, *map(pa.py_buffer, (offsets, b"".join(encoded)))])
+    texts = list(texts)
+    content = "".join(texts).encode(errors="replace")  # JSON can spell half of a character
+    sizes = map(len, texts if content.isascii() else (text.encode(errors="replace") for text in texts))
+    offsets = np.cumsum([0, *sizes], dtype=np.int32)
+    return pa.Array.from_buffers(pa.string(), len(texts), [None, pa.py_buffer(offsets), pa.py_buffer(content)])
 
 
 def from_values(values: Any) -> Cells:

@@ -66,13 +66,12 @@ def read(path: str, request: Request) -> Iterator[Raw]:
 def read_table(table: Table, request: Request) -> Iterator[Raw]:
     reader = _RowReader(table, request)
     places = table.places_of([*(role.column for role in reader.roles), *request.keep])
+    kept = places[len(reader.roles) :]
     for rows in read_ahead(table.blocks(places)):
         if raw := reader.read(rows):
             yield raw
         numeric = ((place, reader.numbers.get(role.column)) for place, role in zip(places, reader.roles, strict=False))
-        table.plain_columns = {
-            at: found.mark for at, found in numeric if found and found.was_plain and places.count(at) == 1
-        }
+        table.plain_columns = {at: found.mark for at, found in numeric if found and found.was_plain and at not in kept}
     if reader.skipped:
         advice = ""
         if spelled := [name for name, _ in reader.skipped.most_common() if name]:
