@@ -107,3 +107,20 @@ def test_a_result_replaces_only_a_result(command, out):
     assert Path(out).read_text() == '{"mine": 1}'
     run_command(*words, "--overwrite")
     run_command(*words)
+
+
+@pytest.mark.parametrize(
+    "header", ["prediction,actual", "prediction_date,value", "prediction_id", "prediction,p_a,note"]
+)
+def test_a_table_that_only_starts_like_a_result_is_spared(header):
+    Path("mine.csv").write_text(f"{header}\n1,2\n")
+    new = write_csv("new.csv", fruit(3))
+    run_command("predict", trained_runs.classifier(), "--data", new, "--out", "mine.csv", status=2)
+    assert Path("mine.csv").read_text() == f"{header}\n1,2\n"
+
+
+def test_arrays_beside_a_results_are_spared():
+    np.savez("mine.npz", outputs=np.ones(2), inputs=np.ones(2))
+    new = write_csv("new.csv", fruit(3))
+    run_command("predict", trained_runs.classifier(), "--data", new, "--out", "mine.npz", status=2)
+    assert "inputs" in np.load("mine.npz")

@@ -16,7 +16,14 @@ PICTURE_MARK = "trainctl"  # a PNG's Software
 _START_BYTES = 2**16
 _TENSORS = re.compile(rb'.{8}\{"__metadata__":\{"checksum":"crc32:\w{8}","format_version":"\d+","kind":', re.DOTALL)
 _PAGE = b'<!doctype html>\n<html lang="en"><head><meta charset="utf-8"><meta http-equiv="Content-Security-Policy"'
-_RESULT_ARRAYS = ({"outputs"}, {"target", "delta"})
+_MARKS = {".png": b"Software\0" + PICTURE_MARK.encode(), ".onnx": b"\x12\x08trainctl"}
+_LAST_NAMES = r"(\0probabilit(y|ies))?(\0tokens)?(\0file)?"
+_RESULT_NAMES = {  # all of a result's names, in order, with NUL between them
+    ".csv": r"(prediction(\0p_[^\0]*)*|prediction_[^\0]*(\0prediction_[^\0]*)+)" + _LAST_NAMES,
+    ".jsonl": "prediction" + _LAST_NAMES,
+    ".ndjson": "prediction" + _LAST_NAMES,
+    ".npz": r"outputs(\0lengths)?|target\0delta(\0attributions[^\0]*)+",
+}
 _JSON_KEYS = {
     "metrics.jsonl": {"epoch", "updates", "train_seconds"},
     "resumes.jsonl": {"time", "updates", "changes"},
@@ -44,23 +51,26 @@ def is_result_file(path: Path, kept: Collection[str] = ()) -> bool:
     """Whether `predict`, `explain`, `report` or `export` wrote it, or it is empty. `kept` are --keep's columns."""
 
     def check() -> bool:
-        start, suffix = _start(path), path.suffix.lower()
-        if suffix == ".csv":
-            header = next(csv.reader([start.partition(b"\n")[0].decode(errors="replace")]), [])
-            first = next((name for name in header if name not in kept and name.lstrip("'") not in kept), "")
-            return first.partition("_")[0] == "prediction"
-        if suffix in (".jsonl", ".ndjson"):
-            with path.open("rb") as file:
-                keys = json.loads(file.readline(2**24)).keys() - set(kept)
-            return "prediction" in keys and keys <= {"prediction", "probability", "probabilities", "tokens", "file"}
-        if suffix == ".npz":
-            with zipfile.ZipFile(path) as archive:
-                names = {name.removesuffix(".npy") for name in archive.namelist()}
-            return "x" not in names and any(names >= arrays for arrays in _RESULT_ARRAYS)
-        marks = {".png": b"Software\0" + PICTURE_MARK.encode(), ".onnx": b"\x12\x08trainctl"}
-        return marks[suffix] in start[:256] if suffix in marks else start.startswith(_PAGE)
+        suffix = path.suffix.lower()
+        if suffix in _MARKS:
+            return _MARKS[suffix] in _start(path)[:256]
+        if suffix not in _RESULT_NAMES:
+            return _start(path).startswith(_PAGE)
+        names = [name for name in _names_in(path) if name not in kept and name.lstrip("'") not in kept]
+        return bool(re.fullmatch(_RESULT_NAMES[suffix], "\0".join(names)))
 
     return _holds(path, lambda: not path.stat().st_size or check())
+
+
+def _names_in(path: Path) -> list[str]:
+    """Its arrays, its columns, or its first object's keys."""
+    if path.suffix.lower() == ".npz":
+        with zipfile.ZipFile(path) as archive:
+            return [name.removesuffix(".npy") for name in archive.namelist()]
+    with path.open(encoding="utf-8", newline="") as file:
+        if path.suffix.lower() == ".csv":
+            return next(csv.reader(file), [])
+        return list(json.loads(file.readline(2**24)).keys())
 
 
 def _holds(path: Path, check: Callable[[], bool]) -> bool:
