@@ -12,7 +12,7 @@ import pandas as pd
 import pytest
 from data_helpers import SIGMOID, cells, labels, load, predicted, stored, table, values, write
 
-from trainctl.core.errors import DataError
+from trainctl.core.errors import DataError, UsageError
 from trainctl.data.formats import text_files
 from trainctl.data.formats.table import delimited
 from trainctl.data.formats.table.frames import MemoryTable
@@ -197,3 +197,18 @@ def test_only_tables_import_the_table_library_and_none_imports_pandas():
     subprocess.run(
         [sys.executable, "-c", script, write("t.csv", "x,label\n1.5,a\nNA,b\n$3,a\n"), "table.parquet"], check=True
     )
+
+
+def test_intervals_and_periods_in_a_frame_are_read_as_in_its_csv():
+    frame = pd.DataFrame({"band": pd.cut([1, 5, 9], 2), "month": pd.period_range("2024-01", periods=3, freq="M")})
+    data = table(frame.assign(label=list("aba")).to_csv(index=False))
+    np.testing.assert_array_equal(examples_from(frame, stored(data)).inputs["data"].values, values(data))
+
+
+def test_a_row_that_equals_numbered_columns_names_is_data():
+    assert cells(table("0,1\n5,0\n0,1\n7,1\n", target="1"), "0") == ["5", "0", "7"]
+
+
+def test_a_column_on_another_sheet_gets_advice():
+    with pytest.raises(UsageError, match="`sheet` chooses among 'About', 'Data'"):
+        load("table", workbook(About=[["Notes"]], Data=[["x", "label"], [1, "a"]]), target="label")

@@ -29,7 +29,7 @@ _TO_PLAIN = {".": str.maketrans("", "", ",' "), ",": str.maketrans(",", ".", ".'
 _TYPOGRAPHY = str.maketrans("\u2212\u2019", "-'", "\u200b\u200e\u200f\u202a\u202c")
 _BARE = re.compile(r"-?\d+(\.\d+)?", re.ASCII)
 _INFINITY = re.compile(r"[-+]?inf(inity)?", re.IGNORECASE)
-TRUTHS = {"true": 1.0, "yes": 1.0, "false": 0.0, "no": 0.0}
+TRUTHS = dict.fromkeys(("true", "t", "yes", "y"), 1.0) | dict.fromkeys(("false", "f", "no", "n"), 0.0)
 _CLEAR_LEAD = 5  # cells
 
 

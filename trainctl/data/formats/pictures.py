@@ -21,6 +21,7 @@ _MODES = {1: "L", 3: "RGB", 4: "RGBA"}
 _ORIENTATION, _QUARTER_TURNS = 0x0112, (5, 6, 7, 8)
 _SAMPLE_FORMAT, _UNSIGNED = 339, (1,)
 _DEEP_COLOUR = re.compile(r"(RGB[AX]?;16)([BLN])")
+_WHITES = (1, 3, 15, 63, 255, 1023, 4095, 16383, 65535)  # of 1 bit, and of 2 to 16 in steps of two
 _LUMA = np.array([0.299, 0.587, 0.114], np.float32)
 
 Range = tuple[float, float]
@@ -64,7 +65,7 @@ def range_for(extremes: Iterable[Range]) -> Range:
     low, high = min(lows), max(highs)
     if low < high and (low < 0 or high - low < high / 8 or high < 1 / 16):
         return low, high
-    return 0.0, next((float(white) for white in (1, 255, 1023, 4095, 65535) if high <= white), high)
+    return 0.0, next((float(white) for white in _WHITES if high <= white), high)
 
 
 def load_picture(path: str, shape: tuple[int, ...], layout: Layout) -> tuple[Array, str]:

@@ -39,6 +39,7 @@ class Table(ABC):
     path: str
     names: list[str]  # "" for a column with no name
     delimiter: str | None = None  # None where numbers are not written in a local style
+    advice = ""  # for when it lacks a column
     # By place, with their decimal marks: columns whose last block held only plain numbers. They may come typed next.
     plain_columns: Mapping[int, str | None] = {}
 
@@ -76,7 +77,7 @@ class Table(ABC):
         hint = next((f" The file is {kind}." for start, kind in _NO_TABLE.items() if first.startswith(start)), "")
         if not hint and len(self.names) == 1 and absent[0].casefold() in re.split(r"[\s,;:|]+", first):
             hint = " The rows were not cut into cells: set `delimiter`, or remove the quotes around whole rows."
-        hint = hint or suggestion(absent[0], self.names)
+        hint = hint or suggestion(absent[0], self.names) or self.advice
         if not hint and any(cell.replace(".", "").isdecimal() for cell in self.names):
             hint = " If the file has no header, name its columns with `columns`."
         lacking = f"column{'s' * (len(absent) > 1)} {listed(absent, 30)}"

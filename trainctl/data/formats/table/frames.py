@@ -79,7 +79,9 @@ def _is_list(values: Any) -> bool:
 
 def _cells(values: Any) -> Cells:
     if hasattr(values, "dtype") and values.dtype != object and np.ndim(values) == 1:
-        with contextlib.suppress(pa.ArrowException):  # a type that Arrow lacks goes cell by cell
-            return from_values(pa.array(values, from_pandas=True))
+        with contextlib.suppress(pa.ArrowException):  # what Arrow lacks, such as intervals, goes cell by cell
+            array = pa.array(values, from_pandas=True)
+            if not isinstance(getattr(array.type, "value_type", array.type), pa.BaseExtensionType):
+                return from_values(array)
     is_column = isinstance(values, pa.ChunkedArray) or _is_list(values) or np.ndim(values)
     return from_values(values if is_column else [values])

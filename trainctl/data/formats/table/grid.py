@@ -129,7 +129,8 @@ class Grid(Table):
         """Blank, the header again (as in joined files), or the fence around a table copied from a page."""
         if is_blank(row) or (len(row) == 1 < self._width and row[0].strip() == "```"):
             return True
-        return self._width > 1 and row[0].strip() == self.names[0] and list(map(str.strip, row)) == self.names
+        is_header = self._width > 1 and row[0].strip() == self.names[0] and list(map(str.strip, row)) == self.names
+        return is_header and not all(map(looks_numeric, self.names))  # under pandas' names 0, 1, that row is data
 
     def _fitted(self, row: list[str], number: int) -> list[str]:
         """Empty columns at the end may come and go."""

@@ -110,6 +110,8 @@ def _as_network_reads(roles: dict[int, Role], needs: DataNeeds, path: str) -> di
         if features and role.kind != "category" and role.input == DEFAULT_INPUT:
             roles[place] = replace(role, input=RENAMED_INPUT)
     embedded = [role for role in roles.values() if role.kind != "category"]
+    if sum(role.input == RENAMED_INPUT for role in embedded) > 1:
+        raise DataError(f"{path}: the columns 'data' and {quoted(RENAMED_INPUT)} would be one input. Rename one.")
     if not roles:
         raise DataError(f"{path} has no column to learn from, besides the target.")
     if len(roles) == len(embedded) == 1 and embedded[0].input not in needs.inputs:

@@ -1,5 +1,6 @@
 """A sheet of an Excel or OpenDocument workbook."""
 
+import contextlib
 import itertools
 import logging
 from collections.abc import Collection, Iterator
@@ -22,15 +23,11 @@ class WorkbookTable(Grid):
 
     def __init__(self, path: str, request: Request, wanted: Collection[str]) -> None:
         self._mark = request.binding("decimal") or "."
-        try:
-            with open_bytes(path) as file, python_calamine.load_workbook(file) as book:
-                visible = python_calamine.SheetVisibleEnum.Visible
-                shown = [sheet.name for sheet in book.sheets_metadata if sheet.visible == visible]
-                name = _chosen_sheet(path, request, book.sheet_names, shown)
-                self._sheet = book.get_sheet_by_name(name)
-        except python_calamine.CalamineError as error:
-            raise DataError(f"{path} cannot be read as a workbook ({error}). Save the table as .xlsx or CSV.") from None
-        path += f", sheet {quoted(name)}" * (len(shown) > 1)
+        with _opened(path) as (book, shown):
+            name = _chosen_sheet(path, request, book.sheet_names, shown)
+            self._sheet = book.get_sheet_by_name(name)
+        if len(shown) > 1:
+            path, self.advice = f"{path}, sheet {quoted(name)}", f" `sheet` chooses among {listed(shown)}."
         super().__init__(path, request, Top(self._numbered(), [*wanted, *(request.layout.columns or ())]))
 
     def _numbered(self) -> NumberedRows:
@@ -42,6 +39,23 @@ class WorkbookTable(Grid):
         rows = itertools.islice(self._numbered(), self._lines_above, None)
         while block := list(itertools.islice(rows, _ROWS_PER_BLOCK)):
             yield self._gathered(block)
+
+
+def sheet_sizes(path: str) -> dict[str, int]:
+    """The number of cells in each sheet that is not hidden."""
+    with _opened(path) as (book, shown):
+        return {sheet.name: sheet.height * sheet.width for sheet in map(book.get_sheet_by_name, shown)}
+
+
+@contextlib.contextmanager
+def _opened(path: str) -> Iterator[tuple[python_calamine.CalamineWorkbook, list[str]]]:
+    """Also the sheets that are not hidden."""
+    try:
+        with open_bytes(path) as file, python_calamine.load_workbook(file) as book:
+            visible = python_calamine.SheetVisibleEnum.Visible
+            yield book, [sheet.name for sheet in book.sheets_metadata if sheet.visible == visible]
+    except python_calamine.CalamineError as error:
+        raise DataError(f"{path} cannot be read as a workbook ({error}). Save the table as .xlsx or CSV.") from None
 
 
 def _chosen_sheet(path: str, request: Request, names: list[str], shown: list[str]) -> str:
