@@ -25,6 +25,8 @@ def column(name, texts):
         ("share_pct", FRACTIONS, ["12%"]),
         ("share", FRACTIONS, ["12%"]),
         ("share", FRACTIONS, [12]),
+        ("share", [0.01, 0.5, 0.99], [3.5]),
+        ("share", FRACTIONS, ["", "NA", ""]),
         ("share", range(1, 50), [0.12]),
         ("share", range(100), [0.12, 0.5, 0.31]),
         ("share", ["5%", "12%"], [0.12]),
