@@ -212,3 +212,14 @@ def test_a_row_that_equals_numbered_columns_names_is_data():
 def test_a_column_on_another_sheet_gets_advice():
     with pytest.raises(UsageError, match="`sheet` chooses among 'About', 'Data'"):
         load("table", workbook(About=[["Notes"]], Data=[["x", "label"], [1, "a"]]), target="label")
+
+
+def test_repeats_of_the_header_are_counted(caplog):
+    caplog.set_level("INFO")
+    assert cells(table("x,label\n1,a\n\nx,label\n2,b\n"), "x") == ["1", "2"]
+    assert "skipped 1 repeat of the header" in caplog.text
+
+
+def test_two_columns_never_share_an_input():
+    with pytest.raises(DataError, match="'data' and 'data_column'"):
+        table("x,data,data_column,label\n1,a,b,c\n", text_columns=("data", "data_column"))

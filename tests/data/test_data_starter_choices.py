@@ -54,6 +54,8 @@ def from_columns(*targets, **columns):
         ("sale", np.where(np.arange(ROWS) > 1996, 1, 0), 0, "number"),
         ("sale", np.where(CODES > 30, "x", ""), 0, "category"),
         ("one", [7] * ROWS, 0, None),
+        ("timestamp", SERIALS[CODES] + 1_500_000_000, EFFECTS[CODES], None),
+        ("sold", [f"201410{1 + code % 28:02}T000000" for code in CODES], 0, None),
         ("power", [" bhp", *(f"{x} bhp" for x in X[1:])], 0, "number"),
         ("speed", ["unknown", *(f"{x} km/h" for x in X[1:])], 0, "number"),
         ("fee", [f"USD {n:,}" for n in SERIALS], 0, "number"),
@@ -112,6 +114,8 @@ def test_several_targets():
     config, fitted = from_columns("a", "b", x=NOISE, a=X, b=CODES % 2)
     assert (config.loss.type_name, fitted.target_names, len(fitted.features)) == ("mse", ["a", "b"], 1)
     assert from_columns("a", "b", x=NOISE, a=X > 0, b=CODES % 2)[0].loss.type_name == "sigmoid_cross_entropy"
+    letters = np.where(X > 0, "Y", "N")
+    assert from_columns("a", "b", x=NOISE, a=letters, b=CODES % 2)[0].loss.type_name == "sigmoid_cross_entropy"
     with pytest.raises(UsageError, match="Give 'b' a run of its own"):
         from_columns("a", "b", x=NOISE, a=X, b=KINDS)
 
@@ -129,12 +133,67 @@ BODY = "".join(f"{x},{noise},{kind}\n" for x, noise, kind in zip(X[:99], NOISE, 
         ("0,1,2", False),
         ("2019,2020,kind", False),
         ("a,,kind", False),
+        ("0.5,0.1,rare", True),
+        ("1990,2005,2010", False),
     ],
 )
 def test_a_first_row_that_is_data(first, is_data, caplog):
     caplog.set_level("INFO")
     started(write("d.csv", f"{first}\n{BODY}"))
     assert f"Found {99 + is_data} examples" in caplog.text
+
+
+def test_a_column_that_is_named_after_one_of_its_values(caplog):
+    config, fitted = from_columns(text=[f"seen on day {n}" for n in SERIALS], high=KINDS)
+    assert (config.data.columns, config.data.target, fitted.classes) == (None, "high", ["high", "low"])
+    assert "may be names or data" in caplog.text
+
+
+def test_a_number_that_stands_for_no_reading(caplog):
+    _, fitted = from_columns(ozone=np.where(CODES > 35, -200, SERIALS // 30), x=X, target=KINDS)
+    assert fitted.features[0].extremes[0] == 20 and "'-200' among the numbers of 'ozone'" in caplog.text
+    config, _ = from_columns(ozone=np.where(CODES > 35, -200, CODES), balance=np.arange(ROWS) % 900 - 400, target=KINDS)
+    assert config.data.missing_values is None
+
+
+def test_a_count_from_one_is_kept_if_there_is_nothing_else():
+    assert from_columns(hours=np.arange(ROWS) + 1, score=np.arange(ROWS) + X)[1].features[0].column == "hours"
+
+
+def test_a_cover_sheet_is_passed_over():
+    with pd.ExcelWriter("d.xlsx") as book:
+        pd.DataFrame({"About": ["Our export"]}).to_excel(book, sheet_name="Read me")
+        pd.DataFrame({"x": NOISE, "label": KINDS}).to_excel(book, sheet_name="Data")
+    assert started("d.xlsx")[0].data.sheet == "Data"
+
+
+def test_each_column_has_its_own_reason():
+    from_columns(who=CODES, user=CODES[::-1], x=X, target=EFFECTS[CODES] + NOISE / 3)
+    assert "who  # each value has an effect" in (text := Path("config.yaml").read_text())
+    assert "user  # taken for codes by its name alone" in text
+
+
+@pytest.mark.parametrize(
+    ("line", "source", "loss"),
+    [
+        ("{n}" + "\t{x}" * 8 + "\t{kind}", "table", "softmax_cross_entropy"),
+        ("{kind} a fine film, but number {n} is long", "lines", "softmax_cross_entropy"),
+        ("{x} a fine film that is a little too long", "lines", "mse"),
+        ("{n} and so it went on", "text", "softmax_cross_entropy"),
+        ("__label__{kind},seen on day {n}", "table", "softmax_cross_entropy"),
+    ],
+)
+def test_what_a_text_file_holds(line, source, loss):
+    rows = (line.format(n=n + 1, x=X[n], kind=KINDS[n]) + "\n" for n in range(300))
+    config, _ = started(write("d.txt", "".join(rows)))
+    assert (config.data.source, config.loss.type_name) == (source, loss)
+
+
+@pytest.mark.parametrize("sentence", ["O\tin\nB-LOC\tOslo\n", "in O\nOslo B-LOC\n" * 90], ids=["tag first", "long"])
+def test_other_tagged_sentences(sentence):
+    config, fitted = started(write("d.txt", f"{sentence}\n" * 20))
+    assert (config.data.source, fitted.classes) == ("conll", ["B-LOC", "O"])
+    assert sorted(fitted.token_names()[1:]) == ["Oslo", "in"]
 
 
 @pytest.mark.parametrize("header", ['"x" "noise" "kind"', '"" "x" "noise" "kind"'])
@@ -186,6 +245,7 @@ def test_a_table_with_blank_rows_is_no_conll():
         (["all/seg_train/seg_train", "all/seg_test/seg_test"], ["seg_train", None, "seg_test"]),
         (["train_set", "Valid", "TEST"], ["train_set", "Valid", "TEST"]),
         (["entrenamiento", "prueba"], ["entrenamiento", None, "prueba"]),
+        (["opetus", "koe"], ["opetus", None, "koe"]),
     ],
 )
 def test_split_folders(folders, splits):

@@ -125,3 +125,8 @@ def test_streamed_text_equals_loaded_text(tokens, monkeypatch):
     whole = data.splits["train"].labels
     np.testing.assert_array_equal(np.concatenate([chunk.labels.values for chunk in chunks]), whole.values)
     assert sum(map(len, predicted(data, path))) == whole.lengths.sum() + 1
+
+
+def test_a_sentence_may_start_with_the_word_and_tag_hash():
+    data = load("conll", write("pos.txt", "it PRP\n\n# #\n5 CD\n"), min_count=1)
+    assert data.preprocessing.classes == ["#", "CD", "PRP"]

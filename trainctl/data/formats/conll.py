@@ -130,7 +130,7 @@ def _columns(path: str, lines: Lines, request: Request, sample: list[str]) -> It
     word = int(width > 2 and is_numbered(sample))
     if request.layout.tag_column == 1 and request.layout.version > 1 and width > 1:
         word = 1
-    last_cells = {cells_of(line)[-1] for line in sample}
+    last_cells = {cells_of(line)[-1] for line in sample} | {"#"}  # the Penn Treebank tags # as #
     sentence, at_top = _Sentence(0), True
 
     def is_comment(line: str, row: list[str]) -> bool:

@@ -9,9 +9,9 @@ from trainctl.data.files import reading
 
 SUFFIXES = (".png", ".jpg", ".jpeg", ".jfif", ".bmp", ".gif", ".tif", ".tiff", ".webp", ".pgm", ".ppm", ".pbm")
 _SPLIT_WORDS = {
-    "train": r"train(ing)?|trn|learn(ing)?",
-    "validation": r"val(id(ation|ate)?)?|dev|eval(uation)?",
-    "test": r"test(ing)?|tst|hold-?out",
+    "train": r"train(ing)?|trn|learn(ing)?|entrenamiento|treino|treinamento|entra[iî]nement|apprentissage",
+    "validation": r"val(id(ation|ate|aci[oó]n|ierung)?)?|dev|eval(uation)?",
+    "test": r"test(ing|e)?|tst|hold-?out|prueba",
 }
 
 
@@ -23,7 +23,9 @@ def split_of(folder: str) -> str | None:
     """The split that a folder's name speaks of, as Training, seg_test and valset do."""
     words = re.sub(r"(?<=[a-z])(?=[A-Z])", " ", os.path.basename(folder)).lower()
     found = (
-        split for split, word in _SPLIT_WORDS.items() if re.search(rf"(?<![a-z])({word})(set|data)?(?![a-z])", words)
+        split
+        for split, word in _SPLIT_WORDS.items()
+        if re.search(rf"(?<![a-z])({word})(set|data|images|imgs)?(?![a-z])", words)
     )
     return next(found, None)
 

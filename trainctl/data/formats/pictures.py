@@ -21,7 +21,7 @@ _MODES = {1: "L", 3: "RGB", 4: "RGBA"}
 _ORIENTATION, _QUARTER_TURNS = 0x0112, (5, 6, 7, 8)
 _SAMPLE_FORMAT, _UNSIGNED = 339, (1,)
 _DEEP_COLOUR = re.compile(r"(RGB[AX]?;16)([BLN])")
-_WHITES = (1, 3, 15, 63, 255, 1023, 4095, 16383, 65535)  # of 1 bit, and of 2 to 16 in steps of two
+_WHITES = (1, 15, 63, 255, 1023, 4095, 65535)
 _LUMA = np.array([0.299, 0.587, 0.114], np.float32)
 
 Range = tuple[float, float]

@@ -1,14 +1,16 @@
 """Judges what each column of a table is good for: by its content first, and by its name where that does not tell."""
 
 import re
+from collections import Counter
 from typing import Literal, NamedTuple
 
 import numpy as np
 
 from trainctl.core.wording import counted, listed
+from trainctl.data.numbers import as_written
 from trainctl.data.spelling import iso_date
 from trainctl.data.starter.draft import lacks_spaces
-from trainctl.data.starter.profile import FEW_VALUES, Profile
+from trainctl.data.starter.profile import FEW_VALUES, MISSING, Profile
 from trainctl.data.starter.relations import Relation, Target
 
 _ID_WORDS = {"id", "uuid", "key", "index", "idx", "no", "nr", "row", "rownames", "unnamed", "serial"}
@@ -16,7 +18,9 @@ _CODE_WORDS = {"id", "zip", "zipcode", "postcode", "postal", "code", "sku"}
 _ENTITY_WORDS = {"user", "item", "customer", "product", "movie", "store", "shop", "userid", "itemid", "movieid"}
 _CLASS_WORDS = {"class", "label", "type", "category", "digit", "species", "group", "cluster"}
 _AMOUNT_WORDS = {"quality", "score", "rating", "stars", "count", "age", "grade", "price", "amount", "number", "num"}
-_SLASHED_DATE = re.compile(r"\d\d?[-/]\d\d?[-/]\d\d(\d\d)?")
+_TIME_WORDS = {"timestamp", "time", "date", "ts", "utc", "created"}
+_UNIX_TIME = re.compile(r"(1\d|[6-9])\d{8}(\d{3})?")  # in seconds or milliseconds
+_OTHER_DATE = re.compile(r"\d\d?[-/]\d\d?[-/]\d\d(\d\d)?|\d{8}T\d{6}Z?")
 _MOST_CATEGORIES = 200
 
 
@@ -36,7 +40,8 @@ def judge_feature(column: Profile, target: Target | None) -> Verdict:
         return Verdict("ignore", "the same in every row")
     if distinct == 1 and column.is_numeric:
         return Verdict("categorical", "a flag, which is set or empty")
-    if 2 * sum(map(_is_date, sample)) > len(sample):
+    is_clock = column.is_named(_TIME_WORDS) and all(map(_UNIX_TIME.fullmatch, sample))
+    if is_clock or 2 * sum(map(_is_date, sample)) > len(sample):
         return Verdict("ignore", "dates")
     if column.is_numeric and len(column.strays) <= min(FEW_VALUES, len(column.values) / 2):
         relation = target.relation(column.keys) if target and column.is_whole else Relation(0, 0)
@@ -46,14 +51,29 @@ def judge_feature(column: Profile, target: Target | None) -> Verdict:
     length = sum(map(len, sample)) / 2 if lacks_spaces(sample) else sum(len(cell.split()) for cell in sample)
     if length >= 3 * len(sample) and distinct > FEW_VALUES and column.repeats < 4:
         is_rare = 2 * column.filled < column.rows
-        return Verdict("ignore", f"free text, in only {counted(column.filled, 'row')}") if is_rare else Verdict("text")
+        return (
+            Verdict("ignore", f"free text, in only {counted(column.filled, 'row')}")
+            if is_rare
+            else Verdict("text", "free text")
+        )
     if (distinct <= FEW_VALUES and (column.repeats > 1 or distinct == 1)) or column.repeats >= 5:
-        return _as_codes(column, "numbers and words" * column.is_numeric)
+        return _as_codes(column, "numbers and words" if column.is_numeric else "")
     if column.is_numeric:
         return Verdict("ignore", f"numbers, mixed with {listed(column.strays, 3)}", False)
     if target and target.relation(column.keys).own:
         return Verdict("id", "its values recur, and bear on the target")
     return Verdict("ignore", f"{counted(distinct, 'distinct value')} in {counted(column.rows, 'row')}, like an id")
+
+
+def last_resort(column: Profile) -> Verdict | None:
+    """What a column that looks like an id can be used for, in a table that has nothing better."""
+    if column.distinct == 1 or column.is_nested or not column.filled or any(map(_is_date, column.sample[:9])):
+        return None
+    if not column.is_numeric:
+        return Verdict("text", "no ordinary text, but all that there is to learn from", False)
+    if column.strays or column.is_named(_ID_WORDS):
+        return None
+    return Verdict("feature", "may only number the rows, but is all that there is to learn from", False)
 
 
 def _as_codes(column: Profile, reason: str, is_sure: bool = True) -> Verdict:
@@ -66,16 +86,14 @@ def _judge_whole_numbers(column: Profile, relation: Relation) -> Verdict:
     """Measurements bear on the target smoothly, ids value by value, and serial numbers not at all."""
     values, last_word = column.values, "".join(column.name_words[-1:])
     if column.repeats < 1.02 and column.distinct > FEW_VALUES:
-        rises, is_named = (
-            bool((np.diff(column.keys) >= 0).all()),
-            last_word in _ID_WORDS or column.name_words[:1] == ["unnamed"],
-        )
+        rises = bool((np.diff(column.keys) >= 0).all())
+        is_named = last_word in _ID_WORDS or column.name_words[:1] == ["unnamed"]
         if values[0] <= 1 and values[-1] - values[0] == column.rows - 1 and (rises or not relation.smooth):
             return Verdict("ignore", "numbers the rows")
-        if relation.smooth and not (rises and is_named):
-            return Verdict(
-                "feature", "named like an id, but it bears on the target, so it is kept" * is_named, not is_named
-            )
+        if relation.smooth and not is_named:
+            return Verdict("feature")
+        if relation.smooth and not rises:
+            return Verdict("feature", "named like an id, but it bears on the target, so it is kept", False)
         if is_named or column.has_leading_zeros:
             return Verdict("ignore", "differs from row to row, and is written or named like an id")
         if rises or (values[0] >= 10**5 and len(f"{values[0]:.0f}") == len(f"{values[-1]:.0f}")):
@@ -104,14 +122,16 @@ def holds_classes(target: Profile) -> tuple[bool, str]:
     if target.is_named(_CLASS_WORDS) or (are_indices and distinct <= FEW_VALUES and not target.is_named(_AMOUNT_WORDS)):
         return True, "taken for classes; if they are amounts, use mse, and metrics: [rmse]"
     advice = "taken for amounts; if they are classes, use softmax_cross_entropy, and metrics: [accuracy]"
-    return False, advice * bool(are_indices or distinct <= FEW_VALUES)
+    return False, advice if are_indices or distinct <= FEW_VALUES else ""
 
 
 def label_separator(target: Profile) -> str | None:
     """What joins a few labels into many different cells."""
     if target.is_nested:
         return "|"
-    for separator in "" if target.is_numeric else "|;,":
+    if target.is_numeric:
+        return None
+    for separator in "|;,":
         sets = {tuple(map(str.strip, cell.split(separator))) for cell in target.sample}
         firsts, laters = {labels[0] for labels in sets}, {label for labels in sets for label in labels[1:]}
         if firsts & laters and len(firsts | laters) < len(sets):
@@ -119,6 +139,35 @@ def label_separator(target: Profile) -> str | None:
     return None
 
 
+def first_row_is_data(columns: list[Profile]) -> tuple[bool, bool]:
+    """Also whether that is sure. Each column's name is held against its cells."""
+    if len(columns) > 1 and all(column.name == str(place) for place, column in enumerate(columns)):  # as pandas has it
+        return False, not all(column.is_numeric for column in columns)
+    named = [column for column in columns if not MISSING.among_numbers(column.name)]
+    written = [as_written(column.name, column.role.unit) for column in named if column.is_numeric]
+    if not all(written):
+        return False, True
+    numbers = [min(number.values.values()) for number in written if number]
+    steps = np.diff(numbers).round(6)
+    if len(steps) > 1 and 0 < steps.min() == steps.max() and len(numbers) == len(named):  # years, or wavelengths
+        return False, False
+    votes = Counter(map(_is_named_like_a_cell, named))
+    is_data = votes[True] > votes[False] or (votes[True] == votes[False] > 0 and bool(numbers))
+    return is_data, not (votes[True] and votes[False]) and (is_data or not numbers)
+
+
+def _is_named_like_a_cell(column: Profile) -> bool | None:
+    """None where the cells do not tell."""
+    if column.is_numeric and len(column.values) and (written := as_written(column.name, column.role.unit)):
+        low, high = column.values[0], column.values[-1]
+        reach = 3 * max(high - low, 1)
+        return any(low - reach <= value <= high + reach for value in written.values.values())
+    if column.name in column.words or len(column.name.split()) > 5 or _is_date(column.name):
+        return True
+    is_text = sum(len(cell.split()) for cell in column.sample) >= 3 * len(column.sample) > 0
+    return False if column.repeats >= 10 or (is_text and len(column.name.split()) < 3) else None
+
+
 def _is_date(value: str) -> bool:
     day = re.split(r"[T ](?=\d\d?:)", value[:40])[0]
-    return bool(iso_date(day) or _SLASHED_DATE.fullmatch(day))
+    return bool(iso_date(day) or _OTHER_DATE.fullmatch(day))

@@ -28,6 +28,10 @@ log = logging.getLogger("trainctl")
 Layer = dict[str, Any]
 
 
+class Reasons(dict[str, str]):
+    """A key's list of columns, each with the reason that it is there."""
+
+
 def flow(value: Any) -> str:
     """Any value as YAML, on one line."""
     if isinstance(value, dict):
@@ -54,7 +58,7 @@ class Draft:
     title: str
     data: dict[str, Any]
     layers: list[Layer] = field(default_factory=list)  # all but the output layer
-    reasons: dict[str, str] = field(default_factory=dict)  # by key; `ignore` has its own, by column
+    reasons: dict[str, str] = field(default_factory=dict)  # by key
     loss: str = "softmax_cross_entropy"
     learning_rate: float = 0.003
     updates: int = 6000  # about how many to train for
@@ -85,7 +89,6 @@ class Draft:
         epochs = min(max(self.updates // math.ceil(examples / batch), self.epoch_range[0]), self.epoch_range[1])
         metrics = _METRICS.get(self.loss, ["accuracy"] if self.per_step else ["accuracy", "macro_f1"])
         metrics = ["perplexity", "accuracy"] if dataset.preprocessing.next_token else metrics
-        stopping = f"  early_stopping: {{metric: validation_loss, patience: {max(epochs // 5, 3)}}}"
         lines = [
             *(f"# {line}" for line in (self.title, *found)),
             "data:",
@@ -102,14 +105,17 @@ class Draft:
             "train:",
             f"  epochs: {epochs}",
             f"  batch_size: {batch}",
-            *[f"{stopping}  # keeps the best epoch"] * ("validation" in self.data and epochs > 3),
         ]
+        if "validation" in self.data and epochs > 3:
+            stopping = flow({"metric": "validation_loss", "patience": max(epochs // 5, 3)})
+            lines.append(f"  early_stopping: {stopping}  # keeps the best epoch")
         return "\n".join(lines) + "\n"
 
     def _lines(self, key: str, value: Any) -> list[str]:
-        if key == "ignore":
-            return ["ignore:", *(f"  - {flow(column)}  # {reason}" for column, reason in value.items())]
-        return [f"{key}: {flow(value)}" + f"  # {self.reasons.get(key)}" * (key in self.reasons)]
+        if isinstance(value, Reasons):
+            return [f"{key}:", *(f"  - {flow(column)}  # {reason}" for column, reason in value.items())]
+        line = f"{key}: {flow(value)}"
+        return [f"{line}  # {self.reasons[key]}" if key in self.reasons else line]
 
     def _network(self) -> list[Layer]:
         """No layer may have the name of a column that is an input."""
@@ -122,16 +128,16 @@ class Draft:
         return layers
 
     def _needs(self) -> DataNeeds:
-        reads = [(layer, layer.get("inputs", [DEFAULT_INPUT] * (not at))) for at, layer in enumerate(self.layers)]
+        reads = [(layer, layer.get("inputs", [] if at else [DEFAULT_INPUT])) for at, layer in enumerate(self.layers)]
         ids = {name for layer, names in reads if layer["type"] == "embedding" for name in names}
-        inputs = ids.union(*({DEFAULT_INPUT}.intersection(names) for _, names in reads))
+        inputs = ids | {DEFAULT_INPUT for _, names in reads if DEFAULT_INPUT in names}
         is_sigmoid, per_step = self.loss == "sigmoid_cross_entropy", self.per_step
         return DataNeeds(inputs, ids, "numbers" if self.loss == "mse" else "classes", is_sigmoid, lambda _: per_step)
 
     def _loaded(self) -> Dataset:
         def load(**more: Any) -> Dataset:
-            data = {key: list(value) if key == "ignore" else value for key, value in (self.data | more).items()}
-            return load_dataset(convert(data, DataSettings, ("data",)), self._needs())
+            data = {key: list(value) if isinstance(value, Reasons) else value for key, value in self.data.items()}
+            return load_dataset(convert(data | more, DataSettings, ("data",)), self._needs())
 
         if "validation" in self.data:
             return load()
@@ -190,7 +196,8 @@ def for_images(draft: Draft, height: int, width: int) -> Draft:
         draft.layers.append(
             {"type": "conv2d", "channels": channels, "kernel": 3, "padding": "same", "activation": "relu"}
         )
-        draft.layers += [{"type": "max_pool2d", "size": 2}] * (side > 1)
+        if side > 1:
+            draft.layers.append({"type": "max_pool2d", "size": 2})
         side, channels = side // 2, channels * 2
     draft.layers += [{"type": "dense", "units": 64, "activation": "relu"}, {"type": "dropout", "rate": 0.3}]
     draft.learning_rate, draft.updates, draft.epoch_range = 0.002, 2000, (4, 40)

@@ -4,7 +4,7 @@ import os
 
 import numpy as np
 
-from trainctl.core.wording import listed
+from trainctl.core.wording import listed, quoted
 from trainctl.data.formats.folders import entries, is_picture, list_files, split_of, subfolders
 from trainctl.data.formats.images import labelled_files
 from trainctl.data.formats.pictures import survey_picture
@@ -48,27 +48,31 @@ def _find_splits(draft: Draft) -> None:
     """Splits are folders that each hold the same class folders, or whose names say so."""
     folders = _filled(draft.data["train"])
     classes = {folder: set(map(os.path.basename, _filled(_inner(folder)))) for folder in folders}
-    sizes = {folder: len(list_files(folder)) for folder in folders}
-    by_size = sorted((folder for folder in folders if len(classes[folder]) > 1), key=sizes.__getitem__, reverse=True)
-    named = [folder for folder in by_size if split_of(folder) == "train"]
-    if not named:
-        if len(by_size) < 2 or not all(classes[folder] <= classes[by_size[0]] for folder in by_size):
+    nested = [folder for folder in folders if len(classes[folder]) > 1]
+    sizes = {folder: len(list_files(folder)) for folder in nested}
+    nested.sort(key=lambda folder: (split_of(folder) != "train", -sizes[folder]))
+    if not nested:
+        return
+    training = nested[0]
+    if split_of(training) != "train":
+        if len(nested) < 2 or not all(classes[folder] <= classes[training] for folder in nested):
             return
+        are_splits = len(folders) <= 3 and (sizes[training] >= 1.5 * sizes[nested[1]] or any(map(split_of, folders)))
         found = (
-            f"{listed(map(os.path.basename, by_size))} hold folders of the same names, so they may be splits or classes"
+            f"{listed(map(os.path.basename, nested))} hold folders of the same names, so they may be splits or classes"
         )
-        are_splits = len(folders) <= 3 and (sizes[by_size[0]] >= 2 * sizes[by_size[1]] or any(map(split_of, folders)))
         draft.doubt("train", f"{found}; taken as {'splits, with the largest to train on' if are_splits else 'classes'}")
         if not are_splits:
             return
-    training = (named or by_size)[0]
     draft.data["train"] = _inner(training)
     for folder in sorted(set(folders) - {training}, key=lambda folder: (not split_of(folder), folder)):
+        name = quoted(os.path.basename(folder))
         split = split_of(folder) or ("validation" if "test" in draft.data else "test")
-        if split not in draft.data and classes[folder] and classes[folder] <= classes[training]:
-            draft.data[split] = _inner(folder)
+        if split in draft.data:
+            draft.doubt("train", f"left out {name}, as there is a {split} split already")
+        elif not classes[folder] or not classes[folder] <= classes[training]:
+            draft.doubt("train", f"left out {name}, as its folders are not training's classes")
         else:
-            cause = (
-                f"there is a {split} split already" if split in draft.data else "its folders are not training's classes"
-            )
-            draft.doubt("train", f"left out {listed([os.path.basename(folder)])}, as {cause}")
+            draft.data[split] = _inner(folder)
+            if not split_of(folder):
+                draft.doubt(split, f"{name} holds training's classes, so it is taken for the {split} split")

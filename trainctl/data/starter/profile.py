@@ -1,5 +1,6 @@
 """What one column of a table holds."""
 
+import functools
 import re
 from collections import Counter
 
@@ -27,19 +28,15 @@ class Profile:
         gaps = [code for code, word in words.items() if MISSING.among_numbers(word)]
         self.name, self.rows, self.present = name, len(codes), ~np.isin(codes, gaps)
         self.name_words = re.findall(r"[^\W_]+", re.sub(r"(?<=[a-z])(?=[A-Z])", " ", name).lower())
-        self.words = dict(
-            zip(words.values(), np.bincount(codes)[others].tolist(), strict=True)
-        )  # all but plain numbers
+        self.words = set(words.values())  # all cells but plain numbers
         self.is_nested = any(word.startswith(NESTED) for word in words.values())
         filled = np.flatnonzero(self.present)
         self.filled = len(filled)
         self.sample = [cell.strip() for cell in texts(select(cells, filled[:: len(filled) // _SAMPLED_CELLS + 1]))]
         self.units = Counter(found[1] or found[2] for found in map(_WITH_UNIT.fullmatch, self.sample) if found)
-        self.role, share = surveyed(Role(name, "number"), self.sample)
         unit, count = (self.units.most_common(1) or [("", 0)])[0]
-        self.unit = unit if count >= 0.9 * len(self.sample) and len(set(self.sample)) > FEW_VALUES / 2 else ""
-        if self.unit:
-            self.role, share = surveyed(Role(name, "number", unit=unit), self.sample)
+        is_usual = count >= 0.9 * len(self.sample) and len(set(self.sample)) > FEW_VALUES / 2
+        self.role, share = surveyed(Role(name, "number", unit=unit if is_usual else ""), self.sample)
         self.is_numeric = share >= 0.5
         self.strays: list[str] = []  # in a column of numbers
         self.keys = np.where(self.present, codes, np.nan)  # of each row: its number, or else its cell's code
@@ -60,3 +57,13 @@ class Profile:
 
     def is_named(self, words: set[str]) -> bool:
         return not words.isdisjoint(self.name_words)
+
+    @functools.cached_property
+    def sentinel(self) -> int | None:
+        """A number such as -999 that recurs far below the others, as instruments write for no reading."""
+        if not self.is_numeric or len(self.values) <= FEW_VALUES / 2:
+            return None
+        lowest, second, highest = self.values[[0, 1, -1]].tolist()
+        stands_apart = lowest <= -9 and second > lowest / 4 and second - lowest > (highest - second) / 10
+        recurs = np.count_nonzero(self.keys == lowest) >= 3
+        return int(lowest) if stands_apart and recurs and lowest.is_integer() and not self.role.unit else None

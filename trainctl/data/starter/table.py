@@ -1,26 +1,32 @@
 """The starter config for a table."""
 
-import itertools
 import logging
 from collections.abc import Sequence
 
 import pyarrow as pa
-from msgspec.structs import replace
 
 from trainctl.core.errors import DataError
 from trainctl.core.wording import counted, listed, quoted
+from trainctl.data.files import OLD_WORKBOOK, WORKBOOK, binary_kind
 from trainctl.data.formats.table.base import Table
 from trainctl.data.formats.table.grid import Grid
 from trainctl.data.formats.table.reader import open_table
 from trainctl.data.formats.table.roles import RENAMED_INPUT
 from trainctl.data.layout import DEFAULT_INPUT, MISSING_VALUES, Layout, Request
 from trainctl.data.numbers import CURRENCIES, TRUTHS, as_written
-from trainctl.data.starter.columns import Verdict, holds_classes, judge_feature, label_separator
-from trainctl.data.starter.draft import Draft, dense_layers, flow, lacks_spaces, text_layers, unused
-from trainctl.data.starter.profile import FEW_VALUES, MISSING, Profile
+from trainctl.data.starter.columns import (
+    Verdict,
+    first_row_is_data,
+    holds_classes,
+    judge_feature,
+    label_separator,
+    last_resort,
+)
+from trainctl.data.starter.draft import Draft, Reasons, dense_layers, flow, lacks_spaces, text_layers, unused
+from trainctl.data.starter.profile import FEW_VALUES, Profile
 from trainctl.data.starter.relations import Target
 
-_KEYS = {"categorical": "categorical", "id": "id_columns", "text": "text_columns"}
+_KEYS = {"ignore": "ignore", "categorical": "categorical", "id": "id_columns", "text": "text_columns"}
 log = logging.getLogger("trainctl")
 
 
@@ -35,19 +41,20 @@ def draft_for_table(path: str, names: Sequence[str]) -> Draft:
     columns = list(profiles.values())
     verdicts = {column.name: judge_feature(column, relations[0]) for column in columns}
     if all(verdict.use == "ignore" for verdict in verdicts.values()):
-        names_only = [c.name for c in columns if not c.is_numeric and verdicts[c.name].reason.endswith("like an id")]
-        verdicts |= dict.fromkeys(names_only, Verdict("text", "short, but all that there is to learn from", False))
+        verdicts |= {column.name: last_resort(column) or verdicts[column.name] for column in columns}
     if not (used := [column for column in columns if verdicts[column.name].use != "ignore"]):
         found = "".join(f" {quoted(name)}: {verdict.reason}." for name, verdict in list(verdicts.items())[:10])
         raise DataError(f"{path} has no column to predict {quoted(targets[0].name)} from.{found}")
     _write_verdicts(draft, verdicts)
     numeric = [column for column in used if column.is_numeric and verdicts[column.name].use == "feature"]
-    _write_spellings(draft, table, numeric + targets * (draft.loss == "mse"), targets[0])
+    written = [*numeric, *targets] if draft.loss == "mse" else numeric
+    _write_units_and_gaps(draft, written, targets[0])
+    _write_decimal_mark(draft, written, table.delimiter)
     for target, relation in zip(targets, relations, strict=True):
         if leaks := [column.name for column in used if relation.is_given_away_by(column)] or relation.summands(numeric):
-            found = f"{listed(leaks)} give{'s' * (len(leaks) == 1)} the target {quoted(target.name)} away"
+            found = f"{listed(leaks)} {'give' if len(leaks) > 1 else 'gives'} the target {quoted(target.name)} away"
             draft.doubt("target", f"{found}; list under `ignore` what will not be known when you predict")
-    texts, ids = (draft.data.get(key, []) for key in ("text_columns", "id_columns"))
+    texts, ids = (list(draft.data.get(key, ())) for key in ("text_columns", "id_columns"))
     if texts:
         is_short = not any(verdicts[name].is_sure for name in texts)
         draft.read_text(is_short or any(lacks_spaces(column.sample) for column in used if column.name in texts))
@@ -59,18 +66,43 @@ def draft_for_table(path: str, names: Sequence[str]) -> Draft:
 
 def _opened(draft: Draft, wanted: Sequence[str]) -> tuple[Table, dict[int, Profile]]:
     """With a profile of each named column, by place."""
-    layout, path = Layout(format="table", targets="classes"), draft.data["train"]
-    table = open_table(path, Request(layout, quiet=True), wanted)
+    path = draft.data["train"]
+
+    def open_as_drafted() -> Table:
+        options = {key: draft.data.get(key) for key in ("sheet", "delimiter", "columns")}
+        layout = Layout(format="table", targets="classes", **options)
+        return open_table(path, Request(layout, quiet=True), [] if layout.columns else wanted)
+
+    if binary_kind(path) in (WORKBOOK, OLD_WORKBOOK):
+        _choose_sheet(draft)
+    table = open_as_drafted()
     if len(table.names) == 1 and table.delimiter:
-        table = open_table(path, Request(layout := replace(layout, delimiter=" "), quiet=True), wanted)
         draft.data["delimiter"] = " "
+        table = open_as_drafted()
     profiles = _profiles(table)
-    if isinstance(table, Grid) and not set(wanted) & set(table.names) and _first_row_is_data(draft, table, profiles):
+    if not isinstance(table, Grid):
+        return table, profiles
+    is_data, is_sure = first_row_is_data(list(profiles.values()))
+    if not set(wanted).isdisjoint(table.names):
+        is_data, is_sure = False, not (is_data and is_sure)
+    if not is_sure:
+        draft.doubt("train", f"the first row may be names or data, and is taken for {'data' if is_data else 'names'}")
+    if is_data:
         names = [f"column{place + 1}" for place in range(len(table.names))]
-        table = open_table(path, Request(replace(layout, columns=names), quiet=True), [])
         draft.set("columns", names, "the first row is like the others, so the file has no header")
+        log.info("The first row is data, so the columns are called %s to %s.", names[0], names[-1])
+        table = open_as_drafted()
         profiles = _profiles(table)
     return table, profiles
+
+
+def _choose_sheet(draft: Draft) -> None:
+    """The first, unless it is no more than a cover."""
+    from trainctl.data.formats.table.workbook import sheet_sizes
+
+    if len(sizes := sheet_sizes(draft.data["train"])) > 1:
+        draft.data["sheet"] = next(name for name, size in sizes.items() if 10 * size >= max(sizes.values()))
+        draft.doubt("sheet", f"of the sheets {listed(sizes)}, only {quoted(draft.data['sheet'])} is read")
 
 
 def _profiles(table: Table) -> dict[int, Profile]:
@@ -79,27 +111,6 @@ def _profiles(table: Table) -> dict[int, Profile]:
         raise DataError(f"{table.path} holds no examples.")
     columns = zip(places, zip(*blocks, strict=True), strict=True)
     return {place: Profile(table.names[place], pa.concat_arrays(parts)) for place, parts in columns}
-
-
-def _first_row_is_data(draft: Draft, table: Table, profiles: dict[int, Profile]) -> bool:
-    columns = [column for column in profiles.values() if not MISSING.among_numbers(column.name)]
-    numeric = [column for column in columns if column.is_numeric]
-    few = [column for column in columns if not column.is_numeric and column.filled and column.repeats >= 10]
-    if any(as_written(column.name, column.role.unit) is None for column in numeric):
-        return False
-    if any(column.name in column.words for column in columns if not column.is_numeric):
-        return True
-    if few or not numeric:  # a class or a category would recur; a sentence is no name
-        return not few and any(len(column.name.split()) > 5 for column in columns)
-    # Only numbers: 0, 1, 2, years and wavelengths are names too, and rise by even steps.
-    firsts = [
-        min(written.values.values()) for column in numeric if (written := as_written(column.name, column.role.unit))
-    ]
-    steps = {round(after - before, 6) for before, after in itertools.pairwise(firsts)}
-    is_data = len(firsts) < 2 or len(steps) > 1 or min(steps) <= 0 or (len(firsts) == 2 and firsts != [0, 1])
-    if not is_data:
-        draft.doubt("train", "the first row holds evenly rising numbers, which are taken for the columns' names")
-    return is_data
 
 
 def _likely_target(draft: Draft, profiles: dict[int, Profile]) -> int:
@@ -122,6 +133,8 @@ def _choose_loss(draft: Draft, targets: list[Profile]) -> None:
         target.name for target in targets if not target.filled or (target.is_numeric and not len(target.values))
     ]:
         raise DataError(f"{path}: the target column, {quoted(empty[0])}, is empty.")
+    if first.is_nested and first.rows == 1:
+        raise DataError(f"{path} is one object. Save an array of objects, as pandas does with orient='records'.")
     draft.data["target"] = [target.name for target in targets] if len(targets) > 1 else first.name
     if len(targets) > 1:
         are_flags = all({cell.lower().removesuffix(".0") for cell in t.sample} <= {"0", "1", *TRUTHS} for t in targets)
@@ -146,36 +159,44 @@ def _choose_loss(draft: Draft, targets: list[Profile]) -> None:
 
 
 def _write_verdicts(draft: Draft, verdicts: dict[str, Verdict]) -> None:
-    if ignored := {name: verdict.reason for name, verdict in verdicts.items() if verdict.use == "ignore"}:
-        draft.data["ignore"] = ignored
-        log.info("Left out: %s", "; ".join(f"{quoted(name)} ({reason})" for name, reason in list(ignored.items())[:20]))
     for use, key in _KEYS.items():
         if chosen := {name: verdict.reason for name, verdict in verdicts.items() if verdict.use == use}:
-            draft.set(key, list(chosen), "; ".join(dict.fromkeys(filter(None, chosen.values()))) or "free text")
+            draft.data[key] = Reasons(chosen)
+    if ignored := list(draft.data.get("ignore", {}).items()):
+        log.info("Left out: %s", "; ".join(f"{quoted(name)} ({reason})" for name, reason in ignored[:20]))
     for name, verdict in verdicts.items():
         if not verdict.is_sure:
             log.warning("Check the column %s: %s.", quoted(name), verdict.reason)
 
 
-def _write_spellings(draft: Draft, table: Table, numeric: list[Profile], target: Profile) -> None:
-    """How the numbers are written, and which cells hold none."""
-    if units := {column.name: column.unit or column.role.unit for column in numeric if column.role.unit}:
+def _write_units_and_gaps(draft: Draft, numeric: list[Profile], target: Profile) -> None:
+    """What stands beside the numbers, and which cells hold none."""
+    if units := {column.name: column.role.unit for column in numeric if column.role.unit}:
         draft.set("units", units, "written beside the numbers")
-    if strays := sorted({stray for column in numeric for stray in column.strays}):
+    # `missing_values` holds for every column, so a number that is ordinary in one cannot be listed.
+    sentinels = {column.sentinel for column in numeric if column.sentinel}
+    sentinels = {value for value in sentinels if all(c.sentinel == value or value not in c.values for c in numeric)}
+    if strays := sorted({stray for column in numeric for stray in column.strays} | set(map(str, sentinels))):
         draft.data["missing_values"] = [*MISSING_VALUES, *strays]
-        found = listed(column.name for column in numeric if column.strays)
+        found = listed(column.name for column in numeric if column.strays or column.sentinel in sentinels)
         draft.doubt("missing_values", f"{listed(strays, 5)} among the numbers of {found}: taken for missing values")
-    if draft.loss == "softmax_cross_entropy" and not target.is_numeric:
-        are_codes = all(cell.isupper() and len(cell) <= 5 for cell in target.sample)  # as NA is beside EU and APAC
-        if kept := [word for word in target.words if word in strays or (word == "NA" and are_codes)]:
-            draft.set("label_map", {word: word for word in kept}, "a class here, and not one of the missing_values")
-    if draft.loss == "softmax_cross_entropy" and target.distinct == 1 and target.filled < target.rows:
+    if draft.loss != "softmax_cross_entropy":
+        return
+    if target.distinct == 1 and target.filled < target.rows:
         draft.set("label_map", {"": f"not {target.sample[0]}"}, "a flag: an empty cell is the other class")
+    elif not target.is_numeric:
+        are_codes = all(cell.isupper() and len(cell) <= 5 for cell in target.sample)  # as NA is beside EU and APAC
+        if kept := [word for word in sorted(target.words) if word in strays or (word == "NA" and are_codes)]:
+            draft.set("label_map", {word: word for word in kept}, "a class here, and not one of the missing_values")
+
+
+def _write_decimal_mark(draft: Draft, numeric: list[Profile], delimiter: str | None) -> None:
+    """If no number shows it, and one such as 1,234 needs it."""
     if any(column.role.decimal for column in numeric):
         return
     for column, cell in ((each, cell) for each in numeric for cell in each.sample[:200]):
         if (written := as_written(cell, column.role.unit)) and written.is_unclear:
-            is_money, is_european = written.unit in tuple(CURRENCIES), table.delimiter == ";"
+            is_money, is_european = written.unit in tuple(CURRENCIES), delimiter == ";"
             if is_money or is_european or "," in cell:
                 mark = "," if is_european or (is_money and "." in cell) else "."
                 draft.data["decimal"] = mark
@@ -186,10 +207,10 @@ def _write_spellings(draft: Draft, table: Table, numeric: list[Profile], target:
 
 def _write_layers(draft: Draft, has_vector: bool, texts: list[str], ids: list[str], units: int) -> None:
     embedding = [{"type": "embedding", "output_dim": 16}]
-    if has_vector + len(texts) + len(ids) == 1:
-        draft.layers = text_layers() if texts else embedding * len(ids) + dense_layers(units)
+    joined = [DEFAULT_INPUT] if has_vector else []
+    if len(joined + texts + ids) == 1:
+        draft.layers = text_layers() if texts else [*(embedding if ids else []), *dense_layers(units)]
         return
-    joined = [DEFAULT_INPUT] * has_vector
     for number, column in enumerate([*texts, *ids], 1):
         branch = text_layers() if column in texts else list(embedding)
         branch[0] = branch[0] | {"inputs": [RENAMED_INPUT if has_vector and column == DEFAULT_INPUT else column]}

@@ -2,10 +2,11 @@
 
 import itertools
 import os
+import re
 from collections import Counter
 
 from trainctl.core.errors import DataError
-from trainctl.data.formats.conll import cells_of, is_conllu
+from trainctl.data.formats.conll import cells_of, is_conllu, is_numbered
 from trainctl.data.formats.lines import PREFIXED
 from trainctl.data.formats.text_files import filled_lines, line_blocks, unix_ends
 from trainctl.data.layout import Layout, Request
@@ -14,7 +15,11 @@ from trainctl.data.starter.draft import Draft, lacks_spaces, recurrent_layers, t
 
 _QUIETLY = Request(Layout(format="text", targets="classes"), quiet=True)
 _SAMPLED_BLOCKS = 16
+_SAMPLED_LINES = 1000
+_LONGEST_SENTENCES = 500  # on average, in words or characters
 _EVEN = 0.95
+_AMOUNT = re.compile(r"-?\d+(\.\d+)?", re.ASCII)
+_SPAN_TAG = re.compile(r"O|[BIES]-\S+")
 _BY_NAME = {".csv": "table", ".tsv": "table", ".jsonl": "table", ".conll": "conll", ".conllu": "conll"}
 
 
@@ -33,40 +38,72 @@ def text_format(path: str) -> str:
         return "text"
     if "".join("".join(filled[:3]).split()).startswith(('{"', '[{"')):
         return "table"
-    if is_conllu(filled[:1000]) or _has_tagged_sentences(lines):
+    if _is_conllu(filled[:_SAMPLED_LINES]) or _tag_place(lines) is not None:
         return "conll"
-    if 2 * sum(bool(PREFIXED.search(line)) for line in filled) > len(filled):
+    labels = [found[1] for found in map(PREFIXED.search, filled) if found]
+    if 2 * sum("," not in label.rstrip(",") for label in labels) > len(filled):  # a comma would end a table's cell
         return "lines"
     if named := _BY_NAME.get(os.path.splitext(path.lower().removesuffix(".gz"))[1]):
         return named
+    if _is_table(filled[:_SAMPLED_LINES]):
+        return "table"
+    return "lines" if _start_with_classes(filled) or _start_with_amounts(filled) else "text"
+
+
+def _is_conllu(lines: list[str]) -> bool:
+    """A table may have ten columns too, but its first does not count words from 1 again and again."""
+    words = [line for line in lines if cells_of(line)[0].isdecimal()]
+    return is_conllu(lines) and is_numbered(words) and sum(cells_of(line)[0] == "1" for line in words) > 1
+
+
+def _is_table(lines: list[str]) -> bool:
     from trainctl.data.formats.table.delimited import DELIMITERS, csv_reader
 
     for delimiter in (*DELIMITERS, " "):
-        rows = list(csv_reader(filled[:1000], delimiter))
+        rows = list(csv_reader(lines, delimiter))
         width, even = Counter(map(len, rows)).most_common(1)[0]
-        is_prose = delimiter == " " and 2 * sum(map(looks_numeric, rows[-1])) < width and '"' not in filled[0]
+        if delimiter == " ":
+            is_prose = 2 * sum(map(looks_numeric, rows[-1])) < width and '"' not in lines[0]
+        else:
+            is_prose = delimiter == "," and all(len(cell.split()) > 2 for row in rows for cell in row)
         if width > 1 and even >= _EVEN * (len(rows) - 1) > 1 and not is_prose:
-            return "table"
-    first_words = Counter(line.split()[0] for line in filled)
+            return True
+    return False
+
+
+def _start_with_classes(lines: list[str]) -> bool:
+    first_words = Counter(line.split()[0] for line in lines)
     recurring = sum(count for count in first_words.values() if count > 2)
-    few = 1 < len(first_words) <= min(len(filled) / 3, 2 * len(filled) ** 0.5)
-    return "lines" if few and recurring >= _EVEN * len(filled) else "text"
+    few = 1 < len(first_words) <= min(len(lines) / 3, 2 * len(lines) ** 0.5)
+    return few and recurring >= _EVEN * len(lines)
 
 
-def _has_tagged_sentences(lines: list[str]) -> bool:
-    """Short groups of equally wide lines, each with a word, and with tags that recur at their ends."""
+def _start_with_amounts(lines: list[str]) -> bool:
+    """Not with the lines' own numbers, which only rise."""
+    words = [line.split()[0] for line in lines if len(line.split()) > 1]
+    if len(words) < len(lines) or not all(_AMOUNT.fullmatch(word) for word in words):
+        return False
+    are_whole = not any("." in word for word in words)
+    return words != sorted(words, key=float) and not (are_whole and _start_with_classes(lines))
+
+
+def _tag_place(lines: list[str]) -> int | None:
+    """-1 or 0 for short groups of equally wide lines, each with a word, and with tags that recur at that end."""
     groups = [list(group) for filled, group in itertools.groupby(lines, bool) if filled]
     rows = [cells_of(line) for group in groups for line in group if not line.startswith("#")]
-    width, even = Counter(map(len, rows)).most_common(1)[0]
+    width, even = Counter(map(len, rows)).most_common(1)[0] if rows else (0, 0)
+    are_sentences = len(groups) > 1 and 1.2 < len(rows) / len(groups) < _LONGEST_SENTENCES
+    if not (are_sentences and 2 <= width <= 12 and even >= _EVEN * len(rows)):
+        return None
+    columns = list(zip(*(row for row in rows if len(row) == width), strict=True))
+    if width == 2 and all(map(_SPAN_TAG.fullmatch, columns[0])):
+        return 0
     # The word comes first, or after its number. A comma and a space after a cell are a table's.
-    starts = zip(*(row[: min(width - 1, 2)] for row in rows if len(row) == width), strict=True)
     has_words = any(
-        2 * sum(looks_numeric(cell) or " " in cell or cell[1:][-1:] in (",", ";") for cell in cells) < even
-        for cells in starts
+        2 * sum(looks_numeric(cell) or " " in cell or cell[1:].endswith((",", ";")) for cell in cells) < even
+        for cells in columns[:-1][:2]
     )
-    has_tags = 2 * len({row[-1] for row in rows}) <= max(len(rows), 20)
-    are_sentences = len(groups) > 1 and 1.2 < len(rows) / len(groups) < 100
-    return are_sentences and 2 <= width <= 12 and even >= _EVEN * len(rows) and has_words and has_tags
+    return -1 if has_words and 2 * len(set(columns[-1])) <= max(len(rows), 20) else None
 
 
 def draft_for_text(path: str, format: str) -> Draft:
@@ -84,11 +121,16 @@ def draft_for_text(path: str, format: str) -> Draft:
     if format == "conll":
         draft = Draft("Gives each word a tag.", data, [{"type": "embedding", "output_dim": 64}, *recurrent_layers()])
         draft.learning_rate, draft.updates, draft.epoch_range, draft.per_step = 0.005, 1200, (3, 40), True
+        if _tag_place(_first_lines(path)) == 0:
+            draft.set("tag_column", 1, "the tag stands before the word")
     else:
         draft = Draft("Sorts texts into classes.", data, text_layers())
         lines = [line for block in filled_lines(path, _QUIETLY) for _, line in block]
         draft.read_text(lacks_spaces([PREFIXED.sub("", line) for line in lines[:500]]))
         if any(len(set(PREFIXED.findall(line))) > 1 for line in lines):
             draft.loss, draft.reasons["loss"] = "sigmoid_cross_entropy", "a line may have several labels"
+        elif _start_with_amounts(lines):
+            draft.title, draft.loss = "Gives each text a number.", "mse"
+            draft.doubt("loss", "the numbers that start the lines are taken for amounts, not for classes")
     draft.set("buckets", "auto", "a batch holds texts of similar length")
     return draft

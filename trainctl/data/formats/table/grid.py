@@ -86,6 +86,7 @@ class Grid(Table):
         self._width = len(self.names)
         self._named_width = max((place + 1 for place, name in enumerate(self.names) if name), default=1)
         self._first_gap = 0  # the first row that holds no example
+        self._repeated_headers = 0
 
     @abstractmethod
     def _all_rows(self) -> Iterator[Rows]:
@@ -101,6 +102,9 @@ class Grid(Table):
             yield Rows([columns[place] for place in places], origin)
             if not following and origin.lines is not None and 0 < self._first_gap < origin.lines[-1]:
                 self._request.tell_of_gap(f"{self.path}, {self.noun} {self._first_gap}")
+        if self._repeated_headers:
+            found = counted(self._repeated_headers, "repeat")
+            self._request.tell(f"{self.path}: skipped {found} of the header.", logging.INFO)
 
     def _given_names(self, top: Top, names: list[str]) -> list[str]:
         """Of a file with no header. One that needs no labels may lack their columns."""
@@ -117,20 +121,23 @@ class Grid(Table):
         cells: list[str] = []
         numbers: list[int] = []
         for number, row in rows:
-            if self._is_no_data(row):
+            if self._is_empty(row) or self._is_header(row):
                 self._first_gap = self._first_gap or number
+                self._repeated_headers += not self._is_empty(row)
             else:
                 cells += row if len(row) == self._width else self._fitted(row, number)
                 numbers.append(number)
         columns = [from_texts(cells[place :: self._width]) for place in range(self._width)]
         return Rows(columns, Origin(self.path, np.array(numbers, np.int64), noun=self.noun))
 
-    def _is_no_data(self, row: list[str]) -> bool:
-        """Blank, the header again (as in joined files), or the fence around a table copied from a page."""
-        if is_blank(row) or (len(row) == 1 < self._width and row[0].strip() == "```"):
-            return True
-        is_header = self._width > 1 and row[0].strip() == self.names[0] and list(map(str.strip, row)) == self.names
-        return is_header and not all(map(looks_numeric, self.names))  # under pandas' names 0, 1, that row is data
+    def _is_empty(self, row: list[str]) -> bool:
+        """Blank, or the fence around a table copied from a page."""
+        return is_blank(row) or (len(row) == 1 < self._width and row[0].strip() == "```")
+
+    def _is_header(self, row: list[str]) -> bool:
+        """Once more, as in files that were joined. Under pandas' names 0, 1, such a row is data."""
+        is_same = self._width > 1 and row[0].strip() == self.names[0] and list(map(str.strip, row)) == self.names
+        return is_same and not all(map(looks_numeric, self.names))
 
     def _fitted(self, row: list[str], number: int) -> list[str]:
         """Empty columns at the end may come and go."""
