@@ -11,7 +11,9 @@ from msgspec.structs import replace
 from PIL import Image
 
 from trainctl.core.errors import DataError
+from trainctl.data.loading import DataNeeds, load_dataset
 from trainctl.data.new_data import read_examples
+from trainctl.data.settings import DataSettings
 
 RAMP = np.arange(24).reshape(4, 6) / 23
 # What each orientation stores, for a picture that is to be shown as RAMP.
@@ -134,4 +136,30 @@ def test_splits_in_any_spelling_are_no_classes(names):
     for name in names:
         save_picture(f"photos/{name}/cat/1.png", np.zeros((2, 2), "u1"))
     with pytest.raises(DataError, match=f"splits, not classes.*photos/{names[0]}"):
+        load("images", "photos")
+
+
+def test_a_run_that_starts_from_format_1_reads_sixteen_bits_as_that_did(caplog):
+    for name in "ab":
+        save_picture(f"photos/{name}/1.png", (RAMP * 4095).astype("u2"))
+    new = stored(load("images", "photos"))
+    old = replace(new, layout=replace(new.layout, version=1, pixel_range=None))
+    data = load_dataset(DataSettings(source="images", train="photos"), DataNeeds(), inherited=old)
+    np.testing.assert_allclose(values(data)[0, 0], RAMP / 16, atol=0.001)
+    assert "preprocessing: refit" in caplog.text
+
+
+@pytest.mark.parametrize("dtype", ["u1", "u2"])
+def test_later_pages_are_not_dropped_in_silence(dtype, caplog):
+    page = (RAMP * 255).astype(dtype)
+    save_picture("photos/a/1.tif", page, save_all=True, append_images=[Image.fromarray(page[::-1])])
+    save_picture("photos/b/1.tif", page)
+    np.testing.assert_allclose(values(load("images", "photos"))[:, 0], [RAMP, RAMP], atol=0.005)
+    assert "a/1.tif has several pages or frames, of which only the first is read." in caplog.text
+
+
+def test_a_broken_link_is_named():
+    save_picture("photos/a/1.png", np.zeros((2, 2), "u1"))
+    Path("photos/a/2.png").symlink_to("gone.png")
+    with pytest.raises(DataError, match=r"2\.png is a link to gone\.png"):
         load("images", "photos")

@@ -32,6 +32,8 @@ _BINARY_KINDS = {  # by their first bytes
 
 
 def check_exists(path: str) -> None:
+    if os.path.islink(path) and not os.path.exists(path):
+        raise DataError(f"{path} is a link to {os.readlink(path)}, which does not exist.")
     if not os.path.exists(path):
         folder, name = os.path.split(path)
         try:

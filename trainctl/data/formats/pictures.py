@@ -78,9 +78,12 @@ def load_picture(path: str, shape: tuple[int, ...], layout: Layout) -> tuple[Arr
         raise DataError(f"{path}: a picture has 1, 3 or 4 channels, and the model reads {channels}.")
     pillow = require("PIL.Image", "images")
     with _opened(path) as picture:
+        is_stack = picture.format != "MPO" and getattr(picture, "is_animated", False)  # a photo may hold its preview
+        doubt = "has several pages or frames, of which only the first is read" if is_stack else ""
         deep = _deep_pixels(picture, path) if layout.version > 1 or picture.mode == "F" else None
         if deep is not None:
-            return _from_deep(deep, shape, layout.pixel_range)
+            pixels, scale_doubt = _from_deep(deep, shape, layout.pixel_range)
+            return pixels, scale_doubt or doubt
         picture = _upright(picture)
         if picture.mode.startswith("I"):  # version 1 takes any such file to use all of 16 bits
             picture = pillow.fromarray((np.asarray(picture).clip(0, 65535) >> 8).astype(np.uint8))
@@ -88,7 +91,7 @@ def load_picture(path: str, shape: tuple[int, ...], layout: Layout) -> tuple[Arr
             picture = pillow.alpha_composite(pillow.new("RGBA", picture.size, "white"), picture.convert("RGBA"))
         picture = picture.convert(_MODES[channels]).resize((width, height), pillow.Resampling.BILINEAR)
         pixels = np.asarray(picture).reshape(height, width, channels).transpose(2, 0, 1)
-    return pixels * np.uint16(257) if layout.pixel_range else pixels, ""
+    return pixels * np.uint16(257) if layout.pixel_range else pixels, doubt
 
 
 def _upright(picture: Any) -> Any:

@@ -43,32 +43,47 @@ def inherited_settings(settings: DataSettings, kept: Preprocessing) -> DataSetti
 
 def inherited_layout(layout: Layout, settings: DataSettings, kept: Preprocessing) -> tuple[Layout, Preprocessing]:
     """After the survey. Also returns `kept` without the parts that this data has no use for."""
-    old, is_table = kept.layout, layout.format == "table"
-    features = kept.features if is_table else []
-    alike = {name for name, shape in layout.arrays.items() if shape.features == kept.inputs.get(name, shape).features}
-    if layout.format != "npz" or old.format != "npz":
-        alike = set()
+    old, features = kept.layout, kept.features if layout.format == "table" else []
     if DEFAULT_INPUT in kept.inputs and layout.format == old.format and layout.pixel_bytes == old.pixel_bytes:
-        layout = replace(layout, scale=old.scale, pixel_range=old.pixel_range or layout.pixel_range)
+        layout = replace(layout, scale=old.scale, pixel_range=_pixel_range(layout, old))
     vocabularies = {} if layout.arrays else kept.vocabularies
-    for kind in {vocabulary.kind for vocabulary in vocabularies.values() if vocabulary.kind != "id"}:
+    for kind in {vocabulary.kind for vocabulary in vocabularies.values()} - {"id"}:
         if settings.tokens not in (None, kind):
             raise ConfigError(f"init_from's vocabulary is of {kind} tokens. {REFIT}", ("data", "tokens"))
         layout = replace(layout, tokens=old.tokens)
     if features:
         layout = _with_columns(layout, old, ("number", "category"))
-    same_labels = (old.targets, old.sigmoid, old.index_labels) == (layout.targets, layout.sigmoid, layout.index_labels)
-    if same_labels and layout.targets == "numbers" and is_table:
-        names = [{column_keys(r.column)[1] for r in side.roles if r.is_label} for side in (old, layout)]
-        if same_labels := names[0] == names[1]:
-            layout = _with_columns(layout, old, ("target",))
-    if same_labels and not layout.index_labels and bool(old.label_separator) == bool(layout.label_separator):
+    same_labels = _has_same_labels(layout, old)
+    if same_labels and layout.format == "table":
+        layout = _with_columns(layout, old, ("target",))
+    if same_labels and not layout.index_labels:
         layout = replace(layout, label_map=old.label_map | layout.label_map)
-    elif not (same_labels and layout.arrays):
-        kept = narrowed(kept, {name: name for name in kept.inputs}, labels=False)
-    inputs = {*vocabularies, *alike, *[DEFAULT_INPUT] * bool(features or layout.format == old.format == "images")}
-    kept = narrowed(kept, {name: name for name in inputs & kept.inputs.keys()}, kept.layout.targets != "none")
+
+    inputs = set(vocabularies)
+    if features or layout.format == old.format == "images":
+        inputs.add(DEFAULT_INPUT)
+    if layout.format == old.format == "npz":
+        inputs |= {name for name, new in layout.arrays.items() if new.features == kept.inputs.get(name, new).features}
+    kept = narrowed(kept, {name: name for name in inputs & kept.inputs.keys()}, same_labels)
     return layout, replace(kept, features=features, classes=None if layout.index_labels else kept.classes)
+
+
+def _pixel_range(layout: Layout, old: Layout) -> tuple[float, float] | None:
+    black, white = layout.pixel_range or (0, 1)
+    if old.version > 1 or black != 0 or not 1 < white < 65535:
+        return old.pixel_range or layout.pixel_range
+    log.warning("init_from's model of format 1 takes 65535 for white, and these pictures reach %g. %s", white, REFIT)
+    return 0.0, 65535.0
+
+
+def _has_same_labels(layout: Layout, old: Layout) -> bool:
+    def kind(side: Layout) -> tuple[object, ...]:
+        return side.targets, side.sigmoid, side.index_labels, bool(side.label_separator)
+
+    def columns(side: Layout) -> set[str]:
+        return {column_keys(role.column)[1] for role in side.roles if role.kind == "target"}
+
+    return kind(layout) == kind(old) and (not columns(layout) or columns(layout) == columns(old))
 
 
 def _with_columns(layout: Layout, old: Layout, kinds: tuple[str, ...]) -> Layout:
@@ -94,4 +109,4 @@ def inheritance_notes(kept: Preprocessing) -> list[str]:
         "the targets' scaling": kept.layout.targets == "numbers",
     }
     taken = "; ".join(name for name, part in parts.items() if part)
-    return [f"Preprocessing from init_from: {taken}"] * bool(taken)
+    return [f"Preprocessing from init_from: {taken}"] if taken else []
