@@ -223,3 +223,10 @@ def test_repeats_of_the_header_are_counted(caplog):
 def test_two_columns_never_share_an_input():
     with pytest.raises(DataError, match="'data' and 'data_column'"):
         table("x,data,data_column,label\n1,a,b,c\n", text_columns=("data", "data_column"))
+
+
+def test_parquet_with_damaged_text():
+    FRAME.to_parquet("d.parquet", compression=None)
+    path = write("d.parquet", Path("d.parquet").read_bytes().replace(b"Oslo", b"Os\xecl"))
+    with pytest.raises(DataError, match="damaged or incomplete Parquet"):
+        load("table", path, target="label")

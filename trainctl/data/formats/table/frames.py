@@ -40,8 +40,10 @@ class ParquetTable(Table):
         with self._opened() as file:
             first = 1
             for batch in file.iter_batches(max(_CELLS_PER_BLOCK // len(self.names), 1024)):
-                origin = Origin(self.path, np.arange(first, first := first + len(batch)), noun="example")
+                batch.select(places).validate(full=True)  # Arrow reads text without checking that it is UTF-8
+                origin = Origin(self.path, np.arange(len(batch)) + first, noun="example")
                 yield Rows([from_values(batch.column(place)) for place in places], origin)
+                first += len(batch)
 
 
 class MemoryTable(Table):
