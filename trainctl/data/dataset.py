@@ -54,9 +54,8 @@ class Dataset:
         for name, column in self.splits[split].inputs.items():
             if name in stored.vocabularies:
                 ids = column.padded(np.array([index])).ravel().tolist()
-                text = stored.vocabularies[name].decode(ids[:_DESCRIBED_TOKENS]) + " ..." * (
-                    len(ids) > _DESCRIBED_TOKENS
-                )
+                text = stored.vocabularies[name].decode(ids[:_DESCRIBED_TOKENS])
+                text += " ..." if len(ids) > _DESCRIBED_TOKENS else ""
                 parts.append(text if name == DEFAULT_INPUT else f"{name}={text}")
             elif stored.features:
                 parts += [f"{key}={value}" for key, value in stored.column_values(column.values[index]).items()]

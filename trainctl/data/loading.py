@@ -58,15 +58,13 @@ def load_dataset(
     found: dict[str, Examples] = {}
     origins, checksums = {}, {}
     for file, (raw, parts) in files.items():
-        encoder = Encoder(preprocessing, preprocessing.layout.targets != "none", file == "train" and not notes)
+        sets_the_ranges = file == "train" and not notes  # with a note, they are init_from's
+        encoder = Encoder(preprocessing, preprocessing.layout.targets != "none", sets_the_ranges)
         examples = encoder.encode(raw)
         encoder.finish(raw.origin.path)
         for name in filter(splits.__contains__, parts):
-            found[name], origins[name], checksums[name] = (
-                examples.subset(parts[name]),
-                raw.origin,
-                source.checksum(file),
-            )
+            found[name] = examples.subset(parts[name])
+            origins[name], checksums[name] = raw.origin, source.checksum(file)
     notes += column_notes(preprocessing) + vocabulary_notes(preprocessing, found)
     for name, examples in found.items():
         found[name], shortened = cut(examples, most := preprocessing.layout.max_length)

@@ -62,8 +62,8 @@ def read_examples(
     known = {*(preprocessing.classes or ()), *map(tidy, layout.label_map)}
     request = Request(layout, labels and layout.targets != "none", True, given, known, keep)
     format, place = _recognise(path, layout)
-    width = sum(feature.width for feature in preprocessing.features) + len(known) * bool(layout.label_separator)
-    step = limits.examples_per_block(width)
+    width = sum(feature.width for feature in preprocessing.features)
+    step = limits.examples_per_block(width + len(known) if layout.label_separator else width)
     blocks = reader_of(format).read(place, request)
     parts = (block.part(start, start + step) for block in blocks for start in range(0, block.count, step))
     return _encoded(parts, preprocessing, request.labels, path)

@@ -43,26 +43,26 @@ def inherited_preprocessing(config: Config) -> Preprocessing | None:
         depended_on |= inputs if loaded.intersection(tensors) else set()
         is_fresh = any(name not in loaded and len(network.tensors[name].shape) > 1 for name in tensors)
         reaching[node.name] = set() if is_fresh else inputs
-    # The output layer is loaded if the last one with a matrix is, and the new network ends as the old one did.
-    names, layers = layer_names(config.network), config.network
-    matrices = (
-        node for node in network.live_nodes if any(len(network.tensors[n].shape) > 1 for n in node.tensors.values())
-    )
-    last = [None, *matrices][-1]
-    has_output = last is not None and last.name in names and not loaded.isdisjoint(last.tensors.values())
-    if last is not None and has_output:
-        old_end, new_end = (
-            network.layers[layer_names(network.layers).index(last.name) :],
-            layers[names.index(last.name) :],
-        )
-        has_output = [layer.type_name for layer in old_end] == [layer.type_name for layer in new_end]
+    has_output = _loads_output(network, loaded, config)
     if has_output and source.preprocessing.next_token:
         depended_on |= set(network.inputs)  # its classes are its vocabulary
     renames = {name: name for name in depended_on}
-    old_ids, new_ids = data_inputs(network.layers)[1], data_inputs(layers)[1]
+    old_ids, new_ids = data_inputs(network.layers)[1], data_inputs(config.network)[1]
     if len(old_ids) == len(new_ids) == 1 and old_ids[0] in renames:  # a text need not keep its input's name
         renames[new_ids[0]] = renames.pop(old_ids[0])
     return narrowed(source.preprocessing, renames, has_output)
+
+
+def _loads_output(old: Network, loaded: set[str], config: Config) -> bool:
+    """Whether the last layer with a matrix is loaded, and the new network goes on from it as the old one did."""
+    with_matrix = [n for n in old.live_nodes if any(len(old.tensors[name].shape) > 1 for name in n.tensors.values())]
+    if not with_matrix or loaded.isdisjoint((last := with_matrix[-1]).tensors.values()):
+        return False
+    old_names, new_names = layer_names(old.layers), layer_names(config.network)
+    if last.name not in new_names:
+        return False
+    old_end, new_end = old.layers[old_names.index(last.name) :], config.network[new_names.index(last.name) :]
+    return [layer.type_name for layer in old_end] == [layer.type_name for layer in new_end]
 
 
 def initial_tensors(init_from: InitFrom, network: Network) -> dict[str, Array]:

@@ -74,10 +74,10 @@ def _change_notice(model: StoredModel, dataset: Dataset, split: str, is_share: b
     """A share is chosen by position, so in a file that has changed it would hold examples that were trained on."""
     then, path = model.fingerprint or _checkpoints_fingerprint(model), dataset.origins[split].path
     now = {part: digest for part, digest in dataset.fingerprint().items() if part.startswith(split)}
+    if now.items() <= then.items() or not (then or is_share):
+        return ""
     if not then:
-        notice = f"The run has no checkpoint left to show whether {path} has changed since training." * is_share
-    elif now.items() <= then.items():
-        notice = ""
+        notice = f"The run has no checkpoint left to show whether {path} has changed since training."
     elif is_share:
         raise DataError(
             f"{path}, or the way it is split, has changed since training, so the examples that were held out cannot "
@@ -86,8 +86,7 @@ def _change_notice(model: StoredModel, dataset: Dataset, split: str, is_share: b
         )
     else:
         notice = f"The {split} split, {path}, has changed since training: this is not the data that the run had."
-    if notice:
-        logger.warning("%s", notice)
+    logger.warning("%s", notice)
     return notice
 
 
@@ -102,14 +101,8 @@ def _checkpoints_fingerprint(model: StoredModel) -> dict[str, str]:
 def _file_keys(stored: Preprocessing) -> list[str]:
     """The settings that say how a file is written. The others are fixed with the weights."""
     keys = ["label_map", "encoding", "comment", "delimiter", "decimal", "columns", "missing_values", "sheet"]
-    return [
-        *keys,
-        "target",
-        "tag_column",
-        "max_length",
-        "scale",
-        *["label_separator"] * bool(stored.layout.label_separator),
-    ]
+    keys += ["target", "tag_column", "max_length", "scale"]
+    return [*keys, "label_separator"] if stored.layout.label_separator else keys
 
 
 def _overridden(

@@ -84,7 +84,7 @@ def download(
     raise TrainctlError(
         "\n".join([f"Could not download {target.name}:", *causes])
         + f"\nPut the file in {target.parent} by hand, or set TRAINCTL_MIRROR or TRAINCTL_DATA_DIR."
-        + f" The data set also has {', '.join(companions)}." * bool(companions)
+        + (f" The data set also has {', '.join(companions)}." if companions else "")
     )
 
 

@@ -41,13 +41,13 @@ def key_of(input: str, available: Mapping[str, object]) -> str:
 
 def wanted_keys(path: str, headers: Mapping[str, Header], inputs: Mapping[str, object], labels: bool) -> list[str]:
     """The arrays to read, checked to be there, of a usable type, and equally many."""
-    keys = [key_of(name, headers) for name in inputs] + [LABELS] * labels + [LENGTHS] * (LENGTHS in headers)
+    keys = [key_of(name, headers) for name in inputs]
+    keys += [key for key, is_wanted in ((LABELS, labels), (LENGTHS, LENGTHS in headers)) if is_wanted]
     for key in keys:
         if key not in headers:
             purpose = "the labels" if key == LABELS else "an input of the network"
-            advice = " Name the arrays when saving, as in numpy.savez(FILE, x=inputs, y=labels)." * (
-                key in ("x", LABELS) and path.endswith(".npz")
-            )
+            is_unnamed = key in ("x", LABELS) and path.endswith(".npz")
+            advice = " Name the arrays when saving, as in numpy.savez(FILE, x=inputs, y=labels)." if is_unnamed else ""
             raise DataError(f"{path} has no array {key!r}, {purpose}. It has {listed(headers) or 'none'}.{advice}")
         shape, dtype = headers[key].shape, headers[key].dtype
         if dtype.kind not in ("biufUS" if key == LABELS else "biuf") or not dtype.itemsize:
@@ -173,7 +173,7 @@ def _first_bad(values: Array, lengths: Array | None, is_bad: Callable[[Array], A
 
 def _refuse(values: Array, at: tuple[int, ...] | None, origin: Origin, problem: str) -> None:
     if at is not None:
-        position = f" at {list(at[1:])}" * (len(at) > 1)
+        position = f" at {list(at[1:])}" if len(at) > 1 else ""
         raise DataError(f"{origin[at[0]]}: {problem}, and has {values[at]}{position}.")
 
 

@@ -60,12 +60,13 @@ def read(path: str, request: Request) -> Iterator[Raw]:
         pixels = np.empty((len(loaded), *shape.dims), dtype)
         for place, file in enumerate(loaded):
             pixels[place], doubt = load_picture(file, shape.dims, layout)
-            doubts += [f"{file} {doubt}"] * bool(doubt)
+            if doubt:
+                doubts.append(f"{file} {doubt}")
         origin, column = Origin(path, files=list(map(readable, block))), Column(pixels, shape, scale=scale)
         classes = None if labels is None else _classes(path, labels[start : start + step], layout)
         yield Raw(len(block), origin, {DEFAULT_INPUT: column}, labels=classes)
     if doubts:
-        request.tell(doubts[0] + f"; likewise {len(doubts) - 1:,} more" * (len(doubts) > 1) + ".")
+        request.tell(f"{doubts[0]}; likewise {len(doubts) - 1:,} more." if len(doubts) > 1 else f"{doubts[0]}.")
 
 
 def labelled_files(path: str, request: Request) -> tuple[list[str], list[str]]:

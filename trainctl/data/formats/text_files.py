@@ -65,7 +65,7 @@ def line_blocks(path: str, request: Request, size: int = 0, long_lines: bool = F
         end = text.rfind("\n") + 1
         end = text.rfind("\r", end, -1) + 1 or end
         if long_lines and not end:
-            end = text.rfind(" ") + 1 or (len(text) - 1) * (len(text) > limits.LINE_CHARACTERS)
+            end = text.rfind(" ") + 1 or (len(text) - 1 if len(text) > limits.LINE_CHARACTERS else 0)
         elif not long_lines:
             _check_length(path, line, text, end)
         whole, rest = (text[:end], text[end:]) if following else (text.removesuffix("\x1a"), "")  # DOS's last byte
@@ -135,4 +135,4 @@ def _last_boundary(content: bytes) -> int:
     words = np.frombuffer(content, np.uint8, len(content) // 4 * 4).reshape(-1, 4)[start:]
     if len(ends := np.flatnonzero((words[:, 3] < 0x80) & (words[:, 2] >> 2 != 0xD8 >> 2))):
         return 4 * (start + int(ends[-1]) + 1)
-    return len(content) * (len(content) > 4 * limits.LINE_CHARACTERS)
+    return len(content) if len(content) > 4 * limits.LINE_CHARACTERS else 0

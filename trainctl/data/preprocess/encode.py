@@ -63,7 +63,9 @@ class Encoder:
             self._ranges.report(path)
         if ignored := self._label_counts["ignored"]:
             mark = {"conll": "_", "npz": "-1", "idx": "-1"}.get(self._stored.layout.format, "empty")
-            advice = ' If -1 is a class, name the classes, as in label_map: {-1: "no", 1: "yes"}.' * (mark == "-1")
+            advice = (
+                ' If -1 is a class, name the classes, as in label_map: {-1: "no", 1: "yes"}.' if mark == "-1" else ""
+            )
             found = f"{ignored:,} of {counted(self._label_counts['all'], 'label')}"
             log.warning("%s: %s are %s, which is no target, and are ignored.%s", path, found, mark, advice)
         self._classes.report()

@@ -32,9 +32,8 @@ def single_labels(labels: Coded, layout: Layout) -> Coded:
     parts = Coded.of_sequences([[part for part in found if part.strip()] for found in sets])
     assert parts.lengths is not None
     lengths, ends = parts.lengths[labels.codes], np.cumsum(parts.lengths)[labels.codes]
-    return Coded(
-        parts.names, parts.codes[np.repeat(ends - np.cumsum(lengths), lengths) + np.arange(lengths.sum())], lengths
-    )
+    shifts = np.repeat(ends - np.cumsum(lengths), lengths)  # from a label's place in the result to that in `parts`
+    return Coded(parts.names, parts.codes[np.arange(len(shifts)) + shifts], lengths)
 
 
 def real_labels(labels: Column) -> Array:
@@ -68,7 +67,7 @@ def settle_spellings(raw: Raw, layout: Layout, usual_names: Collection[str]) -> 
         log.warning(
             "%s: the label %s is read as %s%s. To keep them apart, set label_map: {%s: %s}.",
             raw.origin[labels.first_example_with(labels.names.index(rare))],
-            *(quoted(rare), quoted(usual), f", and {len(merges) - 1} more likewise" * (len(merges) > 1)),
+            *(quoted(rare), quoted(usual), f", and {len(merges) - 1} more likewise" if len(merges) > 1 else ""),
             *(quoted(rare), quoted(rare)),
         )
     rename = renamer(label_map)

@@ -20,7 +20,7 @@ def column_notes(stored: Preprocessing) -> list[str]:
         notes.append(f"Standardised, with the mean for missing values: {listed(numeric, _COLUMNS_SHOWN)}")
     one_hot = [f"{feature.column!r} ({feature.width})" for feature in stored.features if feature.categories]
     if one_hot:
-        more = f" and {len(one_hot) - _COLUMNS_SHOWN:,} more" * (len(one_hot) > _COLUMNS_SHOWN)
+        more = f" and {len(one_hot) - _COLUMNS_SHOWN:,} more" if len(one_hot) > _COLUMNS_SHOWN else ""
         notes.append(f"One-hot: {', '.join(one_hot[:_COLUMNS_SHOWN])}{more}")
     notes += [
         f"{'Text' if role.kind == 'text' else 'Ids'}: {role.column!r}, as the input {role.input!r}"
@@ -28,9 +28,8 @@ def column_notes(stored: Preprocessing) -> list[str]:
         if role.kind in ("text", "id")
     ]
     if stored.array_scales:
-        notes.append(
-            f"Standardised: each feature of {listed(stored.array_scales)}" + ", and y" * bool(stored.target_scales)
-        )
+        and_targets = ", and y" if stored.target_scales else ""
+        notes.append(f"Standardised: each feature of {listed(stored.array_scales)}{and_targets}")
     if stored.layout.pixel_range:
         notes.append(
             "Pictures of more than eight bits: {:g} is black, and {:g} white".format(*stored.layout.pixel_range)
@@ -50,7 +49,7 @@ def vocabulary_notes(stored: Preprocessing, splits: Mapping[str, Examples]) -> l
     for name, vocabulary in stored.vocabularies.items():
         rates = [f"{split} {_unknown_rate(found.inputs[name], found):.1%}" for split, found in splits.items()]
         size = counted(len(vocabulary.tokens), "id" if vocabulary.kind == "id" else "token")
-        of_input = f" of {name!r}" * (len(stored.inputs) > 1)
+        of_input = f" of {name!r}" if len(stored.inputs) > 1 else ""
         notes.append(f"Vocabulary{of_input}: {size}; unknown: {', '.join(rates)}")
     return notes
 

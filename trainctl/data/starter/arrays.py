@@ -55,7 +55,7 @@ def draft_for_arrays(path: str) -> Draft:
         return for_images(draft, *dims[1:])
     draft.layers = dense_layers(64 if count < 20_000 else 128)
     if len(dims) == 2 or ragged:
-        draft.layers = recurrent_layers() + [{"type": "global_max_pool"}] * (not draft.per_step)
+        draft.layers = recurrent_layers() if draft.per_step else [*recurrent_layers(), {"type": "global_max_pool"}]
         draft.updates, draft.epoch_range = 2000, (3, 60)
     return draft
 

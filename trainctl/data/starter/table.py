@@ -69,9 +69,9 @@ def _opened(draft: Draft, wanted: Sequence[str]) -> tuple[Table, dict[int, Profi
     path = draft.data["train"]
 
     def open_as_drafted() -> Table:
-        options = {key: draft.data.get(key) for key in ("sheet", "delimiter", "columns")}
-        layout = Layout(format="table", targets="classes", **options)
-        return open_table(path, Request(layout, quiet=True), [] if layout.columns else wanted)
+        sheet, delimiter, columns = map(draft.data.get, ("sheet", "delimiter", "columns"))
+        layout = Layout(format="table", targets="classes", sheet=sheet, delimiter=delimiter, columns=columns)
+        return open_table(path, Request(layout, quiet=True), [] if columns else wanted)
 
     if binary_kind(path) in (WORKBOOK, OLD_WORKBOOK):
         _choose_sheet(draft)

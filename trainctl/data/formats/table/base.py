@@ -80,5 +80,5 @@ class Table(ABC):
         hint = hint or suggestion(absent[0], self.names) or self.advice
         if not hint and any(cell.replace(".", "").isdecimal() for cell in self.names):
             hint = " If the file has no header, name its columns with `columns`."
-        lacking = f"column{'s' * (len(absent) > 1)} {listed(absent, 30)}"
+        lacking = f"{'columns' if len(absent) > 1 else 'column'} {listed(absent, 30)}"
         return DataError(f"{self.path} has no {lacking}. It has {listed(self.names, 30)}.{hint}")

@@ -31,7 +31,7 @@ from trainctl.data.settings import DataSettings
 from trainctl.data.spelling import NESTED, tidy
 from trainctl.data.tokens import tokenize
 
-JSON_START = re.compile(r'\s*(\[\s*)?\{\s*"')
+_JSON_START = re.compile(r'\s*(\[\s*)?\{\s*"')
 
 
 def open_table(path: str, request: Request, wanted: Collection[str]) -> Table:
@@ -43,11 +43,11 @@ def open_table(path: str, request: Request, wanted: Collection[str]) -> Table:
         from trainctl.data.formats.table.workbook import WorkbookTable
 
         return WorkbookTable(path, request, wanted)
-    blocks = line_blocks(path, replace(request, quiet=True), long_lines=True)
-    start = "".join(block.text for block in itertools.islice(blocks, 1))
-    if JSON_START.match(start) or re.search(r"\.(jsonl?|ndjson)(\.gz)?$", path, re.IGNORECASE):
+    quietly = replace(request, quiet=True)
+    start = "".join(block.text for block in itertools.islice(line_blocks(path, quietly, long_lines=True), 1))
+    if _JSON_START.match(start) or re.search(r"\.(jsonl?|ndjson)(\.gz)?$", path, re.IGNORECASE):
         return JsonTable(path, request, is_array=start.lstrip().startswith("["))
-    start = "".join(block.text for block in itertools.islice(line_blocks(path, replace(request, quiet=True)), 2))
+    start = "".join(block.text for block in itertools.islice(line_blocks(path, quietly), 2))
     return DelimitedTable(path, request, wanted, start)
 
 
@@ -151,7 +151,7 @@ class _RowReader:
                 f"targets from 0 to 1, not {values[row, place]:g}."
             )
         present = ~np.isnan(values).any(axis=1)
-        self.skipped += {"": int((~present).sum())}
+        self.skipped += Counter({"": int((~present).sum())})
         return Column(values[present], Shape("vector", (len(columns),))), present
 
     def _read_numbers(self, role: Role, column: Cells, rows: Rows) -> Array:

@@ -15,20 +15,26 @@ from trainctl.data.layout import DEFAULT_INPUT, DataNeeds, Role
 from trainctl.data.numbers import Missing, surveyed
 from trainctl.data.settings import DataSettings, as_names
 
-_KEYS = ("target", "text_columns", "id_columns", "ignore", "categorical", "features", "units")
+_USES = ("target", "text_columns", "id_columns", "ignore")  # each keeps a column out of the vector `data`
+_RIVALS = {  # each key that names columns, and the earlier keys that may not name the same one
+    **{key: _USES[:place] for place, key in enumerate(_USES)},
+    "categorical": ("text_columns", "id_columns"),
+    "features": ("target",),
+    "units": ("text_columns", "id_columns", "categorical"),
+}
 RENAMED_INPUT = "data_column"  # a text or id column called data, beside the vector of that name
 _SURVEYED_CELLS = 40_000
 log = logging.getLogger("trainctl")
 
 
 def named_columns(settings: DataSettings) -> list[str]:
-    return [name for key in _KEYS for name in _named_by(key, settings)]
+    return [name for key in _RIVALS for name in _named_by(key, settings)]
 
 
 def assign_roles(table: Table, settings: DataSettings, needs: DataNeeds, missing: Missing) -> list[Role]:
     chosen = _chosen_places(table, settings)
     _check_targets(table, list(chosen["target"]), needs, bool(settings.label_separator))
-    taken = {place for key in _KEYS[:4] for place in chosen[key]}
+    taken = {place for key in _USES for place in chosen[key]}
     candidates = range(len(table.names)) if settings.features is None else chosen["features"]
     features = [place for place in candidates if place not in taken and table.names[place]]
     if settings.features is None and (unnamed := table.names.count("")):
@@ -78,14 +84,12 @@ def _sample_cells(table: Table, places: Iterable[int], missing: Missing) -> dict
 def _chosen_places(table: Table, settings: DataSettings) -> dict[str, dict[int, str]]:
     """For each key, the columns that it names, with the names as the config has them."""
     chosen: dict[str, dict[int, str]] = {}
-    for key in _KEYS:
+    for key, rivals in _RIVALS.items():
         try:
             chosen[key] = {table.place_of(name): name for name in _named_by(key, settings)}
         except DataError as error:
             raise ConfigError(str(error), ("data", key)) from None
-        # `features` may repeat the text, id and categorical columns, and a target may be called categorical.
-        rivals = {"features": ("target",), "categorical": _KEYS[1:3], "units": (*_KEYS[1:3], "categorical")}
-        for rival in rivals.get(key, _KEYS[: _KEYS.index(key)]):
+        for rival in rivals:
             if both := chosen[key].keys() & chosen[rival].keys():
                 raise ConfigError(f"{quoted(table.names[min(both)])} is also under `{rival}`", ("data", key))
     return chosen
