@@ -127,7 +127,7 @@ def _columns(path: str, lines: Lines, request: Request, sample: list[str]) -> It
         raise DataError(f"{path} has no tags: a line needs a word, white space and its tag.")
     column = _tag_place(path, request.layout.tag_column or width, width) if request.labels else 0
     tabbed = any("\t" in line for line in sample)
-    word = int(width > 2 and is_numbered(sample))
+    word = int(width > 2 and _is_numbered(sample))
     if request.layout.tag_column == 1 and request.layout.version > 1 and width > 1:
         word = 1
     last_cells = {cells_of(line)[-1] for line in sample} | {"#"}  # the Penn Treebank tags # as #
@@ -160,7 +160,7 @@ def _columns(path: str, lines: Lines, request: Request, sample: list[str]) -> It
         yield sentence
 
 
-def is_numbered(sample: list[str]) -> bool:
+def _is_numbered(sample: list[str]) -> bool:
     """Whether the lines start with the word's number in its sentence. The first line may be a header."""
     firsts = [cells_of(line)[0] for line in sample[1:]]
     if not all(first.isdecimal() and len(first) < 10 for first in firsts):

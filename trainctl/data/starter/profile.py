@@ -37,7 +37,8 @@ class Profile:
         unit, count = (self.units.most_common(1) or [("", 0)])[0]
         is_usual = count >= 0.9 * len(self.sample) and len(set(self.sample)) > FEW_VALUES / 2
         self.role, share = surveyed(Role(name, "number", unit=unit if is_usual else ""), self.sample)
-        self.is_numeric = share >= 0.5
+        has_placeholders = len(distinct) - len(words) > FEW_VALUES and len(words) - len(gaps) <= 3  # in most rows, even
+        self.is_numeric = share >= 0.5 or has_placeholders
         self.strays: list[str] = []  # in a column of numbers
         self.keys = np.where(self.present, codes, np.nan)  # of each row: its number, or else its cell's code
         if self.is_numeric:

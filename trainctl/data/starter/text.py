@@ -6,7 +6,7 @@ import re
 from collections import Counter
 
 from trainctl.core.errors import DataError
-from trainctl.data.formats.conll import cells_of, is_conllu, is_numbered
+from trainctl.data.formats.conll import cells_of, is_conllu
 from trainctl.data.formats.lines import PREFIXED
 from trainctl.data.formats.text_files import filled_lines, line_blocks, unix_ends
 from trainctl.data.layout import Layout, Request
@@ -51,9 +51,8 @@ def text_format(path: str) -> str:
 
 
 def _is_conllu(lines: list[str]) -> bool:
-    """A table may have ten columns too, but its first does not count words from 1 again and again."""
-    words = [line for line in lines if cells_of(line)[0].isdecimal()]
-    return is_conllu(lines) and is_numbered(words) and sum(cells_of(line)[0] == "1" for line in words) > 1
+    """A table may have ten columns too, but it does not write _ in those that it leaves empty."""
+    return is_conllu(lines) and any("_" in cells_of(line) for line in lines)
 
 
 def _is_table(lines: list[str]) -> bool:
@@ -72,7 +71,7 @@ def _is_table(lines: list[str]) -> bool:
 
 
 def _start_with_classes(lines: list[str]) -> bool:
-    first_words = Counter(line.split()[0] for line in lines)
+    first_words = Counter(line.split()[0] for line in lines if len(line.split()) > 1)
     recurring = sum(count for count in first_words.values() if count > 2)
     few = 1 < len(first_words) <= min(len(lines) / 3, 2 * len(lines) ** 0.5)
     return few and recurring >= _EVEN * len(lines)
