@@ -59,6 +59,13 @@ def test_any_depth_fills_the_range(dtype, suffix, low, high):
     np.testing.assert_array_equal(predicted(data, f"photos/dim/1.{suffix}")[0], values(data)[1])
 
 
+def test_a_hot_pixel_does_not_darken_the_rest():
+    pixels = np.tile(RAMP, (4, 4))
+    save_picture("photos/a/1.png", np.where(np.arange(384).reshape(16, 24) == 23, 65535, pixels * 255).astype("u2"))
+    pixels[0, 23] = 1
+    np.testing.assert_allclose(values(load("images", "photos"))[0, 0], pixels, atol=0.005)
+
+
 def test_sixteen_bit_colour_in_a_small_range():
     pixels = (np.stack([RAMP, 1 - RAMP, RAMP / 2], axis=-1) * 255).astype(">u2")
     chunks = {

@@ -104,6 +104,11 @@ def test_conll_columns():
         load("conll", write("bad.conll", "I PRON\ngo VERB\nhome\n"))
 
 
+def test_a_sentence_may_start_with_a_hash_sign():
+    data = load("conll", write("train.conll", "# newdoc\n# B-TAG\nwin I-TAG\n\ngo O\n"))
+    assert labels(data).tolist() == [[0, 1], [2, -1]]
+
+
 def test_text_is_cut_into_pieces_and_the_end_held_out():
     data = load("text", write("train.txt", "abcdabc\r\ndxy"), tokens="char", sequence_length=4, validation=0.3)
     decode = stored(data).vocabularies["data"].decode

@@ -138,7 +138,7 @@ def _columns(path: str, lines: Lines, request: Request, sample: list[str]) -> It
         if len(row) != width or (tabbed and "\t" not in line):
             return True
         is_above = request.layout.version > 1 and not sentence.words and not tabbed and row[0] == "#"
-        return is_above and ("=" in row[1:-1] or row[-1] not in last_cells)
+        return is_above and ("=" in row[1:-1] or not (row[-1] in last_cells or row[-1].isupper()))
 
     for number, line in lines:
         row = cells_of(line)

@@ -120,6 +120,8 @@ def _other_byte_order(arguments: Any) -> Any:
 
 def _extremes(pixels: Array) -> Range:
     colours = pixels[..., :3][np.isfinite(pixels[..., :3])]
+    if (saturated := colours == 65535).sum() < colours.size / 100:  # a sensor's hot pixels tell nothing of the rest
+        colours = colours[~saturated]
     return (float(colours.min()), float(colours.max())) if colours.size else (0.0, 0.0)
 
 

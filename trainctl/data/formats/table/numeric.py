@@ -76,10 +76,12 @@ class NumberReader:
                     if not self._missing.among_numbers(cell):
                         numbers[code] = number_in(cell, role, self.mark or ".", truths)
                 except ValueError as problem:
-                    other_way = (
-                        " For classes, use a cross-entropy loss." if role.is_label else " See also `categorical`."
-                    )
-                    raise DataError(f"{cell_at(code)} {problem}.{other_way * (not self._request.new_file)}") from None
+                    message = f"{cell_at(code)} {problem}."
+                    if not self._request.new_file:
+                        message += (
+                            " For classes, use a cross-entropy loss." if role.is_label else " See also `categorical`."
+                        )
+                    raise DataError(message) from None
             values[rows] = numbers[others.codes]
         if self._missing.numbers:
             values[np.isin(values, self._missing.numbers)] = np.nan
