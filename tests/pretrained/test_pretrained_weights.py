@@ -127,7 +127,7 @@ FAULTS = {
     "<= 1000 .*num_hidden_layers": lambda: edit_config(num_hidden_layers=10**9),
     ">= 1 .*hidden_size": lambda: edit_config(hidden_size=-8),
     "Expected `int`.*hidden_size": lambda: edit_config(hidden_size="large"),
-    "with its gradients and optimizer state": lambda: edit_config(hidden_size=2**22),
+    "TiB of memory": lambda: edit_config(hidden_size=2**22),
     "heads, which do not divide": lambda: edit_config(num_attention_heads=3),
     "lacks tensors .*layer.2": lambda: edit_config(num_hidden_layers=3),
     r"has the shape \(11, 8\).* calls for \(12, 8\)": lambda: edit_config(intermediate_size=12),
@@ -161,7 +161,7 @@ def test_a_run_needs_its_model_no_more_and_resumes_to_the_same_bits():
     train(labelled_lines(), params=rules, out="whole", overrides=longer)
     train(labelled_lines(), params=rules, out="stopped", overrides=[*longer, "train.max_updates=4"])
     shutil.copytree("stopped", "from-the-start")
-    Path("from-the-start/checkpoints/checkpoint-00000004.safetensors").unlink()
+    max(Path("from-the-start/checkpoints").glob("checkpoint-*")).unlink()
     shutil.rmtree("model")
     for run in ("stopped", "from-the-start"):
         trainctl.train(out=run, resume=True, overrides=["train.max_updates=null"])

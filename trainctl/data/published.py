@@ -57,7 +57,7 @@ class Tokenizer(msgspec.Struct, frozen=True, dict=True):
     @functools.cached_property
     def word_prefix(self) -> str:
         """A byte-level tokenizer knows the start of a word only by the space before it."""
-        return " " * ('"ByteLevel"' in json.dumps(json.loads(self.definition).get("pre_tokenizer")))
+        return " " if '"ByteLevel"' in json.dumps(json.loads(self.definition).get("pre_tokenizer")) else ""
 
 
 class Framing(msgspec.Struct, frozen=True):

@@ -31,6 +31,7 @@ from trainctl.runs.task import Task
 
 WHOLE_TOLERANCE = 1e-3  # rounding compounds from layer to layer
 TABLE_ROWS = 1000
+_SMOOTH_EPSILON = 1e-7
 _BYTES_PER_VALUE = 100  # float32 and float64 copies of a tensor, its gradients, and the directions through it
 _BYTES_PER_OUTPUT = 400  # for each value of the largest layer: its copies, and the references' temporaries
 
@@ -75,6 +76,10 @@ def user_cases(task: Task, trained: Mapping[str, Array], training: Training) -> 
     parts += loss_cases(loss, network.output, f"loss ({loss.type_name})")
     values = ORDINARY, MOSTLY_ZEROS, TIES, LARGE
     parts = [replace(case, examples=max(count, case.examples), values=values, workers=workers) for case in parts]
+    # A norm with almost no epsilon, as BERT's, all but jumps at a row of equal values, where differences show nothing.
+    for place, node in enumerate(network.live_nodes):
+        if getattr(node.layer, "epsilon", 1) < _SMOOTH_EPSILON:
+            parts[place] = replace(parts[place], values=(ORDINARY, LARGE))
     types = ", ".join(dict.fromkeys(node.layer.type_name for node in network.live_nodes))
     whole = Case(f"whole network ({types})", NETWORK, network, tensors=tensors, tolerance=WHOLE_TOLERANCE)
     micro_batch = replace(

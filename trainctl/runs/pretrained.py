@@ -93,7 +93,7 @@ class Publications:
             for name, files in self._files.items()
         }
         notes = [
-            f"Pretrained: {name} is {layer.model}" + f" at {str(layer.revision)[:10]}" * bool(layer.revision)
+            f"Pretrained: {name} is {layer.model}" + (f" at {layer.revision[:10]}" if layer.revision else "")
             for _, name, layer in _pretrained(self.layers)
         ]
         preprocessing = replace(dataset.preprocessing, published=published)

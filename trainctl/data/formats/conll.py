@@ -128,7 +128,9 @@ def _columns(path: str, lines: Lines, request: Request, sample: list[str]) -> It
     column = _tag_place(path, request.layout.tag_column or width, width) if request.labels else 0
     tabbed = any("\t" in line for line in sample)
     word = int(width > 2 and _is_numbered(sample))
-    last_cells = {cells_of(line)[-1] for line in sample}
+    if request.layout.tag_column == 1 and request.layout.version > 1 and width > 1:
+        word = 1
+    last_cells = {cells_of(line)[-1] for line in sample} | {"#"}  # the Penn Treebank tags # as #
     sentence, at_top = _Sentence(0), True
 
     def is_comment(line: str, row: list[str]) -> bool:
@@ -136,7 +138,7 @@ def _columns(path: str, lines: Lines, request: Request, sample: list[str]) -> It
         if len(row) != width or (tabbed and "\t" not in line):
             return True
         is_above = request.layout.version > 1 and not sentence.words and not tabbed and row[0] == "#"
-        return is_above and ("=" in row[1:-1] or row[-1] not in last_cells)
+        return is_above and ("=" in row[1:-1] or not (row[-1] in last_cells or row[-1].isupper()))
 
     for number, line in lines:
         row = cells_of(line)

@@ -60,13 +60,14 @@ def read(path: str, request: Request) -> Iterator[Raw]:
         classes = None if labels is None else _classes(path, labels[start : start + step], layout)
         yield Raw(len(block), origin, {DEFAULT_INPUT: column}, labels=classes)
     if doubts:
-        request.tell(doubts[0] + f"; likewise {len(doubts) - 1:,} more" * (len(doubts) > 1) + ".")
+        request.tell(f"{doubts[0]}; likewise {len(doubts) - 1:,} more." if len(doubts) > 1 else f"{doubts[0]}.")
 
 
 def _column(files: list[str], layout: Layout, doubts: list[str]) -> Column:
     def load(file: str, dims: tuple[int, ...]) -> Array:
         pixels, doubt = load_picture(file, dims, layout)
-        doubts.extend([f"{file} {doubt}"] * bool(doubt))
+        if doubt:
+            doubts.append(f"{file} {doubt}")
         return pixels
 
     if layout.framing:

@@ -57,7 +57,7 @@ class FineTuning(Draft):
             "train:",
             f"  epochs: {epochs}",
             f"  batch_size: {self.batch[0]}",
-            *[f"  accumulation_steps: {self.batch[1]}"] * (self.batch[1] > 1),
+            f"  accumulation_steps: {self.batch[1]}",
         ]
 
 

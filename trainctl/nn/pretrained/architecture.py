@@ -78,7 +78,7 @@ class Architecture(msgspec.Struct, frozen=True, kw_only=True, tag_field="model_t
         )
 
     def renaming(self, head: bool, prefixed: bool) -> Renaming:
-        prefix, rules = f"{self.base_prefix}." * prefixed, {}
+        prefix, rules = f"{self.base_prefix}." if prefixed else "", {}
         for ours, theirs in self.trunk_names().items():
             source = theirs if isinstance(theirs, Source) else Source(theirs)
             rules[ours] = replace(source, names=tuple(prefix + name for name in source.parts))

@@ -40,8 +40,10 @@ class ParquetTable(Table):
         with self._opened() as file:
             first = 1
             for batch in file.iter_batches(max(_CELLS_PER_BLOCK // len(self.names), 1024)):
-                origin = Origin(self.path, np.arange(first, first := first + len(batch)), noun="example")
+                batch.select(places).validate(full=True)  # Arrow reads text without checking that it is UTF-8
+                origin = Origin(self.path, np.arange(len(batch)) + first, noun="example")
                 yield Rows([from_values(batch.column(place)) for place in places], origin)
+                first += len(batch)
 
 
 class MemoryTable(Table):
@@ -79,7 +81,9 @@ def _is_list(values: Any) -> bool:
 
 def _cells(values: Any) -> Cells:
     if hasattr(values, "dtype") and values.dtype != object and np.ndim(values) == 1:
-        with contextlib.suppress(pa.ArrowException):  # a type that Arrow lacks goes cell by cell
-            return from_values(pa.array(values, from_pandas=True))
+        with contextlib.suppress(pa.ArrowException):  # what Arrow lacks, such as intervals, goes cell by cell
+            array = pa.array(values, from_pandas=True)
+            if not isinstance(getattr(array.type, "value_type", array.type), pa.BaseExtensionType):
+                return from_values(array)
     is_column = isinstance(values, pa.ChunkedArray) or _is_list(values) or np.ndim(values)
     return from_values(values if is_column else [values])

@@ -31,7 +31,7 @@ from trainctl.data.settings import DataSettings
 from trainctl.data.spelling import NESTED, tidy
 from trainctl.data.tokens import tokenize
 
-JSON_START = re.compile(r'\s*(\[\s*)?\{\s*"')
+_JSON_START = re.compile(r'\s*(\[\s*)?\{\s*"')
 
 
 def open_table(path: str, request: Request, wanted: Collection[str]) -> Table:
@@ -43,11 +43,11 @@ def open_table(path: str, request: Request, wanted: Collection[str]) -> Table:
         from trainctl.data.formats.table.workbook import WorkbookTable
 
         return WorkbookTable(path, request, wanted)
-    blocks = line_blocks(path, replace(request, quiet=True), long_lines=True)
-    start = "".join(block.text for block in itertools.islice(blocks, 1))
-    if JSON_START.match(start) or re.search(r"\.(jsonl?|ndjson)(\.gz)?$", path, re.IGNORECASE):
+    quietly = replace(request, quiet=True)
+    start = "".join(block.text for block in itertools.islice(line_blocks(path, quietly, long_lines=True), 1))
+    if _JSON_START.match(start) or re.search(r"\.(jsonl?|ndjson)(\.gz)?$", path, re.IGNORECASE):
         return JsonTable(path, request, is_array=start.lstrip().startswith("["))
-    start = "".join(block.text for block in itertools.islice(line_blocks(path, replace(request, quiet=True)), 2))
+    start = "".join(block.text for block in itertools.islice(line_blocks(path, quietly), 2))
     return DelimitedTable(path, request, wanted, start)
 
 
@@ -70,13 +70,12 @@ def read(path: str, request: Request) -> Iterator[Raw]:
 def read_table(table: Table, request: Request) -> Iterator[Raw]:
     reader = _RowReader(table, request)
     places = table.places_of([*(role.column for role in reader.roles), *request.keep])
+    kept = places[len(reader.roles) :]
     for rows in read_ahead(table.blocks(places)):
         if raw := reader.read(rows):
             yield raw
         numeric = ((place, reader.numbers.get(role.column)) for place, role in zip(places, reader.roles, strict=False))
-        table.plain_columns = {
-            at: found.mark for at, found in numeric if found and found.was_plain and places.count(at) == 1
-        }
+        table.plain_columns = {at: found.mark for at, found in numeric if found and found.was_plain and at not in kept}
     if reader.skipped:
         advice = ""
         if spelled := [name for name, _ in reader.skipped.most_common() if name]:
@@ -155,7 +154,7 @@ class _RowReader:
                 f"targets from 0 to 1, not {values[row, place]:g}."
             )
         present = ~np.isnan(values).any(axis=1)
-        self.skipped += {"": int((~present).sum())}
+        self.skipped += Counter({"": int((~present).sum())})
         return Column(values[present], Shape("vector", (len(columns),))), present
 
     def _read_numbers(self, role: Role, column: Cells, rows: Rows) -> Array:
