@@ -90,7 +90,7 @@ class Weights(Lockable):
         return found
 
     def initialize(self, init: Any = "xavier", overrides: Mapping[str, Any] | None = None) -> None:
-        """`init` is for dense, convolution and recurrent weights; `overrides` are for parameters by name or glob."""
+        """`init` is for the matrices and filters of layers; `overrides` are for parameters by name or glob."""
         for_weights = convert(init, Initializer, ("init",))
         chosen = {name: default_initializer(self.network.tensors[name], for_weights) for name in self._own}
         if overrides is not None:

@@ -55,7 +55,8 @@ class Loop:
         self._evaluators: dict[str, Evaluator] = {}
         for split in [split for split in dataset.splits if split != "train"]:
             with naming_examples(dataset.origins[split].__getitem__):
-                self._evaluators[split] = Evaluator(module, objective, dataset.splits[split], cluster)
+                held_out, workspace = dataset.splits[split], self._stepper.workspace
+                self._evaluators[split] = Evaluator(module, objective, held_out, cluster, workspace=workspace)
         self.windows, self.threads = self._stepper.windows, self._stepper.threads
         self.history = History(config, task.metrics)
         self.position = self.saved = origin.position

@@ -19,12 +19,13 @@ from trainctl.training.tally import Tally
 
 _VALUES_PER_LANE = 1 << 18  # a lane's activations stay in the cache, with rows enough to fill the tiles
 _MOST_PER_LANE = 192
+_HUGE_VALUE = 1 << 23  # floats of one example: threads then divide its operations, rather than each hold another
 _USES_OF_A_WEIGHT = 64  # in a batch, to repay reading it
 _WORK_BETWEEN_CHECKS = 2_000_000_000  # multiply-adds a lane: about 0.1 s
 
 
 class Evaluator:
-    """With `details`, the tally holds each target's outcome."""
+    """With `details`, the tally holds each target's outcome. Between updates it may use training's `workspace`."""
 
     def __init__(
         self,
@@ -33,9 +34,10 @@ class Evaluator:
         examples: Examples,
         cluster: Cluster | None = None,
         details: bool = False,
+        workspace: Workspace | None = None,
     ) -> None:
         self._module, self._cluster = module, cluster or Cluster.alone()
-        network = module.network
+        self._workspace, network = workspace or Workspace(), module.network
         examples, lengths = checked_inputs(network, examples)  # all of them, so that every rank finds the same fault
         objective.checked_labels(examples.labels, examples.indices, lengths)
         mine = np.array_split(np.arange(len(examples)), self._cluster.size)[self._cluster.rank]
@@ -45,7 +47,8 @@ class Evaluator:
         fewest = min(1 + _USES_OF_A_WEIGHT * weights // network.work, 8 if values < 32 * _VALUES_PER_LANE else 1)
         per_lane = min(max(_VALUES_PER_LANE // values, fewest), _MOST_PER_LANE)
         self._threads = threads = thread_count(module, self._cluster)
-        self._batch = max(1, min(per_lane * threads, len(mine)))
+        is_huge = max(node.shape.size for node in network.live_nodes) >= _HUGE_VALUE
+        self._batch = 1 if is_huge else max(1, min(per_lane * threads, len(mine)))
         self._window = self._batch * max(1, _WORK_BETWEEN_CHECKS // (network.work * per_lane))
         own_lengths = None if lengths is None else lengths[mine]
         self._scoreboard = Scoreboard(objective, self._examples, own_lengths, details)
@@ -57,7 +60,9 @@ class Evaluator:
         graph, _, output = module.network.forward()
         scoreboard.add_loss(graph, output)
         workload = Workload.of(self._examples, self._batch, 1, self._threads)
-        executable = compile_graph(graph, module.tensors, scoreboard.columns, workload, Workspace(), scoreboard.scores)
+        executable = compile_graph(
+            graph, module.tensors, scoreboard.columns, workload, self._workspace, scoreboard.scores
+        )
         scoreboard.connect(executable)
         return executable
 

@@ -58,7 +58,7 @@ class Stepper:
         self.threads = thread_count(module, self._cluster)
         self._workload = Workload.of(self._examples, self._batch, module.context_count, self.threads, self._cluster)
         self._scoreboard = Scoreboard(objective, self._examples, lengths, details=False)
-        self._workspace, self._stop_requested = Workspace(), False
+        self.workspace, self._stop_requested = Workspace(), False
         self._compiled: Compiled | None = None
         self.windows = -(-len(examples) // self._window_size)
         self.stopped = False
@@ -104,7 +104,7 @@ class Stepper:
             for state in members:
                 if any(state.parameter.fresh):
                     state.parameter.zero_grad()
-            update, resources = self._trainer.new_update(members), (self._workload, self._workspace)
+            update, resources = self._trainer.new_update(members), (self._workload, self.workspace)
             executable = compile_graph(graph, module.tensors, scoreboard.columns, *resources, scoreboard.scores, update)
             scoreboard.connect(executable)
             self._compiled = Compiled(key, graph.pruned(), members, executable, update)

@@ -19,7 +19,7 @@ from trainctl.backend.runtime.memory import Cell
 from trainctl.backend.thresholds import CACHED_WEIGHTS, FEWEST_UNITS_SKIPPING
 from trainctl.ir.graph import Graph, Operation
 from trainctl.ir.operations.attention import Attention
-from trainctl.ir.operations.elementwise import Activation
+from trainctl.ir.operations.elementwise import Activation, Times
 from trainctl.ir.operations.norms import LayerNorm, RMSNorm
 from trainctl.ir.operations.product import Product, ProductWeightGradient
 
@@ -58,9 +58,9 @@ def skip_zeros(graph: Graph, context: RewriteContext) -> Graph:
 
 
 def _gives_no_zeros(operation: Operation) -> bool:
-    """Then even looking for them is wasted, and a transformer has no other inputs to its products."""
+    """Then even looking for them is wasted. `Times` is an adapter's narrow middle."""
     is_gelu = isinstance(operation, Activation) and operation.function in ("gelu", "gelu_tanh")
-    return is_gelu or isinstance(operation, LayerNorm | RMSNorm | Attention)
+    return is_gelu or isinstance(operation, LayerNorm | RMSNorm | Attention | Times)
 
 
 @lowers(SkippingProduct)

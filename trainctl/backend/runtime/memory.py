@@ -59,12 +59,12 @@ class _HugePages:
 
     def take(self, size: int) -> Array:
         span = (size + LINE - 1) // LINE * LINE + LINE
+        if span > _HUGE_PAGE:  # by itself, so that a later, smaller array does not keep its pages alive
+            return self._mapped(span)[:size]
         with self._lock:
             if span > len(self._rest):
-                self._rest = self._mapped(-(-span // _HUGE_PAGE) * _HUGE_PAGE)
+                self._rest = self._mapped(_HUGE_PAGE)
             taken, self._rest = self._rest[:size], self._rest[span:]
-            if span > _HUGE_PAGE:  # a later, smaller array must not keep a large one's pages alive
-                self._rest = np.zeros(0, np.uint8)
         return taken
 
     @staticmethod
@@ -73,10 +73,12 @@ class _HugePages:
             pages = mmap.mmap(-1, size + _HUGE_PAGE, flags=mmap.MAP_PRIVATE)
         except (OSError, OverflowError):
             raise MemoryError(f"Unable to allocate {size:,} bytes") from None
-        with contextlib.suppress(AttributeError, OSError):  # only Linux has the choice
-            pages.madvise(mmap.MADV_HUGEPAGE)
         whole = np.frombuffer(pages, np.uint8)
-        return whole[-address_of(whole) % _HUGE_PAGE :][:size]
+        start = -address_of(whole) % _HUGE_PAGE
+        with contextlib.suppress(AttributeError, OSError):  # only Linux has the choice
+            pages.madvise(mmap.MADV_NOHUGEPAGE)  # a huge page for each array's end would add a third to some models
+            pages.madvise(mmap.MADV_HUGEPAGE, start, size - size % _HUGE_PAGE)
+        return whole[start:][:size]
 
 
 _huge_pages = _HugePages()
