@@ -132,7 +132,7 @@ def test_a_metric_that_does_not_suit_is_refused(metric, loss, outputs, advice):
 
 @pytest.mark.parametrize("sharing", ["examples", "operations"])
 def test_an_evaluator_that_is_dropped_lets_go_of_its_examples_at_once(sharing):
-    """`eval --data` makes one for each chunk of a file, and the command line seldom collects garbage."""
+    """The command line seldom collects garbage."""
     module, x = Module(["batch_norm"], (3,), loss="output_sum", threads=2), np.ones((9, 3), np.float32)
     examples, held = Examples({"data": Column(x, Shape("vector", (3,)))}, None, np.arange(9)), weakref.ref(x)
     gc.disable()
@@ -143,3 +143,18 @@ def test_an_evaluator_that_is_dropped_lets_go_of_its_examples_at_once(sharing):
         assert held() is None
     finally:
         gc.enable()
+
+
+def test_an_evaluator_that_takes_other_examples_gives_what_a_new_one_would(random):
+    module = Module(["global_avg_pool"], (None, 3), loss="softmax_cross_entropy", threads=2)
+    objective, reused, programs = Objective(module.loss, module.network.output), None, set()
+    for count, steps, dtype in [(40, 5, "f4"), (40, 5, "f4"), (40, 50, "f4"), (7, 5, "f4"), (7, 5, "f8")]:
+        x, lengths = random.normal(size=(count, steps, 3)).astype(dtype), np.full(count, steps)
+        inputs = {"data": Column.from_padded(x, Shape("sequence", (steps, 3), ragged=True), lengths)}
+        examples = Examples(inputs, Column(random.integers(3, size=count), Shape("id", ())), np.arange(count))
+        reused = reused or Evaluator(module, objective, examples, details=True)
+        reused.take(examples)
+        fresh = Evaluator(module, objective, examples, details=True).run()
+        np.testing.assert_equal(reused.run().to_arrays(), fresh.to_arrays())
+        programs.add(reused._program())
+    assert len(programs) == 4

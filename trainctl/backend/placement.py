@@ -84,18 +84,18 @@ def _fit(
     allocations: Sequence[Allocation], lives: Mapping[Allocation, Lifetime], fixed: Mapping[Allocation, object]
 ) -> None:
     """Each in turn takes the lowest gap that is free for all of its lifetime."""
-    first, last = np.array([lives[item] for item in allocations]).T
-    placed: list[tuple[int, int]] = []
-    for index, allocation in enumerate(allocations):
+    # Entry 0 is always there, and bounds the lowest and the highest gap.
+    first, last = np.array([(-1, _FOREVER), *(lives[item] for item in allocations)]).T
+    starts, ends = np.full(len(first), _FOREVER), np.zeros(len(first), np.int64)
+    for index, allocation in enumerate(allocations, 1):
         # The extra line keeps buffers whose sizes are powers of two out of each other's cache sets.
         span = -(-allocation.size // LINE) * LINE + LINE
         if allocation not in fixed:
-            rivals = np.flatnonzero((first[:index] <= last[index]) & (last[:index] >= first[index]))
-            for start, end in sorted(placed[rival] for rival in rivals.tolist()):
-                if start - allocation.offset >= span:
-                    break
-                allocation.offset = max(allocation.offset, end)
-        placed.append((allocation.offset, allocation.offset + span))
+            rivals = (first[:index] <= last[index]) & (last[:index] >= first[index])
+            # However the rivals overlap each other, a gap runs from their n-th end to the start after their n-th.
+            lows, highs = np.sort(ends[:index][rivals]), np.sort(starts[:index][rivals])
+            allocation.offset = int(lows[(highs - lows >= span).argmax()])
+        starts[index], ends[index] = allocation.offset, allocation.offset + span
 
 
 def poison_when_released(threads: Sequence[Steps], lives: Mapping[Allocation, Lifetime]) -> None:

@@ -144,10 +144,14 @@ def _evaluate_file(model: StoredModel, path: str, threads: int | None, overrides
 
     chunks = read_new_file(path, model, model.loss.targets != "none", overrides)
     module, objective, outcomes, count = model.module(threads), model.objective(), Outcomes(), 0
-    tallies: list[Tally] = []
+    tallies, evaluator = list[Tally](), None
     for chunk in chunks:
         with chunk.naming_examples():
-            tally = Evaluator(module, objective, chunk.examples, details=True).run()
+            if evaluator is None:
+                evaluator = Evaluator(module, objective, chunk.examples, details=True)
+            else:
+                evaluator.take(chunk.examples)
+            tally = evaluator.run()
         if model.loss.targets == "classes":
             outcomes.add(tally)
         truth = None if tally.scores is None else tally.truth

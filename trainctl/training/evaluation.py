@@ -1,12 +1,11 @@
 """The loss and the counts behind the metrics over a split, in eval mode. Each rank takes its own examples."""
 
-import functools
-
 import numpy as np
 
 from trainctl.backend.compiler import compile_graph
 from trainctl.backend.executable import Executable
 from trainctl.backend.lanes import Workload
+from trainctl.backend.scores import Scores
 from trainctl.backend.workspace import Workspace
 from trainctl.core.examples import Examples
 from trainctl.nn.checks import checked_inputs
@@ -34,32 +33,42 @@ class Evaluator:
         cluster: Cluster | None = None,
         details: bool = False,
     ) -> None:
-        self._module, self._cluster = module, cluster or Cluster.alone()
-        network = module.network
+        self._module, self._objective, self._details = module, objective, details
+        self._cluster = cluster or Cluster.alone()
+        self._workspace, self._stop_requested, self.stopped = Workspace(), False, False
+        self._compiled: tuple[object, Executable, Scores] | None = None
+        self.take(examples)
+
+    def take(self, examples: Examples) -> None:
+        """In place of the earlier examples. The program is kept, if they are of the same types and similar sizes."""
+        network, cluster = self._module.network, self._cluster
         examples, lengths = checked_inputs(network, examples)  # all of them, so that every rank finds the same fault
-        objective.checked_labels(examples.labels, examples.indices, lengths)
-        mine = np.array_split(np.arange(len(examples)), self._cluster.size)[self._cluster.rank]
+        self._objective.checked_labels(examples.labels, examples.indices, lengths)
+        mine = np.array_split(np.arange(len(examples)), cluster.size)[cluster.rank]
         self._examples = examples.subset(examples.indices[mine])
-        values = network.values_per_example()
-        weights = sum(spec.size for spec in network.tensors.values())
+        values, weights = network.values_per_example(), sum(spec.size for spec in network.tensors.values())
         fewest = min(1 + _USES_OF_A_WEIGHT * weights // network.work, 8 if values < 32 * _VALUES_PER_LANE else 1)
         per_lane = min(max(_VALUES_PER_LANE // values, fewest), _MOST_PER_LANE)
-        self._threads = threads = thread_count(module, self._cluster)
-        self._batch = max(1, min(per_lane * threads, len(mine)))
+        self._threads = thread_count(self._module, cluster)
+        self._batch = max(1, min(per_lane * self._threads, len(mine)))
         self._window = self._batch * max(1, _WORK_BETWEEN_CHECKS // (network.work * per_lane))
         own_lengths = None if lengths is None else lengths[mine]
-        self._scoreboard = Scoreboard(objective, self._examples, own_lengths, details)
-        self._stop_requested = self.stopped = False
+        self._scoreboard = Scoreboard(self._objective, self._examples, own_lengths, self._details)
 
-    @functools.cached_property
-    def _executable(self) -> Executable:
+    def _program(self) -> Executable:
         module, scoreboard = self._module, self._scoreboard
-        graph, _, output = module.network.forward()
-        scoreboard.add_loss(graph, output)
-        workload = Workload.of(self._examples, self._batch, 1, self._threads)
-        executable = compile_graph(graph, module.tensors, scoreboard.columns, workload, Workspace(), scoreboard.scores)
-        scoreboard.connect(executable)
-        return executable
+        workload = Workload.of(self._examples, self._batch, 1, self._threads, rounded=True)
+        key = workload, [(column.values.dtype, column.shape.kind) for column in scoreboard.columns.values()]
+        if self._compiled is None or self._compiled[0] != key:
+            graph, _, output = module.network.forward()
+            scoreboard.add_loss(graph, output)
+            program = compile_graph(
+                graph, module.tensors, scoreboard.columns, workload, self._workspace, scoreboard.scores
+            )
+            self._compiled = key, program, scoreboard.scores
+        _, program, scoreboard.scores = self._compiled
+        scoreboard.connect(program)
+        return program
 
     def request_stop(self) -> None:
         """From any thread. The tally of a run that `stopped` is incomplete."""
@@ -67,13 +76,14 @@ class Evaluator:
 
     def run(self) -> Tally:
         """All ranks must call it."""
-        sums, indices, cut_short = self._scoreboard.begin(), self._examples.indices, np.zeros(1)
+        indices, cut_short = self._examples.indices, np.zeros(1)
+        program, sums = self._program(), self._scoreboard.begin()
         for position in range(0, len(indices), self._window):
             if self._stop_requested:
                 cut_short[0] = 1
                 break
-            self._executable.start(indices, self._window, self._batch, position)
-            self._executable.run()
+            program.start(indices, self._window, self._batch, position)
+            program.run()
         sums += self._scoreboard.scores.sums()
         self._cluster.sum(sums)
         self._cluster.sum(cut_short)

@@ -46,7 +46,9 @@ class Scoreboard:
         return loss
 
     def connect(self, executable: Executable) -> None:
-        """Of a graph to which the loss was added."""
+        """Points it at these examples. Its graph is one to which this loss was added."""
+        for source, column in self.columns.items():
+            executable.read_from(source, column)
         for name, kept in self._kept.items():
             output = self._objective.output
             pixels = 1 if name == "outcomes" or output.has_steps else output.size // output.features
