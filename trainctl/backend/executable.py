@@ -12,7 +12,8 @@ from trainctl.backend.runtime import memory
 from trainctl.backend.runtime.program import Program
 from trainctl.backend.runtime.steps import Step
 from trainctl.backend.workspace import SMALLER_BATCH
-from trainctl.core.examples import Array, Column
+from trainctl.core.arrays import Array
+from trainctl.core.examples import Column
 from trainctl.core.machine import require_memory
 from trainctl.ir.graph import Operation
 

@@ -10,7 +10,7 @@ from trainctl.backend.runtime.row_set import RowSet
 from trainctl.backend.runtime.steps import Barrier, Steps
 from trainctl.backend.tensor import Gradient, Trainable
 from trainctl.backend.workspace import Workspace
-from trainctl.core.examples import Array
+from trainctl.core.arrays import Array
 
 
 class GradientBuffers:

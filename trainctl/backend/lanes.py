@@ -9,7 +9,8 @@ from typing import NamedTuple, Protocol
 
 import numpy as np
 
-from trainctl.core.examples import Array, Examples
+from trainctl.core.arrays import Array
+from trainctl.core.examples import Examples
 from trainctl.ir.graph import Value
 
 

@@ -6,7 +6,7 @@ import numpy as np
 
 from trainctl.backend.kernels.constants import LOG_LOSS, LOSS, TARGETS, WINDOW_SUMS
 from trainctl.backend.runtime import memory
-from trainctl.core.examples import Array
+from trainctl.core.arrays import Array
 
 
 class Sums(NamedTuple):

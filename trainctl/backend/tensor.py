@@ -7,8 +7,8 @@ import numpy as np
 
 from trainctl.backend.runtime import memory
 from trainctl.backend.runtime.row_set import RowSet
+from trainctl.core.arrays import Array
 from trainctl.core.errors import UsageError
-from trainctl.core.examples import Array
 
 Gradient: TypeAlias = Array | RowSet  # as kernels fill it; an array lies like the parameter's storage
 

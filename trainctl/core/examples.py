@@ -1,14 +1,11 @@
 """Examples as the engine reads them: arrays that stay where they are, and indices into them."""
 
 from dataclasses import dataclass, replace
-from typing import Any
 
 import numpy as np
-from numpy.typing import NDArray
 
+from trainctl.core.arrays import Array
 from trainctl.core.shapes import Shape
-
-Array = NDArray[Any]
 
 NO_TARGET = -1  # a class label that is left out of the loss and the metrics
 UNSEEN_CLASS = -2  # a held-out label that training lacks: left out of the loss, and counted as wrong

@@ -5,7 +5,8 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
-from trainctl.core.examples import Array, Column, Examples
+from trainctl.core.arrays import Array
+from trainctl.core.examples import Column, Examples
 from trainctl.data.layout import DEFAULT_INPUT
 from trainctl.data.preprocess.preprocessing import Preprocessing
 from trainctl.data.raw import Origin

@@ -5,8 +5,9 @@ from collections.abc import Callable, Collection
 import numpy as np
 from msgspec.structs import replace
 
+from trainctl.core.arrays import Array
 from trainctl.core.errors import ConfigError, DataError
-from trainctl.core.examples import Array, Examples
+from trainctl.core.examples import Examples
 from trainctl.core.wording import counted, quoted
 from trainctl.data import limits
 from trainctl.data.catalog import Progress

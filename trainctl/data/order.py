@@ -5,7 +5,8 @@ They come from a hash of (seed, position), not from NumPy's generators, whose st
 
 import numpy as np
 
-from trainctl.core.examples import Array, Examples
+from trainctl.core.arrays import Array
+from trainctl.core.examples import Examples
 
 _MASK = 2**64 - 1
 _GOLDEN = 0x9E3779B97F4A7C15

@@ -8,7 +8,8 @@ from typing import Self
 
 import numpy as np
 
-from trainctl.core.examples import Array, Column
+from trainctl.core.arrays import Array
+from trainctl.core.examples import Column
 from trainctl.core.shapes import Shape
 
 _COUNTING_BLOCK = 2**22  # bincount copies its input to int64

@@ -6,7 +6,8 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from trainctl.core.examples import Array, Column
+from trainctl.core.arrays import Array
+from trainctl.core.examples import Column
 from trainctl.core.settings.convert import convert
 from trainctl.core.shapes import Shape
 from trainctl.gradcheck.engine import takes_label

@@ -6,7 +6,7 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from trainctl.core.examples import Array
+from trainctl.core.arrays import Array
 from trainctl.core.settings.base import GradReq
 from trainctl.gradcheck.case import Case
 from trainctl.gradcheck.point import Point, joined

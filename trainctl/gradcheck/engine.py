@@ -8,8 +8,9 @@ import numpy as np
 
 from trainctl.backend import thresholds
 from trainctl.backend.kernels import constants
+from trainctl.core.arrays import Array
 from trainctl.core.errors import DivergenceError, UsageError
-from trainctl.core.examples import Array, Examples
+from trainctl.core.examples import Examples
 from trainctl.core.shapes import Shape
 from trainctl.nn.losses import Loss
 from trainctl.nn.module import Module

@@ -8,7 +8,7 @@ import math
 
 import numpy as np
 
-from trainctl.core.examples import Array
+from trainctl.core.arrays import Array
 
 _NEAR = 1e-5  # of the values' typical size: about a hundred float32 roundings
 

@@ -6,8 +6,9 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
+from trainctl.core.arrays import Array
 from trainctl.core.errors import DataError
-from trainctl.core.examples import NO_TARGET, Array, Column
+from trainctl.core.examples import NO_TARGET, Column
 from trainctl.core.shapes import Shape
 from trainctl.gradcheck.case import ORDINARY, Case, Values
 from trainctl.nn.layers.tensors import TensorSpec

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from trainctl.core.examples import Array
+from trainctl.core.arrays import Array
 from trainctl.gradcheck.case import Case
 from trainctl.gradcheck.kinks import Choosing, Holding, Locating, rms
 from trainctl.gradcheck.point import Point, cut, joined

@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from trainctl.core.examples import Array
+from trainctl.core.arrays import Array
 from trainctl.gradcheck.case import Case
 from trainctl.gradcheck.kinks import rms
 from trainctl.gradcheck.point import Point

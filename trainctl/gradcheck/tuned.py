@@ -6,7 +6,8 @@ from dataclasses import dataclass
 import numpy as np
 
 from trainctl.backend.switches import switched
-from trainctl.core.examples import Array, Column, Examples
+from trainctl.core.arrays import Array
+from trainctl.core.examples import Column, Examples
 from trainctl.core.settings.base import GradReq
 from trainctl.core.shapes import Shape
 from trainctl.gradcheck.case import Case, Workers

@@ -8,7 +8,8 @@ import numpy as np
 from msgspec.structs import replace as replace_settings
 
 from trainctl.config import Config
-from trainctl.core.examples import Array, Column, Examples
+from trainctl.core.arrays import Array
+from trainctl.core.examples import Column, Examples
 from trainctl.core.machine import available_cpus, available_memory, require_memory
 from trainctl.gradcheck.case import (
     LARGE,

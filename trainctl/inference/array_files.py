@@ -9,7 +9,7 @@ from typing import IO
 
 import numpy as np
 
-from trainctl.core.examples import Array
+from trainctl.core.arrays import Array
 from trainctl.core.files import write_atomically
 
 

@@ -7,8 +7,9 @@ from typing import TYPE_CHECKING
 import numpy as np
 from msgspec.structs import replace
 
+from trainctl.core.arrays import Array
 from trainctl.core.errors import ConfigError, ExampleError
-from trainctl.core.examples import Array, Examples
+from trainctl.core.examples import Examples
 from trainctl.data.new_data import Chunk
 from trainctl.nn.checks import first_unknown_id
 from trainctl.nn.network import Network

@@ -5,8 +5,8 @@ from collections.abc import Callable, Iterator
 
 import numpy as np
 
+from trainctl.core.arrays import Array
 from trainctl.core.errors import TrainctlError, UsageError
-from trainctl.core.examples import Array
 from trainctl.core.wording import listed
 from trainctl.data.layout import DEFAULT_INPUT
 from trainctl.data.tokens import splitter

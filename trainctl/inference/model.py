@@ -9,8 +9,9 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
+from trainctl.core.arrays import Array
 from trainctl.core.errors import UsageError
-from trainctl.core.examples import Array, Examples
+from trainctl.core.examples import Examples
 from trainctl.data.new_data import Chunk, examples_from
 from trainctl.inference.array_files import pad_to
 from trainctl.inference.batches import Batch, batches, module_with, with_free_lengths

@@ -10,8 +10,8 @@ from typing import Any
 
 import numpy as np
 
+from trainctl.core.arrays import Array
 from trainctl.core.errors import UsageError
-from trainctl.core.examples import Array
 from trainctl.inference.batches import Batch
 from trainctl.inference.model import Prediction
 from trainctl.inference.targets import Targets

@@ -4,7 +4,7 @@ from functools import cached_property
 
 import numpy as np
 
-from trainctl.core.examples import Array
+from trainctl.core.arrays import Array
 from trainctl.runs.task import Task
 
 

@@ -6,8 +6,9 @@ from typing import Any
 import msgspec
 import numpy as np
 
+from trainctl.core.arrays import Array
 from trainctl.core.errors import DataError, UsageError
-from trainctl.core.examples import Array, Column, Examples
+from trainctl.core.examples import Column, Examples
 from trainctl.core.settings.convert import convert
 from trainctl.core.shapes import Shape
 from trainctl.nn.checks import readable

@@ -11,7 +11,8 @@ from trainctl.backend.lanes import Workload
 from trainctl.backend.scores import Scores, Sums
 from trainctl.backend.tensor import Tensor, clear
 from trainctl.backend.workspace import Workspace
-from trainctl.core.examples import Array, Column, Examples
+from trainctl.core.arrays import Array
+from trainctl.core.examples import Column, Examples
 from trainctl.core.shapes import Shape
 from trainctl.ir.gradients import differentiate
 from trainctl.ir.graph import Graph

@@ -3,8 +3,8 @@
 from collections.abc import Callable, Hashable, Mapping, Sequence
 from typing import Any
 
+from trainctl.core.arrays import Array
 from trainctl.core.errors import UsageError
-from trainctl.core.examples import Array
 from trainctl.nn.arrays import as_network
 from trainctl.nn.module import Module
 from trainctl.nn.network import Network

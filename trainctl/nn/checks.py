@@ -5,8 +5,9 @@ from dataclasses import replace
 
 import numpy as np
 
+from trainctl.core.arrays import Array
 from trainctl.core.errors import DataError, ExampleError
-from trainctl.core.examples import Array, Column, Examples
+from trainctl.core.examples import Column, Examples
 from trainctl.core.shapes import Shape
 from trainctl.nn.layers.base import Node
 from trainctl.nn.network import Network

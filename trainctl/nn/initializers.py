@@ -6,7 +6,7 @@ import zlib
 import numpy as np
 
 from trainctl.backend.tensor import Tensor
-from trainctl.core.examples import Array
+from trainctl.core.arrays import Array
 from trainctl.core.settings.base import Choice, NonNegative
 from trainctl.nn.layers.tensors import TensorSpec
 

@@ -9,7 +9,7 @@ from typing import Annotated, ClassVar, Literal
 import msgspec
 import numpy as np
 
-from trainctl.core.examples import Array
+from trainctl.core.arrays import Array
 from trainctl.core.settings.base import Choice, NonNegative, Positive
 from trainctl.core.shapes import Kind
 from trainctl.ir.graph import Value

@@ -6,8 +6,9 @@ from collections.abc import Mapping, Sequence
 from types import MappingProxyType
 from typing import TYPE_CHECKING, Any, NamedTuple
 
+from trainctl.core.arrays import Array
 from trainctl.core.errors import DataError, UsageError
-from trainctl.core.examples import Array, Column, Examples
+from trainctl.core.examples import Column, Examples
 from trainctl.core.machine import available_cpus
 from trainctl.core.settings.base import GradReq, Natural
 from trainctl.core.settings.convert import convert

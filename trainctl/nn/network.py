@@ -8,8 +8,8 @@ from typing import NamedTuple
 import numpy as np
 from msgspec.structs import replace
 
+from trainctl.core.arrays import Array
 from trainctl.core.errors import ConfigError, ExampleError
-from trainctl.core.examples import Array
 from trainctl.core.settings.suggestions import suggest
 from trainctl.core.shapes import Shape
 from trainctl.ir.graph import Graph, Lengths, Value, Weight

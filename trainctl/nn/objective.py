@@ -9,8 +9,9 @@ import msgspec
 import numpy as np
 
 from trainctl.backend.scores import Scores
+from trainctl.core.arrays import Array
 from trainctl.core.errors import ConfigError, DataError, ExampleError
-from trainctl.core.examples import NO_TARGET, UNSEEN_CLASS, Array, Column
+from trainctl.core.examples import NO_TARGET, UNSEEN_CLASS, Column
 from trainctl.core.shapes import Shape
 from trainctl.ir.graph import Graph, Value
 from trainctl.ir.operations.data import Input

@@ -10,8 +10,8 @@ import numpy as np
 from trainctl.backend.runtime import memory
 from trainctl.backend.runtime.row_set import RowSet
 from trainctl.backend.tensor import Gradient, Tensor, clear
+from trainctl.core.arrays import Array
 from trainctl.core.errors import UsageError
-from trainctl.core.examples import Array
 from trainctl.core.machine import require_memory
 from trainctl.core.settings.base import GradReq, Natural
 from trainctl.core.settings.convert import FLOAT32_MAX, convert

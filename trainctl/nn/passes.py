@@ -11,8 +11,9 @@ from trainctl.backend import switches
 from trainctl.backend.lanes import Workload
 from trainctl.backend.scores import Sums
 from trainctl.backend.workspace import Workspace
+from trainctl.core.arrays import Array
 from trainctl.core.errors import UsageError
-from trainctl.core.examples import Array, Column, Examples
+from trainctl.core.examples import Column, Examples
 from trainctl.nn.arrays import Pass, States
 from trainctl.nn.binding import Binding, Setting, Wanted
 from trainctl.nn.network import Network

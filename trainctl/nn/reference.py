@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping, Sequence
 
-from trainctl.core.examples import Array
+from trainctl.core.arrays import Array
 from trainctl.nn.layers.base import Mode
 from trainctl.nn.network import Network
 

@@ -6,8 +6,8 @@ from types import MappingProxyType
 from typing import Any
 
 from trainctl.backend.tensor import Tensor
+from trainctl.core.arrays import Array
 from trainctl.core.errors import UsageError
-from trainctl.core.examples import Array
 from trainctl.core.machine import require_memory
 from trainctl.core.settings.base import Natural
 from trainctl.core.settings.convert import convert

@@ -5,7 +5,8 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from trainctl.core.examples import UNSEEN_CLASS, Array
+from trainctl.core.arrays import Array
+from trainctl.core.examples import UNSEEN_CLASS
 from trainctl.data.new_data import Chunk
 from trainctl.inference.model import Model, Prediction, stream_predictions
 from trainctl.inference.targets import Targets, visible

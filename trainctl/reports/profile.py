@@ -7,7 +7,8 @@ from typing import TypedDict
 import numpy as np
 
 from trainctl.config import LoadedConfig
-from trainctl.core.examples import Array, Examples
+from trainctl.core.arrays import Array
+from trainctl.core.examples import Examples
 from trainctl.data.catalog import Progress
 from trainctl.data.order import epoch_order, longest_lengths
 from trainctl.ir.graph import Graph, Label

@@ -5,8 +5,8 @@ from dataclasses import dataclass, field
 from typing import TYPE_CHECKING
 
 from trainctl.config import dump_config
+from trainctl.core.arrays import Array
 from trainctl.core.errors import TrainctlError
-from trainctl.core.examples import Array
 from trainctl.inference.targets import Targets
 from trainctl.nn.network import Network
 from trainctl.reports.compare import outcome

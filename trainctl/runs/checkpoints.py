@@ -9,8 +9,8 @@ from typing import Annotated, Any
 import msgspec
 import numpy as np
 
+from trainctl.core.arrays import Array
 from trainctl.core.errors import DataError
-from trainctl.core.examples import Array
 from trainctl.core.files import writing
 from trainctl.runs.folder import CONFIG, Record, RunFolder, parse_record
 from trainctl.runs.ownership import is_run_file

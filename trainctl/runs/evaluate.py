@@ -10,8 +10,8 @@ from typing import TYPE_CHECKING, NamedTuple
 
 import numpy as np
 
+from trainctl.core.arrays import Array
 from trainctl.core.errors import UsageError, naming_examples
-from trainctl.core.examples import Array
 from trainctl.data.dataset import Dataset
 from trainctl.data.settings import SPLITS
 from trainctl.runs.model_file import StoredModel, load_model

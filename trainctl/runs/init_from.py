@@ -5,8 +5,8 @@ from pathlib import Path
 import numpy as np
 
 from trainctl.config import Config
+from trainctl.core.arrays import Array
 from trainctl.core.errors import ConfigError, DataError, UsageError
-from trainctl.core.examples import Array
 from trainctl.core.settings.suggestions import quote
 from trainctl.data.preprocess.inherit import narrowed
 from trainctl.data.preprocess.preprocessing import Preprocessing

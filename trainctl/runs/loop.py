@@ -8,8 +8,8 @@ from dataclasses import replace
 import numpy as np
 
 from trainctl.config import Config
+from trainctl.core.arrays import Array
 from trainctl.core.errors import DivergenceError, UsageError, naming_examples
-from trainctl.core.examples import Array
 from trainctl.data.dataset import Dataset
 from trainctl.data.order import epoch_order
 from trainctl.nn.module import Module

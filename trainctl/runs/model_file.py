@@ -13,8 +13,8 @@ from typing import TYPE_CHECKING, Any
 import msgspec
 import numpy as np
 
+from trainctl.core.arrays import Array
 from trainctl.core.errors import DataError, UsageError
-from trainctl.core.examples import Array
 from trainctl.core.settings.base import NonNegative
 from trainctl.core.settings.convert import convert, to_plain
 from trainctl.data.preprocess.preprocessing import Preprocessing

@@ -7,7 +7,7 @@ from datetime import UTC, datetime
 from typing import Any
 
 from trainctl.config import Config, dump_config
-from trainctl.core.examples import Array
+from trainctl.core.arrays import Array
 from trainctl.core.extras import require
 from trainctl.core.files import append_line, replace_file, set_aside, writing
 from trainctl.runs.checkpoints import Checkpoint, Checkpoints

@@ -9,8 +9,8 @@ from pathlib import Path
 import numpy as np
 
 from trainctl.config import Config
+from trainctl.core.arrays import Array
 from trainctl.core.errors import ConfigError, DataError, UsageError
-from trainctl.core.examples import Array
 from trainctl.core.machine import available_cpus
 from trainctl.core.settings.convert import to_plain
 from trainctl.runs.checkpoints import Checkpoint

@@ -7,8 +7,9 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
+from trainctl.core.arrays import Array
 from trainctl.core.errors import ConfigError
-from trainctl.core.examples import NO_TARGET, Array, Examples
+from trainctl.core.examples import NO_TARGET, Examples
 from trainctl.core.settings.suggestions import quote, suggest
 from trainctl.data.layout import DataNeeds
 from trainctl.data.preprocess.preprocessing import Preprocessing

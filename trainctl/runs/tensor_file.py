@@ -9,8 +9,8 @@ from pathlib import Path
 
 import numpy as np
 
+from trainctl.core.arrays import Array
 from trainctl.core.errors import DataError, TrainctlError
-from trainctl.core.examples import Array
 from trainctl.core.files import write_atomically
 
 FORMAT_VERSION = 2

@@ -6,8 +6,8 @@ from typing import Any
 
 import numpy as np
 
+from trainctl.core.arrays import Array
 from trainctl.core.errors import UsageError
-from trainctl.core.examples import Array
 from trainctl.core.settings.convert import convert
 from trainctl.nn.arrays import as_numbers
 from trainctl.nn.sparse import CSR, RowSparse, as_rows

@@ -10,7 +10,7 @@ from typing import Any
 
 import numpy as np
 
-from trainctl.core.examples import Array
+from trainctl.core.arrays import Array
 from trainctl.core.failures import PeerError, explain_failure
 
 MAX_MESSAGE_BYTES = 2**30  # MPI's counts are C ints

@@ -11,7 +11,7 @@ from trainctl.core.settings.base import Choice, Count
 from trainctl.nn.losses import Loss, Targets
 
 if TYPE_CHECKING:
-    from trainctl.core.examples import Array
+    from trainctl.core.arrays import Array
     from trainctl.training.tally import Tally
 
 LARGEST_EXPONENT = 700  # exp() of more overflows a float64

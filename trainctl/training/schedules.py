@@ -5,8 +5,8 @@ from typing import Annotated
 import msgspec
 import numpy as np
 
+from trainctl.core.arrays import Array
 from trainctl.core.errors import ConfigError
-from trainctl.core.examples import Array
 from trainctl.core.settings.base import Choice, Count, Natural, NonNegative
 
 Decay = Annotated[float, msgspec.Meta(gt=0, le=1)]

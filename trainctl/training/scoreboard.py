@@ -6,8 +6,9 @@ import numpy as np
 
 from trainctl.backend.executable import Executable
 from trainctl.backend.scores import Sums
+from trainctl.core.arrays import Array
 from trainctl.core.errors import UsageError
-from trainctl.core.examples import Array, Column, Examples
+from trainctl.core.examples import Column, Examples
 from trainctl.ir.graph import Graph, Value
 from trainctl.ir.operations.data import Output
 from trainctl.ir.operations.losses import LossOperation

@@ -7,8 +7,8 @@ import numpy as np
 
 from trainctl.backend.runtime import memory
 from trainctl.backend.runtime.memory import even_slice
+from trainctl.core.arrays import Array
 from trainctl.core.errors import UsageError
-from trainctl.core.examples import Array
 from trainctl.nn.arrays import as_numbers
 from trainctl.nn.parameter import Parameter
 from trainctl.training.cluster import Cluster

@@ -10,8 +10,9 @@ from trainctl.backend.executable import Executable
 from trainctl.backend.lanes import Workload
 from trainctl.backend.update.update import Update
 from trainctl.backend.workspace import Workspace
+from trainctl.core.arrays import Array
 from trainctl.core.errors import UsageError
-from trainctl.core.examples import Array, Examples
+from trainctl.core.examples import Examples
 from trainctl.core.machine import available_cpus
 from trainctl.ir.gradients import differentiate_loss
 from trainctl.ir.graph import Graph, Label

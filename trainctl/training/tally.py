@@ -6,8 +6,8 @@ from typing import Any
 
 import numpy as np
 
+from trainctl.core.arrays import Array
 from trainctl.core.errors import UsageError
-from trainctl.core.examples import Array
 
 _PER_TARGET = ("scores", "example", "truth", "guess", "losses")
 

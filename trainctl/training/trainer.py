@@ -8,8 +8,8 @@ import numpy as np
 from msgspec.structs import replace
 
 from trainctl.backend.update.update import Update, UpdateSettings, Verdict
+from trainctl.core.arrays import Array
 from trainctl.core.errors import DivergenceError, StaleGradientError, UsageError
-from trainctl.core.examples import Array
 from trainctl.core.machine import available_cpus
 from trainctl.core.settings.base import Natural
 from trainctl.core.settings.convert import convert

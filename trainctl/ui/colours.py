@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from trainctl.core.examples import Array
+from trainctl.core.arrays import Array
 
 # Orange against blue can be told apart with any common form of colour blindness.
 RAISES = (232, 98, 40)

@@ -11,7 +11,7 @@ from trainctl.backend.lowering.rules import lowers
 from trainctl.backend.lowering.team import COUNT, Along, LaneArgument, Operand
 from trainctl.backend.runtime import memory
 from trainctl.backend.runtime.buffers import Buffer
-from trainctl.core.examples import Array
+from trainctl.core.arrays import Array
 from trainctl.ir.graph import Operation
 from trainctl.ir.operations.convolution import Convolution, ConvolutionInputGradient, ConvolutionWeightGradient
 from trainctl.ir.sliding_window import line_width

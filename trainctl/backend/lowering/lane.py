@@ -18,7 +18,7 @@ from trainctl.backend.runtime.memory import Cell
 from trainctl.backend.scores import Scores
 from trainctl.backend.tensor import Tensor, Trainable
 from trainctl.backend.workspace import Workspace
-from trainctl.core.examples import Array
+from trainctl.core.arrays import Array
 from trainctl.ir.graph import Graph, Lengths, Operation, Saved, Value, Weight
 from trainctl.ir.operations.data import READING
 

@@ -8,7 +8,7 @@ from trainctl.backend.lowering.team import COUNT, Along, PerThread
 from trainctl.backend.runtime import memory
 from trainctl.backend.runtime.buffers import Addresses
 from trainctl.backend.runtime.steps import HostCall
-from trainctl.core.examples import Array
+from trainctl.core.arrays import Array
 from trainctl.ir.operations.norms import BatchNorm, BatchNormGradient, BatchNormSums, LayerNorm, LayerNormGradient
 
 

@@ -5,7 +5,7 @@ from trainctl.backend.lowering.matmul import Matrix, floor_for, multiply
 from trainctl.backend.lowering.rules import lowers
 from trainctl.backend.lowering.team import COUNT, Operand, Rows
 from trainctl.backend.tensor import Tensor
-from trainctl.core.examples import Array
+from trainctl.core.arrays import Array
 from trainctl.ir.graph import Weight
 from trainctl.ir.operations.product import BiasGradient, Product, ProductInputGradient, ProductWeightGradient
 

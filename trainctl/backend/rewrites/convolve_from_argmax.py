@@ -11,7 +11,7 @@ from trainctl.backend.lowering.rules import lowers
 from trainctl.backend.rewrites.context import RewriteContext
 from trainctl.backend.runtime import memory
 from trainctl.backend.thresholds import ROWS_PER_MAXIMUM
-from trainctl.core.examples import Array
+from trainctl.core.arrays import Array
 from trainctl.ir.graph import Graph, Operation, Saved, Value, Weight
 from trainctl.ir.operations.convolution import Convolution, ConvolutionInputGradient, ConvolutionWeightGradient
 from trainctl.ir.operations.pooling import MaxPoolGradient

@@ -9,7 +9,7 @@ from numpy.typing import DTypeLike
 from trainctl.backend.kernels.constants import POISON_BYTE
 from trainctl.backend.runtime import memory
 from trainctl.backend.runtime.memory import Cell, address_of
-from trainctl.core.examples import Array
+from trainctl.core.arrays import Array
 
 _NESTED = tuple, list
 

@@ -17,7 +17,7 @@ import numpy as np
 from numpy.typing import DTypeLike
 
 from trainctl.backend.kernels.constants import POISON_BYTE
-from trainctl.core.examples import Array
+from trainctl.core.arrays import Array
 
 LINE = 64  # bytes of a cache line
 _LARGE, _HUGE_PAGE = 32 << 10, 2 << 20

@@ -16,8 +16,8 @@ from trainctl.backend.runtime import memory
 from trainctl.backend.runtime.buffers import Arena
 from trainctl.backend.runtime.memory import address_of
 from trainctl.backend.runtime.steps import Argument, Barrier, Call, HostCall, RepeatIf, Step, Steps, link_arguments
+from trainctl.core.arrays import Array
 from trainctl.core.errors import TrainctlError
-from trainctl.core.examples import Array
 from trainctl.ir.graph import Label
 
 _HOST_FUNCTION = ctypes.CFUNCTYPE(None, ctypes.c_int64)

@@ -13,7 +13,7 @@ from trainctl.backend.kernels.constants import (
 )
 from trainctl.backend.runtime import memory
 from trainctl.backend.runtime.program import run_kernel
-from trainctl.core.examples import Array
+from trainctl.core.arrays import Array
 
 
 class RowSet:

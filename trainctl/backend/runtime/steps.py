@@ -10,7 +10,7 @@ import numpy as np
 from trainctl.backend.jit.loader import Kernel, load
 from trainctl.backend.runtime.buffers import Addresses, Buffer
 from trainctl.backend.runtime.memory import Cell, address_of
-from trainctl.core.examples import Array
+from trainctl.core.arrays import Array
 from trainctl.ir.graph import Label
 
 Pointer: TypeAlias = Buffer | Array | Cell | None

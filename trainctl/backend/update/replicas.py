@@ -11,7 +11,7 @@ from trainctl.backend.runtime import memory
 from trainctl.backend.runtime.memory import even_slice
 from trainctl.backend.runtime.steps import Steps
 from trainctl.backend.update.sums import LocalSum, Member
-from trainctl.core.examples import Array
+from trainctl.core.arrays import Array
 
 
 class FlatSum(LocalSum):

@@ -15,7 +15,7 @@ from trainctl.backend.runtime.memory import even_slice
 from trainctl.backend.runtime.row_set import RowList, RowSet
 from trainctl.backend.runtime.steps import Steps
 from trainctl.backend.tensor import Trainable
-from trainctl.core.examples import Array
+from trainctl.core.arrays import Array
 
 
 class OptimizerState(Protocol):

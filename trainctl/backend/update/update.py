@@ -19,7 +19,7 @@ from trainctl.backend.scores import Scores
 from trainctl.backend.tensor import clear
 from trainctl.backend.update.sums import LocalSum, Member, OptimizerState, RowSum
 from trainctl.backend.workspace import Workspace
-from trainctl.core.examples import Array
+from trainctl.core.arrays import Array
 from trainctl.ir.formula import UpdateRule
 
 

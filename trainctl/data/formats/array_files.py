@@ -7,8 +7,8 @@ from typing import BinaryIO
 
 import numpy as np
 
+from trainctl.core.arrays import Array
 from trainctl.core.errors import DataError
-from trainctl.core.examples import Array
 from trainctl.data import limits
 from trainctl.data.files import read_into, reading
 from trainctl.data.formats.arrays import LABELS, LENGTHS, Header, raw_from_arrays, wanted_keys

@@ -8,8 +8,9 @@ from typing import Any
 import numpy as np
 from msgspec.structs import replace
 
+from trainctl.core.arrays import Array
 from trainctl.core.errors import ConfigError, DataError
-from trainctl.core.examples import NO_TARGET, Array, Column
+from trainctl.core.examples import NO_TARGET, Column
 from trainctl.core.shapes import Shape
 from trainctl.core.wording import listed
 from trainctl.data.layout import DEFAULT_INPUT, DataNeeds, Layout

@@ -9,8 +9,8 @@ from typing import Any
 
 import numpy as np
 
+from trainctl.core.arrays import Array
 from trainctl.core.errors import DataError
-from trainctl.core.examples import Array
 from trainctl.core.extras import require
 from trainctl.data import limits
 from trainctl.data.files import open_bytes

@@ -5,7 +5,8 @@ from dataclasses import replace
 
 import numpy as np
 
-from trainctl.core.examples import Array, Column
+from trainctl.core.arrays import Array
+from trainctl.core.examples import Column
 from trainctl.data import limits
 from trainctl.data.preprocess.features import Feature
 

@@ -5,8 +5,9 @@ from collections import Counter
 
 import numpy as np
 
+from trainctl.core.arrays import Array
 from trainctl.core.errors import DataError
-from trainctl.core.examples import NO_TARGET, Array, Column, Examples
+from trainctl.core.examples import NO_TARGET, Column, Examples
 from trainctl.core.wording import counted, quoted
 from trainctl.data.layout import DEFAULT_INPUT
 from trainctl.data.preprocess.arrays import sampled, standardized_array

@@ -8,8 +8,8 @@ from collections.abc import Sequence
 import msgspec
 import numpy as np
 
+from trainctl.core.arrays import Array
 from trainctl.core.errors import DataError
-from trainctl.core.examples import Array
 from trainctl.core.threads import map_in_two
 from trainctl.core.wording import counted, listed, quoted
 from trainctl.data import limits

@@ -2,8 +2,9 @@
 
 from msgspec.structs import replace
 
+from trainctl.core.arrays import Array
 from trainctl.core.errors import ConfigError, DataError
-from trainctl.core.examples import Array, Column
+from trainctl.core.examples import Column
 from trainctl.core.shapes import Shape
 from trainctl.core.wording import listed
 from trainctl.data import limits

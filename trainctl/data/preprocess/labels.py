@@ -6,8 +6,9 @@ from collections.abc import Callable, Collection
 
 import numpy as np
 
+from trainctl.core.arrays import Array
 from trainctl.core.errors import DataError
-from trainctl.core.examples import NO_TARGET, UNSEEN_CLASS, Array, Column
+from trainctl.core.examples import NO_TARGET, UNSEEN_CLASS, Column
 from trainctl.core.shapes import Shape
 from trainctl.core.wording import counted, listed, quoted, suggestion
 from trainctl.data import limits

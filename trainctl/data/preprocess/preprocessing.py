@@ -7,8 +7,8 @@ from collections.abc import Iterator
 import msgspec
 import numpy as np
 
+from trainctl.core.arrays import Array
 from trainctl.core.errors import DataError, UsageError
-from trainctl.core.examples import Array
 from trainctl.core.shapes import Shape
 from trainctl.data.layout import DEFAULT_INPUT, Layout
 from trainctl.data.preprocess.features import Feature

@@ -5,7 +5,7 @@ from collections import defaultdict
 
 import numpy as np
 
-from trainctl.core.examples import Array
+from trainctl.core.arrays import Array
 from trainctl.data.preprocess.features import Feature
 from trainctl.data.raw import Origin
 

@@ -7,7 +7,7 @@ from typing import Literal
 import msgspec
 import numpy as np
 
-from trainctl.core.examples import Array
+from trainctl.core.arrays import Array
 from trainctl.core.shapes import Shape
 from trainctl.data.raw import Coded
 from trainctl.data.spelling import composed, unpadded, unpadded_places

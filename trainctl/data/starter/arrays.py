@@ -2,8 +2,8 @@
 
 import numpy as np
 
+from trainctl.core.arrays import Array
 from trainctl.core.errors import DataError
-from trainctl.core.examples import Array
 from trainctl.data.formats.arrays import LABELS, LENGTHS, wanted_keys
 from trainctl.data.formats.idx import beside, open_pair
 from trainctl.data.formats.npz import open_arrays

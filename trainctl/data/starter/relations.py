@@ -4,7 +4,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from trainctl.core.examples import Array
+from trainctl.core.arrays import Array
 from trainctl.data.starter.profile import Profile
 
 _MOST_ROWS = 200_000

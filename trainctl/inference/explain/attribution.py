@@ -6,8 +6,9 @@ from typing import Literal
 import numpy as np
 from msgspec.structs import replace
 
+from trainctl.core.arrays import Array
 from trainctl.core.errors import UsageError
-from trainctl.core.examples import Array, Column, Examples
+from trainctl.core.examples import Column, Examples
 from trainctl.core.shapes import Shape
 from trainctl.core.wording import quoted, suggestion
 from trainctl.data.layout import DEFAULT_INPUT

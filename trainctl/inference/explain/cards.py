@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from trainctl.core.examples import Array
+from trainctl.core.arrays import Array
 from trainctl.core.wording import counted
 from trainctl.data.layout import DEFAULT_INPUT
 from trainctl.inference.explain.attribution import Attributions, Question

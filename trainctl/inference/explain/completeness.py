@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from trainctl.core.examples import Array
+from trainctl.core.arrays import Array
 from trainctl.core.wording import counted
 from trainctl.inference.explain.attribution import Attributions, Question
 

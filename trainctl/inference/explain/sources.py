@@ -7,8 +7,8 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
+from trainctl.core.arrays import Array
 from trainctl.core.errors import DataError, UsageError
-from trainctl.core.examples import Array
 from trainctl.data.new_data import Chunk
 from trainctl.inference.batches import Batch, lengths_of
 from trainctl.runs.model_file import StoredModel

@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from trainctl.core.examples import Array
+from trainctl.core.arrays import Array
 from trainctl.core.extras import require
 from trainctl.ir.graph import Value, Weight
 

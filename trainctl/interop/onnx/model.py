@@ -5,8 +5,8 @@ from collections.abc import Mapping
 from importlib.metadata import version
 from typing import Any
 
+from trainctl.core.arrays import Array
 from trainctl.core.errors import UsageError
-from trainctl.core.examples import Array
 from trainctl.core.extras import require
 from trainctl.core.shapes import Shape
 from trainctl.inference.batches import with_free_lengths

@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from trainctl.core.examples import Array
+from trainctl.core.arrays import Array
 from trainctl.interop.onnx.builder import Builder, Padded
 from trainctl.ir.constants import LEAKY_SLOPE
 from trainctl.ir.graph import Operation, Value, Weight

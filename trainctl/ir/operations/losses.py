@@ -2,7 +2,7 @@
 
 from typing import ClassVar, Literal
 
-from trainctl.core.examples import Array
+from trainctl.core.arrays import Array
 from trainctl.core.shapes import Shape
 from trainctl.ir.graph import Operation, Saved, Value
 

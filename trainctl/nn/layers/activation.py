@@ -6,7 +6,7 @@ from typing import ClassVar, Literal, get_args
 
 import numpy as np
 
-from trainctl.core.examples import Array
+from trainctl.core.arrays import Array
 from trainctl.ir.constants import LEAKY_SLOPE
 from trainctl.ir.graph import Graph, Value
 from trainctl.ir.operations import elementwise

@@ -6,8 +6,8 @@ from typing import Any, ClassVar, Self
 
 import msgspec
 
+from trainctl.core.arrays import Array
 from trainctl.core.errors import ConfigError
-from trainctl.core.examples import Array
 from trainctl.core.settings.base import Choice
 from trainctl.core.shapes import Kind, Shape
 from trainctl.ir.graph import Graph, Value, Weight

@@ -6,8 +6,8 @@ from typing import ClassVar
 
 import numpy as np
 
+from trainctl.core.arrays import Array
 from trainctl.core.errors import ConfigError
-from trainctl.core.examples import Array
 from trainctl.core.shapes import Shape
 from trainctl.ir.graph import Graph, Value
 from trainctl.ir.operations import elementwise

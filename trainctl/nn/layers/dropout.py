@@ -6,7 +6,7 @@ from typing import ClassVar
 
 import numpy as np
 
-from trainctl.core.examples import Array
+from trainctl.core.arrays import Array
 from trainctl.core.settings.base import Fraction
 from trainctl.ir.constants import KEY_MIXERS, POSITION_MIXERS
 from trainctl.ir.graph import Graph, Value

@@ -5,8 +5,8 @@ from typing import ClassVar, Self
 
 from msgspec.structs import replace
 
+from trainctl.core.arrays import Array
 from trainctl.core.errors import ConfigError
-from trainctl.core.examples import Array
 from trainctl.core.settings.base import Count
 from trainctl.core.shapes import Kind, Shape
 from trainctl.ir.graph import Graph, Value

@@ -5,7 +5,7 @@ from typing import ClassVar
 
 import numpy as np
 
-from trainctl.core.examples import Array
+from trainctl.core.arrays import Array
 from trainctl.core.settings.base import Positive
 from trainctl.core.shapes import Shape
 from trainctl.ir.graph import Graph, Value

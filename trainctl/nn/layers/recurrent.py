@@ -6,7 +6,7 @@ from typing import Annotated, ClassVar, Literal, cast
 import msgspec
 import numpy as np
 
-from trainctl.core.examples import Array
+from trainctl.core.arrays import Array
 from trainctl.core.settings.base import Count, Fraction
 from trainctl.core.shapes import Kind, Shape
 from trainctl.ir.graph import Graph, Value

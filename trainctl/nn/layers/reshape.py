@@ -3,8 +3,8 @@
 import math
 from collections.abc import Sequence
 
+from trainctl.core.arrays import Array
 from trainctl.core.errors import ConfigError
-from trainctl.core.examples import Array
 from trainctl.core.settings.base import Count, Natural
 from trainctl.core.shapes import Shape
 from trainctl.ir.graph import Graph, Value

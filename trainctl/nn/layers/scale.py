@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from typing import ClassVar
 
-from trainctl.core.examples import Array
+from trainctl.core.arrays import Array
 from trainctl.core.shapes import Shape
 from trainctl.ir.graph import Graph, Value
 from trainctl.ir.operations import elementwise

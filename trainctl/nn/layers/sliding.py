@@ -4,8 +4,8 @@ from collections.abc import Iterator
 
 import numpy as np
 
+from trainctl.core.arrays import Array
 from trainctl.core.errors import ConfigError
-from trainctl.core.examples import Array
 from trainctl.core.settings.base import Count, Natural
 from trainctl.core.shapes import Shape
 from trainctl.ir.sliding_window import Pair, SlidingWindow

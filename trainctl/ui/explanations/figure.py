@@ -6,7 +6,7 @@ import textwrap
 import warnings
 from typing import IO, Any
 
-from trainctl.core.examples import Array
+from trainctl.core.arrays import Array
 from trainctl.core.extras import require
 from trainctl.inference.explain.cards import Bars, Card, Exhibit, HeatMap, Panel, Words
 from trainctl.runs.ownership import PICTURE_MARK

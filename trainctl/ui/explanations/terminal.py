@@ -9,7 +9,7 @@ from rich.padding import Padding
 from rich.table import Column, Table
 from rich.text import Text
 
-from trainctl.core.examples import Array
+from trainctl.core.arrays import Array
 from trainctl.inference.explain.cards import Bars, Card, Exhibit, HeatMap, Words
 from trainctl.ui.colours import LOWERS, RAISES, heat_colours, hex_colour, picture_colours, signed_colours
 from trainctl.ui.console import plain

@@ -11,7 +11,7 @@ from typing import TypeAlias
 
 import numpy as np
 
-from trainctl.core.examples import Array
+from trainctl.core.arrays import Array
 from trainctl.ui.console import inert
 
 _VOID_TAGS = {"img", "meta"}

@@ -8,8 +8,8 @@ from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
 from typing import NamedTuple
 
+from trainctl.core.arrays import Array
 from trainctl.core.errors import DataError
-from trainctl.core.examples import Array
 from trainctl.core.wording import listed, quoted, suggestion
 from trainctl.data.formats.table.cells import Cells, select
 from trainctl.data.raw import Origin

@@ -12,7 +12,7 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from trainctl.core.examples import Array
+from trainctl.core.arrays import Array
 from trainctl.data.raw import Coded
 from trainctl.data.spelling import NESTED
 

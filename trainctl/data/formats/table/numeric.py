@@ -7,8 +7,8 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
+from trainctl.core.arrays import Array
 from trainctl.core.errors import DataError
-from trainctl.core.examples import Array
 from trainctl.core.wording import quoted
 from trainctl.data.formats.table.cells import Cells, coded, from_texts, is_text, select, texts, to_numpy
 from trainctl.data.formats.table.old_rounding import round_as_format_1

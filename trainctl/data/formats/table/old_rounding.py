@@ -3,7 +3,7 @@
 import numpy as np
 import pyarrow.compute as pc
 
-from trainctl.core.examples import Array
+from trainctl.core.arrays import Array
 from trainctl.data.formats.table.cells import Cells, from_texts, select, to_numpy
 
 _PARTS = r"^ ?[-+]?(?P<whole>\d*)(?P<mark>[.,]?)(?P<decimals>\d*)(?:[eE]\+?(?P<exponent>-?\d\d?))?$"

@@ -10,8 +10,9 @@ from dataclasses import replace
 import msgspec
 import numpy as np
 
+from trainctl.core.arrays import Array
 from trainctl.core.errors import DataError
-from trainctl.core.examples import Array, Column
+from trainctl.core.examples import Column
 from trainctl.core.shapes import Shape
 from trainctl.core.threads import read_ahead
 from trainctl.core.wording import counted, listed, quoted
