@@ -128,7 +128,9 @@ def _columns(path: str, lines: Lines, request: Request, sample: list[str]) -> It
     column = _tag_place(path, request.layout.tag_column or width, width) if request.labels else 0
     tabbed = any("\t" in line for line in sample)
     word = int(width > 2 and _is_numbered(sample))
-    last_cells = {cells_of(line)[-1] for line in sample}
+    if request.layout.tag_column == 1 and request.layout.version > 1 and width > 1:
+        word = 1
+    last_cells = {cells_of(line)[-1] for line in sample} | {"#"}  # the Penn Treebank tags # as #
     sentence, at_top = _Sentence(0), True
 
     def is_comment(line: str, row: list[str]) -> bool:

@@ -21,6 +21,7 @@ _MODES = {1: "L", 3: "RGB", 4: "RGBA"}
 _ORIENTATION, _QUARTER_TURNS = 0x0112, (5, 6, 7, 8)
 _SAMPLE_FORMAT, _UNSIGNED = 339, (1,)
 _DEEP_COLOUR = re.compile(r"(RGB[AX]?;16)([BLN])")
+_WHITES = (1, 15, 63, 255, 1023, 4095, 65535)
 _LUMA = np.array([0.299, 0.587, 0.114], np.float32)
 
 Range = tuple[float, float]
@@ -64,7 +65,7 @@ def range_for(extremes: Iterable[Range]) -> Range:
     low, high = min(lows), max(highs)
     if low < high and (low < 0 or high - low < high / 8 or high < 1 / 16):
         return low, high
-    return 0.0, next((float(white) for white in (1, 255, 1023, 4095, 65535) if high <= white), high)
+    return 0.0, next((float(white) for white in _WHITES if high <= white), high)
 
 
 def load_picture(path: str, shape: tuple[int, ...], layout: Layout) -> tuple[Array, str]:
@@ -77,9 +78,12 @@ def load_picture(path: str, shape: tuple[int, ...], layout: Layout) -> tuple[Arr
         raise DataError(f"{path}: a picture has 1, 3 or 4 channels, and the model reads {channels}.")
     pillow = require("PIL.Image", "images")
     with _opened(path) as picture:
+        is_stack = picture.format != "MPO" and getattr(picture, "is_animated", False)  # a photo may hold its preview
+        doubt = "has several pages or frames, of which only the first is read" if is_stack else ""
         deep = _deep_pixels(picture, path) if layout.version > 1 or picture.mode == "F" else None
         if deep is not None:
-            return _from_deep(deep, shape, layout.pixel_range)
+            pixels, scale_doubt = _from_deep(deep, shape, layout.pixel_range)
+            return pixels, scale_doubt or doubt
         picture = _upright(picture)
         if picture.mode.startswith("I"):  # version 1 takes any such file to use all of 16 bits
             picture = pillow.fromarray((np.asarray(picture).clip(0, 65535) >> 8).astype(np.uint8))
@@ -87,7 +91,7 @@ def load_picture(path: str, shape: tuple[int, ...], layout: Layout) -> tuple[Arr
             picture = pillow.alpha_composite(pillow.new("RGBA", picture.size, "white"), picture.convert("RGBA"))
         picture = picture.convert(_MODES[channels]).resize((width, height), pillow.Resampling.BILINEAR)
         pixels = np.asarray(picture).reshape(height, width, channels).transpose(2, 0, 1)
-    return pixels * np.uint16(257) if layout.pixel_range else pixels, ""
+    return pixels * np.uint16(257) if layout.pixel_range else pixels, doubt
 
 
 def _upright(picture: Any) -> Any:
