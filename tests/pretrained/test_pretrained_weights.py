@@ -1,7 +1,4 @@
-"""A model's files: every way to store the weights, every fault in them, and writing them back.
-
-tests/conformance holds each family's arithmetic against values from `transformers`.
-"""
+"""A model's files: what they compute, every way to store the weights, every fault in them, and writing them back."""
 
 import json
 import shutil
@@ -36,6 +33,18 @@ def layer_output(run, layer="trunk"):
 
 def edit_config(**changes):
     Path("model/config.json").write_text(json.dumps(json.loads(Path("model/config.json").read_text()) | changes))
+
+
+@pytest.mark.parametrize("family", CONFIGS)
+def test_a_family_computes_what_transformers_does(family):
+    """make_expected.py stored its outputs."""
+    publish(family)
+    arrays(family)
+    x, expected = np.load("data.npz")["x"], np.load(Path(__file__).with_name("expected.npz"))
+    for head in (False, True):
+        wanted = expected[f"{family} {'logits' if head else 'last_hidden_state'}"]
+        found = trainctl.Module([trunk(head=head)], x.shape[1:]).forward(x)
+        np.testing.assert_allclose(found, wanted, rtol=0, atol=1e-5 * np.abs(wanted).max())
 
 
 @pytest.mark.parametrize("family", CONFIGS)

@@ -19,15 +19,16 @@ _TEXT = _SIZES | {"vocab_size": 20, "max_position_embeddings": 12}
 _WRITER = {"vocab_size": 261, "bos_token_id": END, "eos_token_id": END}
 CONFIGS = {
     "bert": _TEXT | {"architectures": ["BertForSequenceClassification"]},
-    "distilbert": _TEXT | {"architectures": ["DistilBertForTokenClassification"]},
+    "distilbert": {"architectures": ["DistilBertForTokenClassification"], "vocab_size": 20}
+    | {"dim": 8, "n_layers": 2, "n_heads": 2, "hidden_dim": 11, "max_position_embeddings": 12},
     "xlm-roberta": _TEXT | {"architectures": ["XLMRobertaForMaskedLM"]},
     "gpt2": _WRITER | {"architectures": ["GPT2LMHeadModel"], "n_embd": 8, "n_layer": 1, "n_head": 2, "n_positions": 40},
-    "llama": _SIZES | _WRITER | {"architectures": ["LlamaForCausalLM"], "num_key_value_heads": 1},
+    "llama": _SIZES | _WRITER | {"architectures": ["LlamaForCausalLM"], "num_key_value_heads": 1, "rope_theta": 30},
     "resnet": {
         "architectures": ["ResNetForImageClassification"],
         "embedding_size": 4,
         "hidden_sizes": [4, 8],
-        "depths": [1, 1],
+        "depths": [1, 2],
     },
     "vit": _SIZES | {"architectures": ["ViTForImageClassification"], "image_size": 16, "patch_size": 8},
 }
@@ -71,10 +72,10 @@ def publish(family, folder="model", **changes):
     else:
         (byte_tokenizer() if family in ("gpt2", "llama") else word_tokenizer()).save(str(folder / "tokenizer.json"))
     layer = Pretrained(name="it", model=str(folder.resolve()), head=True)
-    renaming, random, tensors = layer.family.renaming(head=True, prefixed=True), np.random.default_rng(0), {}
+    renaming, tensors = layer.family.renaming(head=True, prefixed=True), {}
     for ours, spec in Network([layer], {"data": input_shape(family)}).tensors.items():
         for name, shape in renaming.source(ours.removeprefix("it.")).their_shapes(spec.shape).items():
-            spread = 0.1 if len(shape) == 1 else 0.3
+            random, spread = np.random.default_rng(list(name.encode())), 0.1 if len(shape) == 1 else 0.3
             tensors[name] = (random.normal(0, spread, shape) + (spec.initial == "ones")).astype(np.float32)
     save_file(tensors, folder / "model.safetensors")
     return tensors

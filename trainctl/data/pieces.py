@@ -7,8 +7,8 @@ from typing import Any
 
 import numpy as np
 
+from trainctl.core.arrays import Array
 from trainctl.core.errors import ConfigError
-from trainctl.core.examples import Array
 from trainctl.data.layout import Layout
 from trainctl.data.published import Tokenizer
 from trainctl.data.raw import Coded, CodedJoiner, Raw

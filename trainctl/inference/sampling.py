@@ -5,8 +5,8 @@ from typing import NamedTuple
 
 import numpy as np
 
+from trainctl.core.arrays import Array
 from trainctl.core.errors import TrainctlError
-from trainctl.core.examples import Array
 from trainctl.core.machine import available_cpus
 from trainctl.inference.batches import module_with, with_free_lengths
 from trainctl.ir.operations.attention import Attention

@@ -7,7 +7,8 @@ from trainctl.backend.executable import Executable
 from trainctl.backend.lanes import Workload
 from trainctl.backend.runtime import memory
 from trainctl.backend.workspace import Workspace
-from trainctl.core.examples import Array, Column, Examples
+from trainctl.core.arrays import Array
+from trainctl.core.examples import Column, Examples
 from trainctl.core.machine import require_memory
 from trainctl.ir.operations.attention import Attention
 from trainctl.ir.operations.data import Output

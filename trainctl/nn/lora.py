@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping
 
-from trainctl.core.examples import Array
+from trainctl.core.arrays import Array
 from trainctl.core.settings.base import Count, Positive, Settings
 from trainctl.nn.layers.tensors import TensorSpec
 

@@ -7,8 +7,8 @@ from typing import NamedTuple
 import numpy as np
 from msgspec.structs import replace
 
+from trainctl.core.arrays import Array
 from trainctl.core.errors import ConfigError, ExampleError
-from trainctl.core.examples import Array
 from trainctl.core.settings.convert import Key
 from trainctl.core.shapes import Shape
 from trainctl.ir.graph import Adapter, Graph, Lengths, Value, Weight

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from trainctl.core.examples import Array
+from trainctl.core.arrays import Array
 
 Dims = tuple[int, ...]
 

@@ -10,8 +10,8 @@ from typing import TYPE_CHECKING, NamedTuple
 
 import numpy as np
 
+from trainctl.core.arrays import Array
 from trainctl.core.errors import UsageError, naming_examples
-from trainctl.core.examples import Array
 from trainctl.data.dataset import Dataset
 from trainctl.data.settings import SPLITS
 from trainctl.runs.model_file import StoredModel, load_model
@@ -144,10 +144,14 @@ def _evaluate_file(model: StoredModel, path: str, threads: int | None, overrides
 
     chunks = read_new_file(path, model, model.loss.targets != "none", overrides)
     module, objective, outcomes, count = model.module(threads), model.objective(), Outcomes(), 0
-    tallies: list[Tally] = []
+    tallies, evaluator = list[Tally](), None
     for chunk in chunks:
         with chunk.naming_examples():
-            tally = Evaluator(module, objective, chunk.examples, details=True).run()
+            if evaluator is None:
+                evaluator = Evaluator(module, objective, chunk.examples, details=True)
+            else:
+                evaluator.take(chunk.examples)
+            tally = evaluator.run()
         if model.loss.targets == "classes":
             outcomes.add(tally)
         truth = None if tally.scores is None else tally.truth

@@ -6,8 +6,9 @@ import numpy as np
 
 from trainctl.backend.executable import Executable
 from trainctl.backend.scores import Sums
+from trainctl.core.arrays import Array
 from trainctl.core.errors import UsageError
-from trainctl.core.examples import Array, Column, Examples
+from trainctl.core.examples import Column, Examples
 from trainctl.ir.graph import Graph, Value
 from trainctl.ir.operations.data import Output
 from trainctl.ir.operations.losses import LossOperation
@@ -46,7 +47,9 @@ class Scoreboard:
         return loss
 
     def connect(self, executable: Executable) -> None:
-        """Of a graph to which the loss was added."""
+        """Points it at these examples. Its graph is one to which this loss was added."""
+        for source, column in self.columns.items():
+            executable.read_from(source, column)
         for name, kept in self._kept.items():
             output = self._objective.output
             pixels = 1 if name == "outcomes" or output.has_steps else output.size // output.features

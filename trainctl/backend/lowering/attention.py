@@ -12,7 +12,7 @@ from trainctl.backend.lowering.matmul import MULTIPLY
 from trainctl.backend.lowering.rules import lowers
 from trainctl.backend.lowering.team import COUNT, FIRST, Along, LaneArgument
 from trainctl.backend.runtime.buffers import Buffer
-from trainctl.core.examples import Array
+from trainctl.core.arrays import Array
 from trainctl.ir.operations.attention import Attention, AttentionGradient, Heads, Rotary
 
 

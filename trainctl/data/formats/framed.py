@@ -5,8 +5,9 @@ from collections.abc import Iterable
 import numpy as np
 from msgspec.structs import replace
 
+from trainctl.core.arrays import Array
 from trainctl.core.errors import ConfigError
-from trainctl.core.examples import Array, Column
+from trainctl.core.examples import Column
 from trainctl.core.extras import require
 from trainctl.core.shapes import Shape
 from trainctl.core.wording import counted

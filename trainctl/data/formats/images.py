@@ -6,8 +6,9 @@ from collections.abc import Iterator
 import numpy as np
 from msgspec.structs import replace
 
+from trainctl.core.arrays import Array
 from trainctl.core.errors import ConfigError, DataError
-from trainctl.core.examples import Array, Column
+from trainctl.core.examples import Column
 from trainctl.core.settings.paths import readable
 from trainctl.core.shapes import Shape
 from trainctl.core.wording import counted, listed, quoted

@@ -6,8 +6,8 @@ from pathlib import Path
 
 import numpy as np
 
+from trainctl.core.arrays import Array
 from trainctl.core.errors import UsageError
-from trainctl.core.examples import Array
 from trainctl.core.files import replace_file, writing
 from trainctl.core.wording import listed
 from trainctl.nn.pretrained.hub import CONFIG, KEPT_FILES, TOKENIZER, WEIGHTS, json_object

@@ -3,8 +3,8 @@
 from collections.abc import Sequence
 from typing import ClassVar
 
+from trainctl.core.arrays import Array
 from trainctl.core.errors import ConfigError
-from trainctl.core.examples import Array
 from trainctl.core.settings.base import Count
 from trainctl.core.shapes import Kind, Shape
 from trainctl.ir.graph import Graph, Value
