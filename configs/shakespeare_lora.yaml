@@ -2,8 +2,8 @@
 data:
   source: tinyshakespeare
   sequence_length: 256  # in the pieces of the model's own tokenizer
-  limit: 132            # such pieces of text; remove it to read the whole
-  validation: 0.09
+  limit: 72             # runs of that length; remove it to read the whole text
+  validation: 0.11
 network:
   - {type: pretrained, name: trunk, model: HuggingFaceTB/SmolLM2-135M-Instruct, head: true}  # Apache-2.0, 269 MB
 loss: softmax_cross_entropy

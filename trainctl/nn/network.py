@@ -177,16 +177,17 @@ class Network:
 
     def _place(self, layer: Layer, shapes: tuple[Shape, ...], key: Key, in_twin: bool) -> None:
         """The layer has the network's own names for itself, its inputs and what it shares."""
-        assert layer.name and layer.inputs
+        name, sources = layer.name, layer.inputs
+        assert name and sources
         if len(self._by_name) == MOST_NODES:
             raise ConfigError(f"is beyond the {MOST_NODES:,} layers that a network can have. Lower a repeat.")
         output, specs = layer.output_shape(shapes), layer.tensor_specs(shapes)
         if in_twin and not specs:
             layer = replace(layer, share=None)
-        before = self._by_name.get(layer.inputs[0])
+        before = self._by_name.get(sources[0])
         both = before is not None and before.layer.gives_both_directions(before.after_bidirectional)
         tensors = self._with_adapters(self._claim(layer, specs))
-        self._by_name[layer.name] = Node(layer.name, layer, layer.inputs, shapes, output, tensors, True, both, key)
+        self._by_name[name] = Node(name, layer, sources, shapes, output, tensors, True, both, key)
 
     def _with_adapters(self, tensors: dict[str, str]) -> dict[str, str]:
         added = {}

@@ -47,7 +47,8 @@ def export_layer(stored: StoredModel, name: str | None = None) -> Export:
         texts[TOKENIZER] = tokenizer.definition
     task_class = family.task_class.replace("ForPreTraining", "ForMaskedLM") if layer.head else family.base_class
     config = json_object(texts[CONFIG], f"{stored.path}: {CONFIG}")
-    config |= {"architectures": [task_class], **{key: "float32" for key in ("dtype", "torch_dtype") if key in config}}
+    config["architectures"] = [task_class]
+    config.update((key, "float32") for key in config.keys() & {"dtype", "torch_dtype"})
     classes = stored.preprocessing.classes or []
     if layer.head and network.nodes[-1].name == network.node_name(name) and len(classes) == family.num_labels:
         config["id2label"] = dict(enumerate(classes))
