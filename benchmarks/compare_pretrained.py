@@ -146,7 +146,8 @@ def compare_published(model, folder):
         yield "greedy text", same_greedy_text(model, folder, PROMPTS + [CHAT] * (family == "llama"))
 
     adapters = [{"match": "trunk.*", "grad_req": "null"}, {"match": "trunk.layers.*", "lora": {"rank": 4}}]
-    run = classifier("tuned", train={"epochs": 2}, params=adapters * (family in ("llama", "xlm-roberta")))
+    lora = {"params": adapters, "optimizer": "adam"} if family in ("llama", "xlm-roberta") else {}
+    run = classifier("tuned", train={"epochs": 2}, **lora)
     trainctl("export", run, "--format", "transformers", "--out", folder / "exported")
     tuned = outputs(run, path)
     yield "moved by fine-tuning", error(tuned, published) > 10 * PUBLISHED[model]

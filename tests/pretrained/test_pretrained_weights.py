@@ -169,11 +169,10 @@ def test_a_run_needs_its_model_no_more_and_resumes_to_the_same_bits():
     rules, longer = [{"match": "trunk.embedding.*", "grad_req": "null"}], ["train.epochs=2"]
     train(labelled_lines(), params=rules, out="whole", overrides=longer)
     train(labelled_lines(), params=rules, out="stopped", overrides=[*longer, "train.max_updates=4"])
-    shutil.copytree("stopped", "from-the-start")
-    max(Path("from-the-start/checkpoints").glob("checkpoint-*")).unlink()
+    train(labelled_lines(), params=rules, out="from-the-start", overrides=UNTRAINED)
     shutil.rmtree("model")
     for run in ("stopped", "from-the-start"):
-        trainctl.train(out=run, resume=True, overrides=["train.max_updates=null"])
+        trainctl.train(out=run, resume=True, overrides=[*longer, "train.max_updates=null"])
         np.testing.assert_equal(tensors_of(run), tensors_of("whole"))
     alone = shutil.move("whole/model.safetensors", "alone.safetensors")
     assert trainctl.load(alone).predict(["so great"]).outputs.shape == (1, 2)

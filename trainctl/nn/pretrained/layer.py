@@ -2,13 +2,13 @@
 
 import json
 from collections.abc import Sequence
-from typing import TYPE_CHECKING, Self
+from typing import TYPE_CHECKING, ClassVar, Self
 
 from msgspec.structs import replace
 
 from trainctl.core.errors import ConfigError
 from trainctl.core.settings.paths import FolderOrName
-from trainctl.core.shapes import Shape
+from trainctl.core.shapes import Kind, Shape
 from trainctl.nn.layers.base import Layer, Sample
 from trainctl.nn.layers.composite import Composite
 
@@ -23,6 +23,8 @@ class Pretrained(Composite, frozen=True, kw_only=True, tag="pretrained"):
     revision: str | None = None
     head: bool = False
     architecture: str | None = None  # what its config.json says, as JSON. A run fills it in for the model file
+
+    accepts: ClassVar[tuple[Kind, ...]] = ("tokens", "image")
 
     @classmethod
     def samples(cls) -> list[Sample]:
