@@ -265,14 +265,17 @@ def test_a_layer_without_samples_is_an_error(monkeypatch):
 def test_a_run_is_checked_at_its_own_weights_without_its_data(monkeypatch):
     run("train", config(), "--out", "run")
     Path("data.npz").unlink()
-    loaded, load = [], Module.load_state_dict
-    monkeypatch.setattr(
-        Module, "load_state_dict", lambda module, tensors: loaded.append(tensors) or load(module, tensors)
-    )
+    loaded, load = {}, Module.load_state_dict
+
+    def watched(module, tensors, **options):
+        loaded.update(tensors)
+        return load(module, tensors, **options)
+
+    monkeypatch.setattr(Module, "load_state_dict", watched)
     found = checked("run", "--mode", "eval")
     assert values(found["checks"], "mode") == {"eval"} and WHOLE in values(found["checks"], "name")
     assert "The micro-batch is random" in found["notes"][0] and "data.npz" in found["notes"][0]
-    np.testing.assert_array_equal(loaded[-1]["last.weight"], load_file("run/model.safetensors")["last.weight"])
+    np.testing.assert_array_equal(loaded["last.weight"], load_file("run/model.safetensors")["last.weight"])
 
 
 def test_a_text_network_with_a_huge_table_a_wide_window_and_an_unused_layer():
