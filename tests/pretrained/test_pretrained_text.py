@@ -65,7 +65,7 @@ def test_keys_that_cannot_hold_are_refused():
 def test_a_classifier_learns_and_is_explained_by_piece(caplog):
     publish("bert")
     train(labelled_lines(), overrides=["train.epochs=12"])
-    found = trainctl.load("run").predict(["very great", "so awful", "the " * 20])
+    found = trainctl.load("run").predict(["very great", "so awful", "the \ud83d " * 20])
     assert found.predictions[:2].tolist() == ["good", "bad"]
     assert "cut 1 text to 12 pieces" in caplog.text
     Path("new.txt").write_text("playing so awful\n")

@@ -9,6 +9,7 @@ import numpy as np
 
 from trainctl.core.arrays import Array
 from trainctl.core.errors import ConfigError
+from trainctl.core.settings.paths import readable
 from trainctl.data.layout import Layout
 from trainctl.data.published import Tokenizer
 from trainctl.data.raw import Coded, CodedJoiner, Raw
@@ -67,17 +68,20 @@ def _encoded(sequences: list[list[str]], tokenizer: Tokenizer, most: int, are_wo
     engine = tokenizer.engine
     if most <= (special := engine.num_special_tokens_to_add(False)):
         raise ConfigError(f"leaves no room beside the tokenizer's {special} special tokens", ("data", "max_length"))
-    texts: list[Any] = [" ".join(words) for words in sequences]
+    texts: list[Any] = [readable(" ".join(words)) for words in sequences]
     if are_words:
         # A word that the tokenizer drops, such as a zero-width space, still needs a piece to carry its tag.
         distinct = {word for words in sequences for word in words}
-        spelled = {word: tokenizer.word_prefix + (word if tokenizer.encode(word) else "_") for word in distinct}
+        spelled = {
+            word: tokenizer.word_prefix + (readable(word) if tokenizer.encode(word) else "_") for word in distinct
+        }
         texts = [[spelled[word] for word in words] for words in sequences]
     for start in range(0, len(texts), _TEXTS_AT_ONCE):
-        engine.enable_truncation(most)  # it keeps the closing special token
-        encodings = engine.encode_batch(texts[start : start + _TEXTS_AT_ONCE], is_pretokenized=are_words)
-        engine.no_truncation()
-        yield encodings
+        block = texts[start : start + _TEXTS_AT_ONCE]
+        encodings = engine.encode_batch(block, is_pretokenized=are_words, add_special_tokens=False)
+        for encoding in encodings:  # not by the engine's own setting, since Python threads may share it
+            encoding.truncate(most - special)
+        yield list(map(engine.post_process, encodings))
 
 
 def _word_numbers(words: list[int | None]) -> Array:

@@ -9,6 +9,7 @@ import msgspec
 
 from trainctl.core.errors import DataError
 from trainctl.core.extras import require
+from trainctl.core.settings.paths import readable
 
 
 class Tokenizer(msgspec.Struct, frozen=True, dict=True):
@@ -42,7 +43,7 @@ class Tokenizer(msgspec.Struct, frozen=True, dict=True):
 
     def encode(self, text: str) -> list[int]:
         """Without special tokens."""
-        return self.engine.encode(text, add_special_tokens=False).ids
+        return self.engine.encode(readable(text), add_special_tokens=False).ids
 
     def decode(self, ids: Iterable[int]) -> str:
         return self.engine.decode(list(ids), skip_special_tokens=False)
