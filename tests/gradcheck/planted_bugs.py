@@ -71,7 +71,7 @@ BLOCKS = [
     Bug("an argmax wraps at 16 bits", "max_pool2d", "pooling.py",
         "dx[argmax[pixel * channels + c] *", "dx[(argmax[pixel * channels + c] & 65535) *"),
     Bug("dropout's masks repeat after 1,024 values", "dropout", "dropout.py",
-        "_uniform(key, i - origin)", "_uniform(key, (i - origin) % 1024)"),
+        "uniform(key, i - origin)", "uniform(key, (i - origin) % 1024)"),
     Bug("softmax's gradient sums the first 512 features", "activation", "activations.py",
         "total = fma(load(gradients + j, width - j),", "total = fma(load(gradients + j, (width - j) * (j < 512)),"),
     Bug("a loss's gradient stops at row 512", "huber", "losses.py", "= slope * share", "= slope * share * (row < 512)"),
