@@ -23,7 +23,16 @@ def error_of(layer, *shapes, before=()):
     return str(caught.value)
 
 
-@pytest.mark.parametrize("type_name", BUILT_IN)
+def test_a_block_leaves_the_kind_of_its_input_to_its_layers():
+    with pytest.raises(ConfigError, match=r"Layer outer\.0\.conv2d1 .*image") as caught:
+        network_of(
+            [{"type": "block", "name": "outer", "layers": [{"type": "conv2d", "channels": 2, "kernel": 1}]}],
+            {"data": VECTOR},
+        )
+    assert caught.value.key[:4] == ("network", 0, "layers", 0)
+
+
+@pytest.mark.parametrize("type_name", sorted(BUILT_IN.keys() - {"block"}))
 def test_an_input_of_the_wrong_kind(type_name):
     layer = BUILT_IN[type_name]
     sample = layer.samples()[0]
