@@ -14,10 +14,11 @@ import yaml
 from tiny_models import config_for, labelled_lines, publish, trunk
 
 COMMIT = "c0ffee" + "0" * 34
+STALE = "5" * 40  # us/mirrored names this commit, and has no files of it
 
 
 class Hub(BaseHTTPRequestHandler):
-    """It has us/tiny; us/gated, whose files are refused; and us/pickled, which has no safetensors."""
+    """It has us/tiny; us/gated, whose files are refused; us/pickled, which has no safetensors; and us/mirrored."""
 
     def do_GET(self):
         path = self.path.partition("?")[0]
@@ -25,8 +26,10 @@ class Hub(BaseHTTPRequestHandler):
         files = {each.name: each.read_bytes() for each in self.server.folder.iterdir()}
         if name == "pickled":
             files["pytorch_model.bin"] = files.pop("model.safetensors")
-        if name not in ("tiny", "gated", "pickled"):
+        if name not in ("tiny", "gated", "pickled", "mirrored"):
             self.answer(401, error="RepoNotFound")
+        elif revision == STALE:
+            self.answer(404)
         elif revision not in ("", "main", COMMIT):
             self.answer(404, error="RevisionNotFound")
         elif action == "tree":
@@ -36,7 +39,8 @@ class Hub(BaseHTTPRequestHandler):
             self.answer(200, json.dumps(tree).encode())
         elif action != "resolve":
             siblings = [{"rfilename": key} for key in files]
-            self.answer(200, json.dumps({"id": f"us/{name}", "sha": COMMIT, "siblings": siblings}).encode())
+            commit = STALE if name == "mirrored" and revision != COMMIT else COMMIT
+            self.answer(200, json.dumps({"id": f"us/{name}", "sha": commit, "siblings": siblings}).encode())
         elif name == "gated":
             self.answer(403, error="GatedRepo")
         elif file[0] in files:
@@ -99,6 +103,11 @@ def test_a_model_is_downloaded_once_and_pinned(hub):
     assert train(hub, "offline", offline=True)[0] == train(hub, "unreachable")[0] == 0
     status, said = train(hub, "other", model="us/other")
     assert (status, "Cannot download us/other" in said) == (1, True)
+
+
+def test_a_mirror_that_names_a_stale_commit_gives_that_of_its_files(hub):
+    assert train(hub, "run", model="us/mirrored")[0] == 0
+    assert yaml.safe_load(Path("run/config.yaml").read_text())["network"][0]["revision"] == COMMIT
 
 
 @pytest.mark.parametrize(

@@ -1,6 +1,7 @@
 """A published model's files: in a folder, or on the Hugging Face hub and in its cache."""
 
 import contextlib
+import functools
 import json
 import os
 from collections.abc import Iterator
@@ -39,7 +40,14 @@ class Repository:
                 raise ConfigError(f"is for a model on the hub, and {model} is a folder. Remove it.", ("revision",))
             return cls(model, Path(model))
         with _asking_hub(model, revision) as hub, _library("utils").disable_progress_bars():
-            folder = Path(hub.snapshot_download(model, revision=revision, allow_patterns=[*KEPT_FILES, INDEX]))
+            fetch = functools.partial(hub.snapshot_download, model, allow_patterns=[*KEPT_FILES, INDEX])
+            try:
+                folder = Path(fetch(revision=revision))
+            except _library("errors").LocalEntryNotFoundError as problem:
+                if not isinstance(problem.__cause__, _library("errors").HfHubHTTPError):
+                    raise
+                # A mirror's listing may name a commit that it lacks. A file tells the one that it has.
+                folder = Path(fetch(revision=Path(hub.hf_hub_download(model, CONFIG, revision=revision)).parent.name))
         return cls(model, folder, folder.name)
 
     def texts(self) -> dict[str, str]:
