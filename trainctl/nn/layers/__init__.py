@@ -3,6 +3,7 @@
 from trainctl.nn.layers import (  # noqa: F401
     activation,
     attention,
+    augmentation,
     batch_norm,
     combine,
     composite,

@@ -20,16 +20,22 @@ def drop(graph: Graph, x: Value, rate: float, place: str) -> Value:
     return graph.add(elementwise.Dropout(x, rate, place)) if graph.train_mode else x
 
 
-def reference_dropout(x: Array, rate: float, place: str, example: int, mode: Mode) -> Array:
-    """For an example whose features come last."""
-    if not mode.train:
-        return x
+def example_key(mode: Mode, place: int, example: int) -> int:
+    """The 64 bits from which an example's random choices at one place follow."""
     key = 0
-    for part in (mode.seed, mode.epoch, zlib.crc32(place.encode()), int(example)):
+    for part in (mode.seed, mode.epoch, place, int(example)):
         key = (key + part + KEY_MIXERS[0]) % 2**64
         key = (key ^ key >> 30) * KEY_MIXERS[1] % 2**64
         key = (key ^ key >> 27) * KEY_MIXERS[2] % 2**64
         key ^= key >> 31
+    return key
+
+
+def reference_dropout(x: Array, rate: float, place: str, example: int, mode: Mode) -> Array:
+    """For an example whose features come last."""
+    if not mode.train:
+        return x
+    key = example_key(mode, zlib.crc32(place.encode()), example)
     first, second, third = np.array(POSITION_MIXERS, np.uint32)
     bits = np.arange(x.size, dtype=np.uint32) * first + np.uint32(key % 2**32)
     bits = (bits ^ bits >> 16) * second ^ np.uint32(key >> 32)
