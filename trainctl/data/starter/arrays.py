@@ -7,7 +7,9 @@ from trainctl.core.errors import DataError
 from trainctl.data.formats.arrays import LABELS, LENGTHS, wanted_keys
 from trainctl.data.formats.idx import beside, open_pair
 from trainctl.data.formats.npz import open_arrays
-from trainctl.data.starter.draft import Draft, dense_layers, for_images, recurrent_layers, text_layers
+from trainctl.data.starter.draft import Draft, dense_layers
+from trainctl.data.starter.pictures import for_images
+from trainctl.data.starter.text import recurrent_layers, text_layers
 
 _FEW_VALUES = 20
 

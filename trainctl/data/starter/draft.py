@@ -182,32 +182,3 @@ def unused(name: str, taken: set[str]) -> str:
 
 def dense_layers(units: int = 64) -> list[Layer]:
     return [{"type": "dense", "units": units, "activation": "relu"}, {"type": "dropout", "rate": 0.1}] * 2
-
-
-def text_layers() -> list[Layer]:
-    """From tokens to a vector, through short phrases."""
-    return [
-        {"type": "embedding", "output_dim": 64},
-        {"type": "dropout", "rate": 0.2},
-        {"type": "conv1d", "channels": 128, "kernel": 3, "padding": "same", "activation": "relu"},
-        {"type": "global_max_pool"},
-        {"type": "dropout", "rate": 0.3},
-    ]
-
-
-def recurrent_layers() -> list[Layer]:
-    return [{"type": "lstm", "hidden_size": 64, "bidirectional": True}, {"type": "dropout", "rate": 0.2}]
-
-
-def for_images(draft: Draft, height: int, width: int) -> Draft:
-    side, channels, draft.layers = min(height, width), 16, []
-    while not draft.layers or (side > 8 and channels <= 128):
-        draft.layers.append(
-            {"type": "conv2d", "channels": channels, "kernel": 3, "padding": "same", "activation": "relu"}
-        )
-        if side > 1:
-            draft.layers.append({"type": "max_pool2d", "size": 2})
-        side, channels = side // 2, channels * 2
-    draft.layers += [{"type": "dense", "units": 64, "activation": "relu"}, {"type": "dropout", "rate": 0.3}]
-    draft.learning_rate, draft.updates, draft.epoch_range = 0.002, 2000, (4, 40)
-    return draft

@@ -9,7 +9,7 @@ from trainctl.data.formats.folders import entries, is_picture, list_files, split
 from trainctl.data.formats.images import labelled_files
 from trainctl.data.formats.pictures import survey_picture
 from trainctl.data.layout import Layout, Request
-from trainctl.data.starter.draft import Draft, for_images
+from trainctl.data.starter.draft import Draft
 
 _LONGEST_SIDE = 64
 _SAMPLED_PICTURES = 200
@@ -76,3 +76,17 @@ def _find_splits(draft: Draft) -> None:
             draft.data[split] = _inner(folder)
             if not split_of(folder):
                 draft.doubt(split, f"{name} holds training's classes, so it is taken for the {split} split")
+
+
+def for_images(draft: Draft, height: int, width: int) -> Draft:
+    side, channels, draft.layers = min(height, width), 16, []
+    while not draft.layers or (side > 8 and channels <= 128):
+        draft.layers.append(
+            {"type": "conv2d", "channels": channels, "kernel": 3, "padding": "same", "activation": "relu"}
+        )
+        if side > 1:
+            draft.layers.append({"type": "max_pool2d", "size": 2})
+        side, channels = side // 2, channels * 2
+    draft.layers += [{"type": "dense", "units": 64, "activation": "relu"}, {"type": "dropout", "rate": 0.3}]
+    draft.learning_rate, draft.updates, draft.epoch_range = 0.002, 2000, (4, 40)
+    return draft

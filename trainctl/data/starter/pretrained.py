@@ -8,7 +8,8 @@ from trainctl.core.errors import ConfigError, UsageError
 from trainctl.core.settings.convert import convert
 from trainctl.core.settings.paths import FolderOrName
 from trainctl.data.loading import Dataset
-from trainctl.data.starter.draft import Draft, Layer, flow, text_layers, unused
+from trainctl.data.starter.draft import Draft, Layer, flow, unused
+from trainctl.data.starter.text import text_layers
 from trainctl.nn.pretrained.architecture import Architecture, TextArchitecture
 from trainctl.nn.pretrained.decoder import Decoder
 from trainctl.nn.pretrained.layer import Pretrained

@@ -22,9 +22,10 @@ from trainctl.data.starter.columns import (
     label_separator,
     last_resort,
 )
-from trainctl.data.starter.draft import Draft, Reasons, dense_layers, flow, lacks_spaces, text_layers, unused
+from trainctl.data.starter.draft import Draft, Reasons, dense_layers, flow, lacks_spaces, unused
 from trainctl.data.starter.profile import FEW_VALUES, Profile
 from trainctl.data.starter.relations import Target
+from trainctl.data.starter.text import text_layers
 
 _KEYS = {"ignore": "ignore", "categorical": "categorical", "id": "id_columns", "text": "text_columns"}
 log = logging.getLogger("trainctl")

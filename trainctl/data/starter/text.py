@@ -11,7 +11,7 @@ from trainctl.data.formats.lines import PREFIXED
 from trainctl.data.formats.text_files import filled_lines, line_blocks, unix_ends
 from trainctl.data.layout import Layout, Request
 from trainctl.data.numbers import looks_numeric
-from trainctl.data.starter.draft import Draft, lacks_spaces, recurrent_layers, text_layers
+from trainctl.data.starter.draft import Draft, Layer, lacks_spaces
 
 _QUIETLY = Request(Layout(format="text", targets="classes"), quiet=True)
 _SAMPLED_BLOCKS = 16
@@ -133,3 +133,18 @@ def draft_for_text(path: str, format: str) -> Draft:
             draft.doubt("loss", "the numbers that start the lines are taken for amounts, not for classes")
     draft.set("buckets", "auto", "a batch holds texts of similar length")
     return draft
+
+
+def text_layers() -> list[Layer]:
+    """From tokens to a vector, through short phrases."""
+    return [
+        {"type": "embedding", "output_dim": 64},
+        {"type": "dropout", "rate": 0.2},
+        {"type": "conv1d", "channels": 128, "kernel": 3, "padding": "same", "activation": "relu"},
+        {"type": "global_max_pool"},
+        {"type": "dropout", "rate": 0.3},
+    ]
+
+
+def recurrent_layers() -> list[Layer]:
+    return [{"type": "lstm", "hidden_size": 64, "bidirectional": True}, {"type": "dropout", "rate": 0.2}]
