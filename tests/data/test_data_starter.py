@@ -96,10 +96,11 @@ def test_the_config_learns(make, source):
     assert json.loads(result.stdout)["validation_r2" if source == "table" else "validation_accuracy"] > 0.9
 
 
-def test_ids_dates_and_comments_are_left_out():
+def test_ids_and_comments_are_left_out():
     config = suggested(survey())
     assert (config.data.target, config.loss.type_name) == ("score", "mse")
-    assert config.data.ignore == ("Row", "Visitor ID", "day", "comment")
+    assert config.data.ignore == ("Row", "Visitor ID", "comment")
+    assert config.data.dates == ("day",)
     assert config.data.categorical == ("zip",)
 
 

@@ -15,6 +15,7 @@ from trainctl.data.settings import DataSettings, Format, TokenKind, as_names
 TargetKind = Literal["classes", "numbers", "none"]
 LabelMark = Literal["prefix", "tab", "space"]
 DEFAULT_INPUT = "data"
+VECTOR_KINDS = ("number", "category", "date")  # the columns that make up the vector `data`
 MISSING_VALUES = ("", "NA", "N/A", "NaN", "null", "?")
 log = logging.getLogger("trainctl")
 
@@ -39,11 +40,14 @@ class Role(msgspec.Struct, frozen=True, omit_defaults=True):
     """What one column of a table is used for."""
 
     column: str
-    kind: Literal["number", "category", "text", "id", "class", "target"]
+    kind: Literal["number", "category", "date", "text", "id", "class", "target"]
     input: str = DEFAULT_INPUT
     unit: str = ""  # written beside each number, such as % or $
     decimal: Literal[".", ","] | None = None  # the mark in the training file, if it showed one
     holds: Literal["whole numbers", "fractions"] | None = None  # if the training file seemed to have no others
+    day_first: bool | None = None  # of dates such as 3/1/2024, if the training file or its config told
+    dotted: bool = False  # those dates were written like 3.1.2024
+    clock: int | None = None  # the offset from UTC, in seconds, that times with an offset are moved to
 
     @property
     def is_label(self) -> bool:
@@ -81,6 +85,7 @@ class Layout(msgspec.Struct, frozen=True, kw_only=True, omit_defaults=True):
     delimiter: str | None = None  # as configured
     usual_delimiter: str | None = None  # as the training file had it
     decimal: Literal[".", ","] | None = None  # as configured
+    day_first: bool | None = None  # as configured
     missing_values: list[str] = []
     sheet: str | None = None
 
@@ -115,7 +120,7 @@ def common_layout(settings: DataSettings, needs: DataNeeds, format: Format) -> L
 
 def reading_options(settings: DataSettings) -> dict[str, Any]:
     """The layout's fields that a new file may need set otherwise. Each has the name of its config key."""
-    as_given = ("label_separator", "max_length", "encoding", "comment", "decimal", "sheet")
+    as_given = ("label_separator", "max_length", "encoding", "comment", "decimal", "day_first", "sheet")
     usual_missing = MISSING_VALUES if settings.format == "table" else ()
     return {key: getattr(settings, key) for key in as_given} | {
         "label_map": dict(settings.label_map or {}),

@@ -33,7 +33,7 @@ _SHARE = re.compile(r"0?[.,]\d+|\d+ ?%")  # where a path belongs
 _TEXT_FORMATS = ("table", "lines", "conll", "text")
 _TABLE_KEYS = (
     "target features ignore columns categorical text_columns id_columns missing_values delimiter decimal "
-    "standardize_target sheet units"
+    "standardize_target sheet units dates day_first"
 )
 _FORMATS_OF_KEY: dict[str, tuple[str, ...]] = {
     **dict.fromkeys(_TABLE_KEYS.split(), ("table",)),
@@ -85,6 +85,8 @@ class DataSettings(Settings, frozen=True, kw_only=True):
     categorical: Names | None = None
     text_columns: Names | None = None
     id_columns: Names | None = None
+    dates: Names | None = None
+    day_first: bool | None = None
     units: dict[str, str] | None = None
     missing_values: Names | None = None
     sheet: str | None = None

@@ -101,7 +101,7 @@ def _checkpoints_fingerprint(model: StoredModel) -> dict[str, str]:
 def _file_keys(stored: Preprocessing) -> list[str]:
     """The settings that say how a file is written. The others are fixed with the weights."""
     keys = ["label_map", "encoding", "comment", "delimiter", "decimal", "columns", "missing_values", "sheet"]
-    keys += ["target", "tag_column", "max_length", "scale"]
+    keys += ["target", "tag_column", "max_length", "scale", "day_first"]
     return [*keys, "label_separator"] if stored.layout.label_separator else keys
 
 

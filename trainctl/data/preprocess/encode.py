@@ -36,7 +36,7 @@ class Encoder:
             matrix = encode_features(raw, stored.features, self._unseen_categories)
             inputs[DEFAULT_INPUT] = Column(matrix, stored.inputs[DEFAULT_INPUT])
         for feature in stored.features:
-            if isinstance(cells := raw.cells[feature.column], Column):
+            if isinstance(cells := raw.cells[feature.column], Column) and feature.kind == "number":
                 self._watch(feature, cells.values, raw)
         for name, values in raw.inputs.items():
             if isinstance(values, Coded):

@@ -3,7 +3,7 @@
 import functools
 import logging
 import math
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 
 import msgspec
 import numpy as np
@@ -13,6 +13,8 @@ from trainctl.core.errors import DataError
 from trainctl.core.threads import map_in_two
 from trainctl.core.wording import counted, listed, quoted
 from trainctl.data import limits
+from trainctl.data.dates import DAY, written
+from trainctl.data.preprocess.calendar import VALUES_PER_CYCLE, Cycle, cycle_features, varying_cycles
 from trainctl.data.raw import Coded, Raw
 from trainctl.data.spelling import ISO_DATE, iso_date, loose, respellings, sorted_names, unpadded, unpadded_places
 
@@ -30,10 +32,15 @@ class Feature(msgspec.Struct, frozen=True, omit_defaults=True, dict=True):
     categories: list[str] | None = None
     extremes: tuple[float, float] | None = None
     typical: float = 0.0  # the median size of the numbers that are not zero
+    cycles: list[Cycle] | None = None  # of a date, whose number is its trend: its places in these follow
+
+    @property
+    def kind(self) -> str:
+        return "category" if self.categories is not None else "number" if self.cycles is None else "date"
 
     @property
     def width(self) -> int:
-        return 1 if self.categories is None else len(self.categories)
+        return 1 + VALUES_PER_CYCLE * len(self.cycles or ()) if self.categories is None else len(self.categories)
 
     @functools.cached_property
     def _places(self) -> tuple[dict[str, int], dict[str, int]]:
@@ -53,6 +60,11 @@ class Feature(msgspec.Struct, frozen=True, omit_defaults=True, dict=True):
 
     def show(self, values: Array) -> str:
         """The cell that this column's part of an example stands for."""
+        if self.cycles is not None:
+            if np.isnan(values[0]) or (self.cycles and not values.any()):
+                return "(missing)"
+            unit = DAY if "day" not in self.cycles else 60  # float32 is good for a minute in ten years
+            return written(round((self.mean + float(values[0]) * self.std) / unit) * unit)
         if self.categories is None:
             offset = float(values[0]) * self.std  # float32, so good for six digits
             decimals = 6 - math.ceil(math.log10(abs(offset))) if 0 < abs(offset) < math.inf else 300
@@ -70,12 +82,14 @@ def fit_numbers(column: str, values: Array) -> Feature:
     return Feature(column, mean, std, extremes=(low, high), typical=typical)
 
 
-def fit_features(raw: Raw, training: Array) -> list[Feature]:
+def fit_features(raw: Raw, training: Array, dates: Collection[str] = ()) -> list[Feature]:
     def fit(column: str) -> Feature | None:
         if isinstance(cells := raw.cells[column], Coded):
             return _fit_categories(column, cells, training)
         values = cells.values if len(training) == raw.count else cells.values.take(training)
         values = values[~gaps] if (gaps := np.isnan(values)).any() else values
+        if column in dates and len(values):
+            return msgspec.structs.replace(fit_numbers(column, values), cycles=varying_cycles(values))
         return fit_numbers(column, values) if len(values) else None
 
     features = map_in_two(fit, list(raw.cells), raw.count)
@@ -125,6 +139,8 @@ def encode_features(raw: Raw, features: Sequence[Feature], unseen: dict[str, tup
             values = source[start : start + step]
             if feature.categories is None:
                 rows[:, offset] = standardized(values, feature, raw, start)
+                if feature.cycles:
+                    rows[:, offset + 1 : offset + feature.width] = cycle_features(values, feature.cycles)
             else:  # an unseen category writes a zero to the column's first place
                 rows.reshape(-1)[row_starts + (offset + np.maximum(values, 0))] = values != _UNSEEN
             offset += feature.width

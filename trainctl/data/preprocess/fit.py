@@ -29,7 +29,8 @@ def fit(
 
     What `kept` has is taken as it is.
     """
-    features = kept.features or fit_features(raw, training)
+    dates = [role.column for role in layout.roles if role.kind == "date"]
+    features = kept.features or fit_features(raw, training, dates)
     dropped = set(raw.cells) - {feature.column for feature in features}
     layout = replace(layout, roles=[role for role in layout.roles if role.column not in dropped])
     inputs = {DEFAULT_INPUT: Shape("vector", (sum(feature.width for feature in features),))} if features else {}

@@ -7,7 +7,7 @@ from msgspec.structs import replace
 
 from trainctl.core.errors import ConfigError
 from trainctl.core.wording import listed
-from trainctl.data.layout import DEFAULT_INPUT, Layout
+from trainctl.data.layout import DEFAULT_INPUT, VECTOR_KINDS, Layout, Role
 from trainctl.data.preprocess.preprocessing import Preprocessing
 from trainctl.data.settings import DataSettings
 from trainctl.data.spelling import column_keys
@@ -58,7 +58,7 @@ def inherited_layout(layout: Layout, settings: DataSettings, kept: Preprocessing
             raise ConfigError(f"init_from's vocabulary is of {kind} tokens. {REFIT}", ("data", "tokens"))
         layout = replace(layout, tokens=old.tokens)
     if features:
-        layout = _with_columns(layout, old, ("number", "category"))
+        layout = _with_columns(layout, old, VECTOR_KINDS)
     same_labels = _has_same_labels(layout, old)
     if same_labels and layout.format == "table":
         layout = _with_columns(layout, old, ("target",))
@@ -103,7 +103,13 @@ def _with_columns(layout: Layout, old: Layout, kinds: tuple[str, ...]) -> Layout
     if extra := [role.column for key, role in new.items() if key not in wanted]:
         log.warning("init_from's weights do not read the columns %s, so they are left out.", listed(extra))
     others = [role for role in layout.roles if role.kind not in kinds]
-    return replace(layout, roles=[replace(role, decimal=new[key].decimal) for key, role in wanted.items()] + others)
+    return replace(layout, roles=[_as_written_in(new[key], role) for key, role in wanted.items()] + others)
+
+
+def _as_written_in(new: Role, old: Role) -> Role:
+    if new.day_first is not None:
+        old = replace(old, day_first=new.day_first, dotted=new.dotted)
+    return replace(old, decimal=new.decimal)
 
 
 def inheritance_notes(kept: Preprocessing) -> list[str]:

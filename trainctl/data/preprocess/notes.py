@@ -15,13 +15,16 @@ _COLUMNS_SHOWN = 40
 def column_notes(stored: Preprocessing) -> list[str]:
     """Each column's treatment."""
     notes = []
-    numeric = [feature.column for feature in stored.features if feature.categories is None]
+    numeric = [feature.column for feature in stored.features if feature.kind == "number"]
     if numeric:
         notes.append(f"Standardised, with the mean for missing values: {listed(numeric, _COLUMNS_SHOWN)}")
     one_hot = [f"{feature.column!r} ({feature.width})" for feature in stored.features if feature.categories]
     if one_hot:
         more = f" and {len(one_hot) - _COLUMNS_SHOWN:,} more" if len(one_hot) > _COLUMNS_SHOWN else ""
         notes.append(f"One-hot: {', '.join(one_hot[:_COLUMNS_SHOWN])}{more}")
+    for feature in (feature for feature in stored.features if feature.cycles is not None):
+        places = f", and its place in the {', '.join(feature.cycles)}" if feature.cycles else ""
+        notes.append(f"Date: {feature.column!r}, as a trend{places}")
     notes += [
         f"{'Text' if role.kind == 'text' else 'Ids'}: {role.column!r}, as the input {role.input!r}"
         for role in stored.layout.roles

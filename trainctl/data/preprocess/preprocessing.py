@@ -10,7 +10,7 @@ import numpy as np
 from trainctl.core.arrays import Array
 from trainctl.core.errors import DataError, UsageError
 from trainctl.core.shapes import Shape
-from trainctl.data.layout import DEFAULT_INPUT, Layout
+from trainctl.data.layout import DEFAULT_INPUT, VECTOR_KINDS, Layout
 from trainctl.data.preprocess.features import Feature
 from trainctl.data.preprocess.lengths import cut_shape
 from trainctl.data.preprocess.vocabulary import Vocabulary
@@ -165,15 +165,13 @@ class Preprocessing(msgspec.Struct, frozen=True, kw_only=True):
 
     def _columns_agree(self) -> bool:
         roles = self.layout.roles
-        features = [
-            (feature.column, "number" if feature.categories is None else "category") for feature in self.features
-        ]
+        features = [(feature.column, feature.kind) for feature in self.features]
         coded = {name: "id" if vocabulary.kind == "id" else "text" for name, vocabulary in self.vocabularies.items()}
         vector = {DEFAULT_INPUT: Shape("vector", (sum(f.width for f in self.features),))} if features else {}
         labels = [role.kind for role in roles if role.is_label]
         expected = {"classes": ["class"], "numbers": ["target"] * min(self.output_size or 1, len(roles)), "none": []}
         return (
-            features == [(role.column, role.kind) for role in roles if role.kind in ("number", "category")]
+            features == [(role.column, role.kind) for role in roles if role.kind in VECTOR_KINDS]
             and sorted(coded.items()) == sorted((r.input, r.kind) for r in roles if r.kind in ("text", "id"))
             and {name: shape for name, shape in self.inputs.items() if name not in coded} == vector
             and labels == expected[self.layout.targets]

@@ -7,8 +7,8 @@ from typing import Literal, NamedTuple
 import numpy as np
 
 from trainctl.core.wording import counted, listed
+from trainctl.data.dates import DayOrder, parse
 from trainctl.data.numbers import as_written
-from trainctl.data.spelling import iso_date
 from trainctl.data.starter.draft import lacks_spaces
 from trainctl.data.starter.profile import FEW_VALUES, MISSING, Profile
 from trainctl.data.starter.relations import Relation, Target
@@ -20,12 +20,13 @@ _CLASS_WORDS = {"class", "label", "type", "category", "digit", "species", "group
 _AMOUNT_WORDS = {"quality", "score", "rating", "stars", "count", "age", "grade", "price", "amount", "number", "num"}
 _TIME_WORDS = {"timestamp", "time", "date", "ts", "utc", "created"}
 _UNIX_TIME = re.compile(r"(1\d|[6-9])\d{8}(\d{3})?")  # in seconds or milliseconds
-_OTHER_DATE = re.compile(r"\d\d?[-/]\d\d?[-/]\d\d(\d\d)?|\d{8}T\d{6}Z?")
+_DIGITS_OF_A_DAY = re.compile(r"(19|20)\d{6}")
+_NUMBER_OR_VERSION = re.compile(r"[\d.]{,7}|\d+(\.\d+)?")
 _MOST_CATEGORIES = 200
 
 
 class Verdict(NamedTuple):
-    use: Literal["feature", "categorical", "text", "id", "ignore"]
+    use: Literal["feature", "categorical", "text", "id", "date", "ignore"]
     reason: str = ""
     is_sure: bool = True
 
@@ -40,9 +41,13 @@ def judge_feature(column: Profile, target: Target | None) -> Verdict:
         return Verdict("ignore", "the same in every row")
     if distinct == 1 and column.is_numeric:
         return Verdict("categorical", "a flag, which is set or empty")
-    is_clock = column.is_named(_TIME_WORDS) and all(map(_UNIX_TIME.fullmatch, sample))
-    if is_clock or 2 * sum(map(_is_date, sample)) > len(sample):
-        return Verdict("ignore", "dates")
+    if holds_dates(column):
+        if strays := [cell for cell in column.cells() if not _is_date(cell)][:3]:
+            return Verdict("ignore", f"dates, mixed with {listed(strays)}; fix those, and list it under `dates`", False)
+        if (order := DayOrder().seeing(column.cells())).day_first and order.month_first:
+            found = listed([order.day_first, order.month_first])
+            return Verdict("ignore", f"dates with the day first and with the month first, {found}", False)
+        return Verdict("date", "a trend, and the place in the year, week and day")
     if column.is_numeric and len(column.strays) <= min(FEW_VALUES, len(column.values) / 2):
         relation = target.relation(column.keys) if target and column.is_whole else Relation(0, 0)
         return _judge_whole_numbers(column, relation) if column.is_whole else Verdict("feature")
@@ -67,7 +72,7 @@ def judge_feature(column: Profile, target: Target | None) -> Verdict:
 
 def last_resort(column: Profile) -> Verdict | None:
     """What a column that looks like an id can be used for, in a table that has nothing better."""
-    if column.distinct == 1 or column.is_nested or not column.filled or any(map(_is_date, column.sample[:9])):
+    if column.distinct == 1 or column.is_nested or not column.filled or holds_dates(column):
         return None
     if not column.is_numeric:
         return Verdict("text", "no ordinary text, but all that there is to learn from", False)
@@ -162,12 +167,26 @@ def _is_named_like_a_cell(column: Profile) -> bool | None:
         low, high = column.values[0], column.values[-1]
         reach = 3 * max(high - low, 1)
         return any(low - reach <= value <= high + reach for value in written.values.values())
-    if column.name in column.words or len(column.name.split()) > 5 or _is_date(column.name):
+    if column.name in column.words or len(column.name.split()) > 5 or _is_written_date(column.name):
         return True
     is_text = sum(len(cell.split()) for cell in column.sample) >= 3 * len(column.sample) > 0
     return False if column.repeats >= 10 or (is_text and len(column.name.split()) < 3) else None
 
 
-def _is_date(value: str) -> bool:
-    day = re.split(r"[T ](?=\d\d?:)", value[:40])[0]
-    return bool(iso_date(day) or _OTHER_DATE.fullmatch(day))
+def holds_dates(column: Profile) -> bool:
+    """Mostly. Bare numbers can be anything, so counts of seconds also need a name that says so."""
+    sample = column.sample[:: len(column.sample) // 100 + 1]
+    if column.is_named(_TIME_WORDS) and all(map(_UNIX_TIME.fullmatch, sample)):
+        return True
+    if all(_DIGITS_OF_A_DAY.fullmatch(cell) and _is_date(cell) for cell in sample):
+        return column.is_named(_TIME_WORDS) or column.distinct > FEW_VALUES
+    return 2 * sum(map(_is_written_date, sample)) > len(sample)
+
+
+def _is_written_date(cell: str) -> bool:
+    """No number, and no version such as 1.2.10."""
+    return not _NUMBER_OR_VERSION.fullmatch(cell) and _is_date(cell)
+
+
+def _is_date(cell: str) -> bool:
+    return len(cell) < 60 and bool(parse(cell, True) or parse(cell, False))

@@ -23,6 +23,7 @@ class Profile:
     def __init__(self, name: str, cells: Cells) -> None:
         found = cells.dictionary_encode("encode")
         distinct, codes = found.dictionary, to_numpy(found.indices, np.int32)
+        self._distinct = distinct
         others = np.flatnonzero(np.isnan(plain_numbers(distinct, ".")))
         words = dict(zip(others.tolist(), map(str.strip, texts(select(distinct, others))), strict=True))
         gaps = [code for code, word in words.items() if MISSING.among_numbers(word)]
@@ -55,6 +56,10 @@ class Profile:
         self.repeats = self.filled / max(self.distinct, 1)
         self.is_whole = self.is_numeric and not self.role.unit and bool((self.values == np.floor(self.values)).all())
         self.has_leading_zeros = self.is_whole and any(re.fullmatch(r"0\d+", cell) for cell in self.sample)
+
+    def cells(self) -> list[str]:
+        """Each distinct one that is not missing."""
+        return [cell.strip() for cell in texts(self._distinct) if not MISSING.among_numbers(cell)]
 
     def is_named(self, words: set[str]) -> bool:
         return not words.isdisjoint(self.name_words)

@@ -22,12 +22,13 @@ from trainctl.data.starter.columns import (
     label_separator,
     last_resort,
 )
+from trainctl.data.starter.dates import write_day_order
 from trainctl.data.starter.draft import Draft, Reasons, dense_layers, flow, lacks_spaces, unused
 from trainctl.data.starter.profile import FEW_VALUES, Profile
 from trainctl.data.starter.relations import Target
 from trainctl.data.starter.text import text_layers
 
-_KEYS = {"ignore": "ignore", "categorical": "categorical", "id": "id_columns", "text": "text_columns"}
+_KEYS = {"ignore": "ignore", "categorical": "categorical", "id": "id_columns", "text": "text_columns", "date": "dates"}
 log = logging.getLogger("trainctl")
 
 
@@ -47,6 +48,7 @@ def draft_for_table(path: str, names: Sequence[str]) -> Draft:
         found = "".join(f" {quoted(name)}: {verdict.reason}." for name, verdict in list(verdicts.items())[:10])
         raise DataError(f"{path} has no column to predict {quoted(targets[0].name)} from.{found}")
     _write_verdicts(draft, verdicts)
+    write_day_order(draft, [column for column in used if verdicts[column.name].use == "date"])
     numeric = [column for column in used if column.is_numeric and verdicts[column.name].use == "feature"]
     written = [*numeric, *targets] if draft.loss == "mse" else numeric
     _write_units_and_gaps(draft, written, targets[0])

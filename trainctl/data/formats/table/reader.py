@@ -21,11 +21,12 @@ from trainctl.data.formats.table.base import Rows, Table
 from trainctl.data.formats.table.cells import Cells, coded, is_text, texts
 from trainctl.data.formats.table.delimited import DelimitedTable
 from trainctl.data.formats.table.frames import ParquetTable
+from trainctl.data.formats.table.moments import DateReader
 from trainctl.data.formats.table.numeric import NumberReader
 from trainctl.data.formats.table.records import JsonTable
 from trainctl.data.formats.table.roles import assign_roles, named_columns
 from trainctl.data.formats.text_files import line_blocks
-from trainctl.data.layout import DataNeeds, Layout, Request, Role, common_layout
+from trainctl.data.layout import VECTOR_KINDS, DataNeeds, Layout, Request, Role, common_layout
 from trainctl.data.numbers import Mark, Missing, shown_mark
 from trainctl.data.raw import Coded, Raw, Values
 from trainctl.data.settings import DataSettings
@@ -99,6 +100,7 @@ class _RowReader:
             for role in self.roles
             if role.kind in ("number", "target")
         }
+        self._dates = {role: DateReader(role, request, self._missing) for role in self.roles if role.kind == "date"}
 
     def read(self, rows: Rows) -> Raw | None:
         if self._delimiter is None:
@@ -111,7 +113,7 @@ class _RowReader:
         pairs = zip(self.roles, rows.columns, strict=False)
         read = {role: self._values(role, column, rows) for role, column in pairs if not role.is_label}
         inputs = {role.input: values for role, values in read.items() if role.kind in ("text", "id")}
-        cells = {role.column: values for role, values in read.items() if role.kind in ("number", "category")}
+        cells = {role.column: values for role, values in read.items() if role.kind in VECTOR_KINDS}
         kept = dict(zip(self._request.keep, map(texts, rows.columns[len(self.roles) :]), strict=True))
         return Raw(count, replace(rows.origin, kept=kept), inputs, cells, labels)
 
@@ -120,6 +122,8 @@ class _RowReader:
             return tokenize(map(str.strip, texts(column)), self._layout.tokens_of(role.input))
         if role.kind == "number":
             return Column(self._read_numbers(role, column, rows), Shape("vector", (1,)))
+        if role.kind == "date":
+            return Column(self._dates[role].read(column, rows.origin), Shape("vector", (1,)))
         return coded(column).renamed(self._word)
 
     def _word(self, cell: str) -> str:

@@ -11,6 +11,7 @@ from trainctl.core.errors import ConfigError, DataError
 from trainctl.core.wording import counted, listed, quoted
 from trainctl.data.formats.table.base import Table
 from trainctl.data.formats.table.cells import coded, select, texts
+from trainctl.data.formats.table.moments import surveyed_dates
 from trainctl.data.layout import DEFAULT_INPUT, DataNeeds, Role
 from trainctl.data.numbers import Missing, surveyed
 from trainctl.data.settings import DataSettings, as_names
@@ -21,6 +22,7 @@ _RIVALS = {  # each key that names columns, and the earlier keys that may not na
     "categorical": ("text_columns", "id_columns"),
     "features": ("target",),
     "units": ("text_columns", "id_columns", "categorical"),
+    "dates": (*_USES, "categorical", "units"),
 }
 RENAMED_INPUT = "data_column"  # a text or id column called data, beside the vector of that name
 _SURVEYED_CELLS = 40_000
@@ -36,7 +38,9 @@ def assign_roles(table: Table, settings: DataSettings, needs: DataNeeds, missing
     _check_targets(table, list(chosen["target"]), needs, bool(settings.label_separator))
     taken = {place for key in _USES for place in chosen[key]}
     candidates = range(len(table.names)) if settings.features is None else chosen["features"]
-    features = [place for place in candidates if place not in taken and table.names[place]]
+    features = [
+        place for place in dict.fromkeys([*candidates, *chosen["dates"]]) if place not in taken and table.names[place]
+    ]
     if settings.features is None and (unnamed := table.names.count("")):
         log.info("%s: left out %s with no name.", table.path, counted(unnamed, "column"))
     for place in features:
@@ -46,7 +50,9 @@ def assign_roles(table: Table, settings: DataSettings, needs: DataNeeds, missing
     roles |= {place: Role(table.names[place], "text", name) for place, name in chosen["text_columns"].items()}
     roles |= {place: Role(table.names[place], "id", name) for place, name in chosen["id_columns"].items()}
     roles = _as_network_reads(roles, needs, table.path)
-    undecided = [place for place in features if place in roles and place not in chosen["categorical"]]
+    for place in filter(roles.__contains__, chosen["dates"]):
+        roles[place] = surveyed_dates(table, place, replace(roles[place], kind="date"), settings.day_first)
+    undecided = [place for place in features if place in roles and place not in chosen["categorical"] | chosen["dates"]]
     if needs.targets != "none":
         numeric = needs.targets == "numbers" or len(chosen["target"]) > 1
         roles |= {place: Role(table.names[place], "target" if numeric else "class") for place in chosen["target"]}
