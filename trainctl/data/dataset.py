@@ -1,7 +1,7 @@
 """A run's data, loaded."""
 
 import hashlib
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 import numpy as np
 
@@ -23,6 +23,23 @@ class Dataset:
     origins: dict[str, Origin]
     # Splits whose input values a published checksum vouches for, which spares hashing them again.
     checksums: dict[str, str] = field(default_factory=dict)
+    # With `folds`: each training example's, from 0. The splits train and validation then both hold every example.
+    fold_of: Array | None = None
+
+    def fold(self, fold: int) -> Examples:
+        return self.splits["validation"].subset(np.flatnonzero(self.fold_of == fold))
+
+    def member(self, fold: int) -> "Dataset":
+        """What the member that is validated on this fold sees."""
+        training = self.splits["train"].subset(np.flatnonzero(self.fold_of != fold))
+        return replace(self, splits={"train": training, "validation": self.fold(fold)}, fold_of=None)
+
+    def sizes(self) -> str:
+        sizes = {split: f"{len(examples):,} {split}" for split, examples in self.splits.items()}
+        if self.fold_of is not None:
+            sizes["train"] += f" in {self.fold_of.max() + 1} folds"
+            del sizes["validation"]
+        return ", ".join(sizes.values())
 
     def fingerprint(self) -> dict[str, str]:
         """A digest for each part, such as "train labels", that changes when the part's content does."""
@@ -47,12 +64,16 @@ class Dataset:
             parts[f"{name} inputs"] = of_columns(split.inputs, split.indices, self.checksums.get(name))
             if split.labels is not None:
                 parts[f"{name} labels"] = of_columns({"": split.labels}, split.indices, None)
+        if self.fold_of is not None:
+            parts["validation folds"] = digest(self.fold_of).hex()[:32]
         return parts
 
     def describe(self, split: str, index: int) -> str:
         """An example as short text. `index` is a column index, as in `Examples.indices`."""
         stored, parts = self.preprocessing, []
         for name, column in self.splits[split].inputs.items():
+            if name in stored.layout.word_features:
+                continue
             if name in stored.vocabularies:
                 ids = column.padded(np.array([index])).ravel().tolist()
                 text = stored.decode(name, ids[:_DESCRIBED_TOKENS])

@@ -78,6 +78,7 @@ class Layout(msgspec.Struct, frozen=True, kw_only=True, omit_defaults=True):
     comment: str | None = None
     tokens: TokenKind = "word"
     tokenizers: dict[str, Tokenizer] = {}  # by input: a pretrained model's, in place of `tokens`
+    word_features: dict[str, str] = {}  # by such an input as data.pair: the input of the text that it is made from
 
     # Tables.
     roles: list[Role] = []
@@ -88,6 +89,10 @@ class Layout(msgspec.Struct, frozen=True, kw_only=True, omit_defaults=True):
     day_first: bool | None = None  # as configured
     missing_values: list[str] = []
     sheet: str | None = None
+    keep_missing: bool = False  # a missing number stays NaN
+    order_by: list[Role] = []  # numbers or dates
+    history: int = 0  # of a forecast, whose targets are also features
+    horizon: int = 1
 
     label_mark: LabelMark = "space"  # what set the label of a line apart
     tag_column: int | None = None  # from 1; None is UPOS, or the last
@@ -114,6 +119,7 @@ def common_layout(settings: DataSettings, needs: DataNeeds, format: Format) -> L
         sigmoid=needs.multi_label,
         tokens=settings.tokens or "word",
         tokenizers=tokenizers,
+        keep_missing=settings.keep_missing,
         **reading_options(settings),
     )
 

@@ -16,7 +16,7 @@ from trainctl.data.catalog.sources import Resolved, resolve
 from trainctl.data.dataset import Dataset
 from trainctl.data.formats import reader_of
 from trainctl.data.layout import DataNeeds, Layout, Request
-from trainctl.data.order import hold_out
+from trainctl.data.order import deal_folds, hold_out
 from trainctl.data.pieces import in_pieces, longest_input
 from trainctl.data.preprocess.encode import Encoder
 from trainctl.data.preprocess.fit import NOTHING_KEPT, fit
@@ -26,7 +26,9 @@ from trainctl.data.preprocess.lengths import choose_buckets, cut
 from trainctl.data.preprocess.notes import column_notes, vocabulary_notes
 from trainctl.data.preprocess.preprocessing import Preprocessing
 from trainctl.data.raw import Coded, Raw, join
+from trainctl.data.series import forecasting, in_time_order
 from trainctl.data.settings import SPLITS, DataSettings
+from trainctl.data.word_features import split_needs, with_word_features
 
 __all__ = ["DataNeeds", "Dataset", "Preprocessing", "load_dataset"]
 log = logging.getLogger("trainctl")
@@ -52,7 +54,7 @@ def load_dataset(
     if preprocessing is None:
         preprocessing, raw, parts, notes = _fitted(source, needs, inherited, cuts)
         files["train"] = raw, parts
-    elif "train" in splits or (_fraction(settings) and "validation" in splits):
+    elif "train" in splits or ((_fraction(settings) or settings.folds) and "validation" in splits):
         raw = _limited(_read(source, "train", preprocessing.layout), source, "train", preprocessing.layout, cuts)
         files["train"] = raw, _divide(raw, preprocessing.layout, settings)
     for name in SPLITS[1:]:
@@ -61,14 +63,21 @@ def load_dataset(
             files[name] = raw, {name: np.arange(raw.count)}
 
     found: dict[str, Examples] = {}
-    origins, checksums = {}, {}
+    origins, checksums, layout, fold_of = {}, {}, preprocessing.layout, None
     for file, (raw, parts) in files.items():
         sets_the_ranges = file == "train" and not notes  # with a note, they are init_from's
         encoder = Encoder(preprocessing, preprocessing.layout.targets != "none", sets_the_ranges)
         examples = encoder.encode(raw)
         encoder.finish(raw.origin.path)
         for name in filter(splits.__contains__, parts):
-            found[name] = examples.subset(parts[name])
+            found[name] = examples.subset(forecasting(examples, parts[name], layout) if layout.history else parts[name])
+            if not len(found[name]):
+                raise DataError(
+                    f"{raw.origin.path}: the {counted(len(parts[name]), 'row')} of the {name} split give nothing to "
+                    "forecast. Give more rows, shorten `forecast`, or change `validation`."
+                )
+            if name == "validation" and settings.folds:
+                fold_of = _folds(raw, layout, settings.folds, settings.split_seed)
             origins[name], checksums[name] = raw.origin, source.checksum(file)
     notes += column_notes(preprocessing) + vocabulary_notes(preprocessing, found) + cuts
     for name, examples in found.items():
@@ -77,7 +86,7 @@ def load_dataset(
             notes.append(
                 f"max_length cut {shortened:,} of {counted(len(examples), name + ' sequence')} to {most} steps"
             )
-    return Dataset(found, preprocessing, notes, choose_buckets(settings, found, origins), origins, checksums)
+    return Dataset(found, preprocessing, notes, choose_buckets(settings, found, origins), origins, checksums, fold_of)
 
 
 def _fitted(
@@ -85,7 +94,9 @@ def _fitted(
 ) -> tuple[Preprocessing, Raw, dict[str, Array], list[str]]:
     """Also the training file's examples, those of each split in it, and notes on what was inherited."""
     settings = inherited_settings(source.settings, inherited) if inherited else source.settings
+    needs, word_features = split_needs(needs, settings)
     layout, kept = reader_of(settings.format).survey(source.place("train"), settings, needs), NOTHING_KEPT
+    layout = replace(layout, word_features=word_features)
     if inherited:
         layout, kept = inherited_layout(layout, settings, inherited)
 
@@ -124,7 +135,7 @@ def _read(source: Resolved, split: str, layout: Layout, watch: Callable[[str, in
     place, request = source.place(split), Request(layout, layout.targets != "none", rows=source.limit(split))
     if (raw := join(reader_of(layout.format).read(place, request), watch)) is None:
         raise DataError(f"{getattr(place, 'images', place)} holds no examples.")
-    return raw
+    return in_time_order(raw, layout)
 
 
 def _limited(raw: Raw, source: Resolved, split: str, layout: Layout, cuts: list[str]) -> Raw:
@@ -136,18 +147,30 @@ def _limited(raw: Raw, source: Resolved, split: str, layout: Layout, cuts: list[
     for name in filter(shortened.get, shortened):
         found = f"{shortened[name]:,} of the {split} file's {counted(raw.count, 'text')}"
         cuts.append(f"Cut {found} to {longest_input(layout, name):,} pieces")
-    return raw
+    return with_word_features(raw, layout)
 
 
 def _fraction(settings: DataSettings) -> float:
     return settings.validation if isinstance(settings.validation, int | float) else 0.0
 
 
+def _folds(raw: Raw, layout: Layout, folds: int, seed: int) -> Array:
+    """Those of a text are its consecutive parts."""
+    if raw.count < folds:
+        found = f"{raw.origin.path} has {counted(raw.count, 'example')}"
+        raise ConfigError(f"{found}, too few for {folds} folds. Use fewer, or none.", ("data", "folds"))
+    if layout.format == "text":
+        return (np.arange(raw.count) * folds // raw.count).astype(np.uint8)
+    return deal_folds(raw.count, folds, seed, example_classes(raw.labels, layout))
+
+
 def _divide(raw: Raw, layout: Layout, settings: DataSettings) -> dict[str, Array]:
     everything = np.arange(raw.count, dtype=np.int64)
+    if settings.folds:
+        return {"train": everything, "validation": everything}
     if not (fraction := _fraction(settings)):
         return {"train": everything}
-    if layout.format == "text":
+    if layout.format == "text" or layout.order_by:
         training, held = np.split(everything, [max(raw.count - max(round(raw.count * fraction), 1), 1)])
     else:
         training, held = hold_out(raw.count, fraction, settings.split_seed, example_classes(raw.labels, layout))

@@ -25,10 +25,12 @@ from trainctl.data.pieces import in_pieces, longest_input, whole_pieces
 from trainctl.data.preprocess.encode import Encoder
 from trainctl.data.preprocess.lengths import cut
 from trainctl.data.preprocess.preprocessing import ARRAY_FORMATS, Preprocessing
-from trainctl.data.raw import Coded, Origin, Raw
+from trainctl.data.raw import Coded, Origin, Raw, join
+from trainctl.data.series import in_time_order
 from trainctl.data.settings import IdxFiles
 from trainctl.data.spelling import tidy
 from trainctl.data.tokens import tokenize
+from trainctl.data.word_features import with_word_features
 
 _IN_MEMORY = "The data"
 WORD_STARTS = "word.starts"  # beside a sentence's pieces: whether each starts a word. No layer reads this input
@@ -69,8 +71,16 @@ def read_examples(
     width = sum(feature.width for feature in preprocessing.features)
     step = limits.examples_per_block(width + len(known) if layout.label_separator else width)
     blocks = reader_of(format).read(place, request)
+    if layout.history:
+        return _encoded(_whole(blocks), preprocessing, request.labels, path)
     parts = (block.part(start, start + step) for block in blocks for start in range(0, block.count, step))
     return _encoded(parts, preprocessing, request.labels, path)
+
+
+def _whole(blocks: Iterator[Raw]) -> Iterator[Raw]:
+    """A series must be sorted, so it cannot be streamed."""
+    if raw := join(blocks):
+        yield raw
 
 
 def examples_from(data: Any, preprocessing: Preprocessing) -> Examples:
@@ -97,9 +107,9 @@ def _encoded(blocks: Iterator[Raw], preprocessing: Preprocessing, labels: bool, 
     new_ids = {role: 0 for role in layout.roles if role.kind == "id"}
     too_long = Counter[str]()
     for whole in blocks:
-        raw, cuts = in_pieces(whole, layout)
+        raw, cuts = in_pieces(in_time_order(whole, layout), layout)
         too_long.update(cuts)
-        examples, lost = cut(encoder.encode(raw), layout.max_length)
+        examples, lost = cut(encoder.encode(with_word_features(raw, layout)), layout.max_length)
         total, shortened = total + raw.count, shortened + lost
         for role in new_ids:
             new_ids[role] += int(np.count_nonzero(examples.inputs[role.input].values == 0))
@@ -159,7 +169,7 @@ def _from_rows(data: Any, layout: Layout) -> Raw:
     from trainctl.data.formats.table.frames import MemoryTable
     from trainctl.data.formats.table.reader import read_table
 
-    columns = [role.column for role in layout.roles if not role.is_label]
+    columns = [role.column for role in layout.roles if layout.history or not role.is_label]
     if hasattr(data, "to_frame") and len(columns) == 1 and columns[0] not in getattr(data, "index", ()):
         data = {columns[0]: data}  # a Series is one row, unless the model reads just one column
     if not hasattr(data, "items") and not hasattr(data, "columns"):

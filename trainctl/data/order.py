@@ -86,6 +86,17 @@ def hold_out(count: int, fraction: float, seed: int, classes: Array | None) -> t
     return np.flatnonzero(~held), np.flatnonzero(held)
 
 
+def deal_folds(count: int, folds: int, seed: int, classes: Array | None) -> Array:
+    """Each example's fold. Sizes differ by at most one, and so do the numbers of each class."""
+    order = _permutation(count, _SPLIT, seed)
+    if classes is not None:  # by each class's first draw, so that class numbers do not matter
+        _, first_drawn, groups = np.unique(classes[order], return_index=True, return_inverse=True)
+        order = order[np.argsort(first_drawn[groups.ravel()], kind="stable")]
+    fold_of = np.empty(count, np.uint8)
+    fold_of[order] = np.arange(count) % folds
+    return fold_of
+
+
 def _quotas(sizes: Array, wanted: int, first_drawn: Array) -> Array:
     """Share `wanted` among the classes by largest remainder. Ties go by the draw, so class numbers do not matter."""
     quotas, remainders = np.divmod(sizes * wanted, sizes.sum())

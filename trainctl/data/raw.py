@@ -2,7 +2,7 @@
 
 import itertools
 from collections import defaultdict
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Self
 
@@ -149,6 +149,20 @@ class Raw:
     cells: dict[str, Values] = field(default_factory=dict)  # a table's features, by column; NaN or "" if missing
     labels: Values | None = None  # the label "" is no target
     words: Coded | None = None  # of tagged sentences in a tokenizer's pieces: the word that each piece starts, or ""
+    times: dict[str, Column] = field(default_factory=dict)  # the columns of `order_by`
+
+    def take(self, order: Array) -> "Raw":
+        """A table's rows in another order."""
+        origin, places = self.origin, order.tolist()
+        kept = {name: [cells[place] for place in places] for name, cells in origin.kept.items()}
+        return Raw(
+            self.count,
+            replace(origin, lines=order + 1 if origin.lines is None else origin.lines[order], kept=kept),
+            {name: _taken(values, order) for name, values in self.inputs.items()},
+            {name: _taken(values, order) for name, values in self.cells.items()},
+            None if self.labels is None else _taken(self.labels, order),
+            times={name: replace(column, values=column.values[order]) for name, column in self.times.items()},
+        )
 
     def part(self, start: int, stop: int) -> "Raw":
         """Consecutive examples; no array is copied."""
@@ -160,6 +174,16 @@ class Raw:
             None if self.labels is None else _part(self.labels, start, stop),
             None if self.words is None else self.words.part(start, stop),
         )
+
+
+def _taken(values: Values, order: Array) -> Values:
+    if isinstance(values, Column):
+        return replace(values, values=values.values[order])
+    if values.lengths is None:
+        return Coded(values.names, values.codes[order])
+    lengths = values.lengths[order]
+    moves = np.cumsum(values.lengths)[order] - np.cumsum(lengths)
+    return Coded(values.names, values.codes[np.repeat(moves, lengths) + np.arange(len(values.codes))], lengths)
 
 
 def _part(values: Values, start: int, stop: int) -> Values:
@@ -178,13 +202,21 @@ def join(blocks: Iterable[Raw], watch: Callable[[str, int], None] | None = None)
     """All of a file's blocks as one. `watch` hears how many distinct values a column ("" for labels) has so far."""
     coded: defaultdict[tuple[str, str], CodedJoiner] = defaultdict(CodedJoiner)
     numbers: defaultdict[tuple[str, str], bytearray] = defaultdict(bytearray)  # grows in place, unlike an array
-    blocks = iter(blocks)
+    blocks, kept = iter(blocks), defaultdict[str, list[str]](list)
     start, lines, count = list(itertools.islice(blocks, 2)), [], 0
     for block in itertools.chain(start, blocks):
         count += block.count
         lines.append(block.origin.lines)
         labels = {} if block.labels is None else {"": block.labels}
-        for group, members in (("inputs", block.inputs), ("cells", block.cells), ("labels", labels)):
+        for name, cells in block.origin.kept.items():
+            kept[name] += cells
+        groups: dict[str, Mapping[str, Values]] = {
+            "inputs": block.inputs,
+            "cells": block.cells,
+            "labels": labels,
+            "times": block.times,
+        }
+        for group, members in groups.items():
             for name, values in members.items():
                 if isinstance(values, Column):
                     if len(start) > 1:  # arrays come whole, and may be too large to copy
@@ -197,15 +229,17 @@ def join(blocks: Iterable[Raw], watch: Callable[[str, int], None] | None = None)
         return start[0] if start else None
 
     def joined(group: str, name: str, last: Values) -> Values:
-        if isinstance(last, Coded):
-            return coded[group, name].result()
+        return coded[group, name].result() if isinstance(last, Coded) else joined_numbers(group, name, last)
+
+    def joined_numbers(group: str, name: str, last: Column) -> Column:
         values = np.frombuffer(numbers[group, name], last.values.dtype)
         return replace(last, values=values.reshape(-1, *last.values.shape[1:]))
 
     return Raw(
         count,
-        replace(block.origin, lines=np.concatenate([part for part in lines if part is not None])),
+        replace(block.origin, lines=np.concatenate([part for part in lines if part is not None]), kept=dict(kept)),
         {name: joined("inputs", name, last) for name, last in block.inputs.items()},
         {name: joined("cells", name, last) for name, last in block.cells.items()},
         None if block.labels is None else joined("labels", "", block.labels),
+        times={name: joined_numbers("times", name, last) for name, last in block.times.items()},
     )

@@ -17,6 +17,8 @@ Source = Literal[
     "idx", "npz", "table", "lines", "conll", "text", "images",
 ]  # fmt: skip
 SPLITS = ("train", "validation", "test")
+MOST_FOLDS = 100
+Folds = Annotated[int, msgspec.Meta(ge=2, le=MOST_FOLDS)]
 TokenKind = Literal["word", "whitespace", "char"]
 Names = str | tuple[str, ...]
 
@@ -33,7 +35,7 @@ _SHARE = re.compile(r"0?[.,]\d+|\d+ ?%")  # where a path belongs
 _TEXT_FORMATS = ("table", "lines", "conll", "text")
 _TABLE_KEYS = (
     "target features ignore columns categorical text_columns id_columns missing_values delimiter decimal "
-    "standardize_target sheet units dates day_first"
+    "standardize_target sheet units dates day_first keep_missing order_by forecast"
 )
 _FORMATS_OF_KEY: dict[str, tuple[str, ...]] = {
     **dict.fromkeys(_TABLE_KEYS.split(), ("table",)),
@@ -56,6 +58,13 @@ class IdxFiles(Settings, frozen=True, kw_only=True):
     labels: FilePath | None = None
 
 
+class Forecast(Settings, frozen=True, kw_only=True):
+    """An example is `history` consecutive rows, and its label the target in the next `horizon` rows."""
+
+    history: Annotated[int, msgspec.Meta(ge=1, le=100_000)]
+    horizon: Annotated[int, msgspec.Meta(ge=1, le=10_000)] = 1
+
+
 class DataSettings(Settings, frozen=True, kw_only=True):
     """Where the examples come from and how they are read. A key that is left out takes the source's default."""
 
@@ -63,6 +72,7 @@ class DataSettings(Settings, frozen=True, kw_only=True):
     train: FilePath | IdxFiles | None = None
     validation: Fraction | FilePath | IdxFiles | None = None
     test: FilePath | IdxFiles | None = None
+    folds: Folds | None = None
     split_seed: Natural = 0
     limit: Count | None = None
     test_limit: Count | None = None
@@ -93,6 +103,9 @@ class DataSettings(Settings, frozen=True, kw_only=True):
     delimiter: str | None = None
     decimal: Literal[".", ","] | None = None
     standardize_target: bool = True
+    keep_missing: bool = False
+    order_by: Names | None = None
+    forecast: Forecast | None = None
 
     tokens: TokenKind | None = None
     lowercase: bool = False
@@ -110,6 +123,17 @@ class DataSettings(Settings, frozen=True, kw_only=True):
             raise ConfigError("list the buckets' lengths in rising order, such as [10, 20, 40]", ("buckets",))
         if self.shape is not None and not 1 <= len(self.shape) <= 3:
             raise ConfigError("a shape has one to three sizes, such as [1, 28, 28]", ("shape",))
+        if self.folds and self.order_by:
+            raise ConfigError("would train on later rows than it scores. With `order_by`, use `validation`", ("folds",))
+        if self.folds and self.validation:
+            raise ConfigError(
+                "takes the place of `validation`. Remove one, as with --set data.validation=null", ("folds",)
+            )
+        if self.forecast and not self.order_by:
+            raise ConfigError("needs `order_by`, the column that gives the rows' order in time", ("forecast",))
+        for key in ("text_columns", "id_columns", "label_separator", "max_length") if self.forecast else ():
+            if getattr(self, key):
+                raise ConfigError("does not go with `forecast`, whose examples are rows of numbers. Remove it", (key,))
         if self.features is not None and self.ignore is not None:
             raise ConfigError("choose columns with either `features` or `ignore`, not both", ("ignore",))
         if self.separator is not None and (len(self.separator) != 1 or self.separator in '"\r\n\0'):

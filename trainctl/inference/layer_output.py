@@ -13,6 +13,7 @@ from trainctl.runs.model_file import StoredModel
 
 def up_to_layer(model: StoredModel, name: str) -> StoredModel:
     """Its outputs are plain numbers. `name` may be that of a block or a pretrained layer, or of a part of one."""
+    model = model.first_member("--layer")
     whole, stored = model.network, model.preprocessing
     names = [node.name for node in whole.nodes]
     if whole.node_name(name) not in names:
@@ -24,7 +25,7 @@ def up_to_layer(model: StoredModel, name: str) -> StoredModel:
     adapters = {matrix: lora for matrix, lora in whole.adapters.items() if matrix in used}
     network = Network([node.layer for node in nodes], whole.inputs, adapters=adapters, from_nodes=True)
     roles = [role for role in stored.layout.roles if not role.is_label]
-    layout = replace(stored.layout, targets="none", roles=roles, label_separator=None)
+    layout = replace(stored.layout, targets="none", roles=roles, label_separator=None, horizon=1)
     return dataclasses.replace(
         model,
         network=network,

@@ -15,12 +15,20 @@ from trainctl.core.settings.base import Choice, Settings
 from trainctl.core.settings.convert import to_plain
 from trainctl.nn.layers.wiring import layer_names
 from trainctl.runs.folder import RUNS, Record, RunFolder, find_run
+from trainctl.runs.history import is_score, mean_by_epoch
 from trainctl.runs.resuming import differences
 from trainctl.training.metrics import Metric
 
 # The settings that decide what a split's scores are scores of.
-_EVERY_SPLIT = ("data.source", "data.target", "data.label_map", "data.tokens", "data.tag_column")
-_HELD_OUT = ("data.train", "data.validation", "data.split_seed", "data.limit")
+_EVERY_SPLIT = (
+    "data.source",
+    "data.target",
+    "data.label_map",
+    "data.tokens",
+    "data.tag_column",
+    "data.forecast.horizon",
+)
+_HELD_OUT = ("data.train", "data.validation", "data.folds", "data.order_by", "data.split_seed", "data.limit")
 _SCORED = {"train": _HELD_OUT, "validation": _HELD_OUT, "test": ("data.test", "data.test_limit")}
 
 
@@ -47,15 +55,11 @@ class Comparison:
         return not any(f"{setting}.".startswith(f"{start}.") for setting in self.settings for start in deciding)
 
 
-def is_score(key: str) -> bool:
-    return key.startswith(("train_", "validation_", "test_")) and key != "train_seconds"
-
-
 def outcome(folder: RunFolder) -> Record:
     """How far a run has come, and its scores: those of the model that it kept, where early stopping chose one."""
-    records, result = folder.records(), folder.result() or {}
+    records, result, config = mean_by_epoch(folder.records()), folder.result() or {}, folder.config()
     last = records[-1] if records else {}
-    best_epoch = result.get("best_epoch") if folder.config().train.early_stopping else None
+    best_epoch = result.get("best_epoch") if config.train.early_stopping and not config.data.folds else None
     kept = next((record for record in records if record["epoch"] == best_epoch), last)
     progress = {
         "status": str(result.get("status", "unfinished")),
@@ -64,8 +68,9 @@ def outcome(folder: RunFolder) -> Record:
         "updates": last.get("updates", 0),
         "train_seconds": math.fsum(record.get("train_seconds") or 0 for record in records),
     }
-    tests = {key: value for key, value in result.items() if key.startswith("test_") and isinstance(value, int | float)}
-    return progress | {key: value for key, value in (kept | tests).items() if is_score(key)}
+    final = ("test_", "validation_") if config.data.folds else "test_"
+    scores = {key: value for key, value in result.items() if key.startswith(final) and isinstance(value, int | float)}
+    return progress | {key: value for key, value in (kept | scores).items() if is_score(key)}
 
 
 def compare_runs(paths: Sequence[Path]) -> Comparison:

@@ -1,6 +1,5 @@
 """The examples that a model gets most wrong, and its predictions against the truth."""
 
-from collections.abc import Iterator
 from dataclasses import dataclass
 
 import numpy as np
@@ -10,7 +9,7 @@ from trainctl.core.examples import UNSEEN_CLASS
 from trainctl.data.new_data import Chunk
 from trainctl.inference.model import Model, Prediction, stream_predictions
 from trainctl.inference.targets import Targets, visible
-from trainctl.runs.evaluate import Evaluation
+from trainctl.runs.evaluate import Evaluation, scorers
 
 _MOST_WRONG_STEPS = 4
 _MOST_POINTS = 1500
@@ -33,7 +32,10 @@ class Reviewer:
         assert evaluation.dataset is not None and evaluation.split is not None
         self._dataset, self._split, self._tally = evaluation.dataset, evaluation.split, evaluation.tally
         self._examples = self._dataset.splits[self._split]
-        self._model, self._targets = Model(evaluation.model, threads), Targets(evaluation.model)
+        self._models = [
+            (Model(model, threads), own) for model, own in scorers(evaluation.model, self._dataset, self._split)
+        ]
+        self._targets = Targets(evaluation.model)
 
     def worst(self, most: int) -> list[Mistake]:
         """By the sum of their targets' losses. An example whose classes were all guessed is no mistake."""
@@ -49,9 +51,9 @@ class Reviewer:
         order = np.argsort(-losses, kind="stable")[:most]
         pictures = [column for column in self._examples.inputs.values() if column.shape.kind == "image"]
         mistakes = []
-        for place, (labels, prediction) in zip(order, self._run_each(examples[order]), strict=True):
+        for place in order:
             index = int(examples[place])
-            truth, guess = self._verdict(index, labels, prediction)
+            truth, guess = self._verdict(index, *self._run(index))
             if truth != guess:
                 image = pictures[0].padded(np.array([index]))[0] if pictures else None
                 origin, text = self._dataset.origins[self._split][index], self._dataset.describe(self._split, index)
@@ -64,17 +66,15 @@ class Reviewer:
         pairs = np.stack([self._tally.truth, self._tally.guess])[:, :: -(-self._tally.targets // _MOST_POINTS)]
         return self._targets.numbers(pairs).T
 
-    def _run_each(self, indices: Array) -> Iterator[tuple[Array, Prediction]]:
-        """Each example's labels and prediction, without padding."""
+    def _run(self, index: int) -> tuple[Array, Prediction]:
+        """An example's labels and prediction, without padding."""
         assert self._examples.labels is not None
-        for batch, whole in stream_predictions(
-            self._model, iter([Chunk(self._examples.subset(indices), None, None, None)])
-        ):
-            for position, index in enumerate(batch.examples.indices[:, None]):
-                part = position if whole.lengths is None else (position, slice(whole.lengths[position]))
-                probabilities = None if whole.probabilities is None else whole.probabilities[part]
-                own = Prediction(np.asarray(whole.predictions[part]), probabilities, whole.outputs[part], None)
-                yield self._examples.labels.padded(index)[0], own
+        model, alone = next(model for model, own in self._models if index in own.indices), np.array([index])
+        ((_, whole),) = stream_predictions(model, iter([Chunk(self._examples.subset(alone), None, None, None)]))
+        part = 0 if whole.lengths is None else (0, slice(whole.lengths[0]))
+        probabilities = None if whole.probabilities is None else whole.probabilities[part]
+        own = Prediction(np.asarray(whole.predictions[part]), probabilities, whole.outputs[part], None)
+        return self._examples.labels.padded(alone)[0], own
 
     def _verdict(self, index: int, labels: Array, prediction: Prediction) -> tuple[str, str]:
         """What is true and what was predicted, as text."""

@@ -13,6 +13,7 @@ from trainctl.reports.compare import outcome
 from trainctl.reports.mistakes import Mistake, Reviewer
 from trainctl.runs.evaluate import Evaluation, evaluate_run
 from trainctl.runs.folder import MODELS, Record, RunFolder
+from trainctl.runs.history import mean_by_epoch
 from trainctl.runs.model_file import load_model
 
 if TYPE_CHECKING:
@@ -43,11 +44,13 @@ def build_report(
     progress: "Progress | None" = None,
 ) -> Report:
     """A run that has no model yet, or whose data has gone, still has its curves and its config."""
-    report = Report(folder.path.resolve().name, outcome(folder), folder.records(), dump_config(folder.config()))
+    report = Report(
+        folder.path.resolve().name, outcome(folder), mean_by_epoch(folder.records()), dump_config(folder.config())
+    )
     if weights == "final" and (folder.is_resumed_and_unfinished() or not (folder.path / MODELS[weights]).exists()):
         report.notice = "The run has not ended, so it has no model to score."
     else:
-        report.network = load_model(folder.path, weights).network
+        report.network = load_model(folder.path, weights).member(0).network
         try:
             report.evaluation = evaluate_run(folder.path, split, None, weights, threads, progress)
             report.notice = report.evaluation.notice

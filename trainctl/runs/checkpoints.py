@@ -5,7 +5,7 @@ The exception is a large amount of weights that the run never trains. Those are 
 
 import json
 import logging
-from collections.abc import Collection
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Annotated, Any
@@ -16,7 +16,8 @@ import numpy as np
 from trainctl.core.arrays import Array
 from trainctl.core.errors import DataError
 from trainctl.core.files import writing
-from trainctl.runs.folder import CONFIG, Record, RunFolder, parse_record
+from trainctl.nn.ensemble import joined, of_member
+from trainctl.runs.folder import CONFIG, Record, RunFolder, parse_record, record_lines
 from trainctl.runs.ownership import is_run_file
 from trainctl.runs.tensor_file import DamagedFileError, TensorFile, read_metadata, read_tensors, write_tensors
 
@@ -49,6 +50,24 @@ class Checkpoint:
     tally: dict[str, Array] = field(default_factory=dict)  # of the unfinished epoch
     path: Path = Path()
     frozen: str = ""  # the checksum of the file that holds the rest of `model` and `best`, if there is one
+    members: list[Position] = field(default_factory=list)  # of an ensemble, whose own position is the furthest
+
+    @classmethod
+    def of_members(cls, members: Sequence["Checkpoint"]) -> "Checkpoint":
+        positions = [member.position for member in members]
+        records = sorted((r for member in members for r in member.parsed_records()), key=lambda record: record["epoch"])
+        whole = replace(members[0], records=record_lines(records), members=positions)
+        whole.position = max(positions, key=lambda at: (at.epochs + bool(at.windows), at.updates))
+        for group in GROUPS:
+            setattr(whole, group, joined([getattr(member, group) for member in members]))
+        return whole
+
+    def member(self, member: int) -> "Checkpoint":
+        records = record_lines(record for record in self.parsed_records() if record.get("fold") == member + 1)
+        own = replace(self, position=self.members[member], records=records, members=[])
+        for group in GROUPS:
+            setattr(own, group, of_member(getattr(self, group), member))
+        return own
 
     def pack(self) -> TensorFile:
         tensors = {f"{group}/{name}": tensor for group in GROUPS for name, tensor in getattr(self, group).items()}
@@ -60,6 +79,7 @@ class Checkpoint:
             "preprocessing": self.preprocessing,
             "replicas": str(self.replicas),
         }
+        metadata |= {"members": msgspec.json.encode(self.members).decode()} if self.members else {}
         return TensorFile(tensors, metadata | ({"frozen": self.frozen} if self.frozen else {}))
 
     @classmethod
@@ -75,6 +95,7 @@ class Checkpoint:
                 file.tensors["records"].tobytes(),
                 path=path,
                 frozen=metadata.get("frozen", ""),
+                members=decode(metadata.get("members", "[]"), type=list[Position]),
             )
         except KeyError as key:
             raise DamagedFileError(path, f"it lacks {key}") from None
@@ -84,9 +105,10 @@ class Checkpoint:
             group, _, rest = name.partition("/")
             if group in GROUPS:
                 getattr(checkpoint, group)[rest] = tensor
-        records = checkpoint.parsed_records()
-        if len(records) != checkpoint.position.epochs or any(r["epoch"] != n for n, r in enumerate(records, 1)):
-            raise DamagedFileError(path, "its records are not those of its epochs")
+        for part in [*map(checkpoint.member, range(len(checkpoint.members)))] or [checkpoint]:
+            records = part.parsed_records()
+            if len(records) != part.position.epochs or any(r["epoch"] != n for n, r in enumerate(records, 1)):
+                raise DamagedFileError(path, "its records are not those of its epochs")
         return checkpoint
 
     def check_tally(self, blank: dict[str, Array]) -> None:

@@ -12,6 +12,7 @@ import numpy as np
 
 from trainctl.core.arrays import Array
 from trainctl.core.errors import UsageError, naming_examples
+from trainctl.core.examples import Examples
 from trainctl.data.dataset import Dataset
 from trainctl.data.settings import SPLITS
 from trainctl.runs.model_file import StoredModel, load_model
@@ -62,6 +63,10 @@ class Evaluation:
     tally: Tally
     outcomes: Outcomes
     notice: str = ""  # that the split is not the one that the run had
+
+    @property
+    def is_out_of_fold(self) -> bool:
+        return self.split == "validation" and bool(self.model.folds)
 
     @property
     def metrics(self) -> dict[str, float | None]:
@@ -132,10 +137,18 @@ def evaluate_run(
 
     examples, outcomes = stored.dataset.splits[stored.name], Outcomes()
     with naming_examples(stored.dataset.origins[stored.name].__getitem__):
-        tally = Evaluator(model.module(threads), model.objective(), examples, details=True).run()
+        parts = scorers(model, stored.dataset, stored.name)
+        tally = Tally.total([Evaluator(m.module(threads), m.objective(), own, details=True).run() for m, own in parts])
     if model.loss.targets == "classes":
         outcomes.add(tally)
     return Evaluation(model, stored.name, stored.dataset, len(examples), tally, outcomes, stored.notice)
+
+
+def scorers(model: StoredModel, dataset: Dataset, split: str) -> list[tuple[StoredModel, Examples]]:
+    """Which model scores which of a split's examples. Out of fold, each has the member that did not train on it."""
+    if split != "validation" or not model.folds:
+        return [(model, dataset.splits[split])]
+    return [(model.member(fold), dataset.fold(fold)) for fold in range(model.folds)]
 
 
 def _evaluate_file(model: StoredModel, path: str, threads: int | None, overrides: Sequence[str]) -> Evaluation:

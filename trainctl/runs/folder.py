@@ -1,11 +1,12 @@
 """A run folder: finding one, reading it, and claiming it for writing."""
 
 import errno
+import json
 import os
 import re
 import shlex
 import time
-from collections.abc import Collection, Iterator
+from collections.abc import Collection, Iterable, Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
@@ -200,6 +201,11 @@ def new_run(name: str) -> RunFolder:
             except FileExistsError:
                 number += 1
                 path = RUNS / f"{stem}-{number}"
+
+
+def record_lines(records: Iterable[Record]) -> bytes:
+    """As metrics.jsonl has them."""
+    return b"".join(json.dumps(record).encode() + b"\n" for record in records)
 
 
 def parse_record(line: bytes) -> Record | None:

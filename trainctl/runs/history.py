@@ -1,6 +1,7 @@
 """The finished epochs' records, and what early stopping makes of them."""
 
-import json
+import itertools
+import math
 from collections.abc import Sequence
 
 from trainctl.config import Config
@@ -14,10 +15,10 @@ KEY = ("train", "early_stopping", "metric")
 
 
 class History:
-    """Only `lines`, the text of metrics.jsonl, is saved. The rest follows from it."""
+    """Only the `records` are saved. The rest follows from them."""
 
     def __init__(self, config: Config, metrics: Sequence[Metric]) -> None:
-        self.lines = bytearray()
+        self.records: list[Record] = []
         self.last: Record = {}
         self.best: Record = {}
         self._stopping = config.train.early_stopping
@@ -33,14 +34,34 @@ class History:
         waited = self.epochs - self.best.get("epoch", 0)
         return self._stopping is not None and waited >= max(self._stopping.patience, 1)
 
-    def add(self, record: Record) -> bytes:
-        """Returns the record's line. A tie is no improvement."""
-        self.last, line = record, json.dumps(record).encode() + b"\n"
-        self.lines += line
+    def add(self, record: Record) -> None:
+        """A tie is no improvement."""
+        self.last = record
+        self.records.append(record)
         value = record.get(self._watched)
         if value is not None and (not self.best or self._sign * value > self._sign * self.best[self._watched]):
             self.best = record
-        return line
+
+
+def mean_by_epoch(records: Sequence[Record], first: int = 1) -> list[Record]:
+    """Over the folds, from the epoch `first` on. One that has stopped goes on counting with its last scores."""
+    latest, means = dict[int, Record](), []
+    for epoch, group in itertools.groupby(sorted(records, key=lambda r: r["epoch"]), lambda r: r["epoch"]):
+        going = list(group)
+        latest |= {record.get("fold", 0): record for record in going}
+        if epoch >= first:
+            mean = {key: value for key, value in going[0].items() if key != "fold"}
+            for key in filter(is_score, mean):
+                known = [record[key] for record in latest.values() if record.get(key) is not None]
+                mean[key] = math.fsum(known) / len(known) if known else None
+            means.append(
+                mean | {key: sum(r[key] for r in going) for key in ("examples", "train_seconds") if key in mean}
+            )
+    return means
+
+
+def is_score(key: str) -> bool:
+    return key.startswith(("train_", "validation_", "test_")) and key != "train_seconds"
 
 
 def watched_metric(config: Config) -> str:

@@ -1,5 +1,6 @@
 """What `init_from` starts a run with: tensors, and the preprocessing that they depend on."""
 
+import logging
 from pathlib import Path
 
 import numpy as np
@@ -10,6 +11,7 @@ from trainctl.core.errors import ConfigError, DataError, UsageError
 from trainctl.core.settings.suggestions import quote
 from trainctl.data.preprocess.inherit import narrowed
 from trainctl.data.preprocess.preprocessing import Preprocessing
+from trainctl.nn.ensemble import of_member
 from trainctl.nn.layers.wiring import data_inputs, layer_names
 from trainctl.nn.lora import SUFFIXES
 from trainctl.nn.network import Network
@@ -36,7 +38,7 @@ def inherited_preprocessing(config: Config) -> Preprocessing | None:
     metadata = read_metadata(path := source_file(init_from))
     if metadata.get("kind") != "model" or "preprocessing" not in metadata:
         return None
-    source = described_task(path, metadata)
+    source = described_task(path, metadata).member(0)
     network, loaded = source.network, set(matching(source.network.tensors, init_from.match or "*"))
     # A layer depends on the meaning of the inputs that reach it, unless a fresh matrix on the way mixes them anew.
     reaching, depended_on = {name: {name} for name in network.inputs}, set[str]()
@@ -68,9 +70,17 @@ def _loads_output(old: Network, loaded: set[str], config: Config) -> bool:
     return [layer.type_name for layer in old_end] == [layer.type_name for layer in new_end]
 
 
-def initial_tensors(init_from: InitFrom, network: Network) -> dict[str, Array]:
+def initial_tensors(
+    init_from: InitFrom, network: Network, member: int = 0, folds: int | None = None
+) -> dict[str, Array]:
+    """For that member, if the run has `folds`."""
     path, glob = source_file(init_from), init_from.match or "*"
-    stored = read_tensors(path).tensors
+    stored, metadata = (file := read_tensors(path)).tensors, file.metadata
+    if theirs := metadata.get("kind") == "model" and metadata.get("folds"):
+        stored = of_member(stored, member if theirs == str(folds) else 0)
+        if not member:
+            taken = "each member starts from its own" if theirs == str(folds) else "the run starts from the first"
+            logging.getLogger("trainctl").info("%s has %s folds: %s.", path, theirs, taken)
     wanted = matching(network.tensors, glob)
     if init_from.match is not None and not wanted:
         raise ConfigError(

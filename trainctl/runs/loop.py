@@ -1,9 +1,11 @@
-"""The epochs of a run: training in chunks, validation, records, checkpoints, and the ways it can end."""
+"""The epochs of one network: training in chunks, validation, records, its state, and the ways it can end."""
 
 import logging
 import math
 import time
+from collections.abc import Iterator
 from dataclasses import replace
+from typing import NamedTuple
 
 import numpy as np
 
@@ -14,12 +16,11 @@ from trainctl.data.dataset import Dataset
 from trainctl.data.order import epoch_order
 from trainctl.nn.module import Module
 from trainctl.runs.checkpoints import Checkpoint, Position
-from trainctl.runs.folder import Record
+from trainctl.runs.folder import Record, record_lines
 from trainctl.runs.history import History
 from trainctl.runs.init_from import first_not_finite
 from trainctl.runs.model_file import check_tensors
 from trainctl.runs.observer import Observer, Status
-from trainctl.runs.output import Output
 from trainctl.runs.rules import Rules
 from trainctl.runs.setup import apply_rules, build_trainer
 from trainctl.runs.signals import Signals
@@ -38,37 +39,52 @@ LOWER_THE_RATE = "Lower optimizer.learning_rate, or set optimizer.clip_global_no
 logger = logging.getLogger("trainctl")
 
 
+class Pause(NamedTuple):
+    record: Record | None = None  # of the epoch that has just ended
+    wants_checkpoint: bool = False
+
+
 class Loop:
     """Every rank runs one, and all take the same decisions: each follows from values that they have in common."""
 
     def __init__(
-        self, config: Config, task: Task, dataset: Dataset, module: Module, cluster: Cluster, origin: Checkpoint
+        self,
+        config: Config,
+        task: Task,
+        dataset: Dataset,
+        module: Module,
+        cluster: Cluster,
+        origin: Checkpoint,
+        fold: int | None,
     ) -> None:
         """`origin` is where the run goes on from: its start, or a checkpoint whose tensors are then given up."""
-        self._config, self._task, self._dataset, self._module, self._cluster = config, task, dataset, module, cluster
+        self._config, self._task, self._dataset, self.module, self._cluster = config, task, dataset, module, cluster
+        self._fold = {} if fold is None else {"fold": fold + 1}
         train, examples, objective = config.train, dataset.splits["train"], task.objective()
         self._rules = Rules(config, task.network)
         self._trainer = build_trainer(config, module, len(examples), cluster)
         with naming_examples(dataset.origins["train"].__getitem__):
             cut = train.batch_size, train.accumulation_steps
             self._stepper = Stepper(module, self._trainer, objective, examples, *cut, train.ignore_stale_grad, cluster)
-        self._evaluators: dict[str, Evaluator] = {}
-        for split in [split for split in dataset.splits if split != "train"]:
-            with naming_examples(dataset.origins[split].__getitem__):
-                held_out, workspace = dataset.splits[split], self._stepper.workspace
-                self._evaluators[split] = Evaluator(module, objective, held_out, cluster, workspace=workspace)
-        self.windows, self.threads = self._stepper.windows, self._stepper.threads
+        self.windows, self.threads, self.workspace = (
+            self._stepper.windows,
+            self._stepper.threads,
+            self._stepper.workspace,
+        )
+        self._validation: Evaluator | None = None
+        if "validation" in dataset.splits:
+            with naming_examples(dataset.origins["validation"].__getitem__):
+                held_out = dataset.splits["validation"]
+                self._validation = Evaluator(module, objective, held_out, cluster, workspace=self.workspace)
         self.history = History(config, task.metrics)
-        self.position = self.saved = origin.position
+        self.position = origin.position
         self.signal = 0  # the one that all ranks have agreed to stop for
         self._tally: Tally | None = None  # of the unfinished epoch
         self.fixed: dict[str, Array] = {}  # the parameters that no epoch trains, or has trained
-        self._best: dict[str, Array] = {}  # the best epoch's other tensors
+        self.best: dict[str, Array] = {}  # the best epoch's other tensors
         self._chunk = 1
-        self.origin = replace(origin, records=b"", model={}, best={}, trainer={}, tally={})
         self._restore(origin)
         apply_rules(module, self._rules, self.position.epochs + 1)
-        self._output: Output | None = None
         self._observer, self._signals = Observer(), Signals()
 
     def compile(self) -> None:
@@ -87,34 +103,29 @@ class Loop:
             return "early_stopped"
         return "max_updates" if train.max_updates is not None and position.updates >= train.max_updates else None
 
-    def run(self, output: Output | None, observer: Observer, signals: Signals) -> Record:
-        """Train to the end or to a signal, and save. Returns the test split's metrics."""
-        self._output, self._observer, self._signals = output, observer, signals
-        self._write_best()
+    def train(self, observer: Observer, signals: Signals) -> Iterator[Pause]:
+        """To the end or to a signal. It pauses after each epoch, and wherever a checkpoint is due."""
+        self._observer, self._signals = observer, signals
+        return self._epochs()
+
+    def _epochs(self) -> Iterator[Pause]:
         while self.status is None and not self.signal:
-            self._train_epoch()
+            yield from self._train_epoch()
             if self.position.windows == self.windows and not self.signal:
-                self._end_epoch()
-        self._save()
-        if self.signal:
-            return {}
-        self._write_model()
-        test = self._evaluate("test")
-        self._agree()
-        return test
+                yield self._end_epoch()
 
     def request_stop(self) -> None:
         """From any thread."""
         self._stepper.request_stop()
-        for evaluator in self._evaluators.values():
-            evaluator.request_stop()
+        if self._validation:
+            self._validation.request_stop()
 
-    def _train_epoch(self) -> None:
+    def _train_epoch(self) -> Iterator[Pause]:
         """Up to its end, a signal or max_updates."""
         config, stepper, examples = self._config, self._stepper, self._dataset.splits["train"]
         epoch, every = self.position.epochs + 1, config.train.checkpoint_every
         if epoch in self._rules.turning_epochs:
-            apply_rules(self._module, self._rules, epoch)
+            apply_rules(self.module, self._rules, epoch)
             stepper.prepare()
         started = time.perf_counter()
         buckets = self._dataset.buckets
@@ -133,7 +144,7 @@ class Loop:
             self._observer.advanced(self.position, loss)
             if self.position.updates == next_save and stepper.window < self.windows:
                 self._tally = stepper.tally()
-                self._save()
+                yield Pause(wants_checkpoint=True)
             started = time.perf_counter()
         self._tally = stepper.tally()
 
@@ -143,9 +154,9 @@ class Loop:
         stepper.run(left if left < 2 * self._chunk else self._chunk, max_updates)
         fitting = (stepper.window - first) * CHUNK_SECONDS / max(time.perf_counter() - started, 1e-6)
         self._chunk = max(1, min(int(fitting), CHUNK_GROWTH * self._chunk))
-        self._agree()
+        self.agree()
 
-    def _agree(self) -> None:
+    def agree(self) -> None:
         """On rank 0's chunk, and on any rank's signal."""
         if self._cluster.size == 1:
             self.signal = self._signals.received
@@ -156,87 +167,81 @@ class Loop:
         self._cluster.sum(values)
         self._chunk, self.signal = int(values[0]), int(values[1:].max())
 
-    def _end_epoch(self) -> None:
+    def _end_epoch(self) -> Pause:
         assert self._tally is not None
-        validation, position = self._evaluate("validation"), self.position
+        validation, position = self.validate(), self.position
         if self.signal:
-            return
+            return Pause()
         record = {
+            **self._fold,
             "epoch": position.epochs + 1,
             "updates": position.updates,
             "examples": len(self._dataset.splits["train"]),
             "learning_rate": float(self._trainer.current_rate),
             "train_seconds": round(position.seconds, 6),
             **self._task.measure(self._tally, "train_"),
-            **validation,
+            **(self._task.measure(validation, "validation_") if validation else {}),
         }
         if not self._tally.targets:
             logger.warning("Epoch %d made no update: none of its examples has a target.", record["epoch"])
         weights = self._changing_weights()
-        line = self.history.add(record)
-        self.position, self._tally = Position(record["epoch"], 0, position.updates), None
-        if self._output:
-            self._output.add_record(record, line)
-        if is_best := self.history.best is record:
-            self._best = self._best or {name: np.empty(tensor.shape, tensor.dtype) for name, tensor in weights.items()}
+        self.history.add(record)
+        self.position, self._tally = Position(position.epochs + 1, 0, position.updates), None
+        if self.history.best is record:
+            self.best = self.best or {name: np.empty(tensor.shape, tensor.dtype) for name, tensor in weights.items()}
             for name, tensor in weights.items():
-                self._best[name][...] = tensor
-            self._write_best()
+                self.best[name][...] = tensor
         every = self._config.train.checkpoint_every
-        if every is None or (every and position.updates % every == 0):
-            self._save()
-        self._observer.epoch_ended(record, is_best)
+        return Pause(record, every is None or bool(every and position.updates % every == 0))
 
-    def _evaluate(self, split: str) -> Record:
-        """Nothing, if there is no such split or a signal cuts it short."""
-        if (evaluator := self._evaluators.get(split)) is None:
-            return {}
-        self._observer.evaluating(split)
+    def validate(self) -> Tally | None:
+        if self._validation is None:
+            return None
+        self._observer.evaluating("validation")
+        return self.evaluate(self._validation, "validation")
+
+    def evaluate(self, evaluator: Evaluator, split: str) -> Tally | None:
+        """None if a signal cuts it short."""
         tally = evaluator.run()
         if evaluator.stopped:
-            self._agree()
-            return {}
+            self.agree()
+            return None
         if not math.isfinite(tally.loss_sum):
-            culprit = first_not_finite(self._module.state_dict(copy=False))
+            culprit = first_not_finite(self.module.state_dict(copy=False))
             cause = f" {culprit} is the first parameter affected." if culprit else ""
             raise DivergenceError(
                 f"The {split} loss is NaN or infinite after update {self.position.updates:,}.{cause} {LOWER_THE_RATE}"
             )
-        return self._task.measure(tally, f"{split}_")
+        return tally
 
     def _changing_weights(self) -> dict[str, Array]:
         """A finite gradient can still overflow a weight, which must never reach a file."""
-        weights = {name: tensor.data for name, tensor in self._module.tensors.items() if name not in self.fixed}
+        weights = {name: tensor.data for name, tensor in self.module.tensors.items() if name not in self.fixed}
         if name := first_not_finite(weights):
             raise DivergenceError(f"{name} is NaN or infinite after update {self.position.updates:,}. {LOWER_THE_RATE}")
         return weights
 
-    def _save(self) -> None:
-        if self.saved == self.position:
-            return
-        position, weights, trainer = self.position, self._changing_weights(), self._trainer.state_dict(copy=False)
-        if self._output:
-            checkpoint = replace(self.origin, position=position, model=self.fixed | weights, trainer=trainer)
-            checkpoint.records = bytes(self.history.lines)
-            checkpoint.best = self.fixed | self._best if self.history.best and not self._at_best() else {}
-            checkpoint.tally = self._tally.to_arrays() if self._tally and position.windows else {}
-            self._output.checkpoints.save(checkpoint, self.fixed)
-        self.saved = position
+    def checkpoint(self, origin: Checkpoint) -> Checkpoint:
+        """All ranks must call it. Its tensors are views, good until training goes on."""
+        return replace(
+            origin,
+            position=self.position,
+            records=record_lines(self.history.records),
+            model=self.fixed | self._changing_weights(),
+            best=self.fixed | self.best if self.history.best and not self._at_best() else {},
+            trainer=self._trainer.state_dict(copy=False),
+            tally=self._tally.to_arrays() if self._tally and self.position.windows else {},
+        )
 
     def _at_best(self) -> bool:
         return not self.position.windows and self.history.best.get("epoch") == self.position.epochs
 
-    def _write_best(self) -> None:
-        if self._output and (best := self.history.best):
-            self._output.write_model("best", self.fixed | self._best, best["epoch"], best["updates"])
-
-    def _write_model(self) -> None:
-        epoch, updates = self.position.epochs, self.position.updates
+    def keep_model(self) -> tuple[int, int]:
+        """Under early stopping, goes back to the best weights. Returns the epoch and the updates of the weights."""
         if self._config.train.early_stopping and (best := self.history.best):
-            self._module.load_state_dict(self._best, strict=False)
-            epoch, updates = best["epoch"], best["updates"]
-        if self._output:
-            self._output.write_model("final", self._module.state_dict(copy=False), epoch, updates)
+            self.module.load_state_dict(self.best, strict=False)
+            return best["epoch"], best["updates"]
+        return self.position.epochs, self.position.updates
 
     def _restore(self, origin: Checkpoint) -> None:
         path, position, network = origin.path, origin.position, self._task.network
@@ -244,14 +249,14 @@ class Loop:
             raise DamagedFileError(path, f"it is {position.windows:,} windows into an epoch of {self.windows:,}")
         has_begun = position != Position()
         if origin.model or has_begun:
-            seeded = {} if has_begun or self._config.init_from else self._module.state_dict(copy=False)
+            seeded = {} if has_begun or self._config.init_from else self.module.state_dict(copy=False)
             check_tensors(path, seeded | origin.model, network)
-            self._module.load_state_dict(origin.model, strict=False)
+            self.module.load_state_dict(origin.model, strict=False)
         for record in origin.parsed_records():
             self.history.add(record)
         if self.history.best:
-            self._best = origin.model if self._at_best() else origin.best
-            check_tensors(path, self._best, network)
+            self.best = origin.model if self._at_best() else origin.best
+            check_tensors(path, self.best, network)
         if position.windows:
             origin.check_tally(self._stepper.tally().to_arrays())
         try:
@@ -265,4 +270,4 @@ class Loop:
         origin.model, origin.best, origin.trainer = {}, {}, {}
         trained = self._rules.ever_trained()
         self.fixed = {s.name: s.parameter.data for s in self._trainer.states if not s.count and s.name not in trained}
-        self._best = {name: tensor for name, tensor in self._best.items() if name not in self.fixed}
+        self.best = {name: tensor for name, tensor in self.best.items() if name not in self.fixed}

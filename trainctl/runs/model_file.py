@@ -18,6 +18,8 @@ from trainctl.core.errors import DataError, UsageError
 from trainctl.core.settings.base import NonNegative
 from trainctl.core.settings.convert import convert, to_plain
 from trainctl.data.preprocess.preprocessing import Preprocessing
+from trainctl.data.settings import Folds
+from trainctl.nn.ensemble import ensemble_of, of_member
 from trainctl.nn.layers import Layer
 from trainctl.nn.lora import Lora, merged
 from trainctl.nn.losses import Loss
@@ -36,6 +38,20 @@ class StoredModel(Task):
     path: Path
     tensors: dict[str, Array]
     fingerprint: dict[str, str]  # of the data that the run had
+    folds: int = 0  # of an ensemble, whose `network` holds so many copies of `member_network`
+    member_network: Network | None = None
+
+    def member(self, member: int) -> StoredModel:
+        """A model that is no ensemble is its own member."""
+        if self.member_network is None:
+            return self
+        tensors = of_member(self.tensors, member)
+        return replace(self, network=self.member_network, tensors=tensors, folds=0, member_network=None)
+
+    def first_member(self, purpose: str) -> StoredModel:
+        if self.folds:
+            logging.getLogger("trainctl").warning("%s takes the first of the model's %d folds.", purpose, self.folds)
+        return self.member(0)
 
     def module(self, threads: int | None = None) -> Module:
         from trainctl.nn.module import Module
@@ -51,8 +67,8 @@ class StoredModel(Task):
 
 
 class ModelWriter:
-    def __init__(self, task: Task, fingerprint: dict[str, str]) -> None:
-        self._task, self._fingerprint = task, fingerprint
+    def __init__(self, task: Task, fingerprint: dict[str, str], folds: int | None = None) -> None:
+        self._task, self._fingerprint, self._folds = task, fingerprint, folds
 
     @cached_property
     def _description(self) -> dict[str, str]:
@@ -66,6 +82,7 @@ class ModelWriter:
             "fingerprint": self._fingerprint,
         }
         settings |= {"adapters": task.network.adapters} if task.network.adapters else {}
+        settings |= {"folds": self._folds} if self._folds else {}
         described = {key: json.dumps(to_plain(value)) for key, value in settings.items()}
         return described | {"preprocessing": task.preprocessing.to_json()}
 
@@ -124,10 +141,13 @@ def described_task(path: Path, metadata: dict[str, str]) -> StoredModel:
         adapters = setting("adapters", dict[str, Lora]) if "adapters" in metadata else {}
         network = Network(setting("network", tuple[Layer, ...]), preprocessing.inputs, adapters=adapters)
         class_weights = setting("class_weights", tuple[NonNegative, ...] | None)
+        loss, folds = setting("loss", Loss), setting("folds", Folds) if "folds" in metadata else 0
         return StoredModel(
-            network=network,
+            network=ensemble_of(network, folds, loss) if folds else network,
+            member_network=network if folds else None,
+            folds=folds,
             preprocessing=preprocessing,
-            loss=setting("loss", Loss),
+            loss=loss,
             metrics=setting("metrics", tuple[Metric, ...]),
             class_weights=None if class_weights is None else np.array(class_weights),
             path=path,

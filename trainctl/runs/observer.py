@@ -25,6 +25,7 @@ class Plan:
     windows: int  # in an epoch
     frozen: list[str]  # parameters, as training starts
     sparse: list[str]  # trained parameters with row_sparse gradients
+    members_at_once: int = 1
     run: Path = Path()
     resumed_at: Position | None = None
     changes: list[str] = field(default_factory=list)
@@ -72,4 +73,4 @@ class Observer:
         """The split's evaluation begins."""
 
     def epoch_ended(self, record: Record, is_best: bool) -> None:
-        """The record is in metrics.jsonl."""
+        """The record is in metrics.jsonl; or, with folds, the mean of those that are."""

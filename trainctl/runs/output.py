@@ -1,7 +1,7 @@
 """Everything that a training run writes into its folder. Under MPI only rank 0 has one of these."""
 
 import json
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from contextlib import ExitStack
 from datetime import UTC, datetime
 from typing import Any
@@ -11,7 +11,17 @@ from trainctl.core.arrays import Array
 from trainctl.core.extras import require
 from trainctl.core.files import append_line, replace_file, set_aside, writing
 from trainctl.runs.checkpoints import Checkpoint, Checkpoints
-from trainctl.runs.folder import CONFIG, EVENTS_SUFFIX, METRICS, MODELS, RESULT, RESUMES, Record, RunFolder
+from trainctl.runs.folder import (
+    CONFIG,
+    EVENTS_SUFFIX,
+    METRICS,
+    MODELS,
+    RESULT,
+    RESUMES,
+    Record,
+    RunFolder,
+    record_lines,
+)
 from trainctl.runs.frames import Frames, with_relative_frames
 from trainctl.runs.model_file import ModelWriter
 from trainctl.runs.observer import RunResult
@@ -23,7 +33,7 @@ class Output:
     """The folder must be locked already. What needs closing goes on `cleanup`."""
 
     def __init__(self, folder: RunFolder, checkpoints: Checkpoints, models: ModelWriter, cleanup: ExitStack) -> None:
-        self.folder, self.checkpoints = folder, checkpoints
+        self.folder, self._checkpoints = folder, checkpoints
         self._models, self._cleanup = models, cleanup
         self._tensorboard: Any = None
 
@@ -31,8 +41,8 @@ class Output:
         """The data and the checkpoint come first, so that whatever looks like a run can be resumed."""
         self.folder.remove_run(spared=config.data.paths)
         frames.store(self.folder)
-        self.checkpoints.save_frozen(fixed)
-        self.checkpoints.save(checkpoint, fixed)
+        self._checkpoints.save_frozen(fixed)
+        self._checkpoints.save(checkpoint, fixed)
         self._rewrite(config, checkpoint)
 
     def resume(
@@ -57,9 +67,14 @@ class Output:
         append_line(self.folder.path / RESUMES, json.dumps(entry).encode() + b"\n")
         self._rewrite(config, checkpoint)
 
-    def add_record(self, record: Record, line: bytes) -> None:
-        append_line(self.folder.path / METRICS, line)
+    def add_record(self, record: Record) -> None:
+        append_line(self.folder.path / METRICS, record_lines([record]))
         self._plot(record)
+
+    def save(self, checkpoint: Checkpoint, fixed: Collection[str]) -> None:
+        self._checkpoints.save(checkpoint, fixed)
+        if checkpoint.members:  # after a stop, folds end an epoch out of turn
+            replace_file(self.folder.path / METRICS, checkpoint.records)
 
     def write_model(self, weights: str, tensors: dict[str, Array], epoch: int, updates: int) -> None:
         self._models.write(self.folder.path / MODELS[weights], tensors, epoch, updates)
@@ -87,9 +102,10 @@ class Output:
 
     def _plot(self, record: Record) -> None:
         for key, value in record.items() if self._tensorboard else ():
-            if value is not None and key not in ("epoch", "examples"):
+            if value is not None and key not in ("epoch", "examples", "fold"):
                 split, _, name = key.partition("_")
                 tag = f"{name}/{split}" if split in ("train", "validation") else key
+                tag += f"/fold{record['fold']}" if "fold" in record else ""
                 self._tensorboard.add_scalar(tag, value, record["epoch"])
 
 

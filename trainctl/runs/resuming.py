@@ -57,6 +57,8 @@ def resumed_config(
         stored = load_config({key: value for key, value in checkpoint.config.items() if key != "extends"}).config
     except UsageError as problem:
         raise DamagedFileError(checkpoint.path, f"its config is invalid ({problem})") from None
+    if len(checkpoint.members) != (stored.data.folds or 0):
+        raise DamagedFileError(checkpoint.path, "its members are not those of its data.folds")
     source = folder.path / CONFIG if (folder.path / CONFIG).exists() else stored
     loaded, result = load_config(source, overrides), folder.result()
     train = loaded.config.train
@@ -75,8 +77,12 @@ def earlier_result(folder: RunFolder, checkpoint: Checkpoint, changes: list[Chan
         return None
     expected = {**(checkpoint.parsed_records() or [{}])[-1], "updates": position.updates}
     figures = {key: value for key, value in result.items() if key not in ("run", "status", "best_epoch")}
-    test = {key: value for key, value in figures.items() if key.startswith("test_")}
-    if figures != expected | test or not all(isinstance(value, float | None) for value in test.values()):
+    scores = {key: value for key, value in figures.items() if key.startswith("test_")}
+    if checkpoint.members:  # an ensemble's result is no record of an epoch
+        expected = {"updates": max(member.updates for member in checkpoint.members)}
+        scores = {key: value for key, value in figures.items() if key != "updates"}
+    kinds = float | int | None if checkpoint.members else float | None
+    if figures != expected | scores or not all(isinstance(value, kinds) for value in scores.values()):
         return None
     try:
         read_tensors(folder.path / MODELS["final"], "model")

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import logging
 from collections.abc import Sequence
 from contextlib import ExitStack
 from dataclasses import replace
@@ -25,10 +24,11 @@ from trainctl.runs.frames import Frames
 from trainctl.runs.history import improvement_sign, watched_metric
 from trainctl.runs.init_from import inherited_preprocessing, initial_tensors, source_file
 from trainctl.runs.model_file import ModelWriter
+from trainctl.runs.notices import give_notices
 from trainctl.runs.observer import Observer, Plan, RunResult
 from trainctl.runs.output import Output, require_tensorboard
 from trainctl.runs.rules import Rules
-from trainctl.runs.setup import build_module, build_task, load_and_size
+from trainctl.runs.setup import build_module, build_task, load_and_size, member_config
 from trainctl.runs.signals import Interrupted, Signals
 from trainctl.runs.sources import lands_on, source_paths
 from trainctl.runs.task import Task
@@ -36,17 +36,18 @@ from trainctl.training.cluster import Cluster
 from trainctl.training.metrics import default_metrics
 
 if TYPE_CHECKING:
-    from trainctl.nn.module import Module
-    from trainctl.runs.loop import Loop
+    from trainctl.runs.members import Members
 
-logger = logging.getLogger("trainctl")
+_SMALL_BATCH_WORK = 100_000_000  # multiply-adds, below which threads gain more by taking a member each
 
 
 class Session:
     """Only rank 0 touches the run folder, and nothing in it changes until every check has passed."""
 
-    def __init__(self, cluster: Cluster, observer: Observer, signals: Signals, cleanup: ExitStack) -> None:
-        self._cluster, self._signals, self._cleanup = cluster, signals, cleanup
+    def __init__(
+        self, cluster: Cluster, observer: Observer, signals: Signals, cleanup: ExitStack, scores_test: bool = True
+    ) -> None:
+        self._cluster, self._signals, self._cleanup, self._scores_test = cluster, signals, cleanup, scores_test
         self._leads = cluster.rank == 0
         self._observer = observer if self._leads else Observer()
 
@@ -69,23 +70,21 @@ class Session:
 
         inherited = cluster.share(msgspec.to_builtins(inherited_preprocessing(config) if self._leads else None))
         task, dataset, origin = self._load(loaded, inherited=msgspec.convert(inherited, Preprocessing | None))
-        initial = initial_tensors(config.init_from, task.network) if self._leads and config.init_from else {}
-        module = self._build_module(config, task, dataset, is_new=True)
-        module.load_state_dict(ranks.share_tensors(cluster, initial), strict=False)
-        del initial
-        loop, plan = self._build_loop(config, task, dataset, module, origin)
+        members, plan = self._build_members(config, task, dataset, origin, is_new=True)
 
         output = None
         if self._leads:
             folder = folder or new_run(Path(loaded.path).stem or "run")
             self._claim(folder, overwrite, lock=not locked)
-            output = Output(folder, Checkpoints(folder), ModelWriter(task, origin.fingerprint), self._cleanup)
+            output = Output(
+                folder, Checkpoints(folder), ModelWriter(task, origin.fingerprint, config.data.folds), self._cleanup
+            )
             stored = frames.moved_into(folder, config)
-            loop.origin.config = to_plain(stored)
+            origin.config = to_plain(stored)
             # The seed gives the first weights again, but an init_from file or a published model may be gone by then.
-            weights = module.state_dict(copy=False) if config.init_from or starts_published else {}
-            output.start(stored, replace(loop.origin, model=weights), frames, loop.fixed)
-        return self._train(loop, replace(plan, run=Path(cluster.share(folder and str(folder.path)))), output)
+            start = members.start(origin, with_weights=bool(config.init_from) or starts_published)
+            output.start(stored, start, frames, members.fixed)
+        return self._train(members, origin, replace(plan, run=Path(cluster.share(folder and str(folder.path)))), output)
 
     def resume(self, run: Path | None, overrides: Sequence[str]) -> RunResult:
         cluster, stored, news = self._cluster, None, None
@@ -109,15 +108,16 @@ class Session:
         task, dataset, now = self._load(loaded, Preprocessing.from_json(stored.preprocessing))
         resuming.check_same_data(stored, now.fingerprint)
         stored.config, stored.replicas = now.config, now.replicas
-        module = self._build_module(config, task, dataset, is_new=False)
-        loop, plan = self._build_loop(config, task, dataset, module, stored)
+        members, plan = self._build_members(config, task, dataset, stored, is_new=False)
 
         output = None
         if self._leads:
-            output = Output(folder, checkpoints, ModelWriter(task, stored.fingerprint), self._cleanup)
+            output = Output(
+                folder, checkpoints, ModelWriter(task, stored.fingerprint, config.data.folds), self._cleanup
+            )
             output.resume(config, stored, changes, plan.threads, plan.ranks)
         plan = replace(plan, run=Path(path), resumed_at=stored.position, changes=[str(change) for change in changes])
-        return self._train(loop, plan, output)
+        return self._train(members, stored, plan, output)
 
     def _claim(self, folder: RunFolder, overwrite: bool, lock: bool) -> None:
         if lock:
@@ -152,47 +152,66 @@ class Session:
         start = Checkpoint(Position(), to_plain(config), fingerprint, dataset.preprocessing.to_json(), replicas)
         return build_task(config, dataset, network), dataset, start
 
-    def _build_module(self, config: Config, task: Task, dataset: Dataset, is_new: bool) -> Module:
+    def _build_members(
+        self, config: Config, task: Task, dataset: Dataset, origin: Checkpoint, is_new: bool
+    ) -> tuple[Members, Plan]:
+        """`origin` gives up its tensors."""
+        from trainctl.runs.loop import Loop
+        from trainctl.runs.members import Members
         from trainctl.training.memory import check_memory
 
-        fair_share = ranks.threads_per_rank(self._cluster)
+        cluster, network, folds, contexts = self._cluster, task.network, config.data.folds, config.kvstore.contexts
+        fair_share = ranks.threads_per_rank(cluster)
         threads, batch = config.train.threads or fair_share, min(config.train.batch_size, len(dataset.splits["train"]))
-        trained, share = Rules(config, task.network).ever_trained(), max(1, -(-batch // self._cluster.size))
-        sizes = dataset.splits["train"], share, threads, config.kvstore.contexts
-        check_memory(task.network, trained, config.optimizer, *sizes)
-        return build_module(config, task.network, threads, config.kvstore.contexts, init_from=False, published=is_new)
-
-    def _build_loop(
-        self, config: Config, task: Task, dataset: Dataset, module: Module, origin: Checkpoint
-    ) -> tuple[Loop, Plan]:
-        from trainctl.runs.loop import Loop
-
-        loop = Loop(config, task, dataset, module, self._cluster, origin)
-        loop.compile()
-        self._cluster.barrier()  # every rank is ready, before anything is overwritten
-        self._signals.defer_to(loop.request_stop)
-        trained, parameters = Rules(config, task.network).ever_trained(), module.parameters
+        side_by_side = folds and cluster.size * contexts == 1 and network.work * batch < _SMALL_BATCH_WORK
+        at_once = min(threads, folds or 1) if side_by_side else 1
+        trained, share = Rules(config, network).ever_trained(), max(1, -(-batch // cluster.size))
+        sizes = dataset.splits["train"], share, threads // at_once, contexts, folds or 1
+        check_memory(network, trained, config.optimizer, *sizes)
+        loops = []
+        for fold in range(folds) if folds else [None]:
+            own = config if fold is None else member_config(config, fold)
+            initial = {}
+            if is_new and self._leads and config.init_from:
+                initial = initial_tensors(config.init_from, network, fold or 0, folds)
+            module = build_module(own, network, threads // at_once, contexts, init_from=False, published=is_new)
+            if is_new:
+                module.load_state_dict(ranks.share_tensors(cluster, initial), strict=False)
+            del initial
+            start = origin.member(fold) if fold is not None and not is_new else origin
+            loops.append(
+                Loop(own, task, dataset if fold is None else dataset.member(fold), module, cluster, start, fold)
+            )
+            loops[-1].compile()
+        origin.model, origin.best, origin.trainer = {}, {}, {}
+        members = Members(config, task, dataset, cluster, loops, at_once)
+        cluster.barrier()  # every rank is ready, before anything is overwritten
+        self._signals.defer_to(members.request_stop)
+        parameters = module.parameters
         frozen = [name for name in parameters if parameters[name].grad_req == "null"]
         sparse = [name for name in parameters if name in trained and parameters[name].grad_stype != "default"]
-        return loop, Plan(config, task, dataset, loop.threads, self._cluster.size, loop.windows, frozen, sparse)
+        windows = max(loop.windows for loop in loops)
+        return members, Plan(config, task, dataset, members.threads, cluster.size, windows, frozen, sparse, at_once)
 
-    def _train(self, loop: Loop, plan: Plan, output: Output | None) -> RunResult:
+    def _train(self, members: Members, origin: Checkpoint, plan: Plan, output: Output | None) -> RunResult:
         self._observer.began(plan)
-        _give_notices(plan.config, plan.task, plan.windows)
+        give_notices(plan.config, plan.task, plan.windows)
         command = RunFolder(plan.run).resume_command
         try:
-            test = loop.run(output, self._observer, self._signals)
+            record = members.run(origin, output, self._observer, self._signals)
+            test = members.score_test(self._observer, self._scores_test)
         except (TrainctlError, OSError, MemoryError) as error:
             if isinstance(error, DivergenceError):
                 command += f" --set optimizer.learning_rate={plan.config.optimizer.learning_rate / 10:.3g}"
             if not isinstance(error, PeerError):
-                error.add_note(f"The checkpoint of update {loop.saved.updates:,} is sound. To go on from it: {command}")
+                error.add_note(
+                    f"The checkpoint of update {members.saved_updates:,} is sound. To go on from it: {command}"
+                )
             raise
-        if loop.signal or loop.status is None:
-            message = f"Interrupted, and saved after update {loop.saved.updates:,}. To go on: {command}"
-            raise Interrupted(loop.signal, message)
-        history = loop.history
-        result = RunResult(plan.run, loop.status, loop.position.updates, history.last, test, history.best.get("epoch"))
+        if members.signal or members.status is None:
+            message = f"Interrupted, and saved after update {members.saved_updates:,}. To go on: {command}"
+            raise Interrupted(members.signal, message)
+        result = RunResult(plan.run, members.status, members.updates, record, test, members.best_epoch)
         if output:
             output.write_result(result)
         return result
@@ -204,40 +223,3 @@ def _spare_sources(folder: RunFolder, loaded: LoadedConfig) -> None:
     for path in [*folder.checkpoints().values(), folder.frozen_file, *(folder.path / name for name in OWN_FILES)]:
         if any(lands_on(path, source) for source in source_paths(loaded)) and not (restarts and path.name == CONFIG):
             raise UsageError(f"This run reads {path}, and would replace it. Choose another --out.")
-
-
-def _give_notices(config: Config, task: Task, windows: int) -> None:
-    """Of the two settings that change the maths by nature, and of a run that can learn little or nothing."""
-    trained, train = Rules(config, task.network).ever_trained(), config.train
-    norms = [
-        node.name
-        for node in task.network.nodes
-        if node.layer.uses_batch_statistics and node.live and not trained.isdisjoint(node.tensors.values())
-    ]
-    if norms and train.accumulation_steps > 1:
-        logger.warning(
-            "batch_norm takes its statistics from each micro-batch of %d, so accumulation does not equal one batch of "
-            "%d here. With layer_norm it would.",
-            train.batch_size,
-            train.window,
-        )
-    if config.kvstore.compression:
-        logger.warning("Gradient compression changes the updates: the result depends on the number of replicas.")
-    last = task.network.nodes[-1]
-    squashing = getattr(last.layer, "activation", None) or getattr(last.layer, "function", None)
-    if squashing in ("softmax", "sigmoid") and config.loss.targets == "classes":
-        logger.warning(
-            "%s ends in %s, but %s takes raw scores and makes the probabilities itself. Remove that activation.",
-            last.name,
-            squashing,
-            config.loss.type_name,
-        )
-    schedule, updates = config.optimizer.lr_scheduler, train.epochs * windows
-    if schedule and schedule.warmup_updates > updates > 0:
-        logger.warning(
-            "The run's %d updates end within warmup_updates: %d, so it never reaches its learning rate.",
-            updates,
-            schedule.warmup_updates,
-        )
-    if not trained and train.epochs:
-        logger.warning("No parameter is trainable, so training will change nothing.")

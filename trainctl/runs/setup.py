@@ -5,9 +5,13 @@ from __future__ import annotations
 from pathlib import Path
 from typing import TYPE_CHECKING
 
+from msgspec.structs import replace
+
 from trainctl.config import Config, LoadedConfig
 from trainctl.core.errors import ConfigError
+from trainctl.data.fitted_layers import check_missing, fitted_layers
 from trainctl.data.loading import Dataset, Preprocessing, load_dataset
+from trainctl.data.settings import MOST_FOLDS
 from trainctl.nn.network import Network
 from trainctl.nn.pretrained.layer import has_pretrained
 from trainctl.runs.init_from import inherited_preprocessing, initial_tensors
@@ -46,8 +50,10 @@ def load_and_size(
         needs = models.added_to(needs) if models else needs
         dataset = load_dataset(config.data, needs, stored, progress=progress, inherited=inherited)
         dataset = models.kept_in(dataset) if models else dataset
+        layers, dataset = fitted_layers(layers, dataset, stored or inherited)
         preprocessing = dataset.preprocessing
         network = Network(layers, preprocessing.inputs, preprocessing.output_size)
+        check_missing(network, preprocessing)
         network = network.with_adapters(adapters_of(config, network))
         check_output(network, preprocessing, config.loss)
         if preprocessing.next_token and (node := network.looks_ahead()):
@@ -96,6 +102,11 @@ def build_module(
         module.load_state_dict(initial_tensors(config.init_from, network), strict=False)
     apply_rules(module, rules, 1)
     return module
+
+
+def member_config(config: Config, member: int) -> Config:
+    """With a seed of its own, which no member of another seed's run has."""
+    return replace(config, seed=(config.seed * MOST_FOLDS + member) % 2**63)
 
 
 def apply_rules(module: Module, rules: Rules, epoch: int) -> None:

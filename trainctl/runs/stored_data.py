@@ -60,12 +60,12 @@ def load_split(
     if not path.is_file():
         raise UsageError(f"{model.path} has no {CONFIG} beside it to name its data. Give a file with --data.")
     preprocessing, _ = _overridden(model.preprocessing, overrides, _SPLIT_KEYS)
-    loaded, needs = load_config(path, overrides), data_needs(model.network.layers, model.loss)
+    loaded, needs = load_config(path, overrides), data_needs(model.member(0).network.layers, model.loss)
     for split in [wanted] if wanted else reversed(SPLITS):
         with loaded.locating():
             dataset = load_dataset(loaded.config.data, needs, preprocessing, (split,), progress)
         if split in dataset.splits:
-            is_share = split == "validation" and isinstance(loaded.config.data.validation, float)
+            is_share = split == "validation" and (bool(model.folds) or isinstance(loaded.config.data.validation, float))
             return StoredSplit(split, dataset, _change_notice(model, dataset, split, is_share))
     raise UsageError(f"{path.parent} has no {wanted} split. Choose another --split.")
 
@@ -74,7 +74,8 @@ def _change_notice(model: StoredModel, dataset: Dataset, split: str, is_share: b
     """A share is chosen by position, so in a file that has changed it would hold examples that were trained on."""
     then, path = model.fingerprint or _checkpoints_fingerprint(model), dataset.origins[split].path
     now = {part: digest for part, digest in dataset.fingerprint().items() if part.startswith(split)}
-    if now.items() <= then.items() or not (then or is_share):
+    is_cut_alike = split != "validation" or (dataset.fold_of is not None) == bool(model.folds)
+    if (now.items() <= then.items() and is_cut_alike) or not (then or is_share):
         return ""
     if not then:
         notice = f"The run has no checkpoint left to show whether {path} has changed since training."
@@ -101,7 +102,8 @@ def _checkpoints_fingerprint(model: StoredModel) -> dict[str, str]:
 def _file_keys(stored: Preprocessing) -> list[str]:
     """The settings that say how a file is written. The others are fixed with the weights."""
     keys = ["label_map", "encoding", "comment", "delimiter", "decimal", "columns", "missing_values", "sheet"]
-    keys += ["target", "tag_column", "max_length", "scale", "day_first"]
+    keys += [] if stored.layout.history else ["target"]
+    keys += ["tag_column", "max_length", "scale", "day_first"]
     return [*keys, "label_separator"] if stored.layout.label_separator else keys
 
 

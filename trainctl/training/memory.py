@@ -29,6 +29,7 @@ def check_memory(
     batch_size: int,
     threads: int,
     contexts: int,
+    members: int = 1,
 ) -> None:
     """`batch_size` is this process's share. A frozen tensor has no gradient or state."""
     graph, _, output = network.forward(True, network.tensors.keys() - trained)
@@ -41,12 +42,13 @@ def check_memory(
 
     states = len(optimizer.stored_states)
     copies = {name: states + lanes.total * (not network.tensors[name].sparse_grad) for name in trained}
-    tensors = sum(4 * spec.size * (1 + copies.get(name, 0)) for name, spec in network.tensors.items())
+    tensors = members * sum(4 * spec.size * (1 + copies.get(name, 0)) for name, spec in network.tensors.items())
     advice = "Make its largest layers smaller, set sparse_grad on large embeddings, or use fewer threads or contexts."
+    advice += " Every fold has a network of its own." * (members > 1)
     require_memory(sum(4 * spec.size for spec in network.tensors.values()), "The network", _SMALLER_NETWORK)
     require_memory(tensors, "The network, with its gradients and optimizer state,", f"{advice} {_TRAIN_FEWER}")
     read_later = {item for operation in graph.operations if operation.y not in forward for item in operation.inputs}
     kept = [value for value in read_later if isinstance(value, Value) and value in forward]
-    values = sum(4 * lanes.total * lanes.capacity.rows(value) * value.width for value in kept)
+    values = members * sum(4 * lanes.total * lanes.capacity.rows(value) * value.width for value in kept)
     advice = SMALLER_BATCH if batch_size > 1 else f"{_SHORTER_EXAMPLES} {_TRAIN_FEWER}"
     require_memory(tensors + values, f"Training on micro-batches of {batch_size:,}", advice)

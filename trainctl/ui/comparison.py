@@ -6,7 +6,8 @@ from typing import Any
 from rich import box
 from rich.table import Table
 
-from trainctl.reports.compare import Comparison, is_score, setting_text
+from trainctl.reports.compare import Comparison, setting_text
+from trainctl.runs.history import is_score
 from trainctl.ui.console import out, plain
 from trainctl.ui.numbers import duration_text, metric_text
 

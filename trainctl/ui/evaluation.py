@@ -31,6 +31,8 @@ def evaluation_json(evaluation: Evaluation) -> dict[str, Any]:
     }
     if evaluation.split:
         result["data_changed"] = bool(evaluation.notice)
+    if evaluation.model.folds:
+        result |= {"folds": evaluation.model.folds, "out_of_fold": evaluation.is_out_of_fold}
     if evaluation.labels:
         result["labels"] = [row._asdict() for row in evaluation.labels]
     if classes:
@@ -45,7 +47,7 @@ def show_evaluation(evaluation: Evaluation, file: str | None) -> None:
     size = counted(evaluation.examples, "example")
     if tally.targets + tally.unseen != evaluation.examples:
         size += f", {counted(tally.targets, 'target')}"
-    source = file or f"the {evaluation.split} split"
+    source = file or f"the {evaluation.split} split{', out of fold' * evaluation.is_out_of_fold}"
     out.print(plain(f"{evaluation.model.path} on {source}: {size}"), soft_wrap=True)
     metrics = _table()
     metrics.add_column()

@@ -9,6 +9,7 @@ from rich.text import Text
 from trainctl.core.wording import counted
 from trainctl.runs.checkpoints import Position
 from trainctl.runs.folder import Record, RunFolder
+from trainctl.runs.history import is_score
 from trainctl.runs.observer import Observer, Plan, RunResult
 from trainctl.runs.rules import listed
 from trainctl.ui.console import err, out, plain
@@ -65,7 +66,7 @@ class TrainingDisplay(StatusLine, Observer):
     def epoch_ended(self, record: Record, is_best: bool) -> None:
         self.postpone()
         seconds = record["train_seconds"]
-        cells = {key: metric_text(record[key]) for key in record if _is_metric(key)}
+        cells = {key: metric_text(record[key]) for key in record if is_score(key)}
         timing = {"time": duration_text(seconds), "examples/s": rate_text(record["examples"], seconds)}
         if not self._results.is_terminal:
             words = [f"epoch {record['epoch']}/{self._plan.config.train.epochs}"]
@@ -98,20 +99,25 @@ class TrainingDisplay(StatusLine, Observer):
             verb = "Stopped early, after" if result.status == "early_stopped" else "Finished"
             ending = f"{verb} {work} in {duration_text(time.monotonic() - self._started)}."
             then = f"trainctl eval {shlex.quote(str(result.run))}"
-        if result.best_epoch and not self._had_ended:
+        if (folds := result.record.get("folds")) and not self._had_ended:
+            kept = ", each at its best epoch" if self._plan.config.train.early_stopping else ""
+            ending += f" The model averages {folds} folds{kept}."
+        elif result.best_epoch and not self._had_ended:
             kept = ", whose weights the model has" if self._plan.config.train.early_stopping else ""
             ending += f" The best epoch was {result.best_epoch}{kept}."
         self._results.print(plain("\n" * self._results.is_terminal + ending), soft_wrap=True)
-        if result.test:
-            scores = "  ".join(f"{key} {metric_text(value)}" for key, value in result.test.items())
-            self._results.print(plain(scores, "bold"), soft_wrap=True)
+        out_of_fold = {key: value for key, value in result.record.items() if folds and is_score(key)}
+        for label, scores in (("Out of fold: ", out_of_fold), ("", result.test)):
+            if scores:
+                shown = "  ".join(f"{key} {metric_text(value)}" for key, value in scores.items())
+                self._results.print(plain(label + shown, "bold"), soft_wrap=True)
         err.print(plain(f"Next: {then}", "dim"), soft_wrap=True)
 
 
 def _header(plan: Plan) -> dict[str, list[str]]:
-    config, network, splits = plan.config, plan.task.network, plan.dataset.splits
+    config, network = plan.config, plan.task.network
     train, store = config.train, config.kvstore
-    sizes = ", ".join(f"{len(examples):,} {split}" for split, examples in splits.items())
+    sizes = plan.dataset.sizes()
     buckets = [f"buckets: {', '.join(map(str, plan.dataset.buckets))}"] if plan.dataset.buckets else []
     weights = sum(math.prod(spec.shape) for spec in network.tensors.values() if not spec.is_statistic)
     inputs = ", ".join(map(str, network.inputs.values()))
@@ -137,6 +143,9 @@ def _header(plan: Plan) -> dict[str, list[str]]:
         ],
         "Layout": [", ".join(layout)],
     }
+    if config.data.folds:
+        header["Layout"] = [f"{header['Layout'][0]}; {plan.members_at_once} of {config.data.folds} folds at a time"]
+        header["Training"].append("each epoch's scores are the folds' mean")
     if config.init_from:
         header["Network"].append(f"starts from {config.init_from.match or 'the tensors'} of {config.init_from.path}")
     if plan.frozen:
@@ -155,10 +164,6 @@ def _labelled(label: str, line: str, wrap: bool) -> Text:
     return Text.assemble((label.ljust(LABEL_WIDTH), "bold"), Text("\n" + " " * LABEL_WIDTH).join(pieces))
 
 
-def _is_metric(key: str) -> bool:
-    return key.startswith(("train_", "validation_")) and key != "train_seconds"
-
-
 def _fitting_columns(keys: list[str], room: int) -> dict[str, int]:
     """Each column's width. What does not fit is still in metrics.jsonl; validation's first figures go last."""
     widths = {key: max(len(key.partition("_")[2]) + 1, METRIC_WIDTH) for key in keys}
@@ -175,7 +180,7 @@ def _fitting_columns(keys: list[str], room: int) -> dict[str, int]:
 def _table_head(columns: dict[str, int]) -> Text:
     splits, names, previous = " " * 5, "epoch", ""
     for key, width in columns.items():
-        split, _, name = key.partition("_") if _is_metric(key) else ("", "", key)
+        split, _, name = key.partition("_") if is_score(key) else ("", "", key)
         splits += f" {split if split != previous else '':>{width}}"
         names += f" {name:>{width}}"
         previous = split

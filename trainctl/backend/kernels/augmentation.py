@@ -7,8 +7,6 @@ from trainctl.backend.jit.vectors import copy
 from trainctl.backend.kernels.dropout import example_key
 
 
-
-
 @inline
 def _draw(seed: int, epoch: int, place: int, example: int, number: int, choices: int) -> int:
     """The example's draw of this number, in [0, choices). A place has 32 bits."""
@@ -34,7 +32,10 @@ def flip(
         across = horizontal * _draw(seed, epoch, place, examples[i], 0, 2)
         down = vertical * _draw(seed, epoch, place, examples[i], 1, 2)
         for row in range(height):
-            target, source = out + (i * height + row) * line, x + (i * height + (height - 1 - row if down else row)) * line
+            target, source = (
+                out + (i * height + row) * line,
+                x + (i * height + (height - 1 - row if down else row)) * line,
+            )
             if not across:
                 copy(target, source, line)
                 continue

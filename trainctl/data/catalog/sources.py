@@ -48,7 +48,7 @@ class Resolved:
         return self._places[split]
 
     def _published(self, split: str) -> str | IdxFiles | None:
-        overridden = getattr(self.settings, split) is not None
+        overridden = getattr(self.settings, split) is not None or (split == "validation" and self.settings.folds)
         return None if self.named is None or overridden else self.named.splits.get(split)
 
     def _obtain(self, file: str, start_only: bool = False) -> str:
@@ -61,4 +61,6 @@ def resolve(settings: DataSettings, progress: Progress | None = None) -> Resolve
         return Resolved(settings)
     named = manifest()[settings.source]
     defaults = {key: value for key, value in named.settings.items() if getattr(settings, key) is None}
+    if settings.folds:
+        defaults.pop("validation", None)
     return Resolved(msgspec.structs.replace(settings, **defaults), named, progress)

@@ -8,6 +8,7 @@ import numpy as np
 from trainctl.core.arrays import Array
 from trainctl.core.errors import DataError
 from trainctl.core.examples import NO_TARGET, Column, Examples
+from trainctl.core.shapes import Shape
 from trainctl.core.wording import counted, quoted
 from trainctl.data.layout import DEFAULT_INPUT
 from trainctl.data.preprocess.arrays import sampled, standardized_array
@@ -16,6 +17,7 @@ from trainctl.data.preprocess.labels import ClassEncoder, real_labels
 from trainctl.data.preprocess.preprocessing import ARRAY_FORMATS, Preprocessing
 from trainctl.data.preprocess.ranges import RangeWatch
 from trainctl.data.raw import Coded, Raw
+from trainctl.data.series import forecasts
 
 log = logging.getLogger("trainctl")
 
@@ -33,8 +35,8 @@ class Encoder:
     def encode(self, raw: Raw) -> Examples:
         stored, inputs, everyone = self._stored, {}, np.arange(raw.count, dtype=np.int64)
         if stored.features:
-            matrix = encode_features(raw, stored.features, self._unseen_categories)
-            inputs[DEFAULT_INPUT] = Column(matrix, stored.inputs[DEFAULT_INPUT])
+            matrix = encode_features(raw, stored.features, self._unseen_categories, stored.layout.keep_missing)
+            inputs[DEFAULT_INPUT] = Column(matrix, Shape("vector", matrix.shape[1:]))
         for feature in stored.features:
             if isinstance(cells := raw.cells[feature.column], Column) and feature.kind == "number":
                 self._watch(feature, cells.values, raw)
@@ -54,7 +56,8 @@ class Encoder:
             if raw.words:  # only a word's first piece has a tag
                 real = real[raw.words.look_up(bool).astype(bool)]
             self._label_counts.update(all=real.size, ignored=int(np.count_nonzero(real == NO_TARGET)))
-        return Examples(inputs, labels, everyone)
+        examples = Examples(inputs, labels, everyone)
+        return forecasts(examples, raw, stored.layout) if stored.layout.history else examples
 
     def finish(self, path: str) -> None:
         for column, (count, first) in self._unseen_categories.items():
@@ -84,7 +87,7 @@ class Encoder:
             return Column(text.values[1:], text.shape, text.starts, text.lengths)
         if not isinstance(labels, Column):
             return None if labels is None else self._classes.encode(labels, raw.origin)
-        if stored.layout.targets == "numbers" and labels.shape.features != stored.output_size:
+        if stored.layout.targets == "numbers" and labels.shape.features * stored.layout.horizon != stored.output_size:
             raise DataError(
                 f"{raw.origin.path} has {counted(labels.shape.features, 'number')} per label, "
                 f"and the training data had {stored.output_size}."
@@ -92,7 +95,8 @@ class Encoder:
         if stored.layout.format in ARRAY_FORMATS:
             return standardized_array(labels, stored.target_scales, "y") if stored.target_scales else labels
         for scale, values in zip(stored.target_scales or (), labels.values.T, strict=False):
-            self._watch(scale, values, raw)
+            if not stored.layout.history:  # or else they were watched as features
+                self._watch(scale, values, raw)
         scales = stored.target_scales or [Feature(name) for name in stored.target_names or ["label"]]
-        columns = [standardized(values, scale, raw) for scale, values in zip(scales, labels.values.T, strict=True)]
+        columns = [standardized(values, scale, raw) for scale, values in zip(scales, labels.values.T, strict=False)]
         return Column(np.stack(columns, axis=1), labels.shape)

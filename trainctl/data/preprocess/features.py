@@ -60,9 +60,9 @@ class Feature(msgspec.Struct, frozen=True, omit_defaults=True, dict=True):
 
     def show(self, values: Array) -> str:
         """The cell that this column's part of an example stands for."""
+        if np.isnan(values[0]) or (self.cycles and not values.any()):
+            return "(missing)"
         if self.cycles is not None:
-            if np.isnan(values[0]) or (self.cycles and not values.any()):
-                return "(missing)"
             unit = DAY if "day" not in self.cycles else 60  # float32 is good for a minute in ten years
             return written(round((self.mean + float(values[0]) * self.std) / unit) * unit)
         if self.categories is None:
@@ -116,7 +116,9 @@ def _fit_categories(column: str, cells: Coded, training: Array) -> Feature | Non
     return Feature(column, categories=sorted_names(names - {""}) + [""] * ("" in names))
 
 
-def encode_features(raw: Raw, features: Sequence[Feature], unseen: dict[str, tuple[int, str]]) -> Array:
+def encode_features(
+    raw: Raw, features: Sequence[Feature], unseen: dict[str, tuple[int, str]], keep_missing: bool
+) -> Array:
     """(N, F) float32. Adds to `unseen`, per column, how many cells had a new category, and the first of them."""
     width = sum(feature.width for feature in features)
     widest = max(features, key=lambda feature: feature.width)
@@ -138,7 +140,7 @@ def encode_features(raw: Raw, features: Sequence[Feature], unseen: dict[str, tup
         for feature, source in zip(features, sources, strict=True):
             values = source[start : start + step]
             if feature.categories is None:
-                rows[:, offset] = standardized(values, feature, raw, start)
+                rows[:, offset] = standardized(values, feature, raw, start, keep_missing)
                 if feature.cycles:
                     rows[:, offset + 1 : offset + feature.width] = cycle_features(values, feature.cycles)
             else:  # an unseen category writes a zero to the column's first place
@@ -149,8 +151,8 @@ def encode_features(raw: Raw, features: Sequence[Feature], unseen: dict[str, tup
     return matrix
 
 
-def standardized(values: Array, feature: Feature, raw: Raw, start: int = 0) -> Array:
-    """Float32, with missing values at the mean."""
+def standardized(values: Array, feature: Feature, raw: Raw, start: int = 0, keep_missing: bool = False) -> Array:
+    """Float32, with missing values at the mean unless they are kept."""
     with np.errstate(over="ignore"):
         result: Array = ((values - feature.mean) / feature.std).astype(np.float32)
     if not np.isfinite(result).all():
@@ -160,7 +162,7 @@ def standardized(values: Array, feature: Feature, raw: Raw, start: int = 0) -> A
                 f"{raw.origin[start + row]}, column {quoted(feature.column)}: {values[row]:g} is too far from the "
                 f"training data's values (mean {feature.mean:g}) to compute with."
             )
-        result[np.isnan(result)] = 0
+        result[np.isnan(result)] = np.nan if keep_missing else 0
     return result
 
 

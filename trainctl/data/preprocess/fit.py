@@ -5,7 +5,6 @@ from msgspec.structs import replace
 from trainctl.core.arrays import Array
 from trainctl.core.errors import ConfigError, DataError
 from trainctl.core.examples import Column
-from trainctl.core.shapes import Shape
 from trainctl.core.wording import listed
 from trainctl.data import limits
 from trainctl.data.layout import DEFAULT_INPUT, Layout
@@ -14,7 +13,7 @@ from trainctl.data.preprocess.features import fit_features, fit_numbers
 from trainctl.data.preprocess.inherit import REFIT
 from trainctl.data.preprocess.labels import check_classes, fit_classes, real_labels
 from trainctl.data.preprocess.lengths import cut_shape
-from trainctl.data.preprocess.preprocessing import Preprocessing
+from trainctl.data.preprocess.preprocessing import Preprocessing, table_shape
 from trainctl.data.preprocess.vocabulary import Vocabulary, VocabularyKind
 from trainctl.data.raw import Coded, Raw, Values
 from trainctl.data.settings import DataSettings
@@ -31,9 +30,15 @@ def fit(
     """
     dates = [role.column for role in layout.roles if role.kind == "date"]
     features = kept.features or fit_features(raw, training, dates)
+    if absent := [feature.column for feature in features if feature.column not in raw.cells]:
+        raise ConfigError(
+            f"its weights read the past of {listed(absent)}, and this is no forecast of it. {REFIT}", ("init_from",)
+        )
     dropped = set(raw.cells) - {feature.column for feature in features}
+    if empty := [role.column for role in layout.roles if role.is_label and role.column in dropped]:
+        raise DataError(f"{raw.origin.path}: the weights would have no past of {listed(empty)} to forecast from.")
     layout = replace(layout, roles=[role for role in layout.roles if role.column not in dropped])
-    inputs = {DEFAULT_INPUT: Shape("vector", (sum(feature.width for feature in features),))} if features else {}
+    inputs = {DEFAULT_INPUT: table_shape(features, layout)} if features else {}
     vocabularies, scales, ranges = {}, dict(kept.array_scales), {}
     for name, values in raw.inputs.items():
         if isinstance(values, Coded):
@@ -79,11 +84,16 @@ def fit(
     if layout.targets == "classes":
         count = 1 if layout.sigmoid else _count_indices(every_label, raw.origin.path)
         return replace(fitted, output_size=max(count, kept.output_size or 0))
-    fitted = replace(fitted, output_size=raw.labels.shape.features)
+    fitted = replace(fitted, output_size=raw.labels.shape.features * layout.horizon)
     if kept.output_size == fitted.output_size:
         return replace(fitted, target_scales=kept.target_scales)
     if layout.sigmoid or not (settings.standardize or (fitted.target_names and settings.standardize_target)):
         return fitted
+    if layout.history:  # as their own past is
+        targets = [
+            feature for role in layout.roles for feature in features if role.is_label and feature.column == role.column
+        ]
+        return replace(fitted, target_scales=targets * layout.horizon)
     if fitted.target_names is None:
         return replace(fitted, target_scales=fit_scales(raw.labels, training))
     columns = zip(fitted.target_names, raw.labels.values.T, strict=True)

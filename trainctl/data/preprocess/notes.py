@@ -17,7 +17,9 @@ def column_notes(stored: Preprocessing) -> list[str]:
     notes = []
     numeric = [feature.column for feature in stored.features if feature.kind == "number"]
     if numeric:
-        notes.append(f"Standardised, with the mean for missing values: {listed(numeric, _COLUMNS_SHOWN)}")
+        filler = "the last known value" if stored.layout.history else "the mean"
+        gaps = "with missing values kept" if stored.layout.keep_missing else f"with {filler} for missing values"
+        notes.append(f"Standardised, {gaps}: {listed(numeric, _COLUMNS_SHOWN)}")
     one_hot = [f"{feature.column!r} ({feature.width})" for feature in stored.features if feature.categories]
     if one_hot:
         more = f" and {len(one_hot) - _COLUMNS_SHOWN:,} more" if len(one_hot) > _COLUMNS_SHOWN else ""
@@ -30,6 +32,9 @@ def column_notes(stored: Preprocessing) -> list[str]:
         for role in stored.layout.roles
         if role.kind in ("text", "id")
     ]
+    if order := [role.column for role in stored.layout.order_by]:
+        ahead = f"; {counted(stored.layout.history, 'row')} forecast the next {stored.layout.horizon:,}"
+        notes.append(f"In order of {listed(order)}{ahead * bool(stored.layout.history)}")
     if stored.array_scales:
         and_targets = ", and y" if stored.target_scales else ""
         notes.append(f"Standardised: each feature of {listed(stored.array_scales)}{and_targets}")

@@ -3,6 +3,7 @@
 import itertools
 import math
 from collections.abc import Iterator
+from typing import Any
 
 import msgspec
 import numpy as np
@@ -17,6 +18,7 @@ from trainctl.data.preprocess.vocabulary import Vocabulary
 from trainctl.data.raw import Coded
 from trainctl.data.settings import is_text_encoding
 from trainctl.data.tokens import splitter
+from trainctl.data.word_features import NAME
 
 FORMAT_VERSION = 2
 ARRAY_FORMATS = ("npz", "idx", "images")
@@ -41,6 +43,7 @@ class Preprocessing(msgspec.Struct, frozen=True, kw_only=True):
     array_ranges: dict[str, Feature] = {}  # by input: of a sample of its values, to hold new ones against
     # By pretrained layer: the small files that it came with, but for a tokenizer that the layout holds.
     published: dict[str, dict[str, str]] = {}
+    layer_settings: dict[str, dict[str, Any]] = {}  # by layer: what it took from training's values, such as bins' edges
 
     def to_json(self) -> str:
         return msgspec.json.encode(self).decode()
@@ -78,7 +81,10 @@ class Preprocessing(msgspec.Struct, frozen=True, kw_only=True):
         """A table's label columns; or the labels, where an example has a set of them."""
         if self.layout.label_separator:
             return self.classes
-        return [role.column for role in self.layout.roles if role.is_label] or None
+        columns, steps = [role.column for role in self.layout.roles if role.is_label], range(1, self.layout.horizon + 1)
+        if len(steps) > 1:
+            return [f"{column}_{step}" if len(columns) > 1 else str(step) for step in steps for column in columns]
+        return columns or None
 
     @property
     def target_mean(self) -> Array | None:
@@ -127,6 +133,12 @@ class Preprocessing(msgspec.Struct, frozen=True, kw_only=True):
         sizes = (layout.max_length, layout.tag_column, self.output_size)
         yield "sizes", all(size is None or 1 <= size <= _LARGEST_SIZE for size in sizes)
         yield "sizes", self.next_token <= layout.sequence_length <= _LARGEST_SIZE
+        yield "sizes", 0 <= layout.history <= _LARGEST_SIZE and 1 <= layout.horizon <= (self.output_size or 1)
+        yield "columns", bool(layout.order_by) or not layout.history
+        yield "columns", all(role.kind in ("number", "date") for role in layout.order_by)
+        for name, text in layout.word_features.items():
+            parts = NAME.fullmatch(name)
+            yield "inputs", parts is not None and parts["text"] == text and {name, text} <= self.vocabularies.keys()
         yield "reading options", layout.encoding is None or is_text_encoding(layout.encoding)
         yield "reading options", layout.delimiter is None or layout.delimiter.strip('"\r\n\0') == layout.delimiter
         yield "reading options", len(layout.delimiter or ",") == 1 and "" not in (layout.comment, layout.delimiter)
@@ -160,24 +172,37 @@ class Preprocessing(msgspec.Struct, frozen=True, kw_only=True):
                 yield "scales", name in shapes and not shapes[name].holds_ids and len(found) == shapes[name].features
             yield "inputs", layout.format == "npz" or list(self.inputs) == [DEFAULT_INPUT]
         else:
-            yield "inputs", list(self.inputs) == list(self.vocabularies) == [DEFAULT_INPUT] and not scales
+            yield (
+                "inputs",
+                list(self.inputs) == list(self.vocabularies) == [DEFAULT_INPUT, *layout.word_features] and not scales,
+            )
             yield "inputs", self.inputs[DEFAULT_INPUT].kind == "tokens" and not layout.arrays
 
     def _columns_agree(self) -> bool:
-        roles = self.layout.roles
+        layout, roles = self.layout, self.layout.roles
+        as_features = {kind: kind for kind in VECTOR_KINDS} | (
+            {"target": "number", "class": "category"} if layout.history else {}
+        )
         features = [(feature.column, feature.kind) for feature in self.features]
         coded = {name: "id" if vocabulary.kind == "id" else "text" for name, vocabulary in self.vocabularies.items()}
-        vector = {DEFAULT_INPUT: Shape("vector", (sum(f.width for f in self.features),))} if features else {}
-        labels = [role.kind for role in roles if role.is_label]
-        expected = {"classes": ["class"], "numbers": ["target"] * min(self.output_size or 1, len(roles)), "none": []}
+        read = [(role.input, role.kind) for role in roles if role.kind in ("text", "id")]
+        vector = {DEFAULT_INPUT: table_shape(self.features, layout)} if features else {}
+        labels, targets = [role.kind for role in roles if role.is_label], (self.output_size or 1) // layout.horizon
+        expected = {"classes": ["class"], "numbers": ["target"] * min(targets, len(roles)), "none": []}
         return (
-            features == [(role.column, role.kind) for role in roles if role.kind in VECTOR_KINDS]
-            and sorted(coded.items()) == sorted((r.input, r.kind) for r in roles if r.kind in ("text", "id"))
+            features == [(role.column, as_features[role.kind]) for role in roles if role.kind in as_features]
+            and sorted(coded.items()) == sorted([*read, *((name, "text") for name in layout.word_features)])
             and {name: shape for name, shape in self.inputs.items() if name not in coded} == vector
-            and labels == expected[self.layout.targets]
-            and (self.target_scales is None or len(self.target_scales) == labels.count("target"))
+            and labels == expected[layout.targets]
+            and (self.target_scales is None or len(self.target_scales) == labels.count("target") * layout.horizon)
             and len({role.column for role in roles}) == len(roles)
         )
+
+
+def table_shape(features: list[Feature], layout: Layout) -> Shape:
+    """Of the input `data`."""
+    width = sum(feature.width for feature in features)
+    return Shape("sequence", (layout.history, width)) if layout.history else Shape("vector", (width,))
 
 
 def _is_sound(shape: Shape) -> bool:

@@ -60,7 +60,7 @@ class RangeWatch:
                     *(path, name, trained),
                 )
             elif tally.examples >= _FEWEST_TO_JUDGE and np.isnan(tally.largest):
-                log.warning("%s, %s: every value is missing, and is read as the training mean.", path, name)
+                log.warning("%s, %s: every value is missing.", path, name)
 
 
 def _are_far(values: Array, feature: Feature) -> Array:

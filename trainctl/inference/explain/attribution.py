@@ -81,7 +81,7 @@ class Explainer:
         self.network = with_free_lengths(model.network)
         if question.step is not None and not self.network.output.has_steps:
             raise UsageError("--step is for models with an output at each step, and this one has one per example.")
-        self._question = question
+        self._question, self._texts = question, model.preprocessing.layout.word_features
         self._sources: dict[str, tuple[str, Array | None]] = {}  # the copy's input → the data's, and any table
         shapes, layers, tensors = dict[str, Shape](), list[Layer](), Arrays()
         for name in self.network.live_inputs:
@@ -122,13 +122,35 @@ class Explainer:
         if question.method == "gradient":
             found = self._module.input_gradients(output_grad)
         else:
+            starts, jumps = self._without_missing(starts, ends, lengths, output_grad, at_start)
             found = self._integrate(starts, ends, lengths, output_grad, capacity(self.network, examples))
+            found = {name: np.where(np.isnan(ends[name]), 0, found[name]) + jumps[name] for name in found}
         by_input = {name: np.zeros(values.shape, np.float32) for name, values in given.items()}
         for name, (source, table) in self._sources.items():
             by_input[source] += found[name] if table is None else found[name].sum(axis=-1)
+        for name in by_input.keys() & self._texts:
+            by_input[self._texts[name]] = by_input.get(self._texts[name], 0) + by_input.pop(name)
         change = (outputs - start_outputs)[rows, target]
         total = sum(values.reshape(len(rows), -1).sum(axis=1, dtype=np.float64) for values in by_input.values())
         return Attributions(batch, by_input, outputs, target, change, total - change)
+
+    def _without_missing(
+        self, starts: Arrays, ends: Arrays, lengths: Arrays, output_grad: Array, outputs: Array
+    ) -> tuple[Arrays, Arrays]:
+        """No path leads from a number to a missing one. So those features jump first, one at a time.
+
+        Returns where the path then starts, and the change that each jump made in the `outputs`.
+        """
+        starts, jumps = dict(starts), {name: np.zeros_like(values) for name, values in ends.items()}
+        for name, end in ends.items():
+            differs = np.isnan(starts[name]) != np.isnan(end)
+            for feature in np.flatnonzero(differs.reshape(-1, end.shape[-1]).any(axis=0)):
+                cells = differs & (np.arange(end.shape[-1]) == feature)
+                starts[name] = np.where(cells, end, starts[name])
+                before, outputs = outputs, self._forward(starts, lengths)
+                change = ((outputs - before) * output_grad).reshape(len(end), -1).sum(axis=1)
+                jumps[name] += (cells.T * change / cells.reshape(len(end), -1).sum(axis=1).clip(1)).T
+        return starts, jumps
 
     def _forward(self, inputs: Arrays, lengths: Arrays) -> Array:
         columns = {}

@@ -92,7 +92,7 @@ class Exhibit:
 
 
 def has_bars(model: StoredModel) -> bool:
-    return any(shape.kind in ("vector", "id") for shape in model.network.inputs.values())
+    return bool(model.preprocessing.features) or any(s.kind in ("vector", "id") for s in model.network.inputs.values())
 
 
 def _figure(value: float, sign: str = "") -> str:
@@ -140,11 +140,12 @@ class Curator:
         """Names, and (n, columns): a table's one-hot features are summed back into their column."""
         stored, names, parts = self._model.preprocessing, [], []
         for name, values in found.by_input.items():
-            kind = self._model.network.inputs[name].kind
+            kind = stored.inputs[name].kind
             if kind == "id":
                 names.append(self._label(name))
                 parts.append(values[:, None])
-            elif kind == "vector" and stored.features:
+            elif name == DEFAULT_INPUT and stored.features:
+                values = values.sum(axis=1) if kind == "sequence" else values  # a forecast's history
                 names += [feature.column for feature in stored.features]
                 starts = np.cumsum([0, *(feature.width for feature in stored.features[:-1])])
                 parts.append(np.add.reduceat(values, starts, axis=1))
@@ -159,14 +160,15 @@ class Curator:
         for name, shape in self._model.network.inputs.items():
             if shape.kind == "id":
                 yield stored.spelled(name, [int(_input(found, name, position))])[0]
+            elif name == DEFAULT_INPUT and stored.features:
+                yield from stored.column_values(np.atleast_2d(_input(found, name, position))[-1]).values()
             elif shape.kind == "vector":
-                values = _input(found, name, position)
-                yield from stored.column_values(values).values() if stored.features else map("{:.4g}".format, values)
+                yield from map("{:.4g}".format, _input(found, name, position))
 
     def _spread_panels(self, found: Attributions, position: int, scale: float) -> Iterator[Panel]:
         """One for each input that is spread over steps or pixels."""
-        inputs, stored = self._model.network.inputs, self._model.preprocessing
-        vocabularies = stored.vocabularies
+        stored = self._model.preprocessing
+        inputs, vocabularies = {name: stored.inputs[name] for name in found.by_input}, stored.vocabularies
         for name, shape in inputs.items():
             values, weights = _input(found, name, position), found.by_input[name][position] * scale
             label = self._label(name) if len(inputs) > 1 else ""

@@ -31,6 +31,7 @@ class Export:
 
 def export_layer(stored: StoredModel, name: str | None = None) -> Export:
     """`name` chooses among several. Adapters are merged into their matrices."""
+    stored = stored.first_member("--format transformers")
     name, layer = _chosen(stored, name)
     stored, family = stored.merged(), layer.family
     network = stored.network

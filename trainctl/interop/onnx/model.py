@@ -11,7 +11,7 @@ from trainctl.core.extras import require
 from trainctl.core.shapes import Shape
 from trainctl.inference.batches import with_free_lengths
 from trainctl.inference.targets import Targets
-from trainctl.interop.onnx import attention  # noqa: F401  (registers its exporters)
+from trainctl.interop.onnx import attention, tables  # noqa: F401  (they register their exporters)
 from trainctl.interop.onnx.builder import Builder, Padded
 from trainctl.interop.onnx.operations import EXPORTERS
 from trainctl.nn.lora import merged
@@ -30,18 +30,24 @@ def export_model(model: StoredModel) -> Any:
     if (targets := Targets(model)).has_probabilities:
         metadata["class_names"] = json.dumps(targets.names)
     # An .npz has one `lengths` for all its sequences; a table's text columns each have their own.
-    return export_network(model.network, model.tensors, metadata, model.preprocessing.layout.format == "npz")
+    layout = model.preprocessing.layout
+    return export_network(model.network, model.tensors, metadata, layout.format == "npz", layout.word_features)
 
 
 def export_network(
-    network: Network, tensors: Mapping[str, Array], metadata: dict[str, str], shared_lengths: bool = True
+    network: Network,
+    tensors: Mapping[str, Array],
+    metadata: dict[str, str],
+    shared_lengths: bool = True,
+    texts: Mapping[str, str] | None = None,
 ) -> Any:
+    """`texts` gives each word feature's text, whose lengths it has."""
     network, tensors = network.with_adapters({}), merged(tensors, network.adapters)
     if (size := sum(tensor.nbytes for tensor in tensors.values())) > _MOST_TENSOR_BYTES:
         raise UsageError(f"The model's tensors take {size / 1e9:.1f} GB, and one ONNX file holds at most 2 GB.")
     graph, free = Builder(tensors), with_free_lengths(network)
     helper, types = graph.onnx.helper, graph.onnx.TensorProto
-    values = _input_values(network, shared_lengths)
+    values = _input_values(network, shared_lengths, texts or {})
     declared = []
     for name, shape in free.inputs.items():
         steps = (values[name].lengths or f"{name}_{LENGTHS}").removesuffix(LENGTHS) + "time"
@@ -75,9 +81,10 @@ def export_network(
     return model
 
 
-def _input_values(network: Network, shared_lengths: bool) -> dict[str, Padded]:
-    ragged = [name for name, shape in network.inputs.items() if shape.ragged]
-    lengths = {name: LENGTHS if shared_lengths or len(ragged) == 1 else f"{name}_{LENGTHS}" for name in ragged}
+def _input_values(network: Network, shared_lengths: bool, texts: Mapping[str, str]) -> dict[str, Padded]:
+    ragged = {name: texts.get(name, name) for name, shape in network.inputs.items() if shape.ragged}
+    shared_lengths |= len(set(ragged.values())) == 1
+    lengths = {name: LENGTHS if shared_lengths else f"{text}_{LENGTHS}" for name, text in ragged.items()}
     if taken := network.inputs.keys() & {OUTPUT, *lengths.values(), *network.tensors}:
         raise UsageError(
             f"The ONNX file needs the name {min(taken)!r} for itself, and an input of this network has it. "

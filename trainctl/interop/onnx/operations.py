@@ -14,7 +14,7 @@ from trainctl.ir.constants import GELU_CUBIC, LEAKY_SLOPE
 from trainctl.ir.graph import Operation, Value, Weight
 from trainctl.ir.operations.broadcast import Broadcast
 from trainctl.ir.operations.convolution import Convolution
-from trainctl.ir.operations.elementwise import Activation, Add, Multiply, Scale
+from trainctl.ir.operations.elementwise import Activation, Add, Multiply, Scale, Times
 from trainctl.ir.operations.lookup import Lookup, StepNumbers
 from trainctl.ir.operations.norms import BatchNorm, LayerNorm, RMSNorm
 from trainctl.ir.operations.pooling import LastStep, Pool
@@ -40,7 +40,7 @@ def exports(*kinds: type[Operation]) -> Callable[[Exporter], Exporter]:
     return register
 
 
-def _feature_axis(value: Value) -> int:
+def feature_axis(value: Value) -> int:
     return 1 if value.shape.kind == "image" else -1
 
 
@@ -51,7 +51,7 @@ def _activation(graph: Builder, operation: Activation) -> Padded:
         case "leaky_relu":
             y = graph.op("LeakyRelu", x, alpha=LEAKY_SLOPE)
         case "softmax":
-            y = graph.op("Softmax", x, axis=_feature_axis(operation.x))
+            y = graph.op("Softmax", x, axis=feature_axis(operation.x))
         case "silu":
             y = graph.op("Mul", x, graph.op("Sigmoid", x))
         case "gelu":
@@ -104,6 +104,12 @@ def _scale(graph: Builder, operation: Scale | RMSNorm) -> Padded:
     return replace(x, name=graph.op("Mul", x.name, weight))
 
 
+@exports(Times)
+def _times(graph: Builder, operation: Times) -> Padded:
+    x = graph[operation.x]
+    return replace(x, name=graph.op("Mul", x.name, graph.number(float(operation.factor))))
+
+
 @exports(BatchNorm)
 def _batch_norm(graph: Builder, operation: BatchNorm) -> Padded:
     tensors = graph.tensors(operation.weight, operation.bias, operation.running_mean, operation.running_var)
@@ -122,7 +128,7 @@ def _layer_norm(graph: Builder, operation: LayerNorm) -> Padded:
 @exports(RMSNorm)
 def _rms_norm(graph: Builder, operation: RMSNorm) -> Padded:
     x = graph[operation.x]
-    squares = graph.op("ReduceMean", graph.op("Mul", x.name, x.name), axes=[_feature_axis(operation.x)])
+    squares = graph.op("ReduceMean", graph.op("Mul", x.name, x.name), axes=[feature_axis(operation.x)])
     root = graph.op("Sqrt", graph.op("Add", squares, graph.number(float(operation.epsilon))))
     return replace(x, name=graph.op("Div", _scale(graph, operation).name, root))
 
@@ -145,7 +151,7 @@ def _add_or_multiply(graph: Builder, operation: Add | Multiply) -> Padded:
 
 @exports(Concat)
 def _concat(graph: Builder, operation: Concat) -> Padded:
-    return _join(graph, "Concat", operation.parts, axis=_feature_axis(operation.y))
+    return _join(graph, "Concat", operation.parts, axis=feature_axis(operation.y))
 
 
 @exports(Reshape)

@@ -39,9 +39,7 @@ class Augmentation(Layer, frozen=True, kw_only=True):
         place = zlib.crc32(node.name.encode())
 
         def draws(example: int) -> Draw:
-            return lambda number, choices: (
-                example_key(mode, place + (number << 32), example) % 2**31 * choices >> 31
-            )
+            return lambda number, choices: example_key(mode, place + (number << 32), example) % 2**31 * choices >> 31
 
         return [self.changed(image, draws(example)) for (image,), example in zip(batch, mode.examples, strict=True)]
 

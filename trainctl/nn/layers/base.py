@@ -70,11 +70,20 @@ class Layer(Choice, frozen=True, kw_only=True):
     is_composite: ClassVar[bool] = False  # it only stands for other layers: see `composite.Composite`
     joins_inputs: ClassVar[bool] = False  # takes two inputs or more, in place of one
     streams: ClassVar[bool] = False  # a sequence may come in pieces, if its state, where it has one, is carried over
+    takes_missing: ClassVar[bool] = False  # a NaN in its input is a missing number, and gives none in its output
     uses_batch_statistics: ClassVar[bool] = False  # in training, unless it is frozen
     weight_is_matrix: ClassVar[bool] = False  # so that a layer of another such type can share it
 
     @classmethod
     def samples(cls) -> list[Sample]:
+        raise NotImplementedError
+
+    @property
+    def needs_fitting(self) -> bool:
+        return False
+
+    def fit(self, rows: Array) -> dict[str, Any]:
+        """The settings that it takes from training's values, (rows, features), if it reads an input of the data."""
         raise NotImplementedError
 
     def resolved(self, shapes: Sequence[Shape], auto_units: int | None) -> Self:

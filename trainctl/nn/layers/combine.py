@@ -26,7 +26,7 @@ from trainctl.nn.layers.base import (
 )
 
 
-def _common_shape(shapes: Sequence[Shape], same_features: bool) -> Shape:
+def common_shape(shapes: Sequence[Shape], same_features: bool) -> Shape:
     """The lengths of ragged sequences are compared later, example by example."""
     first = next((shape for shape in shapes if not shape.ragged), shapes[0])
     for other in shapes:
@@ -46,7 +46,7 @@ class _Elementwise(Layer, frozen=True, kw_only=True):
         return [Sample({}, (VECTOR,) * 3), Sample({}, (IMAGE,) * 2), Sample({}, (SEQUENCE,) * 2)]
 
     def output_shape(self, shapes: Sequence[Shape]) -> Shape:
-        return _common_shape(shapes, same_features=True)
+        return common_shape(shapes, same_features=True)
 
 
 class Add(_Elementwise, frozen=True, kw_only=True, tag="add"):
@@ -80,7 +80,7 @@ class Concat(Layer, frozen=True, kw_only=True, tag="concat"):
         return [Sample({}, (shape, shape.with_features(2))) for shape in (VECTOR, IMAGE, SEQUENCE)]
 
     def output_shape(self, shapes: Sequence[Shape]) -> Shape:
-        return _common_shape(shapes, same_features=False).with_features(sum(shape.features for shape in shapes))
+        return common_shape(shapes, same_features=False).with_features(sum(shape.features for shape in shapes))
 
     def build(self, graph: Graph, node: Node, inputs: Sequence[Value], weights: LayerWeights) -> Value:
         return graph.add(ConcatOperation(tuple(inputs)))

@@ -9,11 +9,11 @@ import numpy as np
 from trainctl.core.wording import counted
 from trainctl.inference.targets import visible
 from trainctl.nn.network import Network
-from trainctl.reports.compare import is_score
 from trainctl.reports.mistakes import Mistake
 from trainctl.reports.report import Report
 from trainctl.runs.evaluate import ClassRow, Evaluation
 from trainctl.runs.folder import Record
+from trainctl.runs.history import is_score
 from trainctl.ui.colours import picture_colours
 from trainctl.ui.comparison import result_text
 from trainctl.ui.numbers import metric_text
@@ -33,7 +33,9 @@ def report_page(report: Report) -> str:
     evaluation = report.evaluation
     if evaluation:
         scored = f"the {evaluation.split} split, {counted(evaluation.examples, 'example')}"
+        scored += ", out of fold" * evaluation.is_out_of_fold
         subtitle += f" Scores are those of {evaluation.model.path.name} on {scored}."
+        subtitle += " The curves are the folds' means, and the network is one member." * bool(evaluation.model.folds)
     curves = list(_curves(report.records))
     return page(
         report.name,

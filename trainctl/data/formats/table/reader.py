@@ -24,9 +24,9 @@ from trainctl.data.formats.table.frames import ParquetTable
 from trainctl.data.formats.table.moments import DateReader
 from trainctl.data.formats.table.numeric import NumberReader
 from trainctl.data.formats.table.records import JsonTable
-from trainctl.data.formats.table.roles import assign_roles, named_columns
+from trainctl.data.formats.table.roles import assign_roles, named_columns, with_time_order
 from trainctl.data.formats.text_files import line_blocks
-from trainctl.data.layout import VECTOR_KINDS, DataNeeds, Layout, Request, Role, common_layout
+from trainctl.data.layout import DataNeeds, Layout, Request, Role, common_layout
 from trainctl.data.numbers import Mark, Missing, shown_mark
 from trainctl.data.raw import Coded, Raw, Values
 from trainctl.data.settings import DataSettings
@@ -60,9 +60,10 @@ def survey(path: str, settings: DataSettings, needs: DataNeeds) -> Layout:
     targets = "numbers" if any(role.kind == "target" for role in roles) else layout.targets
     text_inputs = {role.input for role in roles if role.kind == "text"}
     tokenizers = {name: found for name, found in layout.tokenizers.items() if name in text_inputs}
-    return msgspec.structs.replace(
+    layout = msgspec.structs.replace(
         layout, roles=roles, targets=targets, usual_delimiter=table.delimiter, tokenizers=tokenizers
     )
+    return with_time_order(layout, table, settings) if settings.order_by else layout
 
 
 def read(path: str, request: Request) -> Iterator[Raw]:
@@ -71,7 +72,7 @@ def read(path: str, request: Request) -> Iterator[Raw]:
 
 def read_table(table: Table, request: Request) -> Iterator[Raw]:
     reader = _RowReader(table, request)
-    places = table.places_of([*(role.column for role in reader.roles), *request.keep])
+    places = table.places_of([*(role.column for role in (*reader.roles, *reader.order_by)), *request.keep])
     kept = places[len(reader.roles) :]
     for rows in read_ahead(table.blocks(places)):
         if raw := reader.read(rows):
@@ -88,43 +89,73 @@ def read_table(table: Table, request: Request) -> Iterator[Raw]:
         request.tell(f"{table.path}: skipped {counted(reader.skipped.total(), 'row')} with no target.{advice}")
 
 
+def _as_labels(targets: list[Values]) -> Values | None:
+    """A forecast's target columns, with their gaps."""
+    if numbers := [column.values for column in targets if isinstance(column, Column)]:
+        return Column(np.stack(numbers, axis=1), Shape("vector", (len(numbers),)))
+    return next(iter(targets), None)
+
+
 class _RowReader:
     def __init__(self, table: Table, request: Request) -> None:
         self._request, self._layout = request, request.layout
-        self.roles = [role for role in self._layout.roles if request.labels or not role.is_label]
+        is_forecast = bool(self._layout.history)
+        self.roles = [role for role in self._layout.roles if request.labels or is_forecast or not role.is_label]
+        self.order_by = self._layout.order_by if is_forecast or not request.new_file else []
         self.skipped = Counter[str]()  # rows with no target, by how a class label says so
         self._delimiter, self._missing = table.delimiter, Missing(self._layout.missing_values)
         self._file_mark: Mark | None = None
         self.numbers = {
             role.column: NumberReader(role, request, self._missing)
-            for role in self.roles
+            for role in (*self.order_by, *self.roles)
             if role.kind in ("number", "target")
         }
-        self._dates = {role: DateReader(role, request, self._missing) for role in self.roles if role.kind == "date"}
+        self._dates = {
+            role: DateReader(role, request, self._missing)
+            for role in (*self.order_by, *self.roles)
+            if role.kind == "date"
+        }
 
     def read(self, rows: Rows) -> Raw | None:
         if self._delimiter is None:
             self._refuse_nested(rows)
-        labels, present = self._labels(rows)
+        labels, present = (None, None) if self._layout.history else self._labels(rows)
         if present is not None and not present.all():
             rows = rows.select(np.flatnonzero(present))
         if not (count := len(rows.columns[0])):
             return None
         pairs = zip(self.roles, rows.columns, strict=False)
-        read = {role: self._values(role, column, rows) for role, column in pairs if not role.is_label}
+        read = {
+            role: self._values(role, column, rows)
+            for role, column in pairs
+            if self._layout.history or not role.is_label
+        }
         inputs = {role.input: values for role, values in read.items() if role.kind in ("text", "id")}
-        cells = {role.column: values for role, values in read.items() if role.kind in VECTOR_KINDS}
-        kept = dict(zip(self._request.keep, map(texts, rows.columns[len(self.roles) :]), strict=True))
-        return Raw(count, replace(rows.origin, kept=kept), inputs, cells, labels)
+        cells = {role.column: values for role, values in read.items() if role.kind not in ("text", "id")}
+        if self._layout.history and self._request.labels:
+            labels = _as_labels([values for role, values in read.items() if role.is_label])
+        others = rows.columns[len(self.roles) :]
+        times = {
+            role.column: self._quantities(role, column, rows)
+            for role, column in zip(self.order_by, others, strict=False)
+        }
+        kept = dict(zip(self._request.keep, map(texts, others[len(times) :]), strict=True))
+        return Raw(count, replace(rows.origin, kept=kept), inputs, cells, labels, times=times)
 
     def _values(self, role: Role, column: Cells, rows: Rows) -> Values:
         if role.kind == "text":
             return tokenize(map(str.strip, texts(column)), self._layout.tokens_of(role.input))
-        if role.kind == "number":
-            return Column(self._read_numbers(role, column, rows), Shape("vector", (1,)))
-        if role.kind == "date":
-            return Column(self._dates[role].read(column, rows.origin), Shape("vector", (1,)))
+        if role.kind in ("number", "target", "date"):
+            return self._quantities(role, column, rows)
         return coded(column).renamed(self._word)
+
+    def _quantities(self, role: Role, column: Cells, rows: Rows) -> Column:
+        values = (
+            self._dates[role].read(column, rows.origin)
+            if role.kind == "date"
+            else self._read_numbers(role, column, rows)
+        )
+        return Column(values, Shape("vector", (1,)))
 
     def _word(self, cell: str) -> str:
         return "" if self._missing.among_words(cell) else tidy(cell)
@@ -132,7 +163,9 @@ class _RowReader:
     def _refuse_nested(self, rows: Rows) -> None:
         """But a list will do as a set of labels."""
         names = ["" if role.is_label and self._layout.label_separator else role.column for role in self.roles]
-        for name, column in zip([*names, *self._request.keep], rows.columns, strict=True):
+        for name, column in zip(
+            [*names, *(role.column for role in self.order_by), *self._request.keep], rows.columns, strict=True
+        ):
             if name and is_text(column) and NESTED.encode() in column.buffers()[2].to_pybytes():
                 for row in (row for row, cell in enumerate(texts(column)) if cell.startswith(NESTED)):
                     raise DataError(

@@ -12,7 +12,7 @@ from trainctl.core.wording import counted, listed, quoted
 from trainctl.data.formats.table.base import Table
 from trainctl.data.formats.table.cells import coded, select, texts
 from trainctl.data.formats.table.moments import surveyed_dates
-from trainctl.data.layout import DEFAULT_INPUT, DataNeeds, Role
+from trainctl.data.layout import DEFAULT_INPUT, DataNeeds, Layout, Role
 from trainctl.data.numbers import Missing, surveyed
 from trainctl.data.settings import DataSettings, as_names
 
@@ -23,6 +23,7 @@ _RIVALS = {  # each key that names columns, and the earlier keys that may not na
     "features": ("target",),
     "units": ("text_columns", "id_columns", "categorical"),
     "dates": (*_USES, "categorical", "units"),
+    "order_by": ("target",),
 }
 RENAMED_INPUT = "data_column"  # a text or id column called data, beside the vector of that name
 _SURVEYED_CELLS = 40_000
@@ -37,6 +38,12 @@ def assign_roles(table: Table, settings: DataSettings, needs: DataNeeds, missing
     chosen = _chosen_places(table, settings)
     _check_targets(table, list(chosen["target"]), needs, bool(settings.label_separator))
     taken = {place for key in _USES for place in chosen[key]}
+    listed_features = chosen["dates"] | chosen["categorical"] | chosen["features"]
+    taken |= {
+        place
+        for place, role in _time_roles(table, settings, missing).items()
+        if role.kind == "date" and place not in listed_features
+    }
     candidates = range(len(table.names)) if settings.features is None else chosen["features"]
     features = [
         place for place in dict.fromkeys([*candidates, *chosen["dates"]]) if place not in taken and table.names[place]
@@ -63,6 +70,27 @@ def assign_roles(table: Table, settings: DataSettings, needs: DataNeeds, missing
         if role.is_label or unit or numeric_share >= 0.5:
             roles[place] = role if role.is_label else replace(role, kind="number")
     return list(roles.values())
+
+
+def with_time_order(layout: Layout, table: Table, settings: DataSettings) -> Layout:
+    layout = replace(layout, order_by=list(_time_roles(table, settings, Missing(layout.missing_values)).values()))
+    if (forecast := settings.forecast) is None:
+        return layout
+    if layout.targets == "none":
+        raise ConfigError("needs a loss that takes labels, such as mse", ("data", "forecast"))
+    if layout.targets == "classes" and forecast.horizon > 1:
+        raise ConfigError("must be 1 for classes: only numbers are forecast further", ("data", "forecast", "horizon"))
+    return replace(layout, history=forecast.history, horizon=forecast.horizon)
+
+
+def _time_roles(table: Table, settings: DataSettings, missing: Missing) -> dict[int, Role]:
+    """The columns of `order_by`: numbers if they look so, and otherwise dates."""
+    roles, dates = {}, table.places_of(as_names(settings.dates))
+    for place, cells in _sample_cells(table, table.places_of(as_names(settings.order_by)), missing).items():
+        roles[place], numeric_share = surveyed(Role(table.names[place], "number"), cells)
+        if numeric_share < 0.5 or place in dates:
+            roles[place] = surveyed_dates(table, place, Role(table.names[place], "date"), settings.day_first)
+    return roles
 
 
 def _named_by(key: str, settings: DataSettings) -> tuple[str, ...]:

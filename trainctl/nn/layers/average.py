@@ -1,0 +1,62 @@
+"""The mean of several models' outputs."""
+
+import functools
+from collections.abc import Sequence
+from typing import ClassVar, Literal
+
+import numpy as np
+
+from trainctl.core.arrays import Array
+from trainctl.core.shapes import Shape
+from trainctl.ir.graph import Graph, Value
+from trainctl.ir.operations.average import MeanProbability
+from trainctl.ir.operations.elementwise import Add, Times
+from trainctl.ir.operations.shapes import Concat
+from trainctl.nn.layers.base import (
+    IMAGE,
+    SEQUENCE,
+    VECTOR,
+    Arrays,
+    Layer,
+    LayerWeights,
+    Mode,
+    Node,
+    Sample,
+    feature_axis,
+)
+from trainctl.nn.layers.combine import common_shape
+
+
+class Average(Layer, frozen=True, kw_only=True, tag="average"):
+    """The mean of its inputs; or of their softmax or sigmoid, given as its logarithm or its logit."""
+
+    of: Literal["numbers", "softmax", "sigmoid"] = "numbers"
+
+    joins_inputs: ClassVar[bool] = True
+    streams: ClassVar[bool] = True
+
+    @classmethod
+    def samples(cls) -> list[Sample]:
+        return [
+            Sample({}, (IMAGE,) * 2),
+            Sample({"of": "softmax"}, (SEQUENCE,) * 3),
+            Sample({"of": "sigmoid"}, (VECTOR,) * 2),
+        ]
+
+    def output_shape(self, shapes: Sequence[Shape]) -> Shape:
+        return common_shape(shapes, same_features=True)
+
+    def build(self, graph: Graph, node: Node, inputs: Sequence[Value], weights: LayerWeights) -> Value:
+        if self.of != "numbers":
+            return graph.add(MeanProbability(graph.add(Concat(tuple(inputs))), len(inputs), self.of))
+        total = functools.reduce(lambda left, right: graph.add(Add(left, right)), inputs)
+        return graph.add(Times(total, 1 / len(inputs)))
+
+    def reference_example(self, node: Node, inputs: Sequence[Array], tensors: Arrays, mode: Mode) -> Array:
+        x, log_sum = np.array(inputs), np.logaddexp.reduce
+        if self.of == "softmax":
+            logarithms = [each - log_sum(each, feature_axis(node.shape), keepdims=True) for each in x]
+            return np.asarray(log_sum(logarithms) - np.log(len(x)))
+        if self.of == "sigmoid":
+            return np.asarray(log_sum(-np.logaddexp(0, -x)) - log_sum(-np.logaddexp(0, x)))
+        return np.asarray(x.mean(axis=0))
