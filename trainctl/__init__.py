@@ -51,6 +51,8 @@ _HOMES = {
 
 
 def __getattr__(name: str) -> Any:
+    if name == "sklearn":
+        return importlib.import_module("trainctl.sklearn")
     if name not in _HOMES:
         raise AttributeError(f"module 'trainctl' has no attribute {name!r}")
     return getattr(importlib.import_module(f"trainctl.{_HOMES[name]}"), name)

@@ -18,6 +18,7 @@ from trainctl.core.failures import PeerError, explain_failure
 COMMANDS = {
     "init": "Write a starter config, from a template or for your data.",
     "train": "Train a config, or resume a run.",
+    "sweep": "Search for the settings with the best validation score.",
     "eval": "Score a trained model.",
     "predict": "Run a trained model on new data.",
     "explain": "Show which inputs drove a prediction.",

@@ -11,7 +11,7 @@ from trainctl.config.tree import MAX_DEPTH, Items, LocatedError, Section, text_o
 from trainctl.config.yaml_reader import read_file, read_text
 from trainctl.core.settings.annotations import family_of, fields_of, forms_of, shorthand_key
 from trainctl.core.settings.paths import readable, system_path
-from trainctl.core.settings.scalars import Scalar
+from trainctl.core.settings.scalars import TRUTHS, Scalar, parse_number
 from trainctl.core.settings.suggestions import quote, suggest
 
 MAX_EXTENDS = 32
@@ -64,9 +64,27 @@ def apply_override(tree: Section, override: str) -> Section:
         raise LocatedError(place, "write KEY=VALUE with a dotted key, as in train.epochs=3.")
     if parts[0] == "extends":
         raise LocatedError(place, "extends can only be set in a file.")
-    # Only lists, mappings and quotes are YAML. Anything else stands as typed, such as *.bias or #.
-    value = read_text(readable(text), lambda _: place, "") if text.startswith(tuple("[{\"'")) else Scalar(text)
-    return _set(tree, parts, value, Config, place)
+    return _set(tree, parts, _read_value(text, place), Config, place)
+
+
+def value_of(text: str) -> Any:
+    """A value of --set as JSON would have it."""
+
+    def plain(node: Any) -> Any:
+        if isinstance(node, dict):
+            return {key: plain(item) for key, item in node.items()}
+        if isinstance(node, list):
+            return list(map(plain, node))
+        number = parse_number(node.text)
+        typed = None if node.is_null else number if number is not None else TRUTHS.get(node.text, node.text)
+        return node.text if node.quoted else typed
+
+    return plain(_read_value(text, "--set"))
+
+
+def _read_value(text: str, place: str) -> Any:
+    """Only lists, mappings and quotes are YAML. Anything else stands as typed, such as *.bias or #."""
+    return read_text(readable(text), lambda _: place, "") if text.startswith(tuple("[{\"'")) else Scalar(text)
 
 
 def _merge(base: Any, change: Any, annotation: Any, base_place: str) -> Any:

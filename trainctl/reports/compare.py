@@ -1,7 +1,6 @@
 """Runs side by side: their results, and only the settings in which they differ."""
 
 import json
-import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -14,22 +13,12 @@ from trainctl.core.errors import UsageError
 from trainctl.core.settings.base import Choice, Settings
 from trainctl.core.settings.convert import to_plain
 from trainctl.nn.layers.wiring import layer_names
-from trainctl.runs.folder import RUNS, Record, RunFolder, find_run
-from trainctl.runs.history import is_score, mean_by_epoch
+from trainctl.runs.folder import RUNS, RunFolder, find_run
+from trainctl.runs.history import is_score
+from trainctl.runs.outcome import outcome, unlike_scores
 from trainctl.runs.resuming import differences
+from trainctl.runs.sweep.record import SweepRecord
 from trainctl.training.metrics import Metric
-
-# The settings that decide what a split's scores are scores of.
-_EVERY_SPLIT = (
-    "data.source",
-    "data.target",
-    "data.label_map",
-    "data.tokens",
-    "data.tag_column",
-    "data.forecast.horizon",
-)
-_HELD_OUT = ("data.train", "data.validation", "data.folds", "data.order_by", "data.split_seed", "data.limit")
-_SCORED = {"train": _HELD_OUT, "validation": _HELD_OUT, "test": ("data.test", "data.test_limit")}
 
 
 @dataclass(frozen=True)
@@ -43,39 +32,16 @@ class Comparison:
     def best(self, key: str) -> float | None:
         """The best of a row of scores; None if they are equal, or were taken on different data or by another loss."""
         values = [value for value in self.results[key] if isinstance(value, float)]
-        if not is_score(key) or len(set(values)) < 2 or not self._is_like_for_like(key):
+        if not is_score(key) or len(set(values)) < 2 or unlike_scores(self.settings, key):
             return None
         metric = Metric.members().get(key.partition("_")[2])
         higher_is_better = metric.higher_is_better if metric else key.endswith("accuracy")
         return max(values) if higher_is_better else min(values)
 
-    def _is_like_for_like(self, key: str) -> bool:
-        split, _, name = key.partition("_")
-        deciding = (*_EVERY_SPLIT, *_SCORED[split], *(["loss", "data.standardize_target"] if name == "loss" else []))
-        return not any(f"{setting}.".startswith(f"{start}.") for setting in self.settings for start in deciding)
-
-
-def outcome(folder: RunFolder) -> Record:
-    """How far a run has come, and its scores: those of the model that it kept, where early stopping chose one."""
-    records, result, config = mean_by_epoch(folder.records()), folder.result() or {}, folder.config()
-    last = records[-1] if records else {}
-    best_epoch = result.get("best_epoch") if config.train.early_stopping and not config.data.folds else None
-    kept = next((record for record in records if record["epoch"] == best_epoch), last)
-    progress = {
-        "status": str(result.get("status", "unfinished")),
-        "epochs": last.get("epoch", 0),
-        **({} if kept is last else {"kept_epoch": kept["epoch"]}),
-        "updates": last.get("updates", 0),
-        "train_seconds": math.fsum(record.get("train_seconds") or 0 for record in records),
-    }
-    final = ("test_", "validation_") if config.data.folds else "test_"
-    scores = {key: value for key, value in result.items() if key.startswith(final) and isinstance(value, int | float)}
-    return progress | {key: value for key, value in (kept | scores).items() if is_score(key)}
-
 
 def compare_runs(paths: Sequence[Path]) -> Comparison:
     """With no paths, every run under ./runs."""
-    folders = [find_run(path) for path in paths]
+    folders = [find_run(run) for path in paths for run in _trials(path) or [path]]
     if not folders and RUNS.is_dir():
         folders = [folder for path in sorted(RUNS.iterdir()) if (folder := RunFolder(path)).holds_run()]
     if not folders:
@@ -86,6 +52,14 @@ def compare_runs(paths: Sequence[Path]) -> Comparison:
     ordered = sorted(keys, key=lambda key: parts.index(key.partition("_")[0]) if is_score(key) else -1)
     results = {key: [found.get(key) for found in outcomes] for key in ordered}
     return Comparison([str(folder.path) for folder in folders], _settings([f.config() for f in folders]), results)
+
+
+def _trials(path: Path) -> list[Path]:
+    """Of a sweep's folder, the best first."""
+    record = SweepRecord.read(path) if path.is_dir() else None
+    return (
+        [path / trial.name for trial in record.ranked() if RunFolder(path / trial.name).holds_run()] if record else []
+    )
 
 
 def _settings(configs: list[Config]) -> dict[str, list[Any]]:

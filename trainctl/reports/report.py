@@ -9,12 +9,12 @@ from trainctl.core.arrays import Array
 from trainctl.core.errors import TrainctlError
 from trainctl.inference.targets import Targets
 from trainctl.nn.network import Network
-from trainctl.reports.compare import outcome
 from trainctl.reports.mistakes import Mistake, Reviewer
 from trainctl.runs.evaluate import Evaluation, evaluate_run
 from trainctl.runs.folder import MODELS, Record, RunFolder
 from trainctl.runs.history import mean_by_epoch
 from trainctl.runs.model_file import load_model
+from trainctl.runs.outcome import outcome
 
 if TYPE_CHECKING:
     from trainctl.data.catalog import Progress

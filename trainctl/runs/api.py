@@ -6,7 +6,7 @@ from contextlib import ExitStack
 from pathlib import Path
 from typing import Any
 
-from trainctl.config import load_config
+from trainctl.config import Config, load_config
 from trainctl.core.errors import UsageError
 from trainctl.runs import ranks
 from trainctl.runs.frames import Frames
@@ -17,7 +17,7 @@ from trainctl.training.cluster import Cluster
 
 
 def train(
-    config: str | os.PathLike[str] | Mapping[str, Any] | None = None,
+    config: str | os.PathLike[str] | Mapping[str, Any] | Config | None = None,
     out: str | os.PathLike[str] | None = None,
     overrides: Sequence[str] = (),
     *,

@@ -1,0 +1,44 @@
+"""A run's scores, read from its folder, and whether they can be held against another run's."""
+
+import math
+from collections.abc import Iterable
+
+from trainctl.runs.folder import Record, RunFolder
+from trainctl.runs.history import is_score, mean_by_epoch
+
+# The settings that decide what a split's scores are scores of.
+_EVERY_SPLIT = (
+    "data.source",
+    "data.target",
+    "data.label_map",
+    "data.tokens",
+    "data.tag_column",
+    "data.forecast.horizon",
+)
+_HELD_OUT = ("data.train", "data.validation", "data.folds", "data.order_by", "data.split_seed", "data.limit")
+_SCORED = {"train": _HELD_OUT, "validation": _HELD_OUT, "test": ("data.test", "data.test_limit")}
+
+
+def outcome(folder: RunFolder) -> Record:
+    """How far a run has come, and its scores: those of the model that it kept, where early stopping chose one."""
+    records, result, config = mean_by_epoch(folder.records()), folder.result() or {}, folder.config()
+    last = records[-1] if records else {}
+    best_epoch = result.get("best_epoch") if config.train.early_stopping and not config.data.folds else None
+    kept = next((record for record in records if record["epoch"] == best_epoch), last)
+    progress = {
+        "status": str(result.get("status", "unfinished")),
+        "epochs": last.get("epoch", 0),
+        **({} if kept is last else {"kept_epoch": kept["epoch"]}),
+        "updates": last.get("updates", 0),
+        "train_seconds": math.fsum(record.get("train_seconds") or 0 for record in records),
+    }
+    final = ("test_", "validation_") if config.data.folds else "test_"
+    scores = {key: value for key, value in result.items() if key.startswith(final) and isinstance(value, int | float)}
+    return progress | {key: value for key, value in (kept | scores).items() if is_score(key)}
+
+
+def unlike_scores(changed: Iterable[str], score: str) -> str | None:
+    """The first of these settings whose change makes the score one of something else."""
+    split, _, name = score.partition("_")
+    deciding = (*_EVERY_SPLIT, *_SCORED[split], *(["loss", "data.standardize_target"] if name == "loss" else []))
+    return next((key for key in changed if any(f"{key}.".startswith(f"{start}.") for start in deciding)), None)

@@ -1,0 +1,178 @@
+"""scikit-learn estimators that train what `trainctl init` would write for the same table."""
+
+import os
+import tempfile
+from collections.abc import Sequence
+from numbers import Integral
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, Self
+
+import numpy as np
+
+from trainctl.config import dump_config, load_config
+from trainctl.core.arrays import Array
+from trainctl.core.errors import UsageError
+from trainctl.core.extras import require
+from trainctl.core.files import replace_file
+from trainctl.data.formats.table.frames import MemoryTable
+from trainctl.data.starter.draft import flow, unused
+from trainctl.data.starter.table import draft_for_table
+from trainctl.inference.model import Prediction, load
+from trainctl.runs.api import train
+from trainctl.runs.folder import MODELS
+from trainctl.runs.history import is_score
+
+if not TYPE_CHECKING:
+    require("sklearn", "sklearn")
+
+from sklearn.base import BaseEstimator, ClassifierMixin, RegressorMixin
+from sklearn.utils import check_random_state
+from sklearn.utils.multiclass import check_classification_targets
+from sklearn.utils.validation import check_array, check_consistent_length, check_is_fitted, column_or_1d, validate_data
+
+__all__ = ["Classifier", "Regressor"]
+
+
+class _Estimator(BaseEstimator):  # type: ignore[misc]
+    def __init__(
+        self,
+        *,
+        network: Sequence[Any] | None = None,
+        epochs: int | None = None,
+        learning_rate: float | None = None,
+        overrides: Sequence[str] = (),
+        threads: int | None = None,
+        random_state: Any = 0,
+    ) -> None:
+        self.network, self.epochs, self.learning_rate = network, epochs, learning_rate
+        self.overrides, self.threads, self.random_state = overrides, threads, random_state
+
+    def save(self, path: str | os.PathLike[str]) -> None:
+        """As a model file, for `trainctl.load` and the commands."""
+        check_is_fitted(self)
+        with open(path, "xb") as file:
+            file.write(self._model_file)
+
+    def __sklearn_tags__(self) -> Any:
+        tags = super().__sklearn_tags__()
+        tags.input_tags.allow_nan = True
+        return tags
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {name: value for name, value in super().__getstate__().items() if name != "_model"}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        super().__setstate__(state)
+        if "_model_file" in state:
+            with tempfile.TemporaryDirectory(prefix="trainctl-") as folder:
+                replace_file(path := Path(folder, MODELS["final"]), self._model_file)
+                self._model = load(path, threads=self._threads())
+
+    def _threads(self) -> int | None:
+        """joblib tells each of its workers its share of the cores through OpenMP's variable."""
+        share = os.environ.get("OMP_NUM_THREADS", "")
+        return self.threads or (int(share) if share.isdecimal() and int(share) else None)
+
+    def _columns(self, X: Any, is_training: bool) -> dict[str, Any]:
+        """A frame's columns keep their types, and an array's are numbers."""
+        if hasattr(X, "columns"):
+            validate_data(self, X, reset=is_training, skip_check_array=True)
+            if len(set(X.columns)) < len(X.columns):
+                raise UsageError("Two columns of X have the same name. Rename one.")
+            columns = [X[name] for name in X.columns]
+        else:
+            columns = list(
+                validate_data(
+                    self, X, reset=is_training, ensure_all_finite="allow-nan", ensure_min_samples=1 + is_training
+                ).T
+            )
+        names = getattr(self, "feature_names_in_", [f"x{place}" for place in range(len(columns))])
+        return dict(zip(names, columns, strict=True))
+
+    def _require_targets(self, y: Any) -> None:
+        if y is None:
+            raise UsageError(f"{type(self).__name__} requires y to be passed, but the target y is None.")
+
+    def _train(self, columns: dict[str, Any], targets: list[Array], loss: str) -> None:
+        check_consistent_length(next(iter(columns.values())), *targets)
+        names = [unused(f"y{number}" if len(targets) > 1 else "y", set(columns)) for number in range(len(targets))]
+        with tempfile.TemporaryDirectory(prefix="trainctl-") as folder:
+            table, path = Path(folder, "table.parquet"), Path(folder, "config.yaml")
+            MemoryTable("X", columns | dict(zip(names, targets, strict=True))).save(str(table))
+            path.write_text(draft_for_table(str(table), names, loss=loss).text(), "utf-8")
+            config = load_config(path, self._overrides()).config
+            result = train(config, Path(folder, "run"))
+            self._model_file = (result.run / MODELS["final"]).read_bytes()
+            self._model = load(result.run, threads=self._threads())
+        self.config_ = dump_config(config)
+        self.scores_ = {name: value for name, value in result.record.items() if is_score(name)}
+
+    def _overrides(self) -> list[str]:
+        state = self.random_state
+        settings = {
+            "seed": int(state if isinstance(state, Integral) else check_random_state(state).randint(2**31)),
+            "train.checkpoint_every": 0,
+            "train.threads": self._threads(),
+            "train.epochs": self.epochs,
+            "optimizer.learning_rate": self.learning_rate,
+        }
+        given = [f"{key}={value}" for key, value in settings.items() if value is not None]
+        if self.network is not None:  # the recipe's other parts that presume its own layers go with them
+            given += [f"network={flow(list(self.network))}", "data.keep_missing=false", "params=[]"]
+        return [*given, *([self.overrides] if isinstance(self.overrides, str) else self.overrides)]
+
+    def _predict(self, X: Any) -> Prediction:
+        check_is_fitted(self, "config_")
+        return self._model.predict(self._columns(X, is_training=False))
+
+
+class Classifier(ClassifierMixin, _Estimator):  # type: ignore[misc]
+    """A neural network for classes, on arrays and data frames.
+
+    `network`, `epochs` and `learning_rate` replace those of the recipe, and `overrides` are KEY=VALUE, as for --set.
+    After `fit`, `config_` is the config that was trained and `scores_` has its validation scores.
+    """
+
+    def fit(self, X: Any, y: Any) -> Self:
+        self._require_targets(y)
+        columns, y = self._columns(X, is_training=True), column_or_1d(y, warn=True)
+        check_classification_targets(y)
+        classes, codes = np.unique(y, return_inverse=True)
+        names = [str(label) for label in classes.tolist()]
+        if len(set(map(str.lower, names))) < len(names) or not all(name.isalnum() and len(name) > 4 for name in names):
+            names = [f"class_{code}" for code in range(len(names))]  # a table might read them as one, or as missing
+        self._train(columns, [np.array(names, object)[codes]], "softmax_cross_entropy")
+        self.classes_, self._outputs = classes, list(map((self._model.class_names or []).index, names))
+        return self
+
+    def predict_proba(self, X: Any) -> Array:
+        """In the order of `classes_`."""
+        probabilities = self._predict(X).probabilities
+        assert probabilities is not None
+        return probabilities[:, self._outputs]
+
+    def predict(self, X: Any) -> Array:
+        chosen = self.predict_proba(X).argmax(axis=1)
+        return self.classes_[chosen]
+
+
+class Regressor(RegressorMixin, _Estimator):  # type: ignore[misc]
+    """A neural network for one number or several, on arrays and data frames. Its arguments are `Classifier`'s."""
+
+    def fit(self, X: Any, y: Any) -> Self:
+        self._require_targets(y)
+        columns, y = (
+            self._columns(X, is_training=True),
+            check_array(y, ensure_2d=False, dtype=np.float64, input_name="y"),
+        )
+        self._train(columns, list(y.reshape(len(y), -1).T), "mse")
+        self._target_shape = y.shape[1:]
+        return self
+
+    def predict(self, X: Any) -> Array:
+        return self._predict(X).predictions.astype(np.float64).reshape(-1, *self._target_shape)
+
+    def __sklearn_tags__(self) -> Any:
+        tags = super().__sklearn_tags__()
+        tags.target_tags.multi_output = True
+        return tags
