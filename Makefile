@@ -4,7 +4,7 @@ VENV ?= .venv
 BIN := $(VENV)/bin
 export PATH := $(if $(filter /%,$(VENV)),,$(CURDIR)/)$(BIN):$(PATH)
 
-.PHONY: train test lint format bench mutations compare-pretrained clean
+.PHONY: train test lint format bench mutations compare-pretrained compare-tables clean
 
 train: $(VENV)/.core  ## train the quickstart on the shipped sample of MNIST
 	$(BIN)/trainctl train configs/quickstart.yaml
@@ -28,20 +28,23 @@ bench: $(VENV)/.test
 mutations: $(VENV)/.core  ## plant bugs for grad-check to catch. ARGS chooses those whose names hold some words
 	$(BIN)/python tests/gradcheck/mutate.py $(ARGS)
 
+compare-tables: $(VENV)-trees/.ready  ## init's recipe against LightGBM and CatBoost
+	$(VENV)-trees/bin/python benchmarks/tables.py $(ARGS)
+
 compare-pretrained: $(VENV)-transformers/.ready  ## published models against transformers; downloads 2.5 GB
 	$(VENV)-transformers/bin/python benchmarks/compare_pretrained.py $(ARGS)
 
 clean:  ## leaves runs/ alone
-	rm -rf .venv .venv-transformers build dist *.egg-info .import_linter_cache .mypy_cache .pytest_cache .ruff_cache
+	rm -rf .venv .venv-transformers .venv-trees build dist *.egg-info .import_linter_cache .mypy_cache .pytest_cache .ruff_cache
 
 $(VENV)/.created:
 	@$(PYTHON) -c 'import sys; sys.version_info >= (3, 11) or sys.exit("trainctl needs Python 3.11 or newer: make PYTHON=python3.12 ...")'
 	$(PYTHON) -m venv "$(VENV)"
 	@touch $@
 
-$(VENV)-transformers/.ready: pyproject.toml
+$(VENV)-transformers/.ready $(VENV)-trees/.ready: $(VENV)-%/.ready: pyproject.toml
 	$(PYTHON) -m venv "$(@D)"
-	$(@D)/bin/python -m pip install --quiet --disable-pip-version-check --editable ".[transformers]"
+	$(@D)/bin/python -m pip install --quiet --disable-pip-version-check --editable ".[$*]"
 	@touch $@
 
 $(VENV)/.core: pyproject.toml $(VENV)/.created

@@ -115,4 +115,4 @@ def test_accents_in_paths_and_arguments_under_an_ascii_locale():
     """
     locale = {"LC_ALL": "C", "PYTHONUTF8": "0", "PYTHONCOERCECLOCALE": "0"}
     command = [sys.executable, "-c", script, "été.csv", "città", "départ.yaml"]
-    assert subprocess.check_output(command, cwd="mes données", env=os.environ | locale).strip() == b"16"
+    assert subprocess.check_output(command, cwd="mes données", env=os.environ | locale).strip() == b"20"

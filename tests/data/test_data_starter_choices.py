@@ -195,7 +195,7 @@ def test_what_a_text_file_holds(line, source, loss):
 def test_other_tagged_sentences(sentence):
     config, fitted = started(write("d.txt", f"{sentence}\n" * 20))
     assert (config.data.source, fitted.classes) == ("conll", ["B-LOC", "O"])
-    assert sorted(fitted.token_names()[1:]) == ["Oslo", "in"]
+    assert sorted(fitted.token_names()[1:]) == ["in", "oslo"]
 
 
 @pytest.mark.parametrize("header", ['"x" "noise" "kind"', '"" "x" "noise" "kind"'])

@@ -229,6 +229,15 @@ ATTENTION = [
         "graph.add(Times(dy, self.factor))", "dy"),
 ]  # fmt: skip
 
+ENCODINGS = [
+    Bug("a value on an edge gets both bins' slopes", "quantile_bins", "bins.py",
+        "if lows[j] < values[sources[j]]", "if lows[j] <= values[sources[j]]"),
+    Bug("the mean of softmaxes leaves out the classes past 512", "average", "average.py",
+        "total += out[j]", "total += out[j] * (j < 512)"),
+    Bug("a pixel that a crop repeats gets one gradient", "random_crop", "augmentation.py",
+        "out[whole + channel] += x", "out[whole + channel] = x"),
+]  # fmt: skip
+
 REAL_SIZES = [
     Bug("a bias's gradient stops at row 2,048", "a large batch", "elementwise.py",
         "while first < rows:", "while first < min(rows, 2048):"),
@@ -240,4 +249,4 @@ REAL_SIZES = [
         "result(values[k]) * factor if", "result(types.int8(values[k]) if per_line == 64 else values[k]) * factor if"),
 ]  # fmt: skip
 
-BUGS = [*BLOCKS, *THREADS, *TIES, *RANGES, *DIVIDED, *COMPILER, *ATTENTION, *REAL_SIZES]
+BUGS = [*BLOCKS, *THREADS, *TIES, *RANGES, *DIVIDED, *COMPILER, *ATTENTION, *ENCODINGS, *REAL_SIZES]

@@ -238,7 +238,7 @@ def test_a_disk_that_fills_up_loses_no_checkpoint(monkeypatch, syncs_that_succee
     assert_same_bits("run", "unbroken")
 
 
-@pytest.mark.parametrize("version", [1, 2])
+@pytest.mark.parametrize("version", ["1", "2", "2_folds"])
 def test_a_run_of_each_format_evaluates_and_resumes(version):
     """Never regenerate these folders: they stand for the runs that users already have."""
     shutil.copytree(Path(__file__).with_name(f"format_{version}"), "kept")

@@ -27,6 +27,9 @@ def _complete_template(_context: click.Context, _parameter: click.Parameter, inc
     metavar="[MODEL]",
     help="Fine-tune a published model on text or pictures. Default: a small one that suits the data.",
 )
+@click.option(
+    "--forecast", type=click.IntRange(1, 10_000), metavar="HORIZON", help="Predict a table's target so many rows ahead."
+)
 @click.option("--out", "path", type=click.Path(path_type=Path), default="config.yaml", show_default=True, help="Where.")
 @click.option("--list", "list_templates", is_flag=True, help="List the templates.")
 def command(
@@ -34,6 +37,7 @@ def command(
     data: Path | None,
     targets: tuple[str, ...],
     pretrained: str | None,
+    forecast: int | None,
     path: Path,
     list_templates: bool,
 ) -> None:
@@ -53,12 +57,15 @@ def command(
         raise click.UsageError("--target names a column of the table that --data gives.")
     if pretrained is not None and not data:
         raise click.UsageError("--pretrained needs the text or the pictures to train on: give them with --data.")
+    if forecast and (not data or pretrained is not None):
+        raise click.UsageError("--forecast needs a table, given with --data, and no --pretrained.")
     refuse_existing(path)
     if data:
         from trainctl.data.starter import suggest_config
 
         # The config's paths are relative to its own folder.
-        text = suggest_config(data if path.parent.resolve() == Path.cwd() else data.absolute(), targets, pretrained)
+        place = data if path.parent.resolve() == Path.cwd() else data.absolute()
+        text = suggest_config(place, targets, pretrained, forecast)
     else:
         text = read_template(template or "quickstart")
     out.print(f"Wrote {', '.join(map(str, write_starter(text, path)))}.", soft_wrap=True)

@@ -16,6 +16,8 @@ def check_config(config: Config) -> None:
     names = layer_names(config.network)
     for index, rule in enumerate(config.params):
         _check_glob(rule.match, names, ("params", index, "match"))
+    if config.init.from_data:
+        raise ConfigError(f"{config.init.type_name} is for one layer. Give it in a `params` rule.", ("init",))
     _check_accumulation(config)
 
 

@@ -16,8 +16,10 @@ from trainctl.config.yaml_reader import MAX_FILE_BYTES
 from trainctl.core.errors import ConfigError, UsageError
 from trainctl.core.settings.convert import convert, to_plain
 from trainctl.core.settings.paths import readable
-from trainctl.core.settings.scalars import parse_number
+from trainctl.core.settings.scalars import NULLS, parse_number
 from trainctl.data.settings import DataSettings
+
+_TAKES_THE_PLACE_OF = {"data.folds": "data.validation", "data.validation": "data.folds"}
 
 
 @dataclass(frozen=True)
@@ -49,6 +51,9 @@ def load_config(
     else:
         raise UsageError(f"A config is a path or a mapping, not {type(source).__name__}.")
     for override in [overrides] if isinstance(overrides, str) else overrides:
+        key, _, value = (part.strip() for part in override.partition("="))
+        if key in _TAKES_THE_PLACE_OF and value not in NULLS:
+            tree = apply_override(tree, f"{_TAKES_THE_PLACE_OF[key]}=null")
         tree = apply_override(tree, override)
     with _locating(tree, path):
         config = convert(tree, Config)

@@ -34,12 +34,11 @@ class Dataset:
         training = self.splits["train"].subset(np.flatnonzero(self.fold_of != fold))
         return replace(self, splits={"train": training, "validation": self.fold(fold)}, fold_of=None)
 
-    def sizes(self) -> str:
-        sizes = {split: f"{len(examples):,} {split}" for split, examples in self.splits.items()}
-        if self.fold_of is not None:
-            sizes["train"] += f" in {self.fold_of.max() + 1} folds"
-            del sizes["validation"]
-        return ", ".join(sizes.values())
+    @property
+    def sizes(self) -> dict[str, int]:
+        """With each example counted once."""
+        shared = "validation" if self.fold_of is not None else None
+        return {split: len(examples) for split, examples in self.splits.items() if split != shared}
 
     def fingerprint(self) -> dict[str, str]:
         """A digest for each part, such as "train labels", that changes when the part's content does."""

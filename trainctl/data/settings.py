@@ -126,9 +126,7 @@ class DataSettings(Settings, frozen=True, kw_only=True):
         if self.folds and self.order_by:
             raise ConfigError("would train on later rows than it scores. With `order_by`, use `validation`", ("folds",))
         if self.folds and self.validation:
-            raise ConfigError(
-                "takes the place of `validation`. Remove one, as with --set data.validation=null", ("folds",)
-            )
+            raise ConfigError("takes the place of `validation`. Remove one of them", ("folds",))
         if self.forecast and not self.order_by:
             raise ConfigError("needs `order_by`, the column that gives the rows' order in time", ("forecast",))
         for key in ("text_columns", "id_columns", "label_separator", "max_length") if self.forecast else ():

@@ -2,6 +2,7 @@
 
 import math
 import zlib
+from typing import ClassVar
 
 import numpy as np
 
@@ -21,6 +22,8 @@ def _fans(shape: tuple[int, ...]) -> tuple[int, int]:
 
 
 class Initializer(Choice, frozen=True, kw_only=True):
+    from_data: ClassVar[bool] = False  # a run replaces what it draws
+
     def draw(self, random: "np.random.Generator", shape: tuple[int, ...], rows: int) -> Array | float:
         """The next `rows` rows of a tensor of `shape`."""
         raise NotImplementedError
@@ -92,6 +95,15 @@ class Constant(Initializer, frozen=True, kw_only=True, tag="constant"):
 
 class Zeros(Initializer, frozen=True, kw_only=True, tag="zeros"):
     """Zero everywhere."""
+
+    def draw(self, random: "np.random.Generator", shape: tuple[int, ...], rows: int) -> float:
+        return 0.0
+
+
+class LeastSquares(Initializer, frozen=True, kw_only=True, tag="least_squares"):
+    """For a dense layer in a `params` rule: the linear model that fits the training split best."""
+
+    from_data: ClassVar[bool] = True
 
     def draw(self, random: "np.random.Generator", shape: tuple[int, ...], rows: int) -> float:
         return 0.0

@@ -35,6 +35,7 @@ class Summary(TypedDict):
     batch_size: int
     accumulation_steps: int
     updates_per_epoch: int
+    folds: NotRequired[int]  # each has a network of its own, which the rest describes
     plan: NotRequired["ProgramPlan"]
 
 
@@ -65,9 +66,9 @@ def summarize(
                 used=node.live,
             )
         )
-    train = loaded.config.train
+    train, folds = loaded.config.train, loaded.config.data.folds
     summary = Summary(
-        examples={name: len(examples) for name, examples in dataset.splits.items()},
+        examples=dataset.sizes,
         inputs={name: str(shape) for name, shape in network.inputs.items()},
         notes=dataset.notes,
         layers=layers,
@@ -76,8 +77,10 @@ def summarize(
         trainable=sum(layer["parameters"] - layer["frozen"] for layer in layers),
         batch_size=train.batch_size,
         accumulation_steps=train.accumulation_steps,
-        updates_per_epoch=-(-len(dataset.splits["train"]) // train.window),
+        updates_per_epoch=-(-len((dataset.member(0) if folds else dataset).splits["train"]) // train.window),
     )
+    if folds:
+        summary["folds"] = folds
     if with_plan:
         from trainctl.backend.plan import describe  # late, so that the table alone does without the back end
         from trainctl.reports.stepper import build_stepper

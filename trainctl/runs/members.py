@@ -1,5 +1,6 @@
 """A run's networks in training, and what they write. Without `data.folds` there is one member, and no ensemble."""
 
+import threading
 import time
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
@@ -173,6 +174,7 @@ class _Together(Observer):
 
     def __init__(self, observer: Observer, loops: Sequence[Loop]) -> None:
         self._observer, self._loops = observer, loops
+        self._lock = threading.Lock()  # members call from threads of their own, and an observer expects one caller
 
     def advanced(self, position: Position, loss: float | None) -> None:
         done = (
@@ -181,7 +183,8 @@ class _Together(Observer):
         )
         windows = sum(done) // len(self._loops)
         seconds = position.seconds * windows / max(position.windows, 1)  # so that the rate is one member's
-        self._observer.advanced(Position(position.epochs, windows, position.updates, seconds), loss)
+        with self._lock:
+            self._observer.advanced(Position(position.epochs, windows, position.updates, seconds), loss)
 
 
 @contextmanager

@@ -50,6 +50,9 @@ class Rules:
         pairs = zip(self._config.params, self._matches, strict=True)
         return {name: rule.init for rule, names in pairs if rule.init is not None for name in names}
 
+    def started_from_data(self) -> list[str]:
+        return [name for name, initializer in self.initializers().items() if initializer.from_data]
+
     def ever_trained(self) -> set[str]:
         epochs = map(self.in_epoch, self.turning_epochs)
         return {name for treatments in epochs for name, how in treatments.items() if how.grad_req != "null"}

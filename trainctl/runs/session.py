@@ -15,6 +15,7 @@ from trainctl.core.errors import ConfigError, DivergenceError, TrainctlError, Us
 from trainctl.core.failures import PeerError
 from trainctl.core.settings.convert import to_plain
 from trainctl.data.dataset import Dataset
+from trainctl.data.least_squares import least_squares_tensors
 from trainctl.data.preprocess.preprocessing import Preprocessing
 from trainctl.nn.pretrained.layer import has_pretrained
 from trainctl.runs import ranks, resuming
@@ -82,7 +83,8 @@ class Session:
             stored = frames.moved_into(folder, config)
             origin.config = to_plain(stored)
             # The seed gives the first weights again, but an init_from file or a published model may be gone by then.
-            start = members.start(origin, with_weights=bool(config.init_from) or starts_published)
+            is_seeded = not (config.init_from or starts_published or Rules(config, task.network).started_from_data())
+            start = members.start(origin, with_weights=not is_seeded)
             output.start(stored, start, frames, members.fixed)
         return self._train(members, origin, replace(plan, run=Path(cluster.share(folder and str(folder.path)))), output)
 
@@ -168,20 +170,19 @@ class Session:
         trained, share = Rules(config, network).ever_trained(), max(1, -(-batch // cluster.size))
         sizes = dataset.splits["train"], share, threads // at_once, contexts, folds or 1
         check_memory(network, trained, config.optimizer, *sizes)
-        loops = []
+        loops, from_data = [], Rules(config, network).started_from_data()
         for fold in range(folds) if folds else [None]:
             own = config if fold is None else member_config(config, fold)
-            initial = {}
+            data = dataset if fold is None else dataset.member(fold)
+            initial = least_squares_tensors(network, from_data, data) if is_new and self._leads else {}
             if is_new and self._leads and config.init_from:
-                initial = initial_tensors(config.init_from, network, fold or 0, folds)
+                initial |= initial_tensors(config.init_from, network, fold or 0, folds)
             module = build_module(own, network, threads // at_once, contexts, init_from=False, published=is_new)
             if is_new:
                 module.load_state_dict(ranks.share_tensors(cluster, initial), strict=False)
             del initial
             start = origin.member(fold) if fold is not None and not is_new else origin
-            loops.append(
-                Loop(own, task, dataset if fold is None else dataset.member(fold), module, cluster, start, fold)
-            )
+            loops.append(Loop(own, task, data, module, cluster, start, fold))
             loops[-1].compile()
         origin.model, origin.best, origin.trainer = {}, {}, {}
         members = Members(config, task, dataset, cluster, loops, at_once)

@@ -34,6 +34,8 @@ def print_summary(summary: Summary, unfold: bool = False) -> None:
     size, steps = summary["batch_size"], summary["accumulation_steps"]
     parts = f" ({steps:,} batches of {size:,})" if steps > 1 else ""
     out.print(f"Updates: {summary['updates_per_epoch']:,} an epoch, from up to {size * steps:,} examples each{parts}")
+    if "folds" in summary:
+        out.print(f"Folds: {summary['folds']}, each with such a network")
     if "plan" in summary:
         _print_plan(summary["plan"])
 

@@ -117,7 +117,8 @@ class TrainingDisplay(StatusLine, Observer):
 def _header(plan: Plan) -> dict[str, list[str]]:
     config, network = plan.config, plan.task.network
     train, store = config.train, config.kvstore
-    sizes = plan.dataset.sizes()
+    folds = {"train": f" in {config.data.folds} folds"} if config.data.folds else {}
+    sizes = ", ".join(f"{count:,} {split}{folds.get(split, '')}" for split, count in plan.dataset.sizes.items())
     buckets = [f"buckets: {', '.join(map(str, plan.dataset.buckets))}"] if plan.dataset.buckets else []
     weights = sum(math.prod(spec.shape) for spec in network.tensors.values() if not spec.is_statistic)
     inputs = ", ".join(map(str, network.inputs.values()))

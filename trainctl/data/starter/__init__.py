@@ -14,27 +14,35 @@ from trainctl.data.starter.pictures import draft_for_pictures
 from trainctl.data.starter.text import draft_for_text, text_format
 
 
-def suggest_config(path: str | os.PathLike[str], targets: Sequence[str] = (), pretrained: str | None = None) -> str:
+def suggest_config(
+    path: str | os.PathLike[str],
+    targets: Sequence[str] = (),
+    pretrained: str | None = None,
+    forecast: int | None = None,
+) -> str:
     """YAML that names `path` as it is given. What was found, and what is in doubt, is logged.
 
-    `pretrained` is a published model to start from, or "" for one that suits the data.
+    `pretrained` is a published model to start from, or "" for one that suits the data. `forecast` is a horizon.
     """
-    draft = _draft_for(os.fspath(path), list(map(readable, targets)))
+    draft = _draft_for(os.fspath(path), list(map(readable, targets)), forecast)
     if pretrained is None:
+        if draft.data["source"] in ("images", "lines", "conll") or "text_columns" in draft.data:
+            draft.advice = "A published model will probably do better: see `trainctl init --pretrained`."
         return draft.text()
     from trainctl.data.starter.pretrained import fine_tuning
 
     return fine_tuning(draft, pretrained).text()
 
 
-def _draft_for(path: str, targets: list[str]) -> Draft:
-    format = _format_of(path, bool(targets))
+def _draft_for(path: str, targets: list[str], horizon: int | None) -> Draft:
+    format = _format_of(path, bool(targets or horizon))
     if format == "table":
         from trainctl.data.starter.table import draft_for_table
 
-        return draft_for_table(path, targets)
-    if targets:
-        raise UsageError(f"--target names a column of a table, and {path} is read as {format}.")
+        return draft_for_table(path, targets, horizon)
+    if targets or horizon:
+        purpose = "--target names a column of" if targets else "--forecast is for"
+        raise UsageError(f"{purpose} a table, and {path} is read as {format}.")
     draft = {"npz": draft_for_arrays, "idx": draft_for_idx, "images": draft_for_pictures}.get(format)
     return draft(path) if draft else draft_for_text(path, format)
 

@@ -1,5 +1,7 @@
 """The starter configs for arrays."""
 
+import math
+
 import numpy as np
 
 from trainctl.core.arrays import Array
@@ -7,19 +9,20 @@ from trainctl.core.errors import DataError
 from trainctl.data.formats.arrays import LABELS, LENGTHS, wanted_keys
 from trainctl.data.formats.idx import beside, open_pair
 from trainctl.data.formats.npz import open_arrays
-from trainctl.data.starter.draft import Draft, dense_layers
-from trainctl.data.starter.pictures import for_images
-from trainctl.data.starter.text import recurrent_layers, text_layers
+from trainctl.data.least_squares import MOST_INPUTS
+from trainctl.data.starter import recipes
+from trainctl.data.starter.draft import Draft, Layer
 
 _FEW_VALUES = 20
+_MOST_MEASUREMENTS = 200  # wider vectors are likelier to be pixels or embeddings, which bins do not help
 
 
 def draft_for_idx(path: str) -> Draft:
     with open_pair(files := beside(path), labels=True) as stored:
-        dims = stored["x"].header.shape[1:]
+        count, *dims = stored["x"].header.shape
     data = {"source": "idx", "train": {"images": path, "labels": files.labels}}
-    draft = Draft("Classifies the examples of an IDX file.", data, dense_layers())
-    return for_images(draft, *dims[1:]) if len(dims) == 3 else draft
+    draft = Draft("Classifies the examples of an IDX file.", data, _plain_layers())
+    return recipes.for_images(draft, dims[1], dims[2], count, "drawings") if len(dims) == 3 else draft
 
 
 def draft_for_arrays(path: str) -> Draft:
@@ -42,7 +45,12 @@ def draft_for_arrays(path: str) -> Draft:
         with open_arrays(path) as stored:
             ids = max(int(stored["x"].take(4096).max()) for _ in range(0, count, 4096)) + 1
         embedding = {"type": "embedding", "input_dim": ids, "output_dim": 64}
-        draft.layers = [embedding, *(recurrent_layers() if draft.per_step else text_layers()[1:])]
+        phrases = [
+            {"type": "dropout", "rate": 0.2},
+            *recipes.phrase_layers("phrases"),
+            {"type": "dropout", "rate": 0.3},
+        ]
+        draft.layers = [embedding, *(recipes.tagging_layers() if draft.per_step else phrases)]
         draft.updates, draft.epoch_range = 1500, (3, 30)
         return draft
     if len(dims) == 2 and x.dtype == np.uint8 and not ragged and not draft.per_step:
@@ -54,12 +62,46 @@ def draft_for_arrays(path: str) -> Draft:
     elif not _is_standard(x.reshape(-1, dims[-1] if len(dims) in (1, 2) and not ragged else 1)):
         draft.set("standardize", True, "the features of x are not all of about the size 1")
     if len(dims) == 3:
-        return for_images(draft, *dims[1:])
-    draft.layers = dense_layers(64 if count < 20_000 else 128)
-    if len(dims) == 2 or ragged:
-        draft.layers = recurrent_layers() if draft.per_step else [*recurrent_layers(), {"type": "global_max_pool"}]
-        draft.updates, draft.epoch_range = 2000, (3, 60)
+        return recipes.for_images(draft, dims[1], dims[2], count, "arrays")
+    if draft.per_step and (len(dims) == 2 or ragged):
+        draft.layers, draft.updates, draft.epoch_range = recipes.tagging_layers(), 2000, (3, 60)
+    elif dims and (len(dims) == 2 or ragged):
+        is_long = math.prod(dims) > min(MOST_INPUTS, count / 2)
+        change = 1.0 if ragged or draft.loss != "mse" else _unexplained(x[:, -1], y[: len(x)])
+        _for_sequences(draft, "last_step" if ragged or is_long else "flatten", dims[-1], change)
+    elif dims and dims[0] <= _MOST_MEASUREMENTS:
+        recipes.for_table(draft, count)
+        draft.layers = [
+            *recipes.number_layers(draft, count, dims[0], ("bins", "importance")),
+            *recipes.dense_layers(draft.loss),
+        ]
+    else:
+        draft.layers = _plain_layers()
     return draft
+
+
+def _plain_layers() -> list[Layer]:
+    return [{"type": "dense", "units": 128, "activation": "relu"}, {"type": "dropout", "rate": 0.1}] * 2
+
+
+def _unexplained(last_steps: Array, y: Array) -> float:
+    """The share of the first target's spread that is left after the one feature that follows it best."""
+    first = y.reshape(len(y), -1)[:, 0].astype(float)
+    with np.errstate(all="ignore"):
+        correlations = np.nan_to_num([np.corrcoef(feature, first)[0, 1] for feature in last_steps.T[:100]])
+    return float(np.sqrt(1 - np.square(correlations).max().clip(max=1)))
+
+
+def _for_sequences(draft: Draft, linear_input: str, features: int, change: float) -> None:
+    """The answer may lie at a sequence's end, as a series' next value does, or anywhere in it."""
+    recipes.for_series(draft, linear_input if draft.loss == "mse" and features <= MOST_INPUTS else None, change)
+    draft.layers[:2] = [
+        {"type": "gru", "name": "steps", "hidden_size": 64, "bidirectional": True},
+        {"type": "last_step", "name": "ends"},
+        {"type": "global_max_pool", "name": "peaks", "inputs": ["steps"]},
+        {"type": "concat", "inputs": ["ends", "peaks"]},
+    ]
+    draft.optimizer["wd"], draft.epoch_range = 0.05, (3, 60)
 
 
 def _choose_loss(draft: Draft, y: Array) -> None:

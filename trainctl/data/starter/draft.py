@@ -1,10 +1,11 @@
-"""A config being written, and the parts that several kinds of data share."""
+"""A config being written."""
 
 import json
 import logging
 import math
 import re
 from collections import Counter
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -17,15 +18,33 @@ from trainctl.core.wording import counted, listed
 from trainctl.data.layout import DEFAULT_INPUT, DataNeeds
 from trainctl.data.loading import Dataset, load_dataset
 from trainctl.data.settings import DataSettings
+from trainctl.data.starter.estimate import Cost, time_note
+from trainctl.data.word_features import NAME
 
 _PLAIN = re.compile(r"[A-Za-z_/][\w./-]*", re.ASCII)
 _YAML_WORDS = ("null", "true", "false", "yes", "no", "on", "off", "y", "n")
 _UNSPACED = re.compile("[\u0e00-\u0fff\u1000-\u109f\u1780-\u17ff\u3040-\u30ff\u3400-\u9fff]")  # Thai to Chinese
 _FEWEST_TO_HOLD_OUT = 10
 _METRICS = {"mse": ["rmse", "mae", "r2"], "sigmoid_cross_entropy": ["accuracy", "f1"]}
+_CORE_SECONDS = 25  # for all of a run's folds, as far as the fewest epochs allow
+_OPTIMIZER_REASONS = {"beta2": "  # adapts quickly", "wd": "  # weight decay, against learning the noise"}
+_LAYER_REASONS = {
+    "quantile_bins": "sharp steps, as trees have, and no weight on outliers",
+    "scale": "a learned importance for each bin and category",
+    "pair": "each word with the one before it",
+    "prefix": "how a word starts and ends tells of unknown words too",
+    "shape": "capitals, digits and marks",
+    "conv1d": "short phrases",
+    "gru": "reads the steps in order",
+    "lstm": "reads the steps in order",
+    "random_flip": "mirrors; remove it if left and right matter",
+    "random_crop": "another view in each epoch",
+    "dropout": "against learning by heart",
+}
 log = logging.getLogger("trainctl")
 
 Layer = dict[str, Any]
+Encoder = Callable[[str, str], list[Layer]]
 
 
 class Reasons(dict[str, str]):
@@ -60,10 +79,18 @@ class Draft:
     layers: list[Layer] = field(default_factory=list)  # all but the output layer
     reasons: dict[str, str] = field(default_factory=dict)  # by key
     loss: str = "softmax_cross_entropy"
-    learning_rate: float = 0.003
+    optimizer: dict[str, float] = field(default_factory=lambda: {"learning_rate": 0.003})  # AdamW's settings
+    rules: list[tuple[Layer, str]] = field(default_factory=list)  # of `params`, each with its reason
+    folds: int = 0  # in place of a validation split, if there are examples enough
+    batch: int | None = None  # None: by the number of examples
     updates: int = 6000  # about how many to train for
     epoch_range: tuple[int, int] = (5, 200)
+    stops_early: bool = True
     per_step: bool = False
+    advice: str = ""
+    has_output: bool = False  # among the layers
+    # For text: gives the layers anew, from a function of a text's input and a name, which gives its layers to a vector.
+    with_encoder: Callable[[Encoder], list[Layer]] | None = None
 
     def set(self, key: str, value: Any, reason: str) -> None:
         self.data[key], self.reasons[key] = value, reason
@@ -73,16 +100,11 @@ class Draft:
         self.reasons[key] = "; ".join(filter(None, (self.reasons.get(key), doubt)))
         log.warning("%s.", doubt[0].upper() + doubt[1:])
 
-    def read_text(self, by_character: bool) -> None:
-        if by_character:
-            self.set("tokens", "char", "the text is not in words with spaces between them")
-        self.data |= {"lowercase": True, "max_vocabulary": 30000, "max_length": 400}
-        self.updates, self.epoch_range = 1500, (3, 30)
-
     def text(self) -> str:
         """The data is first loaded as the run will load it, so that no config is written that would not train."""
         dataset = self.loaded()
-        examples, found = len(dataset.splits["train"]), _findings(dataset)
+        training, time = self.training_lines(dataset)
+        found = [*_findings(dataset), time, *filter(None, [self.advice])]
         for line in [*self.notes(dataset), *found]:
             log.info("%s", line)
         metrics = _METRICS.get(self.loss, ["accuracy"] if self.per_step else ["accuracy", "macro_f1"])
@@ -92,33 +114,43 @@ class Draft:
             "data:",
             *(f"  {line}" for key in self.data for line in self._lines(key, self.data[key])),
             "network:",
-            *(f"  - {flow(layer if len(layer) > 1 else layer['type'])}" for layer in self.network()),
+            *_layer_lines(self.network()),
             *self._lines("loss", self.loss),
             f"metrics: {flow(metrics)}",
-            *self.training_lines(examples),
+            *["params:"] * bool(self.rules),
+            *(f"  - {flow(rule)}  # {reason}" for rule, reason in self.rules),
+            *training,
         ]
         return "\n".join(lines) + "\n"
 
     def notes(self, dataset: Dataset) -> list[str]:
         return dataset.notes
 
-    def training_lines(self, examples: int) -> list[str]:
-        batch = 16 if examples < 500 else 32 if examples < 50_000 else 128
-        epochs = min(max(self.updates // math.ceil(examples / batch), self.epoch_range[0]), self.epoch_range[1])
+    def training_lines(self, dataset: Dataset) -> tuple[list[str], str]:
+        """Also how long that training will take."""
+        members = self.data.get("folds", 1)
+        own = dataset.member(0) if members > 1 else dataset
+        trained, scored = (len(own.splits.get(split, ())) for split in ("train", "validation"))
+        batch = self.batch or (16 if trained < 500 else 32 if trained < 20_000 else 128)
+        seconds = members * Cost.of(self.network(), dataset).epoch_seconds(trained, scored, batch)
+        wanted = min(
+            self.updates // math.ceil(trained / batch), int(_CORE_SECONDS / seconds) if members > 1 else self.updates
+        )
+        epochs = min(max(wanted, self.epoch_range[0]), self.epoch_range[1])
         lines = [
             "optimizer:",
-            "  type: adam",
-            f"  learning_rate: {self.learning_rate}",
+            "  type: adamw",
+            *(f"  {key}: {value}" + _OPTIMIZER_REASONS.get(key, "") for key, value in self.optimizer.items()),
             "  lr_scheduler: cosine  # lowers the rate to zero by the last epoch",
-            "  clip_global_norm: 5",
+            "  clip_global_norm: 5  # bounds the pull of an extreme example",
             "train:",
             f"  epochs: {epochs}",
             f"  batch_size: {batch}",
         ]
-        if "validation" in self.data and epochs > 3:
-            stopping = flow({"metric": "validation_loss", "patience": max(epochs // 5, 3)})
+        if stops_early := self.stops_early and scored > 0 and epochs > 3:
+            stopping = flow({"metric": "validation_loss", "patience": max(epochs * 2 // 5, 3)})
             lines.append(f"  early_stopping: {stopping}  # keeps the best epoch")
-        return lines
+        return lines, time_note(epochs * seconds, stops_early)
 
     def _lines(self, key: str, value: Any) -> list[str]:
         if isinstance(value, Reasons):
@@ -128,7 +160,7 @@ class Draft:
 
     def network(self) -> list[Layer]:
         """No layer may have the name of a column that is an input."""
-        layers = [*self.layers, {"type": "dense", "name": "output", "units": "auto"}]
+        layers = [*self.layers, *[{"type": "dense", "name": "output", "units": "auto"}] * (not self.has_output)]
         columns, seen = set(self._needs().inputs), Counter[str]()
         for place, layer in enumerate(layers):
             seen[layer["type"]] += 1
@@ -138,8 +170,8 @@ class Draft:
 
     def _needs(self) -> DataNeeds:
         reads = [(layer, layer.get("inputs", [] if at else [DEFAULT_INPUT])) for at, layer in enumerate(self.layers)]
-        ids = {name for layer, names in reads if layer["type"] == "embedding" for name in names}
-        inputs = ids | {DEFAULT_INPUT for _, names in reads if DEFAULT_INPUT in names}
+        ids = [name for layer, names in reads if layer["type"] == "embedding" for name in names]
+        inputs = {*ids, *(DEFAULT_INPUT for _, names in reads if DEFAULT_INPUT in names)}
         is_sigmoid, per_step = self.loss == "sigmoid_cross_entropy", self.per_step
         return DataNeeds(inputs, ids, "numbers" if self.loss == "mse" else "classes", is_sigmoid, lambda _: per_step)
 
@@ -151,15 +183,29 @@ class Draft:
         if "validation" in self.data:
             return load()
         try:
-            dataset = load(validation=0.2)
+            dataset = load(folds=self.folds) if self.folds else load(validation=0.2)
         except UsageError:
             dataset = load()
-        examples = sum(len(dataset.splits.get(split, ())) for split in ("train", "validation"))
-        if "validation" in dataset.splits and examples >= _FEWEST_TO_HOLD_OUT:
-            self.set("validation", 0.2 if examples < 5000 else 0.1, "the share held out to judge the model")
-        else:
+        examples = sum(dataset.sizes.values()) - dataset.sizes.get("test", 0)
+        if "validation" not in dataset.splits or examples < _FEWEST_TO_HOLD_OUT:
             log.warning("There are too few examples to hold some out, so nothing will show how good the model is.")
+            return load() if "validation" in dataset.splits else dataset
+        if self.folds:
+            self.set("folds", self.folds, "the model averages so many networks, each judged on rows that it never saw")
+        else:
+            is_large = examples >= (2000 if "forecast" in self.data else 5000)
+            self.set("validation", 0.1 if is_large else 0.2, "the share held out to judge the model")
         return dataset
+
+
+def _layer_lines(layers: list[Layer]) -> Iterator[str]:
+    """The first layer of each purpose says what it is for."""
+    told = set[str]()
+    for layer in layers:
+        feature = NAME.fullmatch(layer.get("inputs", [""])[0]) if layer["type"] == "embedding" else None
+        reason = _LAYER_REASONS.get(feature["feature"].rstrip("123456789") if feature else layer["type"], "")
+        yield f"  - {flow(layer if len(layer) > 1 else layer['type'])}" + f"  # {reason}" * (reason not in {*told, ""})
+        told.add(reason)
 
 
 def _findings(dataset: Dataset) -> list[str]:
@@ -171,14 +217,10 @@ def _findings(dataset: Dataset) -> list[str]:
         raise DataError(
             f"{dataset.origins['train'].path} has {counted(len(names), 'class', 'classes')}: nothing to learn."
         )
-    size = counted(sum(map(len, dataset.splits.values())), "example")
+    size = counted(sum(dataset.sizes.values()), "example")
     kind = "labels, of which an example may have several" if stored.layout.label_separator else "classes"
     return [f"Found {size}" + (f", and {len(names):,} {kind}: {listed(names, 30)}" if names else "") + "."]
 
 
 def unused(name: str, taken: set[str]) -> str:
     return unused(f"{name}_layer", taken) if name in taken else name
-
-
-def dense_layers(units: int = 64) -> list[Layer]:
-    return [{"type": "dense", "units": units, "activation": "relu"}, {"type": "dropout", "rate": 0.1}] * 2

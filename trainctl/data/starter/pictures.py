@@ -10,8 +10,10 @@ from trainctl.data.formats.images import labelled_files
 from trainctl.data.formats.pictures import survey_picture
 from trainctl.data.layout import Layout, Request
 from trainctl.data.starter.draft import Draft
+from trainctl.data.starter.recipes import for_images
 
 _LONGEST_SIDE = 64
+_SMALLEST_PHOTO = 32
 _SAMPLED_PICTURES = 200
 
 
@@ -27,7 +29,8 @@ def draft_for_pictures(path: str) -> Draft:
     size = np.median(shapes[:, 1:], axis=0)
     height, width = (max(round(side), 1) for side in size * min(_LONGEST_SIDE / size.max(), 1))
     draft.set("shape", [int(shapes[:, 0].max()), height, width], "channels, height, width; pictures are resized")
-    return for_images(draft, height, width)
+    are_photos = shapes[:, 0].max() > 1 and size.min() >= _SMALLEST_PHOTO
+    return for_images(draft, height, width, len(files), "photos" if are_photos else "drawings")
 
 
 def _filled(folder: str) -> list[str]:
@@ -76,17 +79,3 @@ def _find_splits(draft: Draft) -> None:
             draft.data[split] = _inner(folder)
             if not split_of(folder):
                 draft.doubt(split, f"{name} holds training's classes, so it is taken for the {split} split")
-
-
-def for_images(draft: Draft, height: int, width: int) -> Draft:
-    side, channels, draft.layers = min(height, width), 16, []
-    while not draft.layers or (side > 8 and channels <= 128):
-        draft.layers.append(
-            {"type": "conv2d", "channels": channels, "kernel": 3, "padding": "same", "activation": "relu"}
-        )
-        if side > 1:
-            draft.layers.append({"type": "max_pool2d", "size": 2})
-        side, channels = side // 2, channels * 2
-    draft.layers += [{"type": "dense", "units": 64, "activation": "relu"}, {"type": "dropout", "rate": 0.3}]
-    draft.learning_rate, draft.updates, draft.epoch_range = 0.002, 2000, (4, 40)
-    return draft

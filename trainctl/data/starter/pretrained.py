@@ -7,13 +7,17 @@ from dataclasses import dataclass, field
 from trainctl.core.errors import ConfigError, UsageError
 from trainctl.core.settings.convert import convert
 from trainctl.core.settings.paths import FolderOrName
+from trainctl.core.shapes import Shape
+from trainctl.data.layout import DEFAULT_INPUT
 from trainctl.data.loading import Dataset
-from trainctl.data.starter.draft import Draft, Layer, flow, unused
-from trainctl.data.starter.text import text_layers
+from trainctl.data.order import longest_lengths
+from trainctl.data.starter.draft import Draft, Layer, unused
+from trainctl.data.starter.estimate import Cost, time_note
+from trainctl.nn.network import Network
 from trainctl.nn.pretrained.architecture import Architecture, TextArchitecture
 from trainctl.nn.pretrained.decoder import Decoder
 from trainctl.nn.pretrained.layer import Pretrained
-from trainctl.nn.pretrained.vit import Vit
+from trainctl.nn.pretrained.vit import Vit, pair
 
 ENGLISH = "sentence-transformers/all-MiniLM-L6-v2"
 MULTILINGUAL = "sentence-transformers/paraphrase-multilingual-MiniLM-L12-v2"
@@ -21,6 +25,7 @@ LANGUAGE_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 PICTURES = "microsoft/resnet-18"
 _OWN_VOCABULARY = ("tokens", "lowercase", "max_vocabulary", "max_length")
 _SMALL_SIDE = 64  # pictures below this are stretched to it, and not to the model's own size
+_USUAL_SIDE, _PIECES_PER_WORD, _CHARACTERS_PER_PIECE = 224, 1.2, 3  # for the estimate of time
 _FOREIGN_SHARE = 0.01  # of letters beyond ASCII
 
 
@@ -29,9 +34,8 @@ class FineTuning(Draft):
     """`dataset` was loaded as the config from scratch would load it, which needs no model."""
 
     dataset: Dataset | None = None
-    has_head: bool = False
-    rules: list[tuple[Layer, str]] = field(default_factory=list)  # each with its reason
-    batch: tuple[int, int] = (32, 1)  # examples, and accumulation steps
+    accumulation_steps: int = 1
+    cost: Cost = field(init=False)
 
     def loaded(self) -> Dataset:
         assert self.dataset is not None
@@ -40,26 +44,29 @@ class FineTuning(Draft):
     def notes(self, dataset: Dataset) -> list[str]:
         return [note for note in dataset.notes if not note.startswith(("Vocabulary", "max_length"))]
 
-    def network(self) -> list[Layer]:
-        return self.layers if self.has_head else super().network()
-
-    def training_lines(self, examples: int) -> list[str]:
-        windows = math.ceil(examples / math.prod(self.batch))
+    def training_lines(self, dataset: Dataset) -> tuple[list[str], str]:
+        trained, scored = (len(dataset.splits.get(split, ())) for split in ("train", "validation"))
+        window = (self.batch or 1) * self.accumulation_steps
+        windows = math.ceil(trained / window)
         epochs = min(max(self.updates // windows, self.epoch_range[0]), self.epoch_range[1])
-        warmup = 0 if self.has_head else epochs * windows // 10
-        return [
+        warmup = 0 if self.has_output else epochs * windows // 10
+        lines = [
             "optimizer:",
             "  type: adamw",
-            f"  learning_rate: {self.learning_rate}",
+            f"  learning_rate: {self.optimizer['learning_rate']}",
             f"  lr_scheduler: {{type: cosine, warmup_updates: {warmup}}}  # up to that rate, then down to zero",
             "  clip_global_norm: 1",
-            "params:",
-            *(f"  - {flow(rule)}  # {reason}" for rule, reason in self.rules),
             "train:",
             f"  epochs: {epochs}",
-            f"  batch_size: {self.batch[0]}",
-            f"  accumulation_steps: {self.batch[1]}",
+            f"  batch_size: {self.batch}",
+            f"  accumulation_steps: {self.accumulation_steps}",
         ]
+        return lines, time_note(epochs * self.cost.epoch_seconds(trained, scored, window), stops_early=False)
+
+    def size_up(self, trunk: Layer, example: Shape, passes: float) -> None:
+        """`passes` as in `Cost`: under 3, the published weights are frozen."""
+        network = Network([convert(trunk, Pretrained)], {DEFAULT_INPUT: example})
+        self.cost = Cost(network.work, sum(spec.size for spec in network.tensors.values()) * (passes >= 3), passes)
 
 
 def fine_tuning(scratch: Draft, model: str) -> Draft:
@@ -68,6 +75,7 @@ def fine_tuning(scratch: Draft, model: str) -> Draft:
     if source not in ("images", "idx", "lines", "conll", "text") and not scratch.data.get("text_columns"):
         lacks = "no column of text" if source == "table" else "only arrays"
         raise UsageError(f"--pretrained is for text and pictures, and this data has {lacks}. Leave it out.")
+    scratch.folds = 0
     dataset = scratch.loaded()
     are_pictures = source in ("images", "idx")
     chosen = model or (PICTURES if are_pictures else LANGUAGE_MODEL if source == "text" else _encoder_for(dataset))
@@ -77,7 +85,7 @@ def fine_tuning(scratch: Draft, model: str) -> Draft:
         raise UsageError(f"--pretrained {chosen}: this data needs a model for {wanted}. Leave the name out to get one.")
     data = {key: value for key, value in scratch.data.items() if key not in (*_OWN_VOCABULARY, "shape")}
     draft = FineTuning(scratch.title, data, [], scratch.reasons, scratch.loss, per_step=scratch.per_step)
-    draft.dataset, draft.learning_rate = dataset, 0.001
+    draft.dataset, draft.optimizer = dataset, {"learning_rate": 0.001}
     name = unused("trunk", {*data.get("text_columns", ()), *data.get("id_columns", ())})
     trunk = {"type": "pretrained", "name": name, "model": os.path.abspath(chosen) if os.path.isdir(chosen) else chosen}
     if are_pictures:
@@ -86,7 +94,7 @@ def fine_tuning(scratch: Draft, model: str) -> Draft:
         assert isinstance(family, Decoder)
         _for_running_text(draft, trunk, family)
     else:
-        _for_texts(draft, trunk, family, scratch.layers)
+        _for_texts(draft, trunk, family, scratch)
     return draft
 
 
@@ -99,59 +107,66 @@ def _family_of(model: str) -> Architecture:
 
 def _encoder_for(dataset: Dataset) -> str:
     stored = dataset.preprocessing
-    words = (word for found in stored.vocabularies.values() if found.kind != "id" for word in found.tokens[:2000])
+    texts = (found for name, found in stored.vocabularies.items() if name not in stored.layout.word_features)
+    words = (word for found in texts if found.kind != "id" for word in found.tokens[:2000])
     letters = list(filter(str.isalpha, "".join(words)))
     return MULTILINGUAL if sum(not letter.isascii() for letter in letters) > _FOREIGN_SHARE * len(letters) else ENGLISH
 
 
 def _for_pictures(draft: FineTuning, trunk: Layer, family: Architecture, side: int) -> None:
     everything, is_vit = f"{trunk['name']}.*", isinstance(family, Vit)
+    channels = getattr(family, "num_channels", 3)
     draft.layers = [trunk, {"type": "first_step" if is_vit else "global_avg_pool"}]
     if side < _SMALL_SIDE and not is_vit:
         draft.set("shape", [_SMALL_SIDE, _SMALL_SIDE], "the pictures are small, so they are stretched only to this")
         draft.rules = [({"match": everything, "lr_mult": 0.3}, "the published weights move more slowly")]
-        draft.updates, draft.epoch_range = 500, (2, 10)
+        draft.batch, draft.updates, draft.epoch_range = 32, 500, (2, 10)
+        draft.size_up(trunk, Shape("image", (channels, _SMALL_SIDE, _SMALL_SIDE)), passes=3)
     else:
         draft.rules = [({"match": everything, "grad_req": "null"}, "frozen; with many pictures, try lr_mult: 0.1")]
-        draft.learning_rate, draft.batch, draft.updates, draft.epoch_range = 0.003, (16, 1), 100, (2, 10)
+        draft.optimizer, draft.batch, draft.updates, draft.epoch_range = {"learning_rate": 0.003}, 16, 100, (2, 10)
+        sides = pair(family.image_size) if isinstance(family, Vit) else (_USUAL_SIDE, _USUAL_SIDE)
+        draft.size_up(trunk, Shape("image", (channels, *sides)), passes=1)
 
 
 def _for_running_text(draft: FineTuning, trunk: Layer, family: Decoder) -> None:
     draft.title = "Adapts a language model to a text. `trainctl generate` then writes more of it."
-    draft.layers, draft.has_head = [trunk | {"head": True}], True
+    draft.layers, draft.has_output = [trunk | {"head": True}], True
     draft.data["sequence_length"] = min(256, family.longest)
     draft.rules = [
         ({"match": f"{trunk['name']}.*", "grad_req": "null"}, "frozen,"),
         ({"match": f"{trunk['name']}.layers.*", "lora": {"rank": 8}}, "but for a small adapter on each matrix"),
     ]
-    draft.learning_rate, draft.batch, draft.epoch_range = 0.0005, (1, 4), (1, 1)
+    draft.optimizer, draft.batch, draft.accumulation_steps, draft.epoch_range = {"learning_rate": 0.0005}, 1, 4, (1, 1)
+    characters = draft.loaded().preprocessing.layout.sequence_length  # of an example, as it was loaded
+    draft.size_up(
+        draft.layers[0], Shape("tokens", (min(characters // _CHARACTERS_PER_PIECE, family.longest),)), passes=2.2
+    )
 
 
-def _for_texts(draft: FineTuning, trunk: Layer, family: Architecture, scratch_layers: list[Layer]) -> None:
+def _for_texts(draft: FineTuning, trunk: Layer, family: Architecture, scratch: Draft) -> None:
     """Each text's branch gives way to the model, which they all share."""
     is_small = getattr(family, "hidden_size", math.inf) <= 512
     draft.rules = [
         ({"match": f"{trunk['name']}.*", "lr_mult": 0.1 if is_small else 0.03}, "published weights move slowly")
     ]
-    draft.updates, draft.epoch_range, draft.batch = 600, (2, 10), (16, 2)
-    if draft.per_step:
+    draft.updates, draft.epoch_range, draft.batch, draft.accumulation_steps = 600, (2, 10), 16, 2
+    lengths = longest_lengths(draft.loaded().splits["train"])
+    pieces = 2 + int(_PIECES_PER_WORD * (1 if lengths is None else lengths.mean()))
+    draft.size_up(trunk, Shape("tokens", (min(pieces, 256, getattr(family, "longest", 256)),)), passes=3)
+    if scratch.with_encoder is None:
         draft.layers = [trunk]
         return
     draft.set("max_length", 256, "longer texts are cut to this many pieces, which bounds time and memory")
-    usual, place = [layer["type"] for layer in text_layers()], 0
-    while place < len(scratch_layers):
-        branch = scratch_layers[place : place + len(usual)]
-        if [layer["type"] for layer in branch] != usual:
-            draft.layers.append(branch[0])
-            place += 1
-            continue
+    draft.rules += scratch.rules
+    readers = list[str]()
+
+    def encoder(text: str, name: str) -> list[Layer]:
+        model = trunk | ({"name": f"{trunk['name']}_{name}", "share": trunk["name"]} if readers else {})
+        readers.append(name)
         pooling = {"type": "last_step" if isinstance(family, Decoder) else "global_avg_pool"}
-        model = trunk
-        if any(layer["type"] == "pretrained" for layer in draft.layers):
-            model = trunk | {"name": f"{trunk['name']}_{branch[-1]['name']}", "share": trunk["name"]}
-        draft.layers += [model | _only(branch[0], "inputs"), pooling | _only(branch[-1], "name")]
-        place += len(usual)
+        return [model | {"inputs": [text]}, pooling | {"name": name}]
 
-
-def _only(layer: Layer, key: str) -> Layer:
-    return {key: layer[key]} if key in layer else {}
+    draft.layers = scratch.with_encoder(encoder)
+    if len(draft.layers) == 2:  # one text and nothing else needs no wiring
+        draft.layers = [trunk, {"type": draft.layers[1]["type"]}]

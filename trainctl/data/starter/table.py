@@ -1,5 +1,7 @@
 """The starter config for a table."""
 
+import functools
+import itertools
 import logging
 from collections.abc import Sequence
 
@@ -14,6 +16,7 @@ from trainctl.data.formats.table.reader import open_table
 from trainctl.data.formats.table.roles import RENAMED_INPUT
 from trainctl.data.layout import DEFAULT_INPUT, MISSING_VALUES, Layout, Request
 from trainctl.data.numbers import CURRENCIES, TRUTHS, as_written
+from trainctl.data.starter import recipes
 from trainctl.data.starter.columns import (
     Verdict,
     first_row_is_data,
@@ -23,47 +26,63 @@ from trainctl.data.starter.columns import (
     last_resort,
 )
 from trainctl.data.starter.dates import write_day_order
-from trainctl.data.starter.draft import Draft, Reasons, dense_layers, flow, lacks_spaces, unused
+from trainctl.data.starter.draft import Draft, Encoder, Layer, Reasons, flow, lacks_spaces, unused
+from trainctl.data.starter.forecast import write_forecaster, write_order
 from trainctl.data.starter.profile import FEW_VALUES, Profile
 from trainctl.data.starter.relations import Target
-from trainctl.data.starter.text import text_layers
 
 _KEYS = {"ignore": "ignore", "categorical": "categorical", "id": "id_columns", "text": "text_columns", "date": "dates"}
 log = logging.getLogger("trainctl")
 
 
-def draft_for_table(path: str, names: Sequence[str]) -> Draft:
+def draft_for_table(path: str, names: Sequence[str], horizon: int | None = None, loss: str | None = None) -> Draft:
+    """With a `horizon`, a forecast. Without a `loss`, the targets' content decides it."""
     draft = Draft("", {"source": "table", "train": path})
     table, profiles = _opened(draft, names)
     places = list(dict.fromkeys(table.places_of(names))) or [_likely_target(draft, profiles)]
     targets = [profiles.pop(place) for place in places]
     draft.title = f"Predicts {', '.join(flow(target.name) for target in targets)} from a table."
-    _choose_loss(draft, targets)
+    draft.data["target"] = [target.name for target in targets] if len(targets) > 1 else targets[0].name
+    if loss or (horizon and all(target.is_numeric and (horizon > 1 or target.distinct > 2) for target in targets)):
+        draft.loss = loss or "mse"
+    else:
+        _choose_loss(draft, targets)
     relations = [Target(target, draft.loss == "mse") for target in targets]
     columns = list(profiles.values())
     verdicts = {column.name: judge_feature(column, relations[0]) for column in columns}
-    if all(verdict.use == "ignore" for verdict in verdicts.values()):
+    if horizon:
+        write_order(draft, columns, verdicts, horizon)
+    elif all(verdict.use == "ignore" for verdict in verdicts.values()):
         verdicts |= {column.name: last_resort(column) or verdicts[column.name] for column in columns}
-    if not (used := [column for column in columns if verdicts[column.name].use != "ignore"]):
+    if not (used := [column for column in columns if verdicts[column.name].use != "ignore"]) and not horizon:
         found = "".join(f" {quoted(name)}: {verdict.reason}." for name, verdict in list(verdicts.items())[:10])
         raise DataError(f"{path} has no column to predict {quoted(targets[0].name)} from.{found}")
     _write_verdicts(draft, verdicts)
     write_day_order(draft, [column for column in used if verdicts[column.name].use == "date"])
     numeric = [column for column in used if column.is_numeric and verdicts[column.name].use == "feature"]
-    written = [*numeric, *targets] if draft.loss == "mse" else numeric
+    written = [*numeric, *targets] if draft.loss == "mse" and not loss else numeric
     _write_units_and_gaps(draft, written, targets[0])
     _write_decimal_mark(draft, written, table.delimiter)
+    if horizon:
+        write_forecaster(draft, targets)
+        return draft
     for target, relation in zip(targets, relations, strict=True):
         if leaks := [column.name for column in used if relation.is_given_away_by(column)] or relation.summands(numeric):
             found = f"{listed(leaks)} {'give' if len(leaks) > 1 else 'gives'} the target {quoted(target.name)} away"
             draft.doubt("target", f"{found}; list under `ignore` what will not be known when you predict")
     texts, ids = (list(draft.data.get(key, ())) for key in ("text_columns", "id_columns"))
+    rows, has_vector, by_character = targets[0].rows, len(used) > len(texts) + len(ids), False
+    recipes.for_table(draft, rows)
     if texts:
         is_short = not any(verdicts[name].is_sure for name in texts)
-        draft.read_text(is_short or any(lacks_spaces(column.sample) for column in used if column.name in texts))
-    elif ids:
-        draft.updates, draft.epoch_range = 1500, (3, 30)
-    _write_layers(draft, len(used) > len(texts) + len(ids), texts, ids, 64 if targets[0].rows < 20_000 else 128)
+        by_character = is_short or any(lacks_spaces(column.sample) for column in used if column.name in texts)
+        recipes.for_text(draft, rows, by_character)
+    if has_vector and any(column.filled < column.rows or column.strays or column.sentinel for column in numeric):
+        draft.set("keep_missing", True, "that a number is missing may tell something")
+    layer_names = [unused(name, {*texts, *ids}) for name in ("bins", "importance")]
+    numbers = recipes.number_layers(draft, rows, len(used), layer_names) if has_vector else []
+    draft.with_encoder = functools.partial(_layers, draft.loss, numbers, texts, ids)
+    draft.layers = draft.with_encoder(functools.partial(recipes.text_layers, by_character=by_character))
     return draft
 
 
@@ -138,7 +157,6 @@ def _choose_loss(draft: Draft, targets: list[Profile]) -> None:
         raise DataError(f"{path}: the target column, {quoted(empty[0])}, is empty.")
     if first.is_nested and first.rows == 1:
         raise DataError(f"{path} is one object. Save an array of objects, as pandas does with orient='records'.")
-    draft.data["target"] = [target.name for target in targets] if len(targets) > 1 else first.name
     if len(targets) > 1:
         are_flags = all({cell.lower().removesuffix(".0") for cell in t.sample} <= {"0", "1", *TRUTHS} for t in targets)
         if not are_flags and (named := [target.name for target in targets if not target.is_numeric]):
@@ -208,15 +226,18 @@ def _write_decimal_mark(draft: Draft, numeric: list[Profile], delimiter: str | N
                 return
 
 
-def _write_layers(draft: Draft, has_vector: bool, texts: list[str], ids: list[str], units: int) -> None:
-    embedding = [{"type": "embedding", "output_dim": 16}]
-    joined = [DEFAULT_INPUT] if has_vector else []
-    if len(joined + texts + ids) == 1:
-        draft.layers = text_layers() if texts else [*(embedding if ids else []), *dense_layers(units)]
-        return
+def _layers(loss: str, numbers: list[Layer], texts: list[str], ids: list[str], encoder: Encoder) -> list[Layer]:
+    """A branch for the numbers and for each text and id column, and the layers that read them all."""
+    branches = [numbers] * bool(numbers)
     for number, column in enumerate([*texts, *ids], 1):
-        branch = text_layers() if column in texts else list(embedding)
-        branch[0] = branch[0] | {"inputs": [RENAMED_INPUT if has_vector and column == DEFAULT_INPUT else column]}
-        joined.append(unused(f"branch{number}", {*texts, *ids}))
-        draft.layers += [*branch[:-1], branch[-1] | {"name": joined[-1]}]
-    draft.layers += [{"type": "concat", "inputs": joined}, *dense_layers(units)[:2]]
+        source = RENAMED_INPUT if numbers and column == DEFAULT_INPUT else column
+        source = source if numbers or len(texts + ids) > 1 else DEFAULT_INPUT
+        name = f"{'text' if column in texts else 'ids'}{number}"
+        while any(other.startswith(name) for other in texts + ids):
+            name = f"my_{name}"
+        embedding = {"type": "embedding", "name": name, "inputs": [source], "output_dim": 16}
+        branches.append(encoder(source, name) if column in texts else [embedding])
+    if len(branches) == 1:
+        return branches[0] if texts else [*branches[0], *recipes.dense_layers(loss)]
+    joined = {"type": "concat", "inputs": [branch[-1]["name"] for branch in branches]}
+    return [*itertools.chain(*branches), joined, *recipes.dense_layers(loss, 1 if texts else 3)]

@@ -9,9 +9,10 @@ from trainctl.core.errors import DataError
 from trainctl.data.formats.conll import cells_of, is_conllu
 from trainctl.data.formats.lines import PREFIXED
 from trainctl.data.formats.text_files import filled_lines, line_blocks, unix_ends
-from trainctl.data.layout import Layout, Request
+from trainctl.data.layout import DEFAULT_INPUT, Layout, Request
 from trainctl.data.numbers import looks_numeric
-from trainctl.data.starter.draft import Draft, Layer, lacks_spaces
+from trainctl.data.starter import recipes
+from trainctl.data.starter.draft import Draft, lacks_spaces
 
 _QUIETLY = Request(Layout(format="text", targets="classes"), quiet=True)
 _SAMPLED_BLOCKS = 16
@@ -115,17 +116,23 @@ def draft_for_text(path: str, format: str) -> Draft:
         )
         draft.doubt("source", "no labels were found, so the file is taken for plain text")
         draft.data |= {"tokens": "char", "sequence_length": 64}
-        draft.learning_rate, draft.updates, draft.epoch_range, draft.per_step = 0.005, 1000, (1, 60), True
+        draft.optimizer, draft.per_step = {"learning_rate": 0.005}, True
+        draft.updates, draft.epoch_range = 1000, (1, 60)
         return draft
     if format == "conll":
-        draft = Draft("Gives each word a tag.", data, [{"type": "embedding", "output_dim": 64}, *recurrent_layers()])
-        draft.learning_rate, draft.updates, draft.epoch_range, draft.per_step = 0.005, 1200, (3, 40), True
+        words = recipes.word_layers(DEFAULT_INPUT, "words", ("prefix3", "suffix2", "suffix3", "shape"))
+        draft = Draft("Gives each word a tag.", data | {"lowercase": True}, [*words, *recipes.tagging_layers()])
+        draft.optimizer, draft.per_step = {"learning_rate": 0.005}, True
+        draft.updates, draft.epoch_range = 1200, (3, 40)
         if _tag_place(_first_lines(path)) == 0:
             draft.set("tag_column", 1, "the tag stands before the word")
     else:
-        draft = Draft("Sorts texts into classes.", data, text_layers())
+        draft = Draft("Sorts texts into classes.", data)
         lines = [line for block in filled_lines(path, _QUIETLY) for _, line in block]
-        draft.read_text(lacks_spaces([PREFIXED.sub("", line) for line in lines[:500]]))
+        by_character = lacks_spaces([PREFIXED.sub("", line) for line in lines[:500]])
+        recipes.for_text(draft, len(lines), by_character)
+        draft.with_encoder = lambda encoder: encoder(DEFAULT_INPUT, "text")
+        draft.layers = recipes.text_layers(DEFAULT_INPUT, "text", by_character)
         if any(len(set(PREFIXED.findall(line))) > 1 for line in lines):
             draft.loss, draft.reasons["loss"] = "sigmoid_cross_entropy", "a line may have several labels"
         elif _start_with_amounts(lines):
@@ -133,18 +140,3 @@ def draft_for_text(path: str, format: str) -> Draft:
             draft.doubt("loss", "the numbers that start the lines are taken for amounts, not for classes")
     draft.set("buckets", "auto", "a batch holds texts of similar length")
     return draft
-
-
-def text_layers() -> list[Layer]:
-    """From tokens to a vector, through short phrases."""
-    return [
-        {"type": "embedding", "output_dim": 64},
-        {"type": "dropout", "rate": 0.2},
-        {"type": "conv1d", "channels": 128, "kernel": 3, "padding": "same", "activation": "relu"},
-        {"type": "global_max_pool"},
-        {"type": "dropout", "rate": 0.3},
-    ]
-
-
-def recurrent_layers() -> list[Layer]:
-    return [{"type": "lstm", "hidden_size": 64, "bidirectional": True}, {"type": "dropout", "rate": 0.2}]

@@ -1,7 +1,7 @@
 """An encoding of numbers that gives a network the sharp steps and the indifference to outliers that trees have."""
 
 import itertools
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from statistics import NormalDist
 from typing import Annotated, Any, ClassVar, Self
 
@@ -19,9 +19,8 @@ from trainctl.ir.operations.bins import Bins, BinTable
 from trainctl.nn.layers.base import Arrays, Layer, LayerWeights, Mode, Node, Sample
 
 Edge = Annotated[float, msgspec.Meta(ge=-1e30, le=1e30)]
-_AS_IT_STANDS = (-1.0, 1.0)  # this ramp leaves 0 and 1 as they are
+_UNIT_RAMP = (0.0, 1.0)
 _NARROWEST = 1e-20  # so that a slope fits float32
-import os
 
 
 class QuantileBins(Layer, frozen=True, kw_only=True, tag="quantile_bins"):
@@ -30,6 +29,7 @@ class QuantileBins(Layer, frozen=True, kw_only=True, tag="quantile_bins"):
     bins: Annotated[int, msgspec.Meta(ge=1, le=1000)] = 32
     min_count: Count = 20
     edges: tuple[tuple[Edge, ...], ...] | None = None  # of each feature
+    medians: tuple[Edge, ...] | None = None  # likewise, where its outputs are 0. None: at 0
     flagged: tuple[Natural, ...] = ()  # the features that get an output for being missing
 
     accepts: ClassVar[tuple[Kind, ...]] = ("vector", "sequence")
@@ -43,7 +43,7 @@ class QuantileBins(Layer, frozen=True, kw_only=True, tag="quantile_bins"):
 
     @classmethod
     def samples(cls) -> list[Sample]:
-        given = {"edges": [[-1, 1], [-2, -0.5, 0, 0.25, 3], [0, 0.5]], "flagged": [1, 2]}
+        given = {"edges": [[-1, 1], [-2, -0.5, 0, 0.25, 3], [0, 0.5]], "medians": [0, -0.25, 1], "flagged": [1, 2]}
         return [
             Sample(given, (Shape("vector", (3,)),)),
             Sample({"bins": 5}, (Shape("sequence", (7, 3), ragged=True),)),
@@ -55,14 +55,18 @@ class QuantileBins(Layer, frozen=True, kw_only=True, tag="quantile_bins"):
 
     def fit(self, rows: Array) -> dict[str, Any]:
         missing = np.isnan(rows)
-        edges = [self._fit_edges(column[~gaps]) for column, gaps in zip(rows.T, missing.T, strict=True)]
-        return {"edges": edges, "flagged": np.flatnonzero(missing.any(axis=0)).tolist()}
+        columns = [column[~gaps].astype(np.float32) for column, gaps in zip(rows.T, missing.T, strict=True)]
+        return {
+            "edges": list(map(self._fit_edges, columns)),
+            "medians": [float(np.median(column)) if len(column) else 0.0 for column in columns],
+            "flagged": np.flatnonzero(missing.any(axis=0)).tolist(),
+        }
 
     def _fit_edges(self, values: Array) -> Sequence[float]:
         """Quantiles, in which a value that fills more than a bin counts as one bin: the others get the rest."""
-        distinct, counts = np.unique(values.astype(np.float32), return_counts=True)
-        if np.isin(distinct, (0, 1)).all():
-            return _AS_IT_STANDS
+        distinct, counts = np.unique(values, return_counts=True)
+        if len(distinct) < 2:
+            return _UNIT_RAMP
         per_bin = len(values) / self.bins
         for _ in range(20):
             per_bin = max(np.minimum(counts, per_bin).sum() / self.bins, self.min_count)
@@ -70,7 +74,7 @@ class QuantileBins(Layer, frozen=True, kw_only=True, tag="quantile_bins"):
         inner = distinct[np.searchsorted(filled, np.arange(0.5, filled[-1]))]
         edges = np.unique(np.r_[distinct[0], inner, distinct[-1]])
         edges = edges[np.r_[True, np.diff(edges) >= _NARROWEST]]
-        return edges.tolist() if len(edges) > 1 else _AS_IT_STANDS
+        return edges.tolist() if len(edges) > 1 else _UNIT_RAMP
 
     def resolved(self, shapes: Sequence[Shape], auto_units: int | None) -> Self:
         if self.edges is not None:
@@ -79,24 +83,30 @@ class QuantileBins(Layer, frozen=True, kw_only=True, tag="quantile_bins"):
         return replace(self, edges=(normal,) * shapes[0].features)
 
     def output_shape(self, shapes: Sequence[Shape]) -> Shape:
-        features, count = shapes[0].features, len(self.edges or ())
-        if count != features:
-            raise ConfigError(f"has edges for {count:,} features, but gets {features:,}.", ("edges",))
+        features = shapes[0].features
+        for key, given in (("edges", self.edges), ("medians", self.medians)):
+            if given is not None and len(given) != features:
+                raise ConfigError(f"has {key} for {len(given):,} features, but gets {features:,}.", (key,))
         if max(self.flagged, default=0) >= features:
             raise ConfigError(
                 f"flags feature {max(self.flagged)}, but they run from 0 to {features - 1}.", ("flagged",)
             )
         return shapes[0].with_features(len(self._table().sources))
 
+    def _features(self) -> Iterator[tuple[int, Array, float]]:
+        """Each one's number, edges and median, as float32 holds them."""
+        for feature, edges in enumerate(self.edges or ()):
+            median = np.float32(self.medians[feature] if self.medians else 0)
+            yield feature, np.array(edges, np.float32).astype(np.float64), float(median)
+
     def _table(self) -> BinTable:
-        by_feature = [np.array(edges, np.float32) for edges in self.edges or ()]
         ramps = [
-            (feature, low, high, (low + high) / 2, 2 * _height(edges) / (high - low))
-            for feature, edges in enumerate(by_feature)
+            (feature, low, high, min(max(median, low), high), 1 / (high - low))
+            for feature, edges, median in self._features()
             for low, high in itertools.pairwise(edges.tolist())
         ]
         copies = [
-            (feature, 0, 0, *_centre_and_gain(edges)) for feature, edges in enumerate(by_feature) if len(edges) > 2
+            (feature, 0, 0, median, _gain(edges)) for feature, edges, median in self._features() if len(edges) > 2
         ]
         sources, *numbers = zip(*ramps, *copies, *((feature, 0, 0, 0, 0) for feature in self.flagged), strict=True)
         return BinTable(len(ramps), len(copies), np.array(sources, np.int64), *np.array(numbers, np.float32))
@@ -106,23 +116,15 @@ class QuantileBins(Layer, frozen=True, kw_only=True, tag="quantile_bins"):
 
     def reference_example(self, node: Node, inputs: Sequence[Array], tensors: Arrays, mode: Mode) -> Array:
         ramps, copies, missing = [], [], np.isnan(inputs[0])
-        for feature, listed in enumerate(self.edges or ()):
-            edges, known = np.array(listed, np.float32).astype(np.float64), ~missing[..., feature, None]
-            x, lows, highs = np.nan_to_num(inputs[0][..., feature, None]), edges[:-1], edges[1:]
+        for feature, edges, median in self._features():
+            x, lows, highs = np.where(missing, median, inputs[0])[..., feature, None], edges[:-1], edges[1:]
             clipped = np.where(mode.is_positive(x - highs), highs, np.where(mode.is_positive(x - lows), x, lows))
-            ramps.append(known * _height(edges) * (2 * (clipped - lows) / (highs - lows) - 1))
+            ramps.append((clipped - np.clip(median, lows, highs)) / (highs - lows))
             if len(edges) > 2:
-                centre, gain = _centre_and_gain(edges)
-                copies.append(known * (z := (x - centre) * gain) / np.hypot(1, z / SOFT_LIMIT))
+                copies.append((z := (x - median) * _gain(edges)) / np.hypot(1, z / SOFT_LIMIT))
         return np.concatenate([*ramps, *copies, missing[..., list(self.flagged)]], axis=-1)
 
 
-def _height(edges: Array) -> float:
-    """A feature's ramps together weigh the same, however many they are."""
-    return min(1.0, float(os.environ.get("H", 1)) * (len(edges) - 1) ** -float(os.environ.get("P", 0.5)))
-
-
-def _centre_and_gain(edges: Array) -> tuple[float, float]:
-    """From the median and the quartiles of the edges, which no outlier moves."""
-    lower, centre, upper = np.quantile(edges.astype(np.float64), [0.25, 0.5, 0.75]).tolist()
-    return centre, 1 / (upper - lower)
+def _gain(edges: Array) -> float:
+    """From the quartiles of the edges, which no outlier moves."""
+    return 1 / float(np.ptp(np.quantile(edges, [0.25, 0.75])))

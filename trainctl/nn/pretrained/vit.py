@@ -32,7 +32,7 @@ from trainctl.nn.renaming import Source
 Sides = Size | Annotated[tuple[Size, ...], msgspec.Meta(min_length=2, max_length=2)]
 
 
-def _pair(sides: Sides) -> tuple[int, int]:
+def pair(sides: Sides) -> tuple[int, int]:
     return (sides, sides) if isinstance(sides, int) else (sides[0], sides[1])
 
 
@@ -53,13 +53,13 @@ class Vit(PictureArchitecture, frozen=True, kw_only=True, tag="vit"):
     implemented: ClassVar[Mapping[str, tuple[Any, ...]]] = {"qkv_bias": (True,), "hidden_act": tuple(ACTIVATIONS)}
 
     def objection_to(self, shape: Shape) -> str | None:
-        sides = _pair(self.image_size)
+        sides = pair(self.image_size)
         if shape.kind == "image" and shape.dims[1:] != sides:
             return f"has positions only for pictures of {list(sides)}, but gets {shape}. Leave data.shape out."
         return super().objection_to(shape)
 
     def trunk(self) -> Sequence[Layer]:
-        (height, width), patch = _pair(self.image_size), _pair(self.patch_size)
+        (height, width), patch = pair(self.image_size), pair(self.patch_size)
         norm1, norm2, norm = (LayerNorm(name=x, epsilon=self.layer_norm_eps) for x in ("norm1", "norm2", "norm"))
         attention = Attention(
             name="self_attn", heads=self.num_attention_heads, dropout=self.attention_probs_dropout_prob

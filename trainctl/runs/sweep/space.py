@@ -34,7 +34,8 @@ class Axis:
                 raise UsageError(f"--try {text}: a range rises, and one with :log starts above 0.")
             return cls(key, (found[1], found[2]), True, bool(found[3]))
         try:
-            marks = [(node.start_mark.index, node.end_mark.index) for node in yaml.compose(f"[{values}]").value]
+            listed: Any = yaml.compose(f"[{values}]")
+            marks = [(node.start_mark.index, node.end_mark.index) for node in listed.value]
         except (yaml.YAMLError, RecursionError):
             marks = []
         if not key or not marks or re.search(r"\d *\.\.", values):

@@ -56,7 +56,8 @@ def assign_roles(table: Table, settings: DataSettings, needs: DataNeeds, missing
     roles = {place: Role(table.names[place], "category") for place in features}
     roles |= {place: Role(table.names[place], "text", name) for place, name in chosen["text_columns"].items()}
     roles |= {place: Role(table.names[place], "id", name) for place, name in chosen["id_columns"].items()}
-    roles = _as_network_reads(roles, needs, table.path)
+    if roles or not settings.forecast:  # which also learns from the target's past
+        roles = _as_network_reads(roles, needs, table.path)
     for place in filter(roles.__contains__, chosen["dates"]):
         roles[place] = surveyed_dates(table, place, replace(roles[place], kind="date"), settings.day_first)
     undecided = [place for place in features if place in roles and place not in chosen["categorical"] | chosen["dates"]]

@@ -1,0 +1,148 @@
+"""`trainctl sweep`."""
+
+import json
+import math
+import signal
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+from small_runs import (
+    MPIEXEC,
+    PATIENCE,
+    TRAINCTL,
+    classifier,
+    largest_difference,
+    records,
+    result,
+    run_process,
+    snapshot,
+    wait_for,
+    write_config,
+)
+from trained_runs import run_command
+
+import trainctl
+from trainctl.runs.sweep.space import Space
+
+GRID = ("--try", "optimizer.learning_rate=1e-3,0.03", "--try", "network.hidden.units=2,9")
+
+
+def sweep(*words, status=0, **sections):
+    done = run_command("sweep", write_config(classifier(**sections)), "--out", "sweep", *words, "--json", status=status)
+    return done.stderr if status else json.loads(done.stdout)
+
+
+def test_a_grid_is_ranked_and_only_its_winner_sees_the_test_split(monkeypatch):
+    monkeypatch.setitem(sys.modules, "optuna", None)
+    found = sweep(*GRID, "--threads", 2)
+    trials = found["trials"]
+    assert sorted(tuple(trial["settings"].values()) for trial in trials) == [
+        (0.001, 2),
+        (0.001, 9),
+        (0.03, 2),
+        (0.03, 9),
+    ]
+    assert [trial["score"] for trial in trials] == sorted(result(trial["run"])["validation_loss"] for trial in trials)
+    assert (found["best_run"], found["best"]) == (trials[0]["run"], trials[0]["settings"])
+    assert not any("test_loss" in result(trial["run"]) for trial in trials)
+    alone = trainctl.train(classifier(), "alone", [f"{key}={value}" for key, value in found["best"].items()])
+    assert largest_difference("alone", found["best_run"]) == 0
+    assert found["test_loss"] == pytest.approx(alone.test["test_loss"])
+    assert json.loads(run_command("compare", "sweep", "--json").stdout)["runs"] == [trial["run"] for trial in trials]
+    assert 'pip install ".[sweep]"' in sweep("--try", "optimizer.wd=0..1", status=2)
+
+
+def test_the_same_command_goes_on():
+    assert len(sweep(*GRID, "--trials", 3)["trials"]) == 3
+    before = snapshot("sweep/trial-001")
+    assert len({json.dumps(trial["settings"]) for trial in sweep(*GRID)["trials"]}) == 4
+    assert snapshot("sweep/trial-001") == before
+    assert "another --try" in sweep("--try", "seed=1,2", status=2)
+    assert "another config" in sweep(*GRID, "--set", "train.epochs=1", status=2)
+
+
+def test_ranges_of_fractions_and_of_whole_numbers():
+    tries = ("--try", "optimizer.learning_rate=1e-6..0.1:log", "--try", "network.hidden.units=3..5")
+    found = sweep(*tries, "--trials", 5, train={"epochs": 1})
+    settings = [trial["settings"] for trial in sorted(found["trials"], key=lambda trial: trial["run"])]
+    assert {each["network.hidden.units"] for each in settings} <= {3, 4, 5}
+    assert len({each["optimizer.learning_rate"] for each in settings}) == 5
+
+
+def test_scores_steer_the_search_and_so_do_failures():
+    space, tried = Space(["rate=1e-10..1:log"], seed=0), []
+    for _ in range(60):
+        exponent = math.log10(float((choice := space.next_choice(tried))["rate"]))
+        tried.append((choice, math.inf if exponent > -2 else abs(exponent + 3)))
+    assert sum(loss < 1 for _, loss in tried[10:]) >= 20  # 10 would, by chance
+
+
+def test_the_score_is_that_of_the_model_which_a_trial_keeps():
+    stopping = {"epochs": 9, "early_stopping": {"metric": "validation_accuracy", "patience": 2}}
+    found = sweep(*GRID, train=stopping)
+    best = [max(record["validation_accuracy"] for record in records(trial["run"])) for trial in found["trials"]]
+    assert [trial["score"] for trial in found["trials"]] == best == sorted(best, reverse=True)
+
+
+def test_a_diverged_or_impossible_trial_is_recorded_and_the_search_goes_on():
+    tries = ("--try", "optimizer={type: sgd, learning_rate: 0.1},{type: sgd, learning_rate: 3e38}")
+    found = sweep(*tries, "--try", "network.out.units=3,2", network=[{"type": "dense", "name": "out", "units": 3}])
+    assert sorted(trial["status"] for trial in found["trials"]) == ["diverged", "failed", "failed", "finished"]
+    assert found["best"] == {"optimizer": {"type": "sgd", "learning_rate": 0.1}, "network.out.units": 3}
+
+
+def test_no_trial_begins_after_the_time():
+    assert len(sweep(*GRID, "--time", 1e-9)["trials"]) == 1
+
+
+@pytest.mark.parametrize(
+    ("words", "message"),
+    [
+        (("--try", "seed"), "write KEY=A,B,C"),
+        (("--try", "optimizer.wd=0..1:lg"), "write KEY=A,B,C"),
+        (("--try", "optimizer.wd=0..1:log"), "starts above 0"),
+        (("--try", "optimizer.wd=1,-1"), "optimizer.wd"),
+        (("--try", "optimiser.wd=1"), "Did you mean"),
+        (("--try", "seed=1", "--try", "seed=2"), "twice"),
+        (("--try", "seed=1,2", "--metric", "rmse"), "records no"),
+        (("--try", "seed=1,2", "--set", "data.validation=null"), "needs a validation split"),
+    ],
+)
+def test_a_bad_request_is_refused_before_any_training(words, message):
+    assert message in sweep(*words, status=2)
+    assert not Path("sweep").exists()
+
+
+def test_a_users_file_is_not_taken_for_the_record():
+    Path("sweep").mkdir()
+    Path("sweep/sweep.json").write_text('{"mine": 1}')
+    assert "is not the record of a sweep" in sweep(*GRID, status=2)
+    assert snapshot("sweep") == {Path("sweep/sweep.json"): b'{"mine": 1}'}
+
+
+def test_a_signal_saves_the_trials_and_the_same_command_ends_them():
+    path = write_config(classifier(train={"epochs": 150}))
+    command = [*TRAINCTL, "sweep", path, "--try", "seed=1,2", "--threads", "2", "--out", "sweep"]
+    with subprocess.Popen(command, stderr=subprocess.PIPE, text=True) as process:
+        wait_for(lambda: records("sweep/trial-001") and records("sweep/trial-002"), process)
+        process.send_signal(signal.SIGTERM)
+        assert "The same command goes on" in process.communicate(timeout=PATIENCE)[1]
+    assert process.returncode == 143
+    best = json.loads(run_process(*command, "--json").stdout)
+    assert Path(best["best_run"], "resumes.jsonl").exists()
+    trainctl.train(path, "unbroken", [f"seed={best['best']['seed']}"])
+    assert largest_difference("unbroken", best["best_run"]) == 0
+
+
+@pytest.mark.skipif(MPIEXEC is None, reason='needs mpiexec: pip install ".[test]"')
+def test_ranks_take_a_trial_each():
+    alone = sweep(*GRID, "--trials", 3)
+    done = run_process(
+        MPIEXEC, "-n", 2, *TRAINCTL, "sweep", "config.yaml", *GRID, "--trials", 3, "--out", "r", "--json"
+    )
+    assert "2 at a time" in done.stderr
+    assert [trial["score"] for trial in json.loads(done.stdout)["trials"]] == [
+        trial["score"] for trial in alone["trials"]
+    ]

@@ -1,0 +1,84 @@
+"""`init: least_squares`: a dense layer that starts as the best linear model, and leaves the rest to others."""
+
+from collections.abc import Collection
+
+import numpy as np
+
+from trainctl.core.arrays import Array
+from trainctl.core.errors import ConfigError
+from trainctl.core.examples import Examples
+from trainctl.data.dataset import Dataset
+from trainctl.data.preprocess.preprocessing import Preprocessing
+from trainctl.nn.layers.base import Mode, Node
+from trainctl.nn.network import Network
+
+MOST_INPUTS = 2000
+_SAMPLED_VALUES = 2**23
+_PENALTIES = np.logspace(-10, 0, 21)  # as shares of the largest squared singular value
+
+
+def least_squares_tensors(network: Network, names: Collection[str], dataset: Dataset) -> dict[str, Array]:
+    """In a forecast it reads only the targets' own past: with a date's trend, say, it would not extrapolate well."""
+    found, examples = dict[str, Array](), dataset.splits["train"]
+    for node in (node for node in network.nodes if not set(names).isdisjoint(node.tensors.values())):
+        labels, width = examples.labels, node.input_shapes[0].size
+        is_dense = (
+            network.tensors[node.tensors["weight"]].shape == (node.shape.size, width)
+            if "weight" in node.tensors
+            else False
+        )
+        if not (
+            is_dense and labels and labels.shape == node.shape and dataset.preprocessing.layout.targets == "numbers"
+        ):
+            raise ConfigError(
+                f"least_squares is for a dense layer with an output for each numeric target, and {node.name} is none.",
+                ("params",),
+            )
+        used = np.flatnonzero(np.resize(_is_read(dataset.preprocessing), width))
+        if len(used) > MOST_INPUTS:
+            raise ConfigError(
+                f"least_squares takes up to {MOST_INPUTS:,} inputs, and {node.name} has {len(used):,}.", ("params",)
+            )
+        chosen = examples.subset(examples.indices[:: len(examples) * width // _SAMPLED_VALUES + 1])
+        x = np.array(_values(network, node.inputs[0], node, chosen), np.float64).reshape(len(chosen), -1)
+        weight, y = np.zeros((node.shape.size, width), np.float32), labels.padded(chosen.indices).astype(np.float64)
+        weight[:, used], bias = _ridge(x[:, used], y, "bias" in node.tensors)
+        found |= {node.tensors["weight"]: weight, node.tensors.get("bias", ""): bias.astype(np.float32)}
+    return {name: found[name] for name in names if name in found}
+
+
+def _is_read(stored: Preprocessing) -> list[bool]:
+    targets = {role.column for role in stored.layout.roles if role.is_label}
+    return [f.column in targets for f in stored.features for _ in range(f.width)] if stored.layout.history else [True]
+
+
+def _values(network: Network, name: str, reader: Node, examples: Examples) -> list[Array]:
+    if name in network.inputs:
+        column = examples.inputs[name]
+        rows = column.padded(examples.indices)
+        return (
+            list(rows)
+            if column.lengths is None
+            else [r[:n] for r, n in zip(rows, column.lengths[examples.indices], strict=True)]
+        )
+    node = next(node for node in network.nodes if node.name == name)
+    if node.tensors:
+        raise ConfigError(
+            f"least_squares needs the data as it stands, but {reader.name} reads it through {name}, which has weights.",
+            ("params",),
+        )
+    batch = list(zip(*(_values(network, source, reader, examples) for source in node.inputs), strict=True))
+    return node.layer.reference(node, batch, {}, Mode())
+
+
+def _ridge(x: Array, y: Array, has_bias: bool) -> tuple[Array, Array]:
+    """The weight and the bias, under the penalty with the least error by generalised cross-validation."""
+    x_mean, y_mean = x.mean(axis=0) * has_bias, y.mean(axis=0) * has_bias
+    left, singular, right = np.linalg.svd(x - x_mean, full_matrices=False)
+    along, total = left.T @ (y - y_mean), np.square(y - y_mean).sum()
+    penalties = _PENALTIES[:, None] * max(singular[0] ** 2, 1e-30)
+    kept = singular**2 / (singular**2 + penalties)
+    errors = total - ((2 - kept) * kept) @ np.square(along).sum(axis=1)
+    penalty = penalties[np.argmin(errors / (len(x) - has_bias - kept.sum(axis=1)).clip(1e-9) ** 2)]
+    weight = (along.T * singular / (singular**2 + penalty)) @ right
+    return weight, y_mean - weight @ x_mean
