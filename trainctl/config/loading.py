@@ -1,11 +1,12 @@
 """From a file or a mapping to a checked Config, and back to YAML."""
 
 import contextlib
+import functools
 import os
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass
 from typing import Any
 
+import msgspec
 import yaml
 
 from trainctl.config.checks import check_config
@@ -22,8 +23,7 @@ from trainctl.data.settings import DataSettings
 _TAKES_THE_PLACE_OF = {"data.folds": "data.validation", "data.validation": "data.folds"}
 
 
-@dataclass(frozen=True)
-class LoadedConfig:
+class LoadedConfig(msgspec.Struct, frozen=True):
     config: Config
     path: str  # as it was given; "" for a mapping
     _tree: Section
@@ -116,10 +116,11 @@ def dump_config(config: Config) -> str:
     return _dump(to_plain(config))
 
 
+@functools.lru_cache(1)  # a run asks before loading its data, and again before it writes
 def is_dumped_config(text: str) -> bool:
     """Whether `dump_config` may have written this: every section is there, with no comment or style of a person's."""
     with contextlib.suppress(yaml.YAMLError):
-        plain = yaml.safe_load(text) if len(text) < MAX_FILE_BYTES else None
+        plain = yaml.load(text, getattr(yaml, "CSafeLoader", yaml.SafeLoader)) if len(text) < MAX_FILE_BYTES else None
         if isinstance(plain, dict) and plain.keys() >= {"seed", "params", "train", "init", "kvstore"}:
             return _dump(plain).split() == text.split()
     return False

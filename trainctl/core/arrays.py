@@ -1,7 +1,14 @@
-"""The type of a NumPy array of any element type."""
+"""The types of a NumPy array of any element type, and of what names an element type."""
 
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
-from numpy.typing import NDArray
+import numpy as np
 
-Array = NDArray[Any]
+if TYPE_CHECKING:
+    from numpy.typing import DTypeLike, NDArray
+
+    Array = NDArray[Any]
+else:  # every annotation is evaluated at start-up, and NumPy's generic aliases are slow at that
+    Array, DTypeLike = np.ndarray, Any
+
+__all__ = ["Array", "DTypeLike"]

@@ -1,8 +1,8 @@
 """Examples as the engine reads them: arrays that stay where they are, and indices into them."""
 
-from dataclasses import dataclass, replace
-
+import msgspec
 import numpy as np
+from msgspec.structs import replace
 
 from trainctl.core.arrays import Array
 from trainctl.core.shapes import Shape
@@ -11,8 +11,7 @@ NO_TARGET = -1  # a class label that is left out of the loss and the metrics
 UNSEEN_CLASS = -2  # a held-out label that training lacks: left out of the loss, and counted as wrong
 
 
-@dataclass(frozen=True)
-class Column:
+class Column(msgspec.Struct, frozen=True):
     """One input, or the labels, of every example.
 
     Without steps, `values` is (N, *dims). With steps it is (rows,) or (rows, F), and example i is the
@@ -56,8 +55,7 @@ class Column:
         return result
 
 
-@dataclass(frozen=True)
-class Examples:
+class Examples(msgspec.Struct, frozen=True):
     """A split. Splits may share columns: `indices` (int64) says which examples are this one's, in file order.
 
     Class labels have the kind `id`, or `tokens` with one per step; numeric ones `vector` or `sequence`.

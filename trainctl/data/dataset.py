@@ -1,9 +1,10 @@
 """A run's data, loaded."""
 
 import hashlib
-from dataclasses import dataclass, field, replace
 
+import msgspec
 import numpy as np
+from msgspec.structs import replace
 
 from trainctl.core.arrays import Array
 from trainctl.core.examples import Column, Examples
@@ -14,15 +15,14 @@ from trainctl.data.raw import Origin
 _DESCRIBED_TOKENS = 60
 
 
-@dataclass(frozen=True)
-class Dataset:
+class Dataset(msgspec.Struct, frozen=True):
     splits: dict[str, Examples]
     preprocessing: Preprocessing
     notes: list[str]  # for the run's header
     buckets: tuple[int, ...] | None
     origins: dict[str, Origin]
     # Splits whose input values a published checksum vouches for, which spares hashing them again.
-    checksums: dict[str, str] = field(default_factory=dict)
+    checksums: dict[str, str] = {}
     # With `folds`: each training example's, from 0. The splits train and validation then both hold every example.
     fold_of: Array | None = None
 

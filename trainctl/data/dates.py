@@ -1,4 +1,4 @@
-"""Dates and times as people write them. A moment is a float: the seconds since 1970, on the clock of the data."""
+"""Dates and times as people write them."""
 
 import contextlib
 import datetime as dt
@@ -7,8 +7,8 @@ import re
 from collections.abc import Iterable
 from typing import NamedTuple
 
-DAY = 86_400
-_EPOCH = dt.datetime(1970, 1, 1)
+from trainctl.data.clock import EPOCH
+
 _UNIX_TIME = re.compile(r"(\d{9,10})(?:\.(\d+)|(\d{3}|\d{6}|\d{9}))?", re.ASCII)  # in seconds, down to nanoseconds
 _ISO_START = re.compile(r"\d{4}($|-)|\d{8}($|T)", re.ASCII)
 _QUARTER = re.compile(r"(?P<a>\d{4})[- ]?Q(?P<q>[1-4])|Q(?P<r>[1-4])[- /]?(?P<b>\d{4})", re.ASCII)
@@ -105,11 +105,5 @@ def utc_offset(date: dt.datetime) -> int | None:
 def moment_of(date: dt.datetime, clock: int | None) -> float:
     """A date with an offset is moved to the `clock`, itself an offset in seconds. Any other stands as it is."""
     if clock is None or date.tzinfo is None:
-        return (date.replace(tzinfo=None) - _EPOCH).total_seconds()
+        return (date.replace(tzinfo=None) - EPOCH).total_seconds()
     return date.timestamp() + clock
-
-
-def written(moment: float) -> str:
-    """As ISO 8601 has it, without a time of midnight."""
-    date = _EPOCH + dt.timedelta(seconds=min(max(moment, -719_162 * DAY), 2_932_896 * DAY))  # years 1 to 9999
-    return str(date).removesuffix(" 00:00:00")

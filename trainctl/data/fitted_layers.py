@@ -1,6 +1,5 @@
 """Layers that encode the data: the settings that they take from training's values, and the missing ones."""
 
-import dataclasses
 from collections.abc import Sequence
 
 import numpy as np
@@ -33,9 +32,7 @@ def fitted_layers(
             known = earlier.layer_settings.get(name) if earlier and source in earlier.inputs else None
             found[name] = known or layer.fit(_sampled_rows(column, training.indices))
             fitted[place] = convert(to_plain(layer) | found[name], Layer, ("network", place))
-    return tuple(fitted), dataclasses.replace(
-        dataset, preprocessing=replace(dataset.preprocessing, layer_settings=found)
-    )
+    return tuple(fitted), replace(dataset, preprocessing=replace(dataset.preprocessing, layer_settings=found))
 
 
 def _sampled_rows(column: Column, examples: Array) -> Array:

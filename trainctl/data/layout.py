@@ -2,7 +2,6 @@
 
 import logging
 from collections.abc import Callable, Collection, Mapping, Sequence
-from dataclasses import dataclass, field
 from typing import Any, Literal
 
 import msgspec
@@ -20,8 +19,7 @@ MISSING_VALUES = ("", "NA", "N/A", "NaN", "null", "?")
 log = logging.getLogger("trainctl")
 
 
-@dataclass(frozen=True)
-class DataNeeds:
+class DataNeeds(msgspec.Struct, frozen=True):
     """What the network and the loss ask of the data."""
 
     inputs: Collection[str] = (DEFAULT_INPUT,)  # the names that the network reads
@@ -31,7 +29,7 @@ class DataNeeds:
     # Given the inputs' shapes, whether the network's output is a sequence. It says how to read numeric y of (N, T).
     output_has_steps: Callable[[dict[str, Shape]], bool] | None = None
     # What pretrained layers bring.
-    tokenizers: Mapping[str, Tokenizer] = field(default_factory=dict)  # by input
+    tokenizers: Mapping[str, Tokenizer] = {}  # by input
     framing: Framing | None = None
     classes: Sequence[str] = ()  # of a published head, in the order of its outputs
 
@@ -136,8 +134,7 @@ def reading_options(settings: DataSettings) -> dict[str, Any]:
     }
 
 
-@dataclass(frozen=True)
-class Request:
+class Request(msgspec.Struct, frozen=True):
     """One reading of one file."""
 
     layout: Layout

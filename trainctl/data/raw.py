@@ -3,10 +3,11 @@
 import itertools
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from dataclasses import dataclass, field, replace
 from typing import Self
 
+import msgspec
 import numpy as np
+from msgspec.structs import replace
 
 from trainctl.core.arrays import Array
 from trainctl.core.examples import Column
@@ -19,8 +20,7 @@ def _numbering() -> defaultdict[str, int]:
     return defaultdict(itertools.count().__next__)
 
 
-@dataclass(frozen=True)
-class Coded:
+class Coded(msgspec.Struct, frozen=True):
     """Strings as indices into their distinct values: one per example, or `lengths[i]` in a row for example i.
 
     For next-token prediction `codes` runs one past the last example, to hold its last label.
@@ -113,8 +113,7 @@ class CodedJoiner:
         return Coded(list(self.numbers), codes, np.concatenate(self._lengths) if self._lengths else None)
 
 
-@dataclass(frozen=True)
-class Origin:
+class Origin(msgspec.Struct, frozen=True):
     """Where each example came from."""
 
     path: str
@@ -122,7 +121,7 @@ class Origin:
     files: list[str] | None = None
     first: int = 0  # the number of examples before these
     noun: str = "line"  # what `lines` counts
-    kept: dict[str, list[str]] = field(default_factory=dict)  # the cells of a table's columns that identify them
+    kept: dict[str, list[str]] = {}  # the cells of a table's columns that identify them
 
     def __getitem__(self, index: int) -> str:
         if self.files is not None:
@@ -141,15 +140,14 @@ class Origin:
 Values = Coded | Column
 
 
-@dataclass(frozen=True)
-class Raw:
+class Raw(msgspec.Struct, frozen=True):
     count: int
     origin: Origin
-    inputs: dict[str, Values] = field(default_factory=dict)  # arrays, tokens and ids, by input
-    cells: dict[str, Values] = field(default_factory=dict)  # a table's features, by column; NaN or "" if missing
+    inputs: dict[str, Values] = {}  # arrays, tokens and ids, by input
+    cells: dict[str, Values] = {}  # a table's features, by column; NaN or "" if missing
     labels: Values | None = None  # the label "" is no target
     words: Coded | None = None  # of tagged sentences in a tokenizer's pieces: the word that each piece starts, or ""
-    times: dict[str, Column] = field(default_factory=dict)  # the columns of `order_by`
+    times: dict[str, Column] = {}  # the columns of `order_by`
 
     def take(self, order: Array) -> "Raw":
         """A table's rows in another order."""

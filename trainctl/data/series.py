@@ -1,16 +1,16 @@
 """Rows in order of time: sorting them, and cutting them into the examples of a forecast."""
 
 import logging
-from dataclasses import replace
 
 import numpy as np
+from msgspec.structs import replace
 
 from trainctl.core.arrays import Array
 from trainctl.core.errors import DataError
 from trainctl.core.examples import NO_TARGET, Column, Examples
 from trainctl.core.shapes import Shape
 from trainctl.core.wording import counted, quoted
-from trainctl.data.dates import written
+from trainctl.data.clock import written
 from trainctl.data.layout import DEFAULT_INPUT, Layout
 from trainctl.data.raw import Raw, Values
 

@@ -1,11 +1,11 @@
 """Further inputs for a text, with a token for each of its words, by which a model can read words that it never saw."""
 
-import dataclasses
 import itertools
 import re
 from collections.abc import Callable, Collection
 
 import numpy as np
+from msgspec.structs import replace
 
 from trainctl.core.errors import ConfigError
 from trainctl.data.layout import DataNeeds, Layout
@@ -25,7 +25,7 @@ def split_needs(needs: DataNeeds, settings: DataSettings) -> tuple[DataNeeds, di
     def as_texts(names: Collection[str]) -> list[str]:
         return list(dict.fromkeys(texts.get(name, name) for name in names))
 
-    return dataclasses.replace(needs, inputs=as_texts(needs.inputs), id_inputs=as_texts(needs.id_inputs)), texts
+    return replace(needs, inputs=as_texts(needs.inputs), id_inputs=as_texts(needs.id_inputs)), texts
 
 
 def with_word_features(raw: Raw, layout: Layout) -> Raw:
@@ -38,7 +38,7 @@ def with_word_features(raw: Raw, layout: Layout) -> Raw:
             )
         feature = name.rpartition(".")[2]
         added[name] = _pairs(words) if feature == "pair" else words.renamed(_spelling(feature))
-    return dataclasses.replace(raw, inputs=raw.inputs | added)
+    return replace(raw, inputs=raw.inputs | added)
 
 
 def _spelling(feature: str) -> Callable[[str], str]:

@@ -104,7 +104,7 @@ def _micro_batch(network: Network, examples: Examples, count: int) -> dict[str, 
     chosen, columns = examples.indices[places], {}
     for name in network.live_inputs:
         column = examples.inputs[name]
-        values = replace(column, scale=1.0).padded(chosen)
+        values = replace_settings(column, scale=1.0).padded(chosen)
         if column.shape.holds_ids:  # into the shortened table
             values = (values.astype(np.int64) % id_limit(network, name)).astype(values.dtype)
         own_lengths = None if column.lengths is None else column.lengths[chosen]

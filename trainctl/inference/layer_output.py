@@ -1,7 +1,5 @@
 """A trained model that ends at one of its layers."""
 
-import dataclasses
-
 from msgspec.structs import replace
 
 from trainctl.core.errors import UsageError
@@ -26,7 +24,7 @@ def up_to_layer(model: StoredModel, name: str) -> StoredModel:
     network = Network([node.layer for node in nodes], whole.inputs, adapters=adapters, from_nodes=True)
     roles = [role for role in stored.layout.roles if not role.is_label]
     layout = replace(stored.layout, targets="none", roles=roles, label_separator=None, horizon=1)
-    return dataclasses.replace(
+    return replace(
         model,
         network=network,
         preprocessing=replace(stored, layout=layout, classes=None, target_scales=None),

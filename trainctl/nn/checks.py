@@ -1,9 +1,9 @@
 """The edge of the engine. Kernels check no bounds, so every index, length, shape and id is checked here first."""
 
 from collections.abc import Iterator, Mapping
-from dataclasses import replace
 
 import numpy as np
+from msgspec.structs import replace
 
 from trainctl.core.arrays import Array
 from trainctl.core.errors import DataError, ExampleError

@@ -2,11 +2,11 @@
 
 import enum
 import math
-from dataclasses import replace
 from typing import Any
 
 import msgspec
 import numpy as np
+from msgspec.structs import replace
 
 from trainctl.backend.scores import Scores
 from trainctl.core.arrays import Array

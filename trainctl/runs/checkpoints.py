@@ -6,12 +6,12 @@ The exception is a large amount of weights that the run never trains. Those are 
 import json
 import logging
 from collections.abc import Collection, Sequence
-from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Annotated, Any
 
 import msgspec
 import numpy as np
+from msgspec.structs import replace
 
 from trainctl.core.arrays import Array
 from trainctl.core.errors import DataError
@@ -36,21 +36,20 @@ class Position(msgspec.Struct, frozen=True):
     seconds: Annotated[float, msgspec.Meta(ge=0, le=1e15)] = 0.0  # spent on those windows
 
 
-@dataclass
-class Checkpoint:
+class Checkpoint(msgspec.Struct):
     position: Position
     config: dict[str, Any]
     fingerprint: dict[str, str]
     preprocessing: str
     replicas: int
     records: bytes = b""  # the text of metrics.jsonl
-    model: dict[str, Array] = field(default_factory=dict)  # at the start, only those that the seed does not give
-    best: dict[str, Array] = field(default_factory=dict)  # unused if there is no best epoch, or `model` is it
-    trainer: dict[str, Array] = field(default_factory=dict)
-    tally: dict[str, Array] = field(default_factory=dict)  # of the unfinished epoch
+    model: dict[str, Array] = {}  # at the start, only those that the seed does not give
+    best: dict[str, Array] = {}  # unused if there is no best epoch, or `model` is it
+    trainer: dict[str, Array] = {}
+    tally: dict[str, Array] = {}  # of the unfinished epoch
     path: Path = Path()
     frozen: str = ""  # the checksum of the file that holds the rest of `model` and `best`, if there is one
-    members: list[Position] = field(default_factory=list)  # of an ensemble, whose own position is the furthest
+    members: list[Position] = []  # of an ensemble, whose own position is the furthest
 
     @classmethod
     def of_members(cls, members: Sequence["Checkpoint"]) -> "Checkpoint":

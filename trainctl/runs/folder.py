@@ -8,7 +8,6 @@ import shlex
 import time
 from collections.abc import Collection, Iterable, Iterator
 from contextlib import contextmanager, suppress
-from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
@@ -34,8 +33,7 @@ EVENTS_PREFIX, EVENTS_SUFFIX = "events.out.tfevents.", ".trainctl"
 Record = dict[str, Any]
 
 
-@dataclass(frozen=True)
-class RunFolder:
+class RunFolder(msgspec.Struct, frozen=True):
     path: Path
 
     @property

@@ -4,10 +4,10 @@ import logging
 import math
 import time
 from collections.abc import Iterator
-from dataclasses import replace
 from typing import NamedTuple
 
 import numpy as np
+from msgspec.structs import replace
 
 from trainctl.config import Config
 from trainctl.core.arrays import Array

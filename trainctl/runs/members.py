@@ -3,9 +3,9 @@
 import threading
 import time
 from collections.abc import Callable, Iterator, Sequence
-from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
-from dataclasses import replace
+
+from msgspec.structs import replace
 
 from trainctl.config import Config
 from trainctl.core.arrays import Array
@@ -194,5 +194,7 @@ def _mapping(
     if threads == 1:
         yield map
         return
+    from concurrent.futures import ThreadPoolExecutor
+
     with ThreadPoolExecutor(threads, "trainctl-member") as pool:
         yield pool.map

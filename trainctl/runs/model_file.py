@@ -5,13 +5,13 @@ from __future__ import annotations
 import json
 import logging
 import os
-from dataclasses import dataclass, replace
 from functools import cached_property
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import msgspec
 import numpy as np
+from msgspec.structs import replace
 
 from trainctl.core.arrays import Array
 from trainctl.core.errors import DataError, UsageError
@@ -33,8 +33,7 @@ if TYPE_CHECKING:
     from trainctl.nn.module import Module
 
 
-@dataclass(frozen=True)
-class StoredModel(Task):
+class StoredModel(Task, frozen=True):
     path: Path
     tensors: dict[str, Array]
     fingerprint: dict[str, str]  # of the data that the run had

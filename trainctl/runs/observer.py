@@ -4,6 +4,8 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Literal
 
+import msgspec
+
 from trainctl.config import Config
 from trainctl.data.dataset import Dataset
 from trainctl.runs.checkpoints import Position
@@ -13,8 +15,7 @@ from trainctl.runs.task import Task
 Status = Literal["finished", "early_stopped", "max_updates"]
 
 
-@dataclass(frozen=True)
-class Plan:
+class Plan(msgspec.Struct, frozen=True):
     """A run that is about to train."""
 
     config: Config
@@ -28,7 +29,7 @@ class Plan:
     members_at_once: int = 1
     run: Path = Path()
     resumed_at: Position | None = None
-    changes: list[str] = field(default_factory=list)
+    changes: list[str] = []
 
 
 @dataclass(frozen=True)

@@ -5,7 +5,6 @@ import hashlib
 import json
 import os
 import re
-import zipfile
 from collections.abc import Callable, Collection
 from contextlib import suppress
 from pathlib import Path
@@ -85,8 +84,11 @@ def _digest(path: Path) -> str:
 def _names_in(path: Path) -> list[str]:
     """Its arrays, its columns, or its first object's keys."""
     if path.suffix.lower() == ".npz":
-        with zipfile.ZipFile(path) as archive:
+        import zipfile
+
+        with suppress(zipfile.BadZipFile), zipfile.ZipFile(path) as archive:
             return [name.removesuffix(".npy") for name in archive.namelist()]
+        return []
     with path.open(encoding="utf-8", newline="") as file:
         if path.suffix.lower() == ".csv":
             return next(csv.reader(file), [])
@@ -94,7 +96,7 @@ def _names_in(path: Path) -> list[str]:
 
 
 def _holds(path: Path, check: Callable[[], bool]) -> bool:
-    with suppress(OSError, ValueError, AttributeError, RecursionError, csv.Error, zipfile.BadZipFile):
+    with suppress(OSError, ValueError, AttributeError, RecursionError, csv.Error):
         return path.is_file() and check()
     return False
 

@@ -4,7 +4,6 @@ A new run reads the models' small files. They are then stored with the preproces
 """
 
 import contextlib
-import dataclasses
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
@@ -45,7 +44,7 @@ def pinned(loaded: LoadedConfig) -> LoadedConfig:
     for index, _, layer in _pretrained(loaded.config.network):
         with loaded.locating(), _at_layer(index):
             layers[index] = replace(layer, revision=Repository.open(layer.model, layer.revision).revision)
-    return dataclasses.replace(loaded, config=replace(loaded.config, network=tuple(layers)))
+    return replace(loaded, config=replace(loaded.config, network=tuple(layers)))
 
 
 class Publications:
@@ -81,7 +80,7 @@ class Publications:
                     framing = own
                 if layer.head and index == len(self.layers) - 1 and family.head_kind != "language model":
                     classes = _published_classes(json_object(files[CONFIG], CONFIG))
-        return dataclasses.replace(needs, tokenizers=tokenizers, framing=framing, classes=classes)
+        return replace(needs, tokenizers=tokenizers, framing=framing, classes=classes)
 
     def kept_in(self, dataset: Dataset) -> Dataset:
         """A tokenizer that the layout holds is not stored again."""
@@ -97,7 +96,7 @@ class Publications:
             for _, name, layer in _pretrained(self.layers)
         ]
         preprocessing = replace(dataset.preprocessing, published=published)
-        return dataclasses.replace(dataset, preprocessing=preprocessing, notes=notes + dataset.notes)
+        return replace(dataset, preprocessing=preprocessing, notes=notes + dataset.notes)
 
     def _framing(self, model: str, files: Files, family: PictureArchitecture) -> Framing | None:
         needed = self._format in ("images", "idx")

@@ -2,9 +2,10 @@
 
 import json
 from collections.abc import Sequence
-from dataclasses import dataclass
 from fnmatch import fnmatchcase
 from typing import Any, get_args
+
+import msgspec
 
 from trainctl.config import Config, LoadedConfig, load_config
 from trainctl.core.errors import ConfigError, DataError, UsageError
@@ -29,8 +30,7 @@ PROLONGING = ("train.epochs", "train.max_updates", "train.early_stopping.*", "tr
 START_ANEW = "To go on from these weights in a new run, use init_from."
 
 
-@dataclass(frozen=True)
-class Change:
+class Change(msgspec.Struct, frozen=True):
     key: str
     before: Any
     after: Any

@@ -4,11 +4,11 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from contextlib import ExitStack
-from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING
 
 import msgspec
+from msgspec.structs import replace
 
 from trainctl.config import Config, LoadedConfig, load_config
 from trainctl.core.errors import ConfigError, DivergenceError, TrainctlError, UsageError

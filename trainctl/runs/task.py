@@ -2,9 +2,9 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
+import msgspec
 import numpy as np
 
 from trainctl.core.arrays import Array
@@ -29,8 +29,7 @@ if TYPE_CHECKING:
 LABELS_PER_PASS = 1 << 20
 
 
-@dataclass(frozen=True)
-class Task:
+class Task(msgspec.Struct, frozen=True):
     network: Network
     preprocessing: Preprocessing
     loss: Loss

@@ -4,9 +4,9 @@ import json
 import zlib
 from collections.abc import Iterator, Mapping
 from contextlib import suppress
-from dataclasses import dataclass
 from pathlib import Path
 
+import msgspec
 import numpy as np
 
 from trainctl.core.arrays import Array
@@ -27,8 +27,7 @@ class DamagedFileError(DataError):
         super().__init__(f"{path} is damaged: {reason.rstrip('.')}.")
 
 
-@dataclass(frozen=True)
-class TensorFile:
+class TensorFile(msgspec.Struct, frozen=True):
     tensors: dict[str, Array]
     metadata: dict[str, str]
 

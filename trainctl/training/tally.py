@@ -1,10 +1,11 @@
 """The sums and counts over a set of targets from which every metric follows, however the targets were batched."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field, fields
 from typing import Any
 
+import msgspec
 import numpy as np
+from msgspec.structs import fields
 
 from trainctl.core.arrays import Array
 from trainctl.core.errors import UsageError
@@ -16,20 +17,21 @@ def _no_counts() -> Array:
     return np.zeros(0, np.int64)
 
 
-@dataclass
-class Tally:
+class Tally(msgspec.Struct):
     """Labels that training never saw are in `unseen`, `predicted` and the per-target arrays, and in nothing else."""
 
     targets: int = 0
     loss_sum: float = 0.0
     log_loss_sum: float = 0.0  # without class weights or smoothing
     # For each class. One sigmoid output is two classes, and so is each of several yes-or-no outputs.
-    hits: Array = field(default_factory=_no_counts)
-    predicted: Array = field(default_factory=_no_counts)
-    actual: Array = field(default_factory=_no_counts)
+    hits: Array = msgspec.field(default_factory=_no_counts)
+    predicted: Array = msgspec.field(default_factory=_no_counts)
+    actual: Array = msgspec.field(default_factory=_no_counts)
     unseen: int = 0
-    top_k_hits: dict[int, int] = field(default_factory=dict)
-    column_sums: Array = field(default_factory=lambda: np.zeros((4, 0)))  # Σerror², Σ|error|, Σy, Σy² per output
+    top_k_hits: dict[int, int] = {}
+    column_sums: Array = msgspec.field(
+        default_factory=lambda: np.zeros((4, 0))
+    )  # Σerror², Σ|error|, Σy, Σy² per output
     # For each target, where asked for. With numeric labels, `truth` and `guess` have a column per output.
     scores: Array | None = None  # the second class's margin
     example: Array | None = None

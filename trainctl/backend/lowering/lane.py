@@ -6,7 +6,6 @@ from collections.abc import Callable, Hashable, Mapping
 from typing import Any, TypeVar, cast
 
 import numpy as np
-from numpy.typing import DTypeLike
 
 from trainctl.backend.gradient_buffers import GradientBuffers
 from trainctl.backend.kernels.constants import MULTIPLY_SCRATCH, MULTIPLY_TABLES
@@ -18,7 +17,7 @@ from trainctl.backend.runtime.memory import Cell
 from trainctl.backend.scores import Scores
 from trainctl.backend.tensor import Tensor, Trainable
 from trainctl.backend.workspace import Workspace
-from trainctl.core.arrays import Array
+from trainctl.core.arrays import Array, DTypeLike
 from trainctl.ir.graph import Graph, Lengths, Operation, Saved, Value, Weight
 from trainctl.ir.operations.data import READING
 

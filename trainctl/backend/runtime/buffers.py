@@ -4,12 +4,11 @@ from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
 import numpy as np
-from numpy.typing import DTypeLike
 
 from trainctl.backend.kernels.constants import POISON_BYTE
 from trainctl.backend.runtime import memory
 from trainctl.backend.runtime.memory import Cell, address_of
-from trainctl.core.arrays import Array
+from trainctl.core.arrays import Array, DTypeLike
 
 _NESTED = tuple, list
 

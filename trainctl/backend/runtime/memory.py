@@ -14,10 +14,9 @@ import weakref
 from typing import Any
 
 import numpy as np
-from numpy.typing import DTypeLike
 
 from trainctl.backend.kernels.constants import POISON_BYTE
-from trainctl.core.arrays import Array
+from trainctl.core.arrays import Array, DTypeLike
 
 LINE = 64  # bytes of a cache line
 _LARGE, _HUGE_PAGE = 32 << 10, 2 << 20

@@ -3,7 +3,6 @@
 import functools
 import types
 import typing
-from dataclasses import dataclass, field
 from typing import Annotated, Any, Literal, get_args, get_origin
 
 import msgspec
@@ -15,13 +14,12 @@ SCALAR_KINDS: dict[Any, Kind] = {type(None): "none", bool: "bool", int: "int", f
 BOUNDS = {"ge": "at least", "gt": "above", "le": "at most", "lt": "below"}
 
 
-@dataclass(frozen=True)
-class Form:
+class Form(msgspec.Struct, frozen=True):
     """One alternative of a union."""
 
     kind: Kind
     arguments: tuple[Any, ...] = ()  # a literal's values; a list's item types; a mapping's two; a settings class
-    limits: dict[str, Any] = field(default_factory=dict)  # from msgspec.Meta: ge, lt, min_length, pattern, path…
+    limits: dict[str, Any] = {}  # from msgspec.Meta: ge, lt, min_length, pattern, path…
 
     @property
     def is_open_list(self) -> bool:

@@ -1,7 +1,5 @@
 """Where a config's splits are: at its paths, or in a named data set."""
 
-from dataclasses import dataclass, field
-
 import msgspec
 
 from trainctl.data.catalog import Progress
@@ -12,14 +10,13 @@ from trainctl.data.settings import PRESET_FORMATS, DataSettings, IdxFiles
 _FEW_IMAGES = 5000  # up to here, unpacking the start of a file is quicker than verifying an unpacked copy
 
 
-@dataclass
-class Resolved:
+class Resolved(msgspec.Struct):
     """A config's data, with a named set's settings filled in. Files are fetched when first asked for."""
 
     settings: DataSettings
     named: NamedSet | None = None
     progress: Progress | None = None
-    _places: dict[str, str | IdxFiles] = field(default_factory=dict)
+    _places: dict[str, str | IdxFiles] = {}
 
     @property
     def class_names(self) -> list[str] | None:

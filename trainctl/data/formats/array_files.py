@@ -2,9 +2,9 @@
 
 import math
 from collections.abc import Iterator, Mapping
-from dataclasses import dataclass
 from typing import BinaryIO
 
+import msgspec
 import numpy as np
 
 from trainctl.core.arrays import Array
@@ -16,8 +16,7 @@ from trainctl.data.layout import Request
 from trainctl.data.raw import Origin, Raw
 
 
-@dataclass
-class StoredArray:
+class StoredArray(msgspec.Struct):
     """An array whose header has been read. `file` stands at its first value."""
 
     name: str  # for messages

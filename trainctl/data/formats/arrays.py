@@ -2,9 +2,9 @@
 
 import math
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass
 from typing import Any
 
+import msgspec
 import numpy as np
 from msgspec.structs import replace
 
@@ -23,8 +23,7 @@ _LARGEST = float(np.finfo(np.float32).max)
 _LARGEST_INDEX = 2**31 - 2
 
 
-@dataclass(frozen=True)
-class Header:
+class Header(msgspec.Struct, frozen=True):
     """What is known of an array before it is read."""
 
     shape: tuple[int, ...]

@@ -70,9 +70,7 @@ def read(path: str, request: Request) -> Iterator[Raw]:
 
 
 def _sample(path: str, request: Request) -> list[str]:
-    lines = (
-        line.strip() for block in numbered_lines(path, dataclasses.replace(request, quiet=True)) for _, line in block
-    )
+    lines = (line.strip() for block in numbered_lines(path, replace(request, quiet=True)) for _, line in block)
     return list(itertools.islice((line for line in lines if line and not line.startswith("#")), _SAMPLED_LINES))
 
 

@@ -1,7 +1,6 @@
 """MNIST's IDX format: a file of images and a file of labels, plain or gzipped."""
 
 import contextlib
-import dataclasses
 import os
 import struct
 from collections.abc import Iterator
@@ -46,14 +45,12 @@ def read(files: IdxFiles, request: Request) -> Iterator[Raw]:
             yield from read_arrays(files.images, stored, request)
             return
         as_stored = replace(request.layout, arrays={DEFAULT_INPUT: Shape("image", header.shape[1:])})
-        for block in read_arrays(files.images, stored, dataclasses.replace(request, layout=as_stored)):
+        for block in read_arrays(files.images, stored, replace(request, layout=as_stored)):
             step = limits.examples_per_block(Shape("image", framing.shape).size) if request.new_file else block.count
             for raw in (block.part(start, start + step) for start in range(0, block.count, step)):
                 pixels = raw.inputs[DEFAULT_INPUT]
                 assert isinstance(pixels, Column)
-                yield dataclasses.replace(
-                    raw, inputs={DEFAULT_INPUT: framed_column(pixels.values, len(pixels), framing)}
-                )
+                yield replace(raw, inputs={DEFAULT_INPUT: framed_column(pixels.values, len(pixels), framing)})
 
 
 def _holds_pictures(header: Header) -> bool:

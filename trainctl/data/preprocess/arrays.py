@@ -1,9 +1,9 @@
 """Standardises arrays feature by feature: along their last axis, or an image's channels."""
 
 from collections.abc import Sequence
-from dataclasses import replace
 
 import numpy as np
+from msgspec.structs import replace
 
 from trainctl.core.arrays import Array
 from trainctl.core.examples import Column

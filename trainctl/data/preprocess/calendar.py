@@ -7,7 +7,7 @@ from typing import Literal
 import numpy as np
 
 from trainctl.core.arrays import Array
-from trainctl.data.dates import DAY
+from trainctl.data.clock import DAY
 
 Cycle = Literal["year", "week", "day"]
 CYCLES: tuple[Cycle, ...] = ("year", "week", "day")

@@ -13,7 +13,7 @@ from trainctl.core.errors import DataError
 from trainctl.core.threads import map_in_two
 from trainctl.core.wording import counted, listed, quoted
 from trainctl.data import limits
-from trainctl.data.dates import DAY, written
+from trainctl.data.clock import DAY, written
 from trainctl.data.preprocess.calendar import VALUES_PER_CYCLE, Cycle, cycle_features, varying_cycles
 from trainctl.data.raw import Coded, Raw
 from trainctl.data.spelling import ISO_DATE, iso_date, loose, respellings, sorted_names, unpadded, unpadded_places

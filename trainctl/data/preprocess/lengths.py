@@ -2,10 +2,9 @@
 
 import logging
 from collections.abc import Mapping
-from dataclasses import replace
 
 import numpy as np
-from msgspec.structs import replace as replace_fields
+from msgspec.structs import replace
 
 from trainctl.core.errors import ConfigError
 from trainctl.core.examples import Column, Examples
@@ -21,7 +20,7 @@ log = logging.getLogger("trainctl")
 def cut_shape(shape: Shape, most: int | None) -> Shape:
     if most is None or not shape.has_steps or shape.dims[0] <= most:
         return shape
-    return replace_fields(shape, dims=(most, *shape.dims[1:]))
+    return replace(shape, dims=(most, *shape.dims[1:]))
 
 
 def cut(examples: Examples, most: int | None) -> tuple[Examples, int]:

@@ -1,8 +1,8 @@
 """Notices numbers on another scale than training's: in thousands, say, or in percent where it had fractions."""
 
 import logging
-from dataclasses import dataclass
 
+import msgspec
 import numpy as np
 
 from trainctl.core.arrays import Array
@@ -16,8 +16,7 @@ _FEWEST_TO_JUDGE = 3
 log = logging.getLogger("trainctl")
 
 
-@dataclass
-class _Tally:
+class _Tally(msgspec.Struct):
     feature: Feature
     examples: int = 0
     far: int = 0  # examples

@@ -1,13 +1,12 @@
 """Numbers as ramps, softly clipped copies, and flags for those that are missing."""
 
-from dataclasses import dataclass
+import msgspec
 
 from trainctl.core.arrays import Array
 from trainctl.ir.graph import Gradients, Graph, Operation, Value
 
 
-@dataclass(frozen=True, eq=False)
-class BinTable:
+class BinTable(msgspec.Struct, frozen=True, eq=False):
     """Each array has an entry for each output: the ramps, then the copies, then the flags.
 
     With z = (x − centre)·gain, a ramp is z with x clipped to [low, high], and a copy is z / √(1 + (z / SOFT_LIMIT)²).

@@ -2,7 +2,6 @@
 
 import itertools
 from collections.abc import Iterator, Sequence
-from statistics import NormalDist
 from typing import Annotated, Any, ClassVar, Self
 
 import msgspec
@@ -79,6 +78,8 @@ class QuantileBins(Layer, frozen=True, kw_only=True, tag="quantile_bins"):
     def resolved(self, shapes: Sequence[Shape], auto_units: int | None) -> Self:
         if self.edges is not None:
             return self
+        from statistics import NormalDist
+
         normal = tuple(NormalDist().inv_cdf((edge + 0.5) / (self.bins + 1)) for edge in range(self.bins + 1))
         return replace(self, edges=(normal,) * shapes[0].features)
 

@@ -5,10 +5,9 @@ import itertools
 import re
 from collections import Counter
 from collections.abc import Collection, Iterator
-from dataclasses import replace
 
-import msgspec
 import numpy as np
+from msgspec.structs import replace
 
 from trainctl.core.arrays import Array
 from trainctl.core.errors import DataError
@@ -60,9 +59,7 @@ def survey(path: str, settings: DataSettings, needs: DataNeeds) -> Layout:
     targets = "numbers" if any(role.kind == "target" for role in roles) else layout.targets
     text_inputs = {role.input for role in roles if role.kind == "text"}
     tokenizers = {name: found for name, found in layout.tokenizers.items() if name in text_inputs}
-    layout = msgspec.structs.replace(
-        layout, roles=roles, targets=targets, usual_delimiter=table.delimiter, tokenizers=tokenizers
-    )
+    layout = replace(layout, roles=roles, targets=targets, usual_delimiter=table.delimiter, tokenizers=tokenizers)
     return with_time_order(layout, table, settings) if settings.order_by else layout
 
 
