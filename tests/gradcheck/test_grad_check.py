@@ -88,7 +88,7 @@ def test_the_whole_library_passes_and_reaches_every_path(monkeypatch):
         link(executable)
 
     monkeypatch.setattr(Executable, "link", noting)
-    checks = checked()["checks"]
+    checks = checked("--jobs", "1")["checks"]
     assert set(ran) == {*REWRITES, *_RULES}, "Add a case that reaches the rewrite or operation."
     assert chosen == {False, True}
     assert values(checks, "operator") == {*Layer.members(), *Loss.members(), "network"}
@@ -108,6 +108,10 @@ def test_the_whole_library_passes_and_reaches_every_path(monkeypatch):
         "passed",
     }
     assert 0 < np.quantile([check["max_error"] for check in checks], 0.98) < 2e-5  # well inside the tolerance
+
+
+def test_several_processes_give_the_same_report():
+    assert checked("--only", "scale", "--jobs", "2") == checked("--only", "scale")
 
 
 def test_a_wrong_backward_is_caught_and_placed(monkeypatch):

@@ -41,6 +41,11 @@ def test_its_outputs():
     np.testing.assert_allclose(trainctl.Module([layer], (1,)).forward(x).T, expected, 1e-6)
 
 
+def test_without_data_the_edges_are_a_standard_normals():
+    (edges,) = trainctl.Module([{"type": "quantile_bins", "bins": 1}], (1,)).network.layers[0].edges
+    assert edges == pytest.approx((-0.6745, 0.6745), abs=1e-4)
+
+
 def test_an_outlier_moves_only_the_last_edge():
     plain, with_outlier = fitted(np.arange(1000), np.r_[np.arange(999), 1e9], bins=10)["edges"]
     assert plain[:-1] == with_outlier[:-1]

@@ -23,16 +23,29 @@ _MODES: dict[str, tuple[ModeName, ...]] = {"train": ("train",), "eval": ("eval",
 @click.option("--mode", type=click.Choice(list(_MODES)), default="both", help="Default: both.")
 @click.option("--only", multiple=True, metavar="TYPE", help="One layer type or loss of the library. May be repeated.")
 @click.option("--seed", type=click.IntRange(0), default=0, metavar="N", help="Draws other weights and inputs.")
+@click.option(
+    "--jobs",
+    type=click.IntRange(1, 64),
+    metavar="N",
+    help="Processes to use. Default: up to 8 for the library, else 1.",
+)
 @set_option
 @json_option
 def command(
-    target: str | None, mode: str, only: tuple[str, ...], seed: int, overrides: tuple[str, ...], as_json: bool
+    target: str | None,
+    mode: str,
+    only: tuple[str, ...],
+    seed: int,
+    jobs: int | None,
+    overrides: tuple[str, ...],
+    as_json: bool,
 ) -> None:
     """Check gradients against float64 finite differences, under write, add and null. Exits with 1 if one is wrong.
 
     A config's network is checked at random weights, and a run's at its trained ones, down to one real micro-batch.
     With no argument, every layer type and loss is checked.
     """
+    from trainctl.core.machine import available_cpus
     from trainctl.ui.console import print_json
     from trainctl.ui.status import StatusLine
 
@@ -42,7 +55,8 @@ def command(
         from trainctl.gradcheck.report import check_cases
         from trainctl.ui.grad_check import print_report
 
-        report = check_cases(cases, _MODES[mode], seed, lambda name, done: status.show("Checking", done, [name]))
+        jobs = jobs or (1 if target or only else min(available_cpus(), 8))
+        report = check_cases(cases, _MODES[mode], seed, lambda name, done: status.show("Checking", done, [name]), jobs)
     report["notes"][:0] = notes
     if as_json:
         print_json(report)

@@ -1,12 +1,19 @@
 """Runs cases, and gathers their verdicts."""
 
+import functools
+import gc
+import multiprocessing
+import signal
 import zlib
 from collections import defaultdict
-from collections.abc import Callable, Sequence
-from typing import Literal, TypedDict
+from collections.abc import Callable, Iterator, Sequence
+from concurrent.futures import BrokenExecutor, ProcessPoolExecutor
+from contextlib import contextmanager
+from typing import Any, Literal, TypedDict
 
 import numpy as np
 
+from trainctl.core.errors import TrainctlError
 from trainctl.core.settings.base import GradReq
 from trainctl.gradcheck.case import Case
 from trainctl.gradcheck.comparison import Comparison
@@ -40,20 +47,46 @@ def check_cases(
     modes: Sequence[ModeName] = ("train", "eval"),
     seed: int = 0,
     progress: Callable[[str, float], None] = lambda name, done: None,
+    jobs: int = 1,
 ) -> Report:
+    """Each case has its own random numbers, so the report does not depend on the number of `jobs`, or processes."""
     checks: list[Check] = []
     notes: list[str] = []
-    for number, case in enumerate(cases):
-        progress(case.name, number / len(cases))
-        with np.errstate(all="ignore"):  # a NaN or an overflow is reported as a failed check
-            checks += _check_case(case, modes, seed, notes)
+    with _mapping(min(jobs, len(cases))) as each:
+        results = each(functools.partial(_check_case, modes=modes, seed=seed), cases)
+        for number, case in enumerate(cases):
+            progress(case.name, number / len(cases))
+            found, noted = next(results)
+            checks, notes = checks + found, notes + noted
     if any(check["sampled"] for check in checks):
         notes.append(f"Gradients are sampled along {DIRECTIONS} random directions, each through all of their elements.")
     return Report(passed=all(check["passed"] for check in checks), checks=checks, notes=list(dict.fromkeys(notes)))
 
 
-def _check_case(case: Case, modes: Sequence[ModeName], seed: int, notes: list[str]) -> list[Check]:
-    """Each point is drawn once, and every point must pass."""
+@contextmanager
+def _mapping(jobs: int) -> Iterator[Callable[..., Iterator[Any]]]:
+    """Processes, since most of the time goes to planning in Python."""
+    if jobs <= 1:
+        yield map
+        return
+    pool = ProcessPoolExecutor(jobs, multiprocessing.get_context("spawn"), _start_worker, gc.get_threshold())
+    try:
+        yield pool.map
+    except BrokenExecutor:
+        raise TrainctlError("A process that was checking gradients died. To see where, use --jobs 1.") from None
+    finally:
+        pool.shutdown(cancel_futures=True)
+
+
+def _start_worker(*thresholds: int) -> None:
+    gc.set_threshold(*thresholds)
+    signal.signal(signal.SIGINT, signal.SIG_IGN)  # the parent reports it
+
+
+@np.errstate(all="ignore")  # a NaN or an overflow is reported as a failed check
+def _check_case(case: Case, modes: Sequence[ModeName], seed: int) -> tuple[list[Check], list[str]]:
+    """Each point is drawn once, and every point must pass. Also returns notes."""
+    notes = []
     random = np.random.default_rng([seed, zlib.crc32(case.name.encode())])
     tuned = [Tuned(case, workers) for workers in case.workers]
     thorough = {"train": tuned[0], "eval": tuned[:2][-1]}
@@ -78,7 +111,7 @@ def _check_case(case: Case, modes: Sequence[ModeName], seed: int, notes: list[st
             f"{case.name}: float32 rounding alone can tip a kink or lose digits at this point, "
             f"so {max(widened):.0e} is allowed."
         )
-    return checks
+    return checks, notes
 
 
 def _verdict(case: Case, mode: ModeName, request: GradReq, findings: list[Finding], sampled: bool) -> Check:

@@ -45,7 +45,7 @@ class QuantileBins(Layer, frozen=True, kw_only=True, tag="quantile_bins"):
         given = {"edges": [[-1, 1], [-2, -0.5, 0, 0.25, 3], [0, 0.5]], "medians": [0, -0.25, 1], "flagged": [1, 2]}
         return [
             Sample(given, (Shape("vector", (3,)),)),
-            Sample({"bins": 5}, (Shape("sequence", (7, 3), ragged=True),)),
+            Sample({"edges": [[edge / 4 for edge in range(-9, 10)]]}, (Shape("sequence", (7, 1), ragged=True),)),
         ]
 
     @property
