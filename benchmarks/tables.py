@@ -104,7 +104,8 @@ def compare(name, table, target):
 
     found, seconds = our_predictions(known, new, target, classes)
     ratios = [error(found) / error(theirs) for theirs in tree_predictions(known, new, target, bool(classes))]
-    cells = [name, f"{len(table):,} × {table.shape[1] - 1}", f"{'log loss' if classes else 'RMSE'} {error(found):.4g}"]
+    ours = np.format_float_positional(error(found), precision=4, fractional=False, trim="-")
+    cells = [name, f"{len(table):,} × {table.shape[1] - 1}", f"{'log loss' if classes else 'RMSE'} {ours}"]
     print("|", " | ".join([*cells, *(f"{ratio:.2f}" for ratio in ratios), f"{seconds:.0f}"]), "|", flush=True)
     return ratios
 
