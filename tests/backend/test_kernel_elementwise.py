@@ -48,6 +48,13 @@ def test_activations_from_tiny_to_huge(function):
     np.testing.assert_allclose(slope, expected_slope, rtol=0, atol=2e-6)
 
 
+def test_gelu_errs_to_neither_side():
+    """Rounding averages out over a wide layer's units, but a formula's own error adds up."""
+    x = np.linspace(-5, 5, 50_000, dtype=np.float32).reshape(50, 1000)
+    errors = activated("gelu", x)[0] - FUNCTIONS["gelu"](x.astype(np.float64))[0]
+    assert np.abs(errors.mean(axis=1)).max() < 3e-8
+
+
 @pytest.mark.parametrize(("function", "x"), [("tanh", np.logspace(-30, 0, 99)), ("sigmoid", np.linspace(-80, 0, 99))])
 def test_small_results_keep_their_digits(function, x):
     x = x[None].astype(np.float32)

@@ -10,7 +10,6 @@ _ROUNDER = 1.5 * 2**23  # adding it leaves the nearest integer in the lowest bit
 _LOG2_E = 1 / math.log(2)
 _LN2_HIGH = 355 / 512  # has so few bits that its product with an exponent is exact
 _LN2_LOW = math.log(2) - _LN2_HIGH
-_SQRT_HALF = math.sqrt(0.5)
 
 
 @primitive(vector, vector)
@@ -63,9 +62,12 @@ def softplus(x: Vector) -> Vector:
 
 @inline
 def normal_cdf(x: Vector) -> Vector:
-    """Through erf, by Abramowitz and Stegun's formula 7.1.26, whose error is below 1.5e-7."""
-    z = absolute(x) * _SQRT_HALF
-    t = 1.0 / fma(z, 0.3275911, 1.0)
-    series = fma(fma(fma(fma(t, 1.061405429, -1.453152027), t, 1.421413741), t, -0.284496736), t, 0.254829592)
-    tail = 0.5 * t * series * exp(0.0 - z * z)
+    """The tail is e**(−x²/2) times a polynomial in 1 / (1 + |x|/4), fitted by least squares to within 1.1e-8.
+
+    A shorter one, good to 1e-7, is not enough: its error has one sign over many units, and adds up in the next layer.
+    """
+    t = 1.0 / fma(absolute(x), 0.25, 1.0)
+    series = fma(fma(fma(t, -0.090761684, 0.33661795), t, -0.2549869), t, 0.26613265)
+    series = fma(fma(fma(series, t, 0.03516901), t, 0.10845948), t, 0.099369496)
+    tail = t * series * exp(-0.5 * x * x)
     return where(x < 0.0, tail, 1.0 - tail)
