@@ -114,6 +114,25 @@ def test_a_workbooks_fault_is_named_by_row_and_column():
         load("table", workbook(only=rows), target="label")
 
 
+@pytest.mark.parametrize(
+    ("written", "settings", "read", "warning"),
+    [
+        ([340, "1.370"], {}, ["340", "1.37"], "row 3, column 'x': '1.370' is text"),
+        ([2.5, "1.370"], {}, ["2.5", "1.37"], "row 3, column 'x': '1.370' is text"),
+        (["2,5", 1.096], {}, ["2.5", "1096"], "row 3, column 'x': '1.096' is a number"),
+        ([340, "1.370"], {"decimal": ","}, ["340", "1370"], None),
+        ([340, "1.370"], {"decimal": "."}, ["340", "1.37"], None),
+        (["2,5", "1.370"], {}, ["2.5", "1370"], None),
+        ([340, 1.096], {}, ["340", "1.096"], None),
+        (["A", "1.370"], {"categorical": ["x"]}, ["A", "1.370"], None),
+    ],
+)
+def test_a_doubtful_point_in_a_workbook_is_reported(caplog, written, settings, read, warning):
+    path = workbook(only=[["x", "label"], *map(list, zip(written, "ab", strict=True))])
+    assert cells(load("table", path, target="label", **settings), "x") == read
+    assert warning in caplog.text if warning else not caplog.text
+
+
 def test_a_workbooks_numbers_do_not_depend_on_the_decimal_mark():
     path = workbook(only=[["x", "label"], [1.096, "a"], ["2,5", "b"]])
     assert cells(load("table", path, target="label", decimal=","), "x") == ["1.096", "2.5"]

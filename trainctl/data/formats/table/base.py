@@ -48,6 +48,10 @@ class Table(ABC):
     def blocks(self, places: Sequence[int]) -> Iterator[Rows]:
         """The columns at these places, from the top."""
 
+    def doubt_about(self, place: int, mark: str | None) -> str | None:
+        """A warning, for a column that was read to its end as numbers with this decimal mark."""
+        return None
+
     @functools.cached_property
     def _places(self) -> dict[tuple[int, str], list[int]]:
         places = defaultdict(list)

@@ -76,6 +76,9 @@ def read_table(table: Table, request: Request) -> Iterator[Raw]:
             yield raw
         numeric = ((place, reader.numbers.get(role.column)) for place, role in zip(places, reader.roles, strict=False))
         table.plain_columns = {at: found.mark for at, found in numeric if found and found.was_plain and at not in kept}
+    for place, role in zip(places, (*reader.roles, *reader.order_by), strict=False):
+        if (numbers := reader.numbers.get(role.column)) and (doubt := table.doubt_about(place, numbers.mark)):
+            request.tell(doubt)
     if reader.skipped:
         advice = ""
         if spelled := [name for name, _ in reader.skipped.most_common() if name]:

@@ -3,6 +3,7 @@
 import contextlib
 import itertools
 import logging
+import re
 from collections.abc import Collection, Iterator
 
 import python_calamine
@@ -14,8 +15,10 @@ from trainctl.data.formats.table.base import Rows
 from trainctl.data.formats.table.cells import cell_text
 from trainctl.data.formats.table.grid import Grid, NumberedRows, Top
 from trainctl.data.layout import Request
+from trainctl.data.numbers import as_written
 
 _ROWS_PER_BLOCK = 20_000
+_THREE_DECIMALS = re.compile(r"\.\d{3}(?!\d)")  # spares most cells the full parse
 
 
 class WorkbookTable(Grid):
@@ -23,6 +26,8 @@ class WorkbookTable(Grid):
 
     def __init__(self, path: str, request: Request, wanted: Collection[str]) -> None:
         self._mark = request.binding("decimal") or "."
+        # By place and whether it is a number: the row and spelling of the first cell such as 1.234.
+        self._unclear: dict[tuple[int, bool], tuple[int, str]] = {}
         with _opened(path) as (book, shown):
             name = _chosen_sheet(path, request, book.sheet_names, shown)
             self._sheet = book.get_sheet_by_name(name)
@@ -30,10 +35,28 @@ class WorkbookTable(Grid):
             path, self.advice = f"{path}, sheet {quoted(name)}", f" `sheet` chooses among {listed(shown)}."
         super().__init__(path, request, Top(self._numbered(), [*wanted, *(request.layout.columns or ())]))
 
+    def doubt_about(self, place: int, mark: str | None) -> str | None:
+        """The point in a text 1.234 may set off thousands. That in the number 1.234 does not."""
+        found = self._unclear.get((place, mark == ","))
+        if found is None or self._request.binding("decimal"):
+            return None
+        problem = (
+            'is a number, but its point is read as setting off thousands, as in the texts near it. Set `decimal: ","`'
+            if mark == ","
+            else 'is text, and its point is read as a decimal mark. If it sets off thousands, set `decimal: ","`'
+        )
+        return f"{self.path}, row {found[0]}, column {quoted(self.names[place])}: {quoted(found[1])} {problem}."
+
     def _numbered(self) -> NumberedRows:
         """A number has no decimal mark of its own, so it gets the one that text cells are to be read with."""
         for number, row in enumerate(self._sheet.iter_rows() if self._sheet.start else (), 1):
-            yield number, [cell_text(v).replace(".", self._mark) if type(v) is float else cell_text(v) for v in row]
+            cells = [cell_text(v).replace(".", self._mark) if type(v) is float else cell_text(v) for v in row]
+            for place, cell in enumerate(cells):
+                if "." in cell and _THREE_DECIMALS.search(cell):
+                    key = place, type(row[place]) is float
+                    if key not in self._unclear and (written := as_written(cell)) and written.is_unclear:
+                        self._unclear[key] = number, cell
+            yield number, cells
 
     def _all_rows(self) -> Iterator[Rows]:
         rows = itertools.islice(self._numbered(), self._lines_above, None)
