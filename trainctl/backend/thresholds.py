@@ -15,3 +15,8 @@ CACHED_WEIGHTS = 128 * 1024  # up to this many fit the L2 cache, and so allow mo
 
 # A convolution goes back from each argmax.
 ROWS_PER_MAXIMUM = 3  # with fewer, tiles are quicker
+
+# It goes by Winograd's method.
+FEWEST_WINOGRAD_CHANNELS = 16  # and filters: with fewer, its vectors are half empty
+KEPT_WINOGRAD_WEIGHTS = 64 * 64  # channels × filters whose planes all stay in the cache
+WINOGRAD_TILES = 96  # at a time, to repay transforming the weights again; half as many if those are kept

@@ -90,9 +90,9 @@ class Operation(msgspec.Struct, eq=False, kw_only=True):
         """A new value for `y`, unless one is given. By default it is like the first input."""
         return next((item.like() for item in self.inputs if isinstance(item, Value)), _UNSET.like())
 
-    def recast(self, kind: type["Subclass"]) -> "Subclass":
-        """The same operation as a subclass that adds no fields, which a back end lowers in another way."""
-        return kind(**msgspec.structs.asdict(self))
+    def recast(self, kind: type["Subclass"], **fields: object) -> "Subclass":
+        """The same operation as a subclass, which a back end lowers in another way. `fields` are added or changed."""
+        return kind(**msgspec.structs.asdict(self) | fields)
 
     @property
     def inputs(self) -> list[Value | Saved]:

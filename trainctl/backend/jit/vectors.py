@@ -136,6 +136,11 @@ def bits(builder: Any, test: Any) -> Any:
     return builder.zext(builder.bitcast(test, ir.IntType(WIDTH)), WORD)
 
 
+def emit_load_part(builder: Any, pointer: Any, count: Any) -> Any:
+    arguments = builder.bitcast(pointer, VECTOR.as_pointer()), INT32(4), _emit_first_lanes(builder, count)
+    return call_llvm(builder, f"llvm.masked.load.v{WIDTH}f32.p0", VECTOR, *arguments, VECTOR(None))
+
+
 @primitive(vector, floats, types.int64)
 def load(builder: Any, pointer: Any, count: Any) -> Any:
     """Lanes from `count` on are zero."""
@@ -144,14 +149,11 @@ def load(builder: Any, pointer: Any, count: Any) -> Any:
         with whole:
             builder.store(emit_load(builder, pointer), result)
         with part:
-            arguments = builder.bitcast(pointer, VECTOR.as_pointer()), INT32(4), _emit_first_lanes(builder, count)
-            builder.store(
-                call_llvm(builder, f"llvm.masked.load.v{WIDTH}f32.p0", VECTOR, *arguments, VECTOR(None)), result
-            )
+            builder.store(emit_load_part(builder, pointer, count), result)
     return builder.load(result)
 
 
-def _emit_store_part(builder: Any, pointer: Any, value: Any, count: Any) -> None:
+def emit_store_part(builder: Any, pointer: Any, value: Any, count: Any) -> None:
     if host_target().has_masks:
         arguments = value, builder.bitcast(pointer, VECTOR.as_pointer()), INT32(4), _emit_first_lanes(builder, count)
         call_llvm(builder, f"llvm.masked.store.v{WIDTH}f32.p0", ir.VoidType(), *arguments)
@@ -175,7 +177,7 @@ def store(builder: Any, pointer: Any, value: Any, count: Any) -> None:
         with whole:
             emit_store(builder, pointer, value)
         with part:
-            _emit_store_part(builder, pointer, value, count)
+            emit_store_part(builder, pointer, value, count)
 
 
 def _across_lanes(combine: Callable[[Any, Any, Any], Any]) -> Any:

@@ -28,7 +28,7 @@ from trainctl.backend.jit.vectors import (
 )
 from trainctl.backend.kernels.constants import KEY_BLOCK, PACKED, QUERY_BLOCK
 from trainctl.backend.kernels.dropout import example_key, uniform
-from trainctl.backend.kernels.matmul import panel_width
+from trainctl.backend.kernels.packing import panel_width
 from trainctl.backend.kernels.tiles import transpose_square
 from trainctl.backend.kernels.vector_math import exp
 

@@ -9,11 +9,15 @@ TILE_ROWS = 6  # of the widest tile
 COPIED_STRIPS = 8  # of six rows of a transposed A: three whole cache lines
 MULTIPLY_SCRATCH = BLOCK_DEPTH * (BLOCK_COLUMNS + 16 * COPIED_STRIPS) + 9 * WIDEST_PANEL
 MULTIPLY_TABLES = 2 * BLOCK_DEPTH + 16
-PACKED = 0  # as B's column stride: B comes from `matmul.pack`
+PACKED = 0  # as B's column stride: B comes from `packing.pack`
 MARKS_PER_WORD = 48  # of a sparse operand's nonzeros: whole vectors, and whole tiles of three
 
 CONVOLUTION_CHUNK = 96  # output pixels whose input gradient is expanded at a time
 DEPTHWISE_BLOCK = 64  # pixels whose weight gradient is summed in registers
+
+# Winograd's convolution takes 4 × 4 outputs at a time, a tile, through 36 planes.
+TILE_SIDE, PLANES = 4, 36
+WINOGRAD_CHANNELS = 64  # that one pass over a plane sums
 
 ARGMAX_CHUNK = 64  # pooling windows whose maxima's places are listed at a time
 ARGMAX_VECTORS = 5  # of a patch, handled at a time: enough to hide a multiply-add's latency
@@ -59,7 +63,7 @@ RESCALE, CLIP_NORM, CLIP_ELEMENT, DECAY, RULE_SETTINGS = range(5)
 
 
 def packed_size(depth: int, columns: int) -> int:
-    """Floats that `matmul.pack` writes, at most."""
+    """Floats that `packing.pack` writes, at most."""
     return depth * -(-columns // WIDEST_PANEL) * WIDEST_PANEL
 
 

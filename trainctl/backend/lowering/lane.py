@@ -107,9 +107,9 @@ class Lane(Team):
             allocation.permanent = True
 
     def rows(self, value: Value) -> Rows:
-        return self._rows_of(value.lengths or value.rows_per_example, self.capacity.rows(value))
+        return self.rows_of(value.lengths or value.rows_per_example, self.capacity.rows(value))
 
-    def _rows_of(self, lengths: Lengths | int, most: int) -> Rows:
+    def rows_of(self, lengths: Lengths | int, most: int) -> Rows:
         """Counted when they are first needed."""
         if lengths not in self._rows:
             rows = Rows(Cell(), most, self._table(self.capacity.examples + 1))

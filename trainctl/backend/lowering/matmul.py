@@ -72,5 +72,5 @@ def _by_columns(m: int, n: int, threads: int) -> bool:
 def packed(lane: Lane, b: Matrix, depth: int, columns: int) -> Buffer:
     """A copy of a right operand, for a kernel that multiplies by it many times."""
     panels = lane.buffer(packed_size(depth, columns))
-    lane.call("matmul.pack", panels, *b[:3], depth, columns)
+    lane.call("packing.pack", panels, *b[:3], depth, columns)
     return panels

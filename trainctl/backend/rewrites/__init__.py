@@ -8,6 +8,7 @@ from trainctl.backend.rewrites.depthwise import depthwise
 from trainctl.backend.rewrites.read_columns import read_columns
 from trainctl.backend.rewrites.skip_zeros import skip_zeros
 from trainctl.backend.rewrites.split_by_inputs import split_by_inputs
+from trainctl.backend.rewrites.winograd import winograd
 from trainctl.core.errors import UsageError
 from trainctl.ir.graph import Graph
 from trainctl.ir.rewrites.fuse_relu import fuse_relu
@@ -19,6 +20,7 @@ REWRITES: dict[str, Callable[[Graph, RewriteContext], Graph]] = {
     "fuse_relu": lambda graph, context: fuse_relu(graph),
     "slope_at_maxima": lambda graph, context: slope_at_maxima(graph),
     "depthwise": depthwise,
+    "winograd": winograd,
     "convolve_from_argmax": convolve_from_argmax,
     "split_by_inputs": split_by_inputs,
     "read_columns": read_columns,

@@ -52,8 +52,10 @@ def convolve_from_argmax(graph: Graph, context: RewriteContext) -> Graph:
 
 def _convolution_of(graph: Graph, gradients: list[Operation]) -> Convolution | None:
     """If they all belong to one convolution, which has no groups."""
-    kinds = ConvolutionWeightGradient | ConvolutionInputGradient
-    forwards = {graph.producer(item.forward) if isinstance(item, kinds) else None for item in gradients}
+    kinds = ConvolutionWeightGradient, ConvolutionInputGradient  # and no subclass, which another rewrite has taken
+    forwards = {
+        graph.producer(item.forward) if isinstance(item, kinds) and type(item) in kinds else None for item in gradients
+    }
     only = forwards.pop() if len(forwards) == 1 else None
     return only if isinstance(only, Convolution) and only.groups == 1 else None
 

@@ -1,0 +1,165 @@
+"""A 3 × 3 convolution of stride 1 with enough channels goes by Winograd's method, in all three passes.
+
+It reads its input where it lies, so no padded copy is kept. Its rounding error is about three times the direct form's.
+"""
+
+import numpy as np
+
+from trainctl.backend.jit.target import host_target
+from trainctl.backend.kernels.constants import PLANES, TILE_SIDE, WINOGRAD_CHANNELS
+from trainctl.backend.lowering.lane import Lane
+from trainctl.backend.lowering.matmul import NO_FLOOR, floor_for
+from trainctl.backend.lowering.rules import lowers
+from trainctl.backend.lowering.team import COUNT, FIRST, Along, LaneArgument, PerThread
+from trainctl.backend.rewrites.context import RewriteContext
+from trainctl.backend.runtime import memory
+from trainctl.backend.runtime.buffers import Addresses
+from trainctl.backend.thresholds import FEWEST_WINOGRAD_CHANNELS, KEPT_WINOGRAD_WEIGHTS, WINOGRAD_TILES
+from trainctl.core.shapes import Shape
+from trainctl.ir.graph import Graph, Operation, Value
+from trainctl.ir.operations.convolution import Convolution, ConvolutionInputGradient, ConvolutionWeightGradient
+from trainctl.ir.operations.data import Output
+from trainctl.ir.operations.pooling import MaxPoolGradient
+from trainctl.ir.sliding_window import Pair
+
+# What the transforms cost, in multiply-adds: for a channel or a filter of one tile, and for one 3 × 3 filter.
+_TILE_WORK, _FILTER_WORK = 250, 200
+
+
+class Winograd(Convolution):
+    pass
+
+
+class WinogradWeightGradient(ConvolutionWeightGradient):
+    padding: Pair
+
+
+class WinogradInputGradient(ConvolutionInputGradient):
+    padding: Pair
+
+
+def winograd(graph: Graph, context: RewriteContext) -> Graph:
+    changes: dict[Operation, list[Operation]] = {}
+    shows_ties = _shows_ties(graph)
+    for operation in graph.operations:
+        if isinstance(operation, Convolution) and _applies(operation) and context.repays(_repays(operation, context)):
+            changes[operation] = [operation if shows_ties else operation.recast(Winograd)]
+            for gradient in graph.readers(operation.saved):
+                kind = WinogradWeightGradient if gradient.adds_to else WinogradInputGradient
+                changes[gradient] = [gradient.recast(kind, padding=operation.window.before)]
+    return graph.replaced(changes)
+
+
+def _shows_ties(graph: Graph) -> bool:
+    """An input's gradient shows which pixel of a flat background won a maximum. Rounding must not decide that."""
+    backward = {type(operation) for operation in graph.operations if operation.label[1] == "backward"}
+    return {MaxPoolGradient, Output} <= backward
+
+
+def _applies(operation: Convolution) -> bool:
+    window, has_channels = operation.window, min(operation.x.width, operation.y.width) >= FEWEST_WINOGRAD_CHANNELS
+    return has_channels and (window.size, window.stride, window.dilation, operation.groups) == (
+        (3, 3),
+        (1, 1),
+        (1, 1),
+        1,
+    )
+
+
+def _tiles(shape: Shape) -> int:
+    """Of one example."""
+    return -(-shape.dims[1] // TILE_SIDE) * -(-shape.dims[2] // TILE_SIDE)
+
+
+def _repays(operation: Convolution, context: RewriteContext) -> bool:
+    channels, filters, examples = operation.x.width, operation.y.width, context.lanes.capacity.examples
+    for_a_tile = PLANES * channels * filters + _TILE_WORK * (channels + filters)
+    work = examples * _tiles(operation.y.shape) * for_a_tile + _FILTER_WORK * channels * filters
+    return work < examples * operation.multiply_adds
+
+
+def _room(lane: Lane, tiles: int, channels: int, filters: int) -> tuple[LaneArgument, ...]:
+    """The kernels' `sizes`, `room` and `tables`, for threads that take so many tiles each, in even chunks."""
+    keeps_weights, width = channels * filters <= KEPT_WINOGRAD_WEIGHTS, host_target().width
+    chunks = -(-tiles // (WINOGRAD_TILES // 2 if keeps_weights else WINOGRAD_TILES))
+    chunk, block, panel = (
+        -(-tiles // (2 * chunks)) * 2,
+        min(-(-channels // width) * width, WINOGRAD_CHANNELS),
+        2 * width,
+    )
+    # A product overhangs by up to three rows. An odd number of cache lines keeps planes out of each other's sets.
+    planes = [(-(-(rows + 3) * row // 16) | 1) * 16 for rows, row in ((chunk, block), (chunk, panel), (block, panel))]
+    blocks, pixel = -(-channels // block), max(channels, filters)
+    counts = blocks, 1, blocks * -(-filters // panel) if keeps_weights else 1
+    floats = (
+        pixel,
+        pixel,
+        *(PLANES * count * size for count, size in zip(counts, planes, strict=True)),
+        9 * block * panel,
+    )
+    room = PerThread([Addresses(own) for own in zip(*(lane.own_buffers(size).each for size in floats), strict=True)])
+    tables = lane.own_buffers(chunk * (PLANES + TILE_SIDE**2) + 9 + 8 + max(chunk, block), np.int64)
+    return memory.table([chunk, keeps_weights, block, *planes]), room, tables
+
+
+def _call(
+    lane: Lane,
+    kernel: str,
+    x: Value,
+    y: Value,
+    weights: LaneArgument,
+    padding: Pair,
+    by_filters: bool,
+    *rest: LaneArgument,
+) -> None:
+    """Threads take some of y's tiles each, or else some of its filters."""
+    tiles = lane.rows_of(_tiles(y.shape), lane.capacity.examples * _tiles(y.shape))
+    room = _room(lane, tiles.most if by_filters else -(-tiles.most // len(lane.threads)), x.width, y.width)
+    settings = memory.table([*x.shape.dims[1:], *y.shape.dims[1:], *padding]), *room, *rest
+    operands = Along(lane[y].buffer, int(by_filters)), y.width, lane[x].buffer, weights
+    if by_filters:
+        panel = 2 * host_target().width
+        lane.divide(y.width, kernel, *operands, 0, tiles.count, x.width, COUNT, *settings, multiple=panel)
+    else:
+        lane.divide(tiles, kernel, *operands, FIRST, COUNT, x.width, y.width, *settings)
+
+
+def _weights_outweigh(lane: Lane, y: Value) -> bool:
+    """Then it is better that each thread transforms all the inputs than all the weights."""
+    return 9 * y.width > lane.capacity.rows(y)
+
+
+@lowers(Winograd, divided=1)
+def _forward(lane: Lane, operation: Winograd) -> None:
+    lane.result(operation)
+    by_filters = _weights_outweigh(lane, operation.y)
+    weights, bias = (Along(lane.optional(item), int(by_filters)) for item in (operation.weight, operation.bias))
+    operands = operation.x, operation.y, weights, operation.window.before
+    _call(lane, "winograd.convolve", *operands, by_filters, 0, bias, floor_for(operation.relu))
+
+
+@lowers(WinogradInputGradient, divided=1)
+def _input_gradient(lane: Lane, operation: WinogradInputGradient) -> None:
+    lane.result(operation)
+    by_filters, (top, left) = _weights_outweigh(lane, operation.y), operation.padding
+    weights = Along(lane.storage(operation.weight), operation.dy.width * by_filters)
+    _call(
+        lane,
+        "winograd.convolve",
+        operation.dy,
+        operation.y,
+        weights,
+        (2 - top, 2 - left),
+        by_filters,
+        1,
+        None,
+        NO_FLOOR,
+    )
+
+
+@lowers(WinogradWeightGradient, divided=1)
+def _weight_gradient(lane: Lane, operation: WinogradWeightGradient) -> None:
+    x, dy, weight = operation.x, operation.dy, operation.weight
+    by_filters = x.width * dy.width > KEPT_WINOGRAD_WEIGHTS  # too large for a copy on each thread
+    gradient = Along(lane.gradient(weight)) if by_filters else lane.own_gradients(weight)
+    _call(lane, "winograd.add_weight_gradient", x, dy, gradient, operation.padding, by_filters)
