@@ -9,8 +9,7 @@ import numpy as np
 import pytest
 
 import trainctl
-from trainctl.backend.jit import loader
-from trainctl.backend.runtime import steps
+from trainctl.backend.runtime import program
 from trainctl.backend.switches import switched
 
 IMPORTS_NO_NUMBA = """
@@ -54,14 +53,7 @@ def text_network(size):
 @pytest.mark.parametrize("network", [image_network, text_network])
 def test_other_sizes_and_hyperparameters_need_no_other_kernel(network, monkeypatch):
     """Than those that a first run, which finds the cache empty, compiles."""
-    random, used, load = np.random.default_rng(0), set(), loader.load
-
-    def as_if_missing(kernel):
-        used.add(kernel)
-        loader.misses += 1
-        return load(kernel)
-
-    monkeypatch.setattr(steps, "load", as_if_missing)
+    random, used = np.random.default_rng(0), set()
     arrays = {"x": random.random((50, 1, 6, 6), np.float32)}
     if network is text_network:
         arrays = {"x": random.integers(0, 9, (50, 6)), "lengths": random.integers(1, 7, 50)}
@@ -69,7 +61,7 @@ def test_other_sizes_and_hyperparameters_need_no_other_kernel(network, monkeypat
 
     def kernels(size, optimizer, ahead=False, **train):
         used.clear()
-        monkeypatch.setattr(loader, "compile_ahead", used.update if ahead else lambda kernels: None)
+        monkeypatch.setattr(program, "fetch", lambda needed, others: used.update(needed, others() if ahead else ()))
         sections = {"optimizer": {"type": "sgd"} | optimizer, "train": {"epochs": 1} | train, "seed": size}
         data = {"source": "npz", "train": "data.npz", "validation": 0.2}
         trainctl.train({"data": data, "network": network(size), "loss": "softmax_cross_entropy"} | sections)

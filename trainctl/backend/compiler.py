@@ -116,11 +116,11 @@ def _kernels_for_other_sizes(
     graph: Graph, tensors: Mapping[str, Tensor], columns: Mapping[Hashable, Column], scores: Scores | None
 ) -> Iterator[Kernel]:
     """Those of each way to share work, with every choice by size made one way and then the other."""
-    capacity = Capacity(1, tuple((name, 1) for name in columns if isinstance(name, str)))
     scores = scores and Scores(scores.classes, scores.columns, scores.max_rank)
-    for per_context, threads_each, verdict in ((2, 1, True), (1, 2, False)):
+    for per_context, threads_each, rows, verdict in ((2, 1, 2, True), (1, 2, 1, False)):
+        capacity = Capacity(rows, tuple((name, rows) for name in columns if isinstance(name, str)))
         lanes = Lanes(1, per_context, threads_each, capacity)
         rewritten, _ = rewrite(graph, RewriteContext(lanes, tensors, verdict))
         job = Job(rewritten, lanes, tensors, Workspace(), Ports(columns), scores)
         _lower(job)
-        yield from (step.kernel for step in job.threads[0].items if isinstance(step, Call))
+        yield from (kernel for step in job.threads[0].items if isinstance(step, Call) for kernel in step.kernels)

@@ -4,7 +4,6 @@ from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
 from typing import NamedTuple
 
 from trainctl.backend import switches
-from trainctl.backend.jit import loader
 from trainctl.backend.jit.loader import Kernel
 from trainctl.backend.lowering.lane import Job
 from trainctl.backend.placement import Placement
@@ -41,10 +40,7 @@ class Executable:
         require_memory(growth, "One micro-batch", SMALLER_BATCH)
         for arena, size in sizes.items():
             arena.grow(size, self.placement.kept[arena], switches.current().poison or memory.GUARDED)
-        misses = loader.misses
-        self.program.link()
-        if loader.misses > misses:  # the user is waiting anyway, and need not again after changing a size
-            loader.compile_ahead(self.other_kernels())
+        self.program.link(self.other_kernels)
         self._is_linked = True
 
     def read_from(self, name: Hashable, column: Column) -> None:

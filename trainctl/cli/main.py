@@ -75,10 +75,12 @@ class _Commands(click.Group):
 
     def invoke(self, ctx: click.Context) -> Any:
         from trainctl.ui.console import NoticeHandler, print_error
+        from trainctl.ui.status import CompilingHandler
 
-        logger, handler = logging.getLogger("trainctl"), NoticeHandler()
-        logger.setLevel(logging.INFO)
-        logger.addHandler(handler)
+        handlers = {"trainctl": NoticeHandler(logging.INFO), "trainctl.compiling": CompilingHandler(logging.DEBUG)}
+        for name, handler in handlers.items():
+            logging.getLogger(name).setLevel(handler.level)
+            logging.getLogger(name).addHandler(handler)
         try:
             return super().invoke(ctx)
         except BrokenPipeError:
@@ -89,7 +91,8 @@ class _Commands(click.Group):
                 print_error(message, label="" if isinstance(error, KeyboardInterrupt) else "Error: ")
             ctx.exit(status)
         finally:
-            logger.removeHandler(handler)
+            for name, handler in handlers.items():
+                logging.getLogger(name).removeHandler(handler)
 
 
 @click.group(

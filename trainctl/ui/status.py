@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import logging
+import threading
 import time
-from typing import TYPE_CHECKING, Self
+from typing import TYPE_CHECKING, ClassVar, Self, cast
 
 from rich.text import Text
 
@@ -18,8 +20,12 @@ WIDEST_BAR, NARROWEST_BAR = 28, 6
 
 
 class StatusLine:
+    """All instances draw on one line, as a terminal has only one last line."""
+
+    _live: ClassVar[Live | None] = None
+    _drawing = threading.Lock()
+
     def __init__(self) -> None:
-        self._live: Live | None = None
         self._shown = time.monotonic()
         self._download = ""
 
@@ -37,18 +43,19 @@ class StatusLine:
                 self._shown = now
                 err.print("  ".join([label, *([] if fraction is None else [f"{fraction:.0%}"]), *details]))
             return
-        if self._live is None:
-            from rich.live import Live
+        with self._drawing:
+            if StatusLine._live is None:
+                from rich.live import Live
 
-            self._live = Live(
-                console=err, auto_refresh=False, transient=True, redirect_stdout=False, redirect_stderr=False
-            )
-            self._live.start()
-            err.show_cursor()  # a second Ctrl-C leaves no time to bring it back
-        elif now - self._shown < REDRAW_SECONDS:
-            return
-        self._shown = now
-        self._live.update(_line(label, fraction, details), refresh=True)
+                StatusLine._live = Live(
+                    console=err, auto_refresh=False, transient=True, redirect_stdout=False, redirect_stderr=False
+                )
+                StatusLine._live.start()
+                err.show_cursor()  # a second Ctrl-C leaves no time to bring it back
+            elif now - self._shown < REDRAW_SECONDS:
+                return
+            self._shown = now
+            StatusLine._live.update(_line(label, fraction, details), refresh=True)
 
     def postpone(self) -> None:
         """Some other line has just shown that the work goes on."""
@@ -56,9 +63,10 @@ class StatusLine:
             self._shown = time.monotonic()
 
     def clear(self) -> None:
-        if self._live:
-            self._live.stop()
-            self._live = None
+        with self._drawing:
+            if StatusLine._live:
+                StatusLine._live.stop()
+                StatusLine._live = None
 
     def downloading(self, name: str, done: int, total: int | None) -> None:
         if name != self._download and not err.is_interactive:
@@ -68,6 +76,19 @@ class StatusLine:
         self.show(f"Downloading {name}", done / total if total else None, [size])
         if done == total:
             self.clear()
+
+
+class CompilingHandler(logging.Handler):
+    """Shows the compiler's progress, which it logs with the numbers of kernels done and wanted."""
+
+    def emit(self, record: logging.LogRecord) -> None:
+        done, total = cast(tuple[int, int], record.args)
+        if done == 0:
+            self._line = StatusLine()
+        if done < total:
+            self._line.show("compiling", done / total, [record.getMessage()])
+        else:
+            self._line.clear()
 
 
 def _line(label: str, fraction: float | None, details: list[str]) -> Text:

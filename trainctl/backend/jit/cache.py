@@ -92,6 +92,10 @@ def read(key: str) -> bytes | None:
     return content if stored[:_DIGEST_BYTES] == _checksum(key, content) else None
 
 
+def holds(key: str) -> bool:
+    return read(key) is not None
+
+
 def write(key: str, content: bytes) -> None:
     partial = None
     try:
@@ -113,14 +117,24 @@ def _warn_unwritable(place: Path | str, cause: str | None) -> None:
     )
 
 
+def is_writable() -> bool:
+    try:
+        folder().mkdir(parents=True, exist_ok=True)
+    except OSError:
+        return False
+    return os.access(folder(), os.W_OK)
+
+
 @contextlib.contextmanager
-def locked(key: str) -> Iterator[None]:
-    """Lets one process compile a kernel while the others wait for it. Only time is lost where locks do not work."""
+def locked(key: str, waits: bool = True) -> Iterator[bool]:
+    """Lets one process compile a kernel. False if another still does. Only time is lost where locks do not work."""
     import filelock
 
+    is_ours = True
     with contextlib.ExitStack() as stack:
-        with contextlib.suppress(OSError, NotImplementedError):
-            folder().mkdir(parents=True, exist_ok=True)
-            if os.access(folder(), os.W_OK):
-                stack.enter_context(filelock.FileLock(folder() / f"{key}.lock", timeout=_LOCK_SECONDS))
-        yield
+        try:
+            if is_writable():
+                stack.enter_context(filelock.FileLock(folder() / f"{key}.lock", timeout=_LOCK_SECONDS * waits))
+        except (OSError, NotImplementedError) as problem:
+            is_ours = not isinstance(problem, filelock.Timeout)
+        yield is_ours

@@ -3,7 +3,7 @@
 import functools
 import logging
 import threading
-from collections.abc import Hashable, Iterable
+from collections.abc import Callable, Hashable, Iterable
 from typing import Any, NamedTuple
 
 from trainctl.backend.jit import cache
@@ -23,9 +23,9 @@ class Loaded(NamedTuple):
     parameters: tuple[str, ...]  # "int", "float", or the NumPy type that a pointer points to
 
 
-_lock = threading.Lock()
+_lock = threading.RLock()
 _loaded: dict[Kernel, Loaded] = {}
-misses = 0  # kernels that this process did not find in the cache
+_contents: dict[Kernel, bytes] = {}  # of the files that are read, and not yet linked
 
 
 @functools.cache
@@ -37,33 +37,30 @@ def _linker() -> Any:
 
 @functools.cache
 def _announce_compiling() -> None:
-    logging.getLogger("trainctl").info("Compiling kernels for this CPU. They are kept, so this happens once.")
+    logging.getLogger("trainctl").info("Compiling the kernels that this network needs. They are kept for later runs.")
 
 
-def _content(kernel: Kernel, key: str) -> bytes:
-    """The parameter types, a line feed, and the object code."""
-    global misses
-    content = cache.read(key)
-    if content is None:
-        misses += 1
-        _announce_compiling()
-        with cache.locked(key):
-            content = cache.read(key)
-            if content is None:
-                from trainctl.backend.jit.compiler import compile_kernel
-
-                parameters, code = compile_kernel(kernel.name, kernel.variant, key)
-                content = " ".join(parameters).encode() + b"\n" + code
-                cache.write(key, content)
-    return content
+def _missing(kernels: Iterable[Kernel]) -> dict[str, Kernel]:
+    """By their keys. The others are read."""
+    missing = {}
+    for kernel in dict.fromkeys(kernels):
+        if kernel not in _loaded and kernel not in _contents:
+            if content := cache.read(key := cache.key_of(*kernel)):
+                _contents[kernel] = content
+            else:
+                missing[key] = kernel
+    return missing
 
 
-def compile_ahead(kernels: Iterable[Kernel]) -> None:
-    """Puts them in the cache, for later runs."""
+def fetch(kernels: Iterable[Kernel], others: Callable[[], Iterable[Kernel]] = tuple) -> None:
+    """If some must be compiled, so are the `others`: the user is waiting anyway, and then need not again."""
     with _lock:
-        for kernel in kernels:
-            if kernel not in _loaded:
-                _content(kernel, cache.key_of(*kernel))
+        if missing := _missing(kernels):
+            from trainctl.backend.jit.building import build
+
+            _announce_compiling()
+            missing |= _missing(others())
+            _contents.update((missing[key], content) for key, content in build(missing).items())
 
 
 def load(kernel: Kernel) -> Loaded:
@@ -71,8 +68,8 @@ def load(kernel: Kernel) -> Loaded:
         if kernel not in _loaded:
             import llvmlite.binding as llvm
 
-            key = cache.key_of(*kernel)
-            parameters, _, code = _content(kernel, key).partition(b"\n")
+            fetch([kernel])
+            key, (parameters, _, code) = cache.key_of(*kernel), _contents.pop(kernel).partition(b"\n")
             linker = _linker()
             linker.add_object_file(llvm.ObjectFileRef.from_data(code))
             linker.finalize_object()

@@ -120,6 +120,12 @@ def larger(builder: Any, best: Any, value: Any) -> Any:
     return builder.select(wins, value, best)
 
 
+@primitive(vector, vector, vector)
+def any_bits(builder: Any, left: Any, right: Any) -> Any:
+    """Their bitwise or: zero only where both are, and NaN where either is."""
+    return builder.bitcast(builder.or_(builder.bitcast(left, INT_VECTOR), builder.bitcast(right, INT_VECTOR)), VECTOR)
+
+
 @primitive(types.float64, vector, types.int64)
 def lane(builder: Any, value: Any, index: Any) -> Any:
     return builder.fpext(builder.extract_element(value, index), ir.DoubleType())

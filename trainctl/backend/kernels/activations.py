@@ -127,6 +127,21 @@ def forward(name: str) -> Callable[..., None]:
     return kernel
 
 
+def with_slope(name: str) -> Callable[..., None]:
+    """For a function whose chain rule reads x. LLVM computes what the two share once."""
+    function, chain = FUNCTIONS[name]
+
+    def kernel(y: Floats, slope: Floats, x: Floats, rows: int, width: int) -> None:
+        count = rows * width
+        for i in range(0, count, WIDTH):
+            value = load(x + i, count - i)
+            result, rise = function(value), chain(value, splat(1.0))
+            store(y + i, result, count - i)
+            store(slope + i, rise, count - i)
+
+    return kernel
+
+
 def backward(name: str) -> Callable[..., None]:
     """`at` is the forward pass's output or input, as the chain rule asks. dx may be dy."""
     if name == "softmax":

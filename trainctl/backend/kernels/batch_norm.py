@@ -1,13 +1,14 @@
 """Batch normalisation of each column.
 
 `sums` is 2·width + 1 doubles that add up across threads and ranks: two sums per column, then the number of rows.
-`moments` is each column's mean, then each one's 1/σ.
+`moments` is each column's mean, then each one's 1/σ. Sums go down the columns of a block of rows, an order that the CPU
+cannot foresee, so they prefetch the next block meanwhile.
 """
 
 import math
 
-from trainctl.backend.jit.pointers import Doubles, Floats, given
-from trainctl.backend.jit.vectors import WIDTH, fma, lane, load, splat, store
+from trainctl.backend.jit.pointers import Doubles, Floats, given, prefetch
+from trainctl.backend.jit.vectors import WIDTH, at_least, fma, lane, load, splat, store, where
 from trainctl.backend.kernels.constants import NORM_ROWS
 
 
@@ -17,10 +18,12 @@ def sum_inputs(sums: Doubles, x: Floats, rows: int, width: int) -> None:
         sums[j] = 0.0
     sums[2 * width] = rows
     for first in range(0, rows, NORM_ROWS):
-        count = min(NORM_ROWS, rows - first)
+        count, ahead = min(NORM_ROWS, rows - first), (first + NORM_ROWS) * width
         for j in range(0, width, WIDTH):
             origin, total, squares = load(x + (first * width + j), width - j), splat(0.0), splat(0.0)
-            for row in range(first + 1, first + count):
+            for row in range(first, first + count):
+                prefetch(x + ahead)
+                ahead += WIDTH
                 offset = load(x + (row * width + j), width - j) - origin
                 total, squares = total + offset, fma(offset, offset, squares)
             for k in range(min(WIDTH, width - j)):
@@ -52,27 +55,66 @@ def choose_moments(
         moments[j], moments[width + j] = mean, 1 / math.sqrt(variance + epsilon)
 
 
-def forward(y: Floats, x: Floats, moments: Floats, weight: Floats, bias: Floats, rows: int, width: int) -> None:
+def forward(
+    y: Floats,
+    x: Floats,
+    moments: Floats,
+    weight: Floats,
+    bias: Floats,
+    rows: int,
+    width: int,
+    addend: Floats,
+    floor: float,
+) -> None:
+    """y = max(floor, the norm of x + addend). `addend` may be null."""
     for row in range(rows):
         for j in range(0, width, WIDTH):
             at, left = row * width + j, width - j
             gain = load(weight + j, left) * load(moments + (width + j), left)
-            store(y + at, fma(load(x + at, left) - load(moments + j, left), gain, load(bias + j, left)), left)
+            value = fma(load(x + at, left) - load(moments + j, left), gain, load(bias + j, left))
+            if given(addend):
+                value += load(addend + at, left)
+            store(y + at, at_least(value, floor), left)
 
 
 def sum_gradients(
-    sums: Doubles, dy: Floats, x: Floats, moments: Floats, rows: int, width: int, dw: Floats, db: Floats
+    sums: Doubles,
+    dy: Floats,
+    x: Floats,
+    moments: Floats,
+    rows: int,
+    width: int,
+    dw: Floats,
+    db: Floats,
+    passed: Floats,
+    relu_output: Floats,
+    addend: Floats,
 ) -> None:
-    """Σdy and Σdy·x̂, which are also this thread's part of the gradients of bias and weight. Those may be null."""
+    """Σdy and Σdy·x̂, which are also this thread's part of the gradients of bias and weight. Those may be null.
+
+    With `relu_output`, dy and any `addend` first go back through that ReLU, into `passed`, which may be either.
+    """
     for j in range(2 * width):
         sums[j] = 0.0
     sums[2 * width] = rows
     for first in range(0, rows, NORM_ROWS):
+        ahead = (first + NORM_ROWS) * width
         for j in range(0, width, WIDTH):
             mean, plain, aligned = load(moments + j, width - j), splat(0.0), splat(0.0)
             for row in range(first, min(first + NORM_ROWS, rows)):
-                gradient = load(dy + (row * width + j), width - j)
-                plain, aligned = plain + gradient, fma(gradient, load(x + (row * width + j), width - j) - mean, aligned)
+                at, left = row * width + j, width - j
+                gradient = load(dy + at, left)
+                prefetch(dy + ahead)
+                prefetch(x + ahead)
+                if given(addend):
+                    prefetch(addend + ahead)
+                    gradient += load(addend + at, left)
+                if given(relu_output):
+                    prefetch(relu_output + ahead)
+                    gradient = where(load(relu_output + at, left) > 0.0, gradient, 0.0)
+                    store(passed + at, gradient, left)
+                plain, aligned = plain + gradient, fma(gradient, load(x + at, left) - mean, aligned)
+                ahead += WIDTH
             for k in range(min(WIDTH, width - j)):
                 sums[j + k] += lane(plain, k)
                 sums[width + j + k] += lane(aligned, k) * moments[width + j + k]

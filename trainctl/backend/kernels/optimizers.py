@@ -5,11 +5,24 @@ from typing import Any
 
 from trainctl.backend.jit.formulas import rule_functions
 from trainctl.backend.jit.pointers import Doubles, Floats, Ints, floats_at, given, inline, ints_at
-from trainctl.backend.jit.vectors import WIDTH, Vector, absolute, at_least, at_most, load, splat, store, where
+from trainctl.backend.jit.vectors import (
+    WIDTH,
+    Vector,
+    absolute,
+    any_bits,
+    at_least,
+    at_most,
+    bits,
+    load,
+    splat,
+    store,
+    where,
+)
 from trainctl.backend.kernels.constants import (
     APPLY,
     CLIP_ELEMENT,
     DECAY,
+    OVERFLOWED,
     ROW_COUNT,
     ROW_IDS,
     ROW_VALUES,
@@ -42,22 +55,37 @@ def _updater(rule: UpdateRule) -> tuple[Callable[..., Any], Callable[..., None]]
     @inline
     def update(
         weights: Floats, gradient: Floats, first: Floats, second: Floats, at: int, count: int, numbers: Any
-    ) -> None:
-        """The states, which start at `at`, are null where the rule has none. A null gradient is zero."""
+    ) -> bool:
+        """The states, which start at `at`, are null where the rule has none. A null gradient is zero.
+
+        Returns whether a weight is now NaN or infinite.
+        """
         factor, limit, common = numbers
+        zero = spoilt = splat(0.0)
         for i in range(0, count, WIDTH):
-            left, g = count - i, splat(0.0)
-            if given(gradient):
-                g = at_most(at_least(load(gradient + i, left) * factor, 0.0 - limit), limit)
-                store(gradient + i, 0.0, left)
-            one = load(first + (at + i), left) if given(first) else splat(0.0)
-            two = load(second + (at + i), left) if given(second) else splat(0.0)
-            w, one, two = apply(load(weights + i, left), g, one, two, common)
+            left, old = count - i, load(weights + i, count - i)
+            g = load(gradient + i, left) if given(gradient) else zero
+            one = load(first + (at + i), left) if given(first) else zero
+            two = load(second + (at + i), left) if given(second) else zero
+            if not bits(any_bits(any_bits(g, one), two) != 0.0):
+                # As in a table's rows that no text has used. Most of the rule is then constant, and little is written.
+                w, one, two = apply(old, zero, zero, zero, common)
+                if not bits(any_bits(one, two) != 0.0):
+                    if bits(w != old):
+                        spoilt = any_bits(spoilt, w - w)
+                        store(weights + i, w, left)
+                    continue
+            else:
+                w, one, two = apply(old, at_most(at_least(g * factor, 0.0 - limit), limit), one, two, common)
+                if given(gradient):
+                    store(gradient + i, 0.0, left)
+            spoilt = any_bits(spoilt, w - w)
             store(weights + i, w, left)
             if given(first):
                 store(first + (at + i), _flushed(one), left)
             if given(second):
                 store(second + (at + i), _flushed(two), left)
+        return bool(bits(spoilt != 0.0))
 
     return numbers_of, update
 
@@ -78,7 +106,8 @@ def dense(rule: UpdateRule) -> Callable[..., None]:
         own: Doubles,
     ) -> None:
         if verdict[APPLY]:
-            update(weights, gradient, first, second, 0, count, numbers_of(verdict, factor, schedule, settings, own))
+            numbers = numbers_of(verdict, factor, schedule, settings, own)
+            verdict[OVERFLOWED] |= update(weights, gradient, first, second, 0, count, numbers)
 
     return kernel
 
@@ -122,6 +151,7 @@ def sparse(rule: UpdateRule) -> Callable[..., None]:
                 row, gradient = i, values + (index - 1) * width if index else floats_at(0)
             else:
                 continue
-            update(table + row * width, gradient, first, second, local_row(row, ranks) * width, width, numbers)
+            at = local_row(row, ranks) * width
+            verdict[OVERFLOWED] |= update(table + row * width, gradient, first, second, at, width, numbers)
 
     return kernel

@@ -3,8 +3,9 @@
 import numpy as np
 
 from trainctl.backend.lowering.lane import Lane
+from trainctl.backend.lowering.matmul import floor_for
 from trainctl.backend.lowering.rules import lowers
-from trainctl.backend.lowering.team import COUNT, Along, PerThread
+from trainctl.backend.lowering.team import COUNT, Along, LaneArgument, PerThread
 from trainctl.backend.runtime import memory
 from trainctl.backend.runtime.buffers import Addresses
 from trainctl.backend.runtime.steps import HostCall
@@ -64,7 +65,8 @@ def _batch_norm(lane: Lane, operation: BatchNorm) -> None:
     momentum = operation.momentum if lane.index == 0 else -1.0  # one lane moves the running statistics
     lane.call("batch_norm.choose_moments", moments, totals, *running, x.width, momentum, operation.epsilon)
     y, affine = lane.result(operation, x), (lane.storage(operation.weight), lane.storage(operation.bias))
-    lane.divide(x.rows, "batch_norm.forward", y, x, moments, *affine, COUNT, x.width)
+    fused = operation.addend and lane[operation.addend], floor_for(operation.relu)
+    lane.divide(x.rows, "batch_norm.forward", y, x, moments, *affine, COUNT, x.width, *fused)
 
 
 @lowers(BatchNormSums, divided=1)
@@ -72,7 +74,12 @@ def _batch_norm_sums(lane: Lane, operation: BatchNormSums) -> None:
     dy, x, moments = lane[operation.dy], lane[operation.x], lane.saved[operation.forward]
     sums = lane.saved[operation.saved] = _ColumnSums.of(lane, operation)
     gradients = lane.own_gradients(operation.weight), lane.own_gradients(operation.bias)
-    lane.divide(x.rows, "batch_norm.sum_gradients", sums.own(lane), dy, x, moments, COUNT, x.width, *gradients)
+    fused: tuple[LaneArgument, ...] = None, None, None
+    if operation.relu_output:
+        addends = [lane[operation.addend]] if operation.addend else []
+        fused = lane.result(operation, dy, *addends), lane[operation.relu_output], (*addends, None)[0]
+    operands = sums.own(lane), dy, x, moments, COUNT, x.width
+    lane.divide(x.rows, "batch_norm.sum_gradients", *operands, *gradients, *fused)
 
 
 @lowers(BatchNormGradient, divided=1)

@@ -3,7 +3,8 @@
 from trainctl.backend.lowering.lane import Lane
 from trainctl.backend.lowering.matmul import Matrix, floor_for, multiply
 from trainctl.backend.lowering.rules import lowers
-from trainctl.backend.lowering.team import COUNT, Operand, Rows
+from trainctl.backend.lowering.team import COUNT, Along, Operand, Rows
+from trainctl.backend.runtime.memory import LINE
 from trainctl.backend.tensor import Tensor
 from trainctl.core.arrays import Array
 from trainctl.ir.graph import Weight
@@ -32,9 +33,15 @@ def weight_gradient_buffer(lane: Lane, weight: Weight, x: Operand) -> Array:
 def product(lane: Lane, operation: Product, rows: Rows | None = None) -> None:
     x, weight = lane[operation.x], operation.weight
     y = lane.result(operation, rows=x.rows)
-    operands = Matrix(x.buffer, x.width), _by_input(lane, weight, lane.storage(weight), x), Matrix(y.buffer, y.width)
-    bias = Matrix(lane.optional(operation.bias), 0)
-    multiply(lane, (rows or x.rows, y.width, x.width), *operands, bias, floor_for(operation.relu))
+    weights, bias = _by_input(lane, weight, lane.storage(weight), x), lane.optional(operation.bias)
+    rows, floor = rows or x.rows, floor_for(operation.relu)
+    if rows.most == 1:
+        operands = Along(y.buffer), x.buffer, Along(weights.start, weights.column), weights.row, weights.column
+        sizes = rows.count, COUNT, x.width
+        lane.divide(y.width, "one_row.multiply", *sizes, *operands, Along(bias), floor, multiple=LINE // 4)
+    else:
+        matrices = Matrix(x.buffer, x.width), weights, Matrix(y.buffer, y.width), Matrix(bias, 0)
+        multiply(lane, (rows, y.width, x.width), *matrices, floor)
 
 
 @lowers(ProductWeightGradient, divided=1)

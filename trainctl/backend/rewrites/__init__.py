@@ -5,12 +5,14 @@ from collections.abc import Callable, Collection
 from trainctl.backend.rewrites.context import RewriteContext
 from trainctl.backend.rewrites.convolve_from_argmax import convolve_from_argmax
 from trainctl.backend.rewrites.depthwise import depthwise
+from trainctl.backend.rewrites.keep_slope import keep_slope
 from trainctl.backend.rewrites.read_columns import read_columns
 from trainctl.backend.rewrites.skip_zeros import skip_zeros
 from trainctl.backend.rewrites.split_by_inputs import split_by_inputs
 from trainctl.backend.rewrites.winograd import winograd
 from trainctl.core.errors import UsageError
 from trainctl.ir.graph import Graph
+from trainctl.ir.rewrites.fuse_batch_norm import fuse_batch_norm
 from trainctl.ir.rewrites.fuse_relu import fuse_relu
 from trainctl.ir.rewrites.skip_copies import skip_copies
 from trainctl.ir.rewrites.slope_at_maxima import slope_at_maxima
@@ -19,6 +21,8 @@ REWRITES: dict[str, Callable[[Graph, RewriteContext], Graph]] = {
     "skip_copies": lambda graph, context: skip_copies(graph) if context.repays(True) else graph,
     "fuse_relu": lambda graph, context: fuse_relu(graph),
     "slope_at_maxima": lambda graph, context: slope_at_maxima(graph),
+    "fuse_batch_norm": lambda graph, context: fuse_batch_norm(graph),
+    "keep_slope": keep_slope,
     "depthwise": depthwise,
     "winograd": winograd,
     "convolve_from_argmax": convolve_from_argmax,

@@ -5,12 +5,12 @@ import functools
 import threading
 import time
 from collections import Counter
-from collections.abc import Callable, Collection, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from typing import Any
 
 import numpy as np
 
-from trainctl.backend.jit.loader import Kernel, load
+from trainctl.backend.jit.loader import Kernel, fetch, load
 from trainctl.backend.kernels import constants
 from trainctl.backend.runtime import memory
 from trainctl.backend.runtime.buffers import Arena
@@ -21,6 +21,7 @@ from trainctl.core.errors import TrainctlError
 from trainctl.ir.graph import Label
 
 _HOST_FUNCTION = ctypes.CFUNCTYPE(None, ctypes.c_int64)
+_WALK = Kernel("walker.walk")
 _C_LIBRARY = ctypes.CDLL(None)
 _LIBRARY = memory.table([ctypes.cast(_C_LIBRARY[name], ctypes.c_void_p).value for name in constants.LIBRARY_FUNCTIONS])
 
@@ -28,7 +29,7 @@ _LIBRARY = memory.table([ctypes.cast(_C_LIBRARY[name], ctypes.c_void_p).value fo
 @functools.cache
 def _walker() -> Callable[..., None]:
     """ctypes releases the interpreter lock for the call."""
-    walk = ctypes.CFUNCTYPE(None, *[ctypes.c_int64] * 6)(load(Kernel("walker.walk")).address)
+    walk = ctypes.CFUNCTYPE(None, *[ctypes.c_int64] * 6)(load(_WALK).address)
     return functools.partial(walk, address_of(_LIBRARY), time.CLOCK_MONOTONIC)
 
 
@@ -67,10 +68,12 @@ class Program:
         self._instructions: list[Array] = []
         self._kept: list[Any] = []
 
-    def link(self) -> None:
-        """Compiles what is missing and fixes addresses. `run` does so too."""
+    def link(self, other_kernels: Callable[[], Iterable[Kernel]] = tuple) -> None:
+        """Compiles what is missing, then with the others, and fixes addresses. `run` does so too."""
         placed = [arena.address for arena in self._arenas]
         if placed != self._placed:
+            calls = (step for steps in self._steps for step in steps if isinstance(step, Call))
+            fetch([_WALK, *(kernel for call in calls for kernel in call.kernels)], other_kernels)
             _walker()
             self._kept = []
             self._instructions = [self._link_thread(steps) for steps in self._steps]

@@ -22,6 +22,11 @@ class Call(NamedTuple):
     arguments: tuple[Argument, ...]
     label: Label
 
+    @property
+    def kernels(self) -> list[Kernel]:
+        """With those that it calls in turn."""
+        return [self.kernel, *(argument for argument in self.arguments if type(argument) is Kernel)]
+
 
 class Barrier(NamedTuple):
     """Every thread's steps before it finish before any thread's steps after it begin."""

@@ -15,6 +15,8 @@ class BatchNorm(Operation):
     momentum: float
     epsilon: float
     from_batch: bool
+    addend: Value | None = None  # fused: it is added to the result,
+    relu: bool = False  # and then this applies
 
     def differentiate(self, graph: Graph, dy: Value) -> Gradients:
         graph.add(sums := BatchNormSums(dy, self.x, self.weight, self.bias, self.saved))
@@ -30,6 +32,9 @@ class BatchNormSums(Operation):
     weight: Weight
     bias: Weight
     forward: Saved
+    # Fused: the sums are of `y`, which is dy + addend where the ReLU gave more than 0, and 0 elsewhere.
+    addend: Value | None = None
+    relu_output: Value | None = None
 
     @property
     def adds_to(self) -> tuple[Weight, ...]:
