@@ -6,7 +6,7 @@ from collections.abc import Sequence
 
 from trainctl.config import Config
 from trainctl.core.errors import ConfigError
-from trainctl.core.settings.suggestions import quote, suggest
+from trainctl.core.settings.suggestions import meant_choice, quote
 from trainctl.runs.folder import Record
 from trainctl.training.metrics import Metric, by_name
 
@@ -80,5 +80,8 @@ def improvement_sign(watched: str, metrics: Sequence[Metric]) -> int:
     elif bare in Metric.members():
         advice = f"Add {bare} to the metrics, and watch validation_{bare}."
     else:
-        advice = suggest(watched, known)
+        first, _, rest = watched.partition("_")  # each on its own, or a long split would make all metrics look alike
+        split = meant_choice(first, ("validation", "train"))
+        name = meant_choice(rest if split else watched, signs)
+        advice = f"Did you mean '{split or 'validation'}_{name}'?" if name else ""
     raise ConfigError(f"The run records no {quote(watched)}, only {', '.join(known)}. {advice}".strip(), KEY)

@@ -15,7 +15,7 @@ from trainctl.core.settings.annotations import BOUNDS, Form, family_of, fields_o
 from trainctl.core.settings.base import Choice
 from trainctl.core.settings.paths import readable, resolve_path
 from trainctl.core.settings.scalars import TRUTHS, Scalar, parse_number
-from trainctl.core.settings.suggestions import either, punctuation_advice, quote, same_word, suggest
+from trainctl.core.settings.suggestions import either, punctuation_advice, quote, same_word, suggest, suggest_choice
 
 Key = tuple[str | int, ...]
 FLOAT32_MAX = 3.4e38
@@ -227,7 +227,7 @@ def _chosen_type(given: dict[str, Any], family: dict[str, Any], key: Key) -> str
         raise SettingError(f"must be a name, not {_shown(word)}. {choices}", (*key, "type"))
     if word.strip().lower() in family:
         return word.strip().lower()
-    advice = punctuation_advice(word) or suggest(word, family) or choices
+    advice = punctuation_advice(word) or suggest_choice(word, family) or f"trainctl does not have it. {choices}"
     raise SettingError(f"unknown type {quote(word)}. {advice}", (*key, "type"))
 
 
@@ -287,7 +287,7 @@ def _mismatch(value: Any, forms: list[Form], key: Key) -> SettingError:
     advice = ""
     if isinstance(text, str):
         words = [str(word) for form in forms if form.kind == "literal" for word in form.arguments]
-        advice = punctuation_advice(text) or (suggest(text, words) if words else "")
+        advice = punctuation_advice(text) or suggest_choice(text, words)
     elif isinstance(value, Mapping) and any(form.is_open_list for form in forms):
         advice = 'Start each item with "- ".'
     return SettingError(f"must be {_expected(forms)}, not {_shown(value)}. {advice}", key)
