@@ -117,3 +117,26 @@ def test_a_row_id_that_changes_after_its_check_is_checked_again():
     rows.indices[0] = 10**9
     with pytest.raises(UsageError, match="from 0 to 2"):
         Parameter("p", (3, 2), grad_stype="row_sparse").backward(rows)
+
+
+@pytest.mark.parametrize("shape", [(5,), (5, 2, 3)])
+@pytest.mark.parametrize(("lazy", "untouched"), [(True, 1), (False, 0.5)])
+def test_a_parameter_of_any_rank_can_be_row_sparse(shape, lazy, untouched):
+    x = Parameter("x", shape, init="ones", grad_req="add", grad_stype="row_sparse", contexts=2)
+    trainer = Trainer([x], "sgd", {"learning_rate": 1, "wd": 0.5, "momentum": 0.9, "lazy_update": lazy})
+    dense = np.zeros(shape)
+    dense[1] = 1
+    x.backward(dense)
+    x.backward(RowSparse([3, 3], np.ones((2, *shape[1:])), shape))
+    gradient = x.list_grad()[0]
+    assert gradient.indices.tolist() == [1, 3] and gradient.data.shape == (2, *shape[1:])
+    assert gradient.to_dense().reshape(5, -1)[:, -1].tolist() == [0, 1, 0, 2, 0]
+    trainer.step(1)
+    assert (x.data.T == [untouched, -1.5, untouched, -3.5, untouched]).all()
+    trainer.load_state_dict(saved := trainer.state_dict())
+    assert (saved["x.momentum"] == x.data - 1).all()
+
+
+def test_a_layers_vector_stays_dense():
+    with pytest.raises(UsageError, match="not a table"):
+        Module([{"type": "dense", "units": 2}], (3,)).parameters["dense1.bias"].grad_stype = "row_sparse"

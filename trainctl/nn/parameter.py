@@ -69,6 +69,7 @@ class Parameter(Tensor, Lockable):
         require_memory(4 * math.prod(sizes), f"Parameter {name}", "Make it smaller.")
         Tensor.__init__(self, name, sizes, _axes)
         Lockable.__init__(self)
+        self._in_a_layer = _axes is not None
         self.version = 0  # counts the times that the gradients' memory was replaced
         self.reset_ctx(contexts)
         self._grad_stype: GradStype = "default"
@@ -122,8 +123,9 @@ class Parameter(Tensor, Lockable):
     def grad_stype(self, value: GradStype) -> None:
         if not isinstance(value, str) or value not in get_args(GradStype):
             raise UsageError(f"grad_stype of {self.name} is 'default', 'row_sparse' or 'csr'; not {value!r}.")
-        if value != "default" and self.axes != (0, 1):
-            raise UsageError(f"{self.name} is not a table of rows, as an embedding's is, so its gradient is dense.")
+        # Layers write sparse gradients only for tables. One that is given by hand may have rows of any shape.
+        if self.axes != (0, 1) and (value == "csr" or (value == "row_sparse" and self._in_a_layer)):
+            raise UsageError(f"{self.name} is not a table of rows, as an embedding's is, so it cannot be {value}.")
         with self.lock:
             if (value != "default") != self.is_sparse:
                 self._forget_addresses()
@@ -152,7 +154,7 @@ class Parameter(Tensor, Lockable):
         self.version += 1
 
     def new_gradient(self) -> Gradient:
-        return RowSet(*self.shape) if self.is_sparse else memory.zeros(self.size)
+        return RowSet(self.shape[0], self.size // self.shape[0]) if self.is_sparse else memory.zeros(self.size)
 
     @property
     def gradients(self) -> list[Gradient]:
@@ -165,7 +167,7 @@ class Parameter(Tensor, Lockable):
         if not isinstance(gradient, RowSet):
             return self.view(gradient)
         order = np.argsort(gradient.ids)
-        rows = RowSparse(gradient.ids[order], gradient.values[order], self.shape)
+        rows = RowSparse(gradient.ids[order], gradient.values[order].reshape(-1, *self.shape[1:]), self.shape)
         return CSR.of_rows(rows) if self._grad_stype == "csr" else rows
 
     def list_grad(self) -> list[Any]:
@@ -225,7 +227,7 @@ class Parameter(Tensor, Lockable):
         elif isinstance(given, RowSparse):
             total.add(given.indices, given.data)
         else:
-            touched = np.flatnonzero(given.any(axis=1))
+            touched = np.flatnonzero(given.reshape(len(given), -1).any(axis=1))
             total.add(touched, given[touched])
 
     def zero_grad(self) -> None:

@@ -12,7 +12,7 @@ from trainctl.nn.arrays import as_numbers
 
 @dataclass(frozen=True, eq=False)
 class RowSparse:
-    """Row `indices[i]` of a table of `shape` is `data[i]`; the other rows are zero. Repeated rows add up."""
+    """Row `indices[i]` of an array of `shape` is `data[i]`; the other rows are zero. Repeated rows add up."""
 
     indices: Array
     data: Array
@@ -20,13 +20,15 @@ class RowSparse:
 
     def __post_init__(self) -> None:
         sizes = self.shape if isinstance(self.shape, tuple | list) else ()
-        if len(sizes) != 2 or not all(isinstance(size, numbers.Integral) and 0 < size < 2**63 for size in sizes):
-            raise UsageError(f"A RowSparse's shape is a table's rows and columns, not {self.shape!r}.")
+        if not sizes or not all(isinstance(size, numbers.Integral) and 0 < size < 2**63 for size in sizes):
+            raise UsageError(
+                f"A RowSparse's shape is that of the whole array, such as (rows, columns); not {self.shape!r}."
+            )
         indices = as_numbers("A RowSparse's indices", self.indices).copy()
         data = as_numbers("A RowSparse's data", self.data).astype(np.float32, copy=False)
         if indices.ndim != 1 or (indices.size and indices.dtype.kind not in "iu"):
             raise UsageError("A RowSparse's indices are a list of whole numbers.")
-        if data.shape != (len(indices), self.shape[1]):
+        if data.shape != (len(indices), *sizes[1:]):
             raise UsageError(
                 f"{len(indices)} rows of a table of shape {self.shape} cannot have the shape {data.shape}."
             )

@@ -18,6 +18,7 @@ from trainctl.nn.layers.tensors import TensorSpec
 from trainctl.nn.locking import Lockable
 from trainctl.nn.network import Network
 from trainctl.nn.parameter import GradStype, Parameter, common_contexts
+from trainctl.nn.torch_state import aliases, by_own_names
 
 
 def require_mapping(what: str, value: object) -> None:
@@ -36,7 +37,7 @@ def _new_tensor(name: str, spec: TensorSpec, contexts: Contexts) -> Tensor:
     if spec.is_statistic:
         return Tensor(name, spec.shape)
     stype: GradStype = "row_sparse" if spec.sparse_grad else "default"
-    return Parameter(name, spec.shape, grad_stype=stype, contexts=contexts, _axes=spec.axes)
+    return Parameter(name, spec.shape, grad_stype=stype, contexts=contexts, _axes=spec.axes or ())
 
 
 class Weights(Lockable):
@@ -100,17 +101,21 @@ class Weights(Lockable):
         for name, initializer in chosen.items():
             initializer.fill(self._tensors[name], self.seed)
 
-    def state_dict(self, *, copy: bool = True) -> dict[str, Array]:
+    def state_dict(self, *, copy: bool = True, tied: bool = False) -> dict[str, Array]:
         """The parameters and running statistics, with torch.nn's names and shapes.
 
         Without `copy` they are views, which follow training and need not be in C order.
+        With `tied`, a shared tensor is there under the name of each layer that uses it, as PyTorch wants.
         """
-        return {name: tensor.data.copy() if copy else tensor.data for name, tensor in self._tensors.items()}
+        owners = {name: name for name in self._tensors} | (aliases(self.network) if as_flag("tied", tied) else {})
+        views = {name: self._tensors[owner].data for name, owner in owners.items()}
+        return {name: view.copy() for name, view in views.items()} if copy else views
 
     def load_state_dict(self, tensors: Mapping[str, Any], strict: bool = True) -> None:
-        """Changes nothing unless all is well. Without `strict`, tensors may be missing or extra."""
+        """Takes PyTorch's too. Changes nothing unless all is well. Without `strict`, names may be missing or extra."""
         require_mapping("The tensors", tensors)
         strict = as_flag("strict", strict)
+        tensors = by_own_names(tensors, self.network, strict)
         if strict and (extra := [name for name in tensors if name not in self._tensors]):
             raise _unknown(extra, self._tensors)
         if strict and (missing := [name for name in self._tensors if name not in tensors]):

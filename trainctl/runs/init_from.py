@@ -15,13 +15,13 @@ from trainctl.nn.ensemble import of_member
 from trainctl.nn.layers.wiring import data_inputs, layer_names
 from trainctl.nn.lora import SUFFIXES
 from trainctl.nn.network import Network
+from trainctl.nn.torch_state import BATCH_COUNTER, by_own_names
 from trainctl.runs.model_file import described_task, model_path
 from trainctl.runs.rules import listed, matching
 from trainctl.runs.tensor_file import read_metadata, read_tensors
 from trainctl.training.settings import InitFrom
 
 KEY = ("init_from",)
-TORCH_COUNTER = ".num_batches_tracked"  # in every state_dict with a batch norm, and of no use to ours
 
 
 def source_file(init_from: InitFrom) -> Path:
@@ -89,10 +89,12 @@ def initial_tensors(
     for pair in ({name + suffix for suffix in SUFFIXES} for name in network.adapters):
         if pair.isdisjoint(stored):  # they start fresh
             wanted = [name for name in wanted if name not in pair]
+    try:
+        stored = by_own_names({name: stored[name] for name in matching(stored, glob)}, network, strict=True)
+    except UsageError as problem:
+        raise ConfigError(f"{path} does not fit the network. {problem}", KEY) from None
     missing = [name for name in wanted if name not in stored]
-    extra = [
-        name for name in matching(stored, glob) if name not in network.tensors and not name.endswith(TORCH_COUNTER)
-    ]
+    extra = [name for name in stored if name not in wanted and not name.endswith(BATCH_COUNTER)]
     misshapen = [
         f"{name} ({stored[name].shape} there, {tuple(network.tensors[name].shape)} here)"
         for name in wanted

@@ -87,7 +87,8 @@ class RowSum:
     def __init__(self, member: Member, threads: int, cluster: Ranks, lazy: bool) -> None:
         self.member, self._cluster, self._lazy = member, cluster, lazy
         self._shards = member.state.shards
-        self.totals = [RowSet(*member.state.parameter.shape) for _ in range(threads)]
+        self._table = member.state.parameter.storage.reshape(member.state.parameter.shape[0], -1)
+        self.totals = [RowSet(*self._table.shape) for _ in range(threads)]
         self._received = RowList()
 
     def reserve(self, rows: int) -> None:
@@ -123,7 +124,7 @@ class RowSum:
             steps.call("rows.clear", gradient.header)
 
     def pull(self) -> None:
-        table, shards = self.member.state.parameter.data, self._shards
+        table, shards = self._table, self._shards
         touched = np.concatenate([total.ids for total in self.totals])
         mine = touched if self._lazy else np.arange(shards.rank, len(table), shards.size)
         ids, rows = shards.concatenate(mine, table[mine])
