@@ -14,6 +14,7 @@ if TYPE_CHECKING:
     from trainctl.runs.api import train
     from trainctl.training.kvstore import KVStore
     from trainctl.training.optimizers import create_optimizer
+    from trainctl.training.python_optimizer import Optimizer
     from trainctl.training.trainer import Trainer
 
 __all__ = [
@@ -21,6 +22,7 @@ __all__ = [
     "DivergenceError",
     "KVStore",
     "Module",
+    "Optimizer",
     "Parameter",
     "RowSparse",
     "StaleGradientError",
@@ -38,6 +40,7 @@ _HOMES = {
     "DivergenceError": "core.errors",
     "KVStore": "training.kvstore",
     "Module": "nn.module",
+    "Optimizer": "training.python_optimizer",
     "Parameter": "nn.parameter",
     "RowSparse": "nn.sparse",
     "StaleGradientError": "core.errors",

@@ -132,7 +132,9 @@ def test_a_parameter_of_any_rank_can_be_row_sparse(shape, lazy, untouched):
     assert gradient.indices.tolist() == [1, 3] and gradient.data.shape == (2, *shape[1:])
     assert gradient.to_dense().reshape(5, -1)[:, -1].tolist() == [0, 1, 0, 2, 0]
     trainer.step(1)
-    assert (x.data.T == [untouched, -1.5, untouched, -3.5, untouched]).all()
+    assert all(
+        (row == value).all() for row, value in zip(x.data, [untouched, -1.5, untouched, -3.5, untouched], strict=True)
+    )
     trainer.load_state_dict(saved := trainer.state_dict())
     assert (saved["x.momentum"] == x.data - 1).all()
 

@@ -73,6 +73,8 @@ class Trainable(Protocol):
     def gradients(self) -> list[Gradient]:
         """One for each context."""
 
+    def view(self, flat: Array) -> Array: ...
+
     def new_gradient(self) -> Gradient: ...
 
 

@@ -165,7 +165,7 @@ def _as_section(node: Any, annotation: Any, place: str) -> Section:
 
 def _drop_keys_of_old_type(section: Section, new_type: Any, annotation: Any, place: str) -> None:
     """Going from sgd to adam leaves `momentum` behind, which there would otherwise be no way to remove."""
-    family = family_of(settings) if (settings := _settings_class(annotation)) else {}
+    family = family_of(settings, offered_only=False) if (settings := _settings_class(annotation)) else {}
     old, new = ((text_of(node) or "").lower() for node in (section.get("type"), new_type))
     if old in family and new in family:
         for name in [name for name in fields_of(family[old]) if name in section and name not in fields_of(family[new])]:

@@ -28,6 +28,8 @@ from trainctl.runs.task import Task
 from trainctl.runs.tensor_file import DamagedFileError
 from trainctl.training.cluster import Cluster
 from trainctl.training.evaluation import Evaluator
+from trainctl.training.optimizers import PythonRule
+from trainctl.training.python_objects import PythonObjects
 from trainctl.training.stepper import Stepper
 from trainctl.training.tally import Tally
 
@@ -56,13 +58,14 @@ class Loop:
         cluster: Cluster,
         origin: Checkpoint,
         fold: int | None,
+        objects: PythonObjects,
     ) -> None:
         """`origin` is where the run goes on from: its start, or a checkpoint whose tensors are then given up."""
         self._config, self._task, self._dataset, self.module, self._cluster = config, task, dataset, module, cluster
         self._fold = {} if fold is None else {"fold": fold + 1}
         train, examples, objective = config.train, dataset.splits["train"], task.objective()
         self._rules = Rules(config, task.network)
-        self._trainer = build_trainer(config, module, len(examples), cluster)
+        self._trainer = build_trainer(config, module, len(examples), cluster, objects)
         with naming_examples(dataset.origins["train"].__getitem__):
             cut = train.batch_size, train.accumulation_steps
             self._stepper = Stepper(module, self._trainer, objective, examples, *cut, train.ignore_stale_grad, cluster)
@@ -264,6 +267,8 @@ class Loop:
                 self._trainer.load_state_dict(origin.trainer)
             self._tally = Tally.from_arrays(origin.tally) if position.windows else None
         except UsageError as problem:
+            if isinstance(self._config.optimizer, PythonRule):  # whose create_state may have been edited
+                raise UsageError(f"{path} does not fit {self._config.optimizer.name}. {problem}") from None
             raise DamagedFileError(path, str(problem)) from None
         if self._trainer.updates != position.updates:
             raise DamagedFileError(path, "its counts of updates disagree")

@@ -13,6 +13,7 @@ from trainctl.core.errors import naming_examples
 from trainctl.data.dataset import Dataset
 from trainctl.nn.ensemble import ensemble_of, joined
 from trainctl.nn.module import Module
+from trainctl.runs.callbacks import Callbacks
 from trainctl.runs.checkpoints import Checkpoint, Position
 from trainctl.runs.folder import Record
 from trainctl.runs.history import mean_by_epoch
@@ -88,18 +89,25 @@ class Members:
         if self._test:
             self._test.request_stop()
 
-    def run(self, origin: Checkpoint, output: Output | None, observer: Observer, signals: Signals) -> Record:
-        """Train to the end or to a signal, and save. Returns the last epoch's record, or the out-of-fold scores."""
+    def run(
+        self, origin: Checkpoint, output: Output | None, observer: Observer, signals: Signals, callbacks: Callbacks
+    ) -> Record:
+        """Train to the end, a signal or a callback's stop, and save. Returns the last record, or out-of-fold scores."""
         self._origin, self._output = origin, output
         self._write_best()
         progress = _Together(observer, self.loops) if self._is_ensemble else observer
         pauses = {loop: loop.train(progress, signals) for loop in self.loops}
         with _mapping(self._at_once) as each:
-            while not self.signal and (going := [loop for loop in self.loops if loop.status is None]):
+            while not (self.signal or callbacks.stop) and (
+                going := [loop for loop in self.loops if loop.status is None]
+            ):
                 epoch = min(loop.position.epochs for loop in going)
                 behind = [pauses[loop] for loop in going if loop.position.epochs == epoch]
-                self._note(list(each(lambda training: next(training, Pause()), behind)), observer)
+                if record := self._note(list(each(lambda training: next(training, Pause()), behind))):
+                    observer.epoch_ended(record, self.loops[0].history.best is record)
+                    callbacks.epoch_ended(record)
         self._save()
+        callbacks.raise_failure()
         if self.signal:
             return {}
         kept = [loop.keep_model() for loop in self.loops]
@@ -127,7 +135,8 @@ class Members:
     def _records(self) -> list[Record]:
         return [record for loop in self.loops for record in loop.history.records]
 
-    def _note(self, pauses: list[Pause], observer: Observer) -> None:
+    def _note(self, pauses: list[Pause]) -> Record | None:
+        """Returns the record of an epoch that every member has now ended: with folds, their mean."""
         records = [pause.record for pause in pauses if pause.record]
         if self._output:
             for record in records:
@@ -139,9 +148,10 @@ class Members:
             if any(pause.wants_checkpoint for pause in pauses):
                 self._save()
         if records and not self._is_ensemble:
-            observer.epoch_ended(records[0], self.loops[0].history.best is records[0])
-        elif records and all(loop.status or loop.position.epochs >= records[0]["epoch"] for loop in self.loops):
-            observer.epoch_ended(mean_by_epoch(self._records(), records[0]["epoch"])[0], False)
+            return records[0]
+        if records and all(loop.status or loop.position.epochs >= records[0]["epoch"] for loop in self.loops):
+            return mean_by_epoch(self._records(), records[0]["epoch"])[0]
+        return None
 
     def _save(self) -> None:
         self._write_best()

@@ -12,7 +12,7 @@ from trainctl.runs.checkpoints import Position
 from trainctl.runs.folder import Record
 from trainctl.runs.task import Task
 
-Status = Literal["finished", "early_stopped", "max_updates"]
+Status = Literal["finished", "early_stopped", "max_updates", "stopped"]  # the last by a callback
 
 
 class Plan(msgspec.Struct, frozen=True):

@@ -25,7 +25,7 @@ FREE = (
     "train.early_stopping.*", "optimizer.*", "params.*", "kvstore.type", "kvstore.contexts",
     "kvstore.update_on_kvstore", *DATA_PLACES,
 )  # fmt: skip
-FIXED = ("optimizer.type", "params.*.init.*", "params.*.lora.*")
+FIXED = ("optimizer.type", "optimizer.name", "params.*.init.*", "params.*.lora.*")
 PROLONGING = ("train.epochs", "train.max_updates", "train.early_stopping.*", "train.tensorboard")
 START_ANEW = "To go on from these weights in a new run, use init_from."
 
@@ -74,6 +74,8 @@ def earlier_result(folder: RunFolder, checkpoint: Checkpoint, changes: list[Chan
     """The run's result, if it has ended, its files are whole, and no change gives it more to do."""
     result, position = folder.result() or {}, checkpoint.position
     if result.get("status") not in get_args(Status) or any(change.is_one_of(PROLONGING) for change in changes):
+        return None
+    if result["status"] == "stopped":  # a callback's word held for that turn only
         return None
     expected = {**(checkpoint.parsed_records() or [{}])[-1], "updates": position.updates}
     figures = {key: value for key, value in result.items() if key not in ("run", "status", "best_epoch")}

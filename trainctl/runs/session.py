@@ -11,7 +11,7 @@ import msgspec
 from msgspec.structs import replace
 
 from trainctl.config import Config, LoadedConfig, load_config
-from trainctl.core.errors import ConfigError, DivergenceError, TrainctlError, UsageError
+from trainctl.core.errors import ConfigError, DivergenceError, UsageError
 from trainctl.core.failures import PeerError
 from trainctl.core.settings.convert import to_plain
 from trainctl.data.dataset import Dataset
@@ -19,6 +19,7 @@ from trainctl.data.least_squares import least_squares_tensors
 from trainctl.data.preprocess.preprocessing import Preprocessing
 from trainctl.nn.pretrained.layer import has_pretrained
 from trainctl.runs import ranks, resuming
+from trainctl.runs.callbacks import Callback, Callbacks
 from trainctl.runs.checkpoints import Checkpoint, Checkpoints, Position
 from trainctl.runs.folder import CONFIG, OWN_FILES, RunFolder, find_run, new_run
 from trainctl.runs.frames import Frames
@@ -28,6 +29,7 @@ from trainctl.runs.model_file import ModelWriter
 from trainctl.runs.notices import give_notices
 from trainctl.runs.observer import Observer, Plan, RunResult
 from trainctl.runs.output import Output, require_tensorboard
+from trainctl.runs.python_objects import arguments_for, resume_command
 from trainctl.runs.rules import Rules
 from trainctl.runs.setup import build_module, build_task, load_and_size, member_config
 from trainctl.runs.signals import Interrupted, Signals
@@ -35,6 +37,7 @@ from trainctl.runs.sources import lands_on, source_paths
 from trainctl.runs.task import Task
 from trainctl.training.cluster import Cluster
 from trainctl.training.metrics import default_metrics
+from trainctl.training.python_objects import PythonObjects
 
 if TYPE_CHECKING:
     from trainctl.runs.members import Members
@@ -46,8 +49,16 @@ class Session:
     """Only rank 0 touches the run folder, and nothing in it changes until every check has passed."""
 
     def __init__(
-        self, cluster: Cluster, observer: Observer, signals: Signals, cleanup: ExitStack, scores_test: bool = True
+        self,
+        cluster: Cluster,
+        observer: Observer,
+        signals: Signals,
+        cleanup: ExitStack,
+        scores_test: bool = True,
+        objects: PythonObjects | None = None,
+        callbacks: Sequence[Callback] = (),
     ) -> None:
+        self._objects, self._callbacks = objects or PythonObjects(), Callbacks(callbacks, cluster)
         self._cluster, self._signals, self._cleanup, self._scores_test = cluster, signals, cleanup, scores_test
         self._leads = cluster.rank == 0
         self._observer = observer if self._leads else Observer()
@@ -59,7 +70,7 @@ class Session:
             loaded = pinned(loaded)
         config, cluster = loaded.config, self._cluster
         ranks.check_same_config(cluster, config)
-        self._check_before_loading(loaded)
+        self._check_before_loading(loaded, f"trainctl.train(config, {arguments_for(config.optimizer)})")
         if self._leads and config.init_from:
             source_file(config.init_from)
         # A folder that is taken should not cost a wait for the data; and bad data should leave no new folder.
@@ -105,7 +116,7 @@ class Session:
             loaded, changes = load_config(plain), []
         config, stored = loaded.config, ranks.share_checkpoint(cluster, stored)
         resuming.check_same_replicas(stored, config, cluster.size * config.kvstore.contexts)
-        self._check_before_loading(loaded)
+        self._check_before_loading(loaded, resume_command(Path(path), config.optimizer))
 
         task, dataset, now = self._load(loaded, Preprocessing.from_json(stored.preprocessing))
         resuming.check_same_data(stored, now.fingerprint)
@@ -126,9 +137,11 @@ class Session:
             self._cleanup.enter_context(folder.lock())
         folder.check_free(overwrite)
 
-    def _check_before_loading(self, loaded: LoadedConfig) -> None:
+    def _check_before_loading(self, loaded: LoadedConfig, call: str) -> None:
+        """`call` shows how to give the Python objects that the config names."""
         self._cleanup.enter_context(loaded.locating())  # from here to the run's end
         config = loaded.config
+        self._objects.check_against(config.optimizer, f"Call {call}.")
         ranks.check_kvstore(config, self._cluster)
         metrics = default_metrics(config.loss, config.data.format == "text")
         improvement_sign(watched_metric(config), metrics if config.metrics is None else config.metrics)
@@ -166,7 +179,8 @@ class Session:
         fair_share = ranks.threads_per_rank(cluster)
         threads, batch = config.train.threads or fair_share, min(config.train.batch_size, len(dataset.splits["train"]))
         side_by_side = folds and cluster.size * contexts == 1 and network.work * batch < _SMALL_BATCH_WORK
-        at_once = min(threads, folds or 1) if side_by_side else 1
+        calls_user = any(given is not None for given in self._objects)  # whose code need not be thread-safe
+        at_once = min(threads, folds or 1) if side_by_side and not calls_user else 1
         trained, share = Rules(config, network).ever_trained(), max(1, -(-batch // cluster.size))
         sizes = dataset.splits["train"], share, threads // at_once, contexts, folds or 1
         check_memory(network, trained, config.optimizer, *sizes)
@@ -182,7 +196,7 @@ class Session:
                 module.load_state_dict(ranks.share_tensors(cluster, initial), strict=False)
             del initial
             start = origin.member(fold) if fold is not None and not is_new else origin
-            loops.append(Loop(own, task, data, module, cluster, start, fold))
+            loops.append(Loop(own, task, data, module, cluster, start, fold, self._objects))
             loops[-1].compile()
         origin.model, origin.best, origin.trainer = {}, {}, {}
         members = Members(config, task, dataset, cluster, loops, at_once)
@@ -197,22 +211,28 @@ class Session:
     def _train(self, members: Members, origin: Checkpoint, plan: Plan, output: Output | None) -> RunResult:
         self._observer.began(plan)
         give_notices(plan.config, plan.task, plan.windows)
-        command = RunFolder(plan.run).resume_command
+        command = resume_command(plan.run, plan.config.optimizer)
         try:
-            record = members.run(origin, output, self._observer, self._signals)
+            record = members.run(origin, output, self._observer, self._signals, self._callbacks)
             test = members.score_test(self._observer, self._scores_test)
-        except (TrainctlError, OSError, MemoryError) as error:
-            if isinstance(error, DivergenceError):
+        except Exception as caught:
+            # The loop's generators wrap a user's StopIteration, such as that of an exhausted iterator of rates.
+            wrapped = caught.__cause__ if type(caught) is RuntimeError else None
+            error = wrapped if isinstance(wrapped, StopIteration) else caught
+            if isinstance(error, DivergenceError) and not arguments_for(plan.config.optimizer):
                 command += f" --set optimizer.learning_rate={plan.config.optimizer.learning_rate / 10:.3g}"
             if not isinstance(error, PeerError):
                 error.add_note(
                     f"The checkpoint of update {members.saved_updates:,} is sound. To go on from it: {command}"
                 )
+            if error is not caught:
+                raise error from None
             raise
-        if members.signal or members.status is None:
+        status = members.status or ("stopped" if self._callbacks.stop else None)
+        if members.signal or status is None:
             message = f"Interrupted, and saved after update {members.saved_updates:,}. To go on: {command}"
             raise Interrupted(members.signal, message)
-        result = RunResult(plan.run, members.status, members.updates, record, test, members.best_epoch)
+        result = RunResult(plan.run, status, members.updates, record, test, members.best_epoch)
         if output:
             output.write_result(result)
         return result

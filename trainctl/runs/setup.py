@@ -18,6 +18,7 @@ from trainctl.runs.init_from import inherited_preprocessing, initial_tensors
 from trainctl.runs.rules import Rules, adapters_of
 from trainctl.runs.task import Task, check_output, class_weights, data_needs
 from trainctl.training.metrics import default_metrics
+from trainctl.training.python_objects import PythonObjects, WithObjects
 
 if TYPE_CHECKING:
     from trainctl.data.catalog import Progress
@@ -115,14 +116,16 @@ def apply_rules(module: Module, rules: Rules, epoch: int) -> None:
         parameter.grad_req, parameter.lr_mult, parameter.wd_mult = treatment
 
 
-def build_trainer(config: Config, module: Module, examples: int, cluster: Cluster | None = None) -> Trainer:
+def build_trainer(
+    config: Config, module: Module, examples: int, cluster: Cluster | None = None, objects: PythonObjects | None = None
+) -> Trainer:
     """`examples` is the training split's size. The kvstore section applies only when a cluster is given."""
     from trainctl.training.trainer import Trainer
 
     windows = -(-examples // config.train.window)
     return Trainer(
         module.parameters,
-        config.optimizer,
+        WithObjects(config.optimizer, objects or PythonObjects()),
         kvstore=config.kvstore if cluster else None,
         cluster=cluster,
         total_updates=config.train.epochs * windows,

@@ -157,7 +157,22 @@ class Adadelta(Optimizer, tag="adadelta", frozen=True, kw_only=True):
         return w - step.lr * (u + step.decay * w), (a, self.rho * state[1] + (1 - self.rho) * u * u)
 
 
+class PythonRule(Optimizer, tag="python", frozen=True, kw_only=True):
+    """Stands for a `trainctl.Optimizer` that was given from Python."""
+
+    name: str
+
+    state_names: ClassVar[tuple[str, ...]] = ()
+    is_offered: ClassVar[bool] = False
+
+    def recorded_rule(self) -> tuple[UpdateRule, tuple[float, ...]]:
+        """No kernel is compiled for it."""
+        return UpdateRule((), ()), ()
+
+
 def create_optimizer(name: str, **settings: Any) -> Optimizer:
     """An optimizer instance, such as `create_optimizer("sgd", learning_rate=0.1)`, checked as a config's is."""
+    if callable(function := settings.get("lr_scheduler")):
+        return replace(create_optimizer(name, **settings | {"lr_scheduler": None}), lr_scheduler=function)
     optimizer: Optimizer = convert({**settings, "type": name}, Optimizer, ("optimizer",))
     return optimizer

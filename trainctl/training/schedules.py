@@ -1,6 +1,6 @@
 """Learning-rate schedules: pure functions of the update's number, so resuming stores nothing for them."""
 
-from typing import Annotated
+from typing import Annotated, ClassVar
 
 import msgspec
 import numpy as np
@@ -94,3 +94,15 @@ class Cosine(Annealing, tag="cosine", frozen=True, kw_only=True):
 
     def _curve(self, progress: Array) -> Array:
         return (1 + np.cos(np.pi * progress)) / 2
+
+
+class PythonSchedule(Schedule, tag="python", frozen=True, kw_only=True):
+    """Stands for a function that was given from Python."""
+
+    name: str
+
+    is_offered: ClassVar[bool] = False
+
+    def __post_init__(self) -> None:
+        if self.warmup_updates or self.warmup_begin_lr or self.total_updates:
+            raise ConfigError(f"the function {self.name} gives every rate, so it takes no warm-up or total_updates.")

@@ -1,7 +1,7 @@
 """What the optimizer remembers of each parameter, and which part of it a rank holds."""
 
 from collections.abc import Mapping
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -19,6 +19,7 @@ class Saved(NamedTuple):
     updates: int
     states: list[Array | None]  # whole, in the parameter's shape; None is zero
     residuals: Array | None  # this rank's contexts'
+    python_state: Any = None  # of a user's rule
 
 
 class ParameterState:
@@ -94,7 +95,7 @@ class ParameterState:
         for name in self._names:
             key = f"{self.name}.{name}"
             optional = not count or self._is_optional
-            states.append(None if optional and key not in saved else _saved(saved, key, shape))
+            states.append(None if optional and key not in saved else saved_array(saved, key, shape))
         if not compresses or (key := f"{self.name}.residual") not in saved:
             return Saved(count, states, None)
         contexts, replicas = len(self.residuals), as_numbers(key, saved[key]).shape[:1]
@@ -103,7 +104,7 @@ class ParameterState:
                 f"With compression, a run goes on with the {replicas[0]} replicas (ranks × contexts) that it had, "
                 f"not {contexts * cluster.size}."
             )
-        everyones = _saved(saved, key, (contexts * cluster.size, *shape))
+        everyones = saved_array(saved, key, (contexts * cluster.size, *shape))
         return Saved(count, states, everyones[cluster.rank * contexts :])
 
     def load(self, saved: Saved) -> None:
@@ -117,14 +118,14 @@ class ParameterState:
             parameter.view(residual)[...] = 0 if saved.residuals is None else saved.residuals[context]
 
 
-def _saved(saved: Mapping[str, Array], key: str, shape: tuple[int, ...]) -> Array:
+def saved_array(saved: Mapping[str, Array], key: str, shape: tuple[int, ...]) -> Array:
     if key not in saved or (values := as_numbers(key, saved[key])).shape != shape:
         raise UsageError(f"The optimizer's state lacks {key} of the shape {shape}.")
     return values
 
 
 def saved_count(saved: Mapping[str, Array], key: str) -> int:
-    count = _saved(saved, key, (1,))
+    count = saved_array(saved, key, (1,))
     if count.dtype.kind not in "iu" or not 0 <= count[0] < 2**53:
         raise UsageError(f"The optimizer's {key} is not a count.")
     return int(count[0])

@@ -1,6 +1,8 @@
 """Applies an optimizer to parameters."""
 
+import os
 from collections.abc import Hashable, Mapping, Sequence
+from functools import partial
 from types import MappingProxyType
 from typing import Any
 
@@ -17,9 +19,12 @@ from trainctl.nn.arrays import as_flag
 from trainctl.nn.locking import Lockable, holding
 from trainctl.nn.parameter import Parameter, common_contexts, non_negative
 from trainctl.nn.weights import require_mapping
+from trainctl.training import python_optimizer, state_file
 from trainctl.training.cluster import Cluster
 from trainctl.training.kvstore import as_store
 from trainctl.training.optimizers import Optimizer
+from trainctl.training.python_objects import WithObjects, separated
+from trainctl.training.python_schedule import FunctionRates
 from trainctl.training.state import ParameterState, saved_count
 
 _VALUES_PER_THREAD = 500_000  # below this, starting a thread costs more than it saves
@@ -42,15 +47,17 @@ def _by_name(parameters: Any) -> dict[str, Parameter]:
     return {name: parameter for parameter, name in names.items()}
 
 
-def _chosen_optimizer(optimizer: Any, settings: Mapping[str, Any] | None) -> Optimizer:
+def _chosen_optimizer(optimizer: Any, settings: Mapping[str, Any] | None) -> WithObjects:
+    if isinstance(optimizer, WithObjects):
+        return optimizer
     if settings is not None:
         require_mapping("The optimizer's settings", settings)
     if settings and (not isinstance(optimizer, str) or settings.get("type", optimizer) != optimizer):
         raise UsageError(
             "Give an optimizer's name with settings, or a complete optimizer; not a complete one and settings."
         )
-    chosen: Optimizer = convert({**settings, "type": optimizer} if settings else optimizer, Optimizer, ("optimizer",))
-    return chosen
+    section, objects = separated({**settings, "type": optimizer} if settings else optimizer)
+    return WithObjects(convert(section, Optimizer, ("optimizer",)), objects)
 
 
 def refuse_stale(states: Sequence[ParameterState], cause: str, remedy: str) -> None:
@@ -77,19 +84,29 @@ class Trainer(Lockable):
     ) -> None:
         super().__init__()
         self._parameters = _by_name(parameters)
-        self._optimizer = _chosen_optimizer(optimizer, settings)
+        self._optimizer, objects = _chosen_optimizer(optimizer, settings)
+        objects.check_against(self._optimizer, "Choose a built-in one, as with --set optimizer=sgd.")
+        self._rule, self._function = objects
+        self._rule_rate = None if self._rule is None else self._rule.learning_rate  # as it was last seen
+        self._function_rates = None if self._function is None else FunctionRates(self._function)
         self.kvstore = as_store(kvstore, cluster)
         self.cluster = self.kvstore.cluster
         self.total_updates: int | None = convert(total_updates, Natural | None, ("total_updates",))
         self.updates = 0
-        self._shards = self.cluster if self.kvstore.settings.update_on_kvstore else Cluster.alone()
-        self.states = [
-            ParameterState(name, parameter, self._optimizer, self._shards)
-            for name, parameter in self.parameters.items()
-        ]
+        is_sharded = self.kvstore.settings.update_on_kvstore and self._rule is None
+        self._shards = self.cluster if is_sharded else Cluster.alone()
+        self.states = [self._new_state(name, parameter) for name, parameter in self.parameters.items()]
         self._forget_addresses()
         self._check_contexts()
-        self._rates(1, 1)  # a schedule that needs total_updates says so now
+        if self._function is None:
+            self._rates(1, 1)  # a schedule that needs total_updates says so now
+
+    def _new_state(self, name: str, parameter: Parameter) -> ParameterState:
+        if self._rule is None:
+            return ParameterState(name, parameter, self._optimizer, self._shards)
+        from trainctl.training.python_state import PythonState  # late: most runs do without
+
+        return PythonState(name, parameter, self._optimizer, self._rule)
 
     def _forget_addresses(self) -> None:
         self._compiled: tuple[Hashable, Update] | None = None
@@ -99,19 +116,29 @@ class Trainer(Lockable):
         return MappingProxyType(self._parameters)
 
     @property
-    def optimizer(self) -> Optimizer:
-        return self._optimizer
+    def optimizer(self) -> Optimizer | python_optimizer.Optimizer:
+        if self._rule is not None:
+            return self._rule
+        return self._optimizer if self._function is None else replace(self._optimizer, lr_scheduler=self._function)
 
     @property
     def learning_rate(self) -> float:
-        """The base rate, on which a schedule builds."""
+        """The base rate, on which a schedule builds. It follows a change to that of a user's Optimizer."""
+        if self._rule is not None and self._function is None and self._rule.learning_rate != self._rule_rate:
+            self.learning_rate = self._rule.learning_rate
         return self._optimizer.learning_rate
 
     @learning_rate.setter
     def learning_rate(self, value: float) -> None:
+        if self._function is not None:
+            raise UsageError("The lr_scheduler function gives every rate, so setting learning_rate would do nothing.")
         self._optimizer = replace(self._optimizer, learning_rate=non_negative("learning_rate", value))
+        if self._rule is not None:
+            self._rule.learning_rate = self._rule_rate = value
 
     def _rates(self, first: int, count: int) -> Array:
+        if self._function_rates is not None:
+            return self._function_rates.rates(first, count)
         schedule = self._optimizer.lr_scheduler
         if schedule is None:
             return np.full(count, self.learning_rate)
@@ -144,7 +171,13 @@ class Trainer(Lockable):
             optimizer.lazy_update,
             compression.threshold if compression else None,
         )
-        return Update(settings, members, self.cluster, self._shards)
+        if self._rule is None:
+            return Update(settings, members, self.cluster, self._shards)
+        from trainctl.backend.update.python_update import PythonUpdate
+        from trainctl.training.python_state import PythonState, apply_rule
+
+        states = [state for state in members if isinstance(state, PythonState)]
+        return PythonUpdate(settings, states, self.cluster, self._shards, partial(apply_rule, states, self.cluster))
 
     def run(
         self,
@@ -157,6 +190,8 @@ class Trainer(Lockable):
     ) -> Verdict:
         """Runs the program that ends each window with `update`, for at most so many windows and updates."""
         rates = self._rates(self.updates + 1, updates)
+        if self._function is not None:
+            self.cluster.share_array(rates)  # it may follow something that only rank 0 sees, as callbacks are
         try:
             update.run(rates, windows, targets, timed)
         finally:
@@ -231,3 +266,12 @@ class Trainer(Lockable):
             self.updates = updates
             for state, own in zip(self.states, checked, strict=True):
                 state.load(own)
+            if self._function_rates is not None:
+                self._function_rates.forget()
+
+    def save_states(self, path: str | os.PathLike[str]) -> None:
+        """`state_dict`, as a safetensors file. With several ranks, all call it and rank 0 writes."""
+        state_file.write(path, self.state_dict(), self.cluster)
+
+    def load_states(self, path: str | os.PathLike[str]) -> None:
+        self.load_state_dict(state_file.read(path))

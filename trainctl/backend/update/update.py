@@ -126,11 +126,16 @@ class Update:
 
     def _apply(self, steps: Steps, thread: int) -> None:
         steps.label = ("optimizer", "update")
-        verdict, factor, rule = self._verdicts[thread], memory.zeros(1, np.float64), (self._settings.rule,)
+        verdict, factor = self._verdicts[thread], memory.zeros(1, np.float64)
         window = self._window, len(self._window), None if thread else self.epoch_sums
         steps.call(
             "sums.decide", verdict, factor, *window, self._squares, self._squares.size, self._numbers, *self._limits
         )
+        self._apply_rule(steps, thread, verdict, factor)
+        steps.add(RepeatIf(Cell(array=verdict[constants.GO_ON :])))
+
+    def _apply_rule(self, steps: Steps, thread: int, verdict: Array, factor: Array) -> None:
+        rule = (self._settings.rule,)
         shared: tuple[Argument, ...] = verdict, factor, self._rates, self._numbers
         for member, total in zip(self._dense.members, self._dense.totals, strict=True):
             state, part = member.state, even_slice(len(total), thread, self._threads)
@@ -145,7 +150,6 @@ class Update:
             steps.call(Kernel("optimizers.sparse", rule), *table, state.parameter.shape[0], *owned, *shared, numbers)
         pulls = [self._dense.pull, *(row_sum.pull for row_sum in self._row_sums)]
         self._meet(steps, pulls if self._shards.size > 1 else [])
-        steps.add(RepeatIf(Cell(array=verdict[constants.GO_ON :])))
 
     def _meet(self, steps: Steps, exchanges: Sequence[Callable[[], None]]) -> None:
         def exchange() -> None:

@@ -68,11 +68,11 @@ def fields_of(settings: Any) -> dict[str, msgspec.structs.FieldInfo]:
     return {entry.encode_name: entry for entry in msgspec.structs.fields(settings)}
 
 
-def family_of(settings: Any) -> dict[str, Any]:
+def family_of(settings: Any, offered_only: bool = True) -> dict[str, Any]:
     """The classes that `type` chooses among, by name; empty for plain settings."""
     if not issubclass(settings, Choice):
         return {}
-    return settings.members() or {settings.__struct_config__.tag: settings}
+    return settings.members(offered_only) or {settings.__struct_config__.tag: settings}
 
 
 def shorthand_key(settings: Any) -> str | None:

@@ -1,6 +1,6 @@
 """The base classes and scalar types of everything that a config can say."""
 
-from typing import Annotated, Literal, Self
+from typing import Annotated, ClassVar, Literal, Self
 
 import msgspec
 
@@ -19,16 +19,18 @@ class Settings(msgspec.Struct, frozen=True, kw_only=True, forbid_unknown_fields=
 class Choice(Settings, frozen=True, kw_only=True, tag_field="type"):
     """A `{type: x, …}` mapping. A field is annotated with a family's base; a subclass with `tag=` joins it."""
 
+    is_offered: ClassVar[bool] = True  # otherwise only trainctl writes it, and no list of choices has it
+
     @classmethod
-    def members(cls) -> dict[str, type[Self]]:
+    def members(cls, offered_only: bool = True) -> dict[str, type[Self]]:
         found: dict[str, type[Self]] = {}
         for subclass in cls.__subclasses__():
             tag = subclass.__struct_config__.tag
             # msgspec tags a class that names no tag with the class's name: such a class is only a base.
             if isinstance(tag, str) and tag != subclass.__qualname__.rpartition("<locals>.")[2]:
                 found[tag] = subclass
-            found |= subclass.members()
-        return found
+            found |= subclass.members(offered_only)
+        return {tag: member for tag, member in found.items() if member.is_offered or not offered_only}
 
     @property
     def type_name(self) -> str:

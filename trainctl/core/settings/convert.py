@@ -152,7 +152,7 @@ class _Converter:
         given = {str(name): value for name, value in values.items()}
         family = family_of(settings)
         if family:
-            settings = family[_chosen_type(given, family, key)]
+            settings = _chosen_type(given, settings, family, key)
             del given["type"]
         fields = fields_of(settings)
         for name in given:
@@ -211,7 +211,7 @@ def _takes_text(forms: list[Form]) -> bool:
     return any(item.kind == "str" for form in forms if form.is_open_list for item in forms_of(form.arguments[0]))
 
 
-def _chosen_type(given: dict[str, Any], family: dict[str, Any], key: Key) -> str:
+def _chosen_type(given: dict[str, Any], base: Any, family: dict[str, Any], key: Key) -> Any:
     choices = f"The types are {', '.join(family)}."
     if "type" not in given:
         first = next(iter(given), "")
@@ -225,8 +225,8 @@ def _chosen_type(given: dict[str, Any], family: dict[str, Any], key: Key) -> str
     word = given["type"].text if isinstance(given["type"], Scalar) else given["type"]
     if not isinstance(word, str):
         raise SettingError(f"must be a name, not {_shown(word)}. {choices}", (*key, "type"))
-    if word.strip().lower() in family:
-        return word.strip().lower()
+    if chosen := family.get(tag := word.strip().lower()) or family_of(base, offered_only=False).get(tag):
+        return chosen
     advice = punctuation_advice(word) or suggest_choice(word, family) or f"trainctl does not have it. {choices}"
     raise SettingError(f"unknown type {quote(word)}. {advice}", (*key, "type"))
 

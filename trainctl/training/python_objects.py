@@ -1,0 +1,77 @@
+"""A user's optimizer and schedule. Settings only name them, since nothing that is stored may be executed."""
+
+import inspect
+from collections.abc import Callable, Mapping
+from typing import Any, NamedTuple
+
+from trainctl.core.errors import ConfigError, UsageError
+from trainctl.core.settings.convert import to_plain
+from trainctl.training import python_optimizer
+from trainctl.training.optimizers import Optimizer, PythonRule
+from trainctl.training.schedules import PythonSchedule
+
+_ARGUMENTS = {"create_state": ("name", "weight"), "update": ("name", "weight", "grad", "state", "step")}
+
+
+class PythonObjects(NamedTuple):
+    optimizer: python_optimizer.Optimizer | None = None
+    lr_scheduler: Callable[[int], float] | None = None
+
+    def check_against(self, settings: Optimizer, remedy: str) -> None:
+        """Each that the settings name must be here, and no other. `remedy` says how to give them."""
+        names = named_objects(settings)
+        if missing := [f"the {key} {name}" for key, name in names.items() if getattr(self, key) is None]:
+            raise ConfigError(
+                f"Training needs {' and '.join(missing)} from Python, since no config or run holds code. {remedy}",
+                ("optimizer",),
+            )
+        if unused := [key for key, given in self._asdict().items() if given is not None and key not in names]:
+            raise UsageError(f"An override replaces the {unused[0]} that was given from Python. Give one of them.")
+
+
+class WithObjects(NamedTuple):
+    settings: Optimizer
+    objects: PythonObjects
+
+
+def named_objects(settings: Optimizer) -> dict[str, str]:
+    """The names that the settings have for them, by their keyword in `train`."""
+    parts = {"optimizer": settings, "lr_scheduler": settings.lr_scheduler}
+    return {key: part.name for key, part in parts.items() if isinstance(part, PythonRule | PythonSchedule)}
+
+
+def separated(section: Any) -> tuple[Any, PythonObjects]:
+    """An optimizer in any form that a user may give: as a config's section, and the objects which that names."""
+    rule = function = None
+    if isinstance(section, type) and issubclass(section, python_optimizer.Optimizer):
+        raise UsageError(f"Give an instance of the optimizer, such as {section.__name__}(learning_rate=0.01).")
+    if isinstance(section, python_optimizer.Optimizer):
+        _check_methods(rule := section)
+        section = {"type": "python", "name": type(rule).__name__}
+        section |= {key: getattr(rule, key) for key in python_optimizer.COMMON_KEYS}
+    elif isinstance(section, Optimizer):
+        section = to_plain(section)
+    if isinstance(section, Mapping) and callable(section.get("lr_scheduler")):
+        function = section["lr_scheduler"]
+        name = getattr(function, "__name__", type(function).__name__)
+        if not _takes(function, 1):
+            raise UsageError(f"The lr_scheduler {name} must take one argument, the update's number, and give its rate.")
+        section = {**section, "lr_scheduler": {"type": "python", "name": name}}
+    return section, PythonObjects(rule, function)
+
+
+def _check_methods(rule: python_optimizer.Optimizer) -> None:
+    for name, arguments in _ARGUMENTS.items():
+        is_inherited = name == "update" and type(rule).update is python_optimizer.Optimizer.update
+        if is_inherited or not _takes(getattr(rule, name), len(arguments)):
+            raise UsageError(f"{type(rule).__name__} must define {name}(self, {', '.join(arguments)}).")
+
+
+def _takes(function: Callable[..., Any], count: int) -> bool:
+    try:
+        inspect.signature(function).bind(*range(count))
+    except TypeError:
+        return False
+    except ValueError:  # a built-in need not tell its signature
+        pass
+    return True
