@@ -51,8 +51,8 @@ def _overrides(section: Any, keys: list[str]) -> list[str]:
 
 def arguments_for(settings: Optimizer) -> str:
     """Those of `train` that these settings need, or ""."""
-    names = named_objects(settings)
-    return ", ".join(f"{key}={name}{'(...)' * (key == 'optimizer')}" for key, name in names.items())
+    shown = {key: f"{name}(...)" if key == "optimizer" else name for key, name in named_objects(settings).items()}
+    return ", ".join(f"{key}={text.replace('<lambda>', 'lambda update: ...')}" for key, text in shown.items())
 
 
 def resume_command(run: Path, settings: Optimizer) -> str:
