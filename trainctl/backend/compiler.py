@@ -14,6 +14,7 @@ from trainctl.backend.lowering.lane import Job
 from trainctl.backend.lowering.rules import lower
 from trainctl.backend.placement import Placement, lifetimes, place, poison_when_released
 from trainctl.backend.ports import Ports
+from trainctl.backend.precision import arithmetic_for
 from trainctl.backend.rewrites import rewrite
 from trainctl.backend.rewrites.context import RewriteContext
 from trainctl.backend.runtime.buffers import Allocation
@@ -44,6 +45,8 @@ def compile_graph(
     If the graph has a Pause, it runs one micro-batch up to there. Nothing is allocated or compiled until it is linked.
     """
     graph = graph.pruned()
+    if arithmetic_for(graph.precision) == "float32":
+        graph.precision = "float32"
     lanes = choose_lanes(graph, workload)
     rewritten, applied = rewrite(graph, RewriteContext(lanes, tensors), switches.current().rewrites_off)
     job = Job(rewritten, lanes, tensors, workspace, Ports(columns), scores)

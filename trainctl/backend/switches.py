@@ -15,6 +15,7 @@ class Switches(NamedTuple):
     rewrites_off: frozenset[str] = frozenset()  # their names, or "all"
     sharing: Sharing | None = None
     poison: bool = False  # a buffer is filled with NaN as soon as its lifetime is over
+    emulate_bfloat16: bool = False  # slowly, on any CPU
 
 
 _overridden: contextvars.ContextVar[Switches | None] = contextvars.ContextVar("switches", default=None)
@@ -26,8 +27,8 @@ def current() -> Switches:
     off, sharing = os.environ.get("TRAINCTL_REWRITES_OFF", ""), os.environ.get("TRAINCTL_SHARING") or None
     if sharing not in (None, "examples", "operations"):
         raise UsageError(f"TRAINCTL_SHARING is {sharing!r}; use examples or operations, or unset it.")
-    poison = os.environ.get("TRAINCTL_POISON", "0") not in ("", "0")
-    return Switches(frozenset(off.replace(",", " ").split()), cast(Sharing | None, sharing), poison)
+    flags = (os.environ.get(f"TRAINCTL_{name}", "0") not in ("", "0") for name in ("POISON", "EMULATE_BFLOAT16"))
+    return Switches(frozenset(off.replace(",", " ").split()), cast(Sharing | None, sharing), *flags)
 
 
 @contextlib.contextmanager

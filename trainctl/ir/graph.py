@@ -3,13 +3,14 @@
 import functools
 from collections import defaultdict
 from collections.abc import Iterable, Mapping, Sequence
-from typing import ClassVar, TypeAlias, TypeVar
+from typing import ClassVar, Literal, TypeAlias, TypeVar
 
 import msgspec
 
 from trainctl.core.shapes import Shape
 
 Label: TypeAlias = tuple[str, str]  # (layer or part, phase), for plans and profiles
+Precision: TypeAlias = Literal["float32", "bfloat16"]  # of the operands of matrix products
 
 
 class Lengths(msgspec.Struct, frozen=True):
@@ -132,10 +133,11 @@ class Graph:
         trained: Iterable[str] = (),
         train_mode: bool = False,
         cached_steps: int = 0,
+        precision: Precision = "float32",
     ) -> None:
         self.operations = list(operations)
         self.trained = frozenset(trained)
-        self.train_mode, self.cached_steps = train_mode, cached_steps
+        self.train_mode, self.cached_steps, self.precision = train_mode, cached_steps, precision
         self.label: Label = ("", "")  # for the operations that are added next
 
     def add(self, operation: Operation) -> Value:
@@ -145,7 +147,7 @@ class Graph:
         return operation.y
 
     def with_operations(self, operations: Iterable[Operation]) -> "Graph":
-        return Graph(operations, self.trained, self.train_mode, self.cached_steps)
+        return Graph(operations, self.trained, self.train_mode, self.cached_steps, self.precision)
 
     def replaced(self, changes: Mapping[Operation, Sequence[Operation]]) -> "Graph":
         """Each key gives way to its list. This graph itself is returned if there is no change."""

@@ -15,7 +15,7 @@ from trainctl.core.arrays import Array
 from trainctl.core.examples import Column, Examples
 from trainctl.core.shapes import Shape
 from trainctl.ir.gradients import differentiate
-from trainctl.ir.graph import Graph
+from trainctl.ir.graph import Graph, Precision
 from trainctl.ir.operations.data import READING, Input, Output, Pause
 from trainctl.ir.operations.losses import LossGradient
 from trainctl.nn.arrays import States
@@ -41,6 +41,7 @@ class Setting(NamedTuple):
 
     workload: Workload
     train_mode: bool
+    precision: Precision
     frozen: frozenset[str]
     wanted: Wanted  # it keeps what these need, and no more
     keeps_inputs: bool
@@ -67,7 +68,7 @@ class Binding:
         gradients = differentiate(graph, self._output, self._dy)
         for name in sorted(setting.wanted.inputs):
             graph.add(Output(f"gradient of {name}", gradients[values[name]]))
-        graph.trained = setting.wanted.parameters
+        graph.trained, graph.precision = setting.wanted.parameters, setting.precision
         columns: dict[Hashable, Column] = {**examples.inputs}  # type: ignore[dict-item]
         self._forward = compile_graph(graph, tensors, columns, setting.workload, workspace)
         self._forward.link()

@@ -12,6 +12,7 @@ from trainctl.core.examples import Column, Examples
 from trainctl.core.machine import available_cpus
 from trainctl.core.settings.base import GradReq, Natural
 from trainctl.core.settings.convert import convert
+from trainctl.ir.graph import Precision
 from trainctl.nn.arrays import Pass, States, as_examples, as_flag, as_network, as_states
 from trainctl.nn.checks import checked_inputs, fits
 from trainctl.nn.context import Contexts, Workers
@@ -55,7 +56,7 @@ class Module(Weights):
         if not isinstance(shared, Module | None):
             raise UsageError(f"shared is another Module, not {type(shared).__name__}.")
         self._loss: Loss | None = convert(loss, Loss | None, ("loss",))
-        self.threads = threads
+        self.threads, self.precision = threads, "float32"
         super().__init__(as_network(layers, inputs), contexts, seed, shared.tensors if shared else {})
         self.input_grads: dict[str, Array] = {}
         self.output_lengths: Array | None = None
@@ -92,6 +93,15 @@ class Module(Weights):
     @threads.setter
     def threads(self, value: int | None) -> None:
         self._threads: int | None = convert(value, Workers | None, ("threads",))
+
+    @property
+    def precision(self) -> Precision:
+        """Of the operands of matrix products in train mode, as `train.precision`."""
+        return self._precision
+
+    @precision.setter
+    def precision(self, value: Precision) -> None:
+        self._precision: Precision = convert(value, Precision, ("precision",))
 
     def bind(
         self,
@@ -151,7 +161,12 @@ class Module(Weights):
         threads = self.threads or min(self._cpus, 1 + len(examples) * network.work // _WORK_PER_THREAD)
         forward = Pass(declared, network, examples, steps, output_steps, output_lengths, initial, self.seed, epoch)
         outputs, self.final_state = self._passes.forward(
-            forward, threads, train_mode, self._inputs_need_grad, given is not data
+            forward,
+            threads,
+            train_mode,
+            self.precision if train_mode else "float32",
+            self._inputs_need_grad,
+            given is not data,
         )
         self._training_passes += train_mode
         self.output_lengths = None if output_lengths is None else output_lengths.copy()

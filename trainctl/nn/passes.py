@@ -14,6 +14,7 @@ from trainctl.backend.workspace import Workspace
 from trainctl.core.arrays import Array
 from trainctl.core.errors import UsageError
 from trainctl.core.examples import Column, Examples
+from trainctl.ir.graph import Precision
 from trainctl.nn.arrays import Pass, States
 from trainctl.nn.binding import Binding, Setting, Wanted
 from trainctl.nn.network import Network
@@ -55,7 +56,13 @@ class Passes:
         return Wanted(frozenset(parameter.name for parameter in parameters), frozenset(inputs))
 
     def forward(
-        self, forward: Pass, threads: int, train_mode: bool, with_inputs: bool, arrays_may_change: bool
+        self,
+        forward: Pass,
+        threads: int,
+        train_mode: bool,
+        precision: Precision,
+        with_inputs: bool,
+        arrays_may_change: bool,
     ) -> tuple[Array, States]:
         """`with_inputs`: their gradients are expected. `arrays_may_change`: before the backward pass."""
         network, examples, parameters = forward.network, forward.examples, self._weights.parameters
@@ -63,7 +70,8 @@ class Passes:
         frozen = frozenset(name for name, parameter in parameters.items() if train_mode and parameter.is_frozen)
         wanted = self._expected(network, train_mode, with_inputs)
         may_run_again = not wanted.covers(Wanted(frozenset(parameters), frozenset(network.number_inputs)))
-        return self._run(forward, Setting(workload, train_mode, frozen, wanted, may_run_again and arrays_may_change))
+        keeps_inputs = may_run_again and arrays_may_change
+        return self._run(forward, Setting(workload, train_mode, precision, frozen, wanted, keeps_inputs))
 
     def _run(self, forward: Pass, setting: Setting) -> tuple[Array, States]:
         self.forget()  # what the latest pass kept is about to be overwritten

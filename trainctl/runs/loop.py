@@ -218,9 +218,14 @@ class Loop:
         return tally
 
     def _changing_weights(self) -> dict[str, Array]:
-        """A finite gradient can still overflow a weight, which must never reach a file."""
+        """A finite gradient can still overflow a weight, which must never reach a file. All ranks must call it.
+
+        The updates watch the parameters that they write, so a large table is searched only if one has overflowed.
+        """
         weights = {name: tensor.data for name, tensor in self.module.tensors.items() if name not in self.fixed}
-        if name := first_not_finite(weights):
+        self._cluster.sum(overflows := np.array([self._trainer.has_overflowed], np.int64))
+        statistics = {name: weights[name] for name in weights if name not in self.module.parameters}
+        if name := first_not_finite(weights if overflows[0] else statistics):
             raise DivergenceError(f"{name} is NaN or infinite after update {self.position.updates:,}. {LOWER_THE_RATE}")
         return weights
 

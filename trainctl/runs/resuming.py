@@ -22,7 +22,7 @@ DATA_PLACES = ("data.train", "data.validation", "data.test", "data.*.images", "d
 FREE = (
     "train.epochs", "train.threads", "train.max_updates", "train.checkpoint_every", "train.tensorboard",
     "train.grad_req", "train.ignore_stale_grad", "train.batch_size", "train.accumulation_steps",
-    "train.early_stopping.*", "optimizer.*", "params.*", "kvstore.type", "kvstore.contexts",
+    "train.precision", "train.early_stopping.*", "optimizer.*", "params.*", "kvstore.type", "kvstore.contexts",
     "kvstore.update_on_kvstore", *DATA_PLACES,
 )  # fmt: skip
 FIXED = ("optimizer.type", "optimizer.name", "params.*.init.*", "params.*.lora.*")

@@ -96,6 +96,7 @@ def build_module(
 
         sources = published_weights(network)
     module = Module(network, loss=config.loss, contexts=contexts, threads=threads, seed=config.seed, init=None)
+    module.precision = config.train.precision
     module.initialize(config.init, rules.initializers())
     for source in sources:
         source.load(module.tensors, skipped=rules.initializers())

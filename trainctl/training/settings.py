@@ -5,6 +5,7 @@ from typing import Literal
 from trainctl.core.errors import ConfigError
 from trainctl.core.settings.base import Count, GradReq, Natural, NonNegative, Positive, Settings
 from trainctl.core.settings.paths import FilePath
+from trainctl.ir.graph import Precision
 from trainctl.nn.context import Workers
 from trainctl.nn.initializers import Initializer
 from trainctl.nn.lora import Lora
@@ -31,6 +32,7 @@ class TrainSettings(Settings, frozen=True, kw_only=True):
     checkpoint_every: Natural | None = None  # None: at each epoch's end
     early_stopping: EarlyStopping | None = None
     tensorboard: bool = False
+    precision: Precision = "float32"
 
     @property
     def window(self) -> int:

@@ -102,6 +102,7 @@ class Stepper:
             graph, _, output = module.network.forward(True, frozen)
             differentiate_loss(graph, scoreboard.add_loss(graph, output))
             graph.trained = frozenset(state.parameter.name for state in members)
+            graph.precision = module.precision
             for state in members:
                 if any(state.parameter.fresh):
                     state.parameter.zero_grad()

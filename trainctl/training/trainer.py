@@ -93,6 +93,7 @@ class Trainer(Lockable):
         self.cluster = self.kvstore.cluster
         self.total_updates: int | None = convert(total_updates, Natural | None, ("total_updates",))
         self.updates = 0
+        self.has_overflowed = False  # some update on this rank left a weight NaN or infinite
         is_sharded = self.kvstore.settings.update_on_kvstore and self._rule is None
         self._shards = self.cluster if is_sharded else Cluster.alone()
         self.states = [self._new_state(name, parameter) for name, parameter in self.parameters.items()]
@@ -197,6 +198,7 @@ class Trainer(Lockable):
         finally:
             verdict = update.verdict
             self.updates += verdict.updates
+            self.has_overflowed |= verdict.overflowed
             for state in members:
                 state.count += verdict.updates
                 state.parameter.fresh = [False] * len(state.parameter.fresh)

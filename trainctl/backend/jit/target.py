@@ -19,6 +19,10 @@ class Target(NamedTuple):
     def is_x86(self) -> bool:
         return self.triple.startswith("x86_64")
 
+    @property
+    def has_bfloat16(self) -> bool:
+        return self.width == 16 and "+avx512bf16" in self.features.split(",")
+
     def machine(self) -> Any:
         import llvmlite.binding as llvm
 

@@ -9,6 +9,11 @@ TILE_ROWS = 6  # of the widest tile
 COPIED_STRIPS = 8  # of six rows of a transposed A: three whole cache lines
 MULTIPLY_SCRATCH = BLOCK_DEPTH * (BLOCK_COLUMNS + 16 * COPIED_STRIPS) + 9 * WIDEST_PANEL
 MULTIPLY_TABLES = 2 * BLOCK_DEPTH + 16
+# In bfloat16, the rows of A that are rounded at a time; and the floats of such a block of pairs, whichever way it lies.
+ROUNDED_ROWS = 384
+PAIRS_ROOM = (ROUNDED_ROWS + 16) * (BLOCK_DEPTH + 16)
+ROUNDING_SCRATCH = MULTIPLY_SCRATCH + 2 * PAIRS_ROOM + 2 * max(ROUNDED_ROWS, BLOCK_DEPTH)
+ROUNDING_TABLES = MULTIPLY_TABLES + max(ROUNDED_ROWS, 2 * BLOCK_DEPTH) + 1
 PACKED = 0  # as B's column stride: B comes from `packing.pack`
 MARKS_PER_WORD = 48  # of a sparse operand's nonzeros: whole vectors, and whole tiles of three
 

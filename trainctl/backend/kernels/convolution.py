@@ -6,7 +6,7 @@ lines, of `padded_width` pixels.
 
 from trainctl.backend.jit.pointers import Floats, Ints, call, floats_at, inline, ints_at
 from trainctl.backend.jit.vectors import add_into, copy, fill
-from trainctl.backend.kernels.constants import CONVOLUTION_CHUNK, PACKED
+from trainctl.backend.kernels.constants import CONVOLUTION_CHUNK
 
 _NO_FLOOR = float("-inf")
 
@@ -93,7 +93,9 @@ def add_input_gradient(
     dy: Floats,
     dy_row: int,
     filters: int,
-    packed_weights: Floats,
+    weights: Floats,
+    weights_row: int,
+    weights_column: int,
     patches: Ints,
     pixels: int,
     runs: Ints,
@@ -109,7 +111,8 @@ def add_input_gradient(
     for first in range(0, pixels, CONVOLUTION_CHUNK):
         chunk = min(CONVOLUTION_CHUNK, pixels - first)
         left = chunk, taps, filters, dy + first * dy_row, dy_row, 1, no_table, no_table
-        call(multiply, (*left, packed_weights, 0, PACKED, expanded, taps, floats_at(0), 0, _NO_FLOOR, scratch, tables))
+        right = weights, weights_row, weights_column
+        call(multiply, (*left, *right, expanded, taps, floats_at(0), 0, _NO_FLOOR, scratch, tables))
         for pixel in range(chunk):
             patch = padded + patches[first + pixel]
             for run in range(run_count):

@@ -61,7 +61,7 @@ def _finish(builder: Any, sums: list[Any], targets: list[Any], initial: Any, add
                 emit_store(builder, target, emit_at_least(builder, total, floor))
 
 
-def dense_tile(rows: int, vectors: int) -> Any:
+def dense_tile(rows: int, vectors: int, multiply_add: Callable[..., Any] = emit_fma) -> Any:
     """c[i, j] = max(floor, initial[i, j] + Σₖ a[row_offsets[i] + step_offsets[k]] · b[k, j]), for one whole tile."""
 
     @primitive(types.void, floats, _ints, _ints, _int, floats, _int, floats, _int, floats, _int, vector)
@@ -77,7 +77,7 @@ def dense_tile(rows: int, vectors: int) -> Any:
             for a_row in a_rows:
                 a_value = emit_splat(builder, builder.load(builder.gep(a_row, [offset])))
                 for b_value in b_values:
-                    advanced.append(emit_fma(builder, a_value, b_value, sums[len(advanced)]))
+                    advanced.append(multiply_add(builder, a_value, b_value, sums[len(advanced)]))
             return advanced
 
         sums = _sum_loop(builder, depth, [VECTOR(None)] * (rows * vectors), advance)

@@ -4,9 +4,9 @@ from typing import NamedTuple
 
 import numpy as np
 
-from trainctl.backend.kernels.constants import CONVOLUTION_CHUNK
+from trainctl.backend.kernels.constants import CONVOLUTION_CHUNK, PACKED
 from trainctl.backend.lowering.lane import Lane
-from trainctl.backend.lowering.matmul import MULTIPLY, Matrix, floor_for, multiply, packed
+from trainctl.backend.lowering.matmul import Matrix, floor_for, multiply, multiplying, packed
 from trainctl.backend.lowering.rules import lowers
 from trainctl.backend.lowering.team import COUNT, Along, LaneArgument, Operand
 from trainctl.backend.runtime import memory
@@ -110,10 +110,12 @@ def _input_gradient(lane: Lane, operation: ConvolutionInputGradient) -> None:
     patches: Patches = lane.saved[operation.forward]
     dy, taps, padded = lane[operation.dy], len(patches.taps), new_padded_gradient(lane, patches)
     filters, runs = dy.width // len(patches.groups), (patches.runs, len(patches.runs), taps // len(patches.runs))
-    room = lane.own_buffers(CONVOLUTION_CHUNK * taps), MULTIPLY, *lane.scratch
+    room = lane.own_buffers(CONVOLUTION_CHUNK * taps), multiplying(lane), *lane.scratch
     for channel, first in patches.groups:
-        weights = packed(lane, Matrix(lane.storage(operation.weight)[first:], 1, dy.width), filters, taps)
-        operands = padded[channel:], Along(dy.buffer[first:], dy.width), dy.width, filters, weights
+        weights = Matrix(lane.storage(operation.weight)[first:], 1, dy.width)
+        if not lane.job.rounds:
+            weights = Matrix(packed(lane, weights, filters, taps), 0, PACKED)
+        operands = padded[channel:], Along(dy.buffer[first:], dy.width), dy.width, filters, *weights[:3]
         arguments = *operands, Along(patches.starts), COUNT, *runs, *room
         lane.divide(dy.rows, "convolution.add_input_gradient", *arguments, multiple=patches.reach, turns=2)
     unpad_gradient(lane, operation, patches, padded)

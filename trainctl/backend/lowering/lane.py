@@ -8,10 +8,11 @@ from typing import Any, TypeVar, cast
 import numpy as np
 
 from trainctl.backend.gradient_buffers import GradientBuffers
-from trainctl.backend.kernels.constants import MULTIPLY_SCRATCH, MULTIPLY_TABLES
+from trainctl.backend.kernels.constants import MULTIPLY_SCRATCH, MULTIPLY_TABLES, ROUNDING_SCRATCH, ROUNDING_TABLES
 from trainctl.backend.lanes import Lanes
 from trainctl.backend.lowering.team import Operand, PerThread, Rows, Team
 from trainctl.backend.ports import Ports
+from trainctl.backend.precision import arithmetic_for
 from trainctl.backend.runtime.buffers import Allocation, Buffer, allocations_in
 from trainctl.backend.runtime.memory import Cell
 from trainctl.backend.scores import Scores
@@ -39,6 +40,8 @@ class Job:
     ) -> None:
         self.graph, self.lanes, self.tensors = graph, lanes, tensors
         self.workspace, self.ports, self.scores = workspace, ports, scores
+        self.arithmetic: str = earlier.arithmetic if earlier else arithmetic_for(graph.precision)
+        self.rounds = self.arithmetic != "float32"  # the operands of its matrix products
         trained = {name: cast(Trainable, tensor) for name, tensor in tensors.items() if name in graph.trained}
         self.gradients = GradientBuffers(trained, workspace)
         self._shared: dict[Hashable, Any] = {}
@@ -80,7 +83,8 @@ class Lane(Team):
             return
         self.count, self.share = Cell(), self._table(3)
         self.examples, self.places = self._table(self.capacity.examples), self._table(self.capacity.examples)
-        self.scratch = self.own_buffers(MULTIPLY_SCRATCH), self.own_buffers(MULTIPLY_TABLES, np.int64)
+        floats, words = (ROUNDING_SCRATCH, ROUNDING_TABLES) if job.rounds else (MULTIPLY_SCRATCH, MULTIPLY_TABLES)
+        self.scratch = self.own_buffers(floats), self.own_buffers(words, np.int64)
         self.keep(self.scratch)
         ports = job.ports
         progress = self.count.array, self.share, ports.positions[index].array, self.more.array

@@ -10,7 +10,7 @@ from trainctl.backend.lowering.team import COUNT, Along, LaneArgument, Rows, Siz
 from trainctl.backend.runtime.buffers import Buffer
 from trainctl.backend.runtime.steps import Pointer
 
-MULTIPLY = Kernel("matmul.multiply")
+MULTIPLY = Kernel("matmul.multiply", ("float32",))
 NO_FLOOR = -math.inf
 _PACKING_ROWS = 24  # packing B takes about as long as multiplying so many rows by it
 
@@ -27,6 +27,11 @@ class Matrix(NamedTuple):
     @property
     def transposed(self) -> "Matrix":
         return Matrix(self.start, self.column, self.row, self.column_table, self.row_table)
+
+
+def multiplying(lane: Lane) -> Kernel:
+    """In the graph's precision."""
+    return Kernel("bfloat16.multiply", (lane.job.arithmetic,)) if lane.job.rounds else MULTIPLY
 
 
 def floor_for(relu: bool) -> float:
@@ -47,16 +52,16 @@ def multiply(
     Threads divide the rows or the columns of c, never the depth, so they need no sums of their own.
     """
     (m, n, depth), (added, added_row) = sizes, (None, 0) if initial is None else initial[:2]
-    rest = floor, *lane.scratch
+    kernel, rest = multiplying(lane), (floor, *lane.scratch)
     arguments: tuple[LaneArgument, ...]
     if _by_columns(m.most if isinstance(m, Rows) else m, n, len(lane.threads)):
         right = Along(b.start, b.column), b.row, b.column
         arguments = _size(m), COUNT, _size(depth), *a, *right, Along(c.start), c.row, Along(added), added_row
-        lane.divide(n, MULTIPLY, *arguments, *rest, multiple=WIDEST_PANEL)
+        lane.divide(n, kernel, *arguments, *rest, multiple=WIDEST_PANEL)
     else:
         left = Along(a.start, a.row if a.row_table is None else 0), a.row, a.column, Along(a.row_table), a.column_table
         out = Along(c.start, c.row), c.row, Along(added, added_row), added_row
-        lane.divide(m, MULTIPLY, COUNT, n, _size(depth), *left, *b[:3], *out, *rest, multiple=TILE_ROWS)
+        lane.divide(m, kernel, COUNT, n, _size(depth), *left, *b[:3], *out, *rest, multiple=TILE_ROWS)
 
 
 def _size(size: Rows | int) -> Size:

@@ -35,7 +35,7 @@ def product(lane: Lane, operation: Product, rows: Rows | None = None) -> None:
     y = lane.result(operation, rows=x.rows)
     weights, bias = _by_input(lane, weight, lane.storage(weight), x), lane.optional(operation.bias)
     rows, floor = rows or x.rows, floor_for(operation.relu)
-    if rows.most == 1:
+    if rows.most == 1 and not lane.job.rounds:
         operands = Along(y.buffer), x.buffer, Along(weights.start, weights.column), weights.row, weights.column
         sizes = rows.count, COUNT, x.width
         lane.divide(y.width, "one_row.multiply", *sizes, *operands, Along(bias), floor, multiple=LINE // 4)

@@ -30,13 +30,15 @@ REWRITES: dict[str, Callable[[Graph, RewriteContext], Graph]] = {
     "read_columns": read_columns,
     "skip_zeros": skip_zeros,
 }
+# These multiply in float32, and apply or not as the window is cut. In bfloat16 the cut would then show in the update.
+_FLOAT32_ONLY = {"convolve_from_argmax", "skip_zeros"}
 
 
 def rewrite(graph: Graph, context: RewriteContext, off: Collection[str] = ()) -> tuple[Graph, list[str]]:
     """Also returns the names of those that changed something."""
     if unknown := sorted(set(off) - {*REWRITES, "all"}):
         raise UsageError(f"TRAINCTL_REWRITES_OFF names {unknown[0]!r}. Choose from {', '.join(REWRITES)}, or all.")
-    applied = []
+    applied, off = [], {*off, *(() if graph.precision == "float32" else _FLOAT32_ONLY)}
     for name, apply in REWRITES.items():
         if name not in off and "all" not in off and (changed := apply(graph, context)) is not graph:
             graph = changed

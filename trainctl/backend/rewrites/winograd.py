@@ -42,7 +42,11 @@ def winograd(graph: Graph, context: RewriteContext) -> Graph:
     changes: dict[Operation, list[Operation]] = {}
     shows_ties = _shows_ties(graph)
     for operation in graph.operations:
-        if isinstance(operation, Convolution) and _applies(operation) and context.repays(_repays(operation, context)):
+        if (
+            isinstance(operation, Convolution)
+            and _applies(operation)
+            and context.repays(_repays(graph, operation, context))
+        ):
             changes[operation] = [operation if shows_ties else operation.recast(Winograd)]
             for gradient in graph.readers(operation.saved):
                 kind = WinogradWeightGradient if gradient.adds_to else WinogradInputGradient
@@ -71,11 +75,13 @@ def _tiles(shape: Shape) -> int:
     return -(-shape.dims[1] // TILE_SIDE) * -(-shape.dims[2] // TILE_SIDE)
 
 
-def _repays(operation: Convolution, context: RewriteContext) -> bool:
-    channels, filters, examples = operation.x.width, operation.y.width, context.lanes.capacity.examples
-    for_a_tile = PLANES * channels * filters + _TILE_WORK * (channels + filters)
-    work = examples * _tiles(operation.y.shape) * for_a_tile + _FILTER_WORK * channels * filters
-    return work < examples * operation.multiply_adds
+def _repays(graph: Graph, operation: Convolution, context: RewriteContext) -> bool:
+    channels, filters = operation.x.width, operation.y.width
+    for_an_example = _tiles(operation.y.shape) * (PLANES * channels * filters + _TILE_WORK * (channels + filters))
+    if graph.precision == "bfloat16":  # it stays float32, so the choice must not follow the batch
+        return for_an_example < operation.multiply_adds / 2
+    for_the_weights = _FILTER_WORK * channels * filters / context.lanes.capacity.examples
+    return for_an_example + for_the_weights < operation.multiply_adds
 
 
 def _room(lane: Lane, tiles: int, channels: int, filters: int) -> tuple[LaneArgument, ...]:

@@ -41,6 +41,7 @@ class Verdict(NamedTuple):
     updates: int
     stopped: bool
     diverged: bool
+    overflowed: bool  # a weight that this rank updated is NaN or infinite
 
 
 class Update:
@@ -186,7 +187,8 @@ class Update:
     def verdict(self) -> Verdict:
         fields = [constants.WINDOWS, constants.UPDATES, constants.STOPPED, constants.DIVERGED]
         windows, updates, stopped, diverged = self._verdicts[0][fields].tolist()
-        return Verdict(windows, updates, bool(stopped), bool(diverged))
+        overflowed = any(verdict[constants.OVERFLOWED] for verdict in self._verdicts)
+        return Verdict(windows, updates, bool(stopped), bool(diverged), overflowed)
 
     def abandon_window(self) -> tuple[bool, list[str]]:
         """Clears its gradients, after a divergence. Returns whether the loss was finite, and whose gradient was not."""
