@@ -117,10 +117,14 @@ def test_no_choice_of_kernel_depends_on_how_the_window_is_cut():
     ("has_instruction", "error", "arithmetic", "message"),
     [(False, 0, "float32", "has no bfloat16"), (True, 0, "native", ""), (True, 1e-5, "float32", "gave wrong results")],
 )
-def test_the_instruction_is_checked_against_its_emulation(monkeypatch, caplog, has_instruction, error, arithmetic, message):
+def test_the_instruction_is_checked_against_its_emulation(
+    monkeypatch, caplog, has_instruction, error, arithmetic, message
+):
     tried = precision._tried
     monkeypatch.setattr(type(host_target()), "has_bfloat16", has_instruction)
-    monkeypatch.setattr(precision, "_tried", lambda kind, values: tried("emulated", values) + error * (kind == "native"))
+    monkeypatch.setattr(
+        precision, "_tried", lambda kind, values: tried("emulated", values) + error * (kind == "native")
+    )
     monkeypatch.setattr(precision, "_has_sound_instruction", precision._has_sound_instruction.__wrapped__)
     with switched(emulate_bfloat16=False), caplog.at_level(logging.WARNING):
         assert precision.arithmetic_for("bfloat16") == arithmetic

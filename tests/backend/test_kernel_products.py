@@ -7,6 +7,7 @@ import pytest
 from plain_networks import check_network, quarters
 
 from trainctl import Module
+from trainctl.backend.switches import switched
 
 AROUND_TILES = [1, 2, 3, 4, 5, 6, 7, 8, 9, 11, 12, 13, 17, 18, 19, 25]
 AROUND_VECTORS = [1, 3, 4, 5, 7, 8, 9, 15, 16, 17, 31, 32, 33, 47, 63, 64, 65, 127, 129]
@@ -68,6 +69,18 @@ def test_skipping_zeros_changes_nothing(width, units, threads):
         x = quarters(random, (rows, width)) * (random.random((rows, width)) < density)
         x[rows // 2] *= rows == 1  # a row of zeros
         check_dense(module, x, random)
+
+
+@pytest.mark.parametrize("sharing", ["examples", "operations"])
+@pytest.mark.parametrize(("width", "units"), [(1, 1), (3, 70), (4, 16), (131, 35), (1030, 259)])
+def test_one_row(width, units, sharing):
+    random = np.random.default_rng(width)
+    table = {"type": "embedding", "name": "table", "input_dim": units, "output_dim": width}
+    tied = Module([table, {"type": "dense", "units": units, "share": "table"}], (1,), threads=3)
+    weight = tied.parameters["table.weight"].data = quarters(random, (units, width))
+    with switched(sharing=sharing):
+        check_dense(dense(width, units, 3, activation="relu"), quarters(random, (1, width)), random)
+        assert np.array_equal(tied.forward(np.array([[units - 1]]))[0, 0], weight @ weight[-1])
 
 
 def test_one_full_row_among_empty_ones():

@@ -179,3 +179,56 @@ def test_the_environment_switches_rewrites_off(monkeypatch):
     assert ran("all") == []
     with pytest.raises(UsageError, match="Choose from skip_copies"):
         ran("fuse")
+
+
+NORM = {"type": "batch_norm", "name": "norm"}
+RESIDUAL = {"type": "add", "inputs": ["norm", "data"]}
+FORK = [RELU | {"name": "cut"}, {"type": "scale", "name": "branch"}, {"type": "add", "inputs": ["cut", "branch"]}]
+
+
+@pytest.mark.parametrize("train_mode", [False, True])
+@pytest.mark.parametrize(
+    "layers",
+    [
+        [NORM, RELU],
+        [NORM, RESIDUAL],
+        [NORM, RESIDUAL, *FORK],
+        [NORM, NORM | {"name": "other", "inputs": ["data"]}, {"type": "add", "inputs": ["other", "norm"]}, RELU],
+    ],
+)
+def test_fuse_batch_norm(layers, train_mode):
+    ran = check_rewrite("fuse_batch_norm", layers, normal(3, 19, 11, 13), threads=2, train_mode=train_mode)
+    assert not ran & {"Activation", "ActivationGradient"}
+
+
+def test_a_norm_that_is_read_twice_is_not_fused():
+    for inputs in (["norm", "cut"], ["norm", "norm"]):
+        layers = [NORM, RELU | {"name": "cut"}, {"type": "add", "inputs": inputs}]
+        assert "fuse_batch_norm" not in checked(layers, normal(7, 5))
+
+
+@pytest.mark.parametrize("function", ["gelu", "gelu_tanh", "silu", "softplus"])
+def test_keep_slope(function):
+    assert "ActivationGradient" not in check_rewrite("keep_slope", [dense(37, activation=function)], normal(5, 7))
+    twice = [{"type": "activation", "name": "bent", "function": function}, {"type": "add", "inputs": ["bent", "data"]}]
+    assert "keep_slope" not in checked(twice, normal(5, 7))
+
+
+def test_winograd():
+    check_rewrite("winograd", [conv(35, padding=1, activation="tanh"), conv(17)], normal(3, 21, 14, 11), threads=2)
+    assert "convolve_from_argmax" not in checked([conv(32, padding=1), POOL], normal(3, 32, 8, 8))
+
+
+@pytest.mark.parametrize(
+    ("layer", "shape"),
+    [
+        (conv(32), (3, 15, 10, 10)),
+        (conv(32, stride=2), (3, 32, 10, 10)),
+        (conv(32, dilation=2), (3, 32, 12, 12)),
+        (conv(32, groups=2), (3, 32, 10, 10)),
+        (conv(32, [3, 1]), (3, 32, 10, 10)),
+        (conv(32, padding=1), (3, 32, 2, 2)),
+    ],
+)
+def test_other_convolutions_stay_direct(layer, shape):
+    assert "winograd" not in checked([layer], normal(*shape))

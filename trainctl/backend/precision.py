@@ -14,6 +14,10 @@ from trainctl.ir.graph import Precision
 _TRIED = 1024  # sums of two products
 
 
+def offers_bfloat16() -> bool:
+    return switches.current().emulate_bfloat16 or host_target().has_bfloat16
+
+
 def arithmetic_for(precision: Precision) -> str:
     """A key of `jit.pairs.MULTIPLY_ADDS`: float32, or bfloat16 that is native or emulated."""
     if precision == "float32":

@@ -11,6 +11,7 @@ from trainctl.core.examples import Column
 from trainctl.core.settings.convert import convert
 from trainctl.core.shapes import Shape
 from trainctl.gradcheck.engine import takes_label
+from trainctl.ir.graph import Precision
 from trainctl.nn.layers import Layer
 from trainctl.nn.layers.wiring import DEFAULT_INPUT
 from trainctl.nn.losses import Loss
@@ -73,6 +74,7 @@ class Case:
     inputs: Mapping[str, Column] = field(default_factory=dict)  # likewise
     input_gradients: bool = True
     tolerance: float = TOLERANCE
+    precision: Precision = "float32"  # bfloat16 needs coarse values and one layer, so that it rounds nothing away
 
 
 def input_names(count: int) -> tuple[str, ...]:

@@ -2,11 +2,12 @@
 
 import math
 from collections.abc import Mapping
+from contextlib import AbstractContextManager
 
 import numpy as np
 from msgspec.structs import replace
 
-from trainctl.backend import thresholds
+from trainctl.backend import precision, switches, thresholds
 from trainctl.backend.kernels import constants
 from trainctl.core.arrays import Array
 from trainctl.core.errors import DivergenceError, UsageError
@@ -62,7 +63,24 @@ LONG_SEQUENCE = max(MANY_ROWS, 16 * MANY_THREADS * thresholds.LEAST_DIVIDED_WORK
 # Features of a row.
 WIDE = max(SIDE, _past(constants.FAR_ROWS // 2, constants.SUM_BLOCK // 2))
 
+# Winograd's method: the channels from which it applies; more than two blocks of them, whose weights are not kept; and
+# the side of a picture of which three have more than two chunks of tiles, the last of each line cut short.
+FEWEST_CHANNELS = thresholds.FEWEST_WINOGRAD_CHANNELS
+MANY_CHANNELS = _past(constants.WINOGRAD_CHANNELS, math.isqrt(thresholds.KEPT_WINOGRAD_WEIGHTS))
+MANY_TILES_SIDE = constants.TILE_SIDE * math.isqrt(2 * thresholds.WINOGRAD_TILES // 3) + 1
+# Rows, inputs or outputs of a product in bfloat16, whose blocks are twice as deep.
+ROUNDED_SIDE = _past(constants.ROUNDED_ROWS, 2 * constants.BLOCK_DEPTH)
+
+offers_bfloat16 = precision.offers_bfloat16
+
 _RATE = 2.0**30  # so large that the old weights are lost in rounding, and not the gradient
+
+
+def running(divided: bool, exactly: bool) -> AbstractContextManager[None]:
+    """With threads that divide each operation, whatever the sizes; and without rewrites that round an exact sum."""
+    now = switches.current()
+    off = now.rewrites_off | {"winograd"} if exactly else now.rewrites_off
+    return switches.switched(sharing="operations" if divided else now.sharing, rewrites_off=off)
 
 
 def trained_gradients(

@@ -27,17 +27,22 @@ from trainctl.gradcheck.case import (
 from trainctl.gradcheck.engine import (
     BLOCK,
     FEW_ROWS,
+    FEWEST_CHANNELS,
     LONG_SEQUENCE,
+    MANY_CHANNELS,
     MANY_ROWS,
     MANY_THREADS,
+    MANY_TILES_SIDE,
     PANEL,
     POOL,
+    ROUNDED_SIDE,
     SIDE,
     SOME_ROWS,
     SOME_STEPS,
     WHOLE_PIXELS,
     WHOLE_STEPS,
     WIDE,
+    offers_bfloat16,
 )
 from trainctl.nn.layers.wiring import DEFAULT_INPUT
 from trainctl.nn.lora import Lora
@@ -135,6 +140,10 @@ def _wirings() -> Iterator[Case]:
         *(_conv(7, 3, stride=2), relu, "global_avg_pool", _dense(4), relu, _dense(3)),
     ]
     yield wiring("a residual network", _image(2, 36), residual, _CLASSIFIER)
+    fork = [{"type": "batch_norm", "name": "one"}, {"type": "batch_norm", "name": "other", "inputs": ["data"]}]
+    fork += [{"type": "add", "inputs": ["one", "other"]}, relu | {"name": "cut"}, {"type": "scale", "name": "branch"}]
+    fork += [{"type": "add", "inputs": ["cut", "branch"]}]
+    yield _case("two norms, a sum and a ReLU", "batch_norm", _image(19, SOME_ROWS), fork, examples=3)
     pooled = [{"type": "lstm", "hidden_size": 3}, {"type": "activation", "function": "tanh"}, "global_max_pool"]
     pooled += [{"type": "dropout", "rate": 0.3}, _dense(2)]
     yield wiring("pooling over a recurrent layer", _sequence(4, 3), pooled, "mse")
@@ -182,6 +191,7 @@ def _products() -> Iterator[Case]:
         yield _case("a large state", cell, _sequence(3, 5), [layer], examples=3)
     tied = [_table(SIDE, name="table"), _dense(SIDE + 2, share="table")]
     yield _case("a large tied table", "dense", _tokens(MANY_ROWS, SIDE + 2), tied, examples=2)
+    yield _case("one row and a tied table", "dense", _tokens(1, SIDE + 2), tied, examples=1)
 
 
 def _shared_work() -> Iterator[Case]:
@@ -256,6 +266,29 @@ def _convolutions() -> Iterator[Case]:
     for channels in (PANEL, PANEL + 19):
         depthwise = [_conv(channels, 5, "relu", padding=2, groups=channels), _conv(channels, 2, groups=channels)]
         yield convolution(f"depthwise, {channels} channels", _image(channels, SOME_ROWS), depthwise)
+
+
+def _winograd() -> Iterator[Case]:
+    """Coarse values would take the direct form, which alone keeps their sums exact."""
+    few, side = FEWEST_CHANNELS + 3, MANY_TILES_SIDE
+    background = Values("empty patches", zeros=0.5 ** (1 / (9 * 2 * few)))  # half of them
+    for name, shape, count, layers, values in (
+        ("kept weights", (few, side, side + 1), 3, [_conv(2 * few, 3), _conv(few, 3, padding=[2, 1])], ORDINARY),
+        ("blocks", (MANY_CHANNELS, side, side), 3, [_conv(PANEL + 5, 3, padding=1)], ORDINARY),
+        ("small pictures", (MANY_CHANNELS, 4, 3), 7, [_conv(MANY_CHANNELS, 3, padding=1)], ORDINARY),
+        ("a ReLU", (2 * few, 12, 16), 3, [_conv(PANEL // 2, 3, "relu", padding=1, use_bias=False)], background),
+    ):
+        yield _case(f"Winograd, {name}", "conv2d", Shape("image", shape), layers, examples=count, values=(values,))
+
+
+def _bfloat16() -> Iterator[Case]:
+    """Only where it can run. Eval mode, on the second workers, is float32."""
+    options: dict[str, Any] = {"values": _EXACT, "precision": "bfloat16", "workers": threads(1, 2, 3)}
+    for count, width, units in ((7, 19, 5), (ROUNDED_SIDE, PANEL + 3, SIDE), (FEW_ROWS, ROUNDED_SIDE, PANEL)):
+        name = f"bfloat16, {count} examples of {width}"
+        yield _case(name, "dense", _vector(width), [_dense(units, "relu")], examples=count, **options)
+    for channels, layer in ((3, _conv(19, 7, stride=2, padding=3)), (PANEL + 4, _conv(6, 3, "relu", groups=2))):
+        yield _case(f"bfloat16, {channels} channels", "conv2d", _image(channels, MANY_ROWS), [layer], **options)
 
 
 def _attention() -> Iterator[Case]:
@@ -342,6 +375,8 @@ def network_cases() -> list[Case]:
         *_products(),
         *_shared_work(),
         *_convolutions(),
+        *_winograd(),
+        *(_bfloat16() if offers_bfloat16() else ()),
         *_attention(),
         *_indices(),
         *_whole_blocks(),

@@ -88,8 +88,10 @@ def draw_point(
     output_lengths = network.output_lengths(lengths, np.arange(count))
     sizes = [size[:-1] if case.classes else size for size in _sizes(network.output, output_lengths, count)]
     total = sum(map(math.prod, sizes))
-    if case.loss is None:
-        targets: Array = random.standard_normal(total, np.float32) * values.output_gradient
+    if case.precision == "bfloat16":
+        targets: Array = normal(total, values.output_gradient)
+    elif case.loss is None:
+        targets = random.standard_normal(total, np.float32) * values.output_gradient
     elif case.classes:
         targets = random.integers(case.classes, size=total)
         targets[1::5] = NO_TARGET

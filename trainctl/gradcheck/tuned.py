@@ -5,13 +5,12 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from trainctl.backend.switches import switched
 from trainctl.core.arrays import Array
 from trainctl.core.examples import Column, Examples
 from trainctl.core.settings.base import GradReq
 from trainctl.core.shapes import Shape
 from trainctl.gradcheck.case import Case, Workers
-from trainctl.gradcheck.engine import trained_gradients
+from trainctl.gradcheck.engine import running, trained_gradients
 from trainctl.gradcheck.point import Point, StateShapes, joined
 from trainctl.gradcheck.reference import EPOCH, micro_batches
 from trainctl.nn.module import LossSum, Module
@@ -52,7 +51,7 @@ class Tuned:
             case.network, loss=case.loss, contexts=workers.contexts, threads=workers.threads, init=None
         )
         self.state_shapes: StateShapes = {}
-        self._switches = {"sharing": "operations"} if workers.divided else {}
+        self._module.precision = case.precision
 
     def _load(self, point: Point) -> Module:
         self._module.seed = point.seed
@@ -82,7 +81,7 @@ class Tuned:
         outputs: list[Array] = []
         inputs: dict[str, list[Array]] = {}
         for part in micro_batches(len(point)) if in_parts else [batch.examples.indices]:
-            with switched(**self._switches):
+            with running(self.workers.divided, point.values.coarse):
                 output = module.forward(
                     batch.examples.subset(part), train_mode=train, initial_state=point.state_of(part), epoch=EPOCH
                 )
@@ -121,7 +120,7 @@ class Tuned:
         module.bind("add")
         for parameter in module.parameters.values():
             parameter.zero_grad()
-        with switched(**self._switches):
+        with running(self.workers.divided, batch.point.values.coarse):
             gradients = trained_gradients(
                 module, batch.examples, batch.targets, batch.point.output_lengths, parts, EPOCH
             )

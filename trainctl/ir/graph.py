@@ -3,7 +3,7 @@
 import functools
 from collections import defaultdict
 from collections.abc import Iterable, Mapping, Sequence
-from typing import ClassVar, Literal, TypeAlias, TypeVar
+from typing import Any, ClassVar, Literal, TypeAlias, TypeVar
 
 import msgspec
 
@@ -91,7 +91,7 @@ class Operation(msgspec.Struct, eq=False, kw_only=True):
         """A new value for `y`, unless one is given. By default it is like the first input."""
         return next((item.like() for item in self.inputs if isinstance(item, Value)), _UNSET.like())
 
-    def recast(self, kind: type["Subclass"], **fields: object) -> "Subclass":
+    def recast(self, kind: type["Subclass"], **fields: Any) -> "Subclass":
         """The same operation as a subclass, which a back end lowers in another way. `fields` are added or changed."""
         return kind(**msgspec.structs.asdict(self) | fields)
 

@@ -15,6 +15,9 @@ class _BFloat(ir.Type):  # type: ignore[misc]
         return "bfloat"
 
 
+_BFLOAT_VECTOR = ir.VectorType(_BFloat(), 2 * WIDTH)
+
+
 def _rounded(builder: Any, value: Any) -> Any:
     """To the nearest bfloat16, ties to even, in the high half. A NaN stays one, whatever its low bits."""
     word = builder.bitcast(value, INT_VECTOR)
@@ -30,7 +33,7 @@ def pair(builder: Any, low: Any, high: Any) -> Any:
 
 
 def _emit_native(builder: Any, left: Any, right: Any, addend: Any) -> Any:
-    operands = (builder.bitcast(side, ir.VectorType(_BFloat(), 2 * WIDTH)) for side in (left, right))
+    operands = (builder.bitcast(side, _BFLOAT_VECTOR) for side in (left, right))
     return call_llvm(builder, "llvm.x86.avx512bf16.dpbf16ps.512", VECTOR, addend, *operands)
 
 

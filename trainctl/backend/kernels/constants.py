@@ -21,7 +21,8 @@ CONVOLUTION_CHUNK = 96  # output pixels whose input gradient is expanded at a ti
 DEPTHWISE_BLOCK = 64  # pixels whose weight gradient is summed in registers
 
 # Winograd's convolution takes 4 × 4 outputs at a time, a tile, through 36 planes.
-TILE_SIDE, PLANES = 4, 36
+TILE_SIDE = 4
+PLANES = (TILE_SIDE + 2) ** 2
 WINOGRAD_CHANNELS = 64  # that one pass over a plane sums
 
 ARGMAX_CHUNK = 64  # pooling windows whose maxima's places are listed at a time

@@ -42,7 +42,7 @@ def _flushed(state: Vector) -> Vector:
     return where(absolute(state) < _SMALLEST_NORMAL, 0.0, state)
 
 
-def _updater(rule: UpdateRule) -> tuple[Callable[..., Any], Callable[..., None]]:
+def _updater(rule: UpdateRule) -> tuple[Callable[..., Any], Callable[..., bool]]:
     prepare, apply = rule_functions(rule)
 
     @inline

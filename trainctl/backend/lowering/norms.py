@@ -65,7 +65,7 @@ def _batch_norm(lane: Lane, operation: BatchNorm) -> None:
     momentum = operation.momentum if lane.index == 0 else -1.0  # one lane moves the running statistics
     lane.call("batch_norm.choose_moments", moments, totals, *running, x.width, momentum, operation.epsilon)
     y, affine = lane.result(operation, x), (lane.storage(operation.weight), lane.storage(operation.bias))
-    fused = operation.addend and lane[operation.addend], floor_for(operation.relu)
+    fused = lane[operation.addend] if operation.addend else None, floor_for(operation.relu)
     lane.divide(x.rows, "batch_norm.forward", y, x, moments, *affine, COUNT, x.width, *fused)
 
 
