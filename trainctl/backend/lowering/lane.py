@@ -77,15 +77,15 @@ class Lane(Team):
         self._operands: dict[Value, Operand] = dict(earlier._operands) if earlier else {}
         self._rows: dict[Lengths | int, Rows] = dict(earlier._rows) if earlier else {}
         self._unread: Counter[Allocation] = Counter()  # the operations that have yet to read it
-        if earlier:
-            self.count, self.examples, self.places = earlier.count, earlier.examples, earlier.places
-            self.share, self.scratch = earlier.share, earlier.scratch
-            return
-        self.count, self.share = Cell(), self._table(3)
-        self.examples, self.places = self._table(self.capacity.examples), self._table(self.capacity.examples)
         floats, words = (ROUNDING_SCRATCH, ROUNDING_TABLES) if job.rounds else (MULTIPLY_SCRATCH, MULTIPLY_TABLES)
         self.scratch = self.own_buffers(floats), self.own_buffers(words, np.int64)
         self.keep(self.scratch)
+        if earlier:
+            self.count, self.examples, self.places = earlier.count, earlier.examples, earlier.places
+            self.share = earlier.share
+            return
+        self.count, self.share = Cell(), self._table(3)
+        self.examples, self.places = self._table(self.capacity.examples), self._table(self.capacity.examples)
         ports = job.ports
         progress = self.count.array, self.share, ports.positions[index].array, self.more.array
         order = ports.order, ports.total, ports.window, ports.batch
