@@ -61,6 +61,12 @@ def _multiply(
 
 
 @inline
+def _queries_at_once(steps: int, causal: int) -> int:
+    """Half of a causal block's last square of scores is wasted, which tells in a short sequence."""
+    return max(2 * WIDTH, 16) if causal and steps <= 2 * QUERY_BLOCK else QUERY_BLOCK
+
+
+@inline
 def _lanes_for(queries: int) -> tuple[int, int]:
     """The queries rounded up to whole panels, and the column stride of such a block as a right operand."""
     width = panel_width(queries)
@@ -141,10 +147,12 @@ def forward(
         k, k_row = (cache, 2 * kv_width) if given(cache) else (stacked + (origin * stacked_row + width), stacked_row)
         k = k + head * kv_heads // heads * size
         mask_key = example_key(seed, epoch, place, examples[example])
-        for first_query in range(0, steps, QUERY_BLOCK):
-            if (unit + first_query // QUERY_BLOCK) % threads != thread:
+        at_once = _queries_at_once(steps, causal)
+        for turn in range((steps + at_once - 1) // at_once):
+            if (unit + turn) % threads != thread:
                 continue
-            queries, row = min(QUERY_BLOCK, steps - first_query), origin + first_query
+            first_query = turn * at_once
+            queries, row = min(at_once, steps - first_query), origin + first_query
             lanes, column = _lanes_for(queries)
             _by_lane(q, lanes, stacked + (row * stacked_row + head * size), stacked_row, queries, size)
             fill(highest, lanes, -math.inf)
@@ -227,10 +235,12 @@ def backward(
         origin, steps = starts[example], starts[example + 1] - starts[example]
         k = stacked + (origin * stacked_row + width + head * kv_heads // heads * size)
         mask_key = example_key(seed, epoch, place, examples[example])
-        last_block = (steps - 1) // QUERY_BLOCK * QUERY_BLOCK
+        at_once = _queries_at_once(steps, causal)
+        last_turn = (steps - 1) // at_once
         # The last queries see every key, so they come first and write what the others add to.
-        for first_query in range(last_block, -1, -QUERY_BLOCK):
-            queries, row, adds = min(QUERY_BLOCK, steps - first_query), origin + first_query, first_query < last_block
+        for turn in range(last_turn, -1, -1):
+            first_query = turn * at_once
+            queries, row, adds = min(at_once, steps - first_query), origin + first_query, turn < last_turn
             lanes, column = _lanes_for(queries)
             q_rows, dy_rows = stacked + (row * stacked_row + head * size), dy + (row * width + head * size)
             _by_lane(q, lanes, q_rows, stacked_row, queries, size)
