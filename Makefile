@@ -22,8 +22,8 @@ format: $(VENV)/.dev
 	$(BIN)/ruff check --fix-only .
 	$(BIN)/ruff format .
 
-bench: $(VENV)/.test
-	$(BIN)/python benchmarks/run.py $(ARGS)
+bench: $(VENV)-bench/.ready  ## the tables of docs/performance.md; downloads 400 MB
+	$(VENV)-bench/bin/python benchmarks/run.py $(ARGS)
 
 mutations: $(VENV)/.core  ## plant bugs for grad-check to catch. ARGS chooses those whose names hold some words
 	$(BIN)/python tests/gradcheck/mutate.py $(ARGS)
@@ -35,14 +35,14 @@ compare-pretrained: $(VENV)-transformers/.ready  ## published models against tra
 	$(VENV)-transformers/bin/python benchmarks/compare_pretrained.py $(ARGS)
 
 clean:  ## leaves runs/ alone
-	rm -rf .venv .venv-transformers .venv-trees build dist *.egg-info .import_linter_cache .mypy_cache .pytest_cache .ruff_cache
+	rm -rf .venv .venv-bench .venv-transformers .venv-trees build dist *.egg-info .import_linter_cache .mypy_cache .pytest_cache .ruff_cache
 
 $(VENV)/.created:
 	@$(PYTHON) -c 'import sys; sys.version_info >= (3, 11) or sys.exit("trainctl needs Python 3.11 or newer: make PYTHON=python3.12 ...")'
 	$(PYTHON) -m venv "$(VENV)"
 	@touch $@
 
-$(VENV)-transformers/.ready $(VENV)-trees/.ready: $(VENV)-%/.ready: pyproject.toml
+$(VENV)-bench/.ready $(VENV)-transformers/.ready $(VENV)-trees/.ready: $(VENV)-%/.ready: pyproject.toml
 	$(PYTHON) -m venv "$(@D)"
 	$(@D)/bin/python -m pip install --quiet --disable-pip-version-check --editable ".[$*]"
 	@touch $@

@@ -1,13 +1,14 @@
 """One workload in PyTorch or JAX, written the fastest ordinary way: peers.py PEER WORKLOAD [EPOCHS].
 
 The data is in memory as float32 and is reshuffled each epoch. Prints each epoch's seconds and mean loss as JSON.
-The peer `torch_eval` scores the data instead of training on it.
+The peer `torch_bfloat16` trains under autocast, and `torch_eval` scores the data instead of training on it.
 """
 
+import functools
 import json
 import sys
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 
 import numpy as np
 import yaml
@@ -16,9 +17,10 @@ from workloads import CONFIGS, DATA
 EVALUATION_BATCHES = (32, 256)  # PyTorch gets the better
 
 
-def batching(workload: str) -> tuple[int, int]:
-    train = yaml.safe_load((CONFIGS / f"{workload}.yaml").read_text())["train"]
-    return train["batch_size"], train.get("accumulation_steps", 1)
+def batching(workload: str) -> tuple[int, int, bool]:
+    """The batch size, the steps of accumulation, and whether batches hold examples of like length."""
+    config = yaml.safe_load((CONFIGS / f"{workload}.yaml").read_text())
+    return config["train"]["batch_size"], config["train"].get("accumulation_steps", 1), "buckets" in config["data"]
 
 
 def arrays(workload: str) -> dict[str, np.ndarray]:
@@ -26,17 +28,25 @@ def arrays(workload: str) -> dict[str, np.ndarray]:
     return data | ({"x": data["x"].astype(np.float32) / 255} if data["x"].dtype == np.uint8 else {})
 
 
-def torch_epoch(workload: str) -> Callable[[], float]:
+def torch_epoch(workload: str, in_bfloat16: bool = False) -> Callable[[], float]:
     import torch
     from torch_models import build
 
-    (batch, steps), (net, optimizer) = batching(workload), build(workload)
+    (batch, steps, by_length), (net, optimizer) = batching(workload), build(workload)
     x, y, *lengths = map(torch.from_numpy, arrays(workload).values())
+    run = torch.autocast("cpu", torch.bfloat16)(lambda *inputs: net(*inputs).float()) if in_bfloat16 else net
+
+    def batches() -> Sequence[torch.Tensor]:
+        order = torch.randperm(len(x))
+        if not by_length:
+            return order.split(batch)
+        parts = order[lengths[0][order].argsort(stable=True)].split(batch)
+        return [parts[index] for index in torch.randperm(len(parts))]
 
     def epoch() -> float:
         total = 0.0
-        for number, rows in enumerate(torch.randperm(len(x)).split(batch), 1):
-            output = net(*(values.index_select(0, rows) for values in (x, *lengths)))
+        for number, rows in enumerate(batches(), 1):
+            output = run(*(values.index_select(0, rows) for values in (x, *lengths)))
             loss = torch.nn.functional.cross_entropy(output.flatten(0, -2), y.index_select(0, rows).flatten())
             (loss / steps if steps > 1 else loss).backward()
             total += loss.item() * len(rows)
@@ -67,46 +77,41 @@ def torch_evaluation(workload: str) -> Callable[[], float]:
 
 
 def jax_epoch(workload: str) -> Callable[[], float]:
-    """The MLP alone, with the whole epoch as one XLA program. On the other networks JAX trails PyTorch."""
+    """A small network's whole epoch is one XLA program. A heavy one is quicker with a program for each update."""
     import jax
     import optax
+    from jax_models import build
 
-    (batch, steps), data, rng = batching(workload), arrays(workload), np.random.default_rng(0)
-    x, y = jax.numpy.asarray(data["x"].reshape(-1, 784)), jax.numpy.asarray(data["y"])
-    layers = [
-        (rng.uniform(-1, 1, shape).astype(np.float32) * (6 / sum(shape)) ** 0.5, np.zeros(shape[1], np.float32))
-        for shape in ((784, 128), (128, 64), (64, 10))
-    ]
-    optimizer = optax.sgd(0.01, 0.9)
-    state = layers, optimizer.init(layers)
+    (batch, steps, _), data, rng = batching(workload), arrays(workload), np.random.default_rng(0)
+    x, y, (net, weights, optimizer) = jax.numpy.asarray(data["x"]), jax.numpy.asarray(data["y"]), build(workload)
+    state = jax.tree.map(jax.numpy.array, (weights, optimizer.init(weights)))
 
-    @jax.jit
-    def run(state, x, y, order):
-        def loss_of(layers, rows):
-            h = x[rows]
-            for weight, bias in layers[:-1]:
-                h = jax.nn.relu(h @ weight + bias)
-            output = h @ layers[-1][0] + layers[-1][1]
-            return optax.softmax_cross_entropy_with_integer_labels(output, y[rows]).mean() / steps
+    def update(x, y, state, window):
+        def loss_of(weights, rows):
+            return optax.softmax_cross_entropy_with_integer_labels(net(weights, x[rows]), y[rows]).mean() / steps
 
-        def update(state, window):
-            parts = [jax.value_and_grad(loss_of)(state[0], rows) for rows in window]
-            loss, gradients = jax.tree.map(lambda *terms: sum(terms[1:], terms[0]), *parts)
-            change, remembered = optimizer.update(gradients, state[1])
-            return (optax.apply_updates(state[0], change), remembered), loss
+        parts = [jax.value_and_grad(loss_of)(state[0], rows) for rows in window]
+        loss, gradients = jax.tree.map(lambda *terms: sum(terms[1:], terms[0]), *parts)
+        change, remembered = optimizer.update(gradients, state[1])
+        return (optax.apply_updates(state[0], change), remembered), loss
 
-        return jax.lax.scan(update, state, order)
+    one = jax.jit(update, donate_argnums=2)
+    every = jax.jit(lambda x, y, state, windows: jax.lax.scan(functools.partial(update, x, y), state, windows))
 
     def epoch() -> float:
         nonlocal state
-        state, losses = run(state, x, y, rng.permutation(len(x)).reshape(-1, steps, batch))
-        return float(losses.mean())
+        windows, losses = rng.permutation(len(x)).reshape(-1, steps, batch), []
+        for part in [windows] if workload.startswith("mlp") else windows:
+            state, loss = (every if part is windows else one)(x, y, state, part)
+            losses.append(loss)
+        return float(np.mean(losses))
 
     return epoch
 
 
 def main(peer: str, workload: str, epochs: str = "3") -> None:
-    epoch = {"torch": torch_epoch, "torch_eval": torch_evaluation, "jax": jax_epoch}[peer](workload)
+    peers = {"torch": torch_epoch, "torch_eval": torch_evaluation, "jax": jax_epoch}
+    epoch = torch_epoch(workload, True) if peer == "torch_bfloat16" else peers[peer](workload)
     seconds, losses = [], []
     for _ in range(int(epochs)):
         started = time.perf_counter()

@@ -1,15 +1,15 @@
 """Measures the tables of docs/performance.md on this machine, which should be otherwise idle.
 
-Needs PyTorch. JAX (`pip install jax optax`) and MPI join in if they are installed.
+Needs the extra `bench`, and downloads three published models.
 """
 
 import argparse
 import importlib.metadata
-import importlib.util
 import platform
 import tempfile
 from pathlib import Path
 
+import inference
 import scaling
 import sharing
 import speed
@@ -20,9 +20,13 @@ from measure import Bench
 from trainctl.core.machine import available_cpus
 
 TABLES = {
-    "training": speed.training,
-    "evaluation": speed.evaluation,
+    "heavy": speed.heavy,
+    "bfloat16": speed.bfloat16,
+    "small": speed.small,
+    "evaluation": inference.evaluation,
+    "generation": inference.generation,
     "processes": waiting.whole_processes,
+    "clocks": waiting.clocks,
     "layouts": scaling.layouts,
     "sizes": scaling.sizes,
     "one_example": sharing.one_example,
@@ -41,7 +45,7 @@ def main() -> None:
         parser.error(f"there is no table {unknown[0]}; choose from {', '.join(TABLES)}")
     if options.rounds < 1:
         parser.error("--rounds must be 1 or more")
-    installed = [name for name in ("numba", "numpy", "torch", "jax") if importlib.util.find_spec(name)]
+    installed = "numba", "numpy", "torch", "jax", "transformers", "onnxruntime"
     versions = ", ".join(f"{name} {importlib.metadata.version(name)}" for name in installed)
     print(f"{available_cpus()} CPUs ({platform.machine()}), Python {platform.python_version()}, {versions}")
     with tempfile.TemporaryDirectory() as scratch:

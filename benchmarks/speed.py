@@ -1,62 +1,64 @@
-"""Epochs and evaluation, beside PyTorch and JAX."""
+"""Epochs of training, beside PyTorch and JAX."""
 
-import importlib.util
 import sys
 from collections.abc import Iterator
+from typing import NamedTuple
 
-from measure import HERE, Bench, peer, print_table, run
+from measure import Bench, peer, print_table, run
 
 from trainctl.core.machine import available_cpus
 
-TRAINED = (
-    "mlp_accum",
-    "mlp",
-    "lenet",
-    "lstm",
-    "sparse",
-    "wide_mlp",
-    "resnet",
-    "depthwise",
-    "gru_text",
-    "word_model",
-    "odd_sizes",
-    "batch_1",
-)
-EVALUATED = ("mlp", "lenet", "lstm", "resnet", "gru_text")
-HAS_JAX = all(importlib.util.find_spec(name) for name in ("jax", "optax"))
+SMALL = ("mlp_accum", "mlp", "lenet", "lstm", "sparse", "depthwise", "gru_text", "word_model", "odd_sizes", "batch_1")
+HEAVY = ("gpt", "minilm", "resnet18", "resnet", "wide_mlp")
+IN_JAX = ("mlp_accum", "mlp", "gpt", "wide_mlp")
 
 
-def peer_epochs(name: str, workload: str, epochs: int = 3) -> Iterator[tuple[float, float]]:
-    """PyTorch runs on one thread and on all."""
-    for threads in {available_cpus(), available_cpus() if name == "jax" else 1}:
-        result = peer(name, workload, epochs, OMP_NUM_THREADS=threads).json
-        yield min(result["seconds"][1:]), result["loss"][-1]
+class Epoch(NamedTuple):
+    seconds: float
+    loss: float
+    mebibytes: float  # the whole process's peak
+
+    def __str__(self) -> str:
+        return f"{self.seconds:.3f} s ({self.loss:.3f})"
 
 
-def training_row(bench: Bench, workload: str) -> list[str]:
-    ours, torch, jax = [], [], []
+def peer_epochs(name: str, workload: str, epochs: int = 3) -> Iterator[Epoch]:
+    """On a small workload PyTorch runs on one thread too."""
+    for threads in {available_cpus(), available_cpus() if name == "jax" or workload in HEAVY else 1}:
+        process = peer(name, workload, epochs, OMP_NUM_THREADS=threads)
+        yield Epoch(min(process.json["seconds"][1:]), process.json["loss"][-1], process.mebibytes)
+
+
+def _row(bench: Bench, workload: str, peers: tuple[str, ...], *settings: str) -> list[str]:
+    runs: dict[str, list[Epoch]] = {name: [] for name in ("trainctl", *peers)}
+    bench.train(workload, *settings, "train.max_updates=1")  # compiles
     for _ in range(bench.rounds):
-        bench.train(workload)
-        ours.append(bench.last_epochs())
-        torch += peer_epochs("torch", workload)
-        jax += peer_epochs("jax", workload) if HAS_JAX and workload.startswith("mlp") else []
-    cells = ["{:.3f} s ({:.3f})".format(*min(results)) if results else "" for results in (ours, torch, jax)]
-    return [workload, *cells, f"{min(torch + jax)[0] / min(ours)[0]:.2f}×"]
+        process = bench.train(workload, *settings)
+        runs["trainctl"].append(Epoch(*bench.last_epochs(), process.mebibytes))
+        for name in peers:
+            runs[name] += peer_epochs(name, workload) if name != "jax" or workload in IN_JAX else []
+    ours, *others = (min(epochs) for epochs in runs.values() if epochs)
+    cells = [str(min(epochs)) if epochs else "not run" for epochs in runs.values()]
+    share = ours.mebibytes / min(other.mebibytes for other in others)
+    return [workload, *cells, f"{min(others).seconds / ours.seconds:.2f}×", f"{ours.mebibytes:,.0f} MiB ({share:.2f})"]
 
 
-def evaluation_row(bench: Bench, workload: str) -> list[str]:
-    ours, torch = [], []
-    for _ in range(bench.rounds):
-        files = HERE / "configs" / f"{workload}.yaml", bench.data(workload)
-        ours += run(sys.executable, HERE / "evaluation.py", *files, OPENBLAS_NUM_THREADS=1).json["seconds"][1:]
-        torch += [seconds for seconds, _ in peer_epochs("torch_eval", workload, 5)]
-    return [workload, f"{min(ours):.3f} s", f"{min(torch):.3f} s", f"{min(torch) / min(ours):.2f}×"]
+def _table(bench: Bench, workloads: tuple[str, ...], peers: dict[str, str], *settings: str) -> None:
+    headers = "an epoch (loss in the third)", "trainctl", *peers.values(), "lead", "memory (share of the peers' least)"
+    print_table(headers, (_row(bench, workload, tuple(peers), *settings) for workload in workloads))
 
 
-def training(bench: Bench) -> None:
-    headers = "an epoch (loss in the third)", "trainctl", "PyTorch", "JAX", "against the faster"
-    print_table(headers, (training_row(bench, workload) for workload in TRAINED))
+def small(bench: Bench) -> None:
+    _table(bench, SMALL, {"torch": "PyTorch", "jax": "JAX"})
 
 
-def evaluation(bench: Bench) -> None:
-    print_table(("evaluation", "trainctl", "PyTorch", "ratio"), (evaluation_row(bench, name) for name in EVALUATED))
+def heavy(bench: Bench) -> None:
+    _table(bench, HEAVY, {"torch": "PyTorch", "jax": "JAX"})
+
+
+def bfloat16(bench: Bench) -> None:
+    question = "from trainctl.backend.precision import offers_bfloat16; print(int(offers_bfloat16()))"
+    if run(sys.executable, "-c", question).json:
+        _table(bench, HEAVY, {"torch_bfloat16": "PyTorch's autocast"}, "train.precision=bfloat16")
+    else:
+        print("\nbfloat16 is not timed: this CPU lacks avx512_bf16.")

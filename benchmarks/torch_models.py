@@ -57,6 +57,41 @@ class WordModel(nn.Module):
         return self.out(self.lstm(self.table(x))[0])
 
 
+class Gpt(nn.Module):
+    def __init__(self) -> None:
+        super().__init__()
+        self.table, self.positions = nn.Embedding(65, 128), nn.Parameter(0.1 * torch.randn(64, 128))
+        nn.init.normal_(self.table.weight, std=0.1)
+        layers = (
+            nn.TransformerEncoderLayer(128, 4, 512, 0, "gelu", batch_first=True, norm_first=True) for _ in range(4)
+        )
+        self.layers, self.out = nn.ModuleList(layers), nn.Sequential(nn.LayerNorm(128), nn.Linear(128, 65))
+        self.future = nn.Transformer.generate_square_subsequent_mask(64)
+
+    def forward(self, x: torch.Tensor) -> torch.Tensor:
+        h = self.table(x) + self.positions
+        for layer in self.layers:
+            h = layer(h, self.future, is_causal=True)
+        return self.out(h)
+
+
+class Published(nn.Module):
+    """The mean of its last hidden state, over real steps or over pixels, and a new output layer."""
+
+    def __init__(self, name: str, features: int, classes: int, **options: bool) -> None:
+        from transformers import AutoModel
+
+        super().__init__()
+        self.trunk, self.out = AutoModel.from_pretrained(name, **options).train(), nn.Linear(features, classes)
+
+    def forward(self, x: torch.Tensor, lengths: torch.Tensor | None = None) -> torch.Tensor:
+        if lengths is None:
+            return self.out(self.trunk(x.contiguous(memory_format=torch.channels_last)).pooler_output.flatten(1))
+        real = torch.arange(lengths.max()) < lengths[:, None]
+        h = self.trunk(x[:, : real.shape[1]], attention_mask=real).last_hidden_state
+        return self.out((h * real[..., None]).sum(1) / lengths[:, None])
+
+
 def lenet() -> list[nn.Module]:
     convolutions = nn.Conv2d(1, 6, 5), nn.Conv2d(6, 16, 5)
     return [*(module for c in convolutions for module in (c, nn.ReLU(), nn.MaxPool2d(2))), *mlp(256, 120, 84, 10)]
@@ -85,12 +120,16 @@ LAYERS = {
     "sparse": lambda: [nn.EmbeddingBag(1_000_000, 64, mode="mean", sparse=True), nn.Linear(64, 4)],
     "wide_mlp": lambda: mlp(1024, 1024, 1024, 1024, 10),
     "resnet": resnet,
+    "resnet18": lambda: [Published("microsoft/resnet-18", 512, 10)],
+    "minilm": lambda: [Published("sentence-transformers/all-MiniLM-L6-v2", 384, 4, add_pooling_layer=False)],
+    "gpt": lambda: [Gpt()],
     "depthwise": depthwise,
     "gru_text": lambda: [TextGru()],
     "word_model": lambda: [WordModel()],
     "odd_sizes": lambda: mlp(301, 67, 33, activation=nn.Tanh),
 }
-SGD_RATES = {"mlp": 0.01, "mlp_accum": 0.01, "batch_1": 0.001, "resnet": 0.05}
+SGD_RATES = {"mlp": 0.01, "mlp_accum": 0.01, "batch_1": 0.001}
+ADAM_RATES = {"minilm": 5e-5, "resnet18": 1e-4}
 
 
 def build(workload: str) -> tuple[nn.Module, torch.optim.Optimizer]:
@@ -101,4 +140,4 @@ def build(workload: str) -> tuple[nn.Module, torch.optim.Optimizer]:
         return net, torch.optim.Adagrad(net.parameters(), 0.05)
     if workload in SGD_RATES:
         return net, torch.optim.SGD(net.parameters(), SGD_RATES[workload], 0.9, fused=True)
-    return net, torch.optim.Adam(net.parameters(), 0.001, fused=True)
+    return net, torch.optim.Adam(net.parameters(), ADAM_RATES.get(workload, 0.001), fused=True)

@@ -1,10 +1,11 @@
 """Whole processes: what a user waits for, and the memory that it takes."""
 
+import itertools
+import json
 import sys
 from collections.abc import Callable, Iterator
 
 from measure import Bench, Process, peer, print_table, run
-from speed import HAS_JAX
 
 
 def whole_processes(bench: Bench) -> None:
@@ -13,15 +14,20 @@ def whole_processes(bench: Bench) -> None:
 
     def resnet(batch: int) -> Process:
         cut = f"train.batch_size={batch}", f"train.accumulation_steps={512 // batch}"
-        return bench.train("resnet", "train.epochs=1", *cut)
+        return bench.train("resnet", "train.max_updates=1", *cut)
 
-    empty_caches = (bench.scratch / f"cache{number}" for number in range(bench.rounds + 1))
+    def gpt(**environment: object) -> Process:
+        return bench.train("gpt", "train.max_updates=1", **environment)
+
+    empty_caches = (bench.scratch / f"cache{number}" for number in itertools.count())
     jobs: dict[str, Callable[[], Process]] = {
         '`python -c "import numba"`': lambda: run(sys.executable, "-c", "import numba"),
         "one epoch of 100 digits": tiny_run,
         "the same, with no kernel compiled yet": lambda: tiny_run(TRAINCTL_CACHE_DIR=next(empty_caches)),
+        "one update of gpt": gpt,
+        "that too with no kernel compiled yet": lambda: gpt(TRAINCTL_CACHE_DIR=next(empty_caches)),
         "ten epochs of mlp_accum": lambda: bench.train("mlp_accum", "train.epochs=10"),
-        **({"the same in JAX": lambda: peer("jax", "mlp_accum", 10)} if HAS_JAX else {}),
+        "the same in JAX": lambda: peer("jax", "mlp_accum", 10),
         "one update of resnet, 512 × 1": lambda: resnet(512),
         "the same as 32 × 16": lambda: resnet(32),
     }
@@ -32,3 +38,19 @@ def whole_processes(bench: Bench) -> None:
             yield [name, f"{best.seconds:.2f} s", f"{best.mebibytes:,.0f} MiB"]
 
     print_table(("whole process", "time", "peak memory"), rows())
+
+
+def clocks(bench: Bench) -> None:
+    """Forty more epochs, so that starting, loading and saving cancel out."""
+
+    def both(workload: str, epochs: int) -> tuple[float, float]:
+        outside = bench.train(workload, f"train.epochs={epochs}", "train.checkpoint_every=0").seconds
+        lines = (bench.scratch / "run" / "metrics.jsonl").read_text().splitlines()
+        return outside, sum(json.loads(line)["train_seconds"] for line in lines)
+
+    def row(workload: str) -> list[str]:
+        short, long = (min(both(workload, epochs) for _ in range(bench.rounds)) for epochs in (2, 42))
+        outside, reported = ((after - before) / 40 for before, after in zip(short, long, strict=True))
+        return [workload, f"{reported:.3f} s", f"{outside:.3f} s", f"{outside / reported:.2f}×"]
+
+    print_table(("an epoch", "`train_seconds`", "by an outside clock", "ratio"), map(row, ("sparse", "mlp")))

@@ -22,6 +22,15 @@ def digits(count: int) -> dict[str, np.ndarray]:
     return {"x": images[repeated], "y": labels[repeated]}
 
 
+def pictures(count: int, zoom: int) -> dict[str, np.ndarray]:
+    """Digits as three channels of 32 × zoom pixels a side, standardised and with noise, so that no input is zero."""
+    data = digits(count)
+    x = np.pad(data["x"], ((0, 0), (0, 0), (2, 2), (2, 2))).repeat(3, 1).repeat(zoom, 2).repeat(zoom, 3) / np.float32(
+        255
+    )
+    return data | {"x": (x + 0.05 * np.random.default_rng(0).standard_normal(x.shape, np.float32) - 0.1) / 0.3}
+
+
 def noise(count: int, shape: tuple[int, ...], classes: int) -> dict[str, np.ndarray]:
     """Normal numbers. The class is whichever of the last axis's first columns has the largest sum."""
     x = np.random.default_rng(0).standard_normal((count, *shape), np.float32)
@@ -34,14 +43,14 @@ def words(count: int, length: int, vocabulary: int) -> dict[str, np.ndarray]:
     return {"x": x, "y": (x < 30).sum(1) % 4}
 
 
-def sentences(count: int) -> dict[str, np.ndarray]:
-    lengths = np.random.default_rng(1).lognormal(2.8, 0.5, count).clip(2, 60).astype(np.int64)
+def sentences(count: int, usual_length: int) -> dict[str, np.ndarray]:
+    lengths = np.random.default_rng(1).lognormal(np.log(usual_length), 0.5, count).clip(2, 60).astype(np.int64)
     x = words(count, 60, 5000)["x"]
     return {"x": x, "y": x[:, 0] % 4, "lengths": lengths}
 
 
-def next_words(count: int, length: int = 35) -> dict[str, np.ndarray]:
-    text = words(count, length + 1, 10_000)["x"]
+def next_words(count: int, length: int = 35, vocabulary: int = 10_000) -> dict[str, np.ndarray]:
+    text = words(count, length + 1, vocabulary)["x"]
     return {"x": text[:, :-1].copy(), "y": text[:, 1:].copy()}
 
 
@@ -52,9 +61,12 @@ DATA = {
     "lstm": lambda: noise(4096, (32, 64), 4),
     "sparse": lambda: words(102_400, 20, 1_000_000),
     "wide_mlp": lambda: noise(5120, (1024,), 10),
-    "resnet": lambda: noise(512, (3, 32, 32), 10),
+    "resnet": lambda: pictures(1024, 1),
+    "resnet18": lambda: pictures(128, 4),
+    "gpt": lambda: next_words(720, 64, 65),
+    "minilm": lambda: sentences(768, 12),
     "depthwise": lambda: noise(1024, (3, 32, 32), 10),
-    "gru_text": lambda: sentences(1024),
+    "gru_text": lambda: sentences(1024, 16),
     "word_model": lambda: next_words(160),
     "odd_sizes": lambda: noise(30_000, (301,), 33),
     "batch_1": lambda: digits(3000),

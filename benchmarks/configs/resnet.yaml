@@ -33,5 +33,5 @@ network:
   - global_avg_pool
   - {type: dense, units: 10}
 loss: softmax_cross_entropy
-optimizer: {type: sgd, learning_rate: 0.05, momentum: 0.9}
-train: {epochs: 3, batch_size: 64}
+optimizer: {type: adamw, learning_rate: 0.001}
+train: {epochs: 3, batch_size: 64, checkpoint_every: 0}
