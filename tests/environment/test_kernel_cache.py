@@ -3,6 +3,8 @@
 import ast
 import functools
 import os
+import platform
+import re
 import shutil
 import subprocess
 import sys
@@ -50,6 +52,54 @@ def test_four_first_runs_compile_each_kernel_once_and_say_so(first_runs):
     assert sum(words.count("stored") for words, _ in results) == len(list(folder.rglob("*.kernel"))) >= 2
     assert all(messages.count("Compiling") == 1 for words, messages in results if "compiled" in words)
     assert not list(folder.rglob("*.partial"))
+
+
+SEVERAL = """
+import logging, sys
+from trainctl.backend.jit import building, loader
+building.available_cpus = lambda: 2
+progress = logging.getLogger("trainctl.compiling")
+progress.setLevel(logging.DEBUG)
+progress.addHandler(logging.StreamHandler())
+names = "elementwise.multiply elementwise.poison sums.vote sums.add_threads sharing.locate sharing.hand_in"
+"""
+
+
+def test_workers_share_the_compiling_and_progress_is_logged(tmp_path):
+    """The first process waits until a worker has stored a kernel."""
+    waiting = """
+import time
+content, names = building._content, names.split()
+def after_a_worker(*arguments):
+    while not list(building.cache.folder().glob("*.kernel")):
+        time.sleep(0.05)
+    return content(*arguments)
+building._content = after_a_worker
+loader.fetch(map(loader.Kernel, names))
+"""
+    _, messages = finish(start(tmp_path, SEVERAL + waiting))
+    assert messages.startswith("0 of 6 kernels") and "6 of 6 kernels" in messages
+    assert len(list(tmp_path.rglob("*.kernel"))) == 6 + 2
+
+
+def test_a_worker_that_cannot_start_costs_only_time(tmp_path):
+    finish(start(tmp_path, SEVERAL + "sys.executable = 'absent'; loader.fetch(map(loader.Kernel, names.split()))\n"))
+    assert len(list(tmp_path.rglob("*.kernel"))) == 6 + 2
+
+
+@pytest.mark.skipif(platform.machine() not in ("x86_64", "AMD64"), reason="LLVM builds for this architecture alone")
+def test_the_bfloat16_instruction_compiles_on_any_x86():
+    """Twice in one kernel, as in a tile."""
+    script = """
+from trainctl.backend.jit.compiler import compile_kernel
+from trainctl.backend.jit.pairs import MULTIPLY_ADDS as emit
+once = emit["native"]
+emit["native"] = lambda builder, a, b, c: once(builder, a, b, once(builder, b, a, c))
+print(compile_kernel("bfloat16.try_instruction", ("native",), "kernel")[1].hex(" "))
+"""
+    cpu = {"NUMBA_CPU_NAME": "znver4", "NUMBA_CPU_FEATURES": "+avx512f,+avx512bf16"}
+    code = subprocess.run([sys.executable, "-c", script], env=os.environ | cpu, capture_output=True, text=True)
+    assert len(re.findall(r"62 .2 .[6e] 4[08] 52", code.stdout)) >= 2, code.stderr  # vdpbf16ps on 512 bits
 
 
 def test_a_warm_start_is_silent_and_imports_no_numba(first_runs):

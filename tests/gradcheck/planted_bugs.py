@@ -205,7 +205,7 @@ ATTENTION = [
     Bug("the backward pass lets a query see one later key, past the first block", "attention", "attention.py",
         "hidden = first_key - first_query - j if", "hidden = first_key - first_query - j - (first_query > 0) if"),
     Bug("the second block of queries overwrites the keys' gradient", "attention", "attention.py",
-        "first_query < last_block", "first_query < last_block and first_query != 64"),
+        "turn < last_turn", "turn < last_turn and first_query != 64"),
     Bug("the weights' dropout mask is left out of the scores' gradient", "attention", "attention.py",
         "share * factor, d_share * factor", "share * factor, d_share * gain"),
     Bug("a shared head gets its first reader's gradient twice", "attention", "attention.py",
@@ -229,6 +229,29 @@ ATTENTION = [
         "graph.add(Times(dy, self.factor))", "dy"),
 ]  # fmt: skip
 
+SHORTCUTS = [
+    Bug("Winograd's third block of channels overwrites the sums", "conv2d", "winograd.py",
+        "block, offsets, c > 0)", "block, offsets, c == WINOGRAD_CHANNELS)"),
+    Bug("kept planes of the weights' gradient lose the second chunk", "conv2d", "winograd.py",
+        "adds = first > 0 and", "adds = turn > 0 and turn != 2 and"),
+    Bug("a patch of zeros keeps its neighbours' rounding error", "conv2d", "winograd.py",
+        "range(0 if turned else tiles)", "range(0)"),
+    Bug("the input's gradient takes the top padding for the left", "conv2d", "winograd.py",
+        "(2 - top, 2 - left)", "(2 - top, 2 - top)"),
+    Bug("threads that divide Winograd's filters all read the first weights", "conv2d", "winograd.py",
+        "operation.dy.width * by_filters)", "0)"),
+    Bug("a fused sum is left out of batch_norm's gradient", "batch_norm", "batch_norm.py",
+        "gradient += load(addend + at, left)", "gradient += 0.0"),
+    Bug("a single row skips the last of an odd number of weights", "dense", "one_row.py",
+        "range(depth - depth % _TOGETHER, depth)", "range(depth - depth % _TOGETHER, depth - depth % 2)"),
+    Bug("a single row gives a tied table's last column to its neighbour", "dense", "one_row.py",
+        "c[j + 2] += lane_sum(third)", "c[j + 2] += lane_sum(third if j + 3 < n else second)"),
+    Bug("bfloat16 reuses the first block of columns", "dense", "bfloat16.py",
+        "if i == 0 or n > BLOCK_COLUMNS:", "if i == 0:"),
+    Bug("bfloat16 counts the last of an odd number of steps twice", "dense", "bfloat16.py",
+        "size if line + half < steps[3] else 0", "size"),
+]  # fmt: skip
+
 ENCODINGS = [
     Bug("a value on an edge gets both bins' slopes", "quantile_bins", "bins.py",
         "if lows[j] < values[sources[j]]", "if lows[j] <= values[sources[j]]"),
@@ -249,4 +272,4 @@ REAL_SIZES = [
         "result(values[k]) * factor if", "result(types.int8(values[k]) if per_line == 64 else values[k]) * factor if"),
 ]  # fmt: skip
 
-BUGS = [*BLOCKS, *THREADS, *TIES, *RANGES, *DIVIDED, *COMPILER, *ATTENTION, *ENCODINGS, *REAL_SIZES]
+BUGS = [*BLOCKS, *THREADS, *TIES, *RANGES, *DIVIDED, *COMPILER, *ATTENTION, *SHORTCUTS, *ENCODINGS, *REAL_SIZES]

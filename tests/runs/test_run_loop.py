@@ -3,6 +3,7 @@
 import logging
 import os
 import struct
+from functools import cache
 from pathlib import Path
 
 import numpy as np
@@ -11,7 +12,11 @@ from safetensors import safe_open
 from safetensors.numpy import save_file
 from small_runs import assert_same_bits, checkpoints, classifier, largest_difference, records, result, snapshot, tensors
 
+from trainctl.backend import precision
+from trainctl.backend.jit.target import Target
+from trainctl.backend.switches import switched
 from trainctl.core.errors import DivergenceError, UsageError
+from trainctl.runs import loop
 from trainctl.runs.api import train
 from trainctl.runs.evaluate import evaluate_run
 from trainctl.runs.folder import RunFolder, find_run
@@ -154,6 +159,43 @@ def test_weights_that_overflow_in_an_epochs_last_update_are_not_saved():
     with pytest.raises(DivergenceError, match=r"scale1\.weight"):
         train(config, "run")
     assert tensors("run/checkpoints", "checkpoint-000000")["model/scale1.weight"] == 1
+
+
+@pytest.mark.parametrize("sparse", [False, True])
+def test_a_row_that_overflows_is_found_and_a_sound_table_is_not_searched(sparse, monkeypatch):
+    searched, search = [], loop.first_not_finite
+    monkeypatch.setattr(loop, "first_not_finite", lambda weights: searched.extend(weights) or search(weights))
+    np.savez("ids.npz", x=np.full((4, 3), 98))
+    table = {"type": "embedding", "name": "table", "input_dim": 99, "output_dim": 5, "sparse_grad": sparse}
+    config = {"data": {"source": "npz", "train": "ids.npz"}, "network": [table], "loss": "output_sum"}
+    config["train"] = {"epochs": 1, "threads": 3}
+    train(config | {"optimizer": "sgd"}, "sound")
+    assert searched == []
+    with pytest.raises(DivergenceError, match=r"table\.weight is NaN or infinite after update 1"):
+        train(config | {"optimizer": {"type": "sgd", "learning_rate": 1e30, "rescale_grad": 1e10}}, "run")
+
+
+def test_a_run_trains_in_bfloat16_and_resumes_in_either_precision():
+    def run(name, first, second):
+        train(classifier(train={"epochs": 1, "precision": first}), name)
+        return train(out=name, resume=True, overrides=["train.epochs=2", f"train.precision={second}"])
+
+    with switched(emulate_bfloat16=True):
+        for name, *precisions in (("plain", 32, 32), ("up", 16, 32), ("down", 32, 16), ("rounded", 16, 16)):
+            ending = run(name, *({16: "bfloat16", 32: "float32"}[bits] for bits in precisions))
+        train(classifier(train={"epochs": 2, "precision": "bfloat16"}), "whole")
+    assert_same_bits("whole", "rounded")
+    assert all(1e-6 < largest_difference("plain", name) < 0.05 for name in ("up", "down", "rounded"))
+    assert evaluate_run(Path("rounded"), split="test").scores["loss"] == pytest.approx(ending.test["test_loss"])
+
+
+def test_without_the_instructions_bfloat16_says_so_and_is_float32(monkeypatch, caplog):
+    monkeypatch.setattr(Target, "has_bfloat16", False)
+    monkeypatch.setattr(precision, "_has_sound_instruction", cache(precision._has_sound_instruction.__wrapped__))
+    train(classifier(), "plain")
+    train(classifier(train={"precision": "bfloat16"}), "wanted")
+    assert caplog.text.count("so training uses float32") == 1
+    assert_same_bits("plain", "wanted")
 
 
 def test_settings_that_change_the_maths_are_said_once(caplog):
