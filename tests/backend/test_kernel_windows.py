@@ -60,10 +60,14 @@ def test_pooling(reduction, channels):
     images, sequences = (random.uniform(-9, -1, shape) for shape in ((4, channels, 7, 8), (4, 9, channels)))
     images, sequences, lengths = images.astype(np.float32), sequences.astype(np.float32), [9, 3, 4, 8]
     windows = [{"size": 2}, {"size": 3, "stride": 1, "padding": 2}, {"size": 2, "stride": 3}, {"size": 1}]
+    windows += [{"size": 2, "ceil_mode": True}, {"size": 4, "stride": 3, "padding": 1, "ceil_mode": True}]
+    if reduction == "avg":
+        windows += [window | {"count_include_pad": False} for window in (windows[1], windows[-1])]
     for number, window in enumerate(windows):
         check_network([{"type": f"{reduction}_pool2d", **window}], images, threads=1 + number % 3)
         check_network([{"type": f"{reduction}_pool1d", **window}], sequences, lengths, threads=3 - number % 3)
     check_network([{"type": f"{reduction}_pool2d", "size": [7, 3], "stride": [1, 2], "padding": [0, 1]}], images)
+    check_network([{"type": f"{reduction}_pool2d", "size": 2, "ceil_mode": True}], images.transpose(0, 1, 3, 2))
     check_network([f"global_{reduction}_pool"], images, threads=2)
     check_network([f"global_{reduction}_pool"], sequences, [1, 9, 2, 5], threads=3)
 

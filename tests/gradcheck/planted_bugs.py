@@ -80,6 +80,10 @@ BLOCKS = [
         "for first in range(0, windows - ARGMAX_CHUNK * (windows % ARGMAX_CHUNK == 0), ARGMAX_CHUNK):"),
     Bug("the gaps between average pooling's windows keep old gradients", "avg_pool2d", "pooling.py",
         "if not (tiled and covered):", "if not (tiled and covered) and stride_down <= size_down:"),
+    Bug("2 × 2 windows at the edge read on into the next line", "max_pool2d", "pooling.py",
+        "squares and 2 * out_width <= width", "squares"),
+    Bug("a mean's gradient keeps the first window's divisor", "avg_pool2d", "pooling.py",
+        "if tall * wide != places:", "if places == 1:"),
     Bug("last_step's other steps keep old gradients", "last_step", "pooling.py",
         "fill(dx, starts[count] * width, 0.0)", "pass"),
 ]  # fmt: skip
@@ -114,6 +118,10 @@ TIES = [
         "where(y > 0.0, dy, 0.0)", "where(y < 0.0, 0.0, dy)"),
     Bug("leaky_relu's slope is 1 at zero", "activation", "activations.py",
         "where(y > 0.0, dy, LEAKY_SLOPE * dy)", "where(y < 0.0, LEAKY_SLOPE * dy, dy)"),
+    Bug("prelu's slope is 1 at zero", "prelu", "piecewise.py",
+        "where(value > 0.0, gradient, gradient * slope)", "where(value < 0.0, gradient * slope, gradient)"),
+    Bug("clip passes the gradient of values that it cut to the upper bound", "clip", "piecewise.py",
+        "where(value < high, load(dy + i, left), 0.0)", "where(value > high, 0.0, load(dy + i, left))"),
     Bug("mae has a slope where it is exactly right", "mae", "losses.py", "1.0 * (error > 0)", "1.0 * (error >= 0)"),
 ]  # fmt: skip
 

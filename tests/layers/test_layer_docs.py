@@ -37,8 +37,8 @@ def test_the_reference_has_every_type_and_no_other():
 
 @pytest.mark.parametrize("name", BUILT_IN)
 def test_the_reference_has_every_key_default_and_tensor(name):
-    rows = re.findall(r"^\| `(\w+)` \| (.*?) \| (?:`(\w+)` only)?", SECTIONS[name], re.MULTILINE)
-    shown = {key: default for key, default, only in rows if only in ("", name)}
+    rows = re.findall(r"^\| `(\w+)` \| (.*?) \| (?:(`[\w` ]+`) only)?", SECTIONS[name], re.MULTILINE)
+    shown = {key: default for key, default, only in rows if not only or f"`{name}`" in only}
     fields = [field for field in msgspec.structs.fields(BUILT_IN[name]) if field.name not in Layer.__struct_fields__]
     assert sorted(shown) == sorted(field.name for field in fields)
     for field in fields:
@@ -73,22 +73,22 @@ def test_following_the_page_adds_a_layer():
         return done.stdout
 
     check = re.search(r"```sh\n(.*?)\n```", page)[1]
-    assert {found["operator"] for found in json.loads(run(f"{check} --json"))["checks"]} == {"gate", "prelu"}
+    assert {found["operator"] for found in json.loads(run(f"{check} --json"))["checks"]} == {"gate", "learned_slope"}
 
     x = np.random.default_rng(0).standard_normal((16, 2, 3, 3), np.float32)
     np.savez("data.npz", x=x, y=(x * np.where(x > 0, 1, 0.5)).reshape(16, -1))
     Path("config.yaml").write_text(
-        "{data: {source: npz, train: data.npz}, network: [prelu, flatten], loss: mse,"
+        "{data: {source: npz, train: data.npz}, network: [learned_slope, flatten], loss: mse,"
         " optimizer: {type: sgd, learning_rate: 1}, train: {epochs: 20, threads: 1}}"
     )
     assert json.loads(run("trainctl train config.yaml --out run --json"))["train_loss"] < 1e-6
-    run("trainctl export run --out prelu.onnx")
-    session = pytest.importorskip("onnxruntime").InferenceSession("prelu.onnx")
+    run("trainctl export run --out learned_slope.onnx")
+    session = pytest.importorskip("onnxruntime").InferenceSession("learned_slope.onnx")
     np.testing.assert_allclose(session.run(None, {"data": x})[0], np.load("data.npz")["y"], atol=1e-3)
 
     run("trainctl train config.yaml --out gated --set network=[flatten,gate] --set train.epochs=1")
     run("trainctl export gated --out gate.onnx")
 
-    kernel = Path("trainctl/backend/kernels/prelu.py")
+    kernel = Path("trainctl/backend/kernels/learned_slope.py")
     kernel.write_text(kernel.read_text().replace("+=", "="))
-    assert "FAILED prelu" in run(check, status=1)
+    assert "FAILED learned_slope" in run(check, status=1)

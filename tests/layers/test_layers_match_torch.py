@@ -37,6 +37,19 @@ MODELS = {
             {"type": "avg_pool2d", "size": 2, "padding": 1},
         ],
     ),
+    "faces": (
+        (3, 9, 8),
+        [
+            {"type": "conv2d", "channels": 6, "kernel": 3},
+            "prelu",
+            {"type": "max_pool2d", "size": 2, "ceil_mode": True},
+            {"type": "activation", "function": "leaky_relu", "slope": 0.2},
+            {"type": "upsample", "scale": [2, 3]},
+            {"type": "clip", "min": -0.1, "max": 1.5},
+            {"type": "dense", "units": 8},
+            "l2_normalize",
+        ],
+    ),
     "convolved tokens": (
         (9,),
         [
@@ -118,7 +131,9 @@ def odd_layers(family, random):
         size = sizes(1, 5)
         padding = random.integers(np.array(size) // 2 + 1).tolist()  # torch allows no more
         layers = [{"type": f"{random.choice(['max', 'avg'])}_{family}", "size": size, "padding": padding}]
-        layers[0]["stride"] = sizes(1, 6)
+        layers[0] |= {"stride": sizes(1, 6), "ceil_mode": bool(number(0, 1))}
+        if layers[0]["type"].startswith("avg"):
+            layers[0]["count_include_pad"] = bool(number(0, 1))
     elif family == "dense":
         layers = [{"type": "dense", "units": number(1, 5, 16, 33, 130), "activation": activation}]
         features = number(1, 3, 64, 65, 300, 701)

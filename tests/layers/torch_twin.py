@@ -23,7 +23,17 @@ def _module(layer, shape):
             shape.features, layer.channels, *window, layer.groups, layer.use_bias
         )
     if kind[:-2] in ("max_pool", "avg_pool"):
-        return getattr(nn, f"{kind[:3].title()}Pool{kind[-2:]}")(layer.size, layer.stride, layer.padding)
+        options = {key: getattr(layer, key, None) for key in ("ceil_mode", "count_include_pad")}
+        given = {key: value for key, value in options.items() if value is not None}
+        return getattr(nn, f"{kind[:3].title()}Pool{kind[-2:]}")(layer.size, layer.stride, layer.padding, **given)
+    if kind == "prelu":
+        return nn.PReLU(shape.features if layer.per_feature else 1)
+    if kind == "clip":
+        return nn.Hardtanh(layer.min, layer.max)
+    if kind == "upsample":
+        return nn.Upsample(scale_factor=layer.scale)
+    if kind == "activation" and layer.slope is not None:
+        return nn.LeakyReLU(layer.slope)
     if kind == "batch_norm":
         return (nn.BatchNorm2d if shape.kind == "image" else nn.BatchNorm1d)(shape.features, layer.epsilon)
     if kind == "layer_norm":
@@ -64,8 +74,14 @@ class Twin(nn.ModuleDict):
             return rows.max(0).values if "max" in kind else rows.mean(0)
         if kind == "layer_norm":
             return module(x.movedim(axis, -1)).movedim(-1, axis)
-        if kind == "batch_norm":
+        if kind in ("batch_norm", "upsample"):
             return module(x[None])[0]
+        if kind == "prelu":
+            return module(x.movedim(axis, 0)[None])[0].movedim(0, axis)
+        if kind == "l2_normalize":
+            return F.normalize(x, dim=axis)
+        if isinstance(module, nn.LeakyReLU):
+            return module(x)
         x = x.flatten() if kind == "dense" and x.ndim == 3 else x
         x = module(x.T).T if kind.endswith("1d") else module(x)
         return _activated(getattr(layer, "function", getattr(layer, "activation", None)), x, axis)

@@ -348,6 +348,9 @@ def _strides() -> Iterator[Case]:
         for kind in ("max_pool2d", "avg_pool2d"):
             yield _case(name, kind, image, [{"type": kind, "size": size, **window}], examples=3, values=(TIES,))
         yield _case(name, "conv2d", image, [_conv(5, size, None, **window)], examples=3)
+    for kind in ("max_pool2d", "avg_pool2d"):
+        layers = [_conv(5, 2), {"type": kind, "size": 2, "ceil_mode": True}]
+        yield _case("windows that hang over the edge", kind, image, layers, examples=3, values=(TIES,))
 
 
 def _ranges() -> Iterator[Case]:

@@ -119,4 +119,6 @@ class Ones(Initializer, frozen=True, kw_only=True, tag="ones"):
 def default_initializer(spec: TensorSpec, for_weights: Initializer) -> Initializer:
     if spec.initial == "adapter":
         return Uniform(scale=_fans(spec.shape)[0] ** -0.5)
+    if spec.initial == "slope":
+        return Constant(value=0.25)
     return {"weight": for_weights, "embedding": Normal(sigma=0.1), "zeros": Zeros(), "ones": Ones()}[spec.initial]

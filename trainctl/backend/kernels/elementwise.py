@@ -1,7 +1,7 @@
 """Small passes over a matrix of rows × width."""
 
 from trainctl.backend.jit.pointers import Bytes, Floats, inline
-from trainctl.backend.jit.vectors import WIDTH, copy, fma, lane_sum, load, splat, store
+from trainctl.backend.jit.vectors import WIDTH, copy, fill, fma, lane_sum, load, splat, store
 from trainctl.backend.kernels.constants import FAR_ROWS, POISON_BYTE, SUM_ROWS
 
 
@@ -22,6 +22,13 @@ def copy_columns(out: Floats, out_row: int, source: Floats, source_row: int, row
         rows, width = 1, rows * width
     for row in range(rows):
         copy(out + row * out_row, source + row * source_row, width)
+
+
+def among_zeros(out: Floats, out_row: int, first: int, source: Floats, rows: int, width: int) -> None:
+    """`source` becomes the columns from `first` on."""
+    for row in range(rows):
+        fill(out + row * out_row, out_row, 0.0)
+        copy(out + (row * out_row + first), source + row * width, width)
 
 
 @inline

@@ -33,6 +33,13 @@ def _inside(position: int, size: int, stride: int, padding: int, length: int) ->
     return max(start, 0), min(start + size, length)
 
 
+@inline
+def _counted(position: int, size: int, stride: int, padding: int, length: int, counted: int) -> int:
+    """How many places of a window a mean counts: those inside, and up to `counted` beyond each end."""
+    first, last = _inside(position, size, stride, padding - counted, length + 2 * counted)
+    return last - first
+
+
 @primitive(vector, types.int64)
 def _as_lanes(builder: Any, number: Any) -> Any:
     """An int32's bits in every lane."""
@@ -80,11 +87,14 @@ def forward(reduction: str) -> Callable[..., None]:
         stride_across: int,
         pad_down: int,
         pad_across: int,
+        counted_down: int,
+        counted_across: int,
     ) -> None:
         # Whole vectors are quicker. What one spills past its pixel is ignored when read, and overwritten when stored.
         at, x_end, y_end = out_starts[0] * channels, starts[count] * channels, out_starts[count] * channels
-        noted, share = floats_at(address(argmax)), splat(1 / (size_down * size_across))
+        noted, places, share = floats_at(address(argmax)), 1, splat(1.0)
         squares = takes_max and size_across == stride_across == size_down == stride_down == 2 and pad_across == 0
+        squares = squares and 2 * out_width <= width  # no window hangs over the edge
         for example in range(count):
             lines = (starts[example + 1] - starts[example]) // width
             for down in range((out_starts[example + 1] - out_starts[example]) // out_width):
@@ -93,8 +103,12 @@ def forward(reduction: str) -> Callable[..., None]:
                     _max_of_squares(y + at, noted + at, x, starts[example] + top * width, out_width, channels, width)
                     at += out_width * channels
                     continue
+                tall = _counted(down, size_down, stride_down, pad_down, lines, counted_down)
                 for across in range(out_width):
                     first, last = _inside(across, size_across, stride_across, pad_across, width)
+                    wide = _counted(across, size_across, stride_across, pad_across, width, counted_across)
+                    if not takes_max and tall * wide != places:  # only at the edges
+                        places, share = tall * wide, splat(1 / (tall * wide))
                     corner = starts[example] + top * width + first
                     c = 0
                     while c < channels:
@@ -133,9 +147,11 @@ def average_backward(
     stride_across: int,
     pad_down: int,
     pad_across: int,
+    counted_down: int,
+    counted_across: int,
 ) -> None:
-    """A window longer than its padded example, as a global one is, averages over that example alone."""
     dy = dy + out_starts[0] * channels
+    places, share = 1, splat(1.0)
     overlapping = stride_down < size_down or stride_across < size_across
     tiled = stride_down == size_down and stride_across == size_across
     for example in range(count):
@@ -144,11 +160,14 @@ def average_backward(
         covered = out_lines * size_down - pad_down >= lines and out_width * size_across - pad_across >= width
         if not (tiled and covered):
             fill(image, lines * width * channels, 0.0)
-        share = splat(1 / (min(size_down, lines + 2 * pad_down) * size_across))
         for down in range(out_lines):
             top, bottom = _inside(down, size_down, stride_down, pad_down, lines)
+            tall = _counted(down, size_down, stride_down, pad_down, lines, counted_down)
             for across in range(out_width):
                 first, last = _inside(across, size_across, stride_across, pad_across, width)
+                wide = _counted(across, size_across, stride_across, pad_across, width, counted_across)
+                if tall * wide != places:
+                    places, share = tall * wide, splat(1 / (tall * wide))
                 for line in range(top, bottom):
                     for pixel in range(line * width + first, line * width + last):
                         for c in range(0, channels, WIDTH):

@@ -13,13 +13,13 @@ from trainctl.ir.operations.pooling import AveragePoolGradient, LastStep, LastSt
 from trainctl.ir.sliding_window import line_width
 
 _ENDLESS = 2**40
-_WHOLE_EXAMPLE = 1, 1, _ENDLESS, 1, _ENDLESS, 1, 0, 0  # as one column of pixels, under one window
+_WHOLE_EXAMPLE = 1, 1, _ENDLESS, 1, _ENDLESS, 1, 0, 0, 0, 0  # as one column of pixels, under one window
 
 
 class Pooled(NamedTuple):
     argmax: Buffer | None  # for each output value, the row of x that it came from
     examples: tuple[LaneArgument, ...]  # their starts in x and in y, their number, and the channels
-    geometry: tuple[int, ...]  # the widths of x and y; then size, stride and padding, each down and across
+    geometry: tuple[int, ...]  # the widths of x and y; then size, stride, padding and counted padding, down and across
 
 
 @lowers(Pool)
@@ -28,7 +28,7 @@ def _pool(lane: Lane, operation: Pool) -> None:
     geometry: tuple[int, ...] = _WHOLE_EXAMPLE
     if window:
         widths = line_width(operation.x.shape), line_width(operation.y.shape)
-        geometry = *widths, *window.size, *window.stride, *window.before
+        geometry = *widths, *window.size, *window.stride, *window.before, *(operation.counted or window.size)
     argmax = lane.buffer(y.buffer.size, np.int32) if operation.reduction == "max" else None
     examples = Along(x.rows.starts), Along(y.rows.starts), COUNT, x.width
     lane.saved[operation.saved] = Pooled(argmax, examples, geometry)

@@ -6,7 +6,16 @@ from trainctl.backend.lowering.lane import Lane
 from trainctl.backend.lowering.rules import lowers
 from trainctl.backend.lowering.team import COUNT, Along, Operand
 from trainctl.backend.runtime.buffers import Buffer
-from trainctl.ir.operations.shapes import Columns, Concat, Permutation, Rearrangement, Reshape, Transpose, View
+from trainctl.ir.operations.shapes import (
+    Columns,
+    ColumnsGradient,
+    Concat,
+    Permutation,
+    Rearrangement,
+    Reshape,
+    Transpose,
+    View,
+)
 
 
 def permute(lane: Lane, out: Buffer, source: Buffer, permutation: Permutation) -> None:
@@ -45,3 +54,9 @@ def _columns(lane: Lane, operation: Columns) -> None:
     x, y = lane[operation.x], lane.result(operation)
     source = Along(x.buffer[operation.first :], x.width)
     lane.divide(y.rows, "elementwise.copy_columns", y, y.width, source, x.width, COUNT, y.width)
+
+
+@lowers(ColumnsGradient, divided=1)
+def _columns_gradient(lane: Lane, operation: ColumnsGradient) -> None:
+    dy, dx = lane[operation.dy], lane.result(operation)
+    lane.divide(dx.rows, "elementwise.among_zeros", dx, dx.width, operation.first, dy, COUNT, dy.width)

@@ -11,7 +11,7 @@ from trainctl.core.extras import require
 from trainctl.core.shapes import Shape
 from trainctl.inference.batches import with_free_lengths
 from trainctl.inference.targets import Targets
-from trainctl.interop.onnx import attention, tables  # noqa: F401  (they register their exporters)
+from trainctl.interop.onnx import attention, piecewise, tables  # noqa: F401  (they register their exporters)
 from trainctl.interop.onnx.builder import Builder, Padded
 from trainctl.interop.onnx.operations import EXPORTERS
 from trainctl.nn.lora import merged

@@ -15,13 +15,15 @@ from trainctl.ir.graph import Operation, Value, Weight
 from trainctl.ir.operations.broadcast import Broadcast
 from trainctl.ir.operations.convolution import Convolution
 from trainctl.ir.operations.elementwise import Activation, Add, Multiply, Scale, Times
+from trainctl.ir.operations.l2_normalize import L2Normalize
 from trainctl.ir.operations.lookup import Lookup, StepNumbers
 from trainctl.ir.operations.norms import BatchNorm, LayerNorm, RMSNorm
 from trainctl.ir.operations.pooling import LastStep, Pool
 from trainctl.ir.operations.product import Product
 from trainctl.ir.operations.recurrent import Recurrence
-from trainctl.ir.operations.shapes import Concat, Reshape, Transpose
-from trainctl.ir.sliding_window import SlidingWindow
+from trainctl.ir.operations.shapes import Columns, Concat, Reshape, Transpose
+from trainctl.ir.operations.upsample import Upsample
+from trainctl.ir.sliding_window import Pair, SlidingWindow
 
 Exporter = Callable[[Builder, Any], Padded]
 EXPORTERS: dict[type[Operation], Exporter] = {}
@@ -42,6 +44,11 @@ def exports(*kinds: type[Operation]) -> Callable[[Exporter], Exporter]:
 
 def feature_axis(value: Value) -> int:
     return 1 if value.shape.kind == "image" else -1
+
+
+def along_features(graph: Builder, numbers: str, value: Value) -> str:
+    """One number, or one for each feature, shaped to broadcast over the value."""
+    return graph.op("Unsqueeze", numbers, graph.integers([1, 2])) if value.shape.kind == "image" else numbers
 
 
 @exports(Activation)
@@ -99,9 +106,7 @@ def _step_numbers(graph: Builder, operation: StepNumbers) -> Padded:
 @exports(Scale)
 def _scale(graph: Builder, operation: Scale | RMSNorm) -> Padded:
     x, (weight,) = graph[operation.x], graph.tensors(operation.weight)
-    if operation.x.shape.kind == "image":
-        weight = graph.op("Unsqueeze", weight, graph.integers([1, 2]))
-    return replace(x, name=graph.op("Mul", x.name, weight))
+    return replace(x, name=graph.op("Mul", x.name, along_features(graph, weight, operation.x)))
 
 
 @exports(Times)
@@ -133,6 +138,14 @@ def _rms_norm(graph: Builder, operation: RMSNorm) -> Padded:
     return replace(x, name=graph.op("Div", _scale(graph, operation).name, root))
 
 
+@exports(L2Normalize)
+def _l2_normalize(graph: Builder, operation: L2Normalize) -> Padded:
+    x = graph[operation.x]
+    squares = graph.op("ReduceSumSquare", x.name, axes=[feature_axis(operation.x)])
+    length = graph.op("Sqrt", graph.op("Add", squares, graph.number(float(operation.epsilon))))
+    return replace(x, name=graph.op("Div", x.name, length))
+
+
 def _join(graph: Builder, operator: str, values: tuple[Value, ...], **attributes: object) -> Padded:
     names = [graph[value].name for value in values]
     if len({value.lengths for value in values}) > 1:
@@ -152,6 +165,18 @@ def _add_or_multiply(graph: Builder, operation: Add | Multiply) -> Padded:
 @exports(Concat)
 def _concat(graph: Builder, operation: Concat) -> Padded:
     return _join(graph, "Concat", operation.parts, axis=feature_axis(operation.y))
+
+
+@exports(Columns)
+def _columns(graph: Builder, operation: Columns) -> Padded:
+    x, bounds = graph[operation.x], (operation.first, operation.first + operation.y.width, feature_axis(operation.x))
+    return replace(x, name=graph.op("Slice", x.name, *(graph.integers([number]) for number in bounds)))
+
+
+@exports(Upsample)
+def _upsample(graph: Builder, operation: Upsample) -> Padded:
+    scales = graph.constant(f"scales/{operation.scale}", np.array([1, 1, *operation.scale], np.float32))
+    return Padded(graph.op("Resize", graph[operation.x].name, "", scales, mode="nearest"))
 
 
 @exports(Reshape)
@@ -195,6 +220,26 @@ def _convolution(graph: Builder, operation: Convolution) -> Padded:
     return _slide(graph, operation.x, operation.window, 0.0, convolve)
 
 
+def _recounted(graph: Builder, means: Padded, x: Value, window: SlidingWindow, counted: Pair) -> Padded:
+    """Turns means over whole windows into means over the places that count. ONNX can count only all padding or none."""
+    y, is_image = means.name, x.shape.kind == "image"
+    for axis in range(1 + is_image):
+        size, length = window.size[axis], x.shape.dims[axis + is_image]
+        if lengths := graph[x].lengths:
+            end = graph.op("Add", graph.op("Unsqueeze", lengths, graph.integers([1])), graph.integers(counted[axis]))
+            positions = graph.steps(means.name)
+        else:
+            end = graph.integers(length + counted[axis])
+            positions = graph.integers(list(range(window.positions(length, axis))))
+        starts = graph.op("Mul", positions, graph.integers(window.stride[axis]))
+        starts = graph.op("Sub", starts, graph.integers(window.before[axis]))
+        last = graph.op("Min", graph.op("Add", starts, graph.integers(size)), end)
+        places = graph.op("Sub", last, graph.op("Max", starts, graph.integers(-counted[axis])))
+        factors = graph.op("Div", graph.number(float(size)), graph.cast(places, np.float32))
+        y = graph.op("Mul", y, factors if axis else graph.op("Unsqueeze", factors, graph.integers([-1])))
+    return replace(means, name=y)
+
+
 @exports(Pool)
 def _pool(graph: Builder, operation: Pool) -> Padded:
     x, takes_max = graph[operation.x], operation.reduction == "max"
@@ -202,7 +247,8 @@ def _pool(graph: Builder, operation: Pool) -> Padded:
         return _slide(graph, operation.x, operation.window, -math.inf, functools.partial(graph.op, "MaxPool"))
     if operation.window:
         average = functools.partial(graph.op, "AveragePool", count_include_pad=1)
-        return _slide(graph, operation.x, operation.window, 0.0, average)
+        y = _slide(graph, operation.x, operation.window, 0.0, average)
+        return _recounted(graph, y, operation.x, operation.window, operation.counted) if operation.counted else y
     axes = [2, 3] if operation.x.shape.kind == "image" else [1]
     if takes_max:
         return Padded(graph.op("ReduceMax", graph.masked(x, graph.number(-math.inf)), axes=axes, keepdims=0))

@@ -4,7 +4,7 @@ from typing import Literal
 
 from trainctl.core.shapes import Shape
 from trainctl.ir.graph import Gradients, Graph, Operation, Saved, Value
-from trainctl.ir.sliding_window import SlidingWindow
+from trainctl.ir.sliding_window import Pair, SlidingWindow
 
 Reduction = Literal["max", "avg"]
 
@@ -15,6 +15,7 @@ class Pool(Operation):
     x: Value
     reduction: Reduction
     window: SlidingWindow | None = None
+    counted: Pair | None = None  # how much padding, on each side, a mean counts as zeros. None is all of it
 
     def result(self) -> Value:
         return self.window.output(self.x, self.x.width) if self.window else Value(Shape("vector", (self.x.width,)))

@@ -91,3 +91,13 @@ class Columns(Operation):
 
     x: Value
     first: int
+
+    def differentiate(self, graph: Graph, dy: Value) -> Gradients:
+        yield self.x, graph.add(ColumnsGradient(dy, self.first, y=self.x.like()))
+
+
+class ColumnsGradient(Operation):
+    """Zero, but in the columns that were taken."""
+
+    dy: Value
+    first: int

@@ -12,8 +12,10 @@ from trainctl.nn.layers import (  # noqa: F401
     dense,
     dropout,
     embedding,
+    l2_normalize,
     layer_norm,
     learned_rows,
+    piecewise,
     pooling,
     position,
     quantile_bins,
@@ -21,7 +23,9 @@ from trainctl.nn.layers import (  # noqa: F401
     reshape,
     rms_norm,
     scale,
+    slice,
     transformer,
+    upsample,
 )
 from trainctl.nn.layers.base import Layer
 

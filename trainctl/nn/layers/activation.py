@@ -7,10 +7,12 @@ from typing import ClassVar, Literal, get_args
 import numpy as np
 
 from trainctl.core.arrays import Array
+from trainctl.core.errors import ConfigError
 from trainctl.ir.constants import GELU_CUBIC, LEAKY_SLOPE
 from trainctl.ir.graph import Graph, Value
 from trainctl.ir.operations import elementwise
 from trainctl.ir.operations.elementwise import Function
+from trainctl.ir.operations.piecewise import PReLU
 from trainctl.nn.layers.base import (
     IMAGE,
     SEQUENCE,
@@ -59,19 +61,29 @@ class Activation(Layer, frozen=True, kw_only=True, tag="activation"):
     """Applies a function to each element, or softmax over the features."""
 
     function: Function
+    slope: float | None = None  # of leaky_relu, below zero
 
     streams: ClassVar[bool] = True
+
+    def __post_init__(self) -> None:
+        if self.slope is not None and self.function != "leaky_relu":
+            raise ConfigError(f"only leaky_relu has a slope, and this is {self.function}. Remove it.", ("slope",))
 
     @classmethod
     def samples(cls) -> list[Sample]:
         each = [Sample({"function": function}, (VECTOR,)) for function in get_args(Function)]
+        each.append(Sample({"function": "leaky_relu", "slope": -0.3}, (VECTOR,)))
         return [*each, Sample({"function": "softmax"}, (IMAGE,)), Sample({"function": "gelu"}, (SEQUENCE,))]
 
     def gives_both_directions(self, after_bidirectional: bool) -> bool:
         return after_bidirectional
 
     def build(self, graph: Graph, node: Node, inputs: Sequence[Value], weights: LayerWeights) -> Value:
+        if self.slope is not None:
+            return graph.add(PReLU(inputs[0], self.slope))
         return activate(graph, inputs[0], self.function)
 
     def reference_example(self, node: Node, inputs: Sequence[Array], tensors: Arrays, mode: Mode) -> Array:
+        if self.slope is not None:
+            return np.where(mode.is_positive(inputs[0]), inputs[0], inputs[0] * self.slope)
         return reference_activation(self.function, inputs[0], feature_axis(node.shape), mode)

@@ -1,9 +1,10 @@
 """Pooling: over windows, over a whole image or sequence, or by taking one step."""
 
 from collections.abc import Sequence
-from typing import ClassVar
+from typing import ClassVar, Literal
 
 import numpy as np
+from msgspec.structs import replace
 
 from trainctl.core.arrays import Array
 from trainctl.core.errors import ConfigError
@@ -12,7 +13,7 @@ from trainctl.core.shapes import Kind, Shape
 from trainctl.ir.graph import Graph, Value
 from trainctl.ir.operations import pooling
 from trainctl.ir.operations.pooling import Pool, Reduction
-from trainctl.ir.sliding_window import SlidingWindow
+from trainctl.ir.sliding_window import Pair, SlidingWindow
 from trainctl.nn.layers.base import IMAGE, SEQUENCE, Arrays, Layer, LayerWeights, Mode, Node, Sample
 from trainctl.nn.layers.sliding import (
     Margins,
@@ -37,6 +38,8 @@ class _SlidingPool(Layer, frozen=True, kw_only=True):
     size: Sizes
     stride: Sizes | None = None
     padding: Margins = 0
+    # Keys that are unset are not written out, so stored configs and the records of sweeps stay as they are.
+    ceil_mode: bool | None = None
 
     reduction: ClassVar[Reduction]
     dimensions: ClassVar[int]
@@ -49,7 +52,15 @@ class _SlidingPool(Layer, frozen=True, kw_only=True):
     def window(self) -> SlidingWindow:
         padding = pair(self.padding, self.dimensions, 0)
         size, stride = (pair(value, self.dimensions, 1) for value in (self.size, self.stride or self.size))
-        return SlidingWindow(size, stride, padding, padding)
+        if not self.ceil_mode:
+            return SlidingWindow(size, stride, padding, padding)
+        # Room for a last window that hangs over the end, as long as it starts inside.
+        down, across = (min(padding[axis] + stride[axis], size[axis]) - 1 for axis in (0, 1))
+        return SlidingWindow(size, stride, padding, (down, across))
+
+    @property
+    def counted(self) -> Pair | None:
+        return None
 
     @property
     def looks_ahead(self) -> bool:
@@ -62,11 +73,24 @@ class _SlidingPool(Layer, frozen=True, kw_only=True):
         return output_lengths(self.window, lengths)
 
     def build(self, graph: Graph, node: Node, inputs: Sequence[Value], weights: LayerWeights) -> Value:
-        return graph.add(Pool(inputs[0], self.reduction, self.window))
+        return graph.add(Pool(inputs[0], self.reduction, self.window, self.counted))
 
     def reference_example(self, node: Node, inputs: Sequence[Array], tensors: Arrays, mode: Mode) -> Array:
-        patches = seen_through(self.window, as_image(inputs[0]), 0 if self.reduction == "avg" else -np.inf)
-        return like_input(_reduce(self.reduction, np.stack(list(patches)), mode), inputs[0])
+        window, x = self.window, as_image(inputs[0])
+        patches = seen_through(window, x, 0 if self.reduction == "avg" else -np.inf)
+        y = _reduce(self.reduction, np.stack(list(patches)), mode)
+        if self.counted:  # divide by the share of each window that counts
+            counts = np.pad(np.ones_like(x[:1]), ((0, 0), *zip(self.counted, self.counted, strict=True)), "edge")
+            before, after = (tuple(np.subtract(side, self.counted).tolist()) for side in (window.before, window.after))
+            y = y / np.mean(list(seen_through(replace(window, before=before, after=after), counts, 0)), axis=0)
+        return like_input(y, inputs[0])
+
+
+def _counted_padding(pool: _SlidingPool, count_include_pad: bool | None) -> Pair | None:
+    """What hangs over the padding, by ceil_mode, never counts."""
+    window = pool.window
+    counted = (0, 0) if count_include_pad is False else window.before
+    return None if counted == window.after else counted
 
 
 class _Pool2d(_SlidingPool, frozen=True, kw_only=True):
@@ -76,7 +100,8 @@ class _Pool2d(_SlidingPool, frozen=True, kw_only=True):
     @classmethod
     def samples(cls) -> list[Sample]:
         overlapping = {"size": [3, 2], "stride": [2, 1], "padding": 1}
-        return [Sample({"size": 2}, (IMAGE,)), Sample(overlapping, (IMAGE.with_features(9),))]
+        samples = [Sample({"size": 2}, (IMAGE,)), Sample(overlapping, (IMAGE.with_features(9),))]
+        return [*samples, Sample({"size": 3, "stride": 2, "padding": [0, 1], "ceil_mode": True}, (IMAGE,))]
 
 
 class _Pool1d(_SlidingPool, frozen=True, kw_only=True):
@@ -90,7 +115,8 @@ class _Pool1d(_SlidingPool, frozen=True, kw_only=True):
     @classmethod
     def samples(cls) -> list[Sample]:
         overlapping = {"size": 3, "stride": 2, "padding": 1}
-        return [Sample({"size": 2}, (Shape("sequence", (7, 9)),)), Sample(overlapping, (SEQUENCE,))]
+        samples = [Sample({"size": 2}, (Shape("sequence", (7, 9)),)), Sample(overlapping, (SEQUENCE,))]
+        return [*samples, Sample(overlapping | {"ceil_mode": True}, (SEQUENCE,))]
 
 
 class MaxPool2d(_Pool2d, frozen=True, kw_only=True, tag="max_pool2d"):
@@ -100,9 +126,22 @@ class MaxPool2d(_Pool2d, frozen=True, kw_only=True, tag="max_pool2d"):
 
 
 class AvgPool2d(_Pool2d, frozen=True, kw_only=True, tag="avg_pool2d"):
-    """The mean of each window of an image. Padding counts as zeros."""
+    """The mean of each window of an image. Padding counts as zeros, unless `count_include_pad` is false."""
+
+    count_include_pad: bool | None = None
 
     reduction: ClassVar[Reduction] = "avg"
+
+    @classmethod
+    def samples(cls) -> list[Sample]:
+        return [
+            *super().samples(),
+            Sample({"size": 3, "stride": 2, "padding": 1, "count_include_pad": False}, (IMAGE,)),
+        ]
+
+    @property
+    def counted(self) -> Pair | None:
+        return _counted_padding(self, self.count_include_pad)
 
 
 class MaxPool1d(_Pool1d, frozen=True, kw_only=True, tag="max_pool1d"):
@@ -112,9 +151,19 @@ class MaxPool1d(_Pool1d, frozen=True, kw_only=True, tag="max_pool1d"):
 
 
 class AvgPool1d(_Pool1d, frozen=True, kw_only=True, tag="avg_pool1d"):
-    """The mean of each window along time. Padding counts as zeros."""
+    """The mean of each window along time. Padding counts as zeros, unless `count_include_pad` is false."""
+
+    count_include_pad: bool | None = None
 
     reduction: ClassVar[Reduction] = "avg"
+
+    @classmethod
+    def samples(cls) -> list[Sample]:
+        return [*super().samples(), Sample({"size": 4, "padding": 2, "count_include_pad": False}, (SEQUENCE,))]
+
+    @property
+    def counted(self) -> Pair | None:
+        return _counted_padding(self, self.count_include_pad)
 
 
 class _ToVector(Layer, frozen=True, kw_only=True):
@@ -153,18 +202,16 @@ class GlobalAvgPool(_GlobalPool, frozen=True, kw_only=True, tag="global_avg_pool
     reduction: ClassVar[Reduction] = "avg"
 
 
-class LastStep(_ToVector, frozen=True, kw_only=True, tag="last_step"):
-    """The last real step. After a bidirectional layer, the reverse half comes from the first step."""
-
+class _OneStep(_ToVector, frozen=True, kw_only=True):
     accepts: ClassVar[tuple[Kind, ...]] = ("sequence",)
 
     @classmethod
     def samples(cls) -> list[Sample]:
         return [Sample({}, (SEQUENCE,))]
 
-    @staticmethod
-    def _forward_features(node: Node) -> int:
-        return node.shape.features // 2 if node.after_bidirectional else node.shape.features
+    def _forward_features(self, node: Node) -> int:
+        """So many come from the last step, and the rest from the first."""
+        raise NotImplementedError
 
     def build(self, graph: Graph, node: Node, inputs: Sequence[Value], weights: LayerWeights) -> Value:
         return graph.add(pooling.LastStep(inputs[0], self._forward_features(node)))
@@ -174,9 +221,18 @@ class LastStep(_ToVector, frozen=True, kw_only=True, tag="last_step"):
         return np.concatenate([inputs[0][-1, :split], inputs[0][0, split:]])
 
 
-class FirstStep(LastStep, frozen=True, kw_only=True, tag="first_step"):
+class LastStep(_OneStep, frozen=True, kw_only=True, tag="last_step"):
+    """The last real step. After a bidirectional layer, the reverse half comes from the first step."""
+
+    reverse_half: Literal["first", "last"] | None = None
+
+    def _forward_features(self, node: Node) -> int:
+        is_split = node.after_bidirectional and self.reverse_half != "last"
+        return node.shape.features // 2 if is_split else node.shape.features
+
+
+class FirstStep(_OneStep, frozen=True, kw_only=True, tag="first_step"):
     """Step 0, as a vector."""
 
-    @staticmethod
-    def _forward_features(node: Node) -> int:
+    def _forward_features(self, node: Node) -> int:
         return 0

@@ -8,7 +8,7 @@ import msgspec
 
 class TensorSpec(msgspec.Struct, frozen=True):
     shape: tuple[int, ...]  # as torch.nn has it, and as it is stored in files
-    initial: Literal["weight", "embedding", "adapter", "zeros", "ones"]
+    initial: Literal["weight", "embedding", "adapter", "slope", "zeros", "ones"]
     axes: tuple[int, ...] | None = None  # their order in memory, where the kernels want another
     takes_any_order: bool = False
     is_statistic: bool = False
