@@ -24,6 +24,7 @@ COMMANDS = {
     "explain": "Show which inputs drove a prediction.",
     "generate": "Sample text from a language model.",
     "export": "Write a trained model as ONNX.",
+    "import": "Turn an MXNet model into a run.",
     "compare": "Show runs side by side.",
     "report": "Write a run's HTML report.",
     "summary": "Show a config's layers, shapes and parameters.",

@@ -113,7 +113,7 @@ _Dumper.add_representer(str, _Dumper.represent_str)
 
 def dump_config(config: Config) -> str:
     """YAML with every default written out, which loads back as an equal Config from any folder."""
-    return _dump(to_plain(config))
+    return dump_plain(to_plain(config))
 
 
 @functools.lru_cache(1)  # a run asks before loading its data, and again before it writes
@@ -122,9 +122,9 @@ def is_dumped_config(text: str) -> bool:
     with contextlib.suppress(yaml.YAMLError):
         plain = yaml.load(text, getattr(yaml, "CSafeLoader", yaml.SafeLoader)) if len(text) < MAX_FILE_BYTES else None
         if isinstance(plain, dict) and plain.keys() >= {"seed", "params", "train", "init", "kvstore"}:
-            return _dump(plain).split() == text.split()
+            return dump_plain(plain).split() == text.split()
     return False
 
 
-def _dump(plain: dict[str, Any]) -> str:
+def dump_plain(plain: dict[str, Any]) -> str:
     return yaml.dump(plain, Dumper=_Dumper, sort_keys=False, default_flow_style=None, allow_unicode=True, width=120)

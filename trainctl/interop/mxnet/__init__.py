@@ -1,0 +1,1 @@
+"""Importing MXNet models: a symbol file and its parameters become a run folder. MXNet itself is not needed."""

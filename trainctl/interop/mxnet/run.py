@@ -1,0 +1,153 @@
+"""An imported model as a run folder: its model file, and a config that fine-tunes it."""
+
+import logging
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from trainctl.config import Config, load_config
+from trainctl.config.loading import dump_plain
+from trainctl.config.yaml_reader import MAX_FILE_BYTES, read_text
+from trainctl.core.arrays import Array
+from trainctl.core.errors import ConfigError, DataError, UsageError
+from trainctl.core.files import replace_file
+from trainctl.core.machine import require_memory
+from trainctl.core.settings.convert import convert
+from trainctl.core.shapes import Shape
+from trainctl.core.wording import counted, listed
+from trainctl.data.formats.arrays import LABELS, Header, survey_arrays
+from trainctl.data.layout import DEFAULT_INPUT, common_layout
+from trainctl.data.preprocess.preprocessing import Preprocessing
+from trainctl.interop.mxnet.builder import MOST_VALUES
+from trainctl.interop.mxnet.params import Params, read_params
+from trainctl.interop.mxnet.symbol import Symbol, read_symbol
+from trainctl.interop.mxnet.translation import Translation, translate
+from trainctl.interop.mxnet.values import MOST_AXES
+from trainctl.nn.layers import Layer
+from trainctl.nn.losses import Loss
+from trainctl.nn.network import Network
+from trainctl.nn.renaming import Dims
+from trainctl.runs.folder import CONFIG, MODELS, RunFolder
+from trainctl.runs.init_from import first_not_finite
+from trainctl.runs.model_file import ModelWriter
+from trainctl.runs.task import Task, data_needs
+from trainctl.training.metrics import default_metrics
+
+TRAINING_FILE = "train.npz"  # where the config looks for data, beside itself
+_SQUASHING = ("activation", "batch_norm", "clip", "l2_normalize", "layer_norm", "prelu")
+log = logging.getLogger("trainctl")
+
+
+@dataclass(frozen=True)
+class ImportedModel:
+    task: Task
+    tensors: dict[str, Array]
+    config: str  # as YAML
+
+
+def import_model(
+    symbol: Path,
+    params: Path,
+    dims: Dims,
+    out: Path,
+    output: str | None = None,
+    loss: str | None = None,
+    overwrite: bool = False,
+) -> ImportedModel:
+    """Nothing is written until the whole model is read and checked."""
+    (folder := RunFolder(out)).check_free(overwrite)
+    model = read_model(symbol, params, dims, output, loss)
+    with folder.lock():
+        folder.check_free(overwrite)
+        folder.remove_run(spared=())
+        folder.remove_partial_files()
+        ModelWriter(model.task, {}).write(out / MODELS["final"], model.tensors, epoch=0, updates=0)
+        replace_file(out / CONFIG, model.config.encode())
+    return model
+
+
+def read_model(
+    symbol_path: Path, params_path: Path, dims: Dims, output: str | None = None, loss: str | None = None
+) -> ImportedModel:
+    if not 1 <= len(dims) <= MOST_AXES or min(dims) < 1 or np.prod(dims, dtype=object) > MOST_VALUES:
+        raise UsageError(
+            f"--input-shape is one example's, without the batch: C,H,W or T,F or a single size, and at most "
+            f"{MOST_VALUES:,} values."
+        )
+    symbol, params = read_symbol(str(symbol_path)), read_params(str(params_path))
+    translation = translate(symbol, params, dims, symbol.output(output))
+    try:
+        network = Network(convert(translation.layers, tuple[Layer, ...]), {DEFAULT_INPUT: translation.input})
+        plain = _plain_config(translation, loss or _likely_loss(translation, network.output))
+        if len((text := dump_plain(plain)).encode()) > MAX_FILE_BYTES:
+            raise ConfigError(f"it would be larger than {MAX_FILE_BYTES // 2**20} MiB.")
+        read_text(text, lambda _: CONFIG, "")  # which has limits of its own
+        config = load_config(plain).config
+    except ConfigError as problem:
+        raise DataError(f"{symbol.path} cannot be written as a config: {problem}") from None
+    if network.output.kind not in config.loss.accepts:
+        raise UsageError(f"The model gives an {network.output}, which {loss} does not take. Choose another --loss.")
+    task = Task(network, _preprocessing(config, network), config.loss, default_metrics(config.loss), None)
+
+    size = 4 * sum(spec.size for spec in network.tensors.values())
+    require_memory(size, f"The tensors of {params.path}", "Import it on a larger machine.", DataError)
+    tensors = {name: translation.builder.read(name, spec.shape) for name, spec in network.tensors.items()}
+    if broken := first_not_finite(tensors):
+        raise DataError(f"{params.path}: the values for {broken} hold NaN or infinity. Try an earlier checkpoint.")
+    for notice in translation.builder.notices:
+        log.info("%s", notice)
+    _warn_of_strangers(symbol, params, translation)
+    return ImportedModel(task, tensors, text)
+
+
+def _likely_loss(translation: Translation, output: Shape) -> str:
+    """Gluon exports no loss. Several outputs that nothing has squashed or normalised are taken for classes' scores."""
+    last = translation.layers[-1]
+    are_scores = output.features > 1 and last["type"] not in _SQUASHING and "activation" not in last
+    loss = translation.builder.loss or ("softmax_cross_entropy" if are_scores else "mse")
+    return loss if output.kind in Loss.members()[loss].accepts else "mse"
+
+
+def _plain_config(translation: Translation, loss: str) -> dict[str, Any]:
+    """It has every section, by which --overwrite knows it, but leaves out the layers' defaults."""
+    owners = {layer["name"]: layer.get("share", layer["name"]) for layer in translation.layers}
+    frozen = dict.fromkeys(f"{owners[name]}.{glob}" for name, glob in translation.builder.frozen if name in owners)
+    shape = {} if translation.input.has_steps else {"shape": list(translation.input.dims)}
+    return {
+        "seed": 0,
+        "data": {"source": "npz", "train": TRAINING_FILE, **shape},
+        "network": translation.layers,
+        "loss": loss,
+        "optimizer": {"type": "adam", "learning_rate": 1e-4},
+        "params": [{"match": glob, "grad_req": "null"} for glob in frozen],
+        "train": {"epochs": 3, "batch_size": 32},
+        "init": "xavier",
+        # The model brings no scaling of its own, so that which the user sets must hold.
+        "init_from": {"path": MODELS["final"], "preprocessing": "refit"},
+        "kvstore": {"contexts": 1},
+    }
+
+
+def _preprocessing(config: Config, network: Network) -> Preprocessing:
+    """As if it had been trained on an .npz of one example."""
+    needs, output = data_needs(config.network, config.loss), network.output
+    steps = output.dims[:1] if output.has_steps else ()
+    width = output.features if output.has_steps else output.size
+    is_one_label = config.loss.one_class or (config.loss.yes_or_no and width == 1)
+    headers = {
+        "x": Header((1, *network.inputs[DEFAULT_INPUT].dims), np.dtype(np.float32)),
+        LABELS: Header((1, *steps) if is_one_label else (1, *steps, width), np.dtype(np.float32)),
+    }
+    layout = survey_arrays(TRAINING_FILE, headers, common_layout(config.data, needs, "npz"), config.data, needs)
+    return Preprocessing(layout=layout, inputs=layout.arrays, output_size=None if output.kind == "image" else width)
+
+
+def _warn_of_strangers(symbol: Symbol, params: Params, translation: Translation) -> None:
+    """Arrays that belong to another head are no surprise; those that the whole graph lacks may be."""
+    known = {node.name for node in symbol.nodes} | translation.builder.implied
+    known |= {f"{name}_moving_{statistic}" for name in known for statistic in ("mean", "var")}
+    if strangers := [name for name in params.arrays if name not in known]:
+        found = f"{counted(len(strangers), 'array')} that {symbol.path} does not use: {listed(strangers, 4)}"
+        log.warning("%s holds %s. Are the two files of one model?", params.path, found)
