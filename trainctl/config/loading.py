@@ -108,23 +108,35 @@ class _Dumper(yaml.SafeDumper):
         return self.represent_scalar("tag:yaml.org,2002:str", data, style='"' if quoted else None)
 
 
+class _OneLine(dict[str, Any]):
+    """A mapping that is written in braces, even if it holds a list."""
+
+
 _Dumper.add_representer(str, _Dumper.represent_str)
+_Dumper.add_representer(_OneLine, lambda dumper, line: dumper.represent_mapping("tag:yaml.org,2002:map", line, True))
 
 
 def dump_config(config: Config) -> str:
     """YAML with every default written out, which loads back as an equal Config from any folder."""
-    return dump_plain(to_plain(config))
+    return _dump(to_plain(config))
+
+
+def dump_briefly(plain: dict[str, Any]) -> str:
+    """YAML with a line for each layer."""
+    layers = [_OneLine(layer) if isinstance(layer, dict) else layer for layer in plain["network"]]
+    return _dump(plain | {"network": layers})
 
 
 @functools.lru_cache(1)  # a run asks before loading its data, and again before it writes
 def is_dumped_config(text: str) -> bool:
-    """Whether `dump_config` may have written this: every section is there, with no comment or style of a person's."""
+    """Whether trainctl may have written this: every section is there, with no comment or style of a person's."""
     with contextlib.suppress(yaml.YAMLError):
         plain = yaml.load(text, getattr(yaml, "CSafeLoader", yaml.SafeLoader)) if len(text) < MAX_FILE_BYTES else None
         if isinstance(plain, dict) and plain.keys() >= {"seed", "params", "train", "init", "kvstore"}:
-            return dump_plain(plain).split() == text.split()
+            dumpers = (_dump, dump_briefly) if isinstance(plain.get("network"), list) else (_dump,)
+            return any(dump(plain).split() == text.split() for dump in dumpers)
     return False
 
 
-def dump_plain(plain: dict[str, Any]) -> str:
+def _dump(plain: dict[str, Any]) -> str:
     return yaml.dump(plain, Dumper=_Dumper, sort_keys=False, default_flow_style=None, allow_unicode=True, width=120)

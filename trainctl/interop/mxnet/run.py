@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from trainctl.config import Config, load_config
-from trainctl.config.loading import dump_plain
+from trainctl.config.loading import dump_briefly
 from trainctl.config.yaml_reader import MAX_FILE_BYTES, read_text
 from trainctl.core.arrays import Array
 from trainctl.core.errors import ConfigError, DataError, UsageError
@@ -81,7 +81,7 @@ def read_model(
     try:
         network = Network(convert(translation.layers, tuple[Layer, ...]), {DEFAULT_INPUT: translation.input})
         plain = _plain_config(translation, loss or _likely_loss(translation, network.output))
-        if len((text := dump_plain(plain)).encode()) > MAX_FILE_BYTES:
+        if len((text := dump_briefly(plain)).encode()) > MAX_FILE_BYTES:
             raise ConfigError(f"it would be larger than {MAX_FILE_BYTES // 2**20} MiB.")
         read_text(text, lambda _: CONFIG, "")  # which has limits of its own
         config = load_config(plain).config

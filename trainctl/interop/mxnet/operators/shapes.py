@@ -143,7 +143,8 @@ def _concatenated(net: Builder, values: list[Flow], axis: int) -> Flow:
 
 @imports("Concat", "concat", "_npi_concatenate", "_rnn_param_concat")
 def _concat(net: Builder, call: Call) -> Value:
-    axis, places = call.integer("dim", 1), range(max(len(call.inputs), 1))
+    axis = call.integer("axis") if call.op == "_npi_concatenate" else call.integer("dim", 1)
+    places = range(max(len(call.inputs), 1))
     if isinstance(call.value(), Constant) and axis == 0:  # as Gluon packs a recurrent layer's parameters
         parts = [call.constant(index) for index in places]
         if all(part.array.ndim == 1 for part in parts):

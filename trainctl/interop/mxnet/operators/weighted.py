@@ -76,13 +76,11 @@ def _batch_norm(net: Builder, call: Call) -> Flow:
         tensors[f"running_{name}"] = call.constant(index) if is_input else net.named(f"{call.name}_moving_{name}")
     settings = {"type": "batch_norm", "epsilon": call.number("eps", 1e-3), "momentum": call.number("momentum", 0.9)}
     axis = x.axis(call.integer("axis", 1))
-    others = [other for other in x.example_axes if other != axis]
-    if len(others) == 1 or (len(others) > 1 and x.shape.kind != "image" and set(others) & set(x.long_axes)):
-        padded = x.padded(2 - len(others))  # the layer takes no sequence, so it gets an image one pixel wide
-        y = net.along(settings, [padded], [axis, *others, *range(len(x.dims), len(padded.dims))], tensors)
-        y = y.reshaped(x.dims)
-    else:
-        y = net.over_features(settings, [x], axis, tensors)
+    is_image = x.shape.kind == "image" and len(x.example_axes) == 3
+    others = [other for other in (x.example_axes if is_image else x.long_axes) if other != axis]
+    # The layer takes no sequence, so that becomes an image one pixel wide.
+    spare = range(len(x.dims), len(x.dims) + 2 - len(others)) if others else ()
+    y = net.along(settings, [x.padded(2)], [axis, *others, *spare], tensors).reshaped(x.dims)
     if (is_frozen := call.flag("use_global_stats")) or fixed:
         net.frozen.append((y.layer, "*" if is_frozen else "weight"))
     return net.apply({"type": "activation", "function": "relu"}, y) if call.op.endswith("ReLU") else y
