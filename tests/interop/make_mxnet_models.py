@@ -17,10 +17,25 @@ from mxnet import gluon, sym
 from mxnet.gluon import nn
 
 MODELS = {}
-ZOO = (
-    "alexnet vgg11 vgg16_bn resnet18_v1 resnet50_v1 resnet18_v2 resnet50_v2 resnet152_v2 squeezenet1.0 squeezenet1.1 "
-    "densenet121 densenet201 inceptionv3 mobilenet1.0 mobilenet0.25 mobilenetv2_1.0 mobilenetv2_0.5"
-).split()
+ZOO = [
+    "alexnet",
+    "vgg11",
+    "vgg16_bn",
+    "resnet18_v1",
+    "resnet50_v1",
+    "resnet18_v2",
+    "resnet50_v2",
+    "resnet152_v2",
+    "squeezenet1.0",
+    "squeezenet1.1",
+    "densenet121",
+    "densenet201",
+    "inceptionv3",
+    "mobilenet1.0",
+    "mobilenet0.25",
+    "mobilenetv2_1.0",
+    "mobilenetv2_0.5",
+]
 BATCH, IDS = 3, 13
 
 
@@ -113,7 +128,12 @@ def pooling(x):
 @model((4, 3, 2))
 def normalizations(x):
     parts = [sym.L2Normalization(x, mode=mode, eps=0.1) for mode in ("instance", "channel", "spatial")]
-    parts += [sym.LayerNorm(x, axis=1), sym.LayerNorm(x), sym.BatchNorm(x, axis=3), sym.softmax(x, axis=2, temperature=2)]
+    parts += [
+        sym.LayerNorm(x, axis=1),
+        sym.LayerNorm(x),
+        sym.BatchNorm(x, axis=3),
+        sym.softmax(x, axis=2, temperature=2),
+    ]
     parts += [sym.LeakyReLU(x, act_type="gelu"), nn.PReLU()(x), nn.Swish()(x), sym.hard_sigmoid(x), -sym.square(x)]
     return sym.add_n(*parts) - x
 
@@ -169,7 +189,9 @@ def final_state(x):
 def language_model(x):
     """Time first, with steps folded into the batch, a tied output layer and one packed vector of parameters."""
     table = sym.var("table_weight")
-    steps, _ = mx.rnn.FusedRNNCell(4, 2, "gru", prefix="gru_").unroll(5, embed(x, weight=table), layout="TNC", merge_outputs=True)
+    steps, _ = mx.rnn.FusedRNNCell(4, 2, "gru", prefix="gru_").unroll(
+        5, embed(x, weight=table), layout="TNC", merge_outputs=True
+    )
     scores = dense(steps.reshape((-1, 4)), IDS, weight=table)
     return sym.SoftmaxOutput(scores, sym.var("softmax_label").reshape((-1,))), scores.reshape((5, -1, IDS))
 
@@ -203,7 +225,9 @@ def save(folder, function, dims, ids=False, time_first=False, batch_axis=0, outp
     with mx.name.NameManager():
         made = function(sym.var("data"))
     whole, wanted = made if isinstance(made, tuple) else (made, made)
-    labels = {name: (BATCH, *dims)[:: -1 if time_first else 1] for name in ["softmax_label"] if ids and whole is not wanted}
+    labels = {
+        name: (BATCH, *dims)[:: -1 if time_first else 1] for name in ["softmax_label"] if ids and whole is not wanted
+    }
     shapes, _, aux_shapes = whole.infer_shape(data=fed.shape, **labels)
     arguments, statistics = (
         {name: mx.nd.array(random_values(name, shape, random)) for name, shape in zip(names, sizes, strict=True)}

@@ -148,6 +148,8 @@ class Checkpoints:
                 self._add_frozen(checkpoint)
             return checkpoint
         run = self._folder.path
+        if self._folder.is_imported():
+            raise DataError(f"{run} was imported. To fine-tune it, train {run / CONFIG} with --set data.train=FILE.")
         advice = f"To start it again, train {run / CONFIG} with --out {run} --overwrite."
         raise DataError(" ".join([f"{run} has no sound checkpoint to resume from.", *faults, advice]))
 

@@ -18,11 +18,13 @@ from trainctl.core.errors import DataError, TrainctlError, UsageError
 from trainctl.core.files import writing
 from trainctl.data.settings import SPLITS
 from trainctl.runs.ownership import is_run_file
+from trainctl.runs.tensor_file import read_metadata
 
 RUNS = Path("runs")
 CONFIG, METRICS, RESULT, RESUMES = "config.yaml", "metrics.jsonl", "result.json", "resumes.jsonl"
 MODELS = {"final": "model.safetensors", "best": "best.safetensors"}
 CHECKPOINT_NAME = re.compile(r"checkpoint-(\d{1,18})\.safetensors")
+IMPORTED_FROM = "imported_from"  # in the metadata of a model that was not trained here
 FROZEN = "frozen.safetensors"  # beside the checkpoints
 OWN_FILES = (RESULT, RESUMES, CONFIG, METRICS, *MODELS.values())  # the signs of a run last, in order of removal
 PARTIAL_NAME = re.compile(
@@ -93,6 +95,10 @@ class RunFolder(msgspec.Struct, frozen=True):
         """Whether there is a run to read. A config.yaml alone is no sign of one: users have their own."""
         return bool(self.checkpoints()) or any((self.path / name).exists() for name in (METRICS, *MODELS.values()))
 
+    def is_imported(self) -> bool:
+        """Then it has a model and a config that fine-tunes it, but no data, records or checkpoints."""
+        return IMPORTED_FROM in read_metadata(self.path / MODELS["final"])
+
     def is_resumed_and_unfinished(self) -> bool:
         """Its model file is then that of an earlier stop."""
         return (self.path / RESUMES).exists() and bool(self.checkpoints()) and not (self.path / RESULT).exists()
@@ -110,9 +116,9 @@ class RunFolder(msgspec.Struct, frozen=True):
                 f"{self.path} holds no run, so its {name} is not trainctl's to replace. Choose another --out."
             )
         if files and not overwrite:
+            replace = "Replace" if self.is_imported() else f"Continue it with `{self.resume_command}`, replace"
             raise UsageError(
-                f"{self.path} already holds a run. Continue it with `{self.resume_command}`, "
-                "replace it with --overwrite, or choose another --out."
+                f"{self.path} already holds a run. {replace} it with --overwrite, or choose another --out."
             )
         if foreign:
             raise UsageError(

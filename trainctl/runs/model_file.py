@@ -85,8 +85,9 @@ class ModelWriter:
         described = {key: json.dumps(to_plain(value)) for key, value in settings.items()}
         return described | {"preprocessing": task.preprocessing.to_json()}
 
-    def write(self, path: Path, tensors: dict[str, Array], epoch: int, updates: int) -> None:
-        write_tensors(path, "model", tensors, {"epoch": str(epoch), "updates": str(updates), **self._description})
+    def write(self, path: Path, tensors: dict[str, Array], epoch: int, updates: int, **notes: str) -> None:
+        metadata = {"epoch": str(epoch), "updates": str(updates), **self._description, **notes}
+        write_tensors(path, "model", tensors, metadata)
 
 
 def model_path(run: str | os.PathLike[str] | None, weights: str = "final") -> Path:

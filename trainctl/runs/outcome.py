@@ -26,7 +26,7 @@ def outcome(folder: RunFolder) -> Record:
     best_epoch = result.get("best_epoch") if config.train.early_stopping and not config.data.folds else None
     kept = next((record for record in records if record["epoch"] == best_epoch), last)
     progress = {
-        "status": str(result.get("status", "unfinished")),
+        "status": str(result.get("status", "imported" if folder.is_imported() else "unfinished")),
         "epochs": last.get("epoch", 0),
         **({} if kept is last else {"kept_epoch": kept["epoch"]}),
         "updates": last.get("updates", 0),

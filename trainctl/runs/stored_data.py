@@ -13,7 +13,7 @@ from typing import TYPE_CHECKING
 import msgspec
 from msgspec.structs import replace
 
-from trainctl.config import Config, load_config
+from trainctl.config import load_config
 from trainctl.config.loading import load_data_overrides
 from trainctl.core.errors import DataError, UsageError
 from trainctl.data.layout import reading_options
@@ -22,7 +22,6 @@ from trainctl.data.new_data import Chunk, read_examples
 from trainctl.data.settings import SPLITS, as_names
 from trainctl.runs.folder import CONFIG, RunFolder
 from trainctl.runs.model_file import StoredModel
-from trainctl.runs.sources import lands_on
 from trainctl.runs.task import data_needs
 from trainctl.runs.tensor_file import read_metadata
 
@@ -63,7 +62,9 @@ def load_split(
         raise UsageError(f"{model.path} has no {CONFIG} beside it to name its data. Give a file with --data.")
     preprocessing, _ = _overridden(model.preprocessing, overrides, _SPLIT_KEYS)
     loaded, needs = load_config(path, overrides), data_needs(model.member(0).network.layers, model.loss)
-    _refuse_imported(model, loaded.config)
+    paths = loaded.config.data.paths
+    if paths and not any(map(os.path.exists, paths)) and RunFolder(path.parent).is_imported():
+        raise UsageError(f"{path.parent} was imported, so it has no data of its own. Give a file with --data.")
     for split in [wanted] if wanted else reversed(SPLITS):
         with loaded.locating():
             dataset = load_dataset(loaded.config.data, needs, preprocessing, (split,), progress)
@@ -71,13 +72,6 @@ def load_split(
             is_share = split == "validation" and (bool(model.folds) or isinstance(loaded.config.data.validation, float))
             return StoredSplit(split, dataset, _change_notice(model, dataset, split, is_share))
     raise UsageError(f"{path.parent} has no {wanted} split. Choose another --split.")
-
-
-def _refuse_imported(model: StoredModel, config: Config) -> None:
-    """Its config starts from the model itself, and names data that the user has yet to bring."""
-    starts_from_itself = config.init_from is not None and lands_on(model.path, Path(config.init_from.path))
-    if starts_from_itself and config.data.paths and not any(map(os.path.exists, config.data.paths)):
-        raise UsageError(f"{model.path.parent} was imported, so it has no data of its own. Give a file with --data.")
 
 
 def _change_notice(model: StoredModel, dataset: Dataset, split: str, is_share: bool) -> str:

@@ -80,6 +80,8 @@ def check_output(network: Network, preprocessing: Preprocessing, loss: Loss) -> 
         raise ConfigError(f"{loss.type_name} does not suit labels read as {read_as}.", ("loss",))
     if loss.targets == "none" or wanted is None or network.output.features == wanted:
         return
+    if network.output.kind == "image" and read_as == "numbers" and network.output.size == wanted:
+        return  # a number for each of its values, row-major
     if preprocessing.next_token:
         reason = f"the vocabulary has {wanted:,} tokens"
     elif names and loss.yes_or_no:

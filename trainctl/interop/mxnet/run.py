@@ -29,7 +29,7 @@ from trainctl.nn.layers import Layer
 from trainctl.nn.losses import Loss
 from trainctl.nn.network import Network
 from trainctl.nn.renaming import Dims
-from trainctl.runs.folder import CONFIG, MODELS, RunFolder
+from trainctl.runs.folder import CONFIG, IMPORTED_FROM, MODELS, RunFolder
 from trainctl.runs.init_from import first_not_finite
 from trainctl.runs.model_file import ModelWriter
 from trainctl.runs.task import Task, data_needs
@@ -63,7 +63,7 @@ def import_model(
         folder.check_free(overwrite)
         folder.remove_run(spared=())
         folder.remove_partial_files()
-        ModelWriter(model.task, {}).write(out / MODELS["final"], model.tensors, epoch=0, updates=0)
+        ModelWriter(model.task, {}).write(out / MODELS["final"], model.tensors, 0, 0, **{IMPORTED_FROM: "mxnet"})
         replace_file(out / CONFIG, model.config.encode())
     return model
 
@@ -141,7 +141,7 @@ def _preprocessing(config: Config, network: Network) -> Preprocessing:
         LABELS: Header((1, *steps) if is_one_label else (1, *steps, width), np.dtype(np.float32)),
     }
     layout = survey_arrays(TRAINING_FILE, headers, common_layout(config.data, needs, "npz"), config.data, needs)
-    return Preprocessing(layout=layout, inputs=layout.arrays, output_size=None if output.kind == "image" else width)
+    return Preprocessing(layout=layout, inputs=layout.arrays, output_size=width)
 
 
 def _warn_of_strangers(symbol: Symbol, params: Params, translation: Translation) -> None:

@@ -11,6 +11,7 @@ from trainctl.interop.mxnet.builder import Builder
 from trainctl.interop.mxnet.call import Call
 from trainctl.interop.mxnet.operators import RULES
 from trainctl.interop.mxnet.operators.outputs import WITH_LABELS
+from trainctl.interop.mxnet.operators.recurrent import NotTimeFirst
 from trainctl.interop.mxnet.operators.shapes import COPIES
 from trainctl.interop.mxnet.operators.weighted import EMBEDDINGS
 from trainctl.interop.mxnet.params import Params
@@ -33,7 +34,7 @@ class _NodeError(DataError):
     def __init__(self, symbol: Symbol, index: int, problem: Refusal) -> None:
         node = symbol.nodes[index]
         super().__init__(f"{symbol.path}: the node {quoted(node.name)} ({node.op}) {problem}")
-        self.index = index
+        self.progress = index, not isinstance(problem, NotTimeFirst)
 
 
 def translate(symbol: Symbol, params: Params, dims: Dims, output: Entry) -> Translation:
@@ -59,7 +60,7 @@ def translate(symbol: Symbol, params: Params, dims: Dims, output: Entry) -> Tran
         if batch_axis:
             net.tell(f"MXNet took {quoted(name)} with time first. Here the batch comes first.")
         return Translation(_tidied(net.layers, last), shape, net)
-    raise max(errors, key=lambda error: error.index)
+    raise max(errors, key=lambda error: error.progress)
 
 
 def _needed(symbol: Symbol, output: Entry) -> dict[int, Node]:

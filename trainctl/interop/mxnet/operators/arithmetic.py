@@ -121,7 +121,7 @@ def _with_numbers(net: Builder, x: Flow, operation: str, numbers: list[float], a
     changed = (-number if operation == "minus" else 1 / number if operation == "over" else number for number in numbers)
     numbers = list(map(short_float, changed))
     settings: Settings = {"type": "rescale"}
-    settings |= ({"factor": -1} if operation == "taken_from" else {})
+    settings |= {"factor": -1} if operation == "taken_from" else {}
     settings |= {"factor" if operation in ("times", "over") else "offset": numbers if numbers[1:] else numbers[0]}
     return net.over_features(settings, [x], axis) if numbers[1:] else net.apply(settings, x)
 

@@ -19,6 +19,10 @@ _LAYERS = {
 _GATES = {"lstm": ("_i", "_f", "_c", "_o"), "gru": ("_r", "_z", "_o"), "rnn": ("",)}  # in the same order as ours
 
 
+class NotTimeFirst(Refusal):
+    """Perhaps the model's input has time first."""
+
+
 @imports("_zeros", "_npi_zeros")
 def _zeros(net: Builder, call: Call) -> Zeros:
     call.ignore("shape", "dtype")
@@ -82,7 +86,7 @@ def _rnn(net: Builder, call: Call) -> list[Flow]:
     x, packed, layer = call.flow(), call.value(1), net.checked(settings)
     assert isinstance(layer, Recurrent)
     if len(x.dims) != 3 or x.dims[1] != BATCH:
-        raise Refusal(f"takes (T, N, F), and gets {x}. Check --input-shape, which leaves out N.")
+        raise NotTimeFirst(f"takes (T, N, F), and gets {x}. Check --input-shape, which leaves out N.")
     for state in call.inputs[2:]:
         _check_state(net, state)
     tensors = (
