@@ -208,17 +208,17 @@ def sparse_table(x):
     return embed(x, weight=sym.var("sparse_weight", stype="row_sparse"), sparse_grad=True).sum(axis=1)
 
 
-def random_values(name, shape, random):
+def random_values(name, shape, random, gain=1.5):
     if name.endswith("var"):
         return random.uniform(0.5, 2, shape) / (1000 if name.startswith("bn_") else 1)  # so that eps matters
     if name.endswith("gamma"):
         return random.uniform(0.5, 1.2, shape)
     if name.endswith("state"):
         return np.zeros(shape)
-    return random.normal(size=shape) * (np.sqrt(1.5 / np.prod(shape[1:])) if len(shape) > 1 else 0.3)
+    return random.normal(size=shape) * (np.sqrt(gain / np.prod(shape[1:])) if len(shape) > 1 else 0.3)
 
 
-def save(folder, function, dims, ids=False, time_first=False, batch_axis=0, output=None):
+def save(folder, function, dims, ids=False, time_first=False, batch_axis=0, output=None, gain=1.5):
     random = np.random.default_rng(0)
     x = random.integers(IDS, size=(BATCH, *dims)) if ids else random.normal(size=(BATCH, *dims)).astype(np.float32)
     fed = np.swapaxes(x, 0, 1) if time_first else x
@@ -230,7 +230,7 @@ def save(folder, function, dims, ids=False, time_first=False, batch_axis=0, outp
     }
     shapes, _, aux_shapes = whole.infer_shape(data=fed.shape, **labels)
     arguments, statistics = (
-        {name: mx.nd.array(random_values(name, shape, random)) for name, shape in zip(names, sizes, strict=True)}
+        {name: mx.nd.array(random_values(name, shape, random, gain)) for name, shape in zip(names, sizes, strict=True)}
         for names, sizes in ((whole.list_arguments(), shapes), (whole.list_auxiliary_states(), aux_shapes))
     )
     for name in filter(lambda name: name.startswith("sparse"), arguments):
@@ -286,7 +286,8 @@ if __name__ == "__main__":
     if options.zoo:
         for name in ZOO:
             side = 299 if name.startswith("inception") else 224
-            save(options.folder / name, gluon.model_zoo.vision.get_model(name), (3, side, side))
+            # With weights this large, the input still shows in a deep network's output.
+            save(options.folder / name, gluon.model_zoo.vision.get_model(name), (3, side, side), gain=3)
     else:
         for name, details in MODELS.items():
             save(options.folder / name, *details)

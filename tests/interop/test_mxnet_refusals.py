@@ -150,13 +150,20 @@ def test_files_that_are_swapped_absent_or_too_large():
     assert "Name the symbol file first" in refusal(files=(PARAMS, SYMBOL))
     assert f"Did you mean '{PARAMS}'?" in refusal(files=(SYMBOL, "model-0001.params"))
     os.truncate(SYMBOL, symbol.MOST_BYTES + 1)
-    assert "larger than 32 MiB" in refusal()
+    assert "larger than 8 MiB" in refusal()
 
 
 def test_parameters_that_double_at_each_node_are_refused():
     doubling = [("Concat", f"b{'+' * (at + 1)}", [f"b{'+' * at}"] * 2, {"dim": 0}) for at in range(60)]
     write_model([*doubling, ("RNN", "rnn", ["data", doubling[-1][1], "state"], GRU)], ARRAYS)
     assert "joins more values than the parameter file holds" in refusal("4,3")
+
+
+def test_a_graph_too_large_for_a_config_is_refused():
+    write_model([("broadcast_add", "sum", ["data", "long"], {})], {"long": np.ones(300_000, np.float16)})
+    assert "beyond the 200,000 values that a config can hold" in refusal("300000")
+    write_model([("add_n", "sum", ["data"] * (symbol.MOST_INPUTS + 1), {})])
+    assert "200,000 inputs in all" in refusal()
 
 
 def test_arrays_of_another_model_are_reported():

@@ -8,6 +8,7 @@ from dataclasses import replace
 
 import numpy as np
 
+from trainctl.config.yaml_reader import MAX_VALUES
 from trainctl.core.arrays import Array
 from trainctl.core.errors import ConfigError
 from trainctl.core.settings.annotations import fields_of
@@ -41,10 +42,17 @@ class Builder:
         self._moved: dict[tuple[str, str], tuple[str, Shape]] = {}
         self._bidirectional: set[str] = set()
         self._last_numbers: dict[str, int] = {}
+        self._listed = 0
         self._room = 2 * sum(array.size for array in params.arrays.values())  # for values that `joined` makes
 
     def tell(self, notice: str) -> None:
         self.notices[notice] = None
+
+    def count(self, values: int) -> None:
+        """Before work that grows with a list, which the config or the model file would have to spell out."""
+        self._listed += values
+        if self._listed > MAX_VALUES:
+            raise Refusal(f"takes the network beyond the {MAX_VALUES:,} values that a config can hold.")
 
     def named(self, name: str) -> Constant:
         """A stored array that the graph implies, and has no node for."""
@@ -137,6 +145,7 @@ class Builder:
         kind, shapes = settings["type"], [x.shape for x in inputs]
         if len(self.layers) == MOST_NODES:
             raise Refusal(f"is beyond the {MOST_NODES:,} layers that a network can have.")
+        self.count(len(inputs) + len(tensors))
         layer = self.checked(settings)
         if any(shape.kind not in layer.accepts for shape in shapes):
             raise Refusal("mixes ids and numbers. If a model has an Embedding, only that can read its input.")

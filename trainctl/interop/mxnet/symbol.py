@@ -10,8 +10,9 @@ from trainctl.core.wording import listed, quoted, suggestion
 from trainctl.data.files import open_bytes
 from trainctl.interop.mxnet.params import FILE_MARK
 
-MOST_BYTES = 32 * 2**20
+MOST_BYTES = 8 * 2**20
 MOST_NODES = 100_000
+MOST_INPUTS = 200_000  # of all nodes together
 VARIABLE = "null"  # the operator of an input or a parameter
 
 _Entry = Annotated[list[Annotated[int, msgspec.Meta(ge=0)]], msgspec.Meta(min_length=2, max_length=3)]
@@ -28,7 +29,7 @@ class _WrittenNode(msgspec.Struct):
 
 
 class _WrittenGraph(msgspec.Struct):
-    nodes: Annotated[list[_WrittenNode], msgspec.Meta(max_length=MOST_NODES)]
+    nodes: list[_WrittenNode]
     heads: Annotated[list[_Entry], msgspec.Meta(min_length=1)]
 
 
@@ -88,6 +89,8 @@ def read_symbol(path: str) -> Symbol:
             f"{path} is not an MXNet symbol file, or is damaged: {problem}. `save_checkpoint` and Gluon's `export` "
             "write one as PREFIX-symbol.json."
         ) from None
+    if len(graph.nodes) > MOST_NODES or sum(len(node.inputs) for node in graph.nodes) > MOST_INPUTS:
+        raise DataError(f"{path} is beyond the limit of {MOST_NODES:,} nodes, with {MOST_INPUTS:,} inputs in all.")
     nodes = [_node(written) for written in graph.nodes]
     for index, node in enumerate(nodes):
         if any(entry.node >= index for entry in node.inputs):

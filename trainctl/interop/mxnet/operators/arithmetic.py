@@ -136,6 +136,7 @@ def _with_constant(net: Builder, x: Flow, operation: str, constant: Constant) ->
             "Only one number, or one for each place along one axis, can be imported."
         )
     if operation != "times":
+        net.count(array.size)
         return _with_numbers(net, x, operation, array.astype(np.float64).ravel().tolist(), *long_axes)
     tensors = {"weight": Constant(constant.name, array.ravel())}
     if long_axes:
