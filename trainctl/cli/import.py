@@ -31,7 +31,7 @@ def _sizes(context: click.Context, parameter: click.Parameter, text: str) -> tup
 )
 @click.option("--out", "folder", required=True, type=PATH, metavar="RUN", help="The run folder to write.")
 @click.option("--output", metavar="NAME", help="The node that gives the output: one of several heads, or an inner one.")
-@click.option("--loss", type=click.Choice(LOSSES), metavar="LOSS", help="For eval and fine-tuning. Default: as suits.")
+@click.option("--loss", type=click.Choice(LOSSES), metavar="LOSS", help="For eval and fine-tuning. Default: inferred.")
 @click.option("--overwrite", is_flag=True, help="Replace the run that --out holds. Other files there stay.")
 def command(
     symbol: Path,
