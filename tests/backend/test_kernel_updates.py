@@ -47,6 +47,24 @@ def test_rules_with_decay_and_clipping(name, clipping):
     check_steps(name, settings, SIZES, contexts=3)
 
 
+@pytest.mark.parametrize("name", DEFAULTS)
+@pytest.mark.parametrize("wd", [0, 0.2])
+def test_stretches_with_no_gradient_follow_the_rule_too(name, wd):
+    """Some never have one, some have only state left, and some have one in a single lane."""
+    random = np.random.default_rng(0)
+    weight = Parameter("w", 203, init={"type": "normal", "sigma": 1})
+    settings = {key: TUNED[key] for key in DEFAULTS[name]} | {"wd": wd}
+    trainer, plain = Trainer([weight], name, settings), PlainTrainer({"w": weight.data}, name, **settings)
+    for touched in (slice(0, 40), slice(95, 96), slice(0, 0), slice(202, 203), slice(30, 70)):
+        gradient = np.zeros(203, np.float32)
+        gradient[touched] = quarters(random, 203)[touched] + 1 / 16
+        weight.backward(gradient)
+        trainer.step(1)
+        plain.step({"w": gradient}, 1)
+        assert_close(weight.data, plain.weights["w"], 1e-5)
+        assert not weight.grad.any()
+
+
 def test_a_parameter_large_enough_for_threads():
     check_steps("adam", {"clip_global_norm": 10}, [5, 600_011], contexts=2, steps=2)
 

@@ -186,7 +186,8 @@ def test_a_run_trains_in_bfloat16_and_resumes_in_either_precision():
         train(classifier(train={"epochs": 2, "precision": "bfloat16"}), "whole")
     assert_same_bits("whole", "rounded")
     assert all(1e-6 < largest_difference("plain", name) < 0.05 for name in ("up", "down", "rounded"))
-    assert evaluate_run(Path("rounded"), split="test").scores["loss"] == pytest.approx(ending.test["test_loss"])
+    scored = evaluate_run("rounded", "test").tally  # in float32, as the run's own scores are
+    assert scored.loss_sum / scored.targets == pytest.approx(ending.test["test_loss"])
 
 
 def test_without_the_instructions_bfloat16_says_so_and_is_float32(monkeypatch, caplog):
