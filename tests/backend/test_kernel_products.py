@@ -4,6 +4,7 @@ import itertools
 
 import numpy as np
 import pytest
+from compiled import names, noting_programs
 from plain_networks import check_network, quarters
 
 from trainctl import Module
@@ -69,6 +70,21 @@ def test_skipping_zeros_changes_nothing(width, units, threads):
         x = quarters(random, (rows, width)) * (random.random((rows, width)) < density)
         x[rows // 2] *= rows == 1  # a row of zeros
         check_dense(module, x, random)
+
+
+@pytest.mark.parametrize(("threads", "sharing"), [(1, "examples"), (3, "operations")])
+@pytest.mark.parametrize(
+    ("rows", "width", "units"), [(96, 128, 128), (101, 1031, 250), (1027, 127, 383), (99, 380, 1090)]
+)
+def test_each_row_of_a_large_product_skips_its_own_zeros(rows, width, units, threads, sharing):
+    random = np.random.default_rng(rows)
+    module = dense(width, units, threads, activation="relu", use_bias=rows % 2 > 0)
+    with switched(sharing=sharing), noting_programs() as programs:
+        for density in (0.5, 1):
+            x = quarters(random, (rows, width)) * (random.random((rows, width)) < density)
+            x[rows // 2], x[3, :64] = 0, 1
+            check_dense(module, x, random)
+    assert "SparseInputGradient" in names(programs)
 
 
 @pytest.mark.parametrize("sharing", ["examples", "operations"])

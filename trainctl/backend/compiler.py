@@ -15,7 +15,7 @@ from trainctl.backend.lowering.rules import lower
 from trainctl.backend.placement import Placement, lifetimes, place, poison_when_released
 from trainctl.backend.ports import Ports
 from trainctl.backend.precision import arithmetic_for
-from trainctl.backend.rewrites import rewrite
+from trainctl.backend.rewrites import PREEMPTING, rewrite
 from trainctl.backend.rewrites.context import RewriteContext
 from trainctl.backend.runtime.buffers import Allocation
 from trainctl.backend.runtime.steps import Call
@@ -120,10 +120,11 @@ def _kernels_for_other_sizes(
 ) -> Iterator[Kernel]:
     """Those of each way to share work, with every choice by size made one way and then the other."""
     scores = scores and Scores(scores.classes, scores.columns, scores.max_rank)
-    for per_context, threads_each, rows, verdict in ((2, 1, 2, True), (1, 2, 1, False)):
+    choices = (2, 1, 2, True, ()), (2, 1, 2, True, PREEMPTING), (1, 2, 1, False, ())
+    for per_context, threads_each, rows, verdict, off in choices:
         capacity = Capacity(rows, tuple((name, rows) for name in columns if isinstance(name, str)))
         lanes = Lanes(1, per_context, threads_each, capacity)
-        rewritten, _ = rewrite(graph, RewriteContext(lanes, tensors, verdict))
+        rewritten, _ = rewrite(graph, RewriteContext(lanes, tensors, verdict), off)
         job = Job(rewritten, lanes, tensors, Workspace(), Ports(columns), scores)
         _lower(job)
         yield from (kernel for step in job.threads[0].items if isinstance(step, Call) for kernel in step.kernels)

@@ -12,6 +12,9 @@ FEWEST_INPUTS_SPLIT = 16  # for each lane
 # It skips zeros.
 FEWEST_UNITS_SKIPPING = 32  # fewer do not repay listing the nonzeros
 CACHED_WEIGHTS = 128 * 1024  # up to this many fit the L2 cache, and so allow more nonzeros
+SMALLEST_SPARSE_SIDE = (
+    96  # rows, inputs and units, from which each row skips its own: that repays packing both operands
+)
 
 # A convolution goes back from each argmax.
 ROWS_PER_MAXIMUM = 3  # with fewer, tiles are quicker

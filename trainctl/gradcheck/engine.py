@@ -71,6 +71,12 @@ MANY_TILES_SIDE = constants.TILE_SIDE * math.isqrt(2 * thresholds.WINOGRAD_TILES
 # Rows, inputs or outputs of a product in bfloat16, whose blocks are twice as deep.
 ROUNDED_SIDE = _past(constants.ROUNDED_ROWS, 2 * constants.BLOCK_DEPTH)
 
+# Rows or steps of a product that skips each row's zeros, past two of its blocks and, on three threads, its threshold.
+SPARSE_SIDE = _past(
+    constants.SPARSE_ROWS, constants.SPARSE_DEPTH, constants.SPARSE_STEPS, 2 * thresholds.SMALLEST_SPARSE_SIDE
+)
+SPARSE_COLUMNS = _past(constants.SPARSE_PANEL)
+
 offers_bfloat16 = precision.offers_bfloat16
 
 _RATE = 2.0**30  # so large that the old weights are lost in rounding, and not the gradient

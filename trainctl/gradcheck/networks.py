@@ -39,6 +39,8 @@ from trainctl.gradcheck.engine import (
     SIDE,
     SOME_ROWS,
     SOME_STEPS,
+    SPARSE_COLUMNS,
+    SPARSE_SIDE,
     WHOLE_PIXELS,
     WHOLE_STEPS,
     WIDE,
@@ -185,6 +187,13 @@ def _products() -> Iterator[Case]:
         examples=SOME_ROWS,
         values=zeros,
     )
+    half = (TIES._replace(zeros=0.3),)  # coarse values have zeros of their own
+    for name, width, units, count in (
+        ("inputs", SPARSE_SIDE, SPARSE_COLUMNS, MANY_ROWS),
+        ("rows", PANEL * 2, PANEL * 2, SPARSE_SIDE),
+    ):
+        layers = [_dense(units, "relu")]
+        yield _case(f"half zeros, many {name}", "dense", _vector(width), layers, examples=count, values=half)
     yield _case("a long sum", "dense", _vector(4 * WIDE), [_dense(3), _dense(4 * WIDE, "relu")])
     for cell in ("lstm", "gru", "rnn"):
         layer = {"type": cell, "hidden_size": SIDE // 2}

@@ -16,6 +16,11 @@ ROUNDING_SCRATCH = MULTIPLY_SCRATCH + 2 * PAIRS_ROOM + 2 * max(ROUNDED_ROWS, BLO
 ROUNDING_TABLES = MULTIPLY_TABLES + max(ROUNDED_ROWS, 2 * BLOCK_DEPTH) + 1
 PACKED = 0  # as B's column stride: B comes from `packing.pack`
 MARKS_PER_WORD = 48  # of a sparse operand's nonzeros: whole vectors, and whole tiles of three
+# A large operand that is half zeros: a block's rows and steps, the steps of a word of marks, and the widest panel.
+SPARSE_ROWS = 256
+SPARSE_DEPTH = 512
+SPARSE_STEPS = 64
+SPARSE_PANEL = 128
 
 CONVOLUTION_CHUNK = 96  # output pixels whose input gradient is expanded at a time
 DEPTHWISE_BLOCK = 64  # pixels whose weight gradient is summed in registers

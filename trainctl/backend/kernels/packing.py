@@ -17,9 +17,9 @@ def panel_width(n: int) -> int:
 @inline
 def pack_panels(out: Floats, width: int, b: Floats, b_row: int, b_column: int, depth: int, columns: int) -> None:
     """out (panels, depth, width) = `columns` columns of B, then zeros. One of B's strides is 1."""
-    last = 0
+    last, together = 0, _PACKED_TOGETHER if b_column == 1 and columns > min(width, 4 * WIDTH) else depth
     while last < depth:
-        first, last = last, min(last + _PACKED_TOGETHER, depth) if b_column == 1 and columns > width else depth
+        first, last = last, min(last + together, depth)
         j = 0
         while j < columns or j & (width - 1):
             place = out + ((j & -width) * depth + (j & (width - 1)))

@@ -7,7 +7,7 @@ from llvmlite import ir
 from numba import types
 from numba.core import cgutils
 
-from trainctl.backend.jit.pointers import WORD, primitive
+from trainctl.backend.jit.pointers import WORD, call_llvm, primitive
 from trainctl.backend.jit.vectors import (
     VECTOR,
     WIDTH,
@@ -115,6 +115,31 @@ def skipping_tile(vectors: int) -> Any:
 
         sums = _sum_loop(builder, count, [VECTOR(None)] * (3 * vectors), advance)
         _finish(builder, sums, from_j(c_rows), initial_rows[0], from_j(initial_rows), floor)
+
+    return tile
+
+
+def marked_tile(vectors: int) -> Any:
+    """c[j] += Σ a[k] · b[k, j] for one row, over each step k whose bit is set in `marks`. One at least must be."""
+
+    @primitive(types.void, floats, floats, _int, floats)
+    def tile(builder: Any, c: Any, a: Any, marks: Any, b: Any) -> None:
+        left, places = cgutils.alloca_once_value(builder, marks), _places(builder, c, WORD(0), 1, vectors)
+
+        def advance(entry: Any, sums: list[Any]) -> list[Any]:
+            word = builder.load(left)
+            builder.store(builder.and_(word, builder.sub(word, WORD(1))), left)
+            step = call_llvm(builder, "llvm.cttz.i64", WORD, word, ir.IntType(1)(1))
+            a_value = emit_splat(builder, builder.load(builder.gep(a, [step])))
+            row = _places(builder, builder.gep(b, [builder.mul(step, WORD(vectors * WIDTH))]), WORD(0), 1, vectors)
+            return [
+                emit_fma(builder, a_value, emit_load(builder, at), total) for at, total in zip(row, sums, strict=True)
+            ]
+
+        count = call_llvm(builder, "llvm.ctpop.i64", WORD, marks)
+        sums = _sum_loop(builder, count, [emit_load(builder, place) for place in places], advance)
+        for place, total in zip(places, sums, strict=True):
+            emit_store(builder, place, total)
 
     return tile
 

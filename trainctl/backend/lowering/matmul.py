@@ -3,8 +3,17 @@
 import math
 from typing import NamedTuple
 
+import numpy as np
+
 from trainctl.backend.jit.loader import Kernel
-from trainctl.backend.kernels.constants import TILE_ROWS, WIDEST_PANEL, packed_size
+from trainctl.backend.kernels.constants import (
+    SPARSE_DEPTH,
+    SPARSE_ROWS,
+    SPARSE_STEPS,
+    TILE_ROWS,
+    WIDEST_PANEL,
+    packed_size,
+)
 from trainctl.backend.lowering.lane import Lane
 from trainctl.backend.lowering.team import COUNT, Along, LaneArgument, Rows, Size
 from trainctl.backend.runtime.buffers import Buffer
@@ -46,14 +55,21 @@ def multiply(
     c: Matrix,
     initial: Matrix | None = None,
     floor: float = NO_FLOOR,
+    sparse_rows: bool = False,
 ) -> None:
     """c (m, n) = max(floor, initial + a (m, depth) · b (depth, n)), with sizes = (m, n, depth).
 
-    Threads divide the rows or the columns of c, never the depth, so they need no sums of their own.
+    Threads divide the rows or the columns of c, never the depth, so they need no sums of their own. With
+    `sparse_rows`, each skips the zeros in its part of a, if it finds enough.
     """
     (m, n, depth), (added, added_row) = sizes, (None, 0) if initial is None else initial[:2]
-    kernel, rest = multiplying(lane), (floor, *lane.scratch)
     arguments: tuple[LaneArgument, ...]
+    rest: tuple[LaneArgument, ...]
+    kernel, rest = multiplying(lane), (floor, *lane.scratch)
+    if sparse_rows:
+        block = SPARSE_ROWS * SPARSE_DEPTH
+        room = lane.own_buffers(block), lane.own_buffers(block // SPARSE_STEPS, np.int64)
+        kernel, rest = Kernel("sparse_rows.multiply"), (*rest, kernel, *room)
     if _by_columns(m.most if isinstance(m, Rows) else m, n, len(lane.threads)):
         right = Along(b.start, b.column), b.row, b.column
         arguments = _size(m), COUNT, _size(depth), *a, *right, Along(c.start), c.row, Along(added), added_row

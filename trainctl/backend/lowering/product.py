@@ -30,7 +30,7 @@ def weight_gradient_buffer(lane: Lane, weight: Weight, x: Operand) -> Array:
 
 
 @lowers(Product, divided=1)
-def product(lane: Lane, operation: Product, rows: Rows | None = None) -> None:
+def product(lane: Lane, operation: Product, rows: Rows | None = None, sparse_rows: bool = False) -> None:
     x, weight = lane[operation.x], operation.weight
     y = lane.result(operation, rows=x.rows)
     weights, bias = _by_input(lane, weight, lane.storage(weight), x), lane.optional(operation.bias)
@@ -41,23 +41,26 @@ def product(lane: Lane, operation: Product, rows: Rows | None = None) -> None:
         lane.divide(y.width, "one_row.multiply", *sizes, *operands, Along(bias), floor, multiple=LINE // 4)
     else:
         matrices = Matrix(x.buffer, x.width), weights, Matrix(y.buffer, y.width), Matrix(bias, 0)
-        multiply(lane, (rows, y.width, x.width), *matrices, floor)
+        multiply(lane, (rows, y.width, x.width), *matrices, floor, sparse_rows)
 
 
 @lowers(ProductWeightGradient, divided=1)
-def weight_gradient(lane: Lane, operation: ProductWeightGradient, rows: Rows | None = None) -> None:
+def weight_gradient(
+    lane: Lane, operation: ProductWeightGradient, rows: Rows | None = None, sparse_rows: bool = False
+) -> None:
     x, dy, weight = lane[operation.x], lane[operation.dy], operation.weight
     total = _by_input(lane, weight, weight_gradient_buffer(lane, weight, x), x)
     inputs, outputs, depth = Matrix(x.buffer, x.width), Matrix(dy.buffer, dy.width), rows or x.rows
     if lies_by_input(lane.job.tensors[weight.name]):
-        multiply(lane, (x.width, dy.width, depth), inputs.transposed, outputs, total, total)
+        multiply(lane, (x.width, dy.width, depth), inputs.transposed, outputs, total, total, sparse_rows=sparse_rows)
     else:
         multiply(lane, (dy.width, x.width, depth), outputs.transposed, inputs, total.transposed, total.transposed)
 
 
-def input_gradient(lane: Lane, weight: Weight, dy: Operand, dx: Operand) -> None:
+def input_gradient(lane: Lane, weight: Weight, dy: Operand, dx: Operand, sparse_rows: bool = False) -> None:
     weights = _by_input(lane, weight, lane.storage(weight), dx).transposed
-    multiply(lane, (dy.rows, dx.width, dy.width), Matrix(dy.buffer, dy.width), weights, Matrix(dx.buffer, dx.width))
+    matrices = Matrix(dy.buffer, dy.width), weights, Matrix(dx.buffer, dx.width)
+    multiply(lane, (dy.rows, dx.width, dy.width), *matrices, sparse_rows=sparse_rows)
 
 
 @lowers(ProductInputGradient, divided=1)

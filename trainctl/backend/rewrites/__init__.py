@@ -8,6 +8,7 @@ from trainctl.backend.rewrites.depthwise import depthwise
 from trainctl.backend.rewrites.keep_slope import keep_slope
 from trainctl.backend.rewrites.read_columns import read_columns
 from trainctl.backend.rewrites.skip_zeros import skip_zeros
+from trainctl.backend.rewrites.sparse_rows import sparse_rows
 from trainctl.backend.rewrites.split_by_inputs import split_by_inputs
 from trainctl.backend.rewrites.winograd import winograd
 from trainctl.core.errors import UsageError
@@ -28,10 +29,15 @@ REWRITES: dict[str, Callable[[Graph, RewriteContext], Graph]] = {
     "convolve_from_argmax": convolve_from_argmax,
     "split_by_inputs": split_by_inputs,
     "read_columns": read_columns,
+    "sparse_rows": sparse_rows,
     "skip_zeros": skip_zeros,
 }
 # These multiply in float32, and apply or not as the window is cut. In bfloat16 the cut would then show in the update.
-_FLOAT32_ONLY = {"convolve_from_argmax", "skip_zeros"}
+_FLOAT32_ONLY = {"convolve_from_argmax", "sparse_rows", "skip_zeros"}
+
+
+# Where these apply, they leave nothing for later ones that serve other sizes.
+PREEMPTING = {"winograd", "sparse_rows"}
 
 
 def rewrite(graph: Graph, context: RewriteContext, off: Collection[str] = ()) -> tuple[Graph, list[str]]:

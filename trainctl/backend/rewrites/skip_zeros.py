@@ -45,16 +45,17 @@ class _Marked(NamedTuple):
 def skip_zeros(graph: Graph, context: RewriteContext) -> Graph:
     changes: dict[Operation, list[Operation]] = {}
     for operation in graph.operations:
-        if not isinstance(operation, Product) or not lies_by_input(context.tensors[operation.weight.name]):
-            continue
-        if not _gives_no_zeros(graph.producer(operation.x)) and context.repays(
-            operation.y.width >= FEWEST_UNITS_SKIPPING
-        ):
+        is_candidate = type(operation) is Product and may_skip(graph, operation, context)
+        if is_candidate and context.repays(operation.y.width >= FEWEST_UNITS_SKIPPING):
             changes[operation] = [operation.recast(SkippingProduct)]
             for gradient in graph.readers(operation.saved):
                 if isinstance(gradient, ProductWeightGradient):
                     changes[gradient] = [gradient.recast(SkippingWeightGradient)]
     return graph.replaced(changes)
+
+
+def may_skip(graph: Graph, product: Product, context: RewriteContext) -> bool:
+    return lies_by_input(context.tensors[product.weight.name]) and not _gives_no_zeros(graph.producer(product.x))
 
 
 def _gives_no_zeros(operation: Operation) -> bool:
