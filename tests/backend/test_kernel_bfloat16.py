@@ -90,6 +90,13 @@ def test_ties_round_to_even_and_nan_and_infinity_go_through():
     np.testing.assert_array_equal(module.forward(x[:, None], train_mode=True)[:, 0], expected)
 
 
+def test_asking_for_the_inputs_gradient_changes_no_forward_pass():
+    module, x = Module([conv(64, padding=1), {"type": "max_pool2d", "size": 2}], (64, 8, 8)), normal(2, 64, 8, 8)
+    module.precision = "bfloat16"
+    module.input_gradients(y := module.forward(x, train_mode=True))
+    assert np.array_equal(module.forward(x, train_mode=True), y)
+
+
 def test_eval_mode_stays_float32():
     module, x = Module([dense(9)], (40,)), normal(5, 40)
     before = module.forward(x)

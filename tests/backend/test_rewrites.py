@@ -201,6 +201,17 @@ def test_fuse_batch_norm(layers, train_mode):
     assert not ran & {"Activation", "ActivationGradient"}
 
 
+def test_norms_that_share_statistics_move_them_in_order():
+    other = [dense(5, inputs=["data"]), {"type": "batch_norm", "name": "again", "share": "norm"}]
+    layers, means = [NORM, *other, {"type": "add", "inputs": ["norm", "again"]}], []
+    for off in ([], ["fuse_batch_norm"]):
+        module = Module(layers, (5,))
+        with switched(rewrites_off=frozenset(off)):
+            module.forward(normal(7, 5) + 9, train_mode=True)
+        means.append(module.state_dict()["norm.running_mean"])
+    np.testing.assert_array_equal(*means)
+
+
 def test_a_norm_that_is_read_twice_is_not_fused():
     for inputs in (["norm", "cut"], ["norm", "norm"]):
         layers = [NORM, RELU | {"name": "cut"}, {"type": "add", "inputs": inputs}]

@@ -3,6 +3,7 @@
 import ast
 import functools
 import os
+import pickle
 import platform
 import re
 import shutil
@@ -80,6 +81,14 @@ loader.fetch(map(loader.Kernel, names))
     _, messages = finish(start(tmp_path, SEVERAL + waiting))
     assert messages.startswith("0 of 6 kernels") and "6 of 6 kernels" in messages
     assert len(list(tmp_path.rglob("*.kernel"))) == 6 + 2
+
+
+def test_a_worker_stores_nothing_under_a_key_that_is_not_its_own(tmp_path):
+    """As when the settings or the sources have changed under a running process."""
+    wanted, environment = {"stale": ("sums.vote", ())}, os.environ | {"TRAINCTL_CACHE_DIR": str(tmp_path)}
+    worker = [sys.executable, "-m", "trainctl.backend.jit.building"]
+    subprocess.run(worker, input=pickle.dumps(wanted), env=environment, check=True)
+    assert not list(tmp_path.rglob("*.kernel"))
 
 
 def test_a_worker_that_cannot_start_costs_only_time(tmp_path):

@@ -247,7 +247,7 @@ def test_an_eval_pass_that_moves_statistics_is_caught(monkeypatch):
 
     def drifting(module, gradient):
         backward(module, gradient)
-        module.tensors["batch_norm1.running_mean"].data += 1e-3
+        next(tensor for name, tensor in module.tensors.items() if name.endswith("running_mean")).data += 1e-3
 
     monkeypatch.setattr(Module, "backward", drifting)
     failed = [check for check in failures("--only", "batch_norm") if check["grad_req"] == "write"]

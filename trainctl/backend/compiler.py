@@ -120,10 +120,9 @@ def _kernels_for_other_sizes(
 ) -> Iterator[Kernel]:
     """Those of each way to share work, with every choice by size made one way and then the other."""
     scores = scores and Scores(scores.classes, scores.columns, scores.max_rank)
-    choices = (2, 1, 2, True, ()), (2, 1, 2, True, PREEMPTING), (1, 2, 1, False, ())
-    for per_context, threads_each, rows, verdict, off in choices:
-        capacity = Capacity(rows, tuple((name, rows) for name in columns if isinstance(name, str)))
-        lanes = Lanes(1, per_context, threads_each, capacity)
+    two, one = (Capacity(size, tuple((name, size) for name in columns if isinstance(name, str))) for size in (2, 1))
+    by_examples, by_operations = Lanes(1, 2, 1, two), Lanes(1, 1, 2, one)
+    for lanes, verdict, off in ((by_examples, True, ()), (by_examples, True, PREEMPTING), (by_operations, False, ())):
         rewritten, _ = rewrite(graph, RewriteContext(lanes, tensors, verdict), off)
         job = Job(rewritten, lanes, tensors, Workspace(), Ports(columns), scores)
         _lower(job)

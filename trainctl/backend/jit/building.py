@@ -72,4 +72,5 @@ def _workers(wanted: Wanted) -> Iterator[None]:
 
 if __name__ == "__main__":
     for key, (name, variant) in pickle.load(sys.stdin.buffer).items():
-        _content(key, name, variant, waits=False)
+        if cache.key_of(name, variant) == key:  # the sources or settings may have changed since the first process began
+            _content(key, name, variant, waits=False)

@@ -71,8 +71,8 @@ def _updater(rule: UpdateRule) -> tuple[Callable[..., Any], Callable[..., bool]]
                 # As in a table's rows that no text has used. Most of the rule is then constant, and little is written.
                 w, one, two = apply(old, zero, zero, zero, common)
                 if not bits(any_bits(one, two) != 0.0):
+                    spoilt = any_bits(spoilt, w - w)
                     if bits(w != old):
-                        spoilt = any_bits(spoilt, w - w)
                         store(weights + i, w, left)
                     continue
             else:

@@ -57,22 +57,20 @@ def winograd(graph: Graph, context: RewriteContext) -> Graph:
 def _shows_ties(graph: Graph) -> bool:
     """An input's gradient shows which pixel of a flat background won a maximum. Rounding must not decide that."""
     backward = {type(operation) for operation in graph.operations if operation.label[1] == "backward"}
-    return {MaxPoolGradient, Output} <= backward
+    return (
+        graph.precision == "float32" and {MaxPoolGradient, Output} <= backward
+    )  # bfloat16 would round the direct form
 
 
 def _applies(operation: Convolution) -> bool:
     window, has_channels = operation.window, min(operation.x.width, operation.y.width) >= FEWEST_WINOGRAD_CHANNELS
-    return has_channels and (window.size, window.stride, window.dilation, operation.groups) == (
-        (3, 3),
-        (1, 1),
-        (1, 1),
-        1,
-    )
+    is_plain = window.stride == window.dilation == (1, 1) and operation.groups == 1
+    return has_channels and is_plain and window.size == (3, 3)
 
 
 def _tiles(shape: Shape) -> int:
     """Of one example."""
-    return -(-shape.dims[1] // TILE_SIDE) * -(-shape.dims[2] // TILE_SIDE)
+    return _parts(shape.dims[1], TILE_SIDE) * _parts(shape.dims[2], TILE_SIDE)
 
 
 def _repays(graph: Graph, operation: Convolution, context: RewriteContext) -> bool:
@@ -84,28 +82,29 @@ def _repays(graph: Graph, operation: Convolution, context: RewriteContext) -> bo
     return for_an_example + for_the_weights < operation.multiply_adds
 
 
+def _parts(total: int, size: int) -> int:
+    return -(-total // size)
+
+
+def _plane_size(rows: int, row: int) -> int:
+    """A product overhangs by up to three rows. An odd number of cache lines keeps planes out of each other's sets."""
+    return (_parts((rows + 3) * row, 16) | 1) * 16
+
+
 def _room(lane: Lane, tiles: int, channels: int, filters: int) -> tuple[LaneArgument, ...]:
     """The kernels' `sizes`, `room` and `tables`, for threads that take so many tiles each, in even chunks."""
     keeps_weights, width = channels * filters <= KEPT_WINOGRAD_WEIGHTS, host_target().width
-    chunks = -(-tiles // (WINOGRAD_TILES // 2 if keeps_weights else WINOGRAD_TILES))
-    chunk, block, panel = (
-        -(-tiles // (2 * chunks)) * 2,
-        min(-(-channels // width) * width, WINOGRAD_CHANNELS),
-        2 * width,
-    )
-    # A product overhangs by up to three rows. An odd number of cache lines keeps planes out of each other's sets.
-    planes = [(-(-(rows + 3) * row // 16) | 1) * 16 for rows, row in ((chunk, block), (chunk, panel), (block, panel))]
-    blocks, pixel = -(-channels // block), max(channels, filters)
-    counts = blocks, 1, blocks * -(-filters // panel) if keeps_weights else 1
-    floats = (
-        pixel,
-        pixel,
-        *(PLANES * count * size for count, size in zip(counts, planes, strict=True)),
-        9 * block * panel,
-    )
+    chunks = _parts(tiles, WINOGRAD_TILES // 2 if keeps_weights else WINOGRAD_TILES)
+    chunk = 2 * _parts(tiles, 2 * chunks)
+    block, panel = min(width * _parts(channels, width), WINOGRAD_CHANNELS), 2 * width
+    inputs, outputs, weights = _plane_size(chunk, block), _plane_size(chunk, panel), _plane_size(block, panel)
+    blocks, pixel = _parts(channels, block), max(channels, filters)
+    kept = blocks * _parts(filters, panel) if keeps_weights else 1
+    floats = pixel, pixel, PLANES * blocks * inputs, PLANES * outputs, PLANES * kept * weights, 9 * block * panel
     room = PerThread([Addresses(own) for own in zip(*(lane.own_buffers(size).each for size in floats), strict=True)])
+    # The addresses of each tile's pixels and of the 9 taps; the offsets of 8 rows and of a product's steps.
     tables = lane.own_buffers(chunk * (PLANES + TILE_SIDE**2) + 9 + 8 + max(chunk, block), np.int64)
-    return memory.table([chunk, keeps_weights, block, *planes]), room, tables
+    return memory.table([chunk, keeps_weights, block, inputs, outputs, weights]), room, tables
 
 
 def _call(
@@ -120,7 +119,7 @@ def _call(
 ) -> None:
     """Threads take some of y's tiles each, or else some of its filters."""
     tiles = lane.rows_of(_tiles(y.shape), lane.capacity.examples * _tiles(y.shape))
-    room = _room(lane, tiles.most if by_filters else -(-tiles.most // len(lane.threads)), x.width, y.width)
+    room = _room(lane, tiles.most if by_filters else _parts(tiles.most, len(lane.threads)), x.width, y.width)
     settings = memory.table([*x.shape.dims[1:], *y.shape.dims[1:], *padding]), *room, *rest
     operands = Along(lane[y].buffer, int(by_filters)), y.width, lane[x].buffer, weights
     if by_filters:
@@ -149,18 +148,8 @@ def _input_gradient(lane: Lane, operation: WinogradInputGradient) -> None:
     lane.result(operation)
     by_filters, (top, left) = _weights_outweigh(lane, operation.y), operation.padding
     weights = Along(lane.storage(operation.weight), operation.dy.width * by_filters)
-    _call(
-        lane,
-        "winograd.convolve",
-        operation.dy,
-        operation.y,
-        weights,
-        (2 - top, 2 - left),
-        by_filters,
-        1,
-        None,
-        NO_FLOOR,
-    )
+    operands = operation.dy, operation.y, weights, (2 - top, 2 - left)
+    _call(lane, "winograd.convolve", *operands, by_filters, 1, None, NO_FLOOR)
 
 
 @lowers(WinogradWeightGradient, divided=1)

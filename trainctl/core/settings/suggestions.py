@@ -65,6 +65,7 @@ OTHER_NAMES = {
     "function": "activation act_type",
     "shape": "target_shape",
     "axes": "dims perm",
+    "slope": "negative_slope alpha",
     "sigma": "std stddev",
     "dense": "linear fc fully_connected",
     "attention": "self_attention multi_head_attention",

@@ -31,10 +31,7 @@ class Translation(NamedTuple):
 
 
 class _NodeError(DataError):
-    def __init__(self, symbol: Symbol, index: int, problem: Refusal) -> None:
-        node = symbol.nodes[index]
-        super().__init__(f"{symbol.path}: the node {quoted(node.name)} ({node.op}) {problem}")
-        self.progress = index, not isinstance(problem, NotTimeFirst)
+    progress: tuple[int, bool]  # how far the translation came
 
 
 def translate(symbol: Symbol, params: Params, dims: Dims, output: Entry) -> Translation:
@@ -137,7 +134,9 @@ def _walk(net: Builder, symbol: Symbol, nodes: dict[int, Node], name: str, x: Fl
             raise Refusal("gives the output, and no layer lies between the input and it.")
         return last
     except Refusal as problem:
-        raise _NodeError(symbol, index, problem) from None
+        error = _NodeError(f"{symbol.path}: the node {quoted(node.name)} ({node.op}) {problem}")
+        error.progress = index, not isinstance(problem, NotTimeFirst)
+        raise error from None
 
 
 def _tidied(layers: dict[str, Settings], last: str) -> list[Settings]:

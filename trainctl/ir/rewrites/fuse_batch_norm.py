@@ -3,6 +3,8 @@
 Each is a pass over a large value, which is then read and written once in place of three times.
 """
 
+from collections import Counter
+
 from msgspec.structs import replace
 
 from trainctl.ir.graph import Graph, Operation
@@ -12,7 +14,10 @@ from trainctl.ir.operations.norms import BatchNorm, BatchNormSums
 
 def fuse_batch_norm(graph: Graph) -> Graph:
     changes: dict[Operation, list[Operation]] = {}
+    users = Counter(norm.running_mean.name for norm in graph.operations if isinstance(norm, BatchNorm))
     for operation in graph.operations:
+        if isinstance(operation, BatchNorm) and users[operation.running_mean.name] > 1:
+            continue  # it would move, and norms that share running statistics must update them in their order
         if isinstance(operation, BatchNorm | BatchNormSums):
             parts, fused = _forward(graph, operation) if isinstance(operation, BatchNorm) else _sums(graph, operation)
             if len(parts) > 1 and changes.keys().isdisjoint(parts):  # two norms may meet in one sum

@@ -30,7 +30,7 @@ class WorkbookTable(Grid):
         self._unclear: dict[tuple[int, bool], tuple[int, str]] = {}
         with _opened(path) as (book, shown):
             name = _chosen_sheet(path, request, book.sheet_names, shown)
-            self._sheet = book.get_sheet_by_name(name)
+            self._sheet = book.get_sheet_by_name(name, load_merged_cells=False)
         if len(shown) > 1:
             path, self.advice = f"{path}, sheet {quoted(name)}", f" `sheet` chooses among {listed(shown)}."
         super().__init__(path, request, Top(self._numbered(), [*wanted, *(request.layout.columns or ())]))
@@ -67,7 +67,8 @@ class WorkbookTable(Grid):
 def sheet_sizes(path: str) -> dict[str, int]:
     """The number of cells in each sheet that is not hidden."""
     with _opened(path) as (book, shown):
-        return {sheet.name: sheet.height * sheet.width for sheet in map(book.get_sheet_by_name, shown)}
+        sheets = (book.get_sheet_by_name(name, load_merged_cells=False) for name in shown)
+        return {sheet.name: sheet.height * sheet.width for sheet in sheets}
 
 
 @contextlib.contextmanager
