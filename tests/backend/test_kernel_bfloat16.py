@@ -64,10 +64,9 @@ def test_dense_products_equal_numpys_on_rounded_operands(rows, width, units):
     ("layer", "shape"),
     [
         (dense(270, activation="relu"), (50, 1100)),
-        (conv(19, 7, stride=2, padding=3), (3, 3, 29, 31)),
-        (conv(5, 3), (2, 1, 9, 8)),
+        (conv(19, 7, stride=2, padding=3), (3, 17, 19, 21)),
         (conv(70, 3, padding=1, activation="relu"), (3, 67, 13, 12)),
-        (conv(6, [2, 3], groups=2, dilation=2), (2, 10, 9, 11)),
+        (conv(34, [2, 3], groups=2, dilation=2), (2, 38, 9, 11)),
         (conv(33, 1), (2, 40, 5, 3)),
     ],
 )
@@ -97,6 +96,12 @@ def test_asking_for_the_inputs_gradient_changes_no_forward_pass():
     assert np.array_equal(module.forward(x, train_mode=True), y)
 
 
+def test_a_narrow_convolution_stays_float32():
+    module, x = Module([conv(15)], (40, 5, 6)), normal(2, 40, 5, 6)
+    module.precision = "bfloat16"
+    assert np.array_equal(module.forward(x, train_mode=True), module.forward(x))
+
+
 def test_eval_mode_stays_float32():
     module, x = Module([dense(9)], (40,)), normal(5, 40)
     before = module.forward(x)
@@ -106,7 +111,7 @@ def test_eval_mode_stays_float32():
 
 
 def test_no_choice_of_kernel_depends_on_how_the_window_is_cut():
-    layers = [conv(32, padding=1, activation="relu"), conv(32, padding=1), conv(5, 1), "global_max_pool", dense(40)]
+    layers = [conv(32, padding=1, activation="relu"), conv(32, padding=1), conv(16, 1), "global_max_pool", dense(40)]
     x, gradients = normal(9, 3, 4, 4), []
     for size in (9, 1):
         module = Module(layers, x.shape[1:], threads=1)

@@ -23,3 +23,6 @@ ROWS_PER_MAXIMUM = 3  # with fewer, tiles are quicker
 FEWEST_WINOGRAD_CHANNELS = 16  # and filters: with fewer, its vectors are half empty
 KEPT_WINOGRAD_WEIGHTS = 64 * 64  # channels × filters whose planes all stay in the cache
 WINOGRAD_TILES = 96  # at a time, to repay transforming the weights again; half as many if those are kept
+
+# In bfloat16, its operands are rounded.
+FEWEST_ROUNDED_CHANNELS = 16  # and filters, in a group: with fewer, rounding takes longer than it saves

@@ -296,7 +296,10 @@ def _bfloat16() -> Iterator[Case]:
     for count, width, units in ((7, 19, 5), (ROUNDED_SIDE, PANEL + 3, SIDE), (FEW_ROWS, ROUNDED_SIDE, PANEL)):
         name = f"bfloat16, {count} examples of {width}"
         yield _case(name, "dense", _vector(width), [_dense(units, "relu")], examples=count, **options)
-    for channels, layer in ((3, _conv(19, 7, stride=2, padding=3)), (PANEL + 4, _conv(6, 3, "relu", groups=2))):
+    for channels, layer in (
+        (FEWEST_CHANNELS + 1, _conv(19, 7, stride=2, padding=3)),
+        (PANEL + 4, _conv(38, 3, "relu", groups=2)),
+    ):
         yield _case(f"bfloat16, {channels} channels", "conv2d", _image(channels, MANY_ROWS), [layer], **options)
 
 

@@ -6,11 +6,12 @@ import numpy as np
 
 from trainctl.backend.kernels.constants import CONVOLUTION_CHUNK, PACKED
 from trainctl.backend.lowering.lane import Lane
-from trainctl.backend.lowering.matmul import Matrix, floor_for, multiply, multiplying, packed
+from trainctl.backend.lowering.matmul import MULTIPLY, Matrix, floor_for, multiply, multiplying, packed
 from trainctl.backend.lowering.rules import lowers
 from trainctl.backend.lowering.team import COUNT, Along, LaneArgument, Operand
 from trainctl.backend.runtime import memory
 from trainctl.backend.runtime.buffers import Buffer
+from trainctl.backend.thresholds import FEWEST_ROUNDED_CHANNELS
 from trainctl.core.arrays import Array
 from trainctl.ir.graph import Operation
 from trainctl.ir.operations.convolution import Convolution, ConvolutionInputGradient, ConvolutionWeightGradient
@@ -46,6 +47,10 @@ class Patches(NamedTuple):
     def matrix(self, first_channel: int) -> Matrix:
         """(pixels, taps)."""
         return Matrix(self.values[first_channel:], 1, 1, self.starts, self.taps)
+
+
+def repays_rounding(operation: Convolution) -> bool:
+    return min(operation.x.width, operation.y.width) // operation.groups >= FEWEST_ROUNDED_CHANNELS
 
 
 def locate_patches(lane: Lane, operation: Convolution) -> Patches:
@@ -92,7 +97,8 @@ def _convolution(lane: Lane, operation: Convolution) -> None:
     sizes = y.rows, y.width // operation.groups, len(patches.taps)
     for channel, first in patches.groups:
         operands = patches.matrix(channel), Matrix(weights[first:], y.width), Matrix(y.buffer[first:], y.width)
-        multiply(lane, sizes, *operands, None if bias is None else Matrix(bias[first:], 0), floor_for(operation.relu))
+        initial = None if bias is None else Matrix(bias[first:], 0)
+        multiply(lane, sizes, *operands, initial, floor_for(operation.relu), may_round=repays_rounding(operation))
 
 
 @lowers(ConvolutionWeightGradient, divided=_DIVIDED)
@@ -102,7 +108,8 @@ def _weight_gradient(lane: Lane, operation: ConvolutionWeightGradient) -> None:
     sizes = len(patches.taps), dy.width // len(patches.groups), dy.rows
     for channel, first in patches.groups:
         total, outputs = Matrix(gradient[first:], dy.width), Matrix(dy.buffer[first:], dy.width)
-        multiply(lane, sizes, patches.matrix(channel).transposed, outputs, total, total)
+        inputs = patches.matrix(channel).transposed
+        multiply(lane, sizes, inputs, outputs, total, total, may_round=repays_rounding(patches.operation))
 
 
 @lowers(ConvolutionInputGradient, divided=_DIVIDED)
@@ -110,10 +117,11 @@ def _input_gradient(lane: Lane, operation: ConvolutionInputGradient) -> None:
     patches: Patches = lane.saved[operation.forward]
     dy, taps, padded = lane[operation.dy], len(patches.taps), new_padded_gradient(lane, patches)
     filters, runs = dy.width // len(patches.groups), (patches.runs, len(patches.runs), taps // len(patches.runs))
-    room = lane.own_buffers(CONVOLUTION_CHUNK * taps), multiplying(lane), *lane.scratch
+    product = multiplying(lane, repays_rounding(patches.operation))
+    room = lane.own_buffers(CONVOLUTION_CHUNK * taps), product, *lane.scratch
     for channel, first in patches.groups:
         weights = Matrix(lane.storage(operation.weight)[first:], 1, dy.width)
-        if not lane.job.rounds:
+        if product == MULTIPLY:
             weights = Matrix(packed(lane, weights, filters, taps), 0, PACKED)
         operands = padded[channel:], Along(dy.buffer[first:], dy.width), dy.width, filters, *weights[:3]
         arguments = *operands, Along(patches.starts), COUNT, *runs, *room

@@ -38,9 +38,8 @@ class Matrix(NamedTuple):
         return Matrix(self.start, self.column, self.row, self.column_table, self.row_table)
 
 
-def multiplying(lane: Lane) -> Kernel:
-    """In the graph's precision."""
-    return Kernel("bfloat16.multiply", (lane.job.arithmetic,)) if lane.job.rounds else MULTIPLY
+def multiplying(lane: Lane, may_round: bool) -> Kernel:
+    return Kernel("bfloat16.multiply", (lane.job.arithmetic,)) if may_round and lane.job.rounds else MULTIPLY
 
 
 def floor_for(relu: bool) -> float:
@@ -56,16 +55,18 @@ def multiply(
     initial: Matrix | None = None,
     floor: float = NO_FLOOR,
     sparse_rows: bool = False,
+    may_round: bool = True,
 ) -> None:
     """c (m, n) = max(floor, initial + a (m, depth) · b (depth, n)), with sizes = (m, n, depth).
 
     Threads divide the rows or the columns of c, never the depth, so they need no sums of their own. With
-    `sparse_rows`, each skips the zeros in its part of a, if it finds enough.
+    `sparse_rows`, each skips the zeros in its part of a, if it finds enough. Unless it `may_round`, the product
+    is in float32 whatever the graph's precision.
     """
     (m, n, depth), (added, added_row) = sizes, (None, 0) if initial is None else initial[:2]
     arguments: tuple[LaneArgument, ...]
     rest: tuple[LaneArgument, ...]
-    kernel, rest = multiplying(lane), (floor, *lane.scratch)
+    kernel, rest = multiplying(lane, may_round), (floor, *lane.scratch)
     if sparse_rows:
         block = SPARSE_ROWS * SPARSE_DEPTH
         room = lane.own_buffers(block), lane.own_buffers(block // SPARSE_STEPS, np.int64)

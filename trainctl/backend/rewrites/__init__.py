@@ -33,7 +33,7 @@ REWRITES: dict[str, Callable[[Graph, RewriteContext], Graph]] = {
     "skip_zeros": skip_zeros,
 }
 # These multiply in float32, and apply or not as the window is cut. In bfloat16 the cut would then show in the update.
-_FLOAT32_ONLY = {"convolve_from_argmax", "sparse_rows", "skip_zeros"}
+_FLOAT32_ONLY = {"sparse_rows", "skip_zeros"}
 
 
 # Where these apply, they leave nothing for later ones that serve other sizes.

@@ -5,7 +5,13 @@ from msgspec.structs import replace
 
 from trainctl.backend.jit.target import host_target
 from trainctl.backend.kernels.constants import ARGMAX_CHUNK, ARGMAX_VECTORS
-from trainctl.backend.lowering.convolution import OVERHANG, Patches, new_padded_gradient, unpad_gradient
+from trainctl.backend.lowering.convolution import (
+    OVERHANG,
+    Patches,
+    new_padded_gradient,
+    repays_rounding,
+    unpad_gradient,
+)
 from trainctl.backend.lowering.lane import Lane
 from trainctl.backend.lowering.rules import lowers
 from trainctl.backend.rewrites.context import RewriteContext
@@ -41,6 +47,8 @@ def convolve_from_argmax(graph: Graph, context: RewriteContext) -> Graph:
         biases = [reader for reader in graph.readers(spread.y) if isinstance(reader, BiasGradient)]
         products = [reader for reader in graph.readers(spread.y) if reader not in biases]
         convolution = _convolution_of(graph, products)
+        if convolution and graph.precision == "bfloat16" and repays_rounding(convolution):
+            continue  # or the number of threads would decide whether its gradients are rounded
         if convolution and context.repays(rows(spread.y) >= ROWS_PER_MAXIMUM * rows(spread.dy)):
             last = products[-1]  # the input's gradient, if that is wanted
             operands = spread.dy, convolution.x, convolution.weight, spread.forward, convolution.saved
