@@ -15,7 +15,7 @@ from trainctl.backend.kernels.constants import (
     packed_size,
 )
 from trainctl.backend.lowering.lane import Lane
-from trainctl.backend.lowering.team import COUNT, Along, LaneArgument, Rows, Size
+from trainctl.backend.lowering.team import COUNT, Along, LaneArgument, PerThread, Rows, Size
 from trainctl.backend.runtime.buffers import Buffer
 from trainctl.backend.runtime.steps import Pointer
 
@@ -68,8 +68,7 @@ def multiply(
     rest: tuple[LaneArgument, ...]
     kernel, rest = multiplying(lane, may_round), (floor, *lane.scratch)
     if sparse_rows:
-        block = SPARSE_ROWS * SPARSE_DEPTH
-        room = lane.own_buffers(block), lane.own_buffers(block // SPARSE_STEPS, np.int64)
+        room = lane.job.shared((_sparse_room, lane.index), lambda: _sparse_room(lane))
         kernel, rest = Kernel("sparse_rows.multiply"), (*rest, kernel, *room)
     if _by_columns(m.most if isinstance(m, Rows) else m, n, len(lane.threads)):
         right = Along(b.start, b.column), b.row, b.column
@@ -79,6 +78,12 @@ def multiply(
         left = Along(a.start, a.row if a.row_table is None else 0), a.row, a.column, Along(a.row_table), a.column_table
         out = Along(c.start, c.row), c.row, Along(added, added_row), added_row
         lane.divide(m, kernel, COUNT, n, _size(depth), *left, *b[:3], *out, *rest, multiple=TILE_ROWS)
+
+
+def _sparse_room(lane: Lane) -> tuple[PerThread, PerThread]:
+    """For a block of the left operand, and its marks."""
+    block = SPARSE_ROWS * SPARSE_DEPTH
+    return lane.own_buffers(block), lane.own_buffers(block // SPARSE_STEPS, np.int64)
 
 
 def _size(size: Rows | int) -> Size:
