@@ -4,7 +4,7 @@ An example is lines of `width` pixels of `channels` floats, from pixel `starts[i
 lines, of `padded_width` pixels.
 """
 
-from trainctl.backend.jit.pointers import Floats, Ints, call, floats_at, inline, ints_at
+from trainctl.backend.jit.pointers import Floats, Ints, call, floats_at, given, inline, ints_at
 from trainctl.backend.jit.vectors import add_into, copy, fill
 from trainctl.backend.kernels.constants import CONVOLUTION_CHUNK
 
@@ -17,15 +17,27 @@ def _padded_start(starts: Ints, example: int, width: int, added_lines: int, line
     return start
 
 
-def clear(
-    padded: Floats, starts: Ints, count: int, channels: int, width: int, padded_width: int, added_lines: int
-) -> None:
-    fill(padded, _padded_start(starts, count, width, added_lines, padded_width * channels), 0.0)
+@inline
+def _lines(starts: Ints, example: int, width: int, first: int, last: int) -> tuple[int, int]:
+    """Those of an example's lines that lie between two pixels."""
+    start, end = starts[example], starts[example + 1]
+    return (max(first, start) - start) // width, (min(last, end) - start) // width
+
+
+@inline
+def _padded_line(starts: Ints, count: int, pixel: int, width: int, added_lines: int, line: int, corner: int) -> int:
+    """Where the line that starts at `pixel` lies once padded. For the pixel after the last, the end of the padding."""
+    example = 0
+    while example < count and starts[example + 1] <= pixel:
+        example += 1
+    return (pixel // width + example * added_lines) * line + (corner if example < count else 0)
 
 
 def pad(
     padded: Floats,
     x: Floats,
+    first: int,
+    pixels: int,
     starts: Ints,
     count: int,
     channels: int,
@@ -35,20 +47,24 @@ def pad(
     top: int,
     left: int,
 ) -> None:
+    """Some whole lines, and the zeros after each. If `x` is null, all are zeros."""
     line, real = padded_width * channels, width * channels
-    written = 0
-    for example in range(count):
-        corner = _padded_start(starts, example, width, added_lines, line) + top * line + left * channels
-        for down in range((starts[example + 1] - starts[example]) // width):
+    margin = top * line + left * channels
+    written = _padded_line(starts, count, first, width, added_lines, line, margin) if first else 0
+    for example in range(count if given(x) else 0):
+        corner = _padded_start(starts, example, width, added_lines, line) + margin
+        for down in range(*_lines(starts, example, width, first, first + pixels)):
             fill(padded + written, corner + down * line - written, 0.0)
             copy(padded + (corner + down * line), x + (starts[example] * channels + down * real), real)
             written = corner + down * line + real
-    fill(padded + written, _padded_start(starts, count, width, added_lines, line) - written, 0.0)
+    fill(padded + written, _padded_line(starts, count, first + pixels, width, added_lines, line, margin) - written, 0.0)
 
 
 def unpad(
     x: Floats,
     padded: Floats,
+    first: int,
+    pixels: int,
     starts: Ints,
     count: int,
     channels: int,
@@ -61,7 +77,7 @@ def unpad(
     line, real = padded_width * channels, width * channels
     for example in range(count):
         corner = _padded_start(starts, example, width, added_lines, line) + top * line + left * channels
-        for down in range((starts[example + 1] - starts[example]) // width):
+        for down in range(*_lines(starts, example, width, first, first + pixels)):
             copy(x + (starts[example] * channels + down * real), padded + (corner + down * line), real)
 
 

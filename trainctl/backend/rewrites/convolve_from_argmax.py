@@ -5,13 +5,7 @@ from msgspec.structs import replace
 
 from trainctl.backend.jit.target import host_target
 from trainctl.backend.kernels.constants import ARGMAX_CHUNK, ARGMAX_VECTORS
-from trainctl.backend.lowering.convolution import (
-    OVERHANG,
-    Patches,
-    new_padded_gradient,
-    repays_rounding,
-    unpad_gradient,
-)
+from trainctl.backend.lowering.convolution import Patches, padded_copy, repays_rounding, unpad_gradient
 from trainctl.backend.lowering.lane import Lane
 from trainctl.backend.lowering.rules import lowers
 from trainctl.backend.rewrites.context import RewriteContext
@@ -79,11 +73,9 @@ def _as_vectors(patches: Patches) -> tuple[Array, Array]:
 @lowers(ConvolveFromArgmax)
 def _lower(lane: Lane, operation: ConvolveFromArgmax) -> None:
     patches: Patches = lane.saved[operation.forward]
-    dy, weight, seen, (places, offsets) = lane[operation.dy], operation.weight, patches.values, _as_vectors(patches)
-    if not patches.operation.pads:  # x itself leaves no room to overhang
-        seen = lane.buffer(patches.size + OVERHANG)
-        lane.call("convolution.pad", seen, lane[operation.x], *patches.geometry, 0, 0)
-    padded = new_padded_gradient(lane, patches) if lane.is_read(operation.y) else None
+    dy, weight, (places, offsets) = lane[operation.dy], operation.weight, _as_vectors(patches)
+    seen = padded_copy(lane, patches, lane[operation.x].buffer)  # x itself leaves no room to overhang
+    padded = padded_copy(lane, patches, None) if lane.is_read(operation.y) else None
     gradients = lane.gradient(weight) if lane.trains(weight) else None, padded
     maxima = dy, lane.saved[operation.pooling].argmax, dy.rows.count, dy.width
     cover = patches.starts, places, len(places), offsets, len(offsets) // ARGMAX_VECTORS

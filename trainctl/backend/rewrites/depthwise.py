@@ -1,6 +1,6 @@
 """A convolution with one filter for each channel is vectorised over the channels, not run as a product for each."""
 
-from trainctl.backend.lowering.convolution import Patches, locate_patches, new_padded_gradient, unpad_gradient
+from trainctl.backend.lowering.convolution import Patches, locate_patches, padded_copy, padded_input, unpad_gradient
 from trainctl.backend.lowering.lane import Lane
 from trainctl.backend.lowering.matmul import floor_for
 from trainctl.backend.lowering.rules import lowers
@@ -41,20 +41,21 @@ def _stencil(patches: Patches) -> tuple[LaneArgument, ...]:
 @lowers(Depthwise)
 def _forward(lane: Lane, operation: Depthwise) -> None:
     patches, y = locate_patches(lane, operation), lane.result(operation)
-    operands = y, patches.values, lane.storage(operation.weight), *_stencil(patches)
+    operands = y, padded_input(lane, patches, operation.x), lane.storage(operation.weight), *_stencil(patches)
     lane.divide(y.rows, "depthwise.forward", *operands, lane.optional(operation.bias), floor_for(operation.relu))
 
 
 @lowers(DepthwiseWeightGradient)
 def _weight_gradient(lane: Lane, operation: DepthwiseWeightGradient) -> None:
     patches, dy, gradients = lane.saved[operation.forward], lane[operation.dy], lane.own_gradients(operation.weight)
-    lane.divide(dy.rows, "depthwise.add_weight_gradient", gradients, patches.values, dy, *_stencil(patches))
+    x = padded_input(lane, patches, operation.x)
+    lane.divide(dy.rows, "depthwise.add_weight_gradient", gradients, x, dy, *_stencil(patches))
 
 
 @lowers(DepthwiseInputGradient)
 def _input_gradient(lane: Lane, operation: DepthwiseInputGradient) -> None:
     patches, dy = lane.saved[operation.forward], lane[operation.dy]
-    padded = new_padded_gradient(lane, patches)
+    padded = padded_copy(lane, patches, None)
     operands = padded, dy, lane.storage(operation.weight), *_stencil(patches)
     lane.divide(dy.rows, "depthwise.add_input_gradient", *operands, multiple=patches.reach, turns=2)
     unpad_gradient(lane, operation, patches, padded)
