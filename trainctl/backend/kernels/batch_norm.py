@@ -11,6 +11,8 @@ from trainctl.backend.jit.pointers import Doubles, Floats, given, prefetch
 from trainctl.backend.jit.vectors import WIDTH, at_least, fma, lane, load, splat, store, where
 from trainctl.backend.kernels.constants import NORM_ROWS
 
+_AHEAD = 1024  # floats
+
 
 def sum_inputs(sums: Doubles, x: Floats, rows: int, width: int) -> None:
     """Σx and Σx². Within a block they are taken around its first row, so a large mean costs no precision."""
@@ -70,9 +72,12 @@ def forward(
     for row in range(rows):
         for j in range(0, width, WIDTH):
             at, left = row * width + j, width - j
+            prefetch(x + (at + _AHEAD))
+            prefetch(y + (at + _AHEAD))
             gain = load(weight + j, left) * load(moments + (width + j), left)
             value = fma(load(x + at, left) - load(moments + j, left), gain, load(bias + j, left))
             if given(addend):
+                prefetch(addend + (at + _AHEAD))
                 value += load(addend + at, left)
             store(y + at, at_least(value, floor), left)
 
@@ -145,6 +150,8 @@ def backward(
     for row in range(rows):
         for j in range(0, width, WIDTH):
             at, left = row * width + j, width - j
+            prefetch(x + (at + _AHEAD))
+            prefetch(dy + (at + _AHEAD))
             through_moments = fma(
                 load(x + at, left) - load(moments + j, left), load(slope + j, left), load(shift + j, left)
             )

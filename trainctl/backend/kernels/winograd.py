@@ -24,6 +24,7 @@ _SEEN, _MADE = 36, 16  # pixels of a tile's input, and of its output
 _AHEAD = 3  # rows of the weights' gradient that are asked for early
 
 Image = tuple[Floats, int, int, int]  # its values, height, width, and floats of a pixel
+Stretch = tuple[Floats, int]  # of an image, soon to be needed: its start, and the floats that each product asks for
 
 
 @inline
@@ -47,6 +48,24 @@ def _locate(
             along, down = 0, down + 1
             if down * across == each:
                 down, example = 0, example + 1
+
+
+@inline
+def _stretch(image: Image, grid: Image, first: int, count: int, channels: int, filters: int) -> Stretch:
+    """About where some tiles of the `grid` lie, shared out among a chunk's calls of `_multiply_planes`."""
+    values, height, width, pixel = image
+    each = ((grid[1] + TILE_SIDE - 1) // TILE_SIDE) * ((grid[2] + TILE_SIDE - 1) // TILE_SIDE)
+    products = ((filters + _PANEL - 1) // _PANEL) * ((channels + WINOGRAD_CHANNELS - 1) // WINOGRAD_CHANNELS)
+    return values + first * height * width // each * pixel, count * height * width // each * pixel // products
+
+
+@inline
+def _ask_for(start: Floats, floats: int) -> Floats:
+    end = address(start + floats)
+    while address(start) < end:
+        prefetch(start)
+        start = start + 16
+    return start
 
 
 @inline
@@ -81,22 +100,30 @@ def _multiply_planes(
     a_row: int,
     offsets: Ints,
     adds: bool,
-) -> None:
+    coming: tuple[Stretch, Stretch],
+) -> tuple[Stretch, Stretch]:
     """In each plane, c (rows, panel) = a · b (depth, panel), or is added to. Up to three more rows get junk.
 
-    `offsets` are those of 8 rows of a, and then of each step.
+    `offsets` are those of 8 rows of a, and then of each step. The transforms would wait for memory, so what is
+    `coming` is fetched while the tiles multiply. Returns what comes after that.
     """
+    (x, x_floats), (y, y_floats) = coming
+    calls = PLANES * ((rows + _TALL - 1) // _TALL)
+    following = (x + x_floats, x_floats), (y + y_floats, y_floats)
+    x_floats, y_floats = x_floats // calls, y_floats // calls
     for plane in range(PLANES):
         a, b, c = operands[0] + plane * strides[0], operands[1] + plane * strides[1], operands[2] + plane * strides[2]
         left = rows
         while left > 0:
             tile = a, offsets, offsets + 8, depth, b, _PANEL, c, _PANEL, c if adds else floats_at(0), _PANEL, -math.inf
             height = 4 if left <= 4 or _TALL < left <= 8 else _TALL
+            x, y = _ask_for(x, x_floats), _ask_for(y, y_floats)
             if height == 4:
                 _short_tile(*tile)
             else:
                 _tall_tile(*tile)
             a, c, left = a + height * a_row, c + height * _PANEL, left - height
+    return following
 
 
 @inline
@@ -140,7 +167,7 @@ def convolve(
     zeros, discarded, inputs, sums, kept, packed = _buffers(room)
     fill(zeros, channels, 0.0)
     seen, made, taps = tables, tables + chunk * _SEEN, tables + chunk * (_SEEN + _MADE)
-    offsets, output = taps + 9, (y, out_height, out_width, y_row)
+    offsets, image, output = taps + 9, (x, height, width, channels), (y, out_height, out_width, y_row)
     _set_offsets(offsets, block, 1, block)
     for tap in range(9):
         taps[8 - tap if turned else tap] = address(packed + tap * block * _PANEL)
@@ -148,9 +175,14 @@ def convolve(
     for turn in range((tile_count + chunk - 1) // chunk):
         first = turn * chunk
         tiles, planes = min(chunk, tile_count - first), kept
-        _locate(seen, (x, height, width, channels), first_tile + first, tiles, output, (6, top, left), zeros)
+        _locate(seen, image, first_tile + first, tiles, output, (6, top, left), zeros)
         _locate(made, output, first_tile + first, tiles, output, (TILE_SIDE, 0, 0), discarded)
         _transform_inputs(inputs, x_plane, block, seen, tiles, channels)
+        written = tiles if filters == y_row else 0  # or else other threads write the rest of each pixel
+        coming = (
+            _stretch(image, output, first_tile + first + tiles, tiles, channels, filters),
+            _stretch(output, output, first_tile + first, written, channels, filters),
+        )
         for f in range(0, filters, _PANEL):
             columns = min(_PANEL, filters - f)
             for c in range(0, channels, WINOGRAD_CHANNELS):
@@ -162,7 +194,8 @@ def convolve(
                     for i in range(0, depth * _PANEL, WIDTH):
                         _weights_to_planes(planes + i, w_plane, taps, i, WIDTH)
                 operands = inputs + c // WINOGRAD_CHANNELS * PLANES * x_plane, planes, sums
-                _multiply_planes(operands, (x_plane, w_plane, y_plane), tiles, depth, block, offsets, c > 0)
+                strides = x_plane, w_plane, y_plane
+                coming = _multiply_planes(operands, strides, tiles, depth, block, offsets, c > 0, coming)
                 planes = planes + keeps_weights * PLANES * w_plane
             for tile in range(tiles):
                 for j in range(0, columns, WIDTH):
@@ -193,16 +226,20 @@ def add_weight_gradient(
     zeros, _, inputs, outputs, kept, _ = _buffers(room)
     fill(zeros, max(channels, filters), 0.0)
     seen, made, taps = tables, tables + chunk * _SEEN, tables + chunk * (_SEEN + _MADE)
-    offsets, output = taps + 9, (dy, out_height, out_width, dy_row)
+    offsets, image, output = taps + 9, (x, height, width, channels), (dy, out_height, out_width, dy_row)
     _set_offsets(offsets, 1, block, chunk)
     for tap in range(9):
         taps[tap] = address(gradient + tap * channels * dy_row)
     for turn in range((tile_count + chunk - 1) // chunk):
         first = turn * chunk
         tiles, planes = min(chunk, tile_count - first), kept
-        _locate(seen, (x, height, width, channels), first_tile + first, tiles, output, (6, top, left), zeros)
+        _locate(seen, image, first_tile + first, tiles, output, (6, top, left), zeros)
         _locate(made, output, first_tile + first, tiles, output, (TILE_SIDE, 0, 0), zeros)
         _transform_inputs(inputs, x_plane, block, seen, tiles, channels)
+        coming = (
+            _stretch(image, output, first_tile + first + tiles, tiles, channels, filters),
+            _stretch(output, output, first_tile + first + tiles, tiles, channels, filters),
+        )
         for f in range(0, filters, _PANEL):
             columns = min(_PANEL, filters - f)
             for tile in range(tiles):
@@ -214,7 +251,7 @@ def add_weight_gradient(
                     (inputs + c // WINOGRAD_CHANNELS * PLANES * x_plane, outputs, planes),
                 )
                 adds = first > 0 and keeps_weights != 0
-                _multiply_planes(operands, (x_plane, y_plane, w_plane), rows, tiles, 1, offsets, adds)
+                coming = _multiply_planes(operands, (x_plane, y_plane, w_plane), rows, tiles, 1, offsets, adds, coming)
                 for i in range(rows if first + tiles == tile_count or not keeps_weights else 0):
                     for j in range(0, columns, WIDTH):
                         at = (c + i) * dy_row + f + j
