@@ -54,7 +54,8 @@ WIDE, SMALL = [dense(4096)] * 3, [dense(128), dense(64), dense(10)]
         (WIDE, (4096,), 2048, 8, "operations"),  # a large gradient
         (WIDE, (4096,), 2048, 1, "examples"),
         ([conv(512)] * 3, (512, 16, 16), 1, 2, "operations"),
-        ([conv(512)] * 3, (512, 16, 16), 8, 2, "examples"),  # not all of a convolution is divided
+        ([conv(512)] * 3, (512, 16, 16), 8, 2, "operations"),
+        ([conv(512)] * 3, (512, 16, 16), 8, 8, "examples"),  # not all of a convolution is divided
         (SMALL, (784,), 100, 2, "examples"),
         (SMALL, (784,), 1, 2, "examples"),  # too little work for the barriers
         ([{"type": "lstm", "hidden_size": 1024}], (64, 1024), 32, 8, "examples"),  # one thread would take the steps
@@ -68,6 +69,12 @@ def test_threads_that_divide_share_one_gradient_and_one_set_of_buffers():
     one, eight = (describe(training_program(WIDE, (4096,), 2048, threads)) for threads in (1, 8))
     assert eight["gradient_bytes"] < 1.01 * one["gradient_bytes"]
     assert eight["buffer_bytes"] < 1.05 * one["buffer_bytes"]
+
+
+def test_no_padded_copy_of_an_input_is_kept_for_the_backward_pass():
+    layer, image_bytes = conv(8, padding=1, activation="tanh"), 4 * 8 * 64 * 64
+    few, many = (describe(training_program([layer] * count, (8, 64, 64), 1, 1))["buffer_bytes"] for count in (4, 24))
+    assert (many - few) / 20 < 1.5 * image_bytes  # its output, and the table of its patches
 
 
 def test_an_unknown_way_of_sharing_is_refused(monkeypatch):
