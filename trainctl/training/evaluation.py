@@ -19,7 +19,7 @@ from trainctl.training.tally import Tally
 _VALUES_PER_LANE = 1 << 18  # a lane's activations stay in the cache, with rows enough to fill the tiles
 _MOST_PER_LANE = 192
 _HUGE_VALUE = 1 << 23  # floats of one example: threads then divide its operations, rather than each hold another
-_USES_OF_A_WEIGHT = 64  # in a batch, to repay reading it
+_USES_OF_A_WEIGHT = 512  # in a lane's batch, to repay reading it, and packing or transforming it
 _WORK_BETWEEN_CHECKS = 2_000_000_000  # multiply-adds a lane: about 0.1 s
 
 
