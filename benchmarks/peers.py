@@ -17,10 +17,16 @@ from workloads import CONFIGS, DATA
 EVALUATION_BATCHES = (32, 256)  # PyTorch gets the better
 
 
+def section(file: str, name: str) -> dict:
+    """Of a config, over that of the one it extends. trainctl's own reader would add to a peer's memory."""
+    config = yaml.safe_load((CONFIGS / file).read_text())
+    return (section(config["extends"], name) if "extends" in config else {}) | config.get(name, {})
+
+
 def batching(workload: str) -> tuple[int, int, bool]:
     """The batch size, the steps of accumulation, and whether batches hold examples of like length."""
-    config = yaml.safe_load((CONFIGS / f"{workload}.yaml").read_text())
-    return config["train"]["batch_size"], config["train"].get("accumulation_steps", 1), "buckets" in config["data"]
+    train, data = (section(f"{workload}.yaml", name) for name in ("train", "data"))
+    return train["batch_size"], train.get("accumulation_steps", 1), "buckets" in data
 
 
 def arrays(workload: str) -> dict[str, np.ndarray]:
