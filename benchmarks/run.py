@@ -39,7 +39,7 @@ TABLES = {
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("tables", nargs="*", metavar="TABLE", help=f"any of {', '.join(TABLES)}; default: all")
-    parser.add_argument("--rounds", type=int, default=3, help="each figure is the best of so many (default: 3)")
+    parser.add_argument("--rounds", type=int, default=2, help="each figure is the best of so many (default: 2)")
     options = parser.parse_args()
     if unknown := [name for name in options.tables if name not in TABLES]:
         parser.error(f"there is no table {unknown[0]}; choose from {', '.join(TABLES)}")
