@@ -10,6 +10,7 @@ from plain_networks import check_network
 from trainctl import Module
 from trainctl.backend import compiler
 from trainctl.backend.placement import Lifetime, lifetimes, place
+from trainctl.backend.plan import describe
 from trainctl.backend.runtime import memory
 from trainctl.backend.runtime.buffers import Addresses, Allocation, Arena, Buffer, Pointing
 from trainctl.backend.runtime.memory import Cell
@@ -133,3 +134,9 @@ def test_a_frozen_trunk_keeps_nothing_for_backward():
 
     assert size(30, ["trunk*"]) < 1.05 * size(3, ["trunk*"])
     assert size(30, []) > 5 * size(3, [])
+
+
+def test_no_padded_copy_of_an_input_is_kept_for_the_backward_pass():
+    layer, image_bytes = conv(8, padding=1, activation="tanh"), 4 * 8 * 64 * 64
+    few, many = (describe(training_program([layer] * count, (8, 64, 64), 1, 1))["buffer_bytes"] for count in (4, 24))
+    assert (many - few) / 20 < 1.5 * image_bytes  # its output, and the table of its patches

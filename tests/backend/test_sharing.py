@@ -71,12 +71,6 @@ def test_threads_that_divide_share_one_gradient_and_one_set_of_buffers():
     assert eight["buffer_bytes"] < 1.05 * one["buffer_bytes"]
 
 
-def test_no_padded_copy_of_an_input_is_kept_for_the_backward_pass():
-    layer, image_bytes = conv(8, padding=1, activation="tanh"), 4 * 8 * 64 * 64
-    few, many = (describe(training_program([layer] * count, (8, 64, 64), 1, 1))["buffer_bytes"] for count in (4, 24))
-    assert (many - few) / 20 < 1.5 * image_bytes  # its output, and the table of its patches
-
-
 def test_an_unknown_way_of_sharing_is_refused(monkeypatch):
     monkeypatch.setenv("TRAINCTL_SHARING", "rows")
     with pytest.raises(UsageError, match="examples or operations"):

@@ -239,7 +239,7 @@ ATTENTION = [
 
 SHORTCUTS = [
     Bug("Winograd's third block of channels overwrites the sums", "conv2d", "winograd.py",
-        "block, offsets, c > 0)", "block, offsets, c == WINOGRAD_CHANNELS)"),
+        "block, offsets, c > 0,", "block, offsets, c == WINOGRAD_CHANNELS,"),
     Bug("kept planes of the weights' gradient lose the second chunk", "conv2d", "winograd.py",
         "adds = first > 0 and", "adds = turn > 0 and turn != 2 and"),
     Bug("a patch of zeros keeps its neighbours' rounding error", "conv2d", "winograd.py",
