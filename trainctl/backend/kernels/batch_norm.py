@@ -11,7 +11,7 @@ from trainctl.backend.jit.pointers import Doubles, Floats, given, prefetch
 from trainctl.backend.jit.vectors import WIDTH, at_least, fma, lane, load, splat, store, where
 from trainctl.backend.kernels.constants import NORM_ROWS
 
-_AHEAD = 1024  # floats
+_AHEAD = 1024  # floats: how early the passes along rows ask for memory
 
 
 def sum_inputs(sums: Doubles, x: Floats, rows: int, width: int) -> None:

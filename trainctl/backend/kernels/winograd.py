@@ -28,13 +28,19 @@ Stretch = tuple[Floats, int]  # of an image, soon to be needed: its start, and t
 
 
 @inline
+def _tile_counts(grid: Image) -> tuple[int, int]:
+    """Across one example, and in all of it."""
+    across = (grid[2] + TILE_SIDE - 1) // TILE_SIDE
+    return across, across * ((grid[1] + TILE_SIDE - 1) // TILE_SIDE)
+
+
+@inline
 def _locate(
     table: Ints, image: Image, first: int, count: int, grid: Image, square: tuple[int, int, int], outside: Floats
 ) -> None:
     """For `count` tiles of the output `grid`, the address of each pixel of a square: (side, top and left margins)."""
     (values, height, width, pixel), (side, above, left) = image, square
-    across = (grid[2] + TILE_SIDE - 1) // TILE_SIDE
-    each = across * ((grid[1] + TILE_SIDE - 1) // TILE_SIDE)
+    across, each = _tile_counts(grid)
     example, down, along = first // each, first % each // across, first % across
     for tile in range(count):
         top, start = down * TILE_SIDE - above, along * TILE_SIDE - left
@@ -54,7 +60,7 @@ def _locate(
 def _stretch(image: Image, grid: Image, first: int, count: int, channels: int, filters: int) -> Stretch:
     """About where some tiles of the `grid` lie, shared out among a chunk's calls of `_multiply_planes`."""
     values, height, width, pixel = image
-    each = ((grid[1] + TILE_SIDE - 1) // TILE_SIDE) * ((grid[2] + TILE_SIDE - 1) // TILE_SIDE)
+    _, each = _tile_counts(grid)
     products = ((filters + _PANEL - 1) // _PANEL) * ((channels + WINOGRAD_CHANNELS - 1) // WINOGRAD_CHANNELS)
     return values + first * height * width // each * pixel, count * height * width // each * pixel // products
 
