@@ -1,12 +1,12 @@
 """`trainctl import`"""
 
 import re
-import shlex
 from pathlib import Path
 
 import click
 
 from trainctl.cli.model_options import PATH
+from trainctl.core.system import shell_words
 
 LOSSES = ("softmax_cross_entropy", "sigmoid_cross_entropy", "mse", "mae", "huber")
 
@@ -53,7 +53,7 @@ def command(
     from trainctl.ui.console import out, plain
 
     task = import_model(symbol, params, dims, folder, output, loss, overwrite).task
-    network, run = task.network, shlex.quote(str(folder))
+    network, run = task.network, shell_words(folder)
     size = sum(spec.size for spec in network.tensors.values() if not spec.is_statistic)
     out.print(
         plain(f"Wrote {folder}: {counted(len(network.nodes), 'layer')}, {counted(size, 'parameter')}."), soft_wrap=True
@@ -62,7 +62,7 @@ def command(
         "takes": next(iter(network.inputs.values())),
         "gives": f"{network.output}, for the loss {task.loss.type_name}",
         "predict": f"trainctl predict {run} --data FILE.npz",
-        "fine-tune": f"trainctl train {shlex.quote(str(folder / CONFIG))} --set data.train=FILE.npz",
+        "fine-tune": f"trainctl train {shell_words(folder / CONFIG)} --set data.train=FILE.npz",
     }
     for label, text in rows.items():
         out.print(plain(f"  {label:<9}", "dim"), plain(text), sep="  ", soft_wrap=True)

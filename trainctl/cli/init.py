@@ -1,10 +1,10 @@
 """`trainctl init`."""
 
-import shlex
 from pathlib import Path
 
 import click
 
+from trainctl.core.system import shell_words
 from trainctl.ui.console import out
 
 
@@ -69,4 +69,4 @@ def command(
     else:
         text = read_template(template or "quickstart")
     out.print(f"Wrote {', '.join(map(str, write_starter(text, path)))}.", soft_wrap=True)
-    out.print(f"Next: trainctl train {shlex.quote(str(path))}", soft_wrap=True)
+    out.print(f"Next: trainctl train {shell_words(path)}", soft_wrap=True)

@@ -10,12 +10,13 @@ from pathlib import Path
 from typing import BinaryIO
 
 from trainctl.core.errors import TrainctlError
+from trainctl.core.system import once_closed
 
 ADVICE = {
     errno.ENOSPC: "the disk is full. Free some space",
     errno.EDQUOT: "the disk quota is used up. Free some space",
     errno.EFBIG: "the file is larger than the disk or `ulimit -f` allows",
-    errno.EACCES: "permission denied. Choose a folder that you may write to",
+    errno.EACCES: "permission denied. Choose a folder that you may write to, or close the file in other programs",
     errno.EROFS: "the file system is read-only. Choose a folder that you may write to",
     errno.ENOENT: "its folder does not exist",
 }
@@ -52,7 +53,7 @@ def write_atomically(path: str | os.PathLike[str]) -> Iterator[BinaryIO]:
                 if not file.closed:
                     file.flush()
                     os.fsync(file.fileno())
-            partial.replace(target)
+            once_closed(lambda: partial.replace(target))
         except BaseException:
             with suppress(OSError):
                 partial.unlink()

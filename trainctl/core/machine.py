@@ -1,11 +1,11 @@
 """What of the machine this process may use. In a container or a batch job that is less than the hardware."""
 
-import math
 import os
 import sys
 from collections.abc import Iterator
 from pathlib import Path
 
+from trainctl.core import system
 from trainctl.core.errors import UsageError
 
 _NEGLIGIBLE_BYTES = 16 << 20
@@ -15,8 +15,8 @@ CGROUPS = Path("/sys/fs/cgroup")
 
 
 def available_cpus() -> int:
-    """The CPUs that affinity and the cgroup quota allow."""
-    limits = [len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1]
+    """The CPUs that affinity and the cgroup quota allow. Apple's efficiency cores would hold up every barrier."""
+    limits = [system.performance_cores() or len(system.allowed_cores())]
     for group in _cgroups("cpu"):
         quota = _numbers(group / "cpu.max") or _numbers(group / "cpu.cfs_quota_us", group / "cpu.cfs_period_us")
         if len(quota) == 2 and min(quota) > 0:
@@ -27,20 +27,16 @@ def available_cpus() -> int:
 
 def available_memory() -> int:
     """The bytes that this process can still allocate, under the system's, the cgroups' and its own limits."""
-    limits = [_table(PROC / "meminfo").get("MemAvailable") or _physical_memory()]
+    limits = [_free_memory()]
     for group in _cgroups("memory"):
-        limit = _numbers(group / "memory.max") or _numbers(group / "memory.limit_in_bytes")
-        if limit:
-            usage = _table(group / "memory.stat")  # page cache is given back on demand, so it does not count
-            limits.append(limit[0] - usage.get("anon", usage.get("total_rss", 0)))
-    if sys.platform != "win32":
-        import resource
-
-        used = _table(PROC / "self/status")
-        for kind, counter in ((resource.RLIMIT_AS, "VmSize"), (resource.RLIMIT_DATA, "VmData")):
-            allowed = resource.getrlimit(kind)[0]
-            if allowed != resource.RLIM_INFINITY:
-                limits.append(allowed - used.get(counter, 0))
+        # Past memory.high a process is not killed, but all but stopped.
+        files = (group / f"memory.{name}" for name in ("max", "high", "limit_in_bytes"))
+        if allowed := [limit for file in files for limit in _numbers(file)]:
+            usage = _table(group / "memory.stat")  # page cache is given back on demand, but shared memory is not
+            held = ("anon", "shmem") if "anon" in usage else ("total_rss", "total_shmem")
+            limits.append(min(allowed) - sum(usage.get(kind, 0) for kind in held))
+    for counter, limit in system.address_space_limits().items():
+        limits.append(limit - _table(PROC / "self/status").get(counter, 0))
     return max(0, min(limits))
 
 
@@ -72,11 +68,12 @@ def user_folder(variable: str, inside_cache: str = "") -> Path | None:
     return folder if folder.is_absolute() else None  # older versions of platformdirs leave the ~ in place
 
 
-def _physical_memory() -> int:
-    try:
-        return math.prod(os.sysconf(name) for name in ("SC_PHYS_PAGES", "SC_PAGE_SIZE"))
-    except (AttributeError, ValueError, OSError):
-        return sys.maxsize
+def _free_memory() -> int:
+    if sys.platform == "linux":  # where psutil is not installed, since importing it would slow every start
+        return _table(PROC / "meminfo").get("MemAvailable", sys.maxsize)
+    import psutil
+
+    return psutil.virtual_memory().available
 
 
 def _cgroups(controller: str) -> Iterator[Path]:

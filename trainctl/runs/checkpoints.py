@@ -3,6 +3,7 @@
 The exception is a large amount of weights that the run never trains. Those are written once, to a file of their own.
 """
 
+import functools
 import json
 import logging
 from collections.abc import Collection, Sequence
@@ -16,6 +17,7 @@ from msgspec.structs import replace
 from trainctl.core.arrays import Array
 from trainctl.core.errors import DataError
 from trainctl.core.files import writing
+from trainctl.core.system import once_closed
 from trainctl.nn.ensemble import joined, of_member
 from trainctl.runs.folder import CONFIG, Record, RunFolder, parse_record, record_lines
 from trainctl.runs.ownership import is_run_file
@@ -195,5 +197,5 @@ class Checkpoints:
         with writing(folder):
             for older in earlier.values():
                 if older != self._sound and is_run_file(older):
-                    older.unlink(missing_ok=True)
+                    once_closed(functools.partial(older.unlink, missing_ok=True))
         self._sound = None if number == START else path

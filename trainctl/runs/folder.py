@@ -1,10 +1,8 @@
 """A run folder: finding one, reading it, and claiming it for writing."""
 
-import errno
 import json
 import os
 import re
-import shlex
 import time
 from collections.abc import Collection, Iterable, Iterator
 from contextlib import contextmanager, suppress
@@ -16,6 +14,7 @@ import msgspec
 from trainctl.config import Config, load_config
 from trainctl.core.errors import DataError, TrainctlError, UsageError
 from trainctl.core.files import writing
+from trainctl.core.system import shell_words, try_lock
 from trainctl.data.settings import SPLITS
 from trainctl.runs.ownership import is_run_file
 from trainctl.runs.tensor_file import read_metadata
@@ -52,7 +51,7 @@ class RunFolder(msgspec.Struct, frozen=True):
 
     @property
     def resume_command(self) -> str:
-        return f"trainctl train --resume {shlex.quote(str(self.path))}"
+        return f"trainctl train --resume {shell_words(self.path)}"
 
     def frame(self, split: str) -> Path:
         """Where a data frame that the run was given is kept."""
@@ -129,23 +128,21 @@ class RunFolder(msgspec.Struct, frozen=True):
     @contextmanager
     def lock(self) -> Iterator[None]:
         """Keep other writers out. The system releases the lock however the process ends."""
-        import fcntl
-
         with writing(self.path):
             self.path.mkdir(parents=True, exist_ok=True)
             descriptor = os.open(self.path / ".lock", os.O_RDWR | os.O_CREAT, 0o666)
         try:
             try:
-                fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
+                is_ours = try_lock(descriptor)
             except OSError as problem:
-                if problem.errno in (errno.EAGAIN, errno.EACCES):
-                    raise UsageError(
-                        f"{self.path} is in use: another trainctl is writing this run. "
-                        "Wait for it, stop it, or choose another --out."
-                    ) from None
                 raise TrainctlError(
                     f"Cannot lock {self.path}: {problem.strerror}. Choose an --out on a file system that has locks."
                 ) from problem
+            if not is_ours:
+                raise UsageError(
+                    f"{self.path} is in use: another trainctl is writing this run. "
+                    "Wait for it, stop it, or choose another --out."
+                )
             yield
         finally:
             os.close(descriptor)

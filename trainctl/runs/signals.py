@@ -2,13 +2,15 @@
 
 import os
 import signal
+import socket
 import threading
 import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from types import FrameType
 
-SIGNALS = (signal.SIGINT, signal.SIGTERM)
+from trainctl.core.system import STOP_SIGNALS
+
 ECHO_SECONDS = 0.02  # `timeout` and some launchers deliver one signal twice: to the process, then to its group
 
 
@@ -41,32 +43,33 @@ class Signals:
         if threading.current_thread() is not threading.main_thread():
             yield
             return
-        reader, writer = os.pipe()
-        os.set_blocking(writer, False)
+        reader, writer = socket.socketpair()  # Windows takes no pipe for this
+        reader.setblocking(True)  # whatever default timeout the caller has set
+        writer.setblocking(False)
         watcher = threading.Thread(target=self._watch, args=(reader,), name="trainctl-signals", daemon=True)
         watcher.start()
-        earlier_wakeup = signal.set_wakeup_fd(writer, warn_on_full_buffer=False)
-        earlier = {number: signal.signal(number, self._handle) for number in SIGNALS}
+        earlier_wakeup = signal.set_wakeup_fd(writer.fileno(), warn_on_full_buffer=False)
+        earlier = {number: signal.signal(number, self._handle) for number in STOP_SIGNALS}
         try:
             yield
         finally:
             for number, handler in earlier.items():
                 signal.signal(number, signal.SIG_DFL if handler is None else handler)
             signal.set_wakeup_fd(earlier_wakeup)
-            os.write(writer, b"\0")  # a forked child may hold the pipe open, so closing it is not enough
+            writer.send(b"\0")  # a forked child may hold the socket open, so closing it is not enough
             watcher.join()
-            os.close(writer)
-            os.close(reader)
+            writer.close()
+            reader.close()
 
     def _handle(self, number: int, frame: FrameType | None) -> None:
         self.received = self.received or number
         if self.stop is None:
             raise Interrupted(number)
 
-    def _watch(self, reader: int) -> None:
+    def _watch(self, reader: socket.socket) -> None:
         first: float | None = None
-        while number := os.read(reader, 1)[0]:
-            if number not in SIGNALS:
+        while number := reader.recv(1)[0]:
+            if number not in STOP_SIGNALS:
                 continue
             if first is None:
                 first = time.monotonic()

@@ -2,7 +2,6 @@
 
 import json
 import logging
-import os
 import socket
 import time
 from collections.abc import Callable
@@ -12,6 +11,7 @@ import numpy as np
 
 from trainctl.core.arrays import Array
 from trainctl.core.failures import PeerError, explain_failure
+from trainctl.core.system import yield_core
 
 MAX_MESSAGE_BYTES = 2**30  # MPI's counts are C ints
 SPINS = 20
@@ -19,8 +19,6 @@ YIELD_SECONDS = 0.003  # then sleep: the peer is not merely a little behind
 SLOWEST_LINK = 1e8  # bytes a second. MPI moves data only while it is polled, so no sleep for as long as that may take
 LONGEST_SLEEP = 0.002
 GRACE_SECONDS = 4.0  # how long a failed rank waits for the others before it aborts the job
-
-_yield_core = getattr(os, "sched_yield", lambda: time.sleep(0))
 
 
 class Messenger:
@@ -151,6 +149,6 @@ def _wait(done: Callable[[], bool], message_bytes: int) -> None:
     while not done():
         waited = time.monotonic() - start
         if waited < YIELD_SECONDS + message_bytes / SLOWEST_LINK:
-            _yield_core()
+            yield_core()
         else:
             time.sleep(min(waited / 50, LONGEST_SLEEP))

@@ -1,6 +1,5 @@
 """A sweep's progress, and its trials in order of their scores."""
 
-import shlex
 import time
 from pathlib import Path
 from typing import Any
@@ -9,6 +8,7 @@ from rich import box
 from rich.table import Table
 
 from trainctl.config.merging import value_of
+from trainctl.core.system import shell_words
 from trainctl.core.wording import counted
 from trainctl.runs.sweep.record import SweepRecord, Trial
 from trainctl.runs.sweep.search import SweepObserver, SweepResult
@@ -66,14 +66,14 @@ def show_ranking(result: SweepResult) -> None:
     if len(ranked) > _MOST_ROWS:
         out.print(plain(f"and {len(ranked) - _MOST_ROWS:,} more", "dim"))
     run = str(result.folder / result.best.name)
-    settings = shlex.join(word for setting in result.best.overrides for word in ("--set", setting))
+    settings = shell_words(*(word for setting in result.best.overrides for word in ("--set", setting)))
     out.print(plain(f"\nThe best is {run}: {settings}"), soft_wrap=True)
     if result.test:
         out.print(
             plain("  ".join(f"{key} {metric_text(value)}" for key, value in result.test.items()), "bold"),
             soft_wrap=True,
         )
-    err.print(plain(f"Next: trainctl eval {shlex.quote(run)}", "dim"), soft_wrap=True)
+    err.print(plain(f"Next: trainctl eval {shell_words(run)}", "dim"), soft_wrap=True)
 
 
 def sweep_json(result: SweepResult) -> dict[str, Any]:

@@ -1,11 +1,11 @@
 """A run as it trains: its header, its progress, a row per epoch, and how it ended."""
 
 import math
-import shlex
 import time
 
 from rich.text import Text
 
+from trainctl.core.system import shell_words
 from trainctl.core.wording import counted
 from trainctl.runs.checkpoints import Position
 from trainctl.runs.folder import Record, RunFolder
@@ -98,7 +98,7 @@ class TrainingDisplay(StatusLine, Observer):
         else:
             verb = "Stopped early, after" if result.status == "early_stopped" else "Finished"
             ending = f"{verb} {work} in {duration_text(time.monotonic() - self._started)}."
-            then = f"trainctl eval {shlex.quote(str(result.run))}"
+            then = f"trainctl eval {shell_words(result.run)}"
         if (folds := result.record.get("folds")) and not self._had_ended:
             kept = ", each at its best epoch" if self._plan.config.train.early_stopping else ""
             ending += f" The model averages {folds} folds{kept}."

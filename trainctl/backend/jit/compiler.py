@@ -1,7 +1,6 @@
 """Compiles one kernel with Numba, into object code that needs neither Numba nor Python to run."""
 
 import importlib
-import re
 import typing
 from collections.abc import Hashable
 from typing import Any
@@ -12,10 +11,9 @@ from llvmlite import ir
 from numba import types
 
 from trainctl.backend.jit.pointers import OPTIONS
-from trainctl.backend.jit.target import host_target
+from trainctl.backend.jit.target import C_FUNCTIONS, host_target
 from trainctl.core.errors import UsageError
 
-_C_LIBRARY = re.compile(r"llvm\..*|mem(set|cpy|move)|(exp|log|log1p|pow|sqrt)f?")
 _SCALARS = {int: types.int64, float: types.float64}
 
 
@@ -66,8 +64,8 @@ def compile_kernel(name: str, variant: tuple[Hashable, ...], symbol: str) -> tup
     module.link_in(entry)
     machine = host_target().machine()
     _drop_unused(module, machine)
-    foreign = [f.name for f in module.functions if f.is_declaration and not _C_LIBRARY.fullmatch(f.name)]
-    if foreign:
+    called = (function.name for function in module.functions if function.is_declaration)
+    if foreign := [name for name in called if not name.startswith("llvm.") and name not in C_FUNCTIONS]:
         raise TypeError(f"Kernel {name} can raise or allocate, which a kernel must not: it calls {foreign}.")
     return [_describe(parameter) for parameter in parameters], bytes(machine.emit_object(module))
 

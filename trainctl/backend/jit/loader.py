@@ -7,7 +7,8 @@ from collections.abc import Callable, Hashable, Iterable
 from typing import Any, NamedTuple
 
 from trainctl.backend.jit import cache
-from trainctl.backend.jit.target import host_target
+from trainctl.backend.jit.target import C_FUNCTIONS, host_target
+from trainctl.core.system import c_function
 
 
 class Kernel(NamedTuple):
@@ -32,6 +33,8 @@ _contents: dict[Kernel, bytes] = {}  # of the files that are read, and not yet l
 def _linker() -> Any:
     import llvmlite.binding as llvm
 
+    for name in C_FUNCTIONS:
+        llvm.add_symbol(name, c_function(name))
     return llvm.create_mcjit_compiler(llvm.parse_assembly(""), host_target().machine())
 
 

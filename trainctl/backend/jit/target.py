@@ -6,6 +6,9 @@ from typing import Any, NamedTuple
 
 from trainctl.core.errors import UsageError
 
+_MATHS = ("exp", "log", "log1p", "pow", "sqrt")
+C_FUNCTIONS = ("memset", "memcpy", "memmove", *_MATHS, *(f"{name}f" for name in _MATHS))  # all that a kernel may call
+
 
 class Target(NamedTuple):
     triple: str
@@ -18,6 +21,18 @@ class Target(NamedTuple):
     @property
     def is_x86(self) -> bool:
         return self.triple.startswith("x86_64")
+
+    @property
+    def is_arm(self) -> bool:
+        return self.triple.startswith(("aarch64", "arm64"))
+
+    @property
+    def is_windows(self) -> bool:
+        return "windows" in self.triple
+
+    @property
+    def has_fused_multiply_add(self) -> bool:
+        return not self.is_x86 or "+fma" in self.features.split(",")
 
     @property
     def has_bfloat16(self) -> bool:

@@ -50,15 +50,6 @@ HALT, BARRIER, JUMP_IF = 0, 1, 2
 INSTRUCTION = 4
 # What threads share while they run a program, a cache line or more apart.
 ARRIVED, GENERATION, ABORTED, SLEEPERS, MUTEX, CONDITION, SHARED_WORDS = range(0, 112, 16)
-# The C library's functions travel as addresses, which differ from process to process.
-LIBRARY_FUNCTIONS = (
-    "sched_yield",
-    "pthread_mutex_lock",
-    "pthread_mutex_unlock",
-    "pthread_cond_wait",
-    "pthread_cond_broadcast",
-    "clock_gettime",
-)
 
 # A row set's header.
 ROW_COUNT, ROW_WIDTH, ROW_IDS, ROW_VALUES, ROW_SLOTS, ROW_SLOT_MASK, ROW_HEADER = range(7)

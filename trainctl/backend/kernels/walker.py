@@ -17,12 +17,14 @@ from trainctl.backend.kernels.constants import (
     HALT,
     INSTRUCTION,
     JUMP_IF,
-    LIBRARY_FUNCTIONS,
     MUTEX,
     SLEEPERS,
 )
 
-_YIELD, _LOCK, _UNLOCK, _WAIT, _WAKE_ALL, _GET_TIME = range(len(LIBRARY_FUNCTIONS))
+# The system's functions travel as addresses, which differ from process to process. See `system.waiting_functions`.
+_YIELD, _LOCK, _UNLOCK, _WAIT, _WAKE_ALL, _GET_TIME = range(6)
+_ON_WINDOWS = host_target().is_windows
+_NO_TIMEOUT = 0xFFFFFFFF
 _SEEN, _NO_YIELD_UNTIL = range(2)
 _SPINS, _HURRIED_SPINS = 2000, 20  # about 40 µs, and next to nothing
 _SWITCH, _SLICE, _LONGEST_YIELDING, _LONGEST_PENALTY = 5_000, 700_000, 20_000_000, 100_000_000  # nanoseconds
@@ -41,6 +43,8 @@ _two_words = primitive(_words)(lambda builder: cgutils.alloca_once(builder, WORD
 def _pause(builder: Any) -> None:
     if host_target().is_x86:
         call_llvm(builder, "llvm.x86.sse2.pause", ir.VoidType())
+    elif host_target().is_arm:  # most Arm cores do nothing at `yield`, while `isb` waits about as long as x86's pause
+        call_llvm(builder, "llvm.aarch64.isb", ir.VoidType(), INT32(15))
 
 
 @primitive(types.int64, types.int64, types.int64)
@@ -64,8 +68,12 @@ def _is_over(shared: Ints, generation: int) -> bool:
 
 @inline
 def _now(library: Ints, clock: int) -> int:
-    slots = _two_words()
-    call(library[_GET_TIME], (clock, slots))
+    slots = _two_words()  # seconds and nanoseconds
+    if _ON_WINDOWS:
+        call(library[_GET_TIME], (slots,))
+        slots[0], slots[1] = slots[0] // clock, slots[0] % clock * 1_000_000_000 // clock
+    else:
+        call(library[_GET_TIME], (clock, slots))
     nanoseconds: int = slots[0] * 1_000_000_000 + slots[1]
     return nanoseconds
 
@@ -103,7 +111,7 @@ def _meet(shared: Ints, library: Ints, clock: int, threads: int, rivals: Ints) -
     call(library[_LOCK], (mutex,))
     _add(shared + SLEEPERS, 1)
     while not _is_over(shared, generation):
-        call(library[_WAIT], (condition, mutex))
+        call(library[_WAIT], (condition, mutex, _NO_TIMEOUT, 0))  # only Windows reads the last two
     _add(shared + SLEEPERS, -1)
     call(library[_UNLOCK], (mutex,))
 

@@ -4,8 +4,6 @@ With NUMBA_BOUNDSCHECK=1 every array and buffer ends at a page that cannot be to
 which are verified after each program. Numba's own checks do not see raw pointers.
 """
 
-import contextlib
-import ctypes
 import math
 import mmap
 import os
@@ -16,10 +14,11 @@ from typing import Any
 import numpy as np
 
 from trainctl.backend.kernels.constants import POISON_BYTE
+from trainctl.core import system
 from trainctl.core.arrays import Array, DTypeLike
 
 LINE = 64  # bytes of a cache line
-_LARGE, _HUGE_PAGE = 32 << 10, 2 << 20
+_LARGE = 32 << 10
 GUARDED = os.environ.get("NUMBA_BOUNDSCHECK", "0") not in ("", "0")
 _guarded: "weakref.WeakKeyDictionary[mmap.mmap, int]" = weakref.WeakKeyDictionary()  # → where its content starts
 
@@ -30,11 +29,10 @@ def address_of(array: Array) -> int:
 
 def _guarded_bytes(size: int) -> Array:
     end = -(-(size + LINE) // mmap.PAGESIZE) * mmap.PAGESIZE
-    pages = mmap.mmap(-1, end + mmap.PAGESIZE, flags=mmap.MAP_PRIVATE)
+    pages = system.map_pages(end + mmap.PAGESIZE)
     whole = np.frombuffer(pages, np.uint8)
     whole[: end - size] = POISON_BYTE
-    if ctypes.CDLL(None).mprotect(ctypes.c_void_p(address_of(whole) + end), ctypes.c_size_t(mmap.PAGESIZE), 0):
-        raise MemoryError("no guard page could be set")
+    system.forbid_page(address_of(whole) + end)
     _guarded[pages] = end - size
     return whole[end - size : end]
 
@@ -58,26 +56,17 @@ class _HugePages:
 
     def take(self, size: int) -> Array:
         span = (size + LINE - 1) // LINE * LINE + LINE
-        if span > _HUGE_PAGE:  # by itself, so that a later, smaller array does not keep its pages alive
+        if span > system.HUGE_PAGE:  # by itself, so that a later, smaller array does not keep its pages alive
             return self._mapped(span)[:size]
         with self._lock:
             if span > len(self._rest):
-                self._rest = self._mapped(_HUGE_PAGE)
+                self._rest = self._mapped(system.HUGE_PAGE)
             taken, self._rest = self._rest[:size], self._rest[span:]
         return taken
 
     @staticmethod
     def _mapped(size: int) -> Array:
-        try:
-            pages = mmap.mmap(-1, size + _HUGE_PAGE, flags=mmap.MAP_PRIVATE)
-        except (OSError, OverflowError):
-            raise MemoryError(f"Unable to allocate {size:,} bytes") from None
-        whole = np.frombuffer(pages, np.uint8)
-        start = -address_of(whole) % _HUGE_PAGE
-        with contextlib.suppress(AttributeError, OSError):  # only Linux has the choice
-            pages.madvise(mmap.MADV_NOHUGEPAGE)  # a huge page for each array's end would add a third to some models
-            pages.madvise(mmap.MADV_HUGEPAGE, start, size - size % _HUGE_PAGE)
-        return whole[start:][:size]
+        return np.frombuffer(system.map_huge_pages(size), np.uint8)
 
 
 _huge_pages = _HugePages()

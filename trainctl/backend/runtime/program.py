@@ -3,7 +3,6 @@
 import ctypes
 import functools
 import threading
-import time
 from collections import Counter
 from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from typing import Any
@@ -16,21 +15,21 @@ from trainctl.backend.runtime import memory
 from trainctl.backend.runtime.buffers import Arena
 from trainctl.backend.runtime.memory import address_of
 from trainctl.backend.runtime.steps import Argument, Barrier, Call, HostCall, RepeatIf, Step, Steps, link_arguments
+from trainctl.core import system
 from trainctl.core.arrays import Array
 from trainctl.core.errors import TrainctlError
 from trainctl.ir.graph import Label
 
 _HOST_FUNCTION = ctypes.CFUNCTYPE(None, ctypes.c_int64)
 _WALK = Kernel("walker.walk")
-_C_LIBRARY = ctypes.CDLL(None)
-_LIBRARY = memory.table([ctypes.cast(_C_LIBRARY[name], ctypes.c_void_p).value for name in constants.LIBRARY_FUNCTIONS])
+_LIBRARY = memory.table(system.waiting_functions())
 
 
 @functools.cache
 def _walker() -> Callable[..., None]:
     """ctypes releases the interpreter lock for the call."""
     walk = ctypes.CFUNCTYPE(None, *[ctypes.c_int64] * 6)(load(_WALK).address)
-    return functools.partial(walk, address_of(_LIBRARY), time.CLOCK_MONOTONIC)
+    return functools.partial(walk, address_of(_LIBRARY), system.CLOCK)
 
 
 def _in_turns(lists: Sequence[Steps], runs_python: bool) -> Iterator[Step]:
@@ -60,9 +59,8 @@ class Program:
         self._steps = [list(_in_turns(lists[thread::threads], thread == 0)) for thread in range(threads)]
         self._arenas = arenas  # that hold its buffers
         self._shared = memory.zeros(constants.SHARED_WORDS, np.int64)
-        self._mutex, self._condition = (
-            ctypes.c_void_p(address_of(self._shared[place:])) for place in (constants.MUTEX, constants.CONDITION)
-        )
+        places = (address_of(self._shared[place:]) for place in (constants.MUTEX, constants.CONDITION))
+        self._sleepers = system.Condition(*places)
         self._failures: list[BaseException] = []
         self._placed: list[int] | None = None
         self._instructions: list[Array] = []
@@ -103,8 +101,7 @@ class Program:
         self.link()
         self._shared[:] = 0
         if len(self._steps) > 1:
-            _C_LIBRARY.pthread_mutex_init(self._mutex, None)
-            _C_LIBRARY.pthread_cond_init(self._condition, None)
+            self._sleepers.initialize()
         settings = address_of(self._shared), len(self._steps), int(timed)
         mine, *others = [(address_of(instructions), *settings) for instructions in self._instructions]
         workers, finished = [], False
@@ -127,10 +124,8 @@ class Program:
 
     def _call_off(self) -> None:
         """Releases the threads that wait for one that will not come."""
-        _C_LIBRARY.pthread_mutex_lock(self._mutex)
         self._shared[constants.ABORTED] = 1
-        _C_LIBRARY.pthread_mutex_unlock(self._mutex)
-        _C_LIBRARY.pthread_cond_broadcast(self._condition)
+        self._sleepers.wake_all()
 
     def seconds(self) -> dict[Label, float]:
         """What the timed runs so far spent under each label, averaged over the threads."""
