@@ -4,13 +4,26 @@ VENV ?= .venv
 BIN := $(VENV)/bin
 export PATH := $(if $(filter /%,$(VENV)),,$(CURDIR)/)$(BIN):$(PATH)
 
-.PHONY: train test lint format bench mutations compare-pretrained compare-tables clean
+.PHONY: train test test-windows test-arm test-mpi lint format bench mutations compare-pretrained compare-tables clean
 
 train: $(VENV)/.core  ## train the quickstart on the shipped sample of MNIST
 	$(BIN)/trainctl train configs/quickstart.yaml
 
 test: $(VENV)/.test  ## ARGS goes to pytest, as in: make test ARGS="tests/config -x"
 	$(BIN)/python -m pytest $(ARGS)
+
+# The everyday commands under Wine or qemu, from the wheel, compared with this machine's results.
+PLATFORM_TESTS := tests/platforms tests/core/test_system.py tests/backend/test_kernel_programs.py
+test-windows test-arm: test-%: $(VENV)/.core
+	$(BIN)/python -m pip install --quiet --disable-pip-version-check pytest uv
+	rm -rf build $(VENV)-$*/wheel
+	$(BIN)/python -m pip wheel --quiet --disable-pip-version-check --no-deps --wheel-dir $(VENV)-$*/wheel .
+	tests/platforms/emulate $* $(VENV)-$* $(VENV)-$*/wheel/*.whl
+	TRAINCTL_RESULTS=$(VENV)-$*/reference $(BIN)/python -m pytest -q tests/platforms -k learns
+	TRAINCTL_REFERENCE=$(VENV)-$*/reference $(VENV)-$*/python -P -m pytest $(or $(ARGS),$(PLATFORM_TESTS))
+
+test-mpi: $(VENV)/.test  ## the tests that start ranks, with Debian's Open MPI and MPICH: apt install openmpi-bin mpich
+	tests/platforms/each-mpi $(BIN)/python -m pytest -m ranks $(ARGS)
 
 lint: $(VENV)/.dev
 	$(BIN)/ruff check .
@@ -35,7 +48,7 @@ compare-pretrained: $(VENV)-transformers/.ready  ## published models against tra
 	$(VENV)-transformers/bin/python benchmarks/compare_pretrained.py $(ARGS)
 
 clean:  ## leaves runs/ alone
-	rm -rf .venv .venv-bench .venv-transformers .venv-trees build dist *.egg-info .import_linter_cache .mypy_cache .pytest_cache .ruff_cache
+	rm -rf .venv .venv-* build dist *.egg-info .import_linter_cache .mypy_cache .pytest_cache .ruff_cache
 
 $(VENV)/.created:
 	@$(PYTHON) -c 'import sys; sys.version_info >= (3, 11) or sys.exit("trainctl needs Python 3.11 or newer: make PYTHON=python3.12 ...")'

@@ -4,12 +4,18 @@ import os
 from pathlib import Path
 
 import pytest
+from launchers import MPIEXEC
 
 # Set on import, since test modules import the kernels while they are collected.
 os.environ.setdefault("TRAINCTL_CACHE_DIR", str(Path(__file__).parent.parent / ".pytest_cache" / "kernels"))
 os.environ["TRAINCTL_CACHE_DIR"] = os.path.abspath(os.environ["TRAINCTL_CACHE_DIR"])
 os.environ["HF_HUB_OFFLINE"] = "1"  # which the library reads on import
 os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")  # its idle threads spin on the cores that the kernels need
+
+
+def pytest_runtest_setup(item):
+    if item.get_closest_marker("ranks") and MPIEXEC is None:
+        pytest.skip('needs mpiexec: pip install ".[test]"')
 
 
 @pytest.fixture(scope="session", autouse=True)

@@ -115,9 +115,13 @@ def test_guard_values_catch_a_write_before_a_buffer(monkeypatch):
 
 
 OVERRUN = """
-import resource, numpy as np
+import ctypes, sys, numpy as np
 from trainctl.backend.runtime import memory, program
-resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
+if sys.platform == "win32":
+    ctypes.windll.kernel32.SetErrorMode(2)  # no dialogue box
+else:
+    import resource
+    resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
 memory.GUARDED = True
 guarded, roomy = memory.zeros(5), np.ones(9, np.float32)
 for count in (5, 6):
@@ -130,4 +134,4 @@ for count in (5, 6):
 def test_a_guard_page_catches_one_value_too_many(operands):
     ended = subprocess.run([sys.executable, "-c", OVERRUN.format(operands=operands)], capture_output=True, text=True)
     assert ended.stdout == "5\n", ended.stderr
-    assert -ended.returncode in (signal.SIGSEGV, signal.SIGBUS)
+    assert ended.returncode in ([0xC0000005] if sys.platform == "win32" else [-signal.SIGSEGV, -signal.SIGBUS])

@@ -11,6 +11,8 @@ from trainctl.core.extras import require
 
 @pytest.fixture
 def system(tmp_path, monkeypatch):
+    if sys.platform != "linux":
+        pytest.skip("cgroups are Linux's")
     monkeypatch.setattr(machine, "PROC", tmp_path / "proc")
     monkeypatch.setattr(machine, "CGROUPS", tmp_path / "cgroup")
     monkeypatch.setattr(os, "sched_getaffinity", lambda _: set(range(16)), raising=False)
@@ -42,6 +44,23 @@ def test_a_version_2_ancestor_limits_its_children(system):
     assert (machine.available_cpus(), machine.available_memory()) == (3, 4000)
 
 
+@pytest.mark.parametrize(
+    ("group", "files"),
+    [
+        ("0::/", {"memory.max": "9000", "memory.high": "max", "memory.stat": "anon 1000\nfile 6000\nshmem 4000"}),
+        ("0::/", {"memory.max": "9000", "memory.high": "5000", "memory.stat": "anon 1000"}),
+        ("0::/", {"memory.max": "max", "memory.high": "5000", "memory.stat": "anon 1000"}),
+        (
+            "3:memory:/",
+            {"memory/memory.limit_in_bytes": "9000", "memory/memory.stat": "shmem 1\ntotal_rss 1000\ntotal_shmem 4000"},
+        ),
+    ],
+)
+def test_shared_memory_and_the_high_mark_count(system, group, files):
+    system({"proc/self/cgroup": group} | {f"cgroup/{name}": text for name, text in files.items()})
+    assert machine.available_memory() == 4000
+
+
 @pytest.mark.parametrize(("quota", "cpus"), [("50000", 1), ("-1", 16)])
 def test_version_1_in_a_container(system, quota, cpus):
     system(
@@ -70,6 +89,6 @@ def test_a_missing_library_names_its_extra():
 
 
 def test_a_folder_that_starts_with_a_tilde_is_in_the_home(monkeypatch, tmp_path):
-    monkeypatch.setenv("HOME", str(tmp_path))
+    monkeypatch.setenv("USERPROFILE" if sys.platform == "win32" else "HOME", str(tmp_path))
     monkeypatch.setenv("TRAINCTL_CACHE_DIR", "~/kept")
     assert machine.user_folder("TRAINCTL_CACHE_DIR") == tmp_path / "kept"

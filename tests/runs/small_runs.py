@@ -1,8 +1,6 @@
 """Tiny seeded data sets and configs, and ways to run and compare them."""
 
 import json
-import os
-import shutil
 import subprocess
 import sys
 import time
@@ -15,7 +13,6 @@ from safetensors.numpy import load_file
 from trainctl.runs.folder import RunFolder
 
 TRAINCTL = [sys.executable, "-m", "trainctl"]
-MPIEXEC = shutil.which("mpiexec", path=f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}")
 PATIENCE = 300  # seconds: room for a cold kernel cache on a busy machine
 
 

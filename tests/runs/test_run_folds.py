@@ -8,8 +8,8 @@ from pathlib import Path
 import numpy as np
 import onnxruntime
 import pytest
+from launchers import MPIEXEC
 from small_runs import (
-    MPIEXEC,
     TRAINCTL,
     assert_same_bits,
     classifier,
@@ -117,7 +117,7 @@ def test_members_side_by_side_are_those_that_train_in_turn():
     assert largest_difference("in_turn", "side_by_side") == 0
 
 
-@pytest.mark.skipif(MPIEXEC is None, reason='needs mpiexec: pip install ".[test]"')
+@pytest.mark.ranks
 def test_ranks_train_the_same_members():
     path = write_config(folded())
     trainctl.train(path, "alone")

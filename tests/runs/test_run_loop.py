@@ -5,6 +5,7 @@ import os
 import struct
 from functools import cache
 from pathlib import Path
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -16,11 +17,12 @@ from trainctl.backend import precision
 from trainctl.backend.jit.target import Target
 from trainctl.backend.switches import switched
 from trainctl.core.errors import DivergenceError, UsageError
-from trainctl.runs import loop
+from trainctl.runs import loop, members
 from trainctl.runs.api import train
 from trainctl.runs.evaluate import evaluate_run
 from trainctl.runs.folder import RunFolder, find_run
 from trainctl.runs.observer import Observer
+from trainctl.runs.output import Output
 
 
 @pytest.mark.parametrize("rate", [0, 0.3])
@@ -129,6 +131,25 @@ def test_checkpoints_come_as_often_as_asked(every, expected):
             assert f'"updates":{updates},' in file.metadata()["position"]
 
 
+@pytest.mark.parametrize("data", [{}, {"folds": 2, "validation": None}], ids=["one", "folds"])
+def test_checkpoints_by_time_come_inside_epochs_and_change_no_bit(data, monkeypatch):
+    """Each update takes a minute by the clock, and an epoch has 9, or 6 in a fold."""
+    now, saves, save = [0], [], Output.save
+
+    class Clock(Observer):
+        def advanced(self, position, loss):
+            now[0] += 60
+
+    train(classifier(data=data), "plain")
+    monkeypatch.setattr(loop, "CHUNK_SECONDS", 0)
+    monkeypatch.setattr(members, "time", SimpleNamespace(monotonic=lambda: now[0]))
+    monkeypatch.setattr(Output, "save", lambda *arguments: saves.append(now[0]) or save(*arguments))
+    train(classifier(data=data, train={"checkpoint_every": 0, "checkpoint_seconds": 200}), "run", observer=Clock())
+    *gaps, last = np.diff([0, *saves])
+    assert len(gaps) >= 5 and min(gaps) >= 200 and max(*gaps, last) <= 360
+    assert Path("run/model.safetensors").read_bytes() == Path("plain/model.safetensors").read_bytes()
+
+
 def test_divergence_names_the_update_and_leaves_a_checkpoint_to_go_on_from():
     x = np.random.default_rng(0).normal(size=(40, 3)).astype(np.float32)
     np.savez("line.npz", x=x, y=x.sum(1, keepdims=True))
@@ -140,7 +161,7 @@ def test_divergence_names_the_update_and_leaves_a_checkpoint_to_go_on_from():
         "params": [{"match": "*", "lr_mult": 1e8, "from_epoch": 2}],
         "train": {"epochs": 3, "batch_size": 4},
     }
-    with pytest.raises(DivergenceError, match=r"(?s)update 1\d.*line\..*checkpoint of update 10 is sound"):
+    with pytest.raises(DivergenceError, match=r"(?s)update 1\d.*line\..*checkpoint of update 10 is intact"):
         train(config, "run")
     assert len(records("run")) == 1 and not Path("run/model.safetensors").exists()
     assert train(out="run", resume=True, overrides=["optimizer.learning_rate=1e-9"]).record["train_loss"] < 0.1

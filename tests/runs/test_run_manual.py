@@ -13,7 +13,7 @@ import pytest
 import yaml
 from click.testing import CliRunner
 from safetensors import safe_open
-from small_runs import MPIEXEC, checkpoints, records, run_process, write_config
+from small_runs import checkpoints, records, run_process, write_config
 
 from trainctl.cli.main import main
 from trainctl.runs.api import train
@@ -61,7 +61,7 @@ def test_the_commands_run_in_order_and_the_model_loads():
     assert names["tensors"]["fc1.weight"].shape == (256, 1)
 
 
-@pytest.mark.skipif(MPIEXEC is None, reason='needs mpiexec: pip install ".[test]"')
+@pytest.mark.ranks
 def test_the_mpi_commands_run():
     for line in "".join(blocks("sh", "clusters")).splitlines():
         if not line.startswith("pip "):

@@ -5,9 +5,9 @@ from pathlib import Path
 
 import numpy as np
 import pytest
+from launchers import MPIEXEC
 from python_rules import Adam, Failing
 from small_runs import (
-    MPIEXEC,
     TRAINCTL,
     assert_same_bits,
     classifier,
@@ -103,7 +103,7 @@ def test_an_exception_is_the_users_own_and_the_run_goes_on_from_its_checkpoint(w
     with pytest.raises(DivergenceError if where == "nan" else type(failure)) as caught:
         train(config, "run", **objects | failing[where])
     assert where == "nan" or caught.value is failure
-    assert "The checkpoint of update 9 is sound" in caught.value.__notes__[-1]
+    assert "The checkpoint of update 9 is intact" in caught.value.__notes__[-1]
     train(out="run", resume=True, **objects)
     assert_same_bits("run", train(config, **objects).run)
 
@@ -174,7 +174,7 @@ for optimizer in (Noisy(learning_rate=1), {"type": "sgd", "lr_scheduler": lambda
 """
 
 
-@pytest.mark.skipif(MPIEXEC is None, reason='needs mpiexec: pip install ".[test]"')
+@pytest.mark.ranks
 def test_ranks_agree_with_one_process_and_follow_rank_0():
     config = write_config(tagger(kvstore={"update_on_kvstore": True}))
     ended = run_process(MPIEXEC, "-n", 2, sys.executable, "-c", ON_RANKS, Path(__file__).parents[1])

@@ -9,11 +9,12 @@ from pathlib import Path
 
 import numpy as np
 import pytest
+from launchers import MPIEXEC
 from small_runs import (
-    MPIEXEC,
     PATIENCE,
     TRAINCTL,
     assert_same_bits,
+    checkpoints,
     classifier,
     largest_difference,
     records,
@@ -27,7 +28,7 @@ from small_runs import (
 from trainctl.core.machine import available_cpus
 from trainctl.runs.api import train
 
-pytestmark = pytest.mark.skipif(MPIEXEC is None, reason='needs mpiexec: pip install ".[test]"')
+pytestmark = pytest.mark.ranks
 
 
 def on_ranks(count, *arguments):
@@ -48,9 +49,9 @@ def make_hosts(config):
 
 
 @contextmanager
-def endless_run():
+def endless_run(**settings):
     """Yields the launcher of three ranks, and the last one's process id, once an epoch is done."""
-    config = write_config(classifier(train={"epochs": 10**6}))
+    config = write_config(classifier(train={"epochs": 10**6} | settings))
     noting_pid = ["sh", "-c", 'echo $$ > "pid$PMI_RANK$OMPI_COMM_WORLD_RANK"; exec "$@"', "sh"]
     command = [MPIEXEC, "-n", "3", *noting_pid, *TRAINCTL, "train", config, "--out", "run"]
     with subprocess.Popen(command, stdout=subprocess.PIPE, stderr=subprocess.PIPE, text=True) as process:
@@ -137,3 +138,15 @@ def test_after_a_signal_to_one_rank_the_run_resumes_on_another_number(number):
     train("config.yaml", "unbroken", [epochs])
     assert largest_difference("run", "unbroken") < 1e-4
     assert_same_records("run", "unbroken")
+
+
+def test_checkpoints_by_time_outlast_a_kill():
+    with endless_run(checkpoint_every=0, checkpoint_seconds=0.05) as (process, last_rank):
+        wait_for(lambda: any(path.stem != "checkpoint-000000" for path in checkpoints("run")), process)
+        os.kill(last_rank, signal.SIGKILL)
+        process.communicate(timeout=PATIENCE)
+    epochs = f"train.epochs={len(records('run')) + 2}"
+    train(out="run", resume=True, overrides=[epochs, "train.checkpoint_seconds=null"])
+    train("config.yaml", "unbroken", [epochs])
+    assert json.loads(Path("run/resumes.jsonl").read_text())["updates"] > 0
+    assert largest_difference("run", "unbroken") < 1e-4

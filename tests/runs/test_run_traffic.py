@@ -5,11 +5,12 @@ import sys
 from pathlib import Path
 
 import pytest
-from small_runs import MPIEXEC, classifier, largest_difference, records, result, run_process, tagger, write_config
+from launchers import MPIEXEC
+from small_runs import classifier, largest_difference, records, result, run_process, tagger, write_config
 
 from trainctl.runs.api import train
 
-pytestmark = pytest.mark.skipif(MPIEXEC is None, reason='needs mpiexec: pip install ".[test]"')
+pytestmark = pytest.mark.ranks
 
 WEIGHTS = (6 + 1) * 3000 + (3000 + 1) * 3
 TABLE_ROWS, ROW_WIDTH = 30_000, 7

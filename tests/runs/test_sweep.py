@@ -8,8 +8,8 @@ import sys
 from pathlib import Path
 
 import pytest
+from launchers import MPIEXEC
 from small_runs import (
-    MPIEXEC,
     PATIENCE,
     TRAINCTL,
     classifier,
@@ -136,7 +136,7 @@ def test_a_signal_saves_the_trials_and_the_same_command_ends_them():
     assert largest_difference("unbroken", best["best_run"]) == 0
 
 
-@pytest.mark.skipif(MPIEXEC is None, reason='needs mpiexec: pip install ".[test]"')
+@pytest.mark.ranks
 def test_ranks_take_a_trial_each():
     alone = sweep(*GRID, "--trials", 3)
     done = run_process(

@@ -1,6 +1,7 @@
 """Run on every rank by test_cluster.py, as a subcommand of the real command line: cluster_scenarios.py NAME [ARG]."""
 
 import errno
+import os
 import sys
 import time
 
@@ -11,6 +12,9 @@ from numpy.testing import assert_array_equal
 from trainctl.cli import main
 from trainctl.core.errors import DataError, DivergenceError
 from trainctl.core.failures import PeerError
+from trainctl.runs import session
+from trainctl.runs.api import train
+from trainctl.runs.setup import build_module
 from trainctl.training import messenger
 from trainctl.training.cluster import Cluster
 
@@ -28,7 +32,7 @@ def in_rank_order(cluster, count, dtype=np.float32):
 
 def collectives(cluster):
     rank, size = cluster.rank, cluster.size
-    assert (cluster.local_rank, cluster.local_size) == (rank, size)
+    assert cluster.local_size == size
     assert Cluster.join() is cluster
     for limit in (2**30, 1001):  # the small one cuts messages up as the count limit does, in the middle of values too
         messenger.MAX_MESSAGE_BYTES = limit
@@ -62,7 +66,7 @@ def collectives(cluster):
     array = values(rank, 5000)
     cluster.share_array(array)
     assert_array_equal(array, values(0, 5000))
-    assert cluster.share({"from": rank, "text": "é"}, root=1) == {"from": 1, "text": "é"}
+    assert cluster.share({"from": rank, "text": "é"}) == {"from": 0, "text": "é"}
     assert cluster.gather_json(["x"] * rank) == [["x"] * peer for peer in range(size)]
 
     before = cluster.bytes_sent
@@ -100,6 +104,34 @@ def peer_is_stuck(cluster):
         if cluster.rank == 1:
             raise DataError("the cause")
         time.sleep(600)
+
+
+def unlike_ranks(cluster, setting):
+    """The last rank has the setting."""
+    if cluster.rank:
+        os.environ.update([setting.split("=")])
+    network = [
+        {"type": "embedding", "input_dim": 30, "output_dim": 37, "sparse_grad": True},
+        "last_step",
+        {"type": "dense", "units": 45, "use_bias": False},
+        "batch_norm",
+        {"type": "dense", "units": 3},
+    ]
+    random, path, modules = np.random.default_rng(0), f"data{cluster.rank}.npz", []
+    np.savez(path, x=random.integers(0, 30, (200, 4)), y=random.integers(0, 3, 200))
+    config = {
+        "data": {"source": "npz", "train": path},
+        "network": network,
+        "loss": "softmax_cross_entropy",
+        "optimizer": {"type": "adam", "clip_global_norm": 0.01},
+        "train": {"epochs": 2, "batch_size": 10, "threads": int(os.environ.get("THREADS", 1))},
+    }
+    session.build_module = lambda *given, **named: modules.append(build_module(*given, **named)) or modules[0]
+    train(config, "run")
+    for name, tensor in modules[0].state_dict().items():
+        assert_array_equal(*cluster.gather_all(np.atleast_1d(tensor)), err_msg=name)
+    if cluster.rank == 0:
+        print("all weights agree")
 
 
 def recovers(cluster):

@@ -1,11 +1,10 @@
-import os
-import shutil
 import subprocess
 import sys
 from pathlib import Path
 
 import numpy as np
 import pytest
+from launchers import MPIEXEC
 
 from trainctl.training.cluster import Cluster
 
@@ -13,12 +12,8 @@ SCENARIOS = Path(__file__).with_name("cluster_scenarios.py")
 
 
 def launch(ranks, *scenario):
-    pytest.importorskip("mpi4py")
-    mpiexec = shutil.which("mpiexec", path=os.pathsep.join([os.path.dirname(sys.executable), os.environ["PATH"]]))
-    if mpiexec is None:
-        pytest.skip("no mpiexec")
-    command = [mpiexec, "-n", str(ranks), sys.executable, SCENARIOS, *scenario]
-    return subprocess.run(command, capture_output=True, text=True, timeout=120)
+    command = [MPIEXEC, "-n", str(ranks), sys.executable, SCENARIOS, *scenario]
+    return subprocess.run(command, capture_output=True, text=True, timeout=300)
 
 
 def test_alone_every_collective_is_the_identity():
@@ -36,6 +31,7 @@ def test_alone_every_collective_is_the_identity():
 
 
 @pytest.mark.parametrize("ranks", [2, 3, 4])
+@pytest.mark.ranks
 def test_collectives_give_the_same_bits_on_every_rank(ranks):
     done = launch(ranks, "collectives")
     assert (done.returncode, done.stdout, done.stderr) == (0, "all collectives agree\n", "")
@@ -50,6 +46,7 @@ def test_collectives_give_the_same_bits_on_every_rank(ranks):
         (["fails_last"], 1, "Error: the cause.\n"),
     ],
 )
+@pytest.mark.ranks
 def test_a_failure_ends_all_ranks_and_is_printed_once(scenario, status, message):
     done = launch(3, *scenario)
     assert (done.returncode, done.stdout) == (status, "")
@@ -57,31 +54,22 @@ def test_a_failure_ends_all_ranks_and_is_printed_once(scenario, status, message)
     assert done.stderr.count("\n") == 1
 
 
+@pytest.mark.ranks
 def test_a_rank_that_does_not_answer_is_aborted():
     done = launch(3, "peer_is_stuck")
     assert done.returncode in (2, 9)  # MPICH's launcher reports the abort's code, or the SIGKILL of a stuck rank
     assert done.stderr.count("the cause") == 1
 
 
+@pytest.mark.ranks
 def test_collectives_work_again_after_a_caught_failure():
     done = launch(3, "recovers")
     assert (done.returncode, done.stdout, done.stderr) == (0, "recovered\n", "")
 
 
-def as_rank(rank, **environment):
-    environment = os.environ | {"SLURM_STEP_NUM_TASKS": "2", "SLURM_PROCID": str(rank)} | environment
-    return subprocess.run([sys.executable, SCENARIOS, "all_fail"], capture_output=True, text=True, env=environment)
-
-
-def test_a_launch_without_mpi4py_is_an_error_that_rank_0_reports(tmp_path):
-    (tmp_path / "mpi4py.py").write_text("raise ImportError('not installed')")
-    first, second = (as_rank(rank, PYTHONPATH=str(tmp_path)) for rank in (0, 1))
-    assert (first.returncode, second.returncode, second.stderr) == (2, 2, "")
-    assert 'pip install ".[mpi]"' in first.stderr
-
-
-def test_a_launcher_that_mpi_does_not_recognise_is_an_error():
-    pytest.importorskip("mpi4py")
-    done = as_rank(0)
-    assert done.returncode == 2
-    assert "started 2 processes, but MPI connects 1" in done.stderr
+@pytest.mark.parametrize("setting", ["TRAINCTL_VECTOR_WIDTH=4", "NUMBA_CPU_NAME=generic", "THREADS=3"])
+@pytest.mark.ranks
+def test_unlike_ranks_keep_the_same_bits_under_clipping(setting):
+    """A generic x86 has no fused multiply-add."""
+    done = launch(2, "unlike_ranks", setting)
+    assert (done.returncode, done.stdout) == (0, "all weights agree\n"), done.stderr

@@ -1,10 +1,10 @@
-import shutil
 import subprocess
 import sys
 from pathlib import Path
 
 import numpy as np
 import pytest
+from launchers import MPIEXEC
 
 from trainctl import KVStore, Parameter, RowSparse, StaleGradientError, Trainer, cpu
 from trainctl.core.errors import UsageError
@@ -134,11 +134,8 @@ open(f"done{store.rank}of{store.num_workers}", "w").close()
 """
 
 
+@pytest.mark.ranks
 def test_a_trainer_and_a_store_sum_over_ranks():
-    pytest.importorskip("mpi4py")
-    launcher = shutil.which("mpiexec", path=Path(sys.executable).parent) or shutil.which("mpiexec")
-    if launcher is None:
-        pytest.skip("needs mpiexec")
     Path("script.py").write_text(ON_EACH_RANK)
-    subprocess.run([launcher, "-n", "2", sys.executable, "-m", "mpi4py", "script.py"], check=True, timeout=300)
+    subprocess.run([MPIEXEC, "-n", "2", sys.executable, "-m", "mpi4py", "script.py"], check=True, timeout=300)
     assert sorted(path.name for path in Path().glob("done*")) == ["done0of2", "done1of2"]

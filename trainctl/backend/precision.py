@@ -18,6 +18,11 @@ def offers_bfloat16() -> bool:
     return switches.current().emulate_bfloat16 or host_target().has_bfloat16
 
 
+def fuses_multiply_add() -> bool:
+    """Whether a product and a sum round once. That aside, an optimizer's rule gives the same bits on every CPU."""
+    return host_target().has_fused_multiply_add
+
+
 def arithmetic_for(precision: Precision) -> str:
     """A key of `jit.pairs.MULTIPLY_ADDS`: float32, or bfloat16 that is native or emulated."""
     if precision == "float32":

@@ -34,7 +34,6 @@ def command(
     Ctrl-C finishes the update, saves, and prints the command that goes on from there.
     """
     from trainctl.runs.api import train
-    from trainctl.training.cluster import Cluster
     from trainctl.ui.console import print_json
     from trainctl.ui.training import TrainingDisplay
 
@@ -46,7 +45,7 @@ def command(
         result = train(
             config, resume or out or None, overrides, overwrite=overwrite, resume=resume is not None, observer=display
         )
-    if Cluster.join().rank == 0:
+    if display.was_used:
         display.show_result(result)
         if as_json:
             print_json(result.to_dict())

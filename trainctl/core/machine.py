@@ -15,8 +15,12 @@ CGROUPS = Path("/sys/fs/cgroup")
 
 
 def available_cpus() -> int:
-    """The CPUs that affinity and the cgroup quota allow. Apple's efficiency cores would hold up every barrier."""
-    limits = [system.performance_cores() or len(system.allowed_cores())]
+    return usable_cpus(system.allowed_cores())
+
+
+def usable_cpus(cores: set[int]) -> int:
+    """As many as the cgroup's quota allows, without Apple's efficiency cores, which would hold up every barrier."""
+    limits = [system.performance_cores() or len(cores)]
     for group in _cgroups("cpu"):
         quota = _numbers(group / "cpu.max") or _numbers(group / "cpu.cfs_quota_us", group / "cpu.cfs_period_us")
         if len(quota) == 2 and min(quota) > 0:

@@ -3,7 +3,7 @@
 import logging
 import math
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import NamedTuple
 
 import numpy as np
@@ -89,6 +89,8 @@ class Loop:
         self._restore(origin)
         apply_rules(module, self._rules, self.position.epochs + 1)
         self._observer, self._signals = Observer(), Signals()
+        self._is_time_to_save: Callable[[], bool] = lambda: False  # by this rank's clock
+        self._save_is_due = False  # by rank 0's
 
     def compile(self) -> None:
         if self.status is None:
@@ -106,9 +108,9 @@ class Loop:
             return "early_stopped"
         return "max_updates" if train.max_updates is not None and position.updates >= train.max_updates else None
 
-    def train(self, observer: Observer, signals: Signals) -> Iterator[Pause]:
+    def train(self, observer: Observer, signals: Signals, is_time_to_save: Callable[[], bool]) -> Iterator[Pause]:
         """To the end or to a signal. It pauses after each epoch, and wherever a checkpoint is due."""
-        self._observer, self._signals = observer, signals
+        self._observer, self._signals, self._is_time_to_save = observer, signals, is_time_to_save
         return self._epochs()
 
     def _epochs(self) -> Iterator[Pause]:
@@ -145,7 +147,7 @@ class Loop:
                 tally = stepper.tally()
                 loss = tally.loss_sum / tally.targets if tally.targets else None
             self._observer.advanced(self.position, loss)
-            if self.position.updates == next_save and stepper.window < self.windows:
+            if (self.position.updates == next_save or self._save_is_due) and stepper.window < self.windows:
                 self._tally = stepper.tally()
                 yield Pause(wants_checkpoint=True)
             started = time.perf_counter()
@@ -160,15 +162,15 @@ class Loop:
         self.agree()
 
     def agree(self) -> None:
-        """On rank 0's chunk, and on any rank's signal."""
+        """On rank 0's chunk and clock, and on any rank's signal."""
         if self._cluster.size == 1:
-            self.signal = self._signals.received
+            self.signal, self._save_is_due = self._signals.received, self._is_time_to_save()
             return
-        values = np.zeros(1 + self._cluster.size, np.int64)
-        values[0] = 0 if self._cluster.rank else self._chunk
-        values[1 + self._cluster.rank] = self._signals.received
+        values = np.zeros(2 + self._cluster.size, np.int64)
+        values[:2] = 0 if self._cluster.rank else (self._chunk, self._is_time_to_save())
+        values[2 + self._cluster.rank] = self._signals.received
         self._cluster.sum(values)
-        self._chunk, self.signal = int(values[0]), int(values[1:].max())
+        self._chunk, self._save_is_due, self.signal = int(values[0]), bool(values[1]), int(values[2:].max())
 
     def _end_epoch(self) -> Pause:
         assert self._tally is not None
@@ -195,7 +197,7 @@ class Loop:
             for name, tensor in weights.items():
                 self.best[name][...] = tensor
         every = self._config.train.checkpoint_every
-        return Pause(record, every is None or bool(every and position.updates % every == 0))
+        return Pause(record, every is None or self._save_is_due or bool(every and position.updates % every == 0))
 
     def validate(self) -> Tally | None:
         if self._validation is None:

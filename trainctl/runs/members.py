@@ -96,7 +96,7 @@ class Members:
         self._origin, self._output = origin, output
         self._write_best()
         progress = _Together(observer, self.loops) if self._is_ensemble else observer
-        pauses = {loop: loop.train(progress, signals) for loop in self.loops}
+        pauses = {loop: loop.train(progress, signals, self._is_time_to_save) for loop in self.loops}
         with _mapping(self._at_once) as each:
             while not (self.signal or callbacks.stop) and (
                 going := [loop for loop in self.loops if loop.status is None]
@@ -126,6 +126,10 @@ class Members:
         self.loops[0].agree()
         return self._task.measure(tally, "test_") if tally else {}
 
+    def _is_time_to_save(self) -> bool:
+        seconds = self._config.train.checkpoint_seconds
+        return seconds is not None and time.monotonic() - self._saved_at >= seconds
+
     def _positions(self) -> list[Position]:
         return [loop.position for loop in self.loops]
 
@@ -142,8 +146,8 @@ class Members:
             for record in records:
                 self._output.add_record(record)
         is_hasty = self._is_ensemble and self._config.train.checkpoint_every is None
-        # Ranks must decide alike, and their clocks differ.
-        if not is_hasty or self._cluster.share(time.monotonic() - self._saved_at >= ENSEMBLE_SAVE_SECONDS):
+        has_waited = time.monotonic() - self._saved_at >= ENSEMBLE_SAVE_SECONDS or self._is_time_to_save()
+        if not is_hasty or self._cluster.share(has_waited):  # ranks must decide alike, and their clocks differ
             self._write_best()
             if any(pause.wants_checkpoint for pause in pauses):
                 self._save()

@@ -2,30 +2,55 @@
 
 import logging
 import os
-from collections.abc import Iterator
-from contextlib import contextmanager
+import socket
+import sys
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
 from pathlib import Path
+from typing import NamedTuple
 
 import numpy as np
 
 from trainctl.config import Config
 from trainctl.core.arrays import Array
 from trainctl.core.errors import ConfigError, DataError, UsageError
-from trainctl.core.machine import available_cpus
+from trainctl.core.machine import available_cpus, usable_cpus
 from trainctl.core.settings.convert import to_plain
+from trainctl.core.system import allowed_cores, unbound_cores
 from trainctl.runs.checkpoints import Checkpoint
 from trainctl.runs.resuming import DATA_PLACES, differences
 from trainctl.runs.rules import listed
 from trainctl.runs.tensor_file import TensorFile
 from trainctl.training.cluster import Cluster
+from trainctl.training.launcher import allotted_cpus, find_launch
+from trainctl.training.settings import LOCAL_TYPES
 
 PER_RANK = ("train.threads", "init_from.path", *DATA_PLACES)
 
 
+class _Binding(NamedTuple):
+    host: str
+    cores: list[int]
+    cores_of_job: int  # on that host
+    threads: int | None
+
+
+def join(config: Callable[[], Config]) -> Cluster:
+    """The config may opt out of MPI. It is read only under a launcher, and its errors wait until all ranks have met."""
+    if (launch := find_launch(expects_one=True)) is None or launch.size == 1:
+        return Cluster.alone()
+    kvstore_type = None
+    with suppress(UsageError, OSError), only_rank_0_speaks(launch.rank):
+        kvstore_type = config().kvstore.type
+    if kvstore_type in LOCAL_TYPES and launch.is_mpi and find_launch():
+        logging.getLogger("trainctl").info(f"kvstore.type is {kvstore_type}, so each process trains by itself.")
+    return Cluster.join(kvstore_type)
+
+
 @contextmanager
-def only_rank_0_speaks(cluster: Cluster) -> Iterator[None]:
+def only_rank_0_speaks(rank: int) -> Iterator[None]:
     def passes(record: logging.LogRecord) -> bool:
-        return cluster.rank == 0 or record.levelno >= logging.ERROR
+        return rank == 0 or record.levelno >= logging.ERROR
 
     logger = logging.getLogger("trainctl")
     logger.addFilter(passes)
@@ -37,12 +62,6 @@ def only_rank_0_speaks(cluster: Cluster) -> Iterator[None]:
 
 def check_kvstore(config: Config, cluster: Cluster) -> None:
     store = config.kvstore
-    if cluster.size > 1 and store.type in ("local", "device"):
-        raise ConfigError(
-            f"{store.type} sums inside one process, but {cluster.size} ranks were started. "
-            "Write dist_sync, or leave the type out.",
-            ("kvstore", "type"),
-        )
     if store.compression and cluster.size * store.contexts < 2:
         raise ConfigError(
             "needs two replicas or more. Set kvstore.contexts, or start several ranks with mpiexec.",
@@ -80,16 +99,35 @@ def check_same_fingerprint(cluster: Cluster, fingerprint: dict[str, str]) -> Non
             )
 
 
-def threads_per_rank(cluster: Cluster) -> int:
-    """A host's cores are shared among its ranks, unless the launcher has already given each its own."""
-    if cluster.size == 1:
-        return available_cpus()
-    host = os.uname().nodename
-    cores = set(os.sched_getaffinity(0) if hasattr(os, "sched_getaffinity") else range(os.cpu_count() or 1))
-    sharers = sum(name == host and not cores.isdisjoint(its) for name, its in cluster.gather_json([host, [*cores]]))
-    if available_cpus() < len(cores):  # a cgroup's quota, which covers all the ranks in it
+def threads_per_rank(cluster: Cluster, chosen: int | None) -> int:
+    """Those `chosen`, or else a share of the host's cores, unless the launcher has already given each rank its own."""
+    if cluster.size == 1 and find_launch() is None:
+        return chosen or available_cpus()
+    own = _Binding(socket.gethostname(), sorted(allowed_cores()), _cores_of_job(), chosen)
+    bindings = [_Binding(*binding) for binding in cluster.gather_json(own)]
+    if cluster.size > 1 or "OMPI_COMM_WORLD_SIZE" in os.environ:  # which binds even a single rank
+        _warn_of_idle_cores(bindings)
+    sharers = sum(other.host == own.host and not {*own.cores}.isdisjoint(other.cores) for other in bindings)
+    if available_cpus() < len(own.cores):  # a cgroup's quota, which covers all the ranks in it
         sharers = max(sharers, cluster.local_size)
-    return max(1, available_cpus() // sharers)
+    return chosen or max(1, available_cpus() // sharers)
+
+
+def _cores_of_job() -> int:
+    return min(usable_cpus(unbound_cores()), allotted_cpus() or sys.maxsize)
+
+
+def _warn_of_idle_cores(bindings: list[_Binding]) -> None:
+    for host in dict.fromkeys(binding.host for binding in bindings):
+        there = [binding for binding in bindings if binding.host == host]
+        used, offered = len({core for binding in there for core in binding.cores}), there[0].cores_of_job
+        is_meant = all(binding.threads and binding.threads <= len(binding.cores) for binding in there)
+        if 2 * used <= offered and not is_meant:
+            logging.getLogger("trainctl").warning(
+                f"The launcher has bound the ranks on {host} to {used} of its {offered} cores, so the rest stay idle. "
+                "Give Open MPI's mpirun --bind-to none, or srun --cpus-per-task."
+            )
+            return
 
 
 def share_tensors(cluster: Cluster, tensors: dict[str, Array]) -> dict[str, Array]:

@@ -20,7 +20,7 @@ from trainctl.runs.tensor_file import DamagedFileError, read_tensors
 # A file may move: its content is checked instead.
 DATA_PLACES = ("data.train", "data.validation", "data.test", "data.*.images", "data.*.labels")
 FREE = (
-    "train.epochs", "train.threads", "train.max_updates", "train.checkpoint_every", "train.tensorboard",
+    "train.epochs", "train.threads", "train.max_updates", "train.checkpoint_*", "train.tensorboard",
     "train.grad_req", "train.ignore_stale_grad", "train.batch_size", "train.accumulation_steps",
     "train.precision", "train.early_stopping.*", "optimizer.*", "params.*", "kvstore.type", "kvstore.contexts",
     "kvstore.update_on_kvstore", *DATA_PLACES,

@@ -176,8 +176,8 @@ class Session:
         from trainctl.training.memory import check_memory
 
         cluster, network, folds, contexts = self._cluster, task.network, config.data.folds, config.kvstore.contexts
-        fair_share = ranks.threads_per_rank(cluster)
-        threads, batch = config.train.threads or fair_share, min(config.train.batch_size, len(dataset.splits["train"]))
+        threads = ranks.threads_per_rank(cluster, config.train.threads)
+        batch = min(config.train.batch_size, len(dataset.splits["train"]))
         side_by_side = folds and cluster.size * contexts == 1 and network.work * batch < _SMALL_BATCH_WORK
         calls_user = any(given is not None for given in self._objects)  # whose code need not be thread-safe
         at_once = min(threads, folds or 1) if side_by_side and not calls_user else 1
@@ -223,14 +223,14 @@ class Session:
                 command += f" --set optimizer.learning_rate={plan.config.optimizer.learning_rate / 10:.3g}"
             if not isinstance(error, PeerError):
                 error.add_note(
-                    f"The checkpoint of update {members.saved_updates:,} is sound. To go on from it: {command}"
+                    f"The checkpoint of update {members.saved_updates:,} is intact. To resume from it: {command}"
                 )
             if error is not caught:
                 raise error from None
             raise
         status = members.status or ("stopped" if self._callbacks.stop else None)
         if members.signal or status is None:
-            message = f"Interrupted, and saved after update {members.saved_updates:,}. To go on: {command}"
+            message = f"Interrupted, and saved after update {members.saved_updates:,}. To resume: {command}"
             raise Interrupted(members.signal, message)
         result = RunResult(plan.run, status, members.updates, record, test, members.best_epoch)
         if output:
@@ -239,7 +239,7 @@ class Session:
 
 
 def _spare_sources(folder: RunFolder, loaded: LoadedConfig) -> None:
-    """But a run may start again from its own config.yaml, which it writes anew, and from its frames, which stay."""
+    """But a run may start again from its own config.yaml, which it rewrites, and from its frames, which stay."""
     restarts = loaded.files[-1:] and lands_on(folder.path / CONFIG, Path(loaded.files[-1]))
     for path in [*folder.checkpoints().values(), folder.frozen_file, *(folder.path / name for name in OWN_FILES)]:
         if any(lands_on(path, source) for source in source_paths(loaded)) and not (restarts and path.name == CONFIG):

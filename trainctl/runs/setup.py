@@ -127,7 +127,7 @@ def build_trainer(
     return Trainer(
         module.parameters,
         WithObjects(config.optimizer, objects or PythonObjects()),
-        kvstore=config.kvstore if cluster else None,
+        kvstore=config.kvstore if cluster else "local",
         cluster=cluster,
         total_updates=config.train.epochs * windows,
     )

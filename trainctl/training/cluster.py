@@ -10,8 +10,8 @@ takes longer than the messages of a small network do.
 import contextlib
 import functools
 import json
+import logging
 import math
-import os
 from collections.abc import Callable, Iterator, Sequence
 from itertools import accumulate, pairwise
 from typing import TYPE_CHECKING, Any
@@ -22,15 +22,15 @@ from trainctl.core.arrays import Array
 from trainctl.core.errors import UsageError
 from trainctl.core.extras import require
 from trainctl.core.failures import PeerError
+from trainctl.training.launcher import find_launch
+from trainctl.training.settings import LOCAL_TYPES
 
 if TYPE_CHECKING:
     from trainctl.training.messenger import Messenger
 
 Collective = Callable[[], None]
 
-# Set by MPICH's and Intel's launchers, Open MPI's, MVAPICH's, and srun (but not by sbatch alone).
-SIZE_VARIABLES = ("PMI_SIZE", "OMPI_COMM_WORLD_SIZE", "MV2_COMM_WORLD_SIZE", "SLURM_STEP_NUM_TASKS")
-RANK_VARIABLES = ("PMI_RANK", "OMPI_COMM_WORLD_RANK", "MV2_COMM_WORLD_RANK", "PMIX_RANK", "SLURM_PROCID")
+_OPT_OUT = "To train each process by itself, set kvstore.type: local."
 SMALL_SUM_BYTES = 16384  # up to here one round of messages beats two, although it sends more
 
 
@@ -40,7 +40,7 @@ class Cluster:
     def __init__(self, messenger: "Messenger | None" = None) -> None:
         self._messenger = messenger
         self.rank, self.size = (messenger.rank, messenger.size) if messenger else (0, 1)
-        self.local_rank, self.local_size = (messenger.local_rank, messenger.local_size) if messenger else (0, 1)
+        self.local_size = messenger.local_size if messenger else 1
         self._peers = [rank for rank in range(self.size) if rank != self.rank]
         self._guarded = False
 
@@ -49,16 +49,21 @@ class Cluster:
         return cls()
 
     @classmethod
-    @functools.cache
-    def join(cls) -> "Cluster":
-        """All the ranks that mpiexec or srun started with this one. Each call returns the same object."""
-        launched = _from_environment(SIZE_VARIABLES)
-        if launched == 1 or (launched is None and "PMIX_RANK" not in os.environ):
+    def join(cls, kvstore_type: str | None = None) -> "Cluster":
+        """All the ranks that mpiexec or srun started with this one, unless the kvstore is of a local type."""
+        insists = kvstore_type == "dist_sync"
+        launch = None if kvstore_type in LOCAL_TYPES else find_launch(expects_one=insists)
+        if launch is None or launch.size == 1:
             return cls()
         try:
-            return cls(_connect(launched))
+            return _connected(launch.size)
         except UsageError as error:
-            if _from_environment(RANK_VARIABLES):  # all ranks fail alike here, and rank 0 says why
+            # Only srun's first task can be an interactive job's. The others fail, so that N runs never pass for one.
+            first_to_fail = 0 if launch.is_mpi or insists else 1
+            if launch.rank < first_to_fail:
+                _warn_alone(launch.size)
+                return cls()
+            if launch.rank > first_to_fail:  # all fail alike, and one says why
                 raise PeerError(str(error), error.exit_code) from error
             raise
 
@@ -107,13 +112,13 @@ class Cluster:
         lengths = self._lengths(arrays[0])
         return [self._joined(array, lengths) for array in arrays]
 
-    def share_array(self, array: Array, root: int = 0) -> None:
-        """Overwrite `array` with the root's."""
-        if self.rank == root:  # whose array may be read-only
+    def share_array(self, array: Array) -> None:
+        """Overwrite `array` with rank 0's."""
+        if self.rank == 0:  # whose array may be read-only
             self._plan(dict.fromkeys(self._peers, np.ravel(array)), {})()
         else:
             with _flat(array) as values:
-                self._plan({}, {root: values})()
+                self._plan({}, {0: values})()
 
     def gather_json(self, value: Any) -> list[Any]:
         """Every rank's value, in rank order, as JSON carries it: tuples become lists."""
@@ -122,9 +127,9 @@ class Cluster:
         encoded = np.frombuffer(json.dumps(value).encode(), np.uint8)
         return [json.loads(part.tobytes()) for part in self.gather_all(encoded)]
 
-    def share(self, value: Any, root: int = 0) -> Any:
-        """The root's value."""
-        return self.gather_json(value if self.rank == root else None)[root]
+    def share(self, value: Any) -> Any:
+        """Rank 0's value."""
+        return self.gather_json(None if self.rank else value)[0]
 
     def barrier(self) -> None:
         self.sum(np.zeros(1, np.uint8))
@@ -198,23 +203,30 @@ def _flat(array: Array) -> Iterator[Array]:
         array[...] = values.reshape(array.shape)
 
 
-def _from_environment(names: Sequence[str]) -> int | None:
-    return next((int(os.environ[name]) for name in names if os.environ.get(name, "").isdecimal()), None)
-
-
-def _connect(launched: int | None) -> "Messenger":
-    from trainctl.training.messenger import Messenger  # late: one process does without it, and without sockets
+@functools.cache
+def _connected(launched: int | None) -> Cluster:
+    from trainctl.training.messenger import Messenger  # late: one process does without it
 
     try:
         require("mpi4py", "mpi").rc.thread_level = "serialized"
         mpi = require("mpi4py.MPI", "mpi")
     except UsageError as error:
-        raise UsageError(f"This process was started by mpiexec or srun. {error}") from error
+        raise UsageError(f"This process was started by mpiexec or srun. {error}. {_OPT_OUT}") from error
     except RuntimeError as error:
-        raise UsageError(f"mpi4py finds no MPI library. Load your site's, or pip install mpich. ({error})") from error
-    if launched is not None and mpi.COMM_WORLD.size != launched:
         raise UsageError(
-            f"The launcher started {launched} processes, but MPI connects {mpi.COMM_WORLD.size}. "
-            "Use the mpiexec of the MPI library that mpi4py loads, or give srun the right --mpi option."
+            f"mpi4py finds no MPI library. Load your site's, or pip install mpich. {_OPT_OUT} ({error})"
+        ) from error
+    if launched is not None and mpi.COMM_WORLD.size == 1:
+        raise UsageError(
+            f"The launcher started {launched} processes, but MPI connects 1. "
+            f"Use the mpiexec of the MPI library that mpi4py loads, or give srun the right --mpi option. {_OPT_OUT}"
         )
-    return Messenger(mpi)
+    return Cluster(Messenger(mpi))
+
+
+@functools.cache
+def _warn_alone(launched: int) -> None:
+    logging.getLogger("trainctl").warning(
+        f"srun started {launched} tasks, but MPI does not connect them, so this process trains by itself. "
+        "If that is what you want, set kvstore.type: local. To make it an error, set dist_sync."
+    )

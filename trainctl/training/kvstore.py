@@ -44,7 +44,7 @@ class KVStore:
     def __init__(self, settings: Any = None, *, cluster: Cluster | None = None) -> None:
         given = {} if settings is None else {"type": settings} if isinstance(settings, str) else settings
         self.settings: KVStoreSettings = convert(given, KVStoreSettings, ("kvstore",))
-        self.cluster = cluster or (Cluster.join() if self.settings.type in (None, "dist_sync") else Cluster.alone())
+        self.cluster = cluster or Cluster.join(self.settings.type)
         self._values: dict[Key, Array] = {}
 
     @property

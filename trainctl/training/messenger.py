@@ -28,7 +28,6 @@ class Messenger:
         self.rank: int = self._world.rank
         self.size: int = self._world.size
         host = self._world.Split_type(mpi.COMM_TYPE_SHARED)
-        self.local_rank: int = host.rank
         self.local_size: int = host.size
         host.Free()
         self.bytes_sent = 0

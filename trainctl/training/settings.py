@@ -10,6 +10,8 @@ from trainctl.nn.context import Workers
 from trainctl.nn.initializers import Initializer
 from trainctl.nn.lora import Lora
 
+LOCAL_TYPES = ("local", "device")  # of kvstore: they never use MPI
+
 
 class EarlyStopping(Settings, frozen=True, kw_only=True):
     """Stop once `metric` has not improved for `patience` epochs, and keep the best epoch's model."""
@@ -30,6 +32,7 @@ class TrainSettings(Settings, frozen=True, kw_only=True):
     threads: Workers | None = None
     max_updates: Natural | None = None
     checkpoint_every: Natural | None = None  # None: at each epoch's end
+    checkpoint_seconds: Positive | None = None
     early_stopping: EarlyStopping | None = None
     tensorboard: bool = False
     precision: Precision = "float32"

@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 from msgspec.structs import replace
 
+from trainctl.backend.precision import fuses_multiply_add
 from trainctl.backend.update.update import Update, UpdateSettings, Verdict
 from trainctl.core.arrays import Array
 from trainctl.core.errors import DivergenceError, StaleGradientError, UsageError
@@ -94,7 +95,9 @@ class Trainer(Lockable):
         self.total_updates: int | None = convert(total_updates, Natural | None, ("total_updates",))
         self.updates = 0
         self.has_overflowed = False  # some update on this rank left a weight NaN or infinite
-        is_sharded = self.kvstore.settings.update_on_kvstore and self._rule is None
+        # Ranks that round differently would drift apart, unless each weight is updated on one of them alone.
+        round_alike = self.cluster.size == 1 or len({*self.cluster.gather_json(fuses_multiply_add())}) == 1
+        is_sharded = (self.kvstore.settings.update_on_kvstore or not round_alike) and self._rule is None
         self._shards = self.cluster if is_sharded else Cluster.alone()
         self.states = [self._new_state(name, parameter) for name, parameter in self.parameters.items()]
         self._forget_addresses()

@@ -30,13 +30,14 @@ class TrainingDisplay(StatusLine, Observer):
         self._results = err if results_on_stderr or (out.is_terminal and err.is_terminal) else out
         self._columns: dict[str, int] | None = None
         self._had_ended = False
+        self.was_used = False  # of several ranks, only the first shows anything
 
     def found_ended(self) -> None:
-        self._had_ended = True
+        self._had_ended = self.was_used = True
 
     def began(self, plan: Plan) -> None:
         self.clear()
-        self._plan, self._started = plan, time.monotonic()
+        self._plan, self._started, self.was_used = plan, time.monotonic(), True
         self._position = plan.resumed_at or Position()
         self._first_window = self._position.epochs * plan.windows + self._position.windows
         for label, lines in _header(plan).items():

@@ -123,7 +123,8 @@ class Update:
             self._meet(steps, [*window_sum, *(part.exchange for part in sums)])
         for part in sums:
             part.after(steps, thread)
-        self._meet(steps, [self._sum_squares] if self._shards.size > 1 else [])
+        shares_norm = self._shards.size > 1 or self._settings.clip_norm
+        self._meet(steps, [self._share_squares] if shares_norm else [])
 
     def _apply(self, steps: Steps, thread: int) -> None:
         steps.label = ("optimizer", "update")
@@ -159,9 +160,12 @@ class Update:
 
         steps.add(HostCall(exchange) if exchanges and self._cluster.size > 1 else Barrier())
 
-    def _sum_squares(self) -> None:
+    def _share_squares(self) -> None:
+        """Unsharded, rank 0's serve for all: their rounding depends on a rank's vector width and threads."""
         total = self._squares.sum(axis=0)
-        self._shards.sum(total)
+        if self._shards.size == 1 and self._cluster.rank:
+            total[:] = 0
+        self._cluster.sum(total)
         self._squares[0], self._squares[1:] = total, 0
 
     def request_stop(self) -> None:

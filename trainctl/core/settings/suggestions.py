@@ -25,6 +25,7 @@ OTHER_NAMES = {
     "accumulation_steps": "gradient_accumulation_steps accumulate_grad_batches grad_accum grad_accum_steps accumulate",
     "max_updates": "max_steps max_iter",
     "checkpoint_every": "save_steps save_freq save_every",
+    "checkpoint_seconds": "save_checkpoint_secs save_checkpoints_secs train_time_interval",
     "threads": "num_threads workers num_workers n_jobs",
     "grad_req": "requires_grad trainable freeze frozen",
     "lr_mult": "lr lr_scale learning_rate",

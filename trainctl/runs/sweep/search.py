@@ -24,7 +24,6 @@ from trainctl.runs.signals import Interrupted, Signals
 from trainctl.runs.sweep.record import SweepRecord, Trial
 from trainctl.runs.sweep.space import Space
 from trainctl.runs.sweep.trials import Trials
-from trainctl.training.cluster import Cluster
 
 USUAL_TRIALS = 20  # of a search with a range
 
@@ -72,14 +71,14 @@ def sweep(request: Request, observer: SweepObserver) -> SweepResult | None:
     """Under mpiexec every rank makes the same call, and only rank 0 gets the result."""
     signals = Signals()
     with ExitStack() as cleanup:
-        cluster = Cluster.join()
+        cluster = ranks.join(lambda: request.load(()).config)
         cleanup.enter_context(signals.watching())
-        cleanup.enter_context(ranks.only_rank_0_speaks(cluster))
+        cleanup.enter_context(ranks.only_rank_0_speaks(cluster.rank))
         cleanup.enter_context(cluster.guard())
         observer = SweepObserver() if cluster.rank else observer
         space = Space(request.tries, request.load(()).config.seed)
         asked, has_test, cores = _checked(request, space, observer)
-        cores = cores or ranks.threads_per_rank(cluster)
+        cores = ranks.threads_per_rank(cluster, cores)
         digest = hashlib.sha256(json.dumps([asked.config, asked.tries, asked.metric]).encode()).hexdigest()[:6]
         folder = Path(cluster.share(str(request.out or RUNS / f"{Path(request.config).stem}-sweep-{digest}")))
         record = asked if cluster.rank else _claimed(folder, asked, cleanup)
