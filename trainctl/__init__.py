@@ -1,4 +1,4 @@
-"""Describe a neural network in YAML and train it on a CPU. The names in `__all__` are the Python API, kept for good."""
+"""Describe a neural network in YAML and train it on a CPU. The names in `__all__` are the stable Python API."""
 
 import importlib
 from typing import TYPE_CHECKING, Any

@@ -78,7 +78,7 @@ def test_a_mapping_gives_what_its_file_gives():
         ("flatten", "Linear", "4: network.linear1.type", "'dense'"),
         ("flatten", "ReLU", "4: network", "function: relu"),
         ("huber", "CrossEntropyLoss", "6: loss.type", "'softmax_cross_entropy'"),
-        ("huber", "huber\nmetrics: [accuracy]", "7: metrics.0", "does not suit"),
+        ("huber", "huber\nmetrics: [accuracy]", "7: metrics.0", "cannot be used with"),
         ("huber", "huber\nparams: [{match: fc1}]", "7: params.0.match", "'fc1.*'"),
         ("huber", "huber\nparams: [{match: fc9.*}]", "7: params.0.match", "The layers are fc1"),
         ("huber", "huber\nparams: [{match: *.bias}]", "7: not valid YAML", "quotes"),
@@ -210,7 +210,7 @@ def alias_bomb():
     [
         (alias_bomb(), "aliases expanded"),
         ("a: [&a " + "x" * 1_000_000 + ", *a" * 1000 + "]", "aliases expanded"),
-        ("a: &a [*a]", "no earlier anchor"),
+        ("a: &a [*a]", "undefined anchor"),
         ("a: " + "[" * 1_000_000, "nested more than 32"),
         ("#" * 5_000_000, "larger than 4 MiB"),
         ("extends: config.yaml", "cycle"),

@@ -1,4 +1,4 @@
-"""A suggestion mends a slip, or translates a name. It never leads to another algorithm."""
+"""A suggestion fixes a typo, or translates a name. It never leads to another algorithm."""
 
 import re
 from typing import get_args
@@ -44,11 +44,11 @@ def test_what_is_not_there_gets_the_list_of_what_is(family):
         message = refusal(word, family)
         assert "Did you mean" not in message and "Write" not in message, message
         assert set(names_of(family)) <= set(re.findall(r"\w+", message)), message
-        assert family is Function or "trainctl does not have it" in message
+        assert family is Function or "trainctl does not support it" in message
 
 
 @pytest.mark.parametrize("family", ABSENT)
-def test_every_doubled_or_swapped_letter_is_mended(family):
+def test_every_doubled_or_swapped_letter_is_fixed(family):
     for name in names_of(family):
         doubled = {name[: i + 1] + name[i:] for i in range(len(name))}
         swapped = {name[:i] + name[i + 1] + name[i] + name[i + 2 :] for i in range(1, len(name) - 1)}

@@ -15,7 +15,7 @@ from trainctl.cli.options import json_option
 def command(runs: tuple[Path, ...], as_json: bool) -> None:
     """Show runs side by side: their results, and the settings in which they differ.
 
-    With no RUN, every run under ./runs. A sweep's folder stands for its trials.
+    Default: every run under ./runs. Give a sweep's folder to compare its trials.
     """
     from trainctl.reports.compare import compare_runs
     from trainctl.ui.comparison import show_comparison

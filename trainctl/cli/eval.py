@@ -11,7 +11,7 @@ from trainctl.cli.options import json_option, threads_option
 @click.option(
     "--split", type=click.Choice(["train", "validation", "test"]), help="Default: test, else validation, else train."
 )
-@click.option("--data", type=click.Path(), metavar="FILE", help="A labelled file to score in place of a split.")
+@click.option("--data", type=click.Path(), metavar="FILE", help="A labelled file to score instead of a split.")
 @click.option("--weights", type=click.Choice(["final", "best"]), default="final", help="Default: final.")
 @data_option
 @threads_option
@@ -25,9 +25,9 @@ def command(
     threads: int | None,
     as_json: bool,
 ) -> None:
-    """Score a trained model: its metrics, each class's, and what it confuses.
+    """Score a trained model: overall metrics, per-class metrics and the confusion matrix.
 
-    RUN is a run's folder or a model file. Left out, it is the newest run under ./runs.
+    RUN is a run's folder or a model file. Default: the newest run under ./runs.
     """
     from trainctl.runs.evaluate import evaluate_run
     from trainctl.ui.console import print_json

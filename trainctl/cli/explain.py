@@ -27,15 +27,15 @@ RANKED_EXAMPLES = 200  # explained by default to rank a table's columns, though 
     help="Default: integrated-gradients.",
 )
 @click.option("--target", metavar="K", help="The output to explain, by index or name. Default: each example's largest.")
-@click.option("--steps", type=click.IntRange(1, 2000), default=50, metavar="N", help="Of the integration. Default: 50.")
+@click.option("--steps", type=click.IntRange(1, 2000), default=50, metavar="N", help="Integration steps. Default: 50.")
 @click.option(
-    "--baseline", type=PATH, metavar="FILE", help="One example to start from, or one for each. Default: zeros."
+    "--baseline", type=PATH, metavar="FILE", help="One baseline for all examples, or one each. Default: zeros."
 )
 @click.option(
     "--step",
     type=click.IntRange(-(2**31), 2**31),
     metavar="N",
-    help="For an output at each step: which, from 0 or from -1. Default: their sum, or a text model's last.",
+    help="The time step to explain: 0 is the first, -1 the last. Default: their sum, or a text model's last.",
 )
 @click.option(
     "--limit", type=click.IntRange(1), metavar="N", help="The first N examples. Default: a few; all for .npz."
@@ -62,7 +62,7 @@ def command(
 ) -> None:
     """Show which columns, words or pixels drove a model's output.
 
-    RUN is a run's folder or a model file. Left out, it is the newest run under ./runs.
+    RUN is a run's folder or a model file. Default: the newest run under ./runs.
     """
     from trainctl.core.extras import require
     from trainctl.inference.array_files import array_file
@@ -110,7 +110,9 @@ def command(
         exhibit = curator.exhibit(source, completeness)
         _draw(exhibit, path, suffix)
         if len(exhibit.cards) == most < completeness.examples:
-            logging.getLogger("trainctl").warning("Only the first %d examples are drawn. An .npz holds all.", most)
+            logging.getLogger("trainctl").warning(
+                "Only the first %d examples are drawn. Write an .npz file to get them all.", most
+            )
     if path is not None:
         err.print(f"Wrote {path}.", soft_wrap=True)
     out.print(completeness.summary)

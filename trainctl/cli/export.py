@@ -17,14 +17,14 @@ from trainctl.cli.model_options import PATH, overwrite_option, run_argument, wei
 def command(run: Path | None, path: Path, form: str, layer: str | None, overwrite: bool, weights: str) -> None:
     """Write a trained network as ONNX, with its preprocessing in the file's metadata.
 
-    With --format transformers, write its fine-tuned `pretrained` layer and tokenizer as `transformers` loads them.
+    With --format transformers, write its fine-tuned `pretrained` layer and tokenizer for `transformers` to load.
 
-    RUN is a run's folder or a model file. Left out, it is the newest run under ./runs.
+    RUN is a run's folder or a model file. Default: the newest run under ./runs.
     """
     if form == "transformers":
         _export_transformers(run, path, layer, overwrite, weights)
     elif layer is not None:
-        raise click.UsageError("--layer goes with --format transformers.")
+        raise click.UsageError("--layer needs --format transformers.")
     else:
         _export_onnx(run, path, overwrite, weights)
 
@@ -39,7 +39,9 @@ def _export_transformers(run: Path | None, path: Path, layer: str | None, overwr
     write_folder(export, path, overwrite)
     out.print(plain(f"Wrote {path}: the layer {export.layer}, as {export.task_class}."), soft_wrap=True)
     if export.left_out:
-        out.print(plain(f"Not in it: {listed(export.left_out)}. ONNX export keeps every layer."), soft_wrap=True)
+        out.print(
+            plain(f"Layers not exported: {listed(export.left_out)}. ONNX export keeps every layer."), soft_wrap=True
+        )
 
 
 def _export_onnx(run: Path | None, path: Path, overwrite: bool, weights: str) -> None:

@@ -18,14 +18,14 @@ from trainctl.cli.options import threads_option
     type=click.FloatRange(0),
     default=1.0,
     metavar="T",
-    help="Lower is safer, higher is wilder; 0 always takes the likeliest token. Default: 1.",
+    help="Higher is more random; 0 always takes the most likely token. Default: 1.",
 )
-@click.option("--top-k", type=click.IntRange(1), metavar="K", help="Choose among the K likeliest tokens only.")
+@click.option("--top-k", type=click.IntRange(1), metavar="K", help="Sample from the K most likely tokens only.")
 @click.option(
     "--top-p",
     type=click.FloatRange(0, 1, min_open=True),
     metavar="P",
-    help="Choose among the fewest likeliest tokens whose probabilities add up to P.",
+    help="Sample from the smallest set of most likely tokens whose probabilities add up to P.",
 )
 @click.option("--seed", type=click.IntRange(0), metavar="N", help="Makes the text repeatable. Default: new each time.")
 @weights_option
@@ -41,9 +41,9 @@ def command(
     weights: str,
     threads: int | None,
 ) -> None:
-    """Sample text from a model that was trained on the source `text`.
+    """Sample text from a model that was trained with `source: text`.
 
-    RUN is a run's folder or a model file. Left out, it is the newest run under ./runs.
+    RUN is a run's folder or a model file. Default: the newest run under ./runs.
     """
     from trainctl.inference.generate import generate
     from trainctl.runs.model_file import load_model

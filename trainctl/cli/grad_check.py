@@ -21,13 +21,13 @@ _MODES: dict[str, tuple[ModeName, ...]] = {"train": ("train",), "eval": ("eval",
 @click.command("grad-check")
 @click.argument("target", required=False, type=click.Path(), metavar="[CONFIG or RUN]")
 @click.option("--mode", type=click.Choice(list(_MODES)), default="both", help="Default: both.")
-@click.option("--only", multiple=True, metavar="TYPE", help="One layer type or loss of the library. May be repeated.")
-@click.option("--seed", type=click.IntRange(0), default=0, metavar="N", help="Draws other weights and inputs.")
+@click.option("--only", multiple=True, metavar="TYPE", help="Check one built-in layer type or loss. May be repeated.")
+@click.option("--seed", type=click.IntRange(0), default=0, metavar="N", help="Seed for the random weights and inputs.")
 @click.option(
     "--jobs",
     type=click.IntRange(1, 64),
     metavar="N",
-    help="Processes to use. Default: up to 8 for the library, else 1.",
+    help="Processes to use. Default: 1 for a config or run, else up to 8.",
 )
 @set_option
 @json_option
@@ -40,7 +40,7 @@ def command(
     overrides: tuple[str, ...],
     as_json: bool,
 ) -> None:
-    """Check gradients against float64 finite differences, under write, add and null. Exits with 1 if one is wrong.
+    """Check gradients against float64 finite differences, for each grad_req. Exits with 1 if one is wrong.
 
     A config's network is checked at random weights, and a run's at its trained ones, down to one real micro-batch.
     With no argument, every layer type and loss is checked.
@@ -77,7 +77,7 @@ def _cases(
 
         return library_cases(only), []
     if only:
-        raise UsageError("--only chooses among the library's operators. Leave out the config or run, or --only.")
+        raise UsageError("--only selects a built-in layer type or loss, so it cannot be used with a config or run.")
 
     return _run_cases(target, progress) if is_run else _config_cases(target, overrides, progress)
 

@@ -27,12 +27,12 @@ def _sizes(context: click.Context, parameter: click.Parameter, text: str) -> tup
     required=True,
     callback=_sizes,
     metavar="C,H,W",
-    help="Of one example: C,H,W for an image, F for a vector, T for ids, T,F for a sequence.",
+    help="The shape of one example: C,H,W for an image, F for a vector, T for ids, T,F for a sequence.",
 )
 @click.option("--out", "folder", required=True, type=PATH, metavar="RUN", help="The run folder to write.")
-@click.option("--output", metavar="NAME", help="The node that gives the output: one of several heads, or an inner one.")
+@click.option("--output", metavar="NAME", help="The node to use as the output: one of several heads, or an inner node.")
 @click.option("--loss", type=click.Choice(LOSSES), metavar="LOSS", help="For eval and fine-tuning. Default: inferred.")
-@click.option("--overwrite", is_flag=True, help="Replace the run that --out holds. Other files there stay.")
+@click.option("--overwrite", is_flag=True, help="Replace the run in --out. Other files there are kept.")
 def command(
     symbol: Path,
     params: Path,
@@ -45,7 +45,7 @@ def command(
     """Turn an MXNet model into a run folder. MXNet need not be installed.
 
     The two files are those of a Module's checkpoint or of Gluon's `export`: PREFIX-symbol.json and
-    PREFIX-0000.params. A final softmax is dropped. The model reads arrays as they stand, batch first.
+    PREFIX-0000.params. A final softmax is dropped. The model reads arrays without preprocessing, batch first.
     """
     from trainctl.core.wording import counted
     from trainctl.interop.mxnet.run import import_model

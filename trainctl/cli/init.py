@@ -25,10 +25,13 @@ def _complete_template(_context: click.Context, _parameter: click.Parameter, inc
     is_flag=False,
     flag_value="",
     metavar="[MODEL]",
-    help="Fine-tune a published model on text or pictures. Default: a small one that suits the data.",
+    help="Fine-tune a published model on text or pictures. Default: a small one chosen for the data.",
 )
 @click.option(
-    "--forecast", type=click.IntRange(1, 10_000), metavar="HORIZON", help="Predict a table's target so many rows ahead."
+    "--forecast",
+    type=click.IntRange(1, 10_000),
+    metavar="HORIZON",
+    help="Forecast the target column HORIZON rows ahead.",
 )
 @click.option("--out", "path", type=click.Path(path_type=Path), default="config.yaml", show_default=True, help="Where.")
 @click.option("--list", "list_templates", is_flag=True, help="List the templates.")
@@ -41,9 +44,9 @@ def command(
     path: Path,
     list_templates: bool,
 ) -> None:
-    """Write a starter config: a copy of TEMPLATE (by default quickstart), or one that suits your data.
+    """Write a starter config: a copy of TEMPLATE (by default quickstart), or one made for your data.
 
-    Its JSON Schema goes beside it, for editors. No file is ever overwritten.
+    A JSON Schema is written next to it, for editors. No file is ever overwritten.
     """
     from trainctl.config.templates import read_template, refuse_existing, template_titles, write_starter
 
@@ -54,7 +57,7 @@ def command(
     if data and template:
         raise click.UsageError("Give a TEMPLATE or --data, not both.")
     if targets and not data:
-        raise click.UsageError("--target names a column of the table that --data gives.")
+        raise click.UsageError("--target names the column to predict, so it needs a table: give one with --data.")
     if pretrained is not None and not data:
         raise click.UsageError("--pretrained needs the text or the pictures to train on: give them with --data.")
     if forecast and (not data or pretrained is not None):

@@ -13,12 +13,14 @@ FORMATS = {".csv": "csv", ".jsonl": "jsonl", ".ndjson": "jsonl", ".npz": "npz"}
 @click.command("predict")
 @run_argument
 @click.option(
-    "--data", required=True, type=PATH, metavar="FILE", help="New data, saved like training's. Needs no labels."
+    "--data", required=True, type=PATH, metavar="FILE", help="New data, in the training data's format. Needs no labels."
 )
 @click.option("--out", "path", type=PATH, metavar="FILE", help="A .csv, .jsonl or .npz. Default: standard output.")
-@click.option("--format", "form", type=click.Choice(["csv", "jsonl"]), help="Of standard output. Default: csv.")
+@click.option(
+    "--format", "form", type=click.Choice(["csv", "jsonl"]), help="The format of standard output. Default: csv."
+)
 @click.option("--keep", multiple=True, metavar="COLUMN", help="Copy a column, such as an id. May be repeated.")
-@click.option("--layer", metavar="NAME", help="Give this layer's output in place of predictions.")
+@click.option("--layer", metavar="NAME", help="Write this layer's output instead of predictions.")
 @data_option
 @overwrite_option
 @weights_option
@@ -37,7 +39,7 @@ def command(
 ) -> None:
     """Run a trained model on new data: one row out for each row in, in the same order.
 
-    RUN is a run's folder or a model file. Left out, it is the newest run under ./runs.
+    RUN is a run's folder or a model file. Default: the newest run under ./runs.
     """
     from trainctl.core.files import write_atomically
     from trainctl.inference.array_files import array_file
@@ -54,7 +56,7 @@ def command(
     if path is not None:
         by_name = FORMATS[check_destination(path, list(FORMATS), run, overwrite, [data], keep)]
         if form not in (None, by_name):
-            raise click.UsageError(f"--format {form} does not suit --out {path}, whose name already gives the format.")
+            raise click.UsageError(f"--format {form} conflicts with the extension of --out {path}. Remove --format.")
         form = by_name
     stored = load_model(run, weights)
     chunks = read_new_file(data, stored, False, overrides, list(dict.fromkeys(keep)))

@@ -22,7 +22,7 @@ def command(
 ) -> None:
     """Write one self-contained HTML page on a run: curves, confusion matrix, worst mistakes and config.
 
-    RUN is a run's folder. Left out, it is the newest run under ./runs.
+    RUN is a run's folder. Default: the newest run under ./runs.
     """
     from trainctl.core.files import replace_file
     from trainctl.inference.destinations import check_destination

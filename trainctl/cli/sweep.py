@@ -18,18 +18,22 @@ from trainctl.cli.options import json_option, set_option, threads_option
     help="Values A,B,C, or a range LOW..HIGH or LOW..HIGH:log. May be repeated.",
 )
 @click.option(
-    "--trials", type=click.IntRange(1), metavar="N", help="In all. Default: the whole grid, or 20 with a range."
+    "--trials", type=click.IntRange(1), metavar="N", help="Total trials. Default: the whole grid, or 20 with a range."
 )
 @click.option(
     "--time",
     "seconds",
     type=click.FloatRange(0, min_open=True),
     metavar="SECONDS",
-    help="Begin no trial after this long.",
+    help="Do not start new trials after this long.",
 )
-@click.option("--metric", metavar="NAME", help="To rank by. Default: that of early stopping, or validation_loss.")
+@click.option(
+    "--metric", metavar="NAME", help="The metric to rank by. Default: the early stopping metric, or validation_loss."
+)
 @click.option("--out", type=click.Path(path_type=Path), metavar="FOLDER", help="Default: one under ./runs.")
-@click.option("--parallel", type=click.IntRange(1, 1024), metavar="N", help="Trials at a time. Default: one a thread.")
+@click.option(
+    "--parallel", type=click.IntRange(1, 1024), metavar="N", help="Trials at a time. Default: one per thread."
+)
 @set_option
 @threads_option
 @json_option
@@ -47,7 +51,7 @@ def command(
 ) -> None:
     """Train CONFIG with several settings, and find those with the best validation score.
 
-    Every trial is an ordinary run. After a stop, the same command goes on. Ranges need the sweep extra.
+    Every trial is an ordinary run. To continue a stopped sweep, repeat the command. Ranges need the sweep extra.
     """
     from trainctl.runs.sweep.search import Request, sweep
     from trainctl.ui.console import print_json

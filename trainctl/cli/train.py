@@ -14,11 +14,11 @@ from trainctl.cli.options import json_option, set_option, threads_option
     flag_value="",
     type=click.Path(),
     metavar="[RUN]",
-    help="Go on with a run, in place of a CONFIG. Default: the newest under ./runs.",
+    help="Continue a run, instead of training a CONFIG. Default: the newest under ./runs.",
 )
 @set_option
 @threads_option
-@click.option("--overwrite", is_flag=True, help="Replace the run that --out holds. Other files there stay.")
+@click.option("--overwrite", is_flag=True, help="Replace the run in --out. Other files there are kept.")
 @json_option
 def command(
     config: str | None,
@@ -31,7 +31,7 @@ def command(
 ) -> None:
     """Train the network that CONFIG describes, or resume a run.
 
-    Ctrl-C finishes the update, saves, and prints the command that goes on from there.
+    Ctrl-C finishes the update, saves, and prints the command to resume the run.
     """
     from trainctl.runs.api import train
     from trainctl.training.cluster import Cluster
@@ -39,7 +39,7 @@ def command(
     from trainctl.ui.training import TrainingDisplay
 
     if resume is not None and (config or out or overwrite):
-        raise click.UsageError("--resume takes the run's own config and folder: drop CONFIG, --out and --overwrite.")
+        raise click.UsageError("--resume uses the run's own config and folder: remove CONFIG, --out and --overwrite.")
     if threads:
         overrides = (*overrides, f"train.threads={threads}")
     with TrainingDisplay(results_on_stderr=as_json) as display:

@@ -17,7 +17,7 @@ def check_config(config: Config) -> None:
     for index, rule in enumerate(config.params):
         _check_glob(rule.match, names, ("params", index, "match"))
     if config.init.from_data:
-        raise ConfigError(f"{config.init.type_name} is for one layer. Give it in a `params` rule.", ("init",))
+        raise ConfigError(f"{config.init.type_name} initializes a single layer. Set it in a `params` rule.", ("init",))
     _check_accumulation(config)
 
 

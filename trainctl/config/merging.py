@@ -32,7 +32,7 @@ def read_config(path: str, chain: tuple[str, ...] = (), referrer: str = "") -> S
     except OSError as error:
         advice = "" if referrer or os.path.exists(path) else " `trainctl init` writes a starter config."
         if not referrer and os.path.isdir(os.path.join(path, "checkpoints")):
-            advice = f" To go on with that run: trainctl train --resume {path}"
+            advice = f" To continue that run: trainctl train --resume {path}"
         raise LocatedError(referrer, f"cannot read {path}: {error.strerror}.{advice}", key) from None
     if tree is None:
         raise LocatedError(path, "is empty. A config needs data, network, loss and optimizer.")
@@ -139,7 +139,7 @@ def _index(items: Items, word: str, place: str) -> int:
     if not any(names):
         raise LocatedError(place, f"{quote(word)} must be a position in the list, from 0 to {len(items)}.")
     advice = f"{suggest(word, names)} The names are {', '.join(names[:50])}.".strip()
-    raise LocatedError(place, f"nothing there is named {quote(word)}. {advice}")
+    raise LocatedError(place, f"no item in the list is named {quote(word)}. {advice}")
 
 
 def layer_names(items: list[Any]) -> list[str]:
@@ -170,7 +170,9 @@ def _drop_keys_of_old_type(section: Section, new_type: Any, annotation: Any, pla
     if old in family and new in family:
         for name in [name for name in fields_of(family[old]) if name in section and name not in fields_of(family[new])]:
             del section[name]
-            logging.getLogger("trainctl").info("%s: %s has no %s, so %s's is dropped.", place, new, name, old)
+            logging.getLogger("trainctl").info(
+                "%s: %s has no %s setting, so the one given for %s is dropped.", place, new, name, old
+            )
 
 
 def _settings_class(annotation: Any) -> Any:

@@ -42,7 +42,7 @@ def read_text(text: str, place: Callable[[int], str], folder: str) -> Any:
     """`place` names a line, counted from 1. Paths are relative to `folder`."""
     if found := _UNPRINTABLE.search(text):
         line = text.count("\n", 0, found.start()) + 1
-        raise LocatedError(place(line), f"holds the control character {quote(found[0])}. Is this a YAML file?")
+        raise LocatedError(place(line), f"contains the control character {quote(found[0])}. Is this a YAML file?")
     try:
         return _Builder(yaml.parse(text, _Parser), place, folder).document()
     except yaml.MarkedYAMLError as error:
@@ -92,9 +92,7 @@ class _Builder:
         """An alias gives the anchor's own node, so whoever changes a tree must copy the nodes on the way."""
         if isinstance(event, yaml.AliasEvent):
             if event.anchor not in self.anchors:
-                problem = (
-                    f"*{event.anchor!s:.80} is an alias of no earlier anchor. Put text that starts with * in quotes."
-                )
+                problem = f"*{event.anchor!s:.80} names an undefined anchor. Put text that starts with * in quotes."
                 raise LocatedError(self.where(event), problem)
             node, values = self.anchors[event.anchor]
             self.count(values, event)
@@ -162,11 +160,11 @@ def _syntax_error(error: yaml.MarkedYAMLError, lines: list[str], place: Callable
     elif "quoted scalar" in context:
         advice = "Close the quote."
     elif "flow" in context:
-        advice = "Check the commas and the closing bracket, and put text that holds any of ,:?[]{} in quotes."
+        advice = "Check the commas and the closing bracket, and put text that contains any of ,:?[]{} in quotes."
     elif "simple key" in context:
         advice = "Write key: value, with a space after the colon."
     elif "any token" in problem:
-        advice = "Put text that starts with a mark such as @, % or ` in quotes."
+        advice = "Put text that starts with a character such as @, % or ` in quotes."
     else:
         advice = "Check the indentation here and just above, and that each key has a colon and a space after it."
     return LocatedError(place(number + 1), f"not valid YAML ({problem}) in {quote(line.strip())}. {advice}")

@@ -93,7 +93,9 @@ class _Converter:
         if value is None or (written and value.is_null):
             empty = written and value.is_empty
             if empty and "str" in by_kind and not by_kind["str"].limits.get("path"):  # as `comment: #` is
-                raise SettingError("has no value. Put a mark such as # or , in quotes, or write null to unset it.", key)
+                raise SettingError(
+                    "has no value. Put a character such as # or , in quotes, or write null to unset it.", key
+                )
             if "null" in literals:  # grad_req: here null is a value, not the lack of one
                 if not empty:
                     return "null"
@@ -227,7 +229,7 @@ def _chosen_type(given: dict[str, Any], base: Any, family: dict[str, Any], key: 
         raise SettingError(f"must be a name, not {_shown(word)}. {choices}", (*key, "type"))
     if chosen := family.get(tag := word.strip().lower()) or family_of(base, offered_only=False).get(tag):
         return chosen
-    advice = punctuation_advice(word) or suggest_choice(word, family) or f"trainctl does not have it. {choices}"
+    advice = punctuation_advice(word) or suggest_choice(word, family) or f"trainctl does not support it. {choices}"
     raise SettingError(f"unknown type {quote(word)}. {advice}", (*key, "type"))
 
 

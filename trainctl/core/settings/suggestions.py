@@ -132,7 +132,7 @@ _INSTEAD = {
     **dict.fromkeys(("linear", "linearlr"), ("poly", "A linear decay is {type: poly, power: 1}.")),
     "mse": ("rmse", "rmse is its square root."),
     "sgdm": ("sgd", "Momentum is a key of sgd."),
-    "prelu": ("leaky_relu", "It has a weight, so it is a layer of its own: {type: prelu}."),
+    "prelu": ("leaky_relu", "It has a learned weight, so it is a layer of its own: {type: prelu}."),
     **{
         f"adaptive{kind}pool{axes}d": (pool, f"With an output size of 1 it is {pool}.")
         for kind, pool in (("avg", "global_avg_pool"), ("max", "global_max_pool"))
