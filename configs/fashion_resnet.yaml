@@ -1,7 +1,7 @@
 # Fine-tuning a published picture model, ResNet-18, on a thousand pictures of clothes. Needs the extra `pretrained`.
 data:
   source: fashion-mnist
-  limit: 2000      # few pictures are where a published model pays most
+  limit: 2000      # a pretrained model helps most when there are few pictures
   validation: 0.5
   test_limit: 2000
   shape: [64, 64]  # stretched from 28 × 28. The model's own 224 × 224 takes twelve times as long
@@ -13,5 +13,5 @@ loss: softmax_cross_entropy
 metrics: [accuracy]
 optimizer: {type: adamw, learning_rate: 0.001, lr_scheduler: {type: cosine, warmup_updates: 15}, clip_global_norm: 1}
 params:
-  - {match: "trunk.*", lr_mult: 0.3}  # the published weights move more slowly than the new layer
+  - {match: "trunk.*", lr_mult: 0.3}  # a lower learning rate for the pretrained weights
 train: {epochs: 5, batch_size: 32}

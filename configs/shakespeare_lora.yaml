@@ -1,8 +1,8 @@
 # LoRA: a published language model, SmolLM2, learns Shakespeare through small adapters. Needs the extra `pretrained`.
 data:
   source: tinyshakespeare
-  sequence_length: 256  # in the pieces of the model's own tokenizer
-  limit: 72             # runs of that length; remove it to read the whole text
+  sequence_length: 256  # in tokens of the model's own tokenizer
+  limit: 72             # sequences of that length; remove it to read the whole text
   validation: 0.11
 network:
   - {type: pretrained, name: trunk, model: HuggingFaceTB/SmolLM2-135M-Instruct, head: true}  # Apache-2.0, 269 MB

@@ -3,7 +3,7 @@ data:
   source: trec
   lowercase: true
   validation: 0.1
-  buckets: auto  # a batch holds questions of similar length
+  buckets: auto  # batches questions of similar length together
 network:
   - {type: embedding, name: words, output_dim: 128}
   - {type: dropout, rate: 0.3}

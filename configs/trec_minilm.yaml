@@ -2,7 +2,7 @@
 data:
   source: trec
   validation: 0.1
-  buckets: auto  # a batch holds questions of similar length
+  buckets: auto  # batches questions of similar length together
 network:
   - {type: pretrained, name: trunk, model: sentence-transformers/all-MiniLM-L6-v2}  # Apache-2.0, 91 MB
   - global_avg_pool
@@ -11,5 +11,5 @@ loss: softmax_cross_entropy
 metrics: [accuracy, macro_f1]
 optimizer: {type: adamw, learning_rate: 0.001, lr_scheduler: {type: cosine, warmup_updates: 45}, clip_global_norm: 1}
 params:
-  - {match: "trunk.*", lr_mult: 0.1}  # the published weights move more slowly than the new layer
+  - {match: "trunk.*", lr_mult: 0.1}  # a lower learning rate for the pretrained weights
 train: {epochs: 3, batch_size: 16, accumulation_steps: 2}

@@ -70,18 +70,18 @@ def test_kinds_of_label():
 @pytest.mark.parametrize(
     ("arrays", "needs", "message"),
     [
-        ({"x": [[1, 2], [3, np.nan], [5, 6]]}, None, r"example 2 .*'x' must hold finite .* has nan at \[1\]"),
-        ({"x": [1, 2, 1e300]}, None, "example 3 .*'x' must hold finite"),
-        ({"y": [1, np.inf, 1]}, NUMBERS, "example 2 .*'y' must hold finite"),
+        ({"x": [[1, 2], [3, np.nan], [5, 6]]}, None, r"example 2 .*'x' must contain finite .* has nan at \[1\]"),
+        ({"x": [1, 2, 1e300]}, None, "example 3 .*'x' must contain finite"),
+        ({"y": [1, np.inf, 1]}, NUMBERS, "example 2 .*'y' must contain finite"),
         ({"y": [0, 0.5, 1]}, None, "class indices"),
         ({"y": [0, -2, 1]}, None, "example 2 .*has -2"),
         ({"y": np.eye(3)}, None, "one-hot"),
         ({"y": [0, 1]}, None, "'x' has 3 examples and 'y' has 2"),
-        ({"x": [0, -1, 1]}, IDS, "holds ids"),
+        ({"x": [0, -1, 1]}, IDS, "must contain ids"),
         ({"x": np.array([{}, {}, {}])}, None, "has the type object"),
-        ({"x": np.ones((3, 0))}, None, "holds no examples"),
+        ({"x": np.ones((3, 0))}, None, "contains no examples"),
         ({"x": np.ones((3, 2, 2)), "lengths": [1, 0, 2]}, None, "example 2 .*'lengths'"),
-        ({"x": np.ones((3, 2, 2)), "lengths": [1, 2, 3]}, None, "example 3 .*'lengths' may reach 2"),
+        ({"x": np.ones((3, 2, 2)), "lengths": [1, 2, 3]}, None, "example 3 .*'lengths' must be at most 2"),
         ({}, DataNeeds({"data", "item"}), "has no array 'item'"),
     ],
 )
@@ -92,7 +92,7 @@ def test_bad_arrays(arrays, needs, message):
 
 def test_axes_in_another_order_are_refused():
     data = load("npz", save(x=np.ones((3, 3, 4, 5)), y=Y))
-    with pytest.raises(DataError, match=r"shape \(4, 5, 3\), and the model reads image \(3, 4, 5\)"):
+    with pytest.raises(DataError, match=r"shape \(4, 5, 3\), but the model expects image \(3, 4, 5\)"):
         predicted(data, save("new.npz", x=np.ones((1, 4, 5, 3))))
 
 
@@ -120,7 +120,7 @@ def test_idx(pack):
         np.testing.assert_allclose(predicted(data, save(x=new))[:2], values(data), rtol=1e-6)
     with pytest.raises(DataError, match="swapped"):
         load("idx", IdxFiles(images=files.labels, labels=images))
-    for content, message in [(idx_bytes(PIXELS)[:-1], "incomplete"), (idx_bytes(PIXELS) + b"!", "holds more")]:
+    for content, message in [(idx_bytes(PIXELS)[:-1], "incomplete"), (idx_bytes(PIXELS) + b"!", "too much data")]:
         with pytest.raises(DataError, match=message):
             load("idx", IdxFiles(images=write("bad", pack(content)), labels=files.labels))
 

@@ -91,7 +91,7 @@ def test_one_cell_decides_the_order_for_the_whole_column(monkeypatch):
     assert cells(dataset, "when")[200] == "2024-01-03"
     assert new(dataset, "4/1/2024") == ["2024-01-04"]
     assert new(dataset, "1/4/2024", "1/14/2024") == ["2024-01-04", "2024-01-14"]
-    with pytest.raises(DataError, match="'1/14/2024' has the month first, and the column is read with the day first"):
+    with pytest.raises(DataError, match="'1/14/2024' has the month first, but the column is read with the day first"):
         new(dataset, *["1/4/2024"] * 500, "1/14/2024")
 
 
@@ -113,7 +113,7 @@ def test_mistakes_are_named():
         dated(["2024-01-01", "45292"])
     with pytest.raises(DataError, match="names its time zone, CST"):
         dated(["2024-01-01 09:00 CST"])
-    with pytest.raises(ConfigError, match="also under `ignore`"):
+    with pytest.raises(ConfigError, match="also listed under `ignore`"):
         table("when,x,label\n2024-01-01,1,a\n", dates="when", ignore="when")
 
 

@@ -229,7 +229,7 @@ def test_a_row_that_equals_numbered_columns_names_is_data():
 
 
 def test_a_column_on_another_sheet_gets_advice():
-    with pytest.raises(UsageError, match="`sheet` chooses among 'About', 'Data'"):
+    with pytest.raises(UsageError, match="`sheet` to choose among 'About', 'Data'"):
         load("table", workbook(About=[["Notes"]], Data=[["x", "label"], [1, "a"]]), target="label")
 
 

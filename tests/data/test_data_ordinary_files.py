@@ -28,7 +28,7 @@ def test_codes_match_with_or_without_leading_zeros(settings, trained, new, caplo
 def test_an_id_that_could_be_either_is_unknown_and_reported(caplog):
     data = table(column("07", "007"), IDS, id_columns="x")
     assert predicted(data, write("new.csv", column("007", "07", "7"))) == [1, 2, 0]
-    assert "column 'x': 1 row with an id that training lacks" in caplog.text
+    assert "column 'x': 1 row with an id not seen in training" in caplog.text
 
 
 def test_percentages_that_lost_their_format():

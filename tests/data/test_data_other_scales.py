@@ -88,7 +88,7 @@ def test_units():
 def test_a_class_called_na(caplog):
     content = "x,label\n1,EU\nNA,NA\n3,APAC\n"
     assert table(content).preprocessing.classes == ["APAC", "EU"]
-    assert "includes 'NA', as `missing_values` has it" in caplog.text
+    assert "includes 'NA', which `missing_values` lists" in caplog.text
     assert table(content, label_map={"NA": "NA"}).preprocessing.classes == ["APAC", "EU", "NA"]
 
 

@@ -89,7 +89,7 @@ def test_a_new_picture_of_another_depth_is_reported(caplog):
     np.testing.assert_allclose(predicted(load("images", "photos"), "deep")[0][0], RAMP, atol=0.005)
     assert "1.png has more than eight bits" in caplog.text
     predicted(load("images", "deep"), "deeper.png")
-    assert "deeper.png has values from 0 to 65535, and is clipped to training's 0 to 255" in caplog.text
+    assert "deeper.png has values from 0 to 65535, and is clipped to the training range, 0 to 255" in caplog.text
 
 
 def test_a_model_of_format_1_reads_pictures_as_it_was_trained_to():

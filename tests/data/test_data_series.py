@@ -90,7 +90,7 @@ def test_gaps_and_repeated_times_are_reported(caplog):
     series(days().drop([5, 6, 20]), **ahead(2))
     assert "line 7: 2 gaps in 'day', the first from 2024-01-05 to 2024-01-08" in caplog.text
     series(pd.concat([days(), days()]), **ahead(2))
-    assert "40 rows with the time of the row before" in caplog.text
+    assert "40 rows with the same time as the row before" in caplog.text
 
 
 @pytest.mark.parametrize(
@@ -102,7 +102,7 @@ def test_gaps_and_repeated_times_are_reported(caplog):
             "line 3, column 'day' is empty",
         ),
         (days(2, day=["first", "second"], size=[1, 2]), {}, "line 2, column 'day': 'first' is not a date"),
-        (days(3), ahead(3), "has 3 rows. A forecast needs 3 of history, and 1 row"),
+        (days(3), ahead(3), "has 3 rows. A forecast needs 3 rows of history, and 1 row"),
         (days(20), ahead(3, 3) | {"validation": 0.1}, "2 rows of the validation split give nothing"),
         (days(), ahead(3) | {"order_by": None}, "needs `order_by`"),
         (days(), {"order_by": "date"}, "date"),
@@ -134,7 +134,7 @@ def test_from_init_to_forecasts(horizon):
     history = yaml.safe_load(Path("config.yaml").read_text())["data"]["forecast"]["history"]
     run_command("train", "config.yaml", "--out", "run")
     said = run_command("predict", "run", "--data", "all.csv", "--keep", "day", "--out", "found.csv").stderr
-    assert "not in order of time" in said
+    assert "not sorted by time" in said
     found = pd.read_csv("found.csv")
     assert list(found) == ["day", *(["prediction"] if horizon == 1 else ["prediction_1", "prediction_2"])]
     assert found["day"].tolist() == frame["day"][history - 1 :].astype(str).tolist()

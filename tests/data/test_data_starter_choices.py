@@ -75,7 +75,11 @@ def test_columns(name, cells, target, use):
 
 def test_doubts_are_told(caplog):
     from_columns(user=CODES, account=SERIALS * 997 + 10**7, x=X, target=np.arange(ROWS) % 3)
-    for doubt in ("'user': taken for codes", "'account': may be a serial number", "3 whole values, taken for classes"):
+    for doubt in (
+        "'user': treated as category codes",
+        "'account': may be a serial number",
+        "3 distinct integers, treated as classes",
+    ):
         assert doubt in caplog.text
 
 
@@ -117,7 +121,7 @@ def test_several_targets():
     assert from_columns("a", "b", x=NOISE, a=X > 0, b=CODES % 2)[0].loss.type_name == "sigmoid_cross_entropy"
     letters = np.where(X > 0, "Y", "N")
     assert from_columns("a", "b", x=NOISE, a=letters, b=CODES % 2)[0].loss.type_name == "sigmoid_cross_entropy"
-    with pytest.raises(UsageError, match="Give 'b' a run of its own"):
+    with pytest.raises(UsageError, match="Train a separate model for 'b'"):
         from_columns("a", "b", x=NOISE, a=X, b=KINDS)
 
 
@@ -147,7 +151,7 @@ def test_a_first_row_that_is_data(first, is_data, caplog):
 def test_a_column_that_is_named_after_one_of_its_values(caplog):
     config, fitted = from_columns(text=[f"seen on day {n}" for n in SERIALS], high=KINDS)
     assert (config.data.columns, config.data.target, fitted.classes) == (None, "high", ["high", "low"])
-    assert "may be names or data" in caplog.text
+    assert "may be a header or data" in caplog.text
 
 
 def test_a_number_that_stands_for_no_reading(caplog):
@@ -170,8 +174,8 @@ def test_a_cover_sheet_is_passed_over():
 
 def test_each_column_has_its_own_reason():
     from_columns(who=CODES, user=CODES[::-1], x=X, target=EFFECTS[CODES] + NOISE / 3)
-    assert "who  # each value has an effect" in (text := Path("config.yaml").read_text())
-    assert "user  # taken for codes by its name alone" in text
+    assert "who  # each value has its own effect" in (text := Path("config.yaml").read_text())
+    assert "user  # treated as category codes because of its name" in text
 
 
 @pytest.mark.parametrize(

@@ -78,7 +78,7 @@ def test_variants_give_the_clean_files_result(variant):
         (SEMICOLONS.replace("2,25", "2.25"), "line 3, column 'change': '2.25' does not fit the decimal mark ','"),
         (
             "x;label\n1.234;a\n2.500;b\n",
-            "line 2, column 'x': '1.234' has a mark that may set off decimals or thousands",
+            "line 2, column 'x': '1.234' has a separator that could mean decimals or thousands",
         ),
         ('x,label\n"1,234",a\n', "decimals or thousands"),
         ("x,label\n$1,a\n$2,a\n€2,b\n", "line 4, column 'x'"),
@@ -94,7 +94,7 @@ def test_variants_give_the_clean_files_result(variant):
         (lzma.compress(CLEAN.encode()), "xz archive"),
         ("x,label\n12%,a\n0.075,b\n", "line 3, column 'x': '0.075', .* may be 0.075% or 7.5%"),
         ("", "is empty"),
-        ("x,label\n", "holds no examples"),
+        ("x,label\n", "contains no examples"),
         ('[{"x": 1, "label": 2},\n 3]', r"example 2 \(counting from 1\) is not an object"),
         ('[{"x": 1, "label": 2},\n {"x" 3}]', "line 2, character 7"),
         (b"PAR1\x15 and no more", "damaged or incomplete Parquet file"),

@@ -49,7 +49,7 @@ def test_numeric_targets_are_standardised_unless_asked():
 def test_rows_without_a_target_are_skipped_and_counted_but_predicted(caplog):
     data = table(PETS + "7,red,\n8,red,NA\n")
     assert len(data.splits["train"]) == 4
-    assert "skipped 2 rows with no target" in caplog.text
+    assert "skipped 2 rows with no value in the target column" in caplog.text
     assert len(predicted(data, "train.csv")) == 6
 
 
@@ -98,7 +98,7 @@ def test_choosing_columns():
         ({"target": "lable"}, "Did you mean 'label'"),
         ({"target": None}, "name the label column"),
         ({"target": ("label", "size")}, "one target column"),
-        ({"features": ("label",)}, "also under `target`"),
+        ({"features": ("label",)}, "also listed under `target`"),
         ({"needs": IDS, "text_columns": "colour"}, r"inputs: \[colour\]"),
     ],
 )
@@ -121,7 +121,7 @@ def test_new_files_may_differ_in_columns_and_style(caplog):
     data = table("size,colour,label\n1.5,red,cat\n3.5,blue,dog\n")
     rows = predicted(data, write("new.csv", "extra;COLOUR;Size\nx;Blue;3,5\ny;green;\n"))
     assert np.array(rows).tolist() == [[1, 1, 0], [0, 0, 0]]
-    assert "1 row with a category that training lacks, such as 'green'" in caplog.text
+    assert "1 row with a category not seen in training, such as 'green'" in caplog.text
     with pytest.raises(DataError, match="has no column 'size'"):
         predicted(data, write("short.csv", "colour\nred\n"))
 
@@ -153,7 +153,7 @@ def test_json_lines_and_python_rows_read_as_csv_does():
     columns = {"size": np.array([1, 3, np.nan, 5]), "colour": ["red", "blue", None, "red"]}
     for given in (rows, columns):
         np.testing.assert_array_equal(examples_from(given, stored(data)).inputs["data"].values, expected)
-    with pytest.raises(DataError, match="line 1, column 'size' holds a list"):
+    with pytest.raises(DataError, match="line 1, column 'size' contains a list"):
         table('{"size": [1], "label": "a"}\n')
 
 

@@ -38,7 +38,7 @@ def test_a_tables_text_has_them_and_its_other_columns_do_not():
     content = "body,shop,label\nso good,a,x\nso bad,b,y\n"
     dataset = table(content, reading("body.pair", "shop"), text_columns="body", id_columns="shop")
     assert stored(dataset).vocabularies["body.pair"].tokens == ["<unk>", " so"]
-    with pytest.raises(ConfigError, match="'shop' is no text"):
+    with pytest.raises(ConfigError, match="'shop' is not a text input"):
         table(content, reading("body", "shop.pair"), text_columns="body", id_columns="shop")
 
 

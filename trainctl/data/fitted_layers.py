@@ -45,7 +45,7 @@ def check_missing(network: Network, preprocessing: Preprocessing) -> None:
     for node in network.nodes if preprocessing.layout.keep_missing and preprocessing.features else ():
         if DEFAULT_INPUT in node.inputs and not node.layer.takes_missing:
             raise ConfigError(
-                f"Layer {node.name} reads `data`, in which data.keep_missing leaves NaN for a missing number. Let it "
-                "read a quantile_bins layer instead, or remove keep_missing.",
+                f"Layer {node.name} reads `data`, in which data.keep_missing leaves NaN for a missing number. Put a "
+                "quantile_bins layer before it, or remove keep_missing.",
                 node.key,
             )

@@ -157,4 +157,4 @@ class Request(msgspec.Struct, frozen=True):
     def tell_of_gap(self, where: str) -> None:
         """A line that gives no example stands before others that do."""
         if self.new_file and not self.labels:
-            self.tell(f"{where} is blank or holds no example, so later results do not line up with the file's rows.")
+            self.tell(f"{where} is blank or contains no example, so later results do not line up with the file's rows.")

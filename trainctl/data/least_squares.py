@@ -31,13 +31,13 @@ def least_squares_tensors(network: Network, names: Collection[str], dataset: Dat
             is_dense and labels and labels.shape == node.shape and dataset.preprocessing.layout.targets == "numbers"
         ):
             raise ConfigError(
-                f"least_squares is for a dense layer with an output for each numeric target, and {node.name} is none.",
+                f"least_squares needs a dense layer with one output per numeric target, but {node.name} is not one.",
                 ("params",),
             )
         used = np.flatnonzero(np.resize(_is_read(dataset.preprocessing), width))
         if len(used) > MOST_INPUTS:
             raise ConfigError(
-                f"least_squares takes up to {MOST_INPUTS:,} inputs, and {node.name} has {len(used):,}.", ("params",)
+                f"least_squares takes up to {MOST_INPUTS:,} inputs, but {node.name} has {len(used):,}.", ("params",)
             )
         chosen = examples.subset(examples.indices[:: len(examples) * width // _SAMPLED_VALUES + 1])
         x = np.array(_values(network, node.inputs[0], node, chosen), np.float64).reshape(len(chosen), -1)
@@ -64,7 +64,8 @@ def _values(network: Network, name: str, reader: Node, examples: Examples) -> li
     node = next(node for node in network.nodes if node.name == name)
     if node.tensors:
         raise ConfigError(
-            f"least_squares needs the data as it stands, but {reader.name} reads it through {name}, which has weights.",
+            f"least_squares allows no layer with weights before it, but {reader.name} reads the data through {name}, "
+            "which has weights.",
             ("params",),
         )
     batch = list(zip(*(_values(network, source, reader, examples) for source in node.inputs), strict=True))

@@ -109,7 +109,7 @@ def _fitted(
         if not column and count > limits.CLASSES and not layout.label_separator:
             raise DataError(
                 f"{source.place('train')} has more than {limits.CLASSES:,} distinct labels, the limit for named "
-                "classes. If the target is a quantity, use `loss: mse`."
+                "classes. To predict a number, use `loss: mse`."
             )
 
     whole = _read(source, "train", layout, check_distinct)
@@ -121,8 +121,8 @@ def _fitted(
             kept = replace(kept, classes=list(needs.classes))
         else:
             log.warning(
-                "The pretrained head's outputs are %s, and the labels have other names, so they take these outputs "
-                "in sorted order. To pair them yourself, use `label_map`.",
+                "The pretrained head's outputs are %s, but the labels have other names, so they are paired with "
+                "these outputs in sorted order. To pair them yourself, use `label_map`.",
                 listed(needs.classes),
             )
     fitted = fit(raw, parts["train"], layout, settings, whole.labels, kept)
@@ -134,7 +134,7 @@ def _fitted(
 def _read(source: Resolved, split: str, layout: Layout, watch: Callable[[str, int], None] | None = None) -> Raw:
     place, request = source.place(split), Request(layout, layout.targets != "none", rows=source.limit(split))
     if (raw := join(reader_of(layout.format).read(place, request), watch)) is None:
-        raise DataError(f"{getattr(place, 'images', place)} holds no examples.")
+        raise DataError(f"{getattr(place, 'images', place)} contains no examples.")
     return in_time_order(raw, layout)
 
 
@@ -146,7 +146,7 @@ def _limited(raw: Raw, source: Resolved, split: str, layout: Layout, cuts: list[
     raw, shortened = in_pieces(raw, layout)
     for name in filter(shortened.get, shortened):
         found = f"{shortened[name]:,} of the {split} file's {counted(raw.count, 'text')}"
-        cuts.append(f"Cut {found} to {longest_input(layout, name):,} pieces")
+        cuts.append(f"Cut {found} to {longest_input(layout, name):,} tokens")
     return with_word_features(raw, layout)
 
 

@@ -64,7 +64,7 @@ def read_examples(
     """
     path, layout = os.fspath(path), preprocessing.layout
     if keep and layout.format != "table":
-        raise UsageError(f"--keep names a column of a table, and this model reads {layout.format} data.")
+        raise UsageError(f"--keep names a column of a table, but this model reads {layout.format} data.")
     known = {*(preprocessing.classes or ()), *map(tidy, layout.label_map)}
     request = Request(layout, labels and layout.targets != "none", True, given, known, keep)
     format, place = _recognise(path, layout)
@@ -124,13 +124,13 @@ def _encoded(blocks: Iterator[Raw], preprocessing: Preprocessing, labels: bool, 
             examples.inputs[WORD_STARTS] = raw.words.as_column(raw.words.look_up(bool), shape)
         yield Chunk(examples, tokens or None, raw.origin.files, raw.origin)
     if not total:
-        raise DataError(f"{path} holds no examples.")
+        raise DataError(f"{path} contains no examples.")
     encoder.finish(path)
     for role in filter(new_ids.get, new_ids):
         rows = counted(new_ids[role], "row")
-        log.warning("%s, column %s: %s with an id that training lacks.", path, quoted(role.column), rows)
+        log.warning("%s, column %s: %s with an id not seen in training.", path, quoted(role.column), rows)
     for name in +too_long:
-        log.warning("%s: cut %s to %d pieces.", path, counted(too_long[name], "text"), longest_input(layout, name))
+        log.warning("%s: cut %s to %d tokens.", path, counted(too_long[name], "text"), longest_input(layout, name))
     if shortened:
         log.warning("%s: max_length cut %s to %d steps.", path, counted(shortened, "sequence"), layout.max_length)
 

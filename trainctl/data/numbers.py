@@ -124,8 +124,8 @@ def number_in(cell: str, role: Role, mark: Mark, truths: bool = False) -> float:
         raise ValueError("is a percentage, in a column of fractions such as 0.12. Write it as a fraction too")
     implied = not role.unit and (written.unit in CURRENCIES or _is_unit_of(written.unit, role.column))
     if written.unit not in ("", role.unit) and not implied:
-        have = f"are in {role.unit!r}" if role.unit else "have none"
-        raise ValueError(f"has the unit {written.unit!r}, and the column's numbers {have}. Write it as they are")
+        have = f"are in {role.unit!r}" if role.unit else "have no unit"
+        raise ValueError(f"has the unit {written.unit!r}, but the column's other numbers {have}. Write it like them")
     if mark not in written.values:
         raise ValueError(
             f"does not fit the decimal mark {mark!r} that the column is read with. Fix it, or set `decimal`"

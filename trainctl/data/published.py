@@ -36,8 +36,8 @@ class Tokenizer(msgspec.Struct, frozen=True, dict=True):
         by_id = {number: piece for piece, number in self.engine.get_vocab().items()}
         if max(by_id, default=0) >= self.size:
             raise DataError(
-                f"The model's tokenizer.json has ids up to {max(by_id):,}, and its config.json only {self.size:,} "
-                "tokens. They are not of one model."
+                f"The model's tokenizer.json has ids up to {max(by_id):,}, but its config.json has only {self.size:,} "
+                "tokens. The two files are from different models."
             )
         return [by_id.get(number, f"<unused id {number}>") for number in range(self.size)]
 

@@ -32,7 +32,10 @@ def in_time_order(raw: Raw, layout: Layout) -> Raw:
     if (np.diff(order) < 0).any():
         raw = raw.take(order)
         if layout.history and raw.labels is None:
-            log.warning("%s is not in order of time, and the forecasts are. --keep shows their times.", raw.origin.path)
+            log.warning(
+                "%s is not sorted by time, but the forecasts are. Add the time column to them with --keep.",
+                raw.origin.path,
+            )
     if not layout.history:
         return raw
     _report_steps(raw, layout)
@@ -43,7 +46,8 @@ def _report_steps(raw: Raw, layout: Layout) -> None:
     steps, role = np.array([np.diff(column.values) for column in raw.times.values()]), layout.order_by[0]
     if len(repeats := np.flatnonzero(~steps.any(axis=0))):
         log.warning(
-            "%s: %s with the time of the row before. A forecast reads the file as one series; give each its own file.",
+            "%s: %s with the same time as the row before. A forecast reads the file as one series: put each series "
+            "in its own file.",
             *(raw.origin[int(repeats[0]) + 1], counted(len(repeats), "row")),
         )
     if len(steps) == 1 and steps.any() and len(gaps := np.flatnonzero(steps[0] > _GAP * np.median(steps[steps > 0]))):
@@ -51,7 +55,8 @@ def _report_steps(raw: Raw, layout: Layout) -> None:
             written if role.kind == "date" else "{:g}".format, raw.times[role.column].values[gaps[0] :][:2]
         )
         log.warning(
-            "%s: %s in %s, the first from %s to %s. Histories run across gaps; to mark one, add rows with empty cells.",
+            "%s: %s in %s, the first from %s to %s. Rows on both sides of a gap are read as consecutive; to mark a "
+            "gap, add rows with empty cells.",
             *(raw.origin[int(gaps[0]) + 1], counted(len(gaps), "gap"), quoted(role.column), before, after),
         )
 
@@ -83,9 +88,10 @@ def forecasts(rows: Examples, raw: Raw, layout: Layout) -> Examples:
             else Column(values, Shape("vector", values.shape[1:]))
         )
     if not usable.any():
-        after = f", and {counted(horizon, 'row')} with a target after them" * (labels is not None)
+        after = f", and {counted(horizon, 'row')} with a target value after them" * (labels is not None)
         raise DataError(
-            f"{raw.origin.path} has {counted(raw.count, 'row')}. A forecast needs {history:,} of history{after}."
+            f"{raw.origin.path} has {counted(raw.count, 'row')}. A forecast needs {counted(history, 'row')} of "
+            f"history{after}."
         )
     return Examples(inputs, labels, np.flatnonzero(usable))
 

@@ -59,7 +59,7 @@ class IdxFiles(Settings, frozen=True, kw_only=True):
 
 
 class Forecast(Settings, frozen=True, kw_only=True):
-    """An example is `history` consecutive rows, and its label the target in the next `horizon` rows."""
+    """An example is `history` consecutive rows, and its label is the target column in the next `horizon` rows."""
 
     history: Annotated[int, msgspec.Meta(ge=1, le=100_000)]
     horizon: Annotated[int, msgspec.Meta(ge=1, le=10_000)] = 1
@@ -120,24 +120,29 @@ class DataSettings(Settings, frozen=True, kw_only=True):
         if isinstance(self.buckets, tuple) and (
             not self.buckets or any(low >= high for low, high in itertools.pairwise(self.buckets))
         ):
-            raise ConfigError("list the buckets' lengths in rising order, such as [10, 20, 40]", ("buckets",))
+            raise ConfigError("list the buckets' lengths in increasing order, such as [10, 20, 40]", ("buckets",))
         if self.shape is not None and not 1 <= len(self.shape) <= 3:
             raise ConfigError("a shape has one to three sizes, such as [1, 28, 28]", ("shape",))
         if self.folds and self.order_by:
-            raise ConfigError("would train on later rows than it scores. With `order_by`, use `validation`", ("folds",))
+            raise ConfigError(
+                "cannot be used with `order_by`: it would train on rows later than those it scores. Use `validation`",
+                ("folds",),
+            )
         if self.folds and self.validation:
-            raise ConfigError("takes the place of `validation`. Remove one of them", ("folds",))
+            raise ConfigError("cannot be used with `validation`. Remove one of them", ("folds",))
         if self.forecast and not self.order_by:
             raise ConfigError("needs `order_by`, the column that gives the rows' order in time", ("forecast",))
         for key in ("text_columns", "id_columns", "label_separator", "max_length") if self.forecast else ():
             if getattr(self, key):
-                raise ConfigError("does not go with `forecast`, whose examples are rows of numbers. Remove it", (key,))
+                raise ConfigError(
+                    "cannot be used with `forecast`, whose examples are rows of numbers. Remove it", (key,)
+                )
         if self.features is not None and self.ignore is not None:
             raise ConfigError("choose columns with either `features` or `ignore`, not both", ("ignore",))
         if self.separator is not None and (len(self.separator) != 1 or self.separator in '"\r\n\0'):
             raise ConfigError('the delimiter is one character, such as ";", or the word tab', ("delimiter",))
         if self.comment is not None and not self.comment.strip():
-            raise ConfigError('give the mark that starts a comment line, in quotes: comment: "#"', ("comment",))
+            raise ConfigError('give the text that starts a comment line, in quotes: comment: "#"', ("comment",))
         if self.encoding is not None and not is_text_encoding(self.encoding):
             raise ConfigError(f"unknown encoding {self.encoding!r}; try utf-8, utf-16 or cp1252", ("encoding",))
 
@@ -166,7 +171,7 @@ class DataSettings(Settings, frozen=True, kw_only=True):
         for split in SPLITS:
             place = getattr(self, split)
             if isinstance(place, str) and _SHARE.fullmatch(os.path.basename(place)):
-                raise ConfigError("only `validation` can be a share of the data, written like 0.2", (split,))
+                raise ConfigError("only `validation` can be a fraction of the data, written like 0.2", (split,))
             if isinstance(place, str) and self.format == "idx":
                 raise ConfigError(f"IDX files come in pairs: write {split}: {{images: FILE, labels: FILE}}", (split,))
             if isinstance(place, IdxFiles) and self.format != "idx":

@@ -34,7 +34,7 @@ def with_word_features(raw: Raw, layout: Layout) -> Raw:
         words = raw.inputs.get(text)
         if not isinstance(words, Coded) or words.lengths is None or text in layout.tokenizers:
             raise ConfigError(
-                f"A layer reads {name!r}, but {text!r} is no text with a vocabulary of its own.", ("network",)
+                f"A layer reads {name!r}, but {text!r} is not a text input with its own vocabulary.", ("network",)
             )
         feature = name.rpartition(".")[2]
         added[name] = _pairs(words) if feature == "pair" else words.renamed(_spelling(feature))

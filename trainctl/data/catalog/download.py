@@ -38,7 +38,7 @@ class _Retry(urllib3.Retry):
         """Says why nothing happens, and gives up a mirror that asks for too long a wait."""
         asked = self.get_retry_after(response) if response else None
         if (seconds := asked or BACKOFF_SECONDS * 2 ** (len(self.history) - 1)) > LONGEST_WAIT_SECONDS:
-            raise _MirrorError(f"HTTP {response.status}, and it asks for a wait of {seconds:,.0f} s")
+            raise _MirrorError(f"HTTP {response.status}, and the server asks for a wait of {seconds:,.0f} s")
         log.info("The server answers HTTP %s. Trying again in %.0f s.", self.history[-1].status, seconds)
         time.sleep(seconds)
 
@@ -101,9 +101,9 @@ def _fetch(url: str, partial: Path, most: int, name: str, progress: Progress | N
                     break
             file.write(block)
             if max(file.tell(), total or 0) > most:
-                raise _MirrorError(f"it is larger than the published file can be ({most:,} bytes)")
+                raise _MirrorError(f"the download is larger than expected (over {most:,} bytes)")
             if time.monotonic() - began > TIMEOUT_SECONDS + file.tell() / SLOWEST_BYTES_PER_SECOND:
-                raise _MirrorError("timed out: it sends too slowly")
+                raise _MirrorError("timed out: the server is too slow")
             if progress:
                 progress(name, file.tell(), total)
         file.flush()
@@ -138,12 +138,12 @@ def _mirrors_faults() -> Iterator[None]:
         cause = ascii(str(getattr(error, "reason", None) or error)[:300])[1:-1]
         if "CERTIFICATE_VERIFY_FAILED" in cause:
             cause = f"its certificate cannot be verified ({cause}). {_CERTIFICATE_ADVICE}"
-        raise _MirrorError("the download broke off" if "IncompleteRead" in cause else cause) from None
+        raise _MirrorError("the download was interrupted" if "IncompleteRead" in cause else cause) from None
 
 
 def _why_unsound(path: Path) -> str:
     with path.open("rb") as file:
         start = file.read(512).lstrip().lower()
     if start.startswith((b"<!doctype", b"<html", b"<?xml")):
-        return "it sent a web page, perhaps a login or an error, instead of the file"
+        return "the server sent a web page, perhaps a login or an error, instead of the file"
     return "the content does not have the published checksum"

@@ -50,9 +50,11 @@ class StoredArray(msgspec.Struct):
         finished = self._done == self.header.shape[0] or self.fortran_order
         with reading(self.name):
             if read_into(self.file, content.data) < size:
-                raise DataError(f"{self.name} is incomplete: it ends before its shape, {self.header.shape}, is filled.")
+                raise DataError(
+                    f"{self.name} is incomplete: it has too little data for its shape, {self.header.shape}."
+                )
             if finished and self.file.read(1):  # reaching the end also makes gzip and zip check their checksums
-                raise DataError(f"{self.name} is damaged: it holds more than its shape, {self.header.shape}.")
+                raise DataError(f"{self.name} is damaged: it has too much data for its shape, {self.header.shape}.")
         return content.view(self.header.dtype).reshape(shape)
 
 

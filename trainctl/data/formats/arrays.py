@@ -53,7 +53,7 @@ def wanted_keys(path: str, headers: Mapping[str, Header], inputs: Mapping[str, o
         if dtype.kind not in ("biufUS" if key == LABELS else "biuf") or not dtype.itemsize:
             raise DataError(f"{path}: {key!r} has the type {dtype}. Save it as integers or floats.")
         if not shape or 0 in shape:
-            raise DataError(f"{path}: {key!r} has the shape {shape}, so it holds no examples.")
+            raise DataError(f"{path}: {key!r} has the shape {shape}, so it contains no examples.")
         if shape[0] != (count := headers[keys[0]].shape[0]):
             raise DataError(f"{path}: {keys[0]!r} has {count:,} examples and {key!r} has {shape[0]:,}.")
     return list(dict.fromkeys(keys))
@@ -80,13 +80,13 @@ def survey_arrays(
                 raise DataError(f"{path}: an embedding reads {key!r}, so it must be (N,) or (N, T), not (N, {dims}).")
             shapes[name] = Shape("tokens", dims, may_be_ragged) if dims else Shape("id", ())
         elif len(dims) > 3:
-            raise DataError(f"{path}: an example of {key!r} has {len(dims)} axes; at most three, (C, H, W), will do.")
+            raise DataError(f"{path}: an example of {key!r} has {len(dims)} axes, but the limit is three: (C, H, W).")
         else:
             if may_be_ragged and len(dims) == 1 and len(needs.inputs) == 1:
                 dims = (dims[0], 1)
             shapes[name] = Shape.of_numbers(dims or (1,), may_be_ragged and len(dims) == 2)
     if LENGTHS in headers and not any(shape.ragged for shape in shapes.values()):
-        raise DataError(f"{path} has `lengths`, and no input is a sequence, (N, T) or (N, T, F).")
+        raise DataError(f"{path} has `lengths`, but no input is a sequence, (N, T) or (N, T, F).")
     if settings.scale is not None and (DEFAULT_INPUT not in shapes or shapes[DEFAULT_INPUT].holds_ids):
         raise ConfigError("`scale` applies to the numbers in x, which this network does not read", ("data", "scale"))
     layout = replace(
@@ -126,7 +126,7 @@ def raw_from_arrays(arrays: Mapping[str, Array], layout: Layout, origin: Origin)
         shape = replace(layout.arrays[name], dims=values.shape[1:], ragged=own is not None)
         scale = layout.scale if name == DEFAULT_INPUT else 1.0
         if shape.holds_ids:
-            values = _indices(values, own, 0, f"{key!r} holds ids", origin)
+            values = _indices(values, own, 0, f"{key!r} must contain ids", origin)
         else:
             _check_finite(values, own, key, origin)
             if layout.format != "npz" and layout.pixel_bytes and values.dtype.kind == "f":
@@ -155,7 +155,7 @@ def _shaped(values: Array, name: str, layout: Layout, origin: Origin) -> Array:
     long_axes = [[size for size in sizes if size > 1] for sizes in (dims, shape.dims, layout.file_shape or ())]
     if math.prod(dims) == shape.size and (long_axes[0] in long_axes[1:] or min(map(len, long_axes[:2])) <= 1):
         return _native(values).reshape(len(values), *shape.dims)
-    raise DataError(f"{origin.path}: an example of {name!r} has the shape {dims}, and the model reads {shape}.")
+    raise DataError(f"{origin.path}: an example of {name!r} has the shape {dims}, but the model expects {shape}.")
 
 
 def _first_bad(values: Array, lengths: Array | None, is_bad: Callable[[Array], Array]) -> tuple[int, ...] | None:
@@ -174,14 +174,14 @@ def _first_bad(values: Array, lengths: Array | None, is_bad: Callable[[Array], A
 def _refuse(values: Array, at: tuple[int, ...] | None, origin: Origin, problem: str) -> None:
     if at is not None:
         position = f" at {list(at[1:])}" if len(at) > 1 else ""
-        raise DataError(f"{origin[at[0]]}: {problem}, and has {values[at]}{position}.")
+        raise DataError(f"{origin[at[0]]}: {problem}, but has {values[at]}{position}.")
 
 
 def _check_finite(values: Array, lengths: Array | None, key: str, origin: Origin) -> None:
     if values.dtype.kind == "f":
         wide = values.dtype.itemsize > 4
         at = _first_bad(values, lengths, lambda part: ~(np.abs(part) <= _LARGEST if wide else np.isfinite(part)))
-        _refuse(values, at, origin, f"{key!r} must hold finite float32 numbers, with no NaN or infinity")
+        _refuse(values, at, origin, f"{key!r} must contain finite float32 numbers, with no NaN or infinity")
 
 
 def _indices(values: Array, lengths: Array | None, lowest: int, what: str, origin: Origin) -> Array:
@@ -203,9 +203,9 @@ def _indices(values: Array, lengths: Array | None, lowest: int, what: str, origi
 def _checked_lengths(lengths: Array, steps: int, origin: Origin) -> Array:
     if lengths.size != len(lengths):
         raise DataError(f"{origin.path}: 'lengths' has the shape {lengths.shape}; it needs one number per example.")
-    lengths = _indices(_native(lengths).reshape(-1), None, 1, "'lengths' holds numbers of steps", origin)
+    lengths = _indices(_native(lengths).reshape(-1), None, 1, "'lengths' must contain sequence lengths", origin)
     lengths = lengths.astype(np.int64)
-    _refuse(lengths, _first_bad(lengths, None, lambda part: part > steps), origin, f"'lengths' may reach {steps}")
+    _refuse(lengths, _first_bad(lengths, None, lambda part: part > steps), origin, f"'lengths' must be at most {steps}")
     return lengths
 
 
@@ -216,21 +216,21 @@ def _classes(labels: Array, lengths: Array | None, layout: Layout, origin: Origi
     one_hot = one_hot and labels.dtype.kind not in "US" and bool(((labels[:100] != 0).sum(1) == 1).all())
     if labels.ndim != 1 + layout.per_step or one_hot:
         raise DataError(
-            f"{origin.path}: 'y' has the shape {labels.shape}, and needs one class index per "
+            f"{origin.path}: 'y' has the shape {labels.shape}, but needs one class index per "
             f"{'step' if layout.per_step and not one_hot else 'example'}. If it is one-hot, save y.argmax(-1)."
         )
     if labels.dtype.kind not in "US":
         lowest = -(2**31) if layout.label_map else NO_TARGET
         labels = _indices(labels, lengths, lowest, "this loss needs class indices in 'y' (-1 for none)", origin)
     elif layout.index_labels:
-        raise DataError(f"{origin.path}: 'y' holds text, and the training data had class indices.")
+        raise DataError(f"{origin.path}: 'y' contains text, but the training data had class indices.")
     if not layout.index_labels:
         return _named(labels, lengths, layout, origin)
     if layout.label_map:
         distinct, places = np.unique(labels, return_inverse=True)
         renamed = [float(layout.label_map.get(str(label), label)) for label in distinct.tolist()]
         labels = np.array(renamed)[places].reshape(labels.shape)
-        labels = _indices(labels, lengths, NO_TARGET, "after `label_map`, 'y' must hold class indices", origin)
+        labels = _indices(labels, lengths, NO_TARGET, "after `label_map`, 'y' must contain class indices", origin)
     if layout.sigmoid:
         at = _first_bad(labels, lengths, lambda part: part > 1)
         _refuse(labels, at, origin, "sigmoid_cross_entropy needs 0 or 1 in 'y'")
@@ -248,7 +248,7 @@ def _named(labels: Array, lengths: Array | None, layout: Layout, origin: Origin)
             distinct.tobytes().decode("utf-32")  # NumPy itself lets anything pass for a character
         names = [name.decode() if isinstance(name, bytes) else str(name) for name in distinct.tolist()]
     except UnicodeError:
-        raise DataError(f"{origin.path}: 'y' holds text that is not valid Unicode.") from None
+        raise DataError(f"{origin.path}: 'y' contains text that is not valid Unicode.") from None
     no_target = str(NO_TARGET) if labels.dtype.kind == "i" and str(NO_TARGET) not in layout.label_map else ""
     return Coded(["" if name == no_target else name for name in names], codes.astype(np.int32), lengths)
 

@@ -105,7 +105,9 @@ def _conllu(path: str, lines: Lines, request: Request) -> Iterator[_Sentence]:
         if not row or row[0].startswith("#"):
             continue
         if len(row) != len(CONLLU_COLUMNS):
-            raise DataError(f"{path}, line {number} has {counted(len(row), 'column')}; CoNLL-U has 10, between tabs.")
+            raise DataError(
+                f"{path}, line {number} has {counted(len(row), 'column')}; CoNLL-U needs 10, separated by tabs."
+            )
         if not (found := _ID.fullmatch(row[0])):
             raise DataError(f"{path}, line {number}, column ID: {quoted(row[0])} is not a word's number.")
         if found[1]:  # the range of a multi-word token, or an empty node
@@ -147,7 +149,9 @@ def _columns(path: str, lines: Lines, request: Request, sample: list[str]) -> It
         elif row[0].startswith("#") and is_comment(line, row):
             continue
         elif len(row) != width:
-            raise DataError(f"{path}, line {number} has {counted(len(row), 'column')}, and the other lines {width}.")
+            raise DataError(
+                f"{path}, line {number} has {counted(len(row), 'column')}, but the other lines have {width}."
+            )
         else:
             if at_top and are_headings(row[word], row[-1]):
                 request.tell(f"{path}, line {number} is a header, and is skipped.", logging.INFO)
@@ -169,7 +173,7 @@ def _is_numbered(sample: list[str]) -> bool:
 
 def _tag_place(path: str, column: int, width: int) -> int:
     if column > width:
-        raise DataError(f"{path} has {width} columns, and `tag_column` is {column}.")
+        raise DataError(f"{path} has {width} columns, but `tag_column` is {column}.")
     return column - 1
 
 

@@ -28,7 +28,7 @@ def survey(files: IdxFiles, settings: DataSettings, needs: DataNeeds) -> Layout:
     with open_pair(files, needs.targets != "none") as stored:
         headers = {key: array.header for key, array in stored.items()}
     if set(needs.inputs) != {"data"}:
-        raise DataError(f"IDX files give one input, 'data', and the network reads {sorted(needs.inputs)}.")
+        raise DataError(f"IDX files give one input, 'data', but the network reads {sorted(needs.inputs)}.")
     layout = common_layout(settings, needs, "idx")
     if needs.framing and _holds_pictures(headers["x"]):
         layout = survey_arrays(files.images, headers, layout, replace(settings, shape=None), needs)
@@ -79,7 +79,7 @@ def open_pair(files: IdxFiles, labels: bool) -> Iterator[dict[str, StoredArray]]
         label_shape = stored[LABELS].header.shape
         if label_shape[0] != shape[0] or len(label_shape) > len(shape):
             raise DataError(
-                f"The images in {files.images}, of shape {shape}, do not go with the labels in {files.labels}, of "
+                f"The images in {files.images}, of shape {shape}, do not match the labels in {files.labels}, of "
                 f"shape {label_shape}. Are they swapped, or from different splits?"
             )
         yield stored

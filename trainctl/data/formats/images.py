@@ -50,7 +50,7 @@ def read(path: str, request: Request) -> Iterator[Raw]:
     layout = request.layout
     shape = layout.arrays.get(DEFAULT_INPUT)
     if shape is None or shape.kind != "image" or len(layout.arrays) > 1:
-        raise DataError(f"{path} holds pictures, and the model's input is not an image of (C, H, W).")
+        raise DataError(f"{path} contains pictures, but the model's input is not an image of shape (C, H, W).")
     if not layout.pixel_bytes and not layout.framing:
         request.tell("The model was trained on numbers, not on pixel bytes. Pictures are read as values from 0 to 1.")
     files, labels = labelled_files(path, request) if request.labels else (_pictures_in(path, request), None)
@@ -61,7 +61,9 @@ def read(path: str, request: Request) -> Iterator[Raw]:
         classes = None if labels is None else _classes(path, labels[start : start + step], layout)
         yield Raw(len(block), origin, {DEFAULT_INPUT: column}, labels=classes)
     if doubts:
-        request.tell(f"{doubts[0]}; likewise {len(doubts) - 1:,} more." if len(doubts) > 1 else f"{doubts[0]}.")
+        request.tell(
+            f"{doubts[0]}; the same goes for {len(doubts) - 1:,} more." if len(doubts) > 1 else f"{doubts[0]}."
+        )
 
 
 def _column(files: list[str], layout: Layout, doubts: list[str]) -> Column:
@@ -89,7 +91,7 @@ def labelled_files(path: str, request: Request) -> tuple[list[str], list[str]]:
     """The pictures, and their classes."""
     check_exists(path)
     if not os.path.isdir(path):
-        raise DataError(f"{path} is a file. Give a folder that holds a folder for each class.")
+        raise DataError(f"{path} is a file. Give a folder with one subfolder per class.")
     folders, links = subfolders(path), request.new_file or request.layout.version > 1
     if is_split_folder(path):
         training = next(folder for folder in folders if split_of(folder) == "train")

@@ -99,7 +99,7 @@ def _numbers(labels: Coded, origin: Origin) -> Column:
     for code, name in enumerate(labels.names):
         try:
             if mark == "." and "," in name and not shown_mark(labels.names):
-                raise ValueError("has a mark that may set off decimals or thousands. Write it as in 1234 or 1.234")
+                raise ValueError("has a separator that could mean decimals or thousands. Write it as in 1234 or 1.234")
             values.append(number_in(name, Role("label", "target"), mark))
         except ValueError as problem:
             raise DataError(f"{origin[labels.first_example_with(code)]}: the label {quoted(name)} {problem}.") from None

@@ -57,7 +57,9 @@ def _warn_of_raw_pictures(path: str, layout: Layout, settings: DataSettings) -> 
             *shape.dims * 2,
         )
     if layout.pixel_bytes and settings.scale is None and not settings.standardize:
-        log.warning("%s: x holds bytes, read as they stand. data.scale: 0.00392157 brings them to [0, 1].", path)
+        log.warning(
+            "%s: x contains bytes, which are not scaled. Set data.scale: 0.00392157 to scale them to [0, 1].", path
+        )
 
 
 def read(path: str, request: Request) -> Iterator[Raw]:
@@ -77,13 +79,13 @@ def open_arrays(path: str) -> Iterator[dict[str, StoredArray]]:
             try:
                 yield _members(path, files)
             except _ZIP_ERRORS as error:
-                raise DataError(f"{path} is not a sound .npz file: {error}. Write it with numpy.savez.") from None
+                raise DataError(f"{path} is not a valid .npz file: {error}. Write it with numpy.savez.") from None
 
 
 def _array_names(path: str, names: list[str]) -> list[str]:
     names = sorted(name for name in names if name.endswith(".npy") and not os.path.basename(name).startswith("."))
     if len(names) > _MOST_ARRAYS:
-        raise DataError(f"{path} holds {len(names):,} arrays. Stack the examples into one x and one y.")
+        raise DataError(f"{path} contains {len(names):,} arrays. Stack the examples into one x and one y.")
     return names
 
 

@@ -75,7 +75,7 @@ def load_picture(path: str, shape: tuple[int, ...], layout: Layout) -> tuple[Arr
     """
     channels, height, width = shape
     if channels not in _MODES:
-        raise DataError(f"{path}: a picture has 1, 3 or 4 channels, and the model reads {channels}.")
+        raise DataError(f"{path}: a picture has 1, 3 or 4 channels, but the model expects {channels}.")
     pillow = require("PIL.Image", "images")
     with _opened(path) as picture:
         is_stack = picture.format != "MPO" and getattr(picture, "is_animated", False)  # a photo may hold its preview
@@ -130,9 +130,11 @@ def _from_deep(pixels: Array, shape: tuple[int, ...], trained: Range | None) -> 
     low, high = trained or range_for([(0.0, brightest)])
     doubt = ""
     if trained and max(low - darkest, brightest - high) > (high - low) / 10:
-        doubt = f"has values from {darkest:g} to {brightest:g}, and is clipped to training's {low:g} to {high:g}"
+        doubt = (
+            f"has values from {darkest:g} to {brightest:g}, and is clipped to the training range, {low:g} to {high:g}"
+        )
     elif not trained and high not in (1, 65535):
-        doubt = f"has more than eight bits, unlike training's pictures, and is read with {high:g} as white"
+        doubt = f"has more than eight bits, unlike the training pictures, and is read with {high:g} as white"
     colours = np.nan_to_num((pixels[..., :3] - np.float64(low)) / (high - low)).clip(0, 1).astype(np.float32)
     alpha = pixels[..., 3:] / np.float32(65535) if pixels.shape[2] == 4 else np.ones_like(colours[..., :1])
     colours = np.broadcast_to(colours if channels == 4 else colours * alpha + (1 - alpha), (*pixels.shape[:2], 3))

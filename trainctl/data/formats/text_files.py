@@ -55,12 +55,12 @@ def line_blocks(path: str, request: Request, size: int = 0, long_lines: bool = F
             raise DataError(f"{where} is not {encodings[-1]} text. Save it as UTF-8, or set `encoding`.") from None
         if "\0" in text:
             raise DataError(
-                f"{path}, line {line + count_lines(text.partition(chr(0))[0])} holds a NUL character. "
+                f"{path}, line {line + count_lines(text.partition(chr(0))[0])} contains a NUL character. "
                 "Remove it; or, if this is UTF-16 with no byte-order mark, set `encoding: utf-16-le`."
             )
         if encoding == "cp1252" and not configured and not told:
             told, where = True, f"{path}, line {line + _lines_before_fault(content, 'utf-8')}"
-            request.tell(f"{where} is not UTF-8, so the file is read as Windows-1252. `encoding` overrides.")
+            request.tell(f"{where} is not UTF-8, so the file is read as Windows-1252. Set `encoding` to change that.")
         marked = encoding if has_mark else marked
         text = rest + text.replace("\ufeff", "")  # files that were joined have a byte-order mark each
         end = text.rfind("\n") + 1
@@ -118,7 +118,7 @@ def _byte_blocks(path: str, size: int) -> Iterator[bytes]:
             if (total := total + len(more)) > most:
                 raise DataError(
                     f"{path} unpacks to more than {limits.PACKING_RATIO} times its size, the limit for gzipped text. "
-                    "If it is sound, unpack it first."
+                    "If you trust the file, unpack it first."
                 )
             content = rest + more
             is_wide = is_wide or b"\0" in more  # as UTF-16 is, in which a line feed's byte ends no character

@@ -62,7 +62,7 @@ class Encoder:
     def finish(self, path: str) -> None:
         for column, (count, first) in self._unseen_categories.items():
             log.warning(
-                "%s, column %s: %s with a category that training lacks, such as %s, read as all zeros.",
+                "%s, column %s: %s with a category not seen in training, such as %s, read as all zeros.",
                 *(path, quoted(column), counted(count, "row"), quoted(first) if first else "a missing value"),
             )
         if self._ranges:
@@ -73,7 +73,7 @@ class Encoder:
                 ' If -1 is a class, name the classes, as in label_map: {-1: "no", 1: "yes"}.' if mark == "-1" else ""
             )
             found = f"{ignored:,} of {counted(self._label_counts['all'], 'label')}"
-            log.warning("%s: %s are %s, which is no target, and are ignored.%s", path, found, mark, advice)
+            log.warning("%s: %s are %s, which means unlabelled, so they are ignored.%s", path, found, mark, advice)
         self._classes.report()
 
     def _watch(self, feature: Feature, values: Array, raw: Raw) -> None:
@@ -90,7 +90,7 @@ class Encoder:
         if stored.layout.targets == "numbers" and labels.shape.features * stored.layout.horizon != stored.output_size:
             raise DataError(
                 f"{raw.origin.path} has {counted(labels.shape.features, 'number')} per label, "
-                f"and the training data had {stored.output_size}."
+                f"but the training data had {stored.output_size}."
             )
         if stored.layout.format in ARRAY_FORMATS:
             return standardized_array(labels, stored.target_scales, "y") if stored.target_scales else labels

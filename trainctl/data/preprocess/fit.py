@@ -32,11 +32,12 @@ def fit(
     features = kept.features or fit_features(raw, training, dates)
     if absent := [feature.column for feature in features if feature.column not in raw.cells]:
         raise ConfigError(
-            f"its weights read the past of {listed(absent)}, and this is no forecast of it. {REFIT}", ("init_from",)
+            f"that model reads past values of {listed(absent)}, but this config does not forecast them. {REFIT}",
+            ("init_from",),
         )
     dropped = set(raw.cells) - {feature.column for feature in features}
     if empty := [role.column for role in layout.roles if role.is_label and role.column in dropped]:
-        raise DataError(f"{raw.origin.path}: the weights would have no past of {listed(empty)} to forecast from.")
+        raise DataError(f"{raw.origin.path}: the model would have no past values of {listed(empty)} to forecast from.")
     layout = replace(layout, roles=[role for role in layout.roles if role.column not in dropped])
     inputs = {DEFAULT_INPUT: table_shape(features, layout)} if features else {}
     vocabularies, scales, ranges = {}, dict(kept.array_scales), {}
@@ -72,7 +73,7 @@ def fit(
         if not kept.classes:
             check_classes(classes, len(training), layout, raw.origin.path)
         elif new := [name for name in classes if name not in kept.classes]:
-            found = f"its output layer is for the classes {listed(kept.classes)}, and this data has {listed(new)}"
+            found = f"its output layer is for the classes {listed(kept.classes)}, but this data has {listed(new)}"
             raise ConfigError(
                 f"{found}. Leave that layer out with `match`, or use `label_map`. {REFIT}", ("init_from",)
             )

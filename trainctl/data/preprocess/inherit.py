@@ -12,7 +12,7 @@ from trainctl.data.preprocess.preprocessing import Preprocessing
 from trainctl.data.settings import DataSettings
 from trainctl.data.spelling import column_keys
 
-REFIT = "To fit the preprocessing afresh, write init_from: {path: PATH, preprocessing: refit}"
+REFIT = "To fit the preprocessing to this data instead, write init_from: {path: PATH, preprocessing: refit}"
 log = logging.getLogger("trainctl")
 
 
@@ -55,7 +55,7 @@ def inherited_layout(layout: Layout, settings: DataSettings, kept: Preprocessing
     }
     for kind in {vocabulary.kind for vocabulary in vocabularies.values()} - {"id"}:
         if settings.tokens not in (None, kind):
-            raise ConfigError(f"init_from's vocabulary is of {kind} tokens. {REFIT}", ("data", "tokens"))
+            raise ConfigError(f"init_from's vocabulary has {kind} tokens. {REFIT}", ("data", "tokens"))
         layout = replace(layout, tokens=old.tokens)
     if features:
         layout = _with_columns(layout, old, VECTOR_KINDS)
@@ -78,7 +78,9 @@ def _pixel_range(layout: Layout, old: Layout) -> tuple[float, float] | None:
     black, white = layout.pixel_range or (0, 1)
     if old.version > 1 or black != 0 or not 1 < white < 65535:
         return old.pixel_range or layout.pixel_range
-    log.warning("init_from's model of format 1 takes 65535 for white, and these pictures reach %g. %s", white, REFIT)
+    log.warning(
+        "init_from's model (format 1) treats 65535 as white, but these pictures only reach %g. %s", white, REFIT
+    )
     return 0.0, 65535.0
 
 
@@ -98,10 +100,10 @@ def _with_columns(layout: Layout, old: Layout, kinds: tuple[str, ...]) -> Layout
     wanted = {column_keys(role.column)[1]: role for role in old.roles if role.kind in kinds}
     if absent := [role.column for key, role in wanted.items() if key not in new]:
         raise ConfigError(
-            f"its weights read the columns {listed(absent)}, and this data does not give them. {REFIT}", ("init_from",)
+            f"that model reads the columns {listed(absent)}, which this data does not have. {REFIT}", ("init_from",)
         )
     if extra := [role.column for key, role in new.items() if key not in wanted]:
-        log.warning("init_from's weights do not read the columns %s, so they are left out.", listed(extra))
+        log.warning("init_from's model does not read the columns %s, so they are left out.", listed(extra))
     others = [role for role in layout.roles if role.kind not in kinds]
     return replace(layout, roles=[_as_written_in(new[key], role) for key, role in wanted.items()] + others)
 

@@ -68,7 +68,7 @@ def settle_spellings(raw: Raw, layout: Layout, usual_names: Collection[str]) -> 
         log.warning(
             "%s: the label %s is read as %s%s. To keep them apart, set label_map: {%s: %s}.",
             raw.origin[labels.first_example_with(labels.names.index(rare))],
-            *(quoted(rare), quoted(usual), f", and {len(merges) - 1} more likewise" if len(merges) > 1 else ""),
+            *(quoted(rare), quoted(usual), f", and {len(merges) - 1} more like it" if len(merges) > 1 else ""),
             *(quoted(rare), quoted(rare)),
         )
     rename = renamer(label_map)
@@ -108,17 +108,18 @@ def check_classes(names: list[str], examples: int, layout: Layout, path: str) ->
         raise DataError(f"{path}: no training example has a label.")
     if layout.label_separator and not 2 <= len(names) <= limits.CLASSES:
         raise DataError(
-            f"{path}: sets of labels need from 2 to {limits.CLASSES:,} labels, and there are {len(names):,}."
+            f"{path}: sets of labels need from 2 to {limits.CLASSES:,} labels, but there are {len(names):,}."
         )
     if layout.sigmoid and not layout.label_separator and len(names) != 2:
         raise DataError(
-            f"{path}: sigmoid_cross_entropy needs two classes, and training has {len(names):,}: {listed(names)}. "
-            "Use softmax_cross_entropy, join classes with `label_map`, or cut sets of labels with `label_separator`."
+            f"{path}: sigmoid_cross_entropy needs two classes, but the training data has {len(names):,}: "
+            f"{listed(names)}. Use softmax_cross_entropy, merge classes with `label_map`, or split sets of labels "
+            "with `label_separator`."
         )
     if len(names) == 1:
         log.warning("%s: every training example has the same label, %s.", path, quoted(names[0]))
     elif len(names) > max(20, examples / 2) and not layout.per_step:
-        advice = "If the target is a quantity, use `loss: mse`."
+        advice = "To predict a number, use `loss: mse`."
         if layout.format == "lines":
             advice += " A line starts with its label and white space; for other files, use `source: table`."
         found = f"{counted(len(names), 'class', 'classes')} in {counted(examples, 'training example')}"
@@ -148,7 +149,7 @@ class ClassEncoder:
         if not self._layout.label_separator:
             return labels.as_column(numbers, Shape("tokens", (int(labels.lengths.max()),), ragged=True))
         shape = len(labels), len(self._classes)
-        limits.check_fits(shape[0] * shape[1], f"{origin.path}: its sets of labels", "Join labels with `label_map`.")
+        limits.check_fits(shape[0] * shape[1], f"{origin.path}: its sets of labels", "Merge labels with `label_map`.")
         flags = np.zeros(shape, np.uint8)
         flags[np.repeat(np.arange(shape[0]), labels.lengths)[numbers >= 0], numbers[numbers >= 0]] = 1
         return Column(flags, Shape("vector", shape[1:]))
@@ -160,8 +161,9 @@ class ClassEncoder:
         found = f"{count:,} of {total:,} labels ({count / total:.1%}) are not in the training data: {listed(names)}"
         if count > MOST_UNSEEN * total:
             raise DataError(
-                f"{self._first_unseen}: {found}. Training has {listed(classes, 20)}.{suggestion(names[0], classes)} "
-                "Fix the file, or rename labels with `label_map: {OLD: NEW}`."
+                f"{self._first_unseen}: {found}. The training labels are "
+                f"{listed(classes, 20)}.{suggestion(names[0], classes)} Fix the file, or rename labels with "
+                "`label_map: {OLD: NEW}`."
             )
         fate = "left out" if self._layout.label_separator else "left out of the loss and count as wrong"
         log.warning("%s: %s. They are %s.", self._first_unseen, found, fate)

@@ -25,7 +25,7 @@ def column_notes(stored: Preprocessing) -> list[str]:
         more = f" and {len(one_hot) - _COLUMNS_SHOWN:,} more" if len(one_hot) > _COLUMNS_SHOWN else ""
         notes.append(f"One-hot: {', '.join(one_hot[:_COLUMNS_SHOWN])}{more}")
     for feature in (feature for feature in stored.features if feature.cycles is not None):
-        places = f", and its place in the {', '.join(feature.cycles)}" if feature.cycles else ""
+        places = f", and its position in the {', '.join(feature.cycles)}" if feature.cycles else ""
         notes.append(f"Date: {feature.column!r}, as a trend{places}")
     notes += [
         f"{'Text' if role.kind == 'text' else 'Ids'}: {role.column!r}, as the input {role.input!r}"
@@ -46,7 +46,7 @@ def column_notes(stored: Preprocessing) -> list[str]:
         how = "stretched" if framing.resized == framing.shape[1:] else "resized and cropped"
         notes.append("Pictures: {} to {} x {}, and normalised as the model says".format(how, *framing.shape[1:]))
     if targets := [role.column for role in stored.layout.roles if role.is_label]:
-        treatment = "standardised" if stored.target_scales else "as it stands"
+        treatment = "standardised" if stored.target_scales else "not scaled"
         if stored.classes:
             treatment = counted(len(stored.classes), "class", "classes")
             treatment = f"sets of {len(stored.classes):,} labels" if stored.layout.label_separator else treatment
@@ -60,7 +60,7 @@ def vocabulary_notes(stored: Preprocessing, splits: Mapping[str, Examples]) -> l
     for name, vocabulary in stored.vocabularies.items():
         of_input = f" of {name!r}" if len(stored.inputs) > 1 else ""
         if vocabulary.kind == "piece":
-            notes.append(f"Tokenizer{of_input}: the model's own, of {len(vocabulary.tokens):,} pieces")
+            notes.append(f"Tokenizer{of_input}: the model's own, with {len(vocabulary.tokens):,} tokens")
             continue
         rates = [f"{split} {_unknown_rate(found.inputs[name], found):.1%}" for split, found in splits.items()]
         size = counted(len(vocabulary.tokens), "id" if vocabulary.kind == "id" else "token")

@@ -54,7 +54,7 @@ class Preprocessing(msgspec.Struct, frozen=True, kw_only=True):
             version = msgspec.json.decode(text, type=_Versioned).version
             if not 1 <= version <= FORMAT_VERSION:
                 raise DataError(
-                    f"The model's preprocessing has format version {version}, and this trainctl reads up to "
+                    f"The model's preprocessing has format version {version}, but this trainctl reads up to "
                     f"{FORMAT_VERSION}. Upgrade trainctl."
                 )
             stored = msgspec.json.decode(text, type=cls)
@@ -62,7 +62,7 @@ class Preprocessing(msgspec.Struct, frozen=True, kw_only=True):
             raise DataError(f"The model's stored preprocessing is damaged: {error}.") from None
         for part, sound in stored._checks():
             if not sound:
-                raise DataError(f"The model's stored preprocessing is damaged: its {part} do not add up.")
+                raise DataError(f"The model's stored preprocessing is damaged: its {part} are inconsistent.")
         return stored
 
     @property

@@ -42,7 +42,7 @@ def _draft_for(path: str, targets: list[str], horizon: int | None) -> Draft:
         return draft_for_table(path, targets, horizon)
     if targets or horizon:
         purpose = "--target names a column of" if targets else "--forecast is for"
-        raise UsageError(f"{purpose} a table, and {path} is read as {format}.")
+        raise UsageError(f"{purpose} a table, but {path} is read as {format}.")
     draft = {"npz": draft_for_arrays, "idx": draft_for_idx, "images": draft_for_pictures}.get(format)
     return draft(path) if draft else draft_for_text(path, format)
 
@@ -54,7 +54,9 @@ def _format_of(path: str, has_target: bool) -> str:
         if any(file.endswith(".npy") and not os.path.dirname(file) for file in files):
             return "npz"
         if files and not any(map(is_picture, files)):
-            raise UsageError(f"{path} holds neither pictures nor .npy arrays. Give one of its files: {listed(files)}.")
+            raise UsageError(
+                f"{path} contains neither pictures nor .npy arrays. Give one of its files: {listed(files)}."
+            )
         return "images"
     with open_bytes(path) as file:
         start = file.read(256)

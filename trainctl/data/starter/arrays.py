@@ -40,7 +40,7 @@ def draft_for_arrays(path: str) -> Draft:
     if y.dtype.kind not in "US":
         _choose_loss(draft, y)
     if ragged:
-        draft.set("buckets", "auto", "a batch holds sequences of similar length")
+        draft.set("buckets", "auto", "batches sequences of similar length together")
     if len(dims) == 1 and x.dtype.kind in "iu" and (ragged or draft.per_step):
         with open_arrays(path) as stored:
             ids = max(int(stored["x"].take(4096).max()) for _ in range(0, count, 4096)) + 1
@@ -54,13 +54,13 @@ def draft_for_arrays(path: str) -> Draft:
         draft.updates, draft.epoch_range = 1500, (3, 30)
         return draft
     if len(dims) == 2 and x.dtype == np.uint8 and not ragged and not draft.per_step:
-        draft.set("shape", dims := [1, *dims], "bytes are taken for a grey image")
+        draft.set("shape", dims := [1, *dims], "bytes are treated as a greyscale image")
     if len(dims) > 3 or (len(dims) == 3 and dims[2] <= 4 < dims[0]):
         raise DataError(f"{path}: x is {x.shape[1:]} per example. Images are (C, H, W): save x.transpose(0, 3, 1, 2).")
     if x.dtype == np.uint8 and len(dims) == 3:
-        draft.set("scale", 0.00392157 if x.max() > 1 else 1, "brings the bytes to [0, 1]")
+        draft.set("scale", 0.00392157 if x.max() > 1 else 1, "scales the bytes to [0, 1]")
     elif not _is_standard(x.reshape(-1, dims[-1] if len(dims) in (1, 2) and not ragged else 1)):
-        draft.set("standardize", True, "the features of x are not all of about the size 1")
+        draft.set("standardize", True, "the features of x are not all on a scale of about 1")
     if len(dims) == 3:
         return recipes.for_images(draft, dims[1], dims[2], count, "arrays")
     if draft.per_step and (len(dims) == 2 or ragged):
@@ -120,15 +120,17 @@ def _choose_loss(draft: Draft, y: Array) -> None:
     elif has_columns or not _is_whole(y) or not (are_few or (are_indices and are_even)):
         draft.loss = "mse"
         if _is_whole(y) and not has_columns:
-            draft.doubt("loss", f"y has {len(values):,} whole values, which are taken for amounts, not for classes")
+            draft.doubt("loss", f"y has {len(values):,} distinct integers, treated as quantities, not classes")
         if not _is_standard(y.reshape(-1, y.shape[-1] if has_columns else 1)):
-            draft.set("standardize", True, "y is not of about the size 1")
+            draft.set("standardize", True, "y is not on a scale of about 1")
     else:
         if values[0] < -1 or (values[0] == -1 and 0 not in values and not draft.per_step):
             names = {str(int(value)): f"{int(value):+}" for value in values}
-            draft.set("label_map", names, "names the classes, since the index -1 would mean no target")
+            draft.set("label_map", names, "names the classes, since the index -1 would mean unlabelled")
         if len(values) > 2 and not (are_indices and y.dtype.kind != "f"):
-            draft.doubt("loss", f"y has {len(values):,} whole values, taken for classes; if they are amounts, use mse")
+            draft.doubt(
+                "loss", f"y has {len(values):,} distinct integers, treated as classes; if they are quantities, use mse"
+            )
 
 
 def _is_whole(values: Array) -> bool:

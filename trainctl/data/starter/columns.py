@@ -47,7 +47,7 @@ def judge_feature(column: Profile, target: Target | None) -> Verdict:
         if (order := DayOrder().seeing(column.cells())).day_first and order.month_first:
             found = listed([order.day_first, order.month_first])
             return Verdict("ignore", f"dates with the day first and with the month first, {found}", False)
-        return Verdict("date", "a trend, and the place in the year, week and day")
+        return Verdict("date", "a trend, and the position in the year, week and day")
     if column.is_numeric and len(column.strays) <= min(FEW_VALUES, len(column.values) / 2):
         relation = target.relation(column.keys) if target and column.is_whole else Relation(0, 0)
         return _judge_whole_numbers(column, relation) if column.is_whole else Verdict("feature")
@@ -66,7 +66,7 @@ def judge_feature(column: Profile, target: Target | None) -> Verdict:
     if column.is_numeric:
         return Verdict("ignore", f"numbers, mixed with {listed(column.strays, 3)}", False)
     if target and target.relation(column.keys).own:
-        return Verdict("id", "its values recur, and bear on the target")
+        return Verdict("id", "its values repeat, and help to predict the target")
     return Verdict("ignore", f"{counted(distinct, 'distinct value')} in {counted(column.rows, 'row')}, like an id")
 
 
@@ -75,10 +75,10 @@ def last_resort(column: Profile) -> Verdict | None:
     if column.distinct == 1 or column.is_nested or not column.filled or holds_dates(column):
         return None
     if not column.is_numeric:
-        return Verdict("text", "no ordinary text, but all that there is to learn from", False)
+        return Verdict("text", "not ordinary text, but there is nothing else to learn from", False)
     if column.strays or column.is_named(_ID_WORDS):
         return None
-    return Verdict("feature", "may only number the rows, but is all that there is to learn from", False)
+    return Verdict("feature", "may be just a row number, but there is nothing else to learn from", False)
 
 
 def _as_codes(column: Profile, reason: str, is_sure: bool = True) -> Verdict:
@@ -94,25 +94,25 @@ def _judge_whole_numbers(column: Profile, relation: Relation) -> Verdict:
         rises = bool((np.diff(column.keys) >= 0).all())
         is_named = last_word in _ID_WORDS or column.name_words[:1] == ["unnamed"]
         if values[0] <= 1 and values[-1] - values[0] == column.rows - 1 and (rises or not relation.smooth):
-            return Verdict("ignore", "numbers the rows")
+            return Verdict("ignore", "a row number")
         if relation.smooth and not is_named:
             return Verdict("feature")
         if relation.smooth and not rises:
-            return Verdict("feature", "named like an id, but it bears on the target, so it is kept", False)
+            return Verdict("feature", "named like an id, but it helps to predict the target, so it is kept", False)
         if is_named or column.has_leading_zeros:
             return Verdict("ignore", "differs from row to row, and is written or named like an id")
         if rises or (values[0] >= 10**5 and len(f"{values[0]:.0f}") == len(f"{values[-1]:.0f}")):
             return Verdict("ignore", "may be a serial number: it differs from row to row, and shows no effect", False)
     elif column.repeats >= 2:
         if column.distinct > FEW_VALUES / 2 and relation.is_by_identity:
-            return _as_codes(column, "each value has an effect of its own, unlike an amount's")
+            return _as_codes(column, "each value has its own effect, like a category")
         if column.has_leading_zeros and not relation.smooth:
             return _as_codes(column, "written with leading zeros")
         is_named = last_word in _ENTITY_WORDS or column.is_named(_CODE_WORDS)
         if is_named and column.distinct > 2 and not (relation.smooth and column.distinct > FEW_VALUES):
-            return _as_codes(column, "taken for codes by its name alone", False)
+            return _as_codes(column, "treated as category codes because of its name", False)
     elif last_word in _ID_WORDS and column.distinct > FEW_VALUES and not relation.smooth:
-        return Verdict("ignore", "seldom repeats, shows no effect, and is named like an id")
+        return Verdict("ignore", "rarely repeats, shows no effect, and is named like an id")
     return Verdict("feature")
 
 
@@ -125,8 +125,8 @@ def holds_classes(target: Profile) -> tuple[bool, str]:
         return False, ""
     are_indices = values[0] in (-1, 0, 1) and values[-1] - values[0] == len(values) - 1
     if target.is_named(_CLASS_WORDS) or (are_indices and distinct <= FEW_VALUES and not target.is_named(_AMOUNT_WORDS)):
-        return True, "taken for classes; if they are amounts, use mse, and metrics: [rmse]"
-    advice = "taken for amounts; if they are classes, use softmax_cross_entropy, and metrics: [accuracy]"
+        return True, "treated as classes; if they are quantities, use mse, and metrics: [rmse]"
+    advice = "treated as quantities; if they are classes, use softmax_cross_entropy, and metrics: [accuracy]"
     return False, advice if are_indices or distinct <= FEW_VALUES else ""
 
 

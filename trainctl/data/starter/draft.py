@@ -27,19 +27,19 @@ _UNSPACED = re.compile("[\u0e00-\u0fff\u1000-\u109f\u1780-\u17ff\u3040-\u30ff\u3
 _FEWEST_TO_HOLD_OUT = 10
 _METRICS = {"mse": ["rmse", "mae", "r2"], "sigmoid_cross_entropy": ["accuracy", "f1"]}
 _CORE_SECONDS = 25  # for all of a run's folds, as far as the fewest epochs allow
-_OPTIMIZER_REASONS = {"beta2": "  # adapts quickly", "wd": "  # weight decay, against learning the noise"}
+_OPTIMIZER_REASONS = {"beta2": "  # adapts quickly", "wd": "  # weight decay, to reduce overfitting"}
 _LAYER_REASONS = {
-    "quantile_bins": "sharp steps, as trees have, and no weight on outliers",
+    "quantile_bins": "bins each number: sharp thresholds as in trees, and robust to outliers",
     "scale": "a learned importance for each bin and category",
     "pair": "each word with the one before it",
-    "prefix": "how a word starts and ends tells of unknown words too",
-    "shape": "capitals, digits and marks",
+    "prefix": "prefixes and suffixes help with unknown words",
+    "shape": "capitals, digits and punctuation",
     "conv1d": "short phrases",
     "gru": "reads the steps in order",
     "lstm": "reads the steps in order",
     "random_flip": "mirrors; remove it if left and right matter",
-    "random_crop": "another view in each epoch",
-    "dropout": "against learning by heart",
+    "random_crop": "a different crop in each epoch",
+    "dropout": "reduces overfitting",
 }
 log = logging.getLogger("trainctl")
 
@@ -89,7 +89,7 @@ class Draft:
     per_step: bool = False
     advice: str = ""
     has_output: bool = False  # among the layers
-    # For text: gives the layers anew, from a function of a text's input and a name, which gives its layers to a vector.
+    # For text: rebuilds the layers, from a function of a text's input and a name that gives its layers to a vector.
     with_encoder: Callable[[Encoder], list[Layer]] | None = None
 
     def set(self, key: str, value: Any, reason: str) -> None:
@@ -142,7 +142,7 @@ class Draft:
             "  type: adamw",
             *(f"  {key}: {value}" + _OPTIMIZER_REASONS.get(key, "") for key, value in self.optimizer.items()),
             "  lr_scheduler: cosine  # lowers the rate to zero by the last epoch",
-            "  clip_global_norm: 5  # bounds the pull of an extreme example",
+            "  clip_global_norm: 5  # limits the effect of an extreme example",
             "train:",
             f"  epochs: {epochs}",
             f"  batch_size: {batch}",
@@ -191,10 +191,10 @@ class Draft:
             log.warning("There are too few examples to hold some out, so nothing will show how good the model is.")
             return load() if "validation" in dataset.splits else dataset
         if self.folds:
-            self.set("folds", self.folds, "the model averages so many networks, each judged on rows that it never saw")
+            self.set("folds", self.folds, "cross-validation: the model averages one network per fold")
         else:
             is_large = examples >= (2000 if "forecast" in self.data else 5000)
-            self.set("validation", 0.1 if is_large else 0.2, "the share held out to judge the model")
+            self.set("validation", 0.1 if is_large else 0.2, "the fraction held out to evaluate the model")
         return dataset
 
 

@@ -22,15 +22,15 @@ def write_order(draft: Draft, columns: list[Profile], verdicts: dict[str, Verdic
     if dates:
         finest = max(dates, key=lambda column: column.distinct)
         hours = [name for name in parts if name.lower() in _PARTS_OF_A_TIME[-2:] and finest.repeats > 1]
-        draft.set("order_by", [finest.name, *hours] if hours else finest.name, "the validation rows are the last")
+        draft.set("order_by", [finest.name, *hours] if hours else finest.name, "the last rows are used for validation")
     elif rising or parts:
         draft.data["order_by"] = rising[0] if rising else parts
-        draft.doubt("order_by", f"there is no column of dates, so {listed(rising[:1] or parts)} is taken for the time")
+        draft.doubt("order_by", f"there is no column of dates, so {listed(rising[:1] or parts)} is used as the time")
     else:
         flawed = (c.name for c in columns if verdicts[c.name].use == "ignore" and holds_dates(c))
         found = "".join(f" {quoted(name)} has {verdicts[name].reason}." for name in flawed)
         raise DataError(
-            f"{draft.data['train']} has no column that gives every row's time: dates, or numbers that rise. "
+            f"{draft.data['train']} has no column that gives every row's time: dates, or increasing numbers. "
             f"--forecast needs one. Add it, or fill its gaps.{found}"
         )
     if rising and not dates:
@@ -40,7 +40,7 @@ def write_order(draft: Draft, columns: list[Profile], verdicts: dict[str, Verdic
     rows = columns[0].rows
     history = max(min(max(_USUAL_HISTORY, 2 * horizon), rows // 8), 1)
     draft.set(
-        "forecast", {"history": history, "horizon": horizon}, f"{counted(history, 'row')} give the next {horizon:,}"
+        "forecast", {"history": history, "horizon": horizon}, f"{counted(history, 'row')} forecast the next {horizon:,}"
     )
 
 

@@ -18,9 +18,7 @@ _SAMPLED_PICTURES = 200
 
 
 def draft_for_pictures(path: str) -> Draft:
-    draft = Draft(
-        "Sorts pictures into the classes that their folders name.", {"source": "images", "train": _inner(path)}
-    )
+    draft = Draft("Classifies pictures, with one class per folder.", {"source": "images", "train": _inner(path)})
     _find_splits(draft)
     files, _ = labelled_files(
         draft.data["train"], Request(Layout(format="images", targets="classes", version=2), quiet=True)
@@ -61,10 +59,10 @@ def _find_splits(draft: Draft) -> None:
         if len(nested) < 2 or not all(classes[folder] <= classes[training] for folder in nested):
             return
         are_splits = len(folders) <= 3 and (sizes[training] >= 1.5 * sizes[nested[1]] or any(map(split_of, folders)))
-        found = (
-            f"{listed(map(os.path.basename, nested))} hold folders of the same names, so they may be splits or classes"
+        found = f"{listed(map(os.path.basename, nested))} have the same subfolders, so they may be splits or classes"
+        draft.doubt(
+            "train", f"{found}; treated as {'splits, with the largest to train on' if are_splits else 'classes'}"
         )
-        draft.doubt("train", f"{found}; taken as {'splits, with the largest to train on' if are_splits else 'classes'}")
         if not are_splits:
             return
     draft.data["train"] = _inner(training)
@@ -74,8 +72,8 @@ def _find_splits(draft: Draft) -> None:
         if split in draft.data:
             draft.doubt("train", f"left out {name}, as there is a {split} split already")
         elif not classes[folder] or not classes[folder] <= classes[training]:
-            draft.doubt("train", f"left out {name}, as its folders are not training's classes")
+            draft.doubt("train", f"left out {name}, as its folders do not match the training classes")
         else:
             draft.data[split] = _inner(folder)
             if not split_of(folder):
-                draft.doubt(split, f"{name} holds training's classes, so it is taken for the {split} split")
+                draft.doubt(split, f"{name} has the training classes, so it is used as the {split} split")

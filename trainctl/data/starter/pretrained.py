@@ -54,7 +54,7 @@ class FineTuning(Draft):
             "optimizer:",
             "  type: adamw",
             f"  learning_rate: {self.optimizer['learning_rate']}",
-            f"  lr_scheduler: {{type: cosine, warmup_updates: {warmup}}}  # up to that rate, then down to zero",
+            f"  lr_scheduler: {{type: cosine, warmup_updates: {warmup}}}  # warms up, then decays to zero",
             "  clip_global_norm: 1",
             "train:",
             f"  epochs: {epochs}",
@@ -74,7 +74,7 @@ def fine_tuning(scratch: Draft, model: str) -> Draft:
     source = scratch.data["source"]
     if source not in ("images", "idx", "lines", "conll", "text") and not scratch.data.get("text_columns"):
         lacks = "no column of text" if source == "table" else "only arrays"
-        raise UsageError(f"--pretrained is for text and pictures, and this data has {lacks}. Leave it out.")
+        raise UsageError(f"--pretrained is for text and pictures, but this data has {lacks}. Leave it out.")
     scratch.folds = 0
     dataset = scratch.loaded()
     are_pictures = source in ("images", "idx")
@@ -118,8 +118,8 @@ def _for_pictures(draft: FineTuning, trunk: Layer, family: Architecture, side: i
     channels = getattr(family, "num_channels", 3)
     draft.layers = [trunk, {"type": "first_step" if is_vit else "global_avg_pool"}]
     if side < _SMALL_SIDE and not is_vit:
-        draft.set("shape", [_SMALL_SIDE, _SMALL_SIDE], "the pictures are small, so they are stretched only to this")
-        draft.rules = [({"match": everything, "lr_mult": 0.3}, "the published weights move more slowly")]
+        draft.set("shape", [_SMALL_SIDE, _SMALL_SIDE], "the pictures are small, so they are resized only to this")
+        draft.rules = [({"match": everything, "lr_mult": 0.3}, "a lower learning rate for the pretrained weights")]
         draft.batch, draft.updates, draft.epoch_range = 32, 500, (2, 10)
         draft.size_up(trunk, Shape("image", (channels, _SMALL_SIDE, _SMALL_SIDE)), passes=3)
     else:
@@ -134,8 +134,8 @@ def _for_running_text(draft: FineTuning, trunk: Layer, family: Decoder) -> None:
     draft.layers, draft.has_output = [trunk | {"head": True}], True
     draft.data["sequence_length"] = min(256, family.longest)
     draft.rules = [
-        ({"match": f"{trunk['name']}.*", "grad_req": "null"}, "frozen,"),
-        ({"match": f"{trunk['name']}.layers.*", "lora": {"rank": 8}}, "but for a small adapter on each matrix"),
+        ({"match": f"{trunk['name']}.*", "grad_req": "null"}, "frozen"),
+        ({"match": f"{trunk['name']}.layers.*", "lora": {"rank": 8}}, "trains a small LoRA adapter on each matrix"),
     ]
     draft.optimizer, draft.batch, draft.accumulation_steps, draft.epoch_range = {"learning_rate": 0.0005}, 1, 4, (1, 1)
     characters = draft.loaded().preprocessing.layout.sequence_length  # of an example, as it was loaded
@@ -148,7 +148,7 @@ def _for_texts(draft: FineTuning, trunk: Layer, family: Architecture, scratch: D
     """Each text's branch gives way to the model, which they all share."""
     is_small = getattr(family, "hidden_size", math.inf) <= 512
     draft.rules = [
-        ({"match": f"{trunk['name']}.*", "lr_mult": 0.1 if is_small else 0.03}, "published weights move slowly")
+        ({"match": f"{trunk['name']}.*", "lr_mult": 0.1 if is_small else 0.03}, "a lower rate for pretrained weights")
     ]
     draft.updates, draft.epoch_range, draft.batch, draft.accumulation_steps = 600, (2, 10), 16, 2
     lengths = longest_lengths(draft.loaded().splits["train"])
@@ -157,7 +157,7 @@ def _for_texts(draft: FineTuning, trunk: Layer, family: Architecture, scratch: D
     if scratch.with_encoder is None:
         draft.layers = [trunk]
         return
-    draft.set("max_length", 256, "longer texts are cut to this many pieces, which bounds time and memory")
+    draft.set("max_length", 256, "longer texts are cut to this many tokens, which limits time and memory")
     draft.rules += scratch.rules
     readers = list[str]()
 

@@ -87,10 +87,10 @@ def for_series(draft: Draft, linear_input: str | None, change: float) -> None:
     ]
     draft.has_output = True
     draft.rules += [
-        ({"match": "linear.*", "init": "least_squares", "grad_req": "null"}, "the best linear model, kept as it is"),
+        ({"match": "linear.*", "init": "least_squares", "grad_req": "null"}, "the best linear model, frozen"),
         (
             {"match": "correction.*", "init": "zeros", "lr_mult": float(f"{min(max(change, 0.01), 1):.1g}")},
-            "learns what that misses",
+            "learns what the linear model misses",
         ),
     ]
 

@@ -69,7 +69,7 @@ def draft_for_table(path: str, names: Sequence[str], horizon: int | None = None,
     for target, relation in zip(targets, relations, strict=True):
         if leaks := [column.name for column in used if relation.is_given_away_by(column)] or relation.summands(numeric):
             found = f"{listed(leaks)} {'give' if len(leaks) > 1 else 'gives'} the target {quoted(target.name)} away"
-            draft.doubt("target", f"{found}; list under `ignore` what will not be known when you predict")
+            draft.doubt("target", f"{found}; list under `ignore` any column that will not be known when you predict")
     texts, ids = (list(draft.data.get(key, ())) for key in ("text_columns", "id_columns"))
     rows, has_vector, by_character = targets[0].rows, len(used) > len(texts) + len(ids), False
     recipes.for_table(draft, rows)
@@ -78,7 +78,7 @@ def draft_for_table(path: str, names: Sequence[str], horizon: int | None = None,
         by_character = is_short or any(lacks_spaces(column.sample) for column in used if column.name in texts)
         recipes.for_text(draft, rows, by_character)
     if has_vector and any(column.filled < column.rows or column.strays or column.sentinel for column in numeric):
-        draft.set("keep_missing", True, "that a number is missing may tell something")
+        draft.set("keep_missing", True, "a missing value may itself be informative")
     layer_names = [unused(name, {*texts, *ids}) for name in ("bins", "importance")]
     numbers = recipes.number_layers(draft, rows, len(used), layer_names) if has_vector else []
     draft.with_encoder = functools.partial(_layers, draft.loss, numbers, texts, ids)
@@ -108,7 +108,9 @@ def _opened(draft: Draft, wanted: Sequence[str]) -> tuple[Table, dict[int, Profi
     if not set(wanted).isdisjoint(table.names):
         is_data, is_sure = False, not (is_data and is_sure)
     if not is_sure:
-        draft.doubt("train", f"the first row may be names or data, and is taken for {'data' if is_data else 'names'}")
+        draft.doubt(
+            "train", f"the first row may be a header or data, and is treated as {'data' if is_data else 'a header'}"
+        )
     if is_data:
         names = [f"column{place + 1}" for place in range(len(table.names))]
         draft.set("columns", names, "the first row is like the others, so the file has no header")
@@ -130,7 +132,7 @@ def _choose_sheet(draft: Draft) -> None:
 def _profiles(table: Table) -> dict[int, Profile]:
     places = [place for place, name in enumerate(table.names) if name]
     if not places or not (blocks := [rows.columns for rows in table.blocks(places)]):
-        raise DataError(f"{table.path} holds no examples.")
+        raise DataError(f"{table.path} contains no examples.")
     columns = zip(places, zip(*blocks, strict=True), strict=True)
     return {place: Profile(table.names[place], pa.concat_arrays(parts)) for place, parts in columns}
 
@@ -144,8 +146,11 @@ def _likely_target(draft: Draft, profiles: dict[int, Profile]) -> int:
     if usable and "year" in profiles[usable[-1]].name.lower():
         usable.reverse()
     place = (named or usable or list(profiles))[-1]
-    draft.reasons["target"] = "by its name" if named else "a guess"
-    log.info("Taking the column %s as the target; --target chooses another.", quoted(profiles[place].name))
+    draft.reasons["target"] = "chosen by its name" if named else "a guess"
+    log.info(
+        "Using the column %s as the target (the column to predict). Choose another with --target.",
+        quoted(profiles[place].name),
+    )
     return place
 
 
@@ -161,7 +166,8 @@ def _choose_loss(draft: Draft, targets: list[Profile]) -> None:
         are_flags = all({cell.lower().removesuffix(".0") for cell in t.sample} <= {"0", "1", *TRUTHS} for t in targets)
         if not are_flags and (named := [target.name for target in targets if not target.is_numeric]):
             raise DataError(
-                f"{path}: several targets must all be numbers, or all yes or no. Give {listed(named)} a run of its own."
+                f"{path}: several targets must all be numbers, or all yes or no. Train a separate model for "
+                f"{listed(named)}."
             )
         draft.loss = "sigmoid_cross_entropy" if are_flags else "mse"
     elif separator := label_separator(first):
@@ -172,11 +178,12 @@ def _choose_loss(draft: Draft, targets: list[Profile]) -> None:
         if are_classes and first.distinct > FEW_VALUES and first.repeats < 1.5:
             found = f"{counted(first.distinct, 'distinct value')} in {counted(first.filled, 'row')}"
             raise DataError(
-                f"{path}: {quoted(first.name)} has {found}, so it holds neither classes nor numbers. See --target."
+                f"{path}: {quoted(first.name)} has {found}, so it cannot be predicted as classes or numbers. Choose "
+                "another column with --target."
             )
         draft.loss = draft.loss if are_classes else "mse"
         if doubt:
-            draft.doubt("loss", f"{quoted(first.name)} has {first.distinct:,} whole values, {doubt}")
+            draft.doubt("loss", f"{quoted(first.name)} has {first.distinct:,} distinct integers, {doubt}")
 
 
 def _write_verdicts(draft: Draft, verdicts: dict[str, Verdict]) -> None:
@@ -200,7 +207,7 @@ def _write_units_and_gaps(draft: Draft, numeric: list[Profile], target: Profile)
     if strays := sorted({stray for column in numeric for stray in column.strays} | set(map(str, sentinels))):
         draft.data["missing_values"] = [*MISSING_VALUES, *strays]
         found = listed(column.name for column in numeric if column.strays or column.sentinel in sentinels)
-        draft.doubt("missing_values", f"{listed(strays, 5)} among the numbers of {found}: taken for missing values")
+        draft.doubt("missing_values", f"{listed(strays, 5)} among the numbers of {found}: treated as missing values")
     if draft.loss != "softmax_cross_entropy":
         return
     if target.distinct == 1 and target.filled < target.rows:

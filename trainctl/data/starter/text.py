@@ -114,7 +114,7 @@ def draft_for_text(path: str, format: str) -> Draft:
         draft = Draft(
             "Predicts each next character of a text. `trainctl generate` then writes more of it.", data, layers
         )
-        draft.doubt("source", "no labels were found, so the file is taken for plain text")
+        draft.doubt("source", "no labels were found, so the file is treated as plain text")
         draft.data |= {"tokens": "char", "sequence_length": 64}
         draft.optimizer, draft.per_step = {"learning_rate": 0.005}, True
         draft.updates, draft.epoch_range = 1000, (1, 60)
@@ -125,9 +125,9 @@ def draft_for_text(path: str, format: str) -> Draft:
         draft.optimizer, draft.per_step = {"learning_rate": 0.005}, True
         draft.updates, draft.epoch_range = 1200, (3, 40)
         if _tag_place(_first_lines(path)) == 0:
-            draft.set("tag_column", 1, "the tag stands before the word")
+            draft.set("tag_column", 1, "the tag comes before the word")
     else:
-        draft = Draft("Sorts texts into classes.", data)
+        draft = Draft("Classifies texts.", data)
         lines = [line for block in filled_lines(path, _QUIETLY) for _, line in block]
         by_character = lacks_spaces([PREFIXED.sub("", line) for line in lines[:500]])
         recipes.for_text(draft, len(lines), by_character)
@@ -136,7 +136,7 @@ def draft_for_text(path: str, format: str) -> Draft:
         if any(len(set(PREFIXED.findall(line))) > 1 for line in lines):
             draft.loss, draft.reasons["loss"] = "sigmoid_cross_entropy", "a line may have several labels"
         elif _start_with_amounts(lines):
-            draft.title, draft.loss = "Gives each text a number.", "mse"
-            draft.doubt("loss", "the numbers that start the lines are taken for amounts, not for classes")
-    draft.set("buckets", "auto", "a batch holds texts of similar length")
+            draft.title, draft.loss = "Predicts a number for each text.", "mse"
+            draft.doubt("loss", "the numbers that start the lines are treated as quantities, not classes")
+    draft.set("buckets", "auto", "batches texts of similar length together")
     return draft

@@ -81,7 +81,7 @@ class Table(ABC):
         first = self.names[0].casefold()
         hint = next((f" The file is {kind}." for start, kind in _NO_TABLE.items() if first.startswith(start)), "")
         if not hint and len(self.names) == 1 and absent[0].casefold() in re.split(r"[\s,;:|]+", first):
-            hint = " The rows were not cut into cells: set `delimiter`, or remove the quotes around whole rows."
+            hint = " The rows were not split into cells: set `delimiter`, or remove the quotes around whole rows."
         hint = hint or suggestion(absent[0], self.names) or self.advice
         if not hint and any(cell.replace(".", "").isdecimal() for cell in self.names):
             hint = " If the file has no header, name its columns with `columns`."

@@ -113,7 +113,7 @@ class Grid(Table):
         while width > len(names) and not any("".join(row[width - 1 :]).strip() for row in top.rows):
             width -= 1
         if width not in (len(names), len(names) - len(labels)):
-            raise DataError(f"{self.path} has {width} cells in a row, and `columns` names {len(names)}.")
+            raise DataError(f"{self.path} has {width} cells in a row, but `columns` names {len(names)}.")
         return names if width == len(names) else [name for name in names if name not in labels]
 
     def _gathered(self, rows: NumberedRows) -> Rows:
@@ -143,9 +143,9 @@ class Grid(Table):
         """Empty columns at the end may come and go."""
         if len(row) >= self._named_width and is_blank(row[self._width :]):
             return (row + [""] * self._width)[: self._width]
-        advice = f"Put a cell that holds {self.delimiter!r} in quotes."
+        advice = f"Put a cell that contains {self.delimiter!r} in quotes."
         if len(row) < self._width:
-            advice = f"It ends before column {quoted(self.names[len(row)])}; `comment` skips lines that are no data."
+            advice = f"It ends before column {quoted(self.names[len(row)])}; `comment` skips lines that are not data."
         raise DataError(f"{self.path}, line {number} has {counted(len(row), 'cell')}, not {self._width}. {advice}")
 
     def _without_totals(self, rows: Rows) -> Rows:

@@ -74,10 +74,10 @@ class DateReader:
     def _problem(self, cell: str) -> str:
         if parse(cell, not self._day_first):
             this, others = ("month", "day") if self._day_first else ("day", "month")
-            return f"has the {this} first, and the column is read with the {others} first. {_SET_THE_ORDER}"
+            return f"has the {this} first, but the column is read with the {others} first. {_SET_THE_ORDER}"
         if cell.strip().replace(".", "", 1).isdecimal():
             return "is a number, not a date. If a spreadsheet saved it, format the column as dates."
         start, _, zone = cell.strip().rpartition(" ")
         if zone.isalpha() and ":" in start and parse(start, bool(self._day_first)):
-            return f"names its time zone, {zone}. Write an offset such as +01:00 in its place, or remove it."
+            return f"names its time zone, {zone}. Write an offset such as +01:00 instead, or remove it."
         return "is not a date. Write it like 2024-01-31 or 2024-01-31 14:30, or list it under `missing_values`."

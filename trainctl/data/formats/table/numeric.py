@@ -102,13 +102,14 @@ class NumberReader:
             if ("." in cell or "," in cell) and (written := as_written(cell, role.unit)) and written.is_unclear:
                 if not (mark := mark_if_unclear(cell)):
                     raise DataError(
-                        f"{cell_at(code)} has a mark that may set off decimals or thousands. Give the decimal mark, as "
-                        '`decimal: "."` or `decimal: ","`, or write the numbers so that it shows, as in 1234 or 1.2340.'
+                        f"{cell_at(code)} has a separator that could mean decimals or thousands. Give the decimal "
+                        "mark, as "
+                        '`decimal: "."` or `decimal: ","`, or write the numbers unambiguously, as in 1234 or 1.2340.'
                     )
                 is_money = written.unit in tuple(CURRENCIES)
                 if mark in cell and (is_money or role.holds == "whole numbers"):  # neither has three decimals
                     self._request.tell(
-                        f"{cell_at(code)} is read as {written.values[mark]:g}. If its mark sets off thousands, "
+                        f"{cell_at(code)} is read as {written.values[mark]:g}. If that is a thousands separator, "
                         "write the number without it, or set `decimal` to the other mark."
                     )
                 return mark
@@ -120,7 +121,7 @@ class NumberReader:
         rows = np.flatnonzero((sizes > 0) & (sizes < 1) if unit == "%" else sizes >= 1000)
         for row, cell in zip(rows.tolist(), texts(select(cells, rows)), strict=True):
             if unit not in cell and (written := as_written(cell)) and not written.unit:
-                doubt = f"{values[row]:g}% or {100 * values[row]:g}%" if unit == "%" else "in that unit or in none"
+                doubt = f"{values[row]:g}% or {100 * values[row]:g}%" if unit == "%" else "in that unit or have no unit"
                 raise DataError(
                     f"{self._cell(origin, row, cell)}, in a column of numbers in {unit}, may be {doubt}. "
                     f"Write it with {unit}."

@@ -83,10 +83,13 @@ def read_table(table: Table, request: Request) -> Iterator[Raw]:
         advice = ""
         if spelled := [name for name, _ in reader.skipped.most_common() if name]:
             advice = (
-                f" That includes {listed(spelled)}, as `missing_values` has it. To make that a class, set "
+                f" That includes {listed(spelled)}, which `missing_values` lists. To make that a class, set "
                 f"label_map: {{{quoted(spelled[0])}: {quoted(spelled[0])}}}."
             )
-        request.tell(f"{table.path}: skipped {counted(reader.skipped.total(), 'row')} with no target.{advice}")
+        request.tell(
+            f"{table.path}: skipped {counted(reader.skipped.total(), 'row')} with no value in the target "
+            f"column.{advice}"
+        )
 
 
 def _as_labels(targets: list[Values]) -> Values | None:
@@ -169,8 +172,8 @@ class _RowReader:
             if name and is_text(column) and NESTED.encode() in column.buffers()[2].to_pybytes():
                 for row in (row for row, cell in enumerate(texts(column)) if cell.startswith(NESTED)):
                     raise DataError(
-                        f"{rows.origin[row]}, column {quoted(name)} holds a list or an object, not a number or text. "
-                        "Give each value a column of its own, or list this one under `ignore`."
+                        f"{rows.origin[row]}, column {quoted(name)} contains a list or an object, not a number or "
+                        "text. Give each value a column of its own, or list this one under `ignore`."
                     )
 
     def _labels(self, rows: Rows) -> tuple[Values | None, Array | None]:
@@ -216,7 +219,7 @@ class _RowReader:
         if self._delimiter not in (",", None):  # these files come from both kinds of locale
             self._request.tell(
                 f"{rows.origin.path}, column {quoted(role.column)}: the point in {quoted(cell.strip())} is read as a "
-                'decimal mark. If it sets off thousands, set `decimal: ","`.'
+                'decimal mark. If it is a thousands separator, set `decimal: ","`.'
             )
             self._file_mark = "."
         return "."

@@ -80,7 +80,10 @@ def with_time_order(layout: Layout, table: Table, settings: DataSettings) -> Lay
     if layout.targets == "none":
         raise ConfigError("needs a loss that takes labels, such as mse", ("data", "forecast"))
     if layout.targets == "classes" and forecast.horizon > 1:
-        raise ConfigError("must be 1 for classes: only numbers are forecast further", ("data", "forecast", "horizon"))
+        raise ConfigError(
+            "must be 1 for classes: only numbers can be forecast more than one row ahead",
+            ("data", "forecast", "horizon"),
+        )
     return replace(layout, history=forecast.history, horizon=forecast.horizon)
 
 
@@ -126,7 +129,7 @@ def _chosen_places(table: Table, settings: DataSettings) -> dict[str, dict[int, 
             raise ConfigError(str(error), ("data", key)) from None
         for rival in rivals:
             if both := chosen[key].keys() & chosen[rival].keys():
-                raise ConfigError(f"{quoted(table.names[min(both)])} is also under `{rival}`", ("data", key))
+                raise ConfigError(f"{quoted(table.names[min(both)])} is also listed under `{rival}`", ("data", key))
     return chosen
 
 
@@ -134,7 +137,7 @@ def _check_targets(table: Table, places: list[int], needs: DataNeeds, label_sets
     if needs.targets != "none" and not places:
         raise ConfigError(f"name the label column with `target`. The file has {listed(table.names, 30)}", ("data",))
     if len(places) > 1 and label_sets:
-        raise ConfigError("cuts the cells of one target column, and there are several", ("data", "label_separator"))
+        raise ConfigError("works with one target column, but there are several", ("data", "label_separator"))
     if needs.targets == "classes" and len(places) > 1 and not needs.multi_label:
         raise ConfigError(
             "softmax_cross_entropy takes one target column. For several, use sigmoid_cross_entropy or mse",
@@ -152,7 +155,7 @@ def _as_network_reads(roles: dict[int, Role], needs: DataNeeds, path: str) -> di
     if sum(role.input == RENAMED_INPUT for role in embedded) > 1:
         raise DataError(f"{path}: the columns 'data' and {quoted(RENAMED_INPUT)} would be one input. Rename one.")
     if not roles:
-        raise DataError(f"{path} has no column to learn from, besides the target.")
+        raise DataError(f"{path} has no column to learn from, besides the target column.")
     if len(roles) == len(embedded) == 1 and embedded[0].input not in needs.inputs:
         return {place: replace(role, input=DEFAULT_INPUT) for place, role in roles.items()}
     if features and DEFAULT_INPUT in needs.id_inputs:

@@ -32,7 +32,7 @@ class WorkbookTable(Grid):
             name = _chosen_sheet(path, request, book.sheet_names, shown)
             self._sheet = book.get_sheet_by_name(name, load_merged_cells=False)
         if len(shown) > 1:
-            path, self.advice = f"{path}, sheet {quoted(name)}", f" `sheet` chooses among {listed(shown)}."
+            path, self.advice = f"{path}, sheet {quoted(name)}", f" Set `sheet` to choose among {listed(shown)}."
         super().__init__(path, request, Top(self._numbered(), [*wanted, *(request.layout.columns or ())]))
 
     def doubt_about(self, place: int, mark: str | None) -> str | None:
@@ -41,9 +41,9 @@ class WorkbookTable(Grid):
         if found is None or self._request.binding("decimal"):
             return None
         problem = (
-            'is a number, but its point is read as setting off thousands, as in the texts near it. Set `decimal: ","`'
+            'is a number, but its point is read as a thousands separator, as in nearby text cells. Set `decimal: ","`'
             if mark == ","
-            else 'is text, and its point is read as a decimal mark. If it sets off thousands, set `decimal: ","`'
+            else 'is text, and its point is read as a decimal mark. If it separates thousands, set `decimal: ","`'
         )
         return f"{self.path}, row {found[0]}, column {quoted(self.names[place])}: {quoted(found[1])} {problem}."
 
