@@ -23,7 +23,7 @@ def locate(bug):
     if len(found) != 1:
         raise LookupError(
             f"The bug {bug.name!r} no longer applies: {bug.old!r} occurs {len(found)} times in files called "
-            f"{bug.file}. Plant it anew in planted_bugs.py."
+            f"{bug.file}. Plant it again in planted_bugs.py."
         )
     return found[0].relative_to(PACKAGE)
 

@@ -292,7 +292,7 @@ def test_a_text_network_with_a_huge_table_a_wide_window_and_an_unused_layer():
     ]
     path = config(network, x=np.arange(48).reshape(6, 8), lengths=np.array([5, 6, 7, 8, 8, 8]))
     shown = run("grad-check", path, "--set", "train.ignore_stale_grad=true").stdout
-    assert "[red]words.weight is sampled: the first 1,000 of its 1,000,000,000 rows" in shown
+    assert "[red]words.weight is sampled: only the first 1,000 of its 1,000,000,000 rows" in shown
     assert "spare is not checked" in shown and "checks passed" in shown
 
 
@@ -300,7 +300,7 @@ def test_a_text_network_with_a_huge_table_a_wide_window_and_an_unused_layer():
     ("arguments", "message"),
     [
         (["missing.yaml"], "missing.yaml"),
-        (["."], "holds no run"),
+        (["."], "is not a run folder"),
         (["--only", "lsmt"], "lstm"),
         (["config.yaml", "--only", "dense"], "--only"),
         (["--set", "seed=1"], "--set changes a config"),

@@ -100,4 +100,4 @@ def test_a_prompt_keeps_its_accents_under_an_ascii_locale():
 
 
 def test_other_models_are_refused():
-    assert "source `text`" in run_command("generate", trained_runs.classifier(), status=2).stderr
+    assert "`source: text`" in run_command("generate", trained_runs.classifier(), status=2).stderr

@@ -189,7 +189,10 @@ def test_nothing_is_replaced_unasked_or_by_a_failed_import():
     assert Path("run/notes.txt").exists()
     with open("run/config.yaml", "a") as file:
         file.write("# my notes\n")
-    assert "is not as trainctl wrote it" in run_command(*words, "3,8,8", "--overwrite", status=2).stderr
+    assert (
+        "was not written by trainctl or has been changed"
+        in run_command(*words, "3,8,8", "--overwrite", status=2).stderr
+    )
 
 
 def test_the_manuals_commands_work():

@@ -46,18 +46,18 @@ def test_unknown_operators_are_all_listed_at_once():
     [
         ("LeakyReLU", "", {"act_type": "elu"}, "3", "(LeakyReLU) has act_type='elu', which cannot be imported"),
         ("Dropout", "", {"mode": "always"}, "3", "mode='always'"),
-        ("relu", "", {"alpha": 2}, "3", "unknown here: 'alpha'"),
-        ("softmax", "", {"axis": 0}, "3", "axis 0 of (N, 3), across the examples"),
-        ("mean", "", {}, "3", "across the examples"),
-        ("Reshape", "", {"shape": (-1, 2)}, "3", "cannot make (-1, 2) of (N, 3)"),
-        ("Reshape", "", {"shape": (-1, 0), "reverse": 1}, "3", "no layer lies between"),
+        ("relu", "", {"alpha": 2}, "3", "does not know: 'alpha'"),
+        ("softmax", "", {"axis": 0}, "3", "axis 0 of (N, 3), the batch axis"),
+        ("mean", "", {}, "3", "the batch axis"),
+        ("Reshape", "", {"shape": (-1, 2)}, "3", "cannot reshape (N, 3) to (-1, 2)"),
+        ("Reshape", "", {"shape": (-1, 0), "reverse": 1}, "3", "no layer between"),
         ("Cast", "", {"dtype": "int32"}, "3", "dtype='int32'"),
         ("Convolution", "w b", {"kernel": (1, 1), "layout": "NHWC"}, "3,4,4", "layout='NHWC'"),
-        ("Convolution", "w b", {"kernel": (1, 1, 1)}, "3,4,4", "a window with 3 axes"),
-        ("Convolution", "w b", {"kernel": (1, 1)}, "48", "takes (N, C, H, W), and gets (N, 48)"),
-        ("Convolution", "w b", {"kernel": "__import__('os').mkdir('run')"}, "3", "a list of whole numbers belongs"),
+        ("Convolution", "w b", {"kernel": (1, 1, 1)}, "3,4,4", "a kernel with 3 axes"),
+        ("Convolution", "w b", {"kernel": (1, 1)}, "48", "takes (N, C, H, W), but gets (N, 48)"),
+        ("Convolution", "w b", {"kernel": "__import__('os').mkdir('run')"}, "3", "should be a list of whole numbers"),
         ("Pooling", "", {"kernel": (5, 5)}, "3,4,4", "window of 5 × 5, too large"),
-        ("Pooling", "", {"kernel": (1, 1), "stride": (3, 3), "pooling_convention": "full"}, "1,5,5", "holds none"),
+        ("Pooling", "", {"kernel": (1, 1), "stride": (3, 3), "pooling_convention": "full"}, "1,5,5", "lies outside"),
         ("UpSampling", "", {"scale": 10**6}, "1,5,5", "at most 2,147,483,647 values"),
         (
             "FullyConnected",
@@ -67,7 +67,7 @@ def test_unknown_operators_are_all_listed_at_once():
             "needs 'w' to be (2, 4), but in model-0000.params it is (2, 3)",
         ),
         ("FullyConnected", "w b", {"num_hidden": 2 * 10**9}, "3", "needs 'w' to be (2000000000, 3)"),
-        ("FullyConnected", "v c", {"num_hidden": 2}, "3", "lacks what model-symbol.json calls for: 'v', 'c'"),
+        ("FullyConnected", "v c", {"num_hidden": 2}, "3", "missing arrays that model-symbol.json needs: 'v', 'c'"),
         ("Embedding", "w", {"input_dim": 2, "output_dim": 3}, "4,3", "reads ids. Give their number"),
         ("broadcast_add", "w", {}, "2,3", "combines (N, 2, 3) with 'w'"),
         ("_div_scalar", "", {"scalar": 0}, "3", "divides by zero"),
@@ -88,7 +88,7 @@ def test_what_would_be_another_function_is_refused(op, inputs, attributes, shape
 def test_a_reshape_in_place_of_a_transpose_is_refused():
     swap = ("SwapAxis", "swap", ["data"], {"dim1": 0, "dim2": 1})
     write_model([swap, ("Reshape", "back", ["swap"], {"shape": (-1, 4, 3)})])
-    assert "makes (N, 4, 3) of (4, N, 3), which mixes the examples" in refusal("4,3")
+    assert "reshapes (4, N, 3) to (N, 4, 3), which mixes the examples" in refusal("4,3")
 
 
 ROWS = struct.pack("<Ii i2q i2q 3i i iq", 0xF993FAC9, 1, 2, 1, 3, 2, 2**40, 3, 1, 0, 0, 6, 1, 1) + bytes(12 + 8)
@@ -109,8 +109,8 @@ ROWS = struct.pack("<Ii i2q i2q 3i i iq", 0xF993FAC9, 1, 2, 1, 3, 2, 2**40, 3, 1
         (params_bytes(ARRAYS) + b"more", "followed by 4 more bytes"),
         (params_bytes(ARRAYS | {"aux:w": WEIGHT * 2}), "gives 'w' to two different arrays"),
         (params_bytes({"0.weight": WEIGHT, "0.bias": WEIGHT}), "those of Gluon's `save_parameters`"),
-        (params_bytes(ARRAYS | {"arg:w": WEIGHT * np.nan}), "fc.weight hold NaN"),
-        (params_bytes(ARRAYS | {"arg:w": WEIGHT.astype(float) * 1e300}), "fc.weight hold NaN or infinity"),
+        (params_bytes(ARRAYS | {"arg:w": WEIGHT * np.nan}), "fc.weight contain NaN"),
+        (params_bytes(ARRAYS | {"arg:w": WEIGHT.astype(float) * 1e300}), "fc.weight contain NaN or infinity"),
     ],
     ids=lambda value: value if isinstance(value, str) else "",
 )
@@ -124,7 +124,7 @@ def test_a_parameter_file_cut_anywhere_is_refused():
     content = (SAVED / "sparse_table" / PARAMS).read_bytes()
     for size in range(8, len(content)):
         Path(f"{size}.params").write_bytes(content[:size])
-        with pytest.raises(UsageError, match="cut short"):
+        with pytest.raises(UsageError, match="truncated"):
             read_params(f"{size}.params")
 
 
@@ -156,12 +156,12 @@ def test_files_that_are_swapped_absent_or_too_large():
 def test_parameters_that_double_at_each_node_are_refused():
     doubling = [("Concat", f"b{'+' * (at + 1)}", [f"b{'+' * at}"] * 2, {"dim": 0}) for at in range(60)]
     write_model([*doubling, ("RNN", "rnn", ["data", doubling[-1][1], "state"], GRU)], ARRAYS)
-    assert "joins more values than the parameter file holds" in refusal("4,3")
+    assert "joins more values than the parameter file contains" in refusal("4,3")
 
 
 def test_a_graph_too_large_for_a_config_is_refused():
     write_model([("broadcast_add", "sum", ["data", "long"], {})], {"long": np.ones(300_000, np.float16)})
-    assert "beyond the 200,000 values that a config can hold" in refusal("300000")
+    assert "config exceed its limit of 200,000 values" in refusal("300000")
     write_model([("add_n", "sum", ["data"] * (symbol.MOST_INPUTS + 1), {})])
     assert "200,000 inputs in all" in refusal()
 

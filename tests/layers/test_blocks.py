@@ -71,7 +71,7 @@ def test_settings_from_the_data_reach_into_a_block_and_its_model():
         (block(dense(5), residual=True), "block1", "block1.0.residual cannot join"),
         (block(block({"type": "attention", "heads": 4})), "layers.0.layers.0.heads", "do not divide the 6 features"),
         (block(block("scale", repeat=1000), repeat=1000), "block1", "20,000 layers"),
-        (block("scale", share="embedding1"), "share", "no earlier layer of its type"),
+        (block("scale", share="embedding1"), "share", "not an earlier layer of the same type"),
         ({"type": "transformer", "heads": 4}, "transformer1.heads", "do not divide the 6 features"),
         ({"type": "transformer", "heads": 2}, "transformer1", "self_attn sees later steps"),
         ({"type": "attention", "heads": 2}, "attention1", "causal: true"),

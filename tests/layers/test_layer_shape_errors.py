@@ -61,9 +61,9 @@ def test_an_input_of_the_wrong_kind(type_name):
         ({"type": "concat"}, [RAGGED, VECTOR], []),
         ({"type": "reshape", "shape": [7, 9]}, [IMAGE], ["(7, 9)", "63", "60"]),
         ({"type": "transpose", "axes": [1, 0]}, [IMAGE], ["[1, 0]", "[0, 1, 2]"]),
-        ({"type": "flatten"}, [RAGGED], ["one length"]),
-        ({"type": "reshape", "shape": [32]}, [RAGGED], ["one length"]),
-        ({"type": "transpose", "axes": [1, 0]}, [RAGGED], ["one length"]),
+        ({"type": "flatten"}, [RAGGED], ["a fixed length"]),
+        ({"type": "reshape", "shape": [32]}, [RAGGED], ["a fixed length"]),
+        ({"type": "transpose", "axes": [1, 0]}, [RAGGED], ["a fixed length"]),
     ],
 )
 def test_sizes_that_do_not_fit(layer, shapes, shown):

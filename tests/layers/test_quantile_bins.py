@@ -96,7 +96,7 @@ def test_init_from_keeps_the_edges_that_its_weights_read():
 @pytest.mark.parametrize(
     ("settings", "message"),
     [
-        ({"edges": [[1, 1]]}, "rising order"),
+        ({"edges": [[1, 1]]}, "increasing order"),
         ({"edges": [[0, 1], [0, 1]]}, "edges for 2 features, but gets 1"),
         ({"medians": [0, 1]}, "medians for 2 features"),
         ({"flagged": [1]}, "flags feature 1"),

@@ -66,7 +66,7 @@ def test_a_bad_batch_is_refused_and_leaves_nothing_to_differentiate(arguments, m
         ({"labels": TAGS[:1]}, "1 labels for 2 examples"),
         ({"labels": TAGS[:, :2]}, "do not cover every step"),
         ({"labels": np.eye(3)[TAGS]}, "takes a class index"),
-        ({"output_grad": np.ones((2, 3))}, r"and the output \(2, 3, 3\)"),
+        ({"output_grad": np.ones((2, 3))}, r"but the output has \(2, 3, 3\)"),
         ({"output_grad": np.ones((2, 3, 3)), "labels": TAGS}, "not both"),
     ],
 )

@@ -82,8 +82,8 @@ def test_idx_digits_become_colour_pictures():
         (None, "has no preprocessor_config.json"),
         ({"image_processor_type": "DetrImageProcessor"}, "'DetrImageProcessor' is not implemented"),
         ({"size": {"longest_edge": 30}}, "longest_edge"),
-        ({"size": 10**6}, "do not suit"),
-        ({"size": 16, "image_std": [0.5, 0, 0.5]}, "do not suit"),
+        ({"size": 10**6}, "do not match"),
+        ({"size": 16, "image_std": [0.5, 0, 0.5]}, "do not match"),
     ],
 )
 def test_a_preparation_that_cannot_be_followed_is_refused(preprocessor, message):

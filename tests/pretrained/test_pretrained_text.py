@@ -48,7 +48,7 @@ def test_texts_get_special_tokens_and_are_cut_at_the_longest_input(family, more,
         "[CLS] [UNK] play ##s [SEP]",
         f"[CLS] {'so ' * (longest - 2)}[SEP]",
     ]
-    assert f"Cut 1 of the train file's 4 texts to {longest} pieces" in dataset.notes
+    assert f"Cut 1 of the train file's 4 texts to {longest} tokens" in dataset.notes
 
 
 def test_keys_that_cannot_hold_are_refused():
@@ -67,7 +67,7 @@ def test_a_classifier_learns_and_is_explained_by_piece(caplog):
     train(labelled_lines(), overrides=["train.epochs=12"])
     found = trainctl.load("run").predict(["very great", "so awful", "the \ud83d " * 20])
     assert found.predictions[:2].tolist() == ["good", "bad"]
-    assert "cut 1 text to 12 pieces" in caplog.text
+    assert "cut 1 text to 12 tokens" in caplog.text
     Path("new.txt").write_text("playing so awful\n")
     run_command("explain", "run", "--data", "new.txt", "--out", "why.npz", "--steps", 200)
     assert np.load("why.npz")["attributions"].shape == (1, 7)

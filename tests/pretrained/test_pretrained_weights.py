@@ -63,7 +63,10 @@ def test_an_untrained_export_is_the_published_model(family):
 def test_an_export_has_its_adapters_merged_and_no_head():
     publish("llama")
     train(arrays("llama"), params=LORA, overrides=["train.epochs=3"])
-    assert "Not in it: 'out'" in run_command("export", "run", "--format", "transformers", "--out", "tuned").stdout
+    assert (
+        "Layers not exported: 'out'"
+        in run_command("export", "run", "--format", "transformers", "--out", "tuned").stdout
+    )
     assert json.loads(Path("tuned/config.json").read_text())["architectures"] == ["LlamaModel"]
     for model in ("tuned", "model"):
         train(arrays("llama"), trunk(model), loss="output_sum", out=f"from-{model}", overrides=UNTRAINED)
@@ -82,11 +85,11 @@ def test_an_export_replaces_only_an_earlier_export():
     Path("out/README.md").write_text("mine")
     export("out")
     Path("out/config.json").write_text("{}")
-    assert "config.json exists, and is not as trainctl exported it" in export("out", status=2)
+    assert "config.json exists, and was not exported by trainctl" in export("out", status=2)
     assert Path("out/config.json").read_text() == "{}"
     export("out", "--overwrite")
     assert Path("out/README.md").read_text() == "mine"
-    assert "holds a run" in export("run", "--overwrite", status=2)
+    assert "contains a run" in export("run", "--overwrite", status=2)
     assert "the run starts from" in export("model", "--overwrite", status=2)
     assert "is an export" in run_command("predict", "out", "--data", "data.npz", status=2).stderr
 
@@ -117,18 +120,18 @@ def index_of(shard):
 
 WEIGHTS = Path("model/model.safetensors")
 FAULTS = {
-    "is cut short": lambda: WEIGHTS.write_bytes(WEIGHTS.read_bytes()[:-9]),
+    "is truncated": lambda: WEIGHTS.write_bytes(WEIGHTS.read_bytes()[:-9]),
     "a pickle can run code": lambda: WEIGHTS.rename("model/pytorch_model.bin"),
     "files beside it": lambda: index_of("../outside.safetensors"),
     "Cannot read .*gone.safetensors": lambda: index_of("gone.safetensors"),
-    "holds NaN": lambda: resave(lambda values: values * np.nan),
+    "contains NaN": lambda: resave(lambda values: values * np.nan),
     "has the type I8": lambda: resave(lambda values: values.astype(np.int8)),
     "has no config.json": lambda: Path("model/config.json").unlink(),
     "config.json is damaged": lambda: Path("model/config.json").write_text('{"model_type": "be'),
     "has no tokenizer.json": lambda: Path("model/tokenizer.json").unlink(),
     "tokenizer.json is damaged": lambda: Path("model/tokenizer.json").write_text("{}"),
     "has ids up to 16": lambda: edit_config(vocab_size=10),
-    'of the family "t5"': lambda: edit_config(model_type="t5"),
+    'the model_type "t5"': lambda: edit_config(model_type="t5"),
     'position_embedding_type: "relative_key"': lambda: edit_config(position_embedding_type="relative_key"),
     'rope_type: "llama3"': lambda: edit_config(model_type="llama", rope_scaling={"rope_type": "llama3"}),
     "a head_dim other": lambda: edit_config(model_type="llama", head_dim=6),
@@ -138,8 +141,8 @@ FAULTS = {
     "Expected `int`.*hidden_size": lambda: edit_config(hidden_size="large"),
     "TiB of memory": lambda: edit_config(hidden_size=2**22),
     "heads, which do not divide": lambda: edit_config(num_attention_heads=3),
-    "lacks tensors .*layer.2": lambda: edit_config(num_hidden_layers=3),
-    r"has the shape \(11, 8\).* calls for \(12, 8\)": lambda: edit_config(intermediate_size=12),
+    "is missing tensors .*layer.2": lambda: edit_config(num_hidden_layers=3),
+    r"has the shape \(11, 8\).* requires \(12, 8\)": lambda: edit_config(intermediate_size=12),
     "does not exist": lambda: shutil.rmtree("model"),
 }
 

@@ -172,7 +172,7 @@ def test_init_from_goes_member_to_member_or_takes_the_first(caplog):
     start, source = {"init_from": "source", "train": {"epochs": 0}}, tensors("source")
     trainctl.train(folded(**start), "alike")
     assert largest_difference("alike", "source") == 0
-    assert "each member starts from its own" in caplog.text
+    assert "each fold starts from the matching one" in caplog.text
     trainctl.train(classifier(**start), "single")
     trainctl.train(folded(**start, data=FOLDS | {"folds": 2}), "fewer")
     for taken in (tensors("single")["out.weight"], tensors("fewer")["fold2.out.weight"]):
@@ -196,7 +196,7 @@ def test_set_swaps_folds_and_validation():
 
 
 def test_what_folds_do_not_go_with():
-    with pytest.raises(ConfigError, match="takes the place of `validation`"):
+    with pytest.raises(ConfigError, match="cannot be used with `validation`"):
         trainctl.train(classifier(data={"folds": 3}))
     with pytest.raises((ConfigError, DataError), match="too few for 3 folds"):
         trainctl.train(folded(data=FOLDS | {"limit": 2}))

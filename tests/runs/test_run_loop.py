@@ -90,7 +90,7 @@ def test_overwrite_is_needed_and_removes_only_the_runs_own_files():
 
 def test_a_users_own_config_is_never_overwritten():
     Path("config.yaml").write_text("# mine")
-    with pytest.raises(UsageError, match="not trainctl's to replace"):
+    with pytest.raises(UsageError, match="not a run folder, and trainctl will not replace"):
         train(classifier(), ".", overwrite=True)
 
 

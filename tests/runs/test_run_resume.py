@@ -206,7 +206,7 @@ def test_no_sound_checkpoint_is_an_error_and_never_a_restart(spoil):
     train(classifier(train={"max_updates": 12}), "run")
     for path in checkpoints("run"):
         spoil(path)
-    with pytest.raises(DataError, match="no sound checkpoint"):
+    with pytest.raises(DataError, match="no valid checkpoint"):
         resume()
 
 

@@ -72,13 +72,13 @@ def test_the_model_of_an_earlier_stop_is_not_the_runs(caplog):
     with pytest.raises(MemoryError):
         train(out="run", resume=True, observer=Crash())
     for words in (["eval"], ["predict", "--data", "data.npz"], ["explain"], ["export", "--out", "a.onnx"]):
-        assert "earlier stop" in run_command(*words, "run", status=2).stderr
+        assert "out of date" in run_command(*words, "run", status=2).stderr
     assert "not ended" in run_command("report", "run").stderr
-    with pytest.raises(TrainctlError, match="earlier stop"):
+    with pytest.raises(TrainctlError, match="out of date"):
         train(classifier(init_from="run"), "next")
-    assert "earlier stop" in run_command("eval", "run/model.safetensors").stderr
+    assert "out of date" in run_command("eval", "run/model.safetensors").stderr
     train(out="run", resume=True)
-    assert "earlier stop" not in run_command("eval", "run").stderr
+    assert "out of date" not in run_command("eval", "run").stderr
 
 
 @pytest.mark.parametrize(("target", "loss"), [("kind", "softmax_cross_entropy"), (["price", "weight"], "mse")])
@@ -111,7 +111,7 @@ def test_init_from_takes_only_what_the_loaded_tensors_depend_on():
     other["label_map"] = {"fig": "apple"}
     assert fitted(match="out.*") == ("apple", True)
     other["ignore"] = "noise"
-    with pytest.raises(TrainctlError, match="read the columns 'noise'"):
+    with pytest.raises(TrainctlError, match="reads the columns 'noise'"):
         fitted()
 
 

@@ -63,7 +63,7 @@ def test_init_from_converts_other_floats_and_refuses_nan():
     np.testing.assert_equal(initial(init_from="start.safetensors"), start)
     start["out.bias"][1] = np.nan
     save_file(start, "start.safetensors")
-    with pytest.raises(DataError, match=r"out\.bias holds NaN"):
+    with pytest.raises(DataError, match=r"out\.bias contains NaN"):
         initial(init_from="start.safetensors")
 
 
@@ -96,7 +96,7 @@ def test_an_unreached_parameter_is_an_error_even_if_it_thaws_late_unless_ignored
                 "network": [HIDDEN, HIDDEN | {"name": "twin", "share": "hidden"}, OUT],
                 "params": [{"match": "twin.*", "lr_mult": 2}],
             },
-            "owner's name: hidden.weight",
+            "the layer that owns it: hidden.weight",
         ),
         (
             {"params": [{"match": "*", "grad_req": "write"}, {"match": "*", "grad_req": "add", "until_epoch": 2}]},

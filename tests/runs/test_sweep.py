@@ -54,13 +54,13 @@ def test_a_grid_is_ranked_and_only_its_winner_sees_the_test_split(monkeypatch):
     assert 'pip install ".[sweep]"' in sweep("--try", "optimizer.wd=0..1", status=2)
 
 
-def test_the_same_command_goes_on():
+def test_the_same_command_continues():
     assert len(sweep(*GRID, "--trials", 3)["trials"]) == 3
     before = snapshot("sweep/trial-001")
     assert len({json.dumps(trial["settings"]) for trial in sweep(*GRID)["trials"]}) == 4
     assert snapshot("sweep/trial-001") == before
-    assert "another --try" in sweep("--try", "seed=1,2", status=2)
-    assert "another config" in sweep(*GRID, "--set", "train.epochs=1", status=2)
+    assert "a different --try" in sweep("--try", "seed=1,2", status=2)
+    assert "a different config" in sweep(*GRID, "--set", "train.epochs=1", status=2)
 
 
 def test_ranges_of_fractions_and_of_whole_numbers():
@@ -102,7 +102,7 @@ def test_no_trial_begins_after_the_time():
     [
         (("--try", "seed"), "write KEY=A,B,C"),
         (("--try", "optimizer.wd=0..1:lg"), "write KEY=A,B,C"),
-        (("--try", "optimizer.wd=0..1:log"), "starts above 0"),
+        (("--try", "optimizer.wd=0..1:log"), "above 0 with :log"),
         (("--try", "optimizer.wd=1,-1"), "optimizer.wd"),
         (("--try", "optimiser.wd=1"), "Did you mean"),
         (("--try", "seed=1", "--try", "seed=2"), "twice"),
@@ -128,7 +128,7 @@ def test_a_signal_saves_the_trials_and_the_same_command_ends_them():
     with subprocess.Popen(command, stderr=subprocess.PIPE, text=True) as process:
         wait_for(lambda: records("sweep/trial-001") and records("sweep/trial-002"), process)
         process.send_signal(signal.SIGTERM)
-        assert "The same command goes on" in process.communicate(timeout=PATIENCE)[1]
+        assert "Run the same command to continue" in process.communicate(timeout=PATIENCE)[1]
     assert process.returncode == 143
     best = json.loads(run_process(*command, "--json").stdout)
     assert Path(best["best_run"], "resumes.jsonl").exists()

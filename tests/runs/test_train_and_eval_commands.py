@@ -146,18 +146,18 @@ def test_a_closed_stream_costs_no_run():
 def test_many_classes_are_summarised():
     train(table_config([f"class{n}" for n in range(40)], rows=200))
     shown = command("eval").stdout
-    assert "30 commonest of 40 classes" in shown and "taken for" in shown
+    assert "30 most common of 40 classes" in shown and "predicted as" in shown
 
 
 @pytest.mark.parametrize(
     ("words", "message"),
     [
         (["train"], "Name a config"),
-        (["train", "config.yaml", "--resume", "run"], "drop CONFIG"),
+        (["train", "config.yaml", "--resume", "run"], "remove CONFIG"),
         (["train", "config.yaml", "--out", "data.npz"], "is a file"),
         (["train", "--resume", "nowhere"], "does not exist"),
         (["eval"], "no run under ./runs"),
-        (["eval", "."], "holds no run"),
+        (["eval", "."], "is not a run folder"),
         (["eval", "data.npz"], "nor a safetensors file"),
     ],
 )

@@ -94,7 +94,11 @@ def test_states_that_do_not_fit_are_refused():
     other.save_states("adam.states")
     Path("pickled.states").write_bytes(b"\x80\x03}q\x00.")
     trainer = Trainer(module.parameters, Adam())
-    for path, message in [("adam", r"lacks table\.weight\.state\.mean"), ("pickled", "not written by"), ("no", "read")]:
+    for path, message in [
+        ("adam", r"is missing table\.weight\.state\.mean"),
+        ("pickled", "not written by"),
+        ("no", "read"),
+    ]:
         with pytest.raises(UsageError, match=message):
             trainer.load_states(f"{path}.states")
     assert trainer.updates == 0
@@ -166,8 +170,8 @@ def keeps(name, weight, grad, state, step):
         ),
         (lambda: rule(lambda name, w, g, state, step: state.update(m=0.5), lambda name, w: {"m": 0}), "was int64"),
         (lambda: {"type": "sgd", "lr_scheduler": lambda: 1}, "must take one argument"),
-        (lambda: {"type": "sgd", "lr_scheduler": lambda update: None}, "for update 1 is a finite number"),
-        (lambda: {"type": "sgd", "lr_scheduler": lambda update: np.nan}, "for update 1 is a finite number"),
+        (lambda: {"type": "sgd", "lr_scheduler": lambda update: None}, "for update 1 must be a finite number"),
+        (lambda: {"type": "sgd", "lr_scheduler": lambda update: np.nan}, "for update 1 must be a finite number"),
         (lambda: {"type": "python", "name": "Adam"}, "needs the optimizer Adam from Python"),
     ],
 )

@@ -133,7 +133,7 @@ def test_optimizers_by_name_or_instance_and_parameters_by_list_or_dict(optimizer
 @pytest.mark.parametrize(
     ("make", "message"),
     [
-        (lambda a, b: Trainer([a], create_optimizer("sgd"), UNIT_RATE), "not a complete one and settings"),
+        (lambda a, b: Trainer([a], create_optimizer("sgd"), UNIT_RATE), "or a complete optimizer without settings"),
         (lambda a, b: Trainer([a], "sgd", {"lr": 1}), "learning_rate"),
         (lambda a, b: Trainer([a], "sgd", 0.1), "must be a dict"),
         (lambda a, b: Trainer([a], "adamm"), "adam"),
@@ -145,8 +145,8 @@ def test_optimizers_by_name_or_instance_and_parameters_by_list_or_dict(optimizer
         (lambda a, b: Trainer([a, Parameter("c", 1, contexts=2)]), "same contexts"),
         (lambda a, b: Trainer([a], kvstore={"contexts": 2}), "contexts=2"),
         (lambda a, b: Trainer([a], kvstore={"compression": {"threshold": 1}}), "two replicas"),
-        (lambda a, b: Trainer([a]).step(-1), "number of targets"),
-        (lambda a, b: Trainer([a]).step(float("nan")), "number of targets"),
+        (lambda a, b: Trainer([a]).step(-1), "number of labels"),
+        (lambda a, b: Trainer([a]).step(float("nan")), "number of labels"),
         (lambda a, b: setattr(a, "lr_mult", 1e39), "finite number"),
         (lambda a, b: a.backward(None), "real numbers"),
         (lambda a, b: a.backward(b.data), r"\(3,\), not \(2,\)"),

@@ -129,7 +129,7 @@ def library_cases(only: Sequence[str] = ()) -> list[Case]:
     """`only` narrows them to some operators."""
     types = [*sorted(Layer.members()), *Loss.members()]
     if unknown := [name for name in only if name not in (operators := [*types, NETWORK])]:
-        advice = suggest_choice(unknown[0], operators) or f"They are {', '.join(operators)}."
+        advice = suggest_choice(unknown[0], operators) or f"The operators are {', '.join(operators)}."
         raise UsageError(f"There is no operator {quote(unknown[0])}. {advice}")
     chosen = [name for name in types if name in only or not only]
     cases = [case for name in chosen for sample in _samples(name) for case in _at_every_size(name, sample)]

@@ -108,8 +108,8 @@ def _check_case(case: Case, modes: Sequence[ModeName], seed: int) -> tuple[list[
     checks = [_verdict(case, mode, request, findings, sampled) for (mode, request), findings in found.items()]
     if widened := [check["tolerance"] for check in checks if check["passed"] and check["tolerance"] > case.tolerance]:
         notes.append(
-            f"{case.name}: float32 rounding alone can tip a kink or lose digits at this point, "
-            f"so {max(widened):.0e} is allowed."
+            f"{case.name}: float32 rounding alone can cross a kink (such as ReLU's at 0) or lose digits at this point, "
+            f"so the tolerance is {max(widened):.0e}."
         )
     return checks, notes
 

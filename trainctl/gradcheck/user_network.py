@@ -62,7 +62,7 @@ def user_cases(task: Task, trained: Mapping[str, Array], training: Training) -> 
     count = max(1, min(training.batch_size, available_memory() // (_BYTES_PER_OUTPUT * largest)))
     tensors = {name: values[: network.tensors[name].shape[0]] for name, values in trained.items()}
     notes = [
-        f"{name} is sampled: the first {TABLE_ROWS:,} of its {spec.shape[0]:,} rows stand for the table."
+        f"{name} is sampled: only the first {TABLE_ROWS:,} of its {spec.shape[0]:,} rows are checked."
         for name, spec in task.network.tensors.items()
         if spec.shape != network.tensors[name].shape
     ]

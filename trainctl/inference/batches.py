@@ -87,4 +87,4 @@ def _check(network: Network, examples: Examples) -> None:
     if unknown := first_unknown_id(network, examples.inputs, places):
         example, value, node = unknown
         known = f"layer {node.name} knows only ids from 0 to {node.layer.id_count - 1}"
-        raise ExampleError(example, f"has the id {value}, and {known}.")
+        raise ExampleError(example, f"has the id {value}, but {known}.")

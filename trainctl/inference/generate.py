@@ -29,8 +29,8 @@ def generate(
     stored = model.preprocessing
     if not stored.next_token:
         raise UsageError(
-            f"{model.path} was trained on {stored.layout.format} data. generate needs a model of the source `text`, "
-            "such as that of `trainctl init shakespeare_gpt`. For this one, use `trainctl predict`."
+            f"{model.path} was trained on {stored.layout.format} data. generate needs a model trained with `source: "
+            "text`, such as that of `trainctl init shakespeare_gpt`. For this one, use `trainctl predict`."
         )
     if tokenizer := stored.layout.tokenizers.get(DEFAULT_INPUT):
         ids = tokenizer.encode(prompt) or [tokenizer.start or 0]
@@ -40,7 +40,9 @@ def generate(
         return
     vocabulary = stored.vocabularies[DEFAULT_INPUT]
     if len(vocabulary.tokens) <= _COMMONEST_ID:
-        raise UsageError(f"{model.path} knows no tokens. Train it with a lower data.min_count, or on more text.")
+        raise UsageError(
+            f"{model.path} has an empty vocabulary. Train it with a lower data.min_count, or on more text."
+        )
     ids = stored.encode_text(prompt).tolist()
     written = splitter(stored.layout.tokens)(prompt)
     if unknown := [token for token, number in zip(written, ids, strict=True) if number == _UNKNOWN_ID]:

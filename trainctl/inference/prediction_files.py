@@ -51,7 +51,7 @@ def _kept(batch: Batch, results: Collection[str]) -> dict[str, list[str]]:
     """The cells of --keep's columns."""
     kept, indices = batch.origin.kept if batch.origin else {}, batch.examples.indices.tolist()
     if taken := kept.keys() & set(results):
-        raise UsageError(f"--keep {min(taken)}: the result has a column of that name. Rename it in the data.")
+        raise UsageError(f"--keep {min(taken)}: the output already has a column with that name. Rename it in the data.")
     return {name: [cells[index] for index in indices] for name, cells in kept.items()}
 
 

@@ -73,7 +73,7 @@ def _context(network: Network, wanted: int | None, trained: int) -> int | None:
 def sample(scores: Array, sampling: Sampling, random: np.random.Generator) -> int:
     candidates = np.delete(np.arange(len(scores)), list(sampling.banned))
     if not np.isfinite(scores := scores[candidates].astype(np.float64)).all():
-        raise TrainctlError("The model's output is not finite. Its state has blown up: try a shorter --length.")
+        raise TrainctlError("The model's output became NaN or infinite. Try a shorter --length.")
     if sampling.temperature == 0:
         return int(candidates[scores.argmax()])
     if sampling.top_k or sampling.top_p:

@@ -23,7 +23,7 @@ def as_numbers(name: str, values: Any) -> Array:
     try:
         array = np.asarray(values)
     except ValueError:
-        raise DataError(f"{name} has rows of different lengths. Pad them to one.") from None
+        raise DataError(f"{name} has rows of different lengths. Pad them to the same length.") from None
     if array.dtype.kind not in "biuf":
         held = f"an array of {array.dtype}" if array.ndim else type(values).__name__
         raise DataError(f"{name} must be an array of real numbers, not {held}.")
@@ -40,7 +40,7 @@ def as_array(name: str, values: Any) -> Array:
 def as_flag(name: str, value: Any) -> bool:
     """Python's own truth would take "false" for True."""
     if not isinstance(value, int | np.integer | np.bool_):
-        raise UsageError(f"{name} is True or False, not {value!r}.")
+        raise UsageError(f"{name} must be True or False, not {value!r}.")
     return bool(value)
 
 
@@ -63,7 +63,7 @@ def _input_shapes(inputs: Any, layers: Sequence[Layer]) -> dict[str, Shape]:
     shapes = {}
     for name, given in by_name.items():
         if not isinstance(name, str):
-            raise UsageError(f"An input's name is a string, not {name!r}.")
+            raise UsageError(f"An input's name must be a string, not {name!r}.")
         if isinstance(given, Shape):
             shapes[name] = given
             continue
@@ -87,7 +87,7 @@ def _lengths(name: str, lengths: Any, count: int, steps: int) -> Array:
             f"lengths must be {count} whole numbers, one per example of {name}; not {array.dtype} {array.shape}."
         )
     if (wrong := np.flatnonzero((array < 1) | (array > steps))).size:
-        raise DataError(f"lengths[{wrong[0]}] is {array[wrong[0]]}, and lengths run from 1 to {steps} for {name}.")
+        raise DataError(f"lengths[{wrong[0]}] is {array[wrong[0]]}, but lengths must be from 1 to {steps} for {name}.")
     return array
 
 
@@ -104,7 +104,7 @@ def as_examples(data: Any, lengths: Any, expected: Mapping[str, Shape]) -> Examp
     columns = {}
     for name, wanted in expected.items():
         if name not in given:
-            raise DataError(f"The network reads the input {name!r}, and the data has only {list(given)}.")
+            raise DataError(f"The network reads the input {name!r}, but the data has only {list(given)}.")
         values = as_array(name, given[name])
         values = values.copy() if wanted.holds_ids else values
         own = lengths.get(name) if isinstance(lengths, Mapping) else lengths
@@ -133,8 +133,8 @@ def as_states(network: Network, initial: Mapping[str, Any], count: int) -> State
             states[name] = tuple(np.array(as_array("initial_state", part), np.float32, order="C") for part in parts)
             if (found := [part.shape for part in states[name]]) != list(shapes[name]):
                 raise DataError(
-                    f"The initial state of {name} is {'(h, c), each' if len(shapes[name]) == 2 else '(h,),'} of the "
-                    f"shape {shapes[name][0]}: layers × directions, examples, hidden size. Not {found}."
+                    f"The initial state of {name} must be {'(h, c), each' if len(shapes[name]) == 2 else '(h,),'} of "
+                    f"the shape {shapes[name][0]}: layers × directions, examples, hidden size. Got {found}."
                 )
     return states
 
@@ -156,6 +156,6 @@ class Pass(msgspec.Struct, frozen=True):
         values, shape = as_array("output_grad", output_grad), self.network.output
         wanted = len(self.examples), *((self.output_steps, shape.features) if shape.has_steps else shape.dims)
         if values.shape != wanted:
-            raise DataError(f"output_grad has the shape {values.shape}, and the output {wanted}.")
+            raise DataError(f"output_grad has the shape {values.shape}, but the output has {wanted}.")
         column = Column.from_padded(values.astype(np.float32, copy=False), shape, self.output_lengths)
         return readable("output_grad", column, np.arange(len(values)))

@@ -42,8 +42,8 @@ class BucketingModule(Module):
             network = as_network(_for_key(self._layers, key), _for_key(self._inputs, key))
             if extra := [name for name in network.tensors if name not in self.tensors]:
                 raise UsageError(
-                    f"Bucket {key!r} has {', '.join(extra)}, which the default bucket {self._default_key!r} lacks, "
-                    "so no Trainer would know of them. Make the default bucket the one with every parameter."
+                    f"Bucket {key!r} has {', '.join(extra)}, which the default bucket {self._default_key!r} does not "
+                    "have, so no Trainer would update them. Make the default bucket the one with every parameter."
                 )
             for name, spec in network.tensors.items():
                 require_shareable(f"In bucket {key!r}, {name}", spec, self.tensors[name])
@@ -75,5 +75,5 @@ def _checked_key(key: Hashable) -> Hashable:
     try:
         hash(key)
     except TypeError:
-        raise UsageError(f"A bucket key is a number, a string or a tuple of those; not {key!r}.") from None
+        raise UsageError(f"A bucket key must be a number, a string or a tuple of those; not {key!r}.") from None
     return key

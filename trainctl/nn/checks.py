@@ -19,7 +19,7 @@ def readable(name: str, column: Column, indices: Array) -> Column:
     """The column as kernels can read it, for these examples. It is copied only if it must be."""
     values, shape = column.values, column.shape
     if values.dtype.kind not in "biuf":
-        raise DataError(f"{name} holds {values.dtype} values. It must hold numbers.")
+        raise DataError(f"{name} must contain numbers, not {values.dtype} values.")
     if values.dtype.kind == "f" and values.dtype.itemsize not in (4, 8):
         values = values.astype(np.float32)
     values = np.require(values, values.dtype.newbyteorder("="), ["C", "A"])
@@ -95,7 +95,7 @@ def checked_inputs(network: Network, examples: Examples) -> tuple[Examples, Arra
     for name in network.live_inputs:
         wanted = network.inputs[name]
         if name not in examples.inputs:
-            raise DataError(f"The network reads the input {name!r}, and the data has only {list(examples.inputs)}.")
+            raise DataError(f"The network reads the input {name!r}, but the data has only {list(examples.inputs)}.")
         if not fits(examples.inputs[name].shape, wanted):
             raise DataError(f"The network takes {wanted} as {name}, but the data is {examples.inputs[name].shape}.")
         columns[name] = readable(name, replace(examples.inputs[name], shape=wanted), indices)

@@ -25,7 +25,7 @@ Contexts = int | Context | Sequence[Context]
 def cpu(index: int = 0) -> Context:
     """A replica's name. It does not pin anything to a core."""
     if not isinstance(index, numbers.Integral) or index < 0:
-        raise UsageError(f"A context's number is 0 or more, not {index!r}.")
+        raise UsageError(f"A context's number must be 0 or more, not {index!r}.")
     return Context(int(index))
 
 
@@ -39,6 +39,6 @@ def context_list(contexts: Contexts) -> list[Context]:
     if listed and all(isinstance(item, Context) for item in listed) and len(set(listed)) == len(listed):
         return listed
     raise UsageError(
-        f"contexts is a number from 1 to {MAX_CONTEXTS}, or different contexts such as [cpu(0), cpu(1)]; "
+        f"contexts must be a number from 1 to {MAX_CONTEXTS}, or different contexts such as [cpu(0), cpu(1)]; "
         f"not {contexts!r}."
     )

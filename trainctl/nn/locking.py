@@ -1,4 +1,4 @@
-"""Kernels run without the interpreter lock, on raw addresses. So Python threads take turns, and copies start anew."""
+"""Kernels run without the interpreter lock, on raw addresses. So Python threads take turns, and copies start fresh."""
 
 import contextlib
 import threading

@@ -54,7 +54,7 @@ class Module(Weights):
         shared: "Module | None" = None,
     ) -> None:
         if not isinstance(shared, Module | None):
-            raise UsageError(f"shared is another Module, not {type(shared).__name__}.")
+            raise UsageError(f"shared must be another Module, not {type(shared).__name__}.")
         self._loss: Loss | None = convert(loss, Loss | None, ("loss",))
         self.threads, self.precision = threads, "float32"
         super().__init__(as_network(layers, inputs), contexts, seed, shared.tensors if shared else {})

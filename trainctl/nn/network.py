@@ -34,7 +34,7 @@ _ADVICE = {
     ("id", "vector"): "Put an embedding first.",
     ("vector", "image"): "Set data.shape to [C, H, W], or put a reshape layer first.",
     ("vector", "sequence"): "Set data.shape to [T, F], or put a reshape layer first.",
-    ("sequence", "vector"): "For sequences there is layer_norm.",
+    ("sequence", "vector"): "For sequences, use layer_norm.",
 }
 
 
@@ -92,7 +92,7 @@ class Network:
         self._by_name: dict[str, Node] = {}
         self.layers = self._place_all(layers, _Scope())
         if unfit := [name for name in self.adapters if name not in self.tensors or not self.tensors[name].adaptable]:
-            raise ConfigError(f"{unfit[0]} is no matrix that can have an adapter.", ("params",))
+            raise ConfigError(f"{unfit[0]} is not a matrix that can have an adapter.", ("params",))
 
         needed = {next(reversed(self._by_name))}
         for node in reversed(self._by_name.values()):
@@ -172,7 +172,7 @@ class Network:
         if share is None:
             return None
         if share not in self.composites or type(self.composites[share].layer) is not type(layer):
-            raise ConfigError(f"cannot share {share}, which is no earlier layer of its type.", ("share",))
+            raise ConfigError(f"cannot share {share}, which is not an earlier layer of the same type.", ("share",))
         return f"{share}."
 
     def _place(self, layer: Layer, shapes: tuple[Shape, ...], key: Key, in_twin: bool) -> None:
@@ -180,7 +180,7 @@ class Network:
         name, sources = layer.name, layer.inputs
         assert name and sources
         if len(self._by_name) == MOST_NODES:
-            raise ConfigError(f"is beyond the {MOST_NODES:,} layers that a network can have. Lower a repeat.")
+            raise ConfigError(f"exceeds the limit of {MOST_NODES:,} layers in a network. Lower a `repeat`.")
         output, specs = layer.output_shape(shapes), layer.tensor_specs(shapes)
         if in_twin and not specs:
             layer = replace(layer, share=None)
@@ -206,7 +206,7 @@ class Network:
                 if layer.share in self.composites:
                     advice = f" Name one of its parts, such as {self.node_name(layer.share)}."
                 raise ConfigError(
-                    f"cannot share {layer.share!r}, which is no single layer before it.{advice}", ("share",)
+                    f"cannot share {layer.share!r}, which is not a single earlier layer.{advice}", ("share",)
                 )
             shared = {local: stored for local, stored in owner.tensors.items() if local in specs}
             tied = layer.weight_is_matrix and owner.layer.weight_is_matrix and type(layer) is not type(owner.layer)
@@ -298,8 +298,8 @@ class Network:
                 if (wrong := np.flatnonzero(lengths[node.name] < 1)).size:
                     raise ExampleError(
                         examples[wrong[0]],
-                        f"is too short for layer {node.name}: "
-                        f"its {given[0][wrong[0]]} steps there leave none. Add padding, or shrink the window.",
+                        f"is too short for layer {node.name}: its {given[0][wrong[0]]} steps there give no output. "
+                        "Add padding, or use a smaller kernel or pool size.",
                     )
             elif node.shape.has_steps:
                 lengths[node.name] = np.full(len(examples), node.shape.dims[0])

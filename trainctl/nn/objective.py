@@ -37,7 +37,9 @@ class Objective(msgspec.Struct, frozen=True, eq=False):
     def __post_init__(self) -> None:
         if self.output.kind not in self.loss.accepts:
             kinds = " or ".join(f"a {kind}" for kind in self.loss.accepts)
-            raise ConfigError(f"takes {kinds}, but the output is {self.output}. End with dense.", ("loss",))
+            raise ConfigError(
+                f"takes {kinds}, but the output is {self.output}. End the network with a dense layer.", ("loss",)
+            )
         if self.class_weights is not None and np.shape(self.class_weights) != (self.width,):
             raise ConfigError(f"has {np.size(self.class_weights)} class weights for {self.width} outputs.", ("loss",))
 
@@ -93,7 +95,7 @@ class Objective(msgspec.Struct, frozen=True, eq=False):
         if self.loss.targets == "none":
             return None
         if labels is None:
-            raise DataError(f"The loss {name} needs labels, and there are none.")
+            raise DataError(f"The loss {name} needs labels, but there are none.")
         column = readable("the labels", labels, indices)
         if self.loss.targets == "numbers" and column.shape.holds_ids:
             column = replace(column, shape=Shape.of_numbers((*column.shape.dims, 1), column.shape.ragged))
@@ -117,15 +119,16 @@ class Objective(msgspec.Struct, frozen=True, eq=False):
             if outside := first_outside(column, indices, lowest, classes):
                 raise ExampleError(
                     outside[0],
-                    f"has the label {outside[1]}, but the output's classes "
-                    f"run from 0 to {classes - 1} (and -1 is no target). Give the last layer a unit for each class.",
+                    f"has the label {outside[1]}, but the output's classes run from 0 to {classes - 1} (and -1 means "
+                    "unlabelled). Give the last layer a unit for each class.",
                 )
             return column
         if self.loss.one_class:
             raise DataError(f"The loss {name} takes a class index as the label, not {shape}.")
         if (shape.features if shape.has_steps else shape.size) != self.width:
             raise DataError(
-                f"The output is {output}, but each example's label is {shape}. The loss {name} needs them alike."
+                f"The output is {output}, but each example's label is {shape}. The loss {name} needs the same shape "
+                "for both."
             )
         return column if shape.has_steps else replace(column, shape=output)
 

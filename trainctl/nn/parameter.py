@@ -30,7 +30,7 @@ _FOREIGN = ("requires_grad", "trainable")  # other libraries' ways to freeze, wh
 
 def non_negative(name: str, value: Any) -> float:
     if not isinstance(value, numbers.Real) or not (value <= FLOAT32_MAX and not value < 0):
-        raise UsageError(f"{name} is a finite number, 0 or more; not {value!r}.")
+        raise UsageError(f"{name} must be a finite number, 0 or more; not {value!r}.")
     return float(value)
 
 
@@ -38,7 +38,7 @@ def checked_grad_req(name: str, value: Any) -> GradReq:
     """None freezes, as `null` does in YAML."""
     request: Any = "null" if value is None else value
     if not isinstance(request, str) or request not in get_args(GradReq):
-        raise UsageError(f"grad_req of {name} is 'write', 'add' or 'null'; not {value!r}.")
+        raise UsageError(f"grad_req of {name} must be 'write', 'add' or 'null'; not {value!r}.")
     return cast(GradReq, request)
 
 
@@ -60,11 +60,11 @@ class Parameter(Tensor, Lockable):
         _axes: tuple[int, ...] | None = None,
     ) -> None:
         if not isinstance(name, str) or not name.isprintable():
-            raise UsageError(f"A Parameter takes a printable name and then a shape; {name!r} is no such name.")
+            raise UsageError(f"A Parameter takes a printable name and then a shape; {name!r} is not a valid name.")
         sizes = tuple(shape) if isinstance(shape, Sequence) else (shape,)
         whole = all(isinstance(size, numbers.Integral) and 0 < size < 2**63 for size in sizes)
         if not whole or not 1 <= len(sizes) <= _MAX_AXES:
-            raise UsageError(f"The shape of {name} is one positive whole number or several, not {shape!r}.")
+            raise UsageError(f"The shape of {name} must be one or more positive whole numbers, not {shape!r}.")
         sizes = tuple(map(int, sizes))
         require_memory(4 * math.prod(sizes), f"Parameter {name}", "Make it smaller.")
         Tensor.__init__(self, name, sizes, _axes)
@@ -79,7 +79,9 @@ class Parameter(Tensor, Lockable):
 
     def __setattr__(self, name: str, value: Any) -> None:
         if name in _FOREIGN:
-            raise AttributeError(f"A Parameter has no {name}. Set grad_req to 'null' to freeze it, or 'write' to thaw.")
+            raise AttributeError(
+                f"A Parameter has no {name}. Set grad_req to 'null' to freeze it, or 'write' to unfreeze it."
+            )
         if name in _FIXED and name in vars(self):
             raise AttributeError(f"The {name} of a Parameter cannot change.")
         super().__setattr__(name, value)
@@ -122,7 +124,7 @@ class Parameter(Tensor, Lockable):
     @grad_stype.setter
     def grad_stype(self, value: GradStype) -> None:
         if not isinstance(value, str) or value not in get_args(GradStype):
-            raise UsageError(f"grad_stype of {self.name} is 'default', 'row_sparse' or 'csr'; not {value!r}.")
+            raise UsageError(f"grad_stype of {self.name} must be 'default', 'row_sparse' or 'csr'; not {value!r}.")
         # Layers write sparse gradients only for tables. One that is given by hand may have rows of any shape.
         if self.axes != (0, 1) and (value == "csr" or (value == "row_sparse" and self._in_a_layer)):
             raise UsageError(f"{self.name} is not a table of rows, as an embedding's is, so it cannot be {value}.")

@@ -27,7 +27,7 @@ class RowSparse:
         indices = as_numbers("A RowSparse's indices", self.indices).copy()
         data = as_numbers("A RowSparse's data", self.data).astype(np.float32, copy=False)
         if indices.ndim != 1 or (indices.size and indices.dtype.kind not in "iu"):
-            raise UsageError("A RowSparse's indices are a list of whole numbers.")
+            raise UsageError("A RowSparse's indices must be a list of whole numbers.")
         if data.shape != (len(indices), *sizes[1:]):
             raise UsageError(
                 f"{len(indices)} rows of a table of shape {self.shape} cannot have the shape {data.shape}."
@@ -71,5 +71,5 @@ def as_rows(given: RowSparse | CSR) -> RowSparse:
         return RowSparse(given.indices, given.data, given.shape)
     rows, width = np.flatnonzero(np.diff(given.indptr)), given.shape[1]
     if given.data.size != len(rows) * width or not np.array_equal(given.indices, np.tile(np.arange(width), len(rows))):
-        raise UsageError("A CSR gradient holds whole rows, with their columns in order.")
+        raise UsageError("A CSR gradient must contain whole rows, with their columns in order.")
     return RowSparse(rows, given.data.reshape(-1, width), given.shape)

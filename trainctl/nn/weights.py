@@ -30,7 +30,9 @@ def require_shareable(name: str, spec: TensorSpec, tensor: Tensor) -> None:
     if tensor.shape != spec.shape:
         raise UsageError(f"{name} has the shape {spec.shape} here, so it cannot share one of the shape {tensor.shape}.")
     if not spec.can_use(tensor.axes):
-        raise UsageError(f"{name} cannot be shared, since it belongs to another type of layer there.")
+        raise UsageError(
+            f"{name} cannot be shared, since it belongs to a different type of layer in the other network."
+        )
 
 
 def _new_tensor(name: str, spec: TensorSpec, contexts: Contexts) -> Tensor:

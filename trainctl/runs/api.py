@@ -47,7 +47,7 @@ def train(
         cleanup.enter_context(ranks.only_rank_0_speaks(cluster))
         cleanup.enter_context(cluster.guard())
         if resume and (config is not None or overwrite):
-            raise UsageError("A resumed run has its own config and keeps its files: give no config and no overwrite.")
+            raise UsageError("A resumed run uses its own config and keeps its files: do not pass config or overwrite.")
         config, naming, objects = python_objects.taken_from(config, optimizer, lr_scheduler, resume)
         overrides = [*naming, *overrides]
         ranks.check_same_command(cluster, resume, overrides)

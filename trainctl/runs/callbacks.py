@@ -18,7 +18,7 @@ class Callbacks:
     def __init__(self, functions: Any, cluster: Cluster) -> None:
         functions = [functions] if callable(functions) else () if functions is None else functions
         if not isinstance(functions, list | tuple) or not all(map(callable, functions)):
-            raise UsageError("callbacks is a list of functions, each of which takes an epoch's record.")
+            raise UsageError("callbacks must be a list of functions, each of which takes an epoch's record.")
         self._functions: list[Callback] = [] if cluster.rank else list(functions)
         self._cluster, self._has_any = cluster, cluster.share(bool(functions))
         self._failure: BaseException | None = None

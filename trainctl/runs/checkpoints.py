@@ -97,7 +97,7 @@ class Checkpoint(msgspec.Struct):
                 members=decode(metadata.get("members", "[]"), type=list[Position]),
             )
         except KeyError as key:
-            raise DamagedFileError(path, f"it lacks {key}") from None
+            raise DamagedFileError(path, f"{key} is missing") from None
         except (msgspec.DecodeError, RecursionError) as problem:
             raise DamagedFileError(path, f"its metadata is invalid ({problem})") from None
         for name, tensor in file.tensors.items():
@@ -107,7 +107,7 @@ class Checkpoint(msgspec.Struct):
         for part in [*map(checkpoint.member, range(len(checkpoint.members)))] or [checkpoint]:
             records = part.parsed_records()
             if len(records) != part.position.epochs or any(r["epoch"] != n for n, r in enumerate(records, 1)):
-                raise DamagedFileError(path, "its records are not those of its epochs")
+                raise DamagedFileError(path, "its per-epoch records do not match its number of epochs")
         return checkpoint
 
     def check_tally(self, blank: dict[str, Array]) -> None:
@@ -151,7 +151,7 @@ class Checkpoints:
         if self._folder.is_imported():
             raise DataError(f"{run} was imported. To fine-tune it, train {run / CONFIG} with --set data.train=FILE.")
         advice = f"To start it again, train {run / CONFIG} with --out {run} --overwrite."
-        raise DataError(" ".join([f"{run} has no sound checkpoint to resume from.", *faults, advice]))
+        raise DataError(" ".join([f"{run} has no valid checkpoint to resume from.", *faults, advice]))
 
     def _add_frozen(self, checkpoint: Checkpoint) -> None:
         path = self._folder.frozen_file
@@ -161,7 +161,7 @@ class Checkpoints:
                 raise DataError(f"{path} belongs to another run.")
         except DataError as fault:
             raise DataError(
-                f"{fault} It holds the frozen weights, without which {self._folder.path} cannot be resumed. Restore "
+                f"{fault} That file has the frozen weights, which are needed to resume {self._folder.path}. Restore "
                 "it, or start a new run with init_from set to this one's best.safetensors or model.safetensors."
             ) from None
         self._frozen, self._frozen_checksum = frozenset(frozen), checkpoint.frozen

@@ -77,7 +77,7 @@ class RunFolder(msgspec.Struct, frozen=True):
             if line.strip():
                 record = parse_record(line)
                 if record is None:
-                    raise DataError(f"{path}, line {number}, is damaged. `{self.resume_command}` writes it anew.")
+                    raise DataError(f"{path}, line {number}, is damaged. `{self.resume_command}` rewrites it.")
                 records.append(record)
         return records
 
@@ -113,17 +113,18 @@ class RunFolder(msgspec.Struct, frozen=True):
         if files and not is_run:
             name = (foreign or files)[0].relative_to(self.path)
             raise UsageError(
-                f"{self.path} holds no run, so its {name} is not trainctl's to replace. Choose another --out."
+                f"{self.path} is not a run folder, and trainctl will not replace the {name} in it. Choose another "
+                "--out."
             )
         if files and not overwrite:
             replace = "Replace" if self.is_imported() else f"Continue it with `{self.resume_command}`, replace"
             raise UsageError(
-                f"{self.path} already holds a run. {replace} it with --overwrite, or choose another --out."
+                f"{self.path} already contains a run. {replace} it with --overwrite, or choose another --out."
             )
         if foreign:
             raise UsageError(
-                f"{foreign[0]} is not as trainctl wrote it, so --overwrite will not replace it. Move or delete it, or "
-                "choose another --out."
+                f"{foreign[0]} was not written by trainctl or has been changed since, so --overwrite will not replace "
+                "it. Move or delete it, or choose another --out."
             )
 
     @contextmanager
@@ -188,7 +189,7 @@ def find_run(path: str | os.PathLike[str] | None = None) -> RunFolder:
         raise UsageError(f"{folder.path} is a file. Name a run's folder, as made by `trainctl train`.")
     if not folder.holds_run():
         inner = [entry for entry in sorted(_entries(folder.path)) if RunFolder(entry).holds_run()]
-        raise UsageError(f"{folder.path} holds no run." + (f" Did you mean {inner[-1]}?" if inner else ""))
+        raise UsageError(f"{folder.path} is not a run folder." + (f" Did you mean {inner[-1]}?" if inner else ""))
     return folder
 
 

@@ -45,9 +45,9 @@ def read_framing(config: dict[str, Any], model: str, family: PictureArchitecture
     try:
         framing = _framing(msgspec.convert(config, _Processor), family)
         if not framing.is_sound:
-            raise ValueError("its sizes, means or deviations do not suit the model")
+            raise ValueError("its sizes, means or deviations do not match the model")
     except (ValueError, OverflowError, msgspec.ValidationError) as problem:
-        raise ConfigError(f"{model} has a {PREPROCESSOR} that cannot be followed: {problem}.", ("model",)) from None
+        raise ConfigError(f"{model} has a {PREPROCESSOR} that trainctl cannot use: {problem}.", ("model",)) from None
     return framing
 
 

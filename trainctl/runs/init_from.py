@@ -40,7 +40,7 @@ def inherited_preprocessing(config: Config) -> Preprocessing | None:
         return None
     source = described_task(path, metadata).member(0)
     network, loaded = source.network, set(matching(source.network.tensors, init_from.match or "*"))
-    # A layer depends on the meaning of the inputs that reach it, unless a fresh matrix on the way mixes them anew.
+    # A layer depends on the meaning of the inputs that reach it, unless a fresh matrix on the way remixes them.
     reaching, depended_on = {name: {name} for name in network.inputs}, set[str]()
     for node in network.live_nodes:
         inputs, tensors = set().union(*(reaching[name] for name in node.inputs)), node.tensors.values()
@@ -79,7 +79,9 @@ def initial_tensors(
     if theirs := metadata.get("kind") == "model" and metadata.get("folds"):
         stored = of_member(stored, member if theirs == str(folds) else 0)
         if not member:
-            taken = "each member starts from its own" if theirs == str(folds) else "the run starts from the first"
+            taken = (
+                "each fold starts from the matching one" if theirs == str(folds) else "the run starts from the first"
+            )
             logging.getLogger("trainctl").info("%s has %s folds: %s.", path, theirs, taken)
     wanted = matching(network.tensors, glob)
     if init_from.match is not None and not wanted:
@@ -100,11 +102,11 @@ def initial_tensors(
         for name in wanted
         if name in stored and stored[name].shape != tuple(network.tensors[name].shape)
     ]
-    faults = {"Missing from the file": missing, "Extra in the file": extra, "Of another shape": misshapen}
+    faults = {"Missing from the file": missing, "Extra in the file": extra, "With a different shape": misshapen}
     if any(faults.values()):
         found = " ".join(f"{fault}: {listed(names)}." for fault, names in faults.items() if names)
         if any(name.endswith(SUFFIXES) for name in extra + [entry.split()[0] for entry in misshapen]):
-            found += " It has LoRA adapters: to go on with them, repeat its `lora` rules."
+            found += " It has LoRA adapters: to keep training them, repeat its `lora` rules."
         raise ConfigError(
             f"{path} does not fit the network. {found} To take only some tensors, write "
             "init_from: {path: PATH, match: GLOB}.",
@@ -113,7 +115,7 @@ def initial_tensors(
     with np.errstate(over="ignore"):
         tensors = {name: stored[name].astype(np.float32, copy=False) for name in wanted}
     if broken := first_not_finite(tensors):
-        raise DataError(f"{path}: {broken} holds NaN or infinity, so training cannot start from it.")
+        raise DataError(f"{path}: {broken} contains NaN or infinity, so training cannot start from it.")
     return tensors
 
 

@@ -49,7 +49,9 @@ class StoredModel(Task, frozen=True):
 
     def first_member(self, purpose: str) -> StoredModel:
         if self.folds:
-            logging.getLogger("trainctl").warning("%s takes the first of the model's %d folds.", purpose, self.folds)
+            logging.getLogger("trainctl").warning(
+                "%s uses only the first of the model's %d folds.", purpose, self.folds
+            )
         return self.member(0)
 
     def module(self, threads: int | None = None) -> Module:
@@ -93,14 +95,12 @@ class ModelWriter:
 def model_path(run: str | os.PathLike[str] | None, weights: str = "final") -> Path:
     """The model file of a run folder, or of the newest run; or the file itself."""
     if weights not in MODELS:
-        raise UsageError(f"The weights are 'final' or 'best', not {weights!r}.")
+        raise UsageError(f"weights must be 'final' or 'best', not {weights!r}.")
     if run is not None and Path(run).is_file():
         if weights == "best" and Path(run).name != MODELS["best"]:
-            raise UsageError(f"{run} is one model. To choose the best weights, name the run's folder.")
+            raise UsageError(f"{run} is a single model file. To choose the best weights, name the run's folder.")
         if Path(run).name == MODELS["final"] and RunFolder(Path(run).parent).is_resumed_and_unfinished():
-            logging.getLogger("trainctl").warning(
-                "%s is from an earlier stop: its run went on, and has not ended.", run
-            )
+            logging.getLogger("trainctl").warning("%s is out of date: its run was resumed, and has not ended.", run)
         return Path(run)
     if run is not None and Path(run).suffix == ".safetensors" and not Path(run).exists():
         raise UsageError(f"{run} does not exist.")
@@ -108,8 +108,8 @@ def model_path(run: str | os.PathLike[str] | None, weights: str = "final") -> Pa
     path = folder.path / MODELS[weights]
     if path.exists() and weights == "final" and folder.is_resumed_and_unfinished():
         raise UsageError(
-            f"{folder.path} was resumed and has not ended, so its {path.name} is from an earlier stop. Run "
-            f"`{folder.resume_command}`, or name that file to use it all the same."
+            f"{folder.path} was resumed and has not ended, so its {path.name} is out of date. Run "
+            f"`{folder.resume_command}`, or name that file to use it anyway."
         )
     if path.exists():
         return path
@@ -155,7 +155,7 @@ def described_task(path: Path, metadata: dict[str, str]) -> StoredModel:
             fingerprint=setting("fingerprint", dict[str, str]) if "fingerprint" in metadata else {},
         )
     except KeyError as key:
-        raise DamagedFileError(path, f"its metadata lacks {key}") from None
+        raise DamagedFileError(path, f"its metadata is missing {key}") from None
     except (msgspec.DecodeError, RecursionError) as problem:
         raise DamagedFileError(path, f"its metadata is not JSON ({problem})") from None
     except UsageError as problem:

@@ -30,7 +30,8 @@ def give_notices(config: Config, task: Task, windows: int) -> None:
     squashing = getattr(last.layer, "activation", None) or getattr(last.layer, "function", None)
     if squashing in ("softmax", "sigmoid") and config.loss.targets == "classes":
         logger.warning(
-            "%s ends in %s, but %s takes raw scores and makes the probabilities itself. Remove that activation.",
+            "%s ends in %s, but %s takes raw scores (logits) and computes the probabilities itself. Remove that "
+            "activation.",
             last.name,
             squashing,
             config.loss.type_name,

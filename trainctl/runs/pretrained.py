@@ -61,7 +61,7 @@ class Publications:
                 elif CONFIG in stored.get(name, ()):
                     self._files[name] = stored[name]
                 else:
-                    raise DataError(f"The run's stored preprocessing is damaged: it lacks the {CONFIG} of {name}.")
+                    raise DataError(f"The run's stored preprocessing is damaged: the {CONFIG} of {name} is missing.")
                 self.layers[index] = layer.described_by(self._files[name][CONFIG])
 
     def added_to(self, needs: DataNeeds) -> DataNeeds:
@@ -72,11 +72,13 @@ class Publications:
                 if isinstance(family, TextArchitecture) and self._format in ("table", "lines", "conll", "text"):
                     tokenizer = _tokenizer(layer.model, files, family)
                     if tokenizers.setdefault(source, tokenizer) != tokenizer:
-                        raise ConfigError(f"reads {source!r}, which an earlier model cuts with another tokenizer.")
+                        raise ConfigError(
+                            f"reads {source!r}, which an earlier pretrained layer reads with a different tokenizer."
+                        )
                 elif isinstance(family, PictureArchitecture):
                     own = self._framing(layer.model, files, family)
                     if framing not in (None, own):
-                        raise ConfigError("prepares its pictures otherwise than an earlier model does.")
+                        raise ConfigError("preprocesses pictures differently from an earlier pretrained layer.")
                     framing = own
                 if layer.head and index == len(self.layers) - 1 and family.head_kind != "language model":
                     classes = _published_classes(json_object(files[CONFIG], CONFIG))

@@ -22,14 +22,16 @@ def taken_from(config: Any, optimizer: Any, lr_scheduler: Any, resume: bool) -> 
     if optimizer is not None:
         section, given = separated(optimizer)
         if given.optimizer is None:
-            raise UsageError("optimizer= takes a trainctl.Optimizer. Any other goes in the config, or in overrides.")
+            raise UsageError(
+                "optimizer= takes a trainctl.Optimizer. Set any other optimizer in the config, or in overrides."
+            )
         keys = _keys_set(optimizer, resume)
         overrides += _overrides(section, ["type", "name", *keys])
         objects = given if "lr_scheduler" in keys else objects._replace(optimizer=optimizer)
     if lr_scheduler is not None:
         section, given = separated({"type": "sgd", "lr_scheduler": lr_scheduler})
         if given.lr_scheduler is None:
-            raise UsageError("lr_scheduler= takes a function. Any other schedule goes in the config, or in overrides.")
+            raise UsageError("lr_scheduler= takes a function. Set any other schedule in the config, or in overrides.")
         overrides += _overrides(section, ["lr_scheduler"])
         objects = objects._replace(lr_scheduler=lr_scheduler)
     return config, overrides, objects

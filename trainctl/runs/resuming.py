@@ -27,7 +27,7 @@ FREE = (
 )  # fmt: skip
 FIXED = ("optimizer.type", "optimizer.name", "params.*.init.*", "params.*.lora.*")
 PROLONGING = ("train.epochs", "train.max_updates", "train.early_stopping.*", "train.tensorboard")
-START_ANEW = "To go on from these weights in a new run, use init_from."
+START_NEW_RUN = "To start a new run from these weights, use init_from."
 
 
 class Change(msgspec.Struct, frozen=True):
@@ -58,7 +58,7 @@ def resumed_config(
     except UsageError as problem:
         raise DamagedFileError(checkpoint.path, f"its config is invalid ({problem})") from None
     if len(checkpoint.members) != (stored.data.folds or 0):
-        raise DamagedFileError(checkpoint.path, "its members are not those of its data.folds")
+        raise DamagedFileError(checkpoint.path, "its number of networks does not match data.folds")
     source = folder.path / CONFIG if (folder.path / CONFIG).exists() else stored
     loaded, result = load_config(source, overrides), folder.result()
     train = loaded.config.train
@@ -100,17 +100,18 @@ def earlier_result(folder: RunFolder, checkpoint: Checkpoint, changes: list[Chan
 def _honoured_changes(checkpoint: Checkpoint, stored: Config, config: Config) -> list[Change]:
     changes = differences(to_plain(stored), to_plain(config))
     if refused := [str(change) for change in changes if change.is_one_of(FIXED) or not change.is_one_of(FREE)]:
-        raise UsageError(f"Cannot resume with a change of {listed(refused)}. {START_ANEW}")
+        raise UsageError(f"Cannot resume with a change of {listed(refused)}. {START_NEW_RUN}")
     position, train = checkpoint.position, config.train
     if train.window != stored.train.window:
         raise UsageError(
             f"Cannot resume with a change of train.batch_size × train.accumulation_steps from {stored.train.window} "
-            f"to {train.window}: it sets the examples' order and the schedule. Keep the product. {START_ANEW}"
+            f"to {train.window}: it sets the examples' order and the schedule. Keep the product the same. "
+            f"{START_NEW_RUN}"
         )
     if watched_metric(config) != watched_metric(stored):
         raise UsageError(
             f"Cannot resume with a change of train.early_stopping.metric from {watched_metric(stored)} to "
-            f"{watched_metric(config)}: the weights of only one best epoch are kept. {START_ANEW}"
+            f"{watched_metric(config)}: the weights of only one best epoch are kept. {START_NEW_RUN}"
         )
     if train.epochs < (begun := position.epochs + bool(position.windows)):
         raise ConfigError(f"cannot be {train.epochs}: the run has already reached epoch {begun}.", ("train", "epochs"))
@@ -127,15 +128,15 @@ def check_same_data(checkpoint: Checkpoint, fingerprint: dict[str, str]) -> None
     if changed := sorted(part for part in parts if checkpoint.fingerprint.get(part) != fingerprint.get(part)):
         raise DataError(
             f"Cannot resume: the data has changed since the run began ({listed(changed)}). Restore it, or if it has "
-            f"moved, give its place, as in --set data.train=PATH. {START_ANEW}"
+            f"moved, give its new path, as in --set data.train=PATH. {START_NEW_RUN}"
         )
 
 
 def check_same_replicas(checkpoint: Checkpoint, config: Config, replicas: int) -> None:
     if config.kvstore.compression and replicas != checkpoint.replicas:
         raise UsageError(
-            f"Cannot resume on {replicas} replica{'s' * (replicas != 1)}: with compression each has its own residual, "
-            f"and the run had {checkpoint.replicas}. Make ranks × kvstore.contexts the same as before."
+            f"Cannot resume on {replicas} replica{'s' * (replicas != 1)}: with compression each replica has its own "
+            f"residual, and the run had {checkpoint.replicas}. Make ranks × kvstore.contexts the same as before."
         )
 
 

@@ -73,14 +73,16 @@ class Rules:
         if matching(unmade, glob):
             advice = "Only rules after the one with `lora` can match its adapters: move this one down."
         elif matching(self._network.tensors, glob):
-            advice = "Running statistics are not parameters: freeze a layer's weight and bias to hold them still."
+            advice = (
+                "Running statistics are not parameters: freeze a layer's weight and bias to stop them from updating."
+            )
         elif owners := [
             stored
             for node in self._network.nodes
             for local, stored in node.tensors.items()
             if fnmatchcase(f"{node.name}.{local}", glob)
         ]:
-            advice = f"A shared tensor goes by its owner's name: {listed(owners)}."
+            advice = f"A shared tensor is named after the layer that owns it: {listed(owners)}."
         else:
             advice = suggest(glob, self._names) or f"The parameters are {listed(self._names) or 'none'}."
         raise ConfigError(f"{quote(glob)} matches no parameter. {advice}", ("params", index, "match"))

@@ -59,7 +59,7 @@ def load_and_size(
         check_output(network, preprocessing, config.loss)
         if preprocessing.next_token and (node := network.looks_ahead()):
             raise ConfigError(
-                f"{node.name} sees later steps, and so the very token that it should predict. On a text source use "
+                f"{node.name} sees later steps, including the token that it should predict. With source: text, use "
                 "layers that look only back, such as a one-way lstm or gru, or attention with causal: true.",
                 node.key,
             )

@@ -59,7 +59,7 @@ def load_split(
     """By default the test split, else validation, else train."""
     path = model.path.parent / CONFIG
     if not path.is_file():
-        raise UsageError(f"{model.path} has no {CONFIG} beside it to name its data. Give a file with --data.")
+        raise UsageError(f"{model.path} has no {CONFIG} next to it, so its data is unknown. Give a file with --data.")
     preprocessing, _ = _overridden(model.preprocessing, overrides, _SPLIT_KEYS)
     loaded, needs = load_config(path, overrides), data_needs(model.member(0).network.layers, model.loss)
     paths = loaded.config.data.paths
@@ -86,8 +86,8 @@ def _change_notice(model: StoredModel, dataset: Dataset, split: str, is_share: b
     elif is_share:
         raise DataError(
             f"{path}, or the way it is split, has changed since training, so the examples that were held out cannot "
-            "be told from those that were trained on. Restore it, give its old content with --set data.train=PATH, "
-            "or give another file with --data."
+            "be told apart from those that were trained on. Restore it, give its old content with --set "
+            "data.train=PATH, or give another file with --data."
         )
     else:
         notice = f"The {split} split, {path}, has changed since training: this is not the data that the run had."

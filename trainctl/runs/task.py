@@ -77,7 +77,7 @@ def check_output(network: Network, preprocessing: Preprocessing, loss: Loss) -> 
     names, wanted, last = preprocessing.class_names, preprocessing.output_size, network.nodes[-1]
     read_as = preprocessing.layout.targets
     if read_as != loss.targets and not (loss.yes_or_no and read_as == "numbers"):
-        raise ConfigError(f"{loss.type_name} does not suit labels read as {read_as}.", ("loss",))
+        raise ConfigError(f"{loss.type_name} cannot be used with labels read as {read_as}.", ("loss",))
     if loss.targets == "none" or wanted is None or network.output.features == wanted:
         return
     if network.output.kind == "image" and read_as == "numbers" and network.output.size == wanted:

@@ -39,7 +39,7 @@ def write_tensors(path: Path, kind: str, tensors: Mapping[str, Array], metadata:
     blank = _header(tensors, metadata, _checksum_text(0))
     if len(blank) > HEADER_LIMIT:
         raise TrainctlError(
-            f"Cannot write {path}: its vocabularies and class names take {len(blank) // 10**6} MB, and a safetensors "
+            f"Cannot write {path}: its vocabularies and class names take {len(blank) // 10**6} MB, but a safetensors "
             f"file has room for {HEADER_LIMIT // 10**6} MB. Lower data.max_vocabulary."
         )
     checksum = _layout_checksum(tensors, metadata)
@@ -80,7 +80,9 @@ def read_tensors(path: Path, kind: str | None = None) -> TensorFile:
                 if dtype != "BOOL" and not (dtype[0] in "FIU" and dtype[1:] in ("8", "16", "32", "64")):
                     if ours:
                         raise DamagedFileError(path, f"{name} has the type {dtype}")
-                    raise DataError(f"{path}: {name} has the type {dtype}, which NumPy lacks. Save it as float32.")
+                    raise DataError(
+                        f"{path}: {name} has the type {dtype}, which NumPy does not support. Save it as float32."
+                    )
                 tensors[name] = file.get_tensor(name)
     except DataError:
         raise
@@ -89,7 +91,7 @@ def read_tensors(path: Path, kind: str | None = None) -> TensorFile:
     except (SafetensorError, ValueError, OverflowError) as problem:
         if path.suffix != ".safetensors":
             raise DataError(f"{path} is neither a run's folder nor a safetensors file ({problem}).") from problem
-        raise DamagedFileError(path, f"it is cut short, or not a safetensors file ({problem})") from problem
+        raise DamagedFileError(path, f"it is truncated, or not a safetensors file ({problem})") from problem
     if ours:
         _verify(path, tensors, metadata)
     return TensorFile(tensors, metadata)
@@ -98,12 +100,14 @@ def read_tensors(path: Path, kind: str | None = None) -> TensorFile:
 def _check_format(path: Path, kind: str | None, metadata: dict[str, str]) -> None:
     version = metadata.get("format_version")
     if version is None and kind == "model" and "checksum" not in metadata:
-        raise DataError(f"{path} holds tensors but no trainctl model. To train from its tensors, name it in init_from.")
+        raise DataError(
+            f"{path} contains tensors but is not a trainctl model. To train from its tensors, name it in init_from."
+        )
     if version is None or not (version.isascii() and version.isdigit() and len(version) < 10 and int(version) > 0):
         raise DamagedFileError(path, "it has no valid format version")
     if int(version) > FORMAT_VERSION:
         raise DataError(
-            f"{path} has format version {version}, and this trainctl reads up to version {FORMAT_VERSION}. "
+            f"{path} has format version {version}, but this trainctl reads up to version {FORMAT_VERSION}. "
             "Upgrade trainctl."
         )
     if kind == "model" and metadata.get("kind") == "checkpoint":

@@ -15,8 +15,8 @@ from trainctl.training.optimizers import Optimizer
 
 _SMALLER_NETWORK = "That is for its weights alone: choose a smaller model, or make its largest layers smaller."
 _TRAIN_FEWER = (
-    "Frozen weights need no gradient or state, so train fewer: a `params` rule can freeze them with grad_req: null, "
-    "or adapt them with lora: {rank: 8}."
+    "Frozen weights need no gradient or state, so train fewer weights: a `params` rule can freeze them with "
+    "grad_req: null, or adapt them with lora: {rank: 8}."
 )
 _SHORTER_EXAMPLES = "Make the examples smaller, with data.max_length, data.sequence_length or data.shape."
 

@@ -19,6 +19,8 @@ ROUNDING = 1e-12  # of a float64 sum of squares, below which a spread is no spre
 
 
 class Metric(Choice, frozen=True, kw_only=True):
+    """A score to report besides the loss."""
+
     targets: ClassVar[Targets] = "classes"
     needs_one_class: ClassVar[bool] = False  # for each target, as softmax gives
     higher_is_better: ClassVar[bool] = True
@@ -35,14 +37,14 @@ class Metric(Choice, frozen=True, kw_only=True):
 
 
 class Accuracy(Metric, frozen=True, kw_only=True, tag="accuracy"):
-    """The share of targets whose class was guessed."""
+    """The fraction of labels that are predicted correctly."""
 
     def value(self, tally: Tally, scale: Array | float) -> float:
         return _ratio(tally.hits.sum(), tally.actual.sum() + tally.unseen)
 
 
 class TopKAccuracy(Metric, frozen=True, kw_only=True, tag="top_k_accuracy"):
-    """The share of targets whose class is among the k likeliest."""
+    """The fraction of labels that are among the k most likely classes."""
 
     needs_one_class: ClassVar[bool] = True
     k: Count = 5
@@ -114,7 +116,7 @@ class AUC(Metric, frozen=True, kw_only=True, tag="auc"):
 
 
 class Perplexity(Metric, frozen=True, kw_only=True, tag="perplexity"):
-    """e to the mean cross-entropy, without class weights or smoothing."""
+    """The exponential of the mean cross-entropy, without class weights or smoothing."""
 
     needs_one_class: ClassVar[bool] = True
     higher_is_better: ClassVar[bool] = False
@@ -144,7 +146,7 @@ class MAE(Metric, frozen=True, kw_only=True, tag="mae"):
 
 
 class R2(Metric, frozen=True, kw_only=True, tag="r2"):
-    """The share of the target's variance that the model explains."""
+    """The fraction of the target's variance that the model explains."""
 
     targets: ClassVar[Targets] = "numbers"
 
@@ -183,13 +185,13 @@ def by_name(metrics: Sequence[Metric]) -> dict[str, Metric]:
 
 
 def check_metrics(metrics: Sequence[Metric], loss: Loss, outputs: int | None = None) -> None:
-    """Refuse a metric that does not suit the loss or, once it is known, the number of outputs."""
+    """Refuse a metric that cannot be used with the loss or, once it is known, the number of outputs."""
     for index, metric in enumerate(metrics):
         name, key = metric.type_name, ("metrics", index)
         if not metric.suits(loss):
             suitable = [tag for tag, member in Metric.members().items() if member.suits(loss)]
             advice = f"Choose from {', '.join(suitable)}" if suitable else "That loss has no metrics: remove it"
-            raise ConfigError(f"The metric {name} does not suit the loss {loss.type_name}. {advice}.", key)
+            raise ConfigError(f"The metric {name} cannot be used with the loss {loss.type_name}. {advice}.", key)
         if outputs is None:
             continue
         if metric.two_classes and loss.one_class and outputs != 2:
@@ -198,7 +200,7 @@ def check_metrics(metrics: Sequence[Metric], loss: Loss, outputs: int | None = N
         if metric.per_class and not loss.one_class and outputs > 1:
             pooled = name.removeprefix("macro_")
             raise ConfigError(
-                f"The metric {name} needs one class per target, but there are {outputs} yes-or-no outputs. "
+                f"The metric {name} needs a single class per prediction, but there are {outputs} yes-or-no outputs. "
                 f"Use {pooled}, which pools them.",
                 key,
             )

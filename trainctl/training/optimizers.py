@@ -68,7 +68,10 @@ class _WithMomentum(Optimizer, frozen=True, kw_only=True):
 
 
 class SGD(_WithMomentum, tag="sgd", frozen=True, kw_only=True):
-    """m = μm − lr·d; w += m"""
+    """Stochastic gradient descent, with optional momentum.
+
+    m = μm − lr·d; w += m
+    """
 
     def rule(self, w: Numbers, g: Numbers, state: State, step: Step) -> tuple[Numbers, State]:
         m = self.momentum * state[0] - step.lr * (g + step.decay * w)
@@ -76,7 +79,10 @@ class SGD(_WithMomentum, tag="sgd", frozen=True, kw_only=True):
 
 
 class NAG(_WithMomentum, tag="nag", frozen=True, kw_only=True):
-    """Nesterov momentum: m = μm − lr·d; w += μm − lr·d"""
+    """SGD with Nesterov momentum.
+
+    m = μm − lr·d; w += μm − lr·d
+    """
 
     momentum: Fraction = 0.9
 
@@ -102,21 +108,30 @@ class _WithMoments(Optimizer, frozen=True, kw_only=True):
 
 
 class Adam(_WithMoments, tag="adam", frozen=True, kw_only=True):
-    """m = β₁m + (1−β₁)d; v = β₂v + (1−β₂)d²; w −= lr·√(1−β₂ᵗ)/(1−β₁ᵗ)·m/(√v + ε)"""
+    """Adam. Weight decay is added to the gradient.
+
+    m = β₁m + (1−β₁)d; v = β₂v + (1−β₂)d²; w −= lr·√(1−β₂ᵗ)/(1−β₁ᵗ)·m/(√v + ε)
+    """
 
     def rule(self, w: Numbers, g: Numbers, state: State, step: Step) -> tuple[Numbers, State]:
         return self._adam(w, g + step.decay * w, state, step)
 
 
 class AdamW(_WithMoments, tag="adamw", frozen=True, kw_only=True):
-    """w −= lr·λ·w, then adam with g in place of d"""
+    """Adam with decoupled weight decay.
+
+    w −= lr·λ·w, then adam with g in place of d
+    """
 
     def rule(self, w: Numbers, g: Numbers, state: State, step: Step) -> tuple[Numbers, State]:
         return self._adam(w - step.lr * step.decay * w, g, state, step)
 
 
 class Adagrad(Optimizer, tag="adagrad", frozen=True, kw_only=True):
-    """h += g²; w −= lr·(g/√(h + ε) + λw)"""
+    """AdaGrad: divides each step by the root of the sum of squared gradients.
+
+    h += g²; w −= lr·(g/√(h + ε) + λw)
+    """
 
     epsilon: Positive = 1e-7
 
@@ -128,7 +143,10 @@ class Adagrad(Optimizer, tag="adagrad", frozen=True, kw_only=True):
 
 
 class RMSProp(Optimizer, tag="rmsprop", frozen=True, kw_only=True):
-    """n = ρn + (1−ρ)d²; w −= lr·d/√(n + ε)"""
+    """RMSProp: divides each step by the root of a moving average of squared gradients.
+
+    n = ρn + (1−ρ)d²; w −= lr·d/√(n + ε)
+    """
 
     learning_rate: NonNegative = 0.001
     rho: Fraction = 0.9
@@ -143,7 +161,10 @@ class RMSProp(Optimizer, tag="rmsprop", frozen=True, kw_only=True):
 
 
 class Adadelta(Optimizer, tag="adadelta", frozen=True, kw_only=True):
-    """a = ρa + (1−ρ)g²; u = g·√(b + ε)/√(a + ε); b = ρb + (1−ρ)u²; w −= lr·(u + λw)"""
+    """AdaDelta: scales each step by moving averages of squared steps and squared gradients.
+
+    a = ρa + (1−ρ)g²; u = g·√(b + ε)/√(a + ε); b = ρb + (1−ρ)u²; w −= lr·(u + λw)
+    """
 
     learning_rate: NonNegative = 1.0
     rho: Fraction = 0.9

@@ -22,7 +22,8 @@ class PythonObjects(NamedTuple):
         names = named_objects(settings)
         if missing := [f"the {key} {name}" for key, name in names.items() if getattr(self, key) is None]:
             raise ConfigError(
-                f"Training needs {' and '.join(missing)} from Python, since no config or run holds code. {remedy}",
+                f"Training needs {' and '.join(missing)} from Python, since configs and runs do not store code. "
+                f"{remedy}",
                 ("optimizer",),
             )
         if unused := [key for key, given in self._asdict().items() if given is not None and key not in names]:
@@ -55,7 +56,9 @@ def separated(section: Any) -> tuple[Any, PythonObjects]:
         function = section["lr_scheduler"]
         name = getattr(function, "__name__", type(function).__name__)
         if not _takes(function, 1):
-            raise UsageError(f"The lr_scheduler {name} must take one argument, the update's number, and give its rate.")
+            raise UsageError(
+                f"The lr_scheduler {name} must take one argument, the update's number, and return the learning rate."
+            )
         section = {**section, "lr_scheduler": {"type": "python", "name": name}}
     return section, PythonObjects(rule, function)
 

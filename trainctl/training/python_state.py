@@ -48,8 +48,8 @@ class PythonState(ParameterState):
         array = np.array(item, order="C")
         if array.dtype.kind not in "biuf" or array.itemsize > 8:
             raise UsageError(
-                f"{self._owner}'s state must hold real numbers or arrays of them, in dicts, tuples or lists, so that "
-                f"it can be saved. {path} is {array.dtype if array is item else type(item).__name__}."
+                f"{self._owner}'s state must contain real numbers or arrays of them, in dicts, tuples or lists, so "
+                f"that it can be saved. {path} is {array.dtype if array is item else type(item).__name__}."
             )
         return array
 
@@ -86,8 +86,8 @@ class PythonState(ParameterState):
             ):
                 was, now = ("absent" if a is None else f"{a.dtype} of the shape {a.shape}" for a in (old, new))
                 raise UsageError(
-                    f"{self._owner}.update must keep the state's form, which create_state gives: {path} was {was}, "
-                    f"and is now {now}."
+                    f"{self._owner}.update must keep the state's structure as create_state returned it: {path} was "
+                    f"{was}, and is now {now}."
                 )
         return Proposal(weight, state, changed)
 

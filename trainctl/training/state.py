@@ -101,8 +101,8 @@ class ParameterState:
         contexts, replicas = len(self.residuals), as_numbers(key, saved[key]).shape[:1]
         if replicas and replicas[0] != contexts * cluster.size:
             raise UsageError(
-                f"With compression, a run goes on with the {replicas[0]} replicas (ranks × contexts) that it had, "
-                f"not {contexts * cluster.size}."
+                f"With compression, a run must continue with the {replicas[0]} replicas (ranks × contexts) that it "
+                f"had, not {contexts * cluster.size}."
             )
         everyones = saved_array(saved, key, (contexts * cluster.size, *shape))
         return Saved(count, states, everyones[cluster.rank * contexts :])
@@ -120,7 +120,7 @@ class ParameterState:
 
 def saved_array(saved: Mapping[str, Array], key: str, shape: tuple[int, ...]) -> Array:
     if key not in saved or (values := as_numbers(key, saved[key])).shape != shape:
-        raise UsageError(f"The optimizer's state lacks {key} of the shape {shape}.")
+        raise UsageError(f"The optimizer's state is missing {key} of the shape {shape}.")
     return values
 
 

@@ -29,7 +29,7 @@ def read(path: Any) -> dict[str, Array]:
         raise DataError(f"Cannot read {path}: {problem.strerror}.") from problem
     except (SafetensorError, KeyError) as problem:  # the second for a type that NumPy lacks
         raise DataError(
-            f"{path} is cut short, or was not written by save_states ({problem}). MXNet's files are pickles, which "
+            f"{path} is truncated, or was not written by save_states ({problem}). MXNet's files are pickles, which "
             "trainctl never reads."
         ) from None
 

@@ -88,8 +88,8 @@ class Stepper:
         members = [state for state in trainable if state.parameter in reached]
         if self._accumulates and (writing := [s.name for s in members if s.parameter.grad_req == "write"]):
             raise UsageError(
-                f"{writing[0]} has grad_req: write, which under accumulation would keep only each window's last "
-                "micro-batch. Use add."
+                f"{writing[0]} has grad_req: write, which under accumulation would keep only each update's last "
+                "micro-batch. Use grad_req: add."
             )
         return members
 

@@ -72,4 +72,6 @@ class Tally(msgspec.Struct):
             }
             return cls(**given)
         except (KeyError, ValueError, OverflowError) as problem:
-            raise UsageError(f"The epoch's running metrics are incomplete or misshapen ({problem}).") from None
+            raise UsageError(
+                f"The epoch's running metrics are incomplete or have the wrong shape ({problem})."
+            ) from None

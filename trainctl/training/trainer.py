@@ -53,9 +53,7 @@ def _chosen_optimizer(optimizer: Any, settings: Mapping[str, Any] | None) -> Wit
     if settings is not None:
         require_mapping("The optimizer's settings", settings)
     if settings and (not isinstance(optimizer, str) or settings.get("type", optimizer) != optimizer):
-        raise UsageError(
-            "Give an optimizer's name with settings, or a complete optimizer; not a complete one and settings."
-        )
+        raise UsageError("Give either an optimizer's name and its settings, or a complete optimizer without settings.")
     section, objects = separated({**settings, "type": optimizer} if settings else optimizer)
     return WithObjects(convert(section, Optimizer, ("optimizer",)), objects)
 
@@ -69,7 +67,7 @@ def refuse_stale(states: Sequence[ParameterState], cause: str, remedy: str) -> N
 class Trainer(Lockable):
     """`optimizer` is a name, with `settings` as in a config; or a complete optimizer, as an instance or a mapping.
 
-    Frozen parameters stay in the trainer, so that they can thaw. `total_updates` is the schedule's default.
+    Frozen parameters stay in the trainer, so that they can be unfrozen. `total_updates` is the schedule's default.
     """
 
     def __init__(
@@ -238,7 +236,7 @@ class Trainer(Lockable):
 
         `n` is the number of targets behind the gradients, over all ranks. With none there is no update.
         """
-        n = non_negative("n, the number of targets behind the gradients,", n)
+        n = non_negative("n, the number of labels that the gradients were summed over,", n)
         ignore_stale_grad = as_flag("ignore_stale_grad", ignore_stale_grad)
         with self.lock, holding(self._parameters.values()):
             members = self._refreshed(ignore_stale_grad)

@@ -57,7 +57,7 @@ def show_evaluation(evaluation: Evaluation, file: str | None) -> None:
         metrics.add_row(name, metric_text(value))
     out.print("", metrics)
     if tally.unseen:
-        out.print(f"{counted(tally.unseen, 'label')} that training lacked: counted as wrong, and left out of the loss.")
+        out.print(f"{counted(tally.unseen, 'label')} not seen in training: counted as wrong, and left out of the loss.")
     if evaluation.labels:
         _show_classes(evaluation.labels, "label")
     elif classes and tally.targets:
@@ -93,7 +93,7 @@ def _show_classes(classes: list[ClassRow], heading: str) -> None:
     out.print("", table)
     if len(shown) < len(classes):
         total = counted(len(classes), heading, "classes" if heading == "class" else "")
-        out.print(plain(f"The {len(shown)} commonest of {total}. --json has them all.", "dim"))
+        out.print(plain(f"The {len(shown)} most common of {total}. --json has them all.", "dim"))
 
 
 def _show_confusions(evaluation: Evaluation, classes: list[ClassRow]) -> None:
@@ -111,11 +111,11 @@ def _show_confusions(evaluation: Evaluation, classes: list[ClassRow]) -> None:
                 return
     truth, guess, counts = evaluation.confusions()
     mistakes = [index for index in np.argsort(-counts, kind="stable") if truth[index] != guess[index] and counts[index]]
-    table = _table("true class", "taken for", "times")
+    table = _table("true class", "predicted as", "times")
     for index in mistakes[:MOST_MISTAKES]:
         table.add_row(_name(classes[truth[index]]), _name(classes[guess[index]]), f"{counts[index]:,}")
     if mistakes:
-        out.print(plain("\nThe commonest confusions", "bold"), table)
+        out.print(plain("\nThe most common confusions", "bold"), table)
 
 
 def _show_matrix(matrix: list[list[int]], labels: list[Text], heads: list[Text], widths: list[int]) -> None:

@@ -51,5 +51,5 @@ def _cell(checks: list[Check]) -> Text:
 
 def _failure(check: Check) -> str:
     error = check["max_error"]
-    how = "wrong" if math.isinf(error) else f"off by {error:.1e}, where {check['tolerance']:.0e} is allowed"
+    how = "wrong" if math.isinf(error) else f"off by {error:.1e}, with a tolerance of {check['tolerance']:.0e}"
     return f"{check['name']}, {check['mode']} mode, {check['grad_req']}: {check['worst']}: {how}."

@@ -41,7 +41,7 @@ def print_profile(profile: Profile) -> None:
     out.print(table)
     threads = "1 thread" if profile["threads"] == 1 else f"{profile['threads']} threads"
     out.print(
-        f"{profile['seconds_per_update'] * per_second:,.1f} {unit} an update and "
+        f"{profile['seconds_per_update'] * per_second:,.1f} {unit} per update and "
         f"{profile['examples_per_second']:,.0f} examples/s, over {profile['updates']:,} updates on {threads}."
     )
     out.print("Times are per update. GFLOP/s is for all threads, and counts skipped zeros as work done.", style="dim")

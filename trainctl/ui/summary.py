@@ -33,9 +33,9 @@ def print_summary(summary: Summary, unfold: bool = False) -> None:
     out.print(f"Parameters: {total:,} ({decimal(total * 4)}){frozen}")
     size, steps = summary["batch_size"], summary["accumulation_steps"]
     parts = f" ({steps:,} batches of {size:,})" if steps > 1 else ""
-    out.print(f"Updates: {summary['updates_per_epoch']:,} an epoch, from up to {size * steps:,} examples each{parts}")
+    out.print(f"Updates: {summary['updates_per_epoch']:,} per epoch, from up to {size * steps:,} examples each{parts}")
     if "folds" in summary:
-        out.print(f"Folds: {summary['folds']}, each with such a network")
+        out.print(f"Folds: {summary['folds']}, each with its own copy of this network")
     if "plan" in summary:
         _print_plan(summary["plan"])
 

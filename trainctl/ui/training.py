@@ -152,7 +152,9 @@ def _header(plan: Plan) -> dict[str, list[str]]:
     if plan.frozen:
         header["Network"].append(f"frozen: {listed(plan.frozen)}")
     if plan.sparse and config.optimizer.lazy_update:
-        header["Training"].append(f"lazy updates, of only the rows in each window: {listed(plan.sparse)}")
+        header["Training"].append(
+            f"lazy updates, of only the rows that each update's examples use: {listed(plan.sparse)}"
+        )
     if at := plan.resumed_at:
         header["Resuming"] = [f"after update {at.updates:,}", *(f"changing {change}" for change in plan.changes)]
     return header

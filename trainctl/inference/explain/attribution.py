@@ -64,8 +64,8 @@ def output_index(targets: Targets, target: str) -> int:
         return names.index(target)
     if target in targets.names:
         raise UsageError(
-            f"This model has one output, for {quoted(names[0])}: what lowers it speaks for {quoted(target)}. "
-            "Leave --target out."
+            f"This model has one output, for {quoted(names[0])}: a negative attribution is evidence for "
+            f"{quoted(target)}. Leave --target out."
         )
     raise UsageError(
         f"--target {quoted(target)} is neither an output's index, from 0 to {len(names) - 1}, nor its name."
@@ -80,7 +80,7 @@ class Explainer:
         model = model.merged()
         self.network = with_free_lengths(model.network)
         if question.step is not None and not self.network.output.has_steps:
-            raise UsageError("--step is for models with an output at each step, and this one has one per example.")
+            raise UsageError("--step is for models with an output at each step, but this one has one per example.")
         self._question, self._texts = question, model.preprocessing.layout.word_features
         self._sources: dict[str, tuple[str, Array | None]] = {}  # the copy's input → the data's, and any table
         shapes, layers, tensors = dict[str, Shape](), list[Layer](), Arrays()

@@ -53,6 +53,8 @@ class Completeness:
         if self._question.method == "gradient":
             return "Plain gradients need not add up to the output's change. --method integrated-gradients does."
         steps = min(4 * self._question.steps, _MOST_STEPS)
-        steep = "The output is too steep between the baseline and the input, so take those attributions as rough."
+        steep = (
+            "The output is too steep between the baseline and the input, so those attributions are only approximate."
+        )
         remedy = f"Try more steps: --steps {steps}." if steps > self._question.steps else steep
         return f"The error is above {_LARGE_SHARE:.0%} for {counted(self._large, 'example')}. {remedy}"

@@ -54,7 +54,7 @@ class Baselines:
         rows, lengths = list(itertools.islice(self._remaining, len(examples))), lengths_of(examples)
         if len(rows) < len(examples):
             raise DataError(
-                f"{self._path} holds {batch.first + len(rows):,} baselines, fewer than there are examples. "
+                f"{self._path} has {batch.first + len(rows):,} baselines, fewer than there are examples. "
                 "Give one baseline for all examples, or one for each."
             )
         return {
@@ -69,8 +69,8 @@ class Baselines:
         for position, (sequence, length) in enumerate(zip(sequences, lengths, strict=True)):
             if 1 < len(sequence) < length:
                 raise DataError(
-                    f"{self._path}: example {first + position + 1} (counting from 1) has {length} steps, and its "
-                    f"baseline only {len(sequence)}. Give at least as many, or one step to repeat."
+                    f"{self._path}: example {first + position + 1} (counting from 1) has {length} steps, but its "
+                    f"baseline has only {len(sequence)}. Give at least as many, or one step to repeat."
                 )
             padded[position, :length] = sequence[:length]
         return padded

@@ -43,7 +43,7 @@ def export_layer(stored: StoredModel, name: str | None = None) -> Export:
 
     texts = {file: text for file, text in stored.preprocessing.published.get(name, {}).items() if file in KEPT_FILES}
     if CONFIG not in texts:
-        raise DamagedFileError(stored.path, f"it lacks the {CONFIG} of {name}")
+        raise DamagedFileError(stored.path, f"the {CONFIG} of {name} is missing")
     if tokenizer := stored.preprocessing.layout.tokenizers.get(network.composites[name].inputs[0]):
         texts[TOKENIZER] = tokenizer.definition
     task_class = family.task_class.replace("ForPreTraining", "ForMaskedLM") if layer.head else family.base_class
@@ -64,7 +64,9 @@ def _chosen(stored: StoredModel, name: str | None) -> tuple[str, Pretrained]:
         str(layer.name): layer for layer in stored.network.layers if isinstance(layer, Pretrained) and not layer.share
     }
     if not layers:
-        raise UsageError(f"{stored.path} has no `pretrained` layer, and `transformers` loads no other. Export ONNX.")
+        raise UsageError(
+            f"{stored.path} has no `pretrained` layer, the only kind that `transformers` can load. Use --format onnx."
+        )
     if name not in layers and (name is not None or len(layers) > 1):
         raise UsageError(f"Choose one of the pretrained layers with --layer: {listed(layers)}.")
     name = name or next(iter(layers))
@@ -79,12 +81,12 @@ def write_folder(export: Export, folder: Path, overwrite: bool) -> None:
     if folder.resolve() == Path(export.model).resolve():
         raise UsageError(f"--out {folder} is the model that the run starts from. Choose another folder.")
     if RunFolder(folder).checkpoints() or read_metadata(folder / WEIGHTS).get("kind") == "model":
-        raise UsageError(f"--out {folder} holds a run, whose {WEIGHTS} would be lost. Choose another folder.")
+        raise UsageError(f"--out {folder} contains a run, whose {WEIGHTS} would be lost. Choose another folder.")
     present = [name for name in (*names, EXPORT_LIST) if (folder / name).exists() or (folder / name).is_symlink()]
     if (foreign := [name for name in present if name not in ours]) and not overwrite:
         raise UsageError(
-            f"{folder / foreign[0]} exists, and is not as trainctl exported it. Choose another --out, or add "
-            "--overwrite."
+            f"{folder / foreign[0]} exists, and was not exported by trainctl or has been changed since. Choose "
+            "another --out, or add --overwrite."
         )
     with writing(folder):
         folder.mkdir(parents=True, exist_ok=True)

@@ -52,12 +52,15 @@ class Builder:
         """Before work that grows with a list, which the config or the model file would have to spell out."""
         self._listed += values
         if self._listed > MAX_VALUES:
-            raise Refusal(f"takes the network beyond the {MAX_VALUES:,} values that a config can hold.")
+            raise Refusal(f"makes the config exceed its limit of {MAX_VALUES:,} values.")
 
     def named(self, name: str) -> Constant:
         """A stored array that the graph implies, and has no node for."""
         if name not in self.stored:
-            raise Refusal(f"needs {quoted(name)}, which {self.params.path} lacks. Are the two files of one model?")
+            raise Refusal(
+                f"needs {quoted(name)}, which is missing from {self.params.path}. Are the two files from the same "
+                "model?"
+            )
         self.implied.add(name)
         return self.stored[name]
 
@@ -65,7 +68,7 @@ class Builder:
         """End to end. Parts that were joined before could otherwise double at each node."""
         self._room -= sum(part.array.size for part in parts)
         if self._room < 0:
-            raise Refusal("joins more values than the parameter file holds. The file is damaged.")
+            raise Refusal("joins more values than the parameter file contains. The file is damaged.")
         return Constant(name, np.concatenate([part.array for part in parts]))
 
     def read(self, tensor: str, shape: Dims) -> Array:
@@ -144,17 +147,21 @@ class Builder:
     def _add(self, settings: Settings, inputs: Sequence[Flow], tensors: Tensors, name: str = "") -> tuple[str, Shape]:
         kind, shapes = settings["type"], [x.shape for x in inputs]
         if len(self.layers) == MOST_NODES:
-            raise Refusal(f"is beyond the {MOST_NODES:,} layers that a network can have.")
+            raise Refusal(f"exceeds the limit of {MOST_NODES:,} layers in a network.")
         self.count(len(inputs) + len(tensors))
         layer = self.checked(settings)
         if any(shape.kind not in layer.accepts for shape in shapes):
-            raise Refusal("mixes ids and numbers. If a model has an Embedding, only that can read its input.")
+            raise Refusal(
+                "mixes ids and numbers. If a model has an Embedding, no other operator can read the model's input."
+            )
         try:
             shape = layer.output_shape(shapes)
         except ConfigError as problem:
             raise Refusal(f"{str(problem).partition('. ')[0].rstrip('.')}. Check --input-shape.") from None
         if math.prod(shape.dims) > MOST_VALUES:
-            raise Refusal(f"gives a {shape}, and an example has at most {MOST_VALUES:,} values. Check --input-shape.")
+            raise Refusal(
+                f"gives a {shape}, but an example can have at most {MOST_VALUES:,} values. Check --input-shape."
+            )
         name = self._free_name(name or self.scope.removesuffix("_fwd") or kind)
         for local, spec in layer.tensor_specs(shapes).items():
             self._sources[f"{name}.{local}"] = self._source(tensors[local], spec.shape, inputs[0])
@@ -181,7 +188,7 @@ class Builder:
             if arrays[name].shape != wanted:
                 raise Refusal(
                     f"gets {x}, and so needs {quoted(name)} to be {wanted}, but in {self.params.path} it is "
-                    f"{arrays[name].shape}. Check --input-shape, and that the two files are of one model."
+                    f"{arrays[name].shape}. Check --input-shape, and that the two files are from the same model."
                 )
         return source, arrays
 
@@ -195,5 +202,8 @@ class Builder:
         kinds = {kind, self.layers[owner]["type"]}
         if kinds == {"dense", "embedding"} or (len(kinds) == 1 and theirs == tensors):
             return {"share": owner}
-        self.tell(f"The layers {owner} and {name} each get a copy of {quoted(weight.name)}: training will part them.")
+        self.tell(
+            f"The layers {owner} and {name} each get a copy of {quoted(weight.name)}: the copies are trained "
+            "separately."
+        )
         return {}

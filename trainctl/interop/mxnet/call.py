@@ -36,7 +36,7 @@ class Call:
 
     def value(self, index: int = 0) -> Value:
         if index >= len(self.inputs):
-            raise Refusal(f"has {len(self.inputs)} inputs, and needs more. The file is damaged.")
+            raise Refusal(f"has {len(self.inputs)} inputs, but needs more. The file is damaged.")
         return self.inputs[index]
 
     def flow(self, index: int = 0) -> Flow:
@@ -70,16 +70,16 @@ class Call:
         self._read.add(key)
         text = self._attributes.get(key, "None")
         if text == "None" and required:
-            raise Refusal(f"lacks the attribute {key}. The file is damaged.")
+            raise Refusal(f"is missing the attribute {key}. The file is damaged.")
         return None if text == "None" else text
 
     def _damaged(self, key: str, wanted: str) -> Refusal:
-        return Refusal(f"has {key}={quoted(self._attributes[key])}, where {wanted} belongs. The file is damaged.")
+        return Refusal(f"has {key}={quoted(self._attributes[key])}, which should be {wanted}. The file is damaged.")
 
     def choice(self, key: str, known: Sequence[str], required: bool = False) -> str:
         """The first that is known is the default."""
         if (text := self._text(key, required) or known[0]) not in known:
-            raise self.unsupported(key, f"These can: {', '.join(known)}.")
+            raise self.unsupported(key, f"Supported values: {', '.join(known)}.")
         return text
 
     def flag(self, key: str, default: bool = False) -> bool:

@@ -52,7 +52,7 @@ class _Reader:
         start, self._position = self._position, self._position + size
         if self._position > len(self._content):
             raise DataError(
-                f"{self._path} is cut short or damaged: {self.place} reaches past its end, at "
+                f"{self._path} is truncated or damaged: {self.place} reaches past its end, at "
                 f"{len(self._content):,} bytes. Copy or download it again."
             )
         return start
@@ -124,7 +124,7 @@ def read_params(path: str) -> Params:
         reader = _Reader(path, mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ))
     (count,) = reader.numbers("Q")
     if count > MOST_ARRAYS:
-        raise reader.damaged(f"counts {count:,} arrays, and the limit is {MOST_ARRAYS:,}")
+        raise reader.damaged(f"counts {count:,} arrays, but the limit is {MOST_ARRAYS:,}")
     arrays = []
     for number in range(1, count + 1):
         reader.place = f"array {number:,} of {count:,}"
@@ -132,7 +132,7 @@ def read_params(path: str) -> Params:
     reader.place = "the list of names"
     (names,) = reader.numbers("Q")
     if count and not names:
-        raise DataError(f"{path} holds arrays without names. Save the model with `save_checkpoint` or `export`.")
+        raise DataError(f"{path} contains arrays without names. Save the model with `save_checkpoint` or `export`.")
     if names != count:
         raise reader.damaged(f"has {names:,} entries for {count:,} arrays")
     named: dict[str, Array] = {}

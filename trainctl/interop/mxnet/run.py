@@ -73,8 +73,8 @@ def read_model(
 ) -> ImportedModel:
     if not 1 <= len(dims) <= MOST_AXES or min(dims) < 1 or np.prod(dims, dtype=object) > MOST_VALUES:
         raise UsageError(
-            f"--input-shape is one example's, without the batch: C,H,W or T,F or a single size, and at most "
-            f"{MOST_VALUES:,} values."
+            "--input-shape is the shape of one example, without the batch axis: C,H,W or T,F or a single size, and "
+            f"at most {MOST_VALUES:,} values."
         )
     symbol, params = read_symbol(str(symbol_path)), read_params(str(params_path))
     translation = translate(symbol, params, dims, symbol.output(output))
@@ -95,7 +95,7 @@ def read_model(
     require_memory(size, f"The tensors of {params.path}", "Import it on a larger machine.", DataError)
     tensors = {name: translation.builder.read(name, spec.shape) for name, spec in network.tensors.items()}
     if broken := first_not_finite(tensors):
-        raise DataError(f"{params.path}: the values for {broken} hold NaN or infinity. Try an earlier checkpoint.")
+        raise DataError(f"{params.path}: the values for {broken} contain NaN or infinity. Try an earlier checkpoint.")
     for notice in translation.builder.notices:
         log.info("%s", notice)
     _warn_of_strangers(symbol, params, translation)
@@ -150,4 +150,4 @@ def _warn_of_strangers(symbol: Symbol, params: Params, translation: Translation)
     known |= {f"{name}_moving_{statistic}" for name in known for statistic in ("mean", "var")}
     if strangers := [name for name in params.arrays if name not in known]:
         found = f"{counted(len(strangers), 'array')} that {symbol.path} does not use: {listed(strangers, 4)}"
-        log.warning("%s holds %s. Are the two files of one model?", params.path, found)
+        log.warning("%s contains %s. Are the two files from the same model?", params.path, found)

@@ -79,7 +79,7 @@ def read_symbol(path: str) -> Symbol:
     with open_bytes(path, unpack=False) as file:
         content = file.read(MOST_BYTES + 1)
     if content.startswith(FILE_MARK):
-        raise DataError(f"{path} holds parameters. Name the symbol file first: trainctl import SYMBOL.json PARAMS.")
+        raise DataError(f"{path} is a parameter file. Name the symbol file first: trainctl import SYMBOL.json PARAMS.")
     if len(content) > MOST_BYTES:
         raise DataError(f"{path} is larger than {MOST_BYTES // 2**20} MiB, the limit for a symbol file.")
     try:
@@ -90,7 +90,7 @@ def read_symbol(path: str) -> Symbol:
             "write one as PREFIX-symbol.json."
         ) from None
     if len(graph.nodes) > MOST_NODES or sum(len(node.inputs) for node in graph.nodes) > MOST_INPUTS:
-        raise DataError(f"{path} is beyond the limit of {MOST_NODES:,} nodes, with {MOST_INPUTS:,} inputs in all.")
+        raise DataError(f"{path} exceeds the limit of {MOST_NODES:,} nodes, with {MOST_INPUTS:,} inputs in all.")
     nodes = [_node(written) for written in graph.nodes]
     for index, node in enumerate(nodes):
         if any(entry.node >= index for entry in node.inputs):

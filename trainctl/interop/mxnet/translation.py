@@ -90,15 +90,17 @@ def _input_name(symbol: Symbol, nodes: dict[int, Node], params: Params) -> str:
     variables = list(dict.fromkeys(node.name for index, node in nodes.items() if node.op == VARIABLE and index in read))
     absent = [name for name in variables if name not in params.arrays]
     if not absent and DEFAULT_INPUT not in variables:
-        raise DataError(f"{symbol.path} has no input: its output depends only on what {params.path} holds.")
+        raise DataError(f"{symbol.path} has no input: its output depends only on the parameters in {params.path}.")
     name = DEFAULT_INPUT if DEFAULT_INPUT in variables else absent[0]
     if not (missing := [other for other in absent if other != name]):
         return name
     if any("." in stored for stored in params.arrays) and len(missing) == len(variables) - 1:
         advice = "Its names are those of Gluon's `save_parameters`. Use the file that `export` wrote with the symbol."
     else:
-        advice = "The two files are not of one model; or the model has several inputs, and only one can be imported."
-    raise DataError(f"{params.path} lacks what {symbol.path} calls for: {listed(missing, 6)}. {advice}")
+        advice = (
+            "The two files are from different models; or the model has several inputs, and only one can be imported."
+        )
+    raise DataError(f"{params.path} is missing arrays that {symbol.path} needs: {listed(missing, 6)}. {advice}")
 
 
 def _walk(net: Builder, symbol: Symbol, nodes: dict[int, Node], name: str, x: Flow, output: Entry) -> str:
@@ -125,13 +127,15 @@ def _walk(net: Builder, symbol: Symbol, nodes: dict[int, Node], name: str, x: Fl
             result = RULES[node.op](net, call)
             results[index] = result if isinstance(result, Sequence) else [result]
             if unknown := call.unread():
-                raise Refusal(f"has attributes that may change its result, and are unknown here: {listed(unknown)}.")
+                raise Refusal(
+                    f"has attributes that may change its result, and that trainctl does not know: {listed(unknown)}."
+                )
             if any(isinstance(y, Flow) and len(y.dims) > _MOST_RANK for y in results[index]):
                 raise Refusal(f"gives a value with more than {_MOST_RANK} axes.")
         y = value(output)
         last = net.arranged(y, y.example_axes).layer if isinstance(y, Flow) else DEFAULT_INPUT
         if last == DEFAULT_INPUT:
-            raise Refusal("gives the output, and no layer lies between the input and it.")
+            raise Refusal("is the output, but there is no layer between the input and this node.")
         return last
     except Refusal as problem:
         error = _NodeError(f"{symbol.path}: the node {quoted(node.name)} ({node.op}) {problem}")

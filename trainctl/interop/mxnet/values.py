@@ -77,17 +77,17 @@ class Flow:
         """One for an operator to work along, counted from 0."""
         axis = checked_axis(axis, len(self.dims))
         if axis == self.batch_axis:
-            raise Refusal(f"works along axis {axis} of {self}, across the examples. A layer keeps them apart.")
+            raise Refusal(f"works along axis {axis} of {self}, the batch axis. A layer cannot mix examples.")
         return axis
 
     def reshaped(self, dims: Sequence[int]) -> "Flow":
         if math.prod(dims) != math.prod(self.dims) or min(dims) < 1:
-            raise Refusal(f"cannot make {shown(dims)} of {self}. Check --input-shape.")
+            raise Refusal(f"cannot reshape {self} to {shown(dims)}. Check --input-shape.")
         result = replace(self, dims=tuple(dims))
         stride = self.spacing * math.prod(self.dims[self.batch_axis + 1 :])
         spacing, rest = divmod(stride, math.prod(dims[result.batch_axis + 1 :]))
         if rest or result.sizes[result.batch_axis] % spacing:
-            raise Refusal(f"makes {result} of {self}, which mixes the examples. A layer keeps them apart.")
+            raise Refusal(f"reshapes {self} to {result}, which mixes the examples. No layer can do that.")
         return replace(result, spacing=spacing)
 
     def padded(self, count: int) -> "Flow":
@@ -106,7 +106,7 @@ def shown(dims: Sequence[int]) -> str:
 
 def checked_axis(axis: int, rank: int) -> int:
     if not -rank <= axis < rank:
-        raise Refusal(f"names axis {axis}, and gets a value with {rank}. Check --input-shape.")
+        raise Refusal(f"names axis {axis}, but gets a value of rank {rank}. Check --input-shape.")
     return axis % rank
 
 
@@ -121,9 +121,9 @@ def own_axes(x: Flow) -> dict[int, int] | None:
 def moves(x: Flow, axes: Sequence[int]) -> list[Settings]:
     """The layers that give an example these of MXNet's axes, in this order. Only axes of size one may be left out."""
     if not set(x.long_axes) <= set(axes):
-        raise Refusal(f"gets {x}, with parts of an example folded into the batch, which no layer does here.")
+        raise Refusal(f"gets {x}, with parts of an example folded into the batch, which is not supported.")
     if len(axes) > MOST_AXES:
-        raise Refusal(f"needs {len(axes)} axes of an example of {x}, and a layer has at most {MOST_AXES}.")
+        raise Refusal(f"needs {len(axes)} axes of an example of {x}, but a layer supports at most {MOST_AXES}.")
     layers: list[Settings] = []
     dims, wanted = x.shape.dims, tuple(x.sizes[axis] for axis in axes) or (1,)
 

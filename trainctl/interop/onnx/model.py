@@ -44,7 +44,7 @@ def export_network(
     """`texts` gives each word feature's text, whose lengths it has."""
     network, tensors = network.with_adapters({}), merged(tensors, network.adapters)
     if (size := sum(tensor.nbytes for tensor in tensors.values())) > _MOST_TENSOR_BYTES:
-        raise UsageError(f"The model's tensors take {size / 1e9:.1f} GB, and one ONNX file holds at most 2 GB.")
+        raise UsageError(f"The model's tensors take {size / 1e9:.1f} GB, but an ONNX file is limited to 2 GB.")
     graph, free = Builder(tensors), with_free_lengths(network)
     helper, types = graph.onnx.helper, graph.onnx.TensorProto
     values = _input_values(network, shared_lengths, texts or {})
@@ -87,7 +87,7 @@ def _input_values(network: Network, shared_lengths: bool, texts: Mapping[str, st
     lengths = {name: LENGTHS if shared_lengths else f"{text}_{LENGTHS}" for name, text in ragged.items()}
     if taken := network.inputs.keys() & {OUTPUT, *lengths.values(), *network.tensors}:
         raise UsageError(
-            f"The ONNX file needs the name {min(taken)!r} for itself, and an input of this network has it. "
+            f"The name {min(taken)!r} is reserved in the ONNX file, but an input of this network uses it. "
             "Rename that column or array, and train again."
         )
     return {name: Padded(name, lengths.get(name)) for name in network.inputs}

@@ -67,7 +67,7 @@ class Activation(Layer, frozen=True, kw_only=True, tag="activation"):
 
     def __post_init__(self) -> None:
         if self.slope is not None and self.function != "leaky_relu":
-            raise ConfigError(f"only leaky_relu has a slope, and this is {self.function}. Remove it.", ("slope",))
+            raise ConfigError(f"only leaky_relu has a slope, but this is {self.function}. Remove it.", ("slope",))
 
     @classmethod
     def samples(cls) -> list[Sample]:

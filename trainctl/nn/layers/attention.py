@@ -60,7 +60,7 @@ class Attention(Layer, frozen=True, kw_only=True, tag="attention"):
             )
         if self.rotary and size % 2:
             raise ConfigError(
-                f"has heads of {size} features, but rotary turns them in pairs. Make features / heads even.",
+                f"has heads of {size} features, but rotary rotates them in pairs. Make features / heads even.",
                 ("rotary",),
             )
         return shapes[0]

@@ -69,7 +69,7 @@ class RandomFlip(Augmentation, frozen=True, kw_only=True, tag="random_flip"):
 
 
 class RandomCrop(Augmentation, frozen=True, kw_only=True, tag="random_crop"):
-    """In training, cuts a window from each image, padded with zeros, and stretches it to the image's size."""
+    """In training, crops a random region of each zero-padded image, and resizes it to the image's size."""
 
     padding: Natural = 4
     min_side: Share = 1.0

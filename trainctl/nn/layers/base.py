@@ -60,7 +60,10 @@ class Mode:
 
 
 class Layer(Choice, frozen=True, kw_only=True):
-    """A subclass with a `tag` is a layer type: in configs, the schema, `grad-check` and the property tests."""
+    """A layer of the network.
+
+    A subclass with a `tag` is a layer type: in configs, the schema, `grad-check` and the property tests.
+    """
 
     name: str | None = None
     inputs: tuple[str, ...] | None = None
@@ -151,6 +154,6 @@ def along_features(values: Array, shape: Shape) -> Array:
 def require_fixed_length(shape: Shape) -> None:
     if shape.ragged:
         raise ConfigError(
-            f"needs values of one length, but gets a {shape} whose length varies. "
+            f"needs inputs of a fixed length, but gets a {shape} whose length varies. "
             "Put global_max_pool, global_avg_pool or last_step first."
         )

@@ -32,7 +32,7 @@ def common_shape(shapes: Sequence[Shape], same_features: bool) -> Shape:
     for other in shapes:
         fits = other.kind == first.kind and (other.features == first.features or not same_features)
         if not fits or not (other.ragged or other.with_features(1).dims == first.with_features(1).dims):
-            rule = "They must be alike." if same_features else "They may differ only in their features."
+            rule = "They must have the same shape." if same_features else "They may differ only in their features."
             raise ConfigError(f"cannot join a {first} and a {other}. {rule}", ("inputs",))
     return first
 

@@ -66,7 +66,7 @@ class Group(Composite, frozen=True, kw_only=True):
 
 
 class Block(Group, frozen=True, kw_only=True, tag="block"):
-    """Runs its layers `repeat` times, each time with tensors of their own. `residual` adds each repeat's input."""
+    """Runs its layers `repeat` times, each time with their own weights. `residual` adds each repeat's input."""
 
     repeat: Repeats = 1
 

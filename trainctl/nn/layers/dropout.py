@@ -45,7 +45,7 @@ def reference_dropout(x: Array, rate: float, place: str, example: int, mode: Mod
 
 
 class Dropout(Layer, frozen=True, kw_only=True, tag="dropout"):
-    """Zeroes a share of the values in training, and scales the rest up to match."""
+    """Zeroes a fraction of the values in training, and scales the rest up to match."""
 
     rate: Fraction
 

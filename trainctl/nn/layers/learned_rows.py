@@ -39,7 +39,7 @@ class TokenType(Layer, frozen=True, kw_only=True, tag="token_type"):
 
 
 class ClassToken(Layer, frozen=True, kw_only=True, tag="class_token"):
-    """Makes a sequence of an image: a learned step, and then a step for each pixel, row by row."""
+    """Turns an image into a sequence: a learned class token, and then a step for each pixel, row by row."""
 
     accepts: ClassVar[tuple[Kind, ...]] = ("image",)
 

@@ -46,7 +46,9 @@ class _SlidingPool(Layer, frozen=True, kw_only=True):
 
     def __post_init__(self) -> None:
         if any(padding >= size for padding, size in zip(self.window.before, self.window.size, strict=True)):
-            raise ConfigError("padding must be less than size, or a window would hold padding alone.", ("padding",))
+            raise ConfigError(
+                "padding must be less than size, or a pooling window would contain only padding.", ("padding",)
+            )
 
     @property
     def window(self) -> SlidingWindow:
@@ -120,13 +122,13 @@ class _Pool1d(_SlidingPool, frozen=True, kw_only=True):
 
 
 class MaxPool2d(_Pool2d, frozen=True, kw_only=True, tag="max_pool2d"):
-    """The maximum of each window of an image. Padding is ignored."""
+    """The maximum of each sliding window over an image. Padding is ignored."""
 
     reduction: ClassVar[Reduction] = "max"
 
 
 class AvgPool2d(_Pool2d, frozen=True, kw_only=True, tag="avg_pool2d"):
-    """The mean of each window of an image. Padding counts as zeros, unless `count_include_pad` is false."""
+    """The mean of each sliding window over an image. Padding counts as zeros, unless `count_include_pad` is false."""
 
     count_include_pad: bool | None = None
 
@@ -145,13 +147,13 @@ class AvgPool2d(_Pool2d, frozen=True, kw_only=True, tag="avg_pool2d"):
 
 
 class MaxPool1d(_Pool1d, frozen=True, kw_only=True, tag="max_pool1d"):
-    """The maximum of each window along time. Padding is ignored."""
+    """The maximum of each sliding window along time. Padding is ignored."""
 
     reduction: ClassVar[Reduction] = "max"
 
 
 class AvgPool1d(_Pool1d, frozen=True, kw_only=True, tag="avg_pool1d"):
-    """The mean of each window along time. Padding counts as zeros, unless `count_include_pad` is false."""
+    """The mean of each sliding window along time. Padding counts as zeros, unless `count_include_pad` is false."""
 
     count_include_pad: bool | None = None
 
@@ -191,13 +193,13 @@ class _GlobalPool(_ToVector, frozen=True, kw_only=True):
 
 
 class GlobalMaxPool(_GlobalPool, frozen=True, kw_only=True, tag="global_max_pool"):
-    """Each feature's maximum over all pixels, or over the real steps."""
+    """Each feature's maximum over all pixels, or over all steps except padding."""
 
     reduction: ClassVar[Reduction] = "max"
 
 
 class GlobalAvgPool(_GlobalPool, frozen=True, kw_only=True, tag="global_avg_pool"):
-    """Each feature's mean over all pixels, or over the real steps."""
+    """Each feature's mean over all pixels, or over all steps except padding."""
 
     reduction: ClassVar[Reduction] = "avg"
 
@@ -222,7 +224,7 @@ class _OneStep(_ToVector, frozen=True, kw_only=True):
 
 
 class LastStep(_OneStep, frozen=True, kw_only=True, tag="last_step"):
-    """The last real step. After a bidirectional layer, the reverse half comes from the first step."""
+    """The last step that is not padding. After a bidirectional layer, the reverse half comes from the first step."""
 
     reverse_half: Literal["first", "last"] | None = None
 

@@ -15,7 +15,7 @@ from trainctl.nn.layers.tensors import TensorSpec
 
 
 class Position(Layer, frozen=True, kw_only=True, tag="position"):
-    """Adds a learned vector for each step's place in its sequence."""
+    """Adds a learned vector for each step's position in its sequence."""
 
     max_length: Count
 

@@ -23,7 +23,7 @@ _NARROWEST = 1e-20  # so that a slope fits float32
 
 
 class QuantileBins(Layer, frozen=True, kw_only=True, tag="quantile_bins"):
-    """Gives each number as a ramp over each of its bins, beside a softly clipped copy. It takes NaN for missing."""
+    """Encodes each number piecewise linearly over quantile bins, plus a softly clipped copy. NaN means missing."""
 
     bins: Annotated[int, msgspec.Meta(ge=1, le=1000)] = 32
     min_count: Count = 20
@@ -38,7 +38,7 @@ class QuantileBins(Layer, frozen=True, kw_only=True, tag="quantile_bins"):
     def __post_init__(self) -> None:
         for feature, edges in enumerate(self.edges or ()):
             if len(edges) < 2 or np.diff(np.array(edges, np.float32)).min() < _NARROWEST:
-                raise ConfigError("list two edges or more for each feature, in rising order", ("edges", feature))
+                raise ConfigError("list two edges or more for each feature, in increasing order", ("edges", feature))
 
     @classmethod
     def samples(cls) -> list[Sample]:
@@ -90,7 +90,7 @@ class QuantileBins(Layer, frozen=True, kw_only=True, tag="quantile_bins"):
                 raise ConfigError(f"has {key} for {len(given):,} features, but gets {features:,}.", (key,))
         if max(self.flagged, default=0) >= features:
             raise ConfigError(
-                f"flags feature {max(self.flagged)}, but they run from 0 to {features - 1}.", ("flagged",)
+                f"flags feature {max(self.flagged)}, but the features run from 0 to {features - 1}.", ("flagged",)
             )
         return shapes[0].with_features(len(self._table().sources))
 

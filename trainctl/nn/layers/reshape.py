@@ -16,7 +16,7 @@ _FIXED_SEQUENCE = Shape("sequence", (6, 4))
 
 
 class Flatten(Layer, frozen=True, kw_only=True, tag="flatten"):
-    """Makes a vector of an image, or of a sequence of fixed length."""
+    """Flattens an image, or a sequence of fixed length, into a vector."""
 
     @classmethod
     def samples(cls) -> list[Sample]:
@@ -54,8 +54,8 @@ class Reshape(Flatten, frozen=True, kw_only=True, tag="reshape"):
         require_fixed_length(shapes[0])
         if math.prod(self.shape) != shapes[0].size:
             raise ConfigError(
-                f"cannot make {self.shape}, which holds {math.prod(self.shape)} values, "
-                f"of a {shapes[0]}, which holds {shapes[0].size}.",
+                f"cannot reshape a {shapes[0]}, which has {shapes[0].size} values, "
+                f"to {self.shape}, which has {math.prod(self.shape)}.",
                 ("shape",),
             )
         return Shape.of_numbers(self.shape)

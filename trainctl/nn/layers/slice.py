@@ -31,7 +31,7 @@ class Slice(Layer, frozen=True, kw_only=True, tag="slice"):
         if not self.start < (stop := self.stop or features) <= features:
             raise ConfigError(
                 f"cannot take the features from {self.start} up to {stop} of a {shapes[0]}. "
-                f"`start` must be below `stop`, and that at most {features}."
+                f"`start` must be below `stop`, and `stop` at most {features}."
             )
         return shapes[0].with_features(stop - self.start)
 

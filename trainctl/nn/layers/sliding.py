@@ -26,8 +26,8 @@ def fitting_shape(window: SlidingWindow, shape: Shape, features: int) -> Shape:
     if min(result.dims) < 1:
         span = " × ".join(str(window.span(axis)) for axis in range(len(shape.dims) - 1))
         raise ConfigError(
-            f"has a window of {span}, too large for a {shape}: it would give a {result}. "
-            "Shrink the window, add padding, or pool less before it."
+            f"has a sliding window of {span}, too large for a {shape}: it would give a {result}. "
+            "Use a smaller kernel or pool size, add padding, or pool less before this layer."
         )
     return result
 

@@ -64,7 +64,9 @@ def check_wiring(layers: Sequence[Layer], path: Key = ("network",), first: str =
             owner = "an earlier layer" if name != first else "the block's input" if in_block else "the data"
             raise ConfigError(f"The name {name!r} already belongs to {owner}. Choose another.", (*key, "name"))
         if not name or "." in name or not name.isprintable():
-            raise ConfigError(f"{name!r} cannot name a layer: a name is printable and has no dot.", (*key, "name"))
+            raise ConfigError(
+                f"{name!r} cannot name a layer: a name must be printable and have no dot.", (*key, "name")
+            )
         if len(inputs) < 2 if layer.joins_inputs else len(inputs) != 1:
             rule = "joins two layers or more: list them, as in inputs: [a, b]"
             if not layer.joins_inputs:
@@ -85,7 +87,7 @@ def check_wiring(layers: Sequence[Layer], path: Key = ("network",), first: str =
                 )
         if layer.share is not None and _outermost(layer.share, composites) not in earlier:
             raise ConfigError(
-                f"Layer {name} shares {layer.share!r}, which is no earlier layer{' of its block' * in_block}."
+                f"Layer {name} shares {layer.share!r}, which is not an earlier layer{' of its block' * in_block}."
                 + suggestion(layer.share, earlier),
                 (*key, "share"),
             )

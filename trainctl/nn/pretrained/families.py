@@ -27,8 +27,8 @@ _IN_EVERY_FAMILY: dict[str, tuple[object, ...]] = {
 def read_architecture(config_text: str, model: str) -> Architecture:
     config = json_object(config_text, f"{model}: {CONFIG}")
     if (family := FAMILIES.get(str(name := config.get("model_type")))) is None:
-        found = f"is of the family {_shown(name)}" if name else f"has no model_type in its {CONFIG}"
-        raise ConfigError(f"{model} {found}. The families that are implemented are {', '.join(FAMILIES)}.", ("model",))
+        found = f"has the model_type {_shown(name)}" if name else f"has no model_type in its {CONFIG}"
+        raise ConfigError(f"{model} {found}. The supported types are {', '.join(FAMILIES)}.", ("model",))
     if isinstance(labels := config.get("id2label"), dict) and labels:
         config["num_labels"] = len(labels)
     config = family.tidied(config)

@@ -35,9 +35,9 @@ class Repository:
         if os.path.isabs(model):
             if not os.path.isdir(model):
                 problem = "is a file" if os.path.exists(model) else "does not exist"
-                raise ConfigError(f"{model} {problem}. Name a folder that holds {CONFIG} and {WEIGHTS}.", ("model",))
+                raise ConfigError(f"{model} {problem}. Name a folder that contains {CONFIG} and {WEIGHTS}.", ("model",))
             if revision is not None:
-                raise ConfigError(f"is for a model on the hub, and {model} is a folder. Remove it.", ("revision",))
+                raise ConfigError(f"is for a model on the hub, but {model} is a folder. Remove it.", ("revision",))
             return cls(model, Path(model))
         with _asking_hub(model, revision) as hub, _library("utils").disable_progress_bars():
             fetch = functools.partial(hub.snapshot_download, model, allow_patterns=[*KEPT_FILES, INDEX])
@@ -93,9 +93,9 @@ def json_object(text: str, what: str) -> dict[str, Any]:
     try:
         found = json.loads(text)
     except (ValueError, RecursionError) as problem:
-        raise DataError(f"{what} is damaged: it is cut short, or not JSON ({problem}).") from None
+        raise DataError(f"{what} is damaged: it is truncated, or not JSON ({problem}).") from None
     if not isinstance(found, dict):
-        raise DataError(f"{what} is damaged: it holds no JSON object.")
+        raise DataError(f"{what} is damaged: it is not a JSON object.")
     return found
 
 

@@ -57,17 +57,17 @@ class PublishedWeights:
 
     def _check(self, wanted: Mapping[str, tuple[int, ...]]) -> None:
         if missing := [name for name in wanted if name not in self._stored]:
-            raise DataError(f"{self._model} lacks tensors that its {CONFIG} calls for: {listed(missing, 4)}.")
+            raise DataError(f"{self._model} is missing tensors that its {CONFIG} requires: {listed(missing, 4)}.")
         for name, shape in wanted.items():
             stored = self._stored[name]
             if stored.shape != shape:
                 raise DataError(
-                    f"{self._model}: {name} has the shape {stored.shape}, and its {CONFIG} calls for {shape}. "
-                    "They are not of one model."
+                    f"{self._model}: {name} has the shape {stored.shape}, but its {CONFIG} requires {shape}. "
+                    "The files are from different models."
                 )
             if stored.dtype not in _TYPES:
                 raise ConfigError(
-                    f"{self._model}: {name} has the type {stored.dtype}, and only {', '.join(_TYPES.values())} are "
+                    f"{self._model}: {name} has the type {stored.dtype}, but only {', '.join(_TYPES.values())} are "
                     "implemented. Choose a model that is not quantized."
                 )
 
@@ -78,10 +78,10 @@ class PublishedWeights:
                 with np.errstate(over="ignore"):
                     source.read(self._read, tensors[ours].data)
                 if not (np.isfinite(storage.min()) and np.isfinite(storage.max())):
-                    raise DataError(f"{self._model} is damaged: {listed(source.parts)} holds NaN or infinity.")
+                    raise DataError(f"{self._model} is damaged: {listed(source.parts)} contains NaN or infinity.")
 
     def _read(self, name: str) -> Any:
-        """The file is mapped anew each time, so that its pages do not pile up in memory."""
+        """The file is mapped again each time, so that its pages do not pile up in memory."""
         stored = self._stored[name]
         if stored.dtype == "BF16":
             require("ml_dtypes", "pretrained")  # teaches NumPy the type
@@ -108,6 +108,6 @@ def _opened(path: Path) -> Iterator[Any]:
         raise DataError(f"Cannot read {path}: {problem.strerror or problem}.") from None
     except SafetensorError as problem:
         raise DataError(
-            f"{path} is cut short, or not a safetensors file ({problem}). Delete {path.resolve()}, and download the "
+            f"{path} is truncated, or not a safetensors file ({problem}). Delete {path.resolve()}, and download the "
             "model again."
         ) from None

@@ -92,7 +92,7 @@ def sweep(request: Request, observer: SweepObserver) -> SweepResult | None:
         else:
             trials.on_threads(at_once, search.begin, search.end, observer.advanced)
         if signals.received:
-            raise Interrupted(signals.received, "Interrupted, and saved. The same command goes on from here.")
+            raise Interrupted(signals.received, "Interrupted, and saved. Run the same command to continue.")
         signals.stop = None
         return None if cluster.rank else _result(folder, record, has_test, cores)
 
@@ -104,10 +104,14 @@ def _checked(request: Request, space: Space, observer: SweepObserver) -> tuple[S
     metric = request.metric or watched_metric(config)
     metric = metric if metric.startswith(("validation_", "train_")) else f"validation_{metric}"
     if metric.partition("_")[0] not in dataset.splits:
-        raise UsageError("A sweep needs a validation split to judge by. Add one, as with --set data.validation=0.2.")
+        raise UsageError(
+            "A sweep needs a validation split to rank the trials. Add one, as with --set data.validation=0.2."
+        )
     higher_is_better = improvement_sign(metric, build_task(config, dataset, network).metrics) > 0
     if unlike := unlike_scores([axis.key for axis in space.axes], metric):
-        advice = "Rank by another score, with --metric." if unlike.startswith("loss") else "Take the ranking with care."
+        advice = (
+            "Rank by another score, with --metric." if unlike.startswith("loss") else "The ranking may be misleading."
+        )
         logging.getLogger("trainctl").warning("%s changes what %s measures. %s", unlike, metric, advice)
     plain = to_plain(config)
     plain["train"]["threads"] = None  # a sweep may go on with other threads
@@ -129,12 +133,12 @@ def _claimed(folder: Path, asked: SweepRecord, cleanup: ExitStack) -> SweepRecor
     cleanup.enter_context(RunFolder(folder).lock())
     if (found := SweepRecord.read(folder)) is None:
         if any(folder.glob("trial-*")):
-            raise UsageError(f"{folder} holds trials, but no record of their sweep. Choose another --out.")
+            raise UsageError(f"{folder} contains trials, but no record of their sweep. Choose another --out.")
         return asked
     for part, name in (("tries", "--try"), ("metric", "metric"), ("config", "config")):
         if getattr(found, part) != getattr(asked, part):
             raise UsageError(
-                f"{folder} holds a sweep with another {name}. Repeat its command, or choose another --out."
+                f"{folder} contains a sweep with a different {name}. Repeat its command, or choose another --out."
             )
     return found
 

@@ -31,7 +31,7 @@ class Axis:
         if found := _RANGE.fullmatch(values):
             low, high = float(found[1]), float(found[2])
             if not low < high < math.inf or (found[3] and low <= 0):
-                raise UsageError(f"--try {text}: a range rises, and one with :log starts above 0.")
+                raise UsageError(f"--try {text}: LOW must be below HIGH, and above 0 with :log.")
             return cls(key, (found[1], found[2]), True, bool(found[3]))
         try:
             listed: Any = yaml.compose(f"[{values}]")
@@ -70,7 +70,7 @@ class Space:
         self.axes, self._seed = [Axis.parse(text) for text in tries], seed
         keys = [axis.key for axis in self.axes]
         if twice := [key for key in keys if keys.count(key) > 1]:
-            raise UsageError(f"--try names {twice[0]} twice. List all its values in one.")
+            raise UsageError(f"--try names {twice[0]} twice. List all its values in one --try.")
         self.grid_size = math.prod(len(axis.values) for axis in self.axes)
         self.is_grid = not any(axis.is_range for axis in self.axes)
         self._optuna = None if self.is_grid else require("optuna", "sweep")
@@ -92,7 +92,7 @@ class Space:
         return choice
 
     def _from_optuna(self, tried: Sequence[tuple[Choice, float | None]]) -> Choice:
-        """The study is made anew each time, so a sweep that goes on after a stop needs only its own record."""
+        """The study is rebuilt each time, so a resumed sweep needs only its own record."""
         optuna: Any = self._optuna
         optuna.logging.set_verbosity(optuna.logging.ERROR)
         sampler = optuna.samplers.TPESampler(seed=(self._seed + len(tried)) % 2**32, n_startup_trials=_RANDOM_TRIALS)

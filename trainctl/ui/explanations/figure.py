@@ -33,7 +33,9 @@ def save_exhibit(exhibit: Exhibit, file: IO[bytes]) -> None:
         _Canvas(figure, exhibit.only_pictures).draw(exhibit)
         figure.savefig(file, format="png", dpi=_DOTS_PER_INCH, facecolor="white", metadata={"Software": PICTURE_MARK})
     if any("Glyph" in str(warning.message) for warning in caught):
-        logging.getLogger("trainctl").warning("The picture's font lacks some characters. An .html file shows them all.")
+        logging.getLogger("trainctl").warning(
+            "The picture's font is missing some characters. An .html file shows them all."
+        )
 
 
 class _Canvas:

@@ -35,7 +35,9 @@ def report_page(report: Report) -> str:
         scored = f"the {evaluation.split} split, {counted(evaluation.examples, 'example')}"
         scored += ", out of fold" * evaluation.is_out_of_fold
         subtitle += f" Scores are those of {evaluation.model.path.name} on {scored}."
-        subtitle += " The curves are the folds' means, and the network is one member." * bool(evaluation.model.folds)
+        subtitle += " The curves are the folds' means, and the network shown is one fold's." * bool(
+            evaluation.model.folds
+        )
     curves = list(_curves(report.records))
     return page(
         report.name,
@@ -86,9 +88,9 @@ def _classes(evaluation: Evaluation) -> Markup:
             for row in (rows[index] for index in shown)
         ),
     )
-    note = f"The {len(shown)} commonest of {len(rows):,} classes." if len(shown) < len(rows) else ""
+    note = f"The {len(shown)} most common of {len(rows):,} classes." if len(shown) < len(rows) else ""
     if unseen := evaluation.tally.unseen:
-        note += f" {counted(unseen, 'label')} that training lacked count as wrong, and are not shown."
+        note += f" {counted(unseen, 'label')} not seen in training count as wrong, and are not shown."
     layout = f"--least: {420 if len(shown) <= 11 else 1000}px"
     confusion = _confusion(evaluation, evaluation.classes, [0, 1] if evaluation.labels else shown)
     cards = tag("div", confusion, scores, class_="grid", style=layout)
@@ -109,7 +111,7 @@ def _confusion(evaluation: Evaluation, rows: list[ClassRow], shown: list[int]) -
         share = count / rows[truth].targets
         # The root lets rare mistakes show beside a full diagonal.
         colour = f"var(--{'first' if truth == guess else 'second'}) {8 + 50 * math.sqrt(share):.0f}%"
-        hint = f"{share:.1%} of {rows[truth].name} taken for {rows[guess].name}"
+        hint = f"{share:.1%} of {rows[truth].name} predicted as {rows[guess].name}"
         return tag("td", f"{count:,}", title=hint, style=f"background: color-mix(in srgb, {colour}, transparent)")
 
     labels = [_label(rows[index]) for index in shown]

@@ -115,7 +115,7 @@ def _with_scalar(net: Builder, call: Call) -> Flow:
 
 
 def _with_numbers(net: Builder, x: Flow, operation: str, numbers: list[float], axis: int = 0) -> Flow:
-    """One number, or one for each place along the axis."""
+    """One number, or one for each position along the axis."""
     if operation == "over" and 0 in numbers:
         raise Refusal("divides by zero.")
     changed = (-number if operation == "minus" else 1 / number if operation == "over" else number for number in numbers)
@@ -133,7 +133,7 @@ def _with_constant(net: Builder, x: Flow, operation: str, constant: Constant) ->
     if len(long_axes) > 1 or any(array.shape[axis] != x.dims[axis] for axis in long_axes):
         raise Refusal(
             f"combines {x} with {quoted(constant.name)}, of shape {array.shape}. "
-            "Only one number, or one for each place along one axis, can be imported."
+            "Only one number, or one for each position along one axis, can be imported."
         )
     if operation != "times":
         net.count(array.size)

@@ -18,7 +18,7 @@ WITH_LABELS = "SoftmaxOutput", "Softmax", *_LOSSES  # as their second input, whi
 
 def _drop(net: Builder, call: Call, function: str, loss: str) -> None:
     net.loss = loss
-    net.tell(f"The final {function}, {quoted(call.name)}, is dropped: outputs are raw.")
+    net.tell(f"The final {function}, {quoted(call.name)}, is dropped: the outputs are raw scores.")
 
 
 def _softmax_over(net: Builder, call: Call, x: Flow, axis: int, is_last_axis: bool) -> Flow:
@@ -26,7 +26,7 @@ def _softmax_over(net: Builder, call: Call, x: Flow, axis: int, is_last_axis: bo
         _drop(net, call, "softmax", "softmax_cross_entropy" if is_last_axis else "mse")
         return x
     if call.op == "log_softmax":
-        raise Refusal("is not the last operator, and can be imported only there.")
+        raise Refusal("can be imported only as the last operator.")
     return net.over_features({"type": "activation", "function": "softmax"}, [x], axis)
 
 

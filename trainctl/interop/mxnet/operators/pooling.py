@@ -75,7 +75,7 @@ def _pooling(net: Builder, call: Call) -> Flow:
     for length, positions, window, step, margin in zip(x.dims[2:], y.dims[2:], size, stride, padding, strict=True):
         if is_full and positions != 1 - (window - length - 2 * margin) // step:
             raise Refusal(
-                f"has a last window that holds none of {x}, for which MXNet gives no usable number. "
+                f"has a last pooling window that lies outside {x}, for which MXNet gives no usable number. "
                 "Check --input-shape."
             )
     return net.apply({"type": "rescale", "factor": math.prod(size)}, y) if reduction == "sum" else y

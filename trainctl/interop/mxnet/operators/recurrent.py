@@ -35,7 +35,7 @@ def _unpacked(packed: Constant, layer: Recurrent, features: int) -> Tensors:
     if packed.array.shape != (size := sum(spec.size for spec in specs.values()),):
         raise Refusal(
             f"gets {features} features, and so needs {size:,} parameters, but {quoted(packed.name)} has the shape "
-            f"{packed.array.shape}. Check --input-shape, and that the two files are of one model."
+            f"{packed.array.shape}. Check --input-shape, and that the two files are from the same model."
         )
     tensors, start = {}, 0
     for name in sorted(specs, key=lambda name: name.startswith("bias")):
@@ -86,7 +86,7 @@ def _rnn(net: Builder, call: Call) -> list[Flow]:
     x, packed, layer = call.flow(), call.value(1), net.checked(settings)
     assert isinstance(layer, Recurrent)
     if len(x.dims) != 3 or x.dims[1] != BATCH:
-        raise NotTimeFirst(f"takes (T, N, F), and gets {x}. Check --input-shape, which leaves out N.")
+        raise NotTimeFirst(f"takes (T, N, F), but gets {x}. Check --input-shape, which leaves out N.")
     for state in call.inputs[2:]:
         _check_state(net, state)
     tensors = (

@@ -57,7 +57,7 @@ def _inferred(dims: Sequence[int], wanted: Sequence[int]) -> list[int]:
     known = math.prod(size for size in wanted if size != _INFER)
     result = [math.prod(dims) // max(known, 1) if size == _INFER else size for size in wanted]
     if not result or min(result) < 1 or math.prod(result) != math.prod(dims) or wanted.count(_INFER) > 1:
-        raise Refusal(f"cannot make {shown(wanted)} of {shown(dims)}. Check --input-shape.")
+        raise Refusal(f"cannot reshape {shown(dims)} to {shown(wanted)}. Check --input-shape.")
     return result
 
 
@@ -201,7 +201,7 @@ def _split(net: Builder, call: Call) -> list[Flow]:
     x, count = call.flow(), call.integer("num_outputs")
     axis = x.axis(call.integer("axis", 1))
     if count < 1 or x.dims[axis] % count:
-        raise Refusal(f"cannot cut axis {axis} of {x} into {count} equal parts. Check --input-shape.")
+        raise Refusal(f"cannot split axis {axis} of {x} into {count} equal parts. Check --input-shape.")
     size, squeezed = x.dims[axis] // count, [axis] * call.flag("squeeze_axis")
     return [_without_axes(_sliced(net, x, axis, at, at + size), squeezed) for at in range(0, x.dims[axis], size)]
 
@@ -212,7 +212,7 @@ def _crop(net: Builder, call: Call) -> Flow:
     sizes = call.sizes("h_w", 2, 0)
     sizes = call.flow(1).dims[2:] if call.inputs[1:] else sizes
     if len(x.dims) != 4 or len(sizes) != 2:
-        raise Refusal(f"takes images, and gets {x}. Check --input-shape.")
+        raise Refusal(f"takes images, but gets {x}. Check --input-shape.")
     for axis, size, offset in zip((2, 3), sizes, offsets, strict=True):
         start = (x.dims[axis] - size) // 2 if is_centred else offset
         if not 0 <= start <= x.dims[axis] - size:
