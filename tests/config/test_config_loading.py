@@ -94,6 +94,13 @@ def test_an_error_gives_file_line_key_and_fix(old, new, start, advice):
     assert advice in message
 
 
+def test_float16_is_unsupported_and_not_treated_as_a_typo():
+    message = refusal(BASE, "train.precision=float16")
+    assert "must be float32 or bfloat16" in message and "float16 is not supported" in message
+    assert "Did you mean" not in message
+    assert "Did you mean 'bfloat16'?" in refusal(BASE, "train.precision=bflaot16")
+
+
 def test_write_is_allowed_under_accumulation_where_a_rule_undoes_it():
     config = load(BASE + '  accumulation_steps: 2\n  grad_req: write\nparams: [{match: "*", grad_req: add}]')
     assert config.params[0].grad_req == "add"

@@ -126,11 +126,13 @@ _ABSENT_CHOICES = """
     elu glu selu rrelu reglu geglu softmin conv2d_t conv1d_t conv_t2d conv_t1d conv2d_lstm min_pool1d min_pool2d
     max_unpool1d max_unpool2d batch_renorm random_clip random_drop cnn transformer_decoder
     mape mase msle rmsle rmspe mse map mcc micro_f1 micro_precision micro_recall qmnist constant_lr
+    float16
 """
 # Of a name that we lack: a choice that must be on offer, and how to get the same thing from it.
 _INSTEAD = {
     **dict.fromkeys(("linear", "linearlr"), ("poly", "A linear decay is {type: poly, power: 1}.")),
     "mse": ("rmse", "rmse is its square root."),
+    "float16": ("bfloat16", "float16 is not supported; bfloat16 is a different 16-bit format."),
     "sgdm": ("sgd", "Momentum is a key of sgd."),
     "prelu": ("leaky_relu", "It has a learned weight, so it is a layer of its own: {type: prelu}."),
     **{
