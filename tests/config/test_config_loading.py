@@ -78,7 +78,7 @@ def test_a_mapping_gives_what_its_file_gives():
         ("flatten", "Linear", "4: network.linear1.type", "'dense'"),
         ("flatten", "ReLU", "4: network", "function: relu"),
         ("huber", "CrossEntropyLoss", "6: loss.type", "'softmax_cross_entropy'"),
-        ("huber", "huber\nmetrics: [accuracy]", "7: metrics.0", "does not suit"),
+        ("huber", "huber\nmetrics: [accuracy]", "7: metrics.0", "cannot be used with"),
         ("huber", "huber\nparams: [{match: fc1}]", "7: params.0.match", "'fc1.*'"),
         ("huber", "huber\nparams: [{match: fc9.*}]", "7: params.0.match", "The layers are fc1"),
         ("huber", "huber\nparams: [{match: *.bias}]", "7: not valid YAML", "quotes"),
@@ -92,6 +92,13 @@ def test_an_error_gives_file_line_key_and_fix(old, new, start, advice):
     message = refusal(BASE.replace(old, new))
     assert message.startswith(f"config.yaml:{start}")
     assert advice in message
+
+
+def test_float16_is_unsupported_and_not_treated_as_a_typo():
+    message = refusal(BASE, "train.precision=float16")
+    assert "must be float32 or bfloat16" in message and "float16 is not supported" in message
+    assert "Did you mean" not in message
+    assert "Did you mean 'bfloat16'?" in refusal(BASE, "train.precision=bflaot16")
 
 
 def test_write_is_allowed_under_accumulation_where_a_rule_undoes_it():
@@ -210,7 +217,7 @@ def alias_bomb():
     [
         (alias_bomb(), "aliases expanded"),
         ("a: [&a " + "x" * 1_000_000 + ", *a" * 1000 + "]", "aliases expanded"),
-        ("a: &a [*a]", "no earlier anchor"),
+        ("a: &a [*a]", "undefined anchor"),
         ("a: " + "[" * 1_000_000, "nested more than 32"),
         ("#" * 5_000_000, "larger than 4 MiB"),
         ("extends: config.yaml", "cycle"),
