@@ -182,7 +182,8 @@ def test_init_refuses_a_model_that_does_not_suit():
 
 def test_the_manuals_page_works_as_written():
     publish("bert")
-    page = (Path(__file__).parents[2] / "docs/pretrained.md").read_text("utf-8").partition("\n## The layer")[0]
+    page = (Path(__file__).parents[2] / "docs/pretrained.md").read_text("utf-8")
+    page = page[: page.index("\n## The pretrained layer")]
     words = np.random.default_rng(0).choice(WORD_PIECES[4:10], (40, 8))
     rows = [{"body": " ".join(text), "team": ["billing", "delivery"][at % 2]} for at, text in enumerate(words)]
     write_csv("tickets.csv", rows), write_csv("new.csv", rows[:3])
