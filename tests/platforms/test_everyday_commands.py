@@ -69,7 +69,7 @@ def write_project(folder, name):
         "params": [{"match": "embedding1.*", "init": {"type": "normal", "sigma": 1}}] * (name != "convolution"),
         "loss": "softmax_cross_entropy",
         "optimizer": {"type": "sgd", "learning_rate": 0.1, "momentum": 0.9, "clip_global_norm": 1},
-        "train": {"epochs": 3, "batch_size": 12, "threads": 2},
+        "train": {"epochs": 10, "batch_size": 12, "threads": 2},
     }
     (folder / "config.yaml").write_text(yaml.safe_dump(config))
 
