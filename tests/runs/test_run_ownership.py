@@ -1,9 +1,11 @@
 """trainctl replaces or deletes only what it can prove it wrote."""
 
+import os
 import shutil
 from pathlib import Path
 
 import numpy as np
+import pandas as pd
 import pytest
 import trained_runs
 from safetensors.numpy import save
@@ -11,6 +13,7 @@ from small_runs import classifier, snapshot, write_config
 from trained_runs import fruit, run_command, write_csv
 
 from trainctl import TrainctlError, train
+from trainctl.runs.sources import lands_on
 
 FOREIGN = {
     "config.yaml": b"my: notes\n",
@@ -124,3 +127,31 @@ def test_arrays_beside_a_results_are_spared():
     new = write_csv("new.csv", fruit(3))
     run_command("predict", trained_runs.classifier(), "--data", new, "--out", "mine.npz", status=2)
     assert "inputs" in np.load("mine.npz")
+
+
+def on_table(**data):
+    return classifier(train={"epochs": 0}) | {"data": {"source": "table", "target": "kind", **data}}
+
+
+def test_overwrite_spares_the_frame_that_the_new_run_reads_through_a_link():
+    train(on_table(train=pd.DataFrame(fruit(30))), "real/run")
+    Path("link").symlink_to("real")
+    before = Path("real/run/frames/train.parquet").read_bytes()
+    train(on_table(train="link/run/frames/train.parquet"), "link/run", overwrite=True)
+    assert Path("real/run/frames/train.parquet").read_bytes() == before
+    assert "train: frames/train.parquet" in Path("real/run/config.yaml").read_text()
+
+
+def test_a_new_frame_does_not_replace_one_that_the_run_reads():
+    train(on_table(train=pd.DataFrame(fruit(30))), "run")
+    before = snapshot("run")
+    with pytest.raises(TrainctlError, match="This run reads"):
+        train(on_table(train=pd.DataFrame(fruit(30, 1)), test="run/frames/train.parquet"), "run", overwrite=True)
+    assert snapshot("run") == before
+
+
+def test_a_folder_is_known_under_another_spelling(monkeypatch):
+    Path("pets").mkdir()
+    Path("other").symlink_to("pets")
+    monkeypatch.setattr(os.path, "realpath", lambda path, **_: os.path.abspath(path))  # as for PETS on macOS
+    assert lands_on(Path("other/cat.png"), Path("pets"))

@@ -147,11 +147,11 @@ class RunFolder(msgspec.Struct, frozen=True):
         finally:
             os.close(descriptor)
 
-    def remove_run(self, spared: Collection[str]) -> None:
+    def remove_run(self, spared: Collection[Path]) -> None:
         """After `check_free`. The checkpoints go first, so that no mixture can be resumed, and the models last."""
         with writing(self.path):
             for path in self.files():
-                if str(path.resolve()) not in spared:
+                if path not in spared:
                     path.unlink()
         self.remove_events()
 

@@ -10,10 +10,11 @@ from typing import Any
 from msgspec.structs import replace
 
 from trainctl.config import Config
-from trainctl.core.errors import ConfigError
+from trainctl.core.errors import ConfigError, UsageError
 from trainctl.core.files import write_atomically, writing
 from trainctl.data.settings import SPLITS
 from trainctl.runs.folder import RunFolder
+from trainctl.runs.sources import lands_on
 
 
 class Frames:
@@ -42,6 +43,9 @@ class Frames:
         """The config with the places that `store` will give them."""
         used = [split for split, path in self._waiting.items() if getattr(config.data, split) == str(path)]
         self._waiting = {split: self._waiting[split] for split in used}
+        for path in map(folder.frame, used):
+            if any(lands_on(path, Path(source)) for source in config.data.paths):
+                raise UsageError(f"This run reads {path}, and would store a data frame there. Choose another --out.")
         return replace(config, data=replace(config.data, **{s: str(folder.frame(s).resolve()) for s in used}))
 
     def store(self, folder: RunFolder) -> None:
@@ -54,6 +58,7 @@ class Frames:
 
 def with_relative_frames(config: Config, folder: RunFolder) -> Config:
     """For the run's config.yaml, so that the folder can be moved with its frames."""
-    own = [split for split in SPLITS if getattr(config.data, split) == str(folder.frame(split).resolve())]
+    given = {split: getattr(config.data, split) for split in SPLITS}
+    own = [s for s, place in given.items() if isinstance(place, str) and lands_on(folder.frame(s), Path(place))]
     places = {split: str(folder.frame(split).relative_to(folder.path)) for split in own}
     return replace(config, data=replace(config.data, **places))

@@ -4,6 +4,7 @@ import json
 from collections.abc import Collection, Sequence
 from contextlib import ExitStack
 from datetime import UTC, datetime
+from pathlib import Path
 from typing import Any
 
 from trainctl.config import Config, dump_config
@@ -27,6 +28,7 @@ from trainctl.runs.model_file import ModelWriter
 from trainctl.runs.observer import RunResult
 from trainctl.runs.ownership import is_run_file
 from trainctl.runs.resuming import Change
+from trainctl.runs.sources import lands_on
 
 
 class Output:
@@ -39,7 +41,8 @@ class Output:
 
     def start(self, config: Config, checkpoint: Checkpoint, frames: Frames, fixed: dict[str, Array]) -> None:
         """The data and the checkpoint come first, so that whatever looks like a run can be resumed."""
-        self.folder.remove_run(spared=config.data.paths)
+        data = list(map(Path, config.data.paths))
+        self.folder.remove_run(spared=[path for path in self.folder.files() if any(lands_on(path, s) for s in data)])
         frames.store(self.folder)
         self._checkpoints.save_frozen(fixed)
         self._checkpoints.save(checkpoint, fixed)

@@ -22,5 +22,10 @@ def lands_on(output: Path, source: Path) -> bool:
     """Whether writing `output` would change what is read from `source`: a file, or a folder of pictures or arrays."""
     target = Path(os.path.realpath(output))
     if source.is_dir():
-        return (is_picture(target.name) or target.suffix == ".npy") and source.resolve() in target.parents
-    return target == Path(os.path.realpath(source)) or (target.exists() and source.exists() and target.samefile(source))
+        return (is_picture(target.name) or target.suffix == ".npy") and any(is_same(p, source) for p in target.parents)
+    return is_same(target, source)
+
+
+def is_same(one: Path, other: Path) -> bool:
+    """Names cannot tell: there are hard links, and file systems that ignore case."""
+    return os.path.realpath(one) == os.path.realpath(other) or (one.exists() and other.exists() and one.samefile(other))

@@ -16,6 +16,7 @@ from trainctl.nn.pretrained.weights import own_tensors
 from trainctl.runs.folder import RunFolder
 from trainctl.runs.model_file import StoredModel
 from trainctl.runs.ownership import EXPORT_LIST, export_list, exported_files
+from trainctl.runs.sources import is_same
 from trainctl.runs.tensor_file import EXPORT_KIND, DamagedFileError, read_metadata, write_tensors
 
 
@@ -76,7 +77,7 @@ def write_folder(export: Export, folder: Path, overwrite: bool) -> None:
     names, ours = [WEIGHTS, *export.texts], exported_files(folder, [WEIGHTS, *KEPT_FILES])
     if folder.exists() and not folder.is_dir():
         raise UsageError(f"--out {folder} is a file. Name a folder.")
-    if folder.resolve() == Path(export.model).resolve():
+    if is_same(folder, Path(export.model)):
         raise UsageError(f"--out {folder} is the model that the run starts from. Choose another folder.")
     if RunFolder(folder).checkpoints() or read_metadata(folder / WEIGHTS).get("kind") == "model":
         raise UsageError(f"--out {folder} holds a run, whose {WEIGHTS} would be lost. Choose another folder.")
