@@ -13,6 +13,7 @@ from small_runs import classifier, snapshot, write_config
 from trained_runs import fruit, run_command, write_csv
 
 from trainctl import TrainctlError, train
+from trainctl.runs import ownership
 from trainctl.runs.sources import lands_on
 
 FOREIGN = {
@@ -155,3 +156,41 @@ def test_a_folder_is_known_under_another_spelling(monkeypatch):
     Path("other").symlink_to("pets")
     monkeypatch.setattr(os.path, "realpath", lambda path, **_: os.path.abspath(path))  # as for PETS on macOS
     assert lands_on(Path("other/cat.png"), Path("pets"))
+
+
+def predict(out, *more, status=0):
+    new = write_csv("new.csv", fruit(3))
+    return run_command("predict", trained_runs.classifier(), "--data", new, "--out", out, *more, status=status)
+
+
+@pytest.mark.parametrize("out", ["a.csv", "a.jsonl", "a.npz"])
+def test_a_file_that_only_looks_like_a_result_is_kept(out):
+    Path("a.csv").write_text("farm,prediction\nnorth,mine\n")
+    Path("a.jsonl").write_text('{"prediction": "mine"}\n')
+    np.savez("a.npz", outputs=np.ones(2))
+    mine = Path(out).read_bytes()
+    predict(out, "--keep", "farm", "--layer", "absent", status=2)
+    assert Path(out).read_bytes() == mine
+    assert f"kept as {out}.old" in predict(out, "--keep", "farm").stderr
+    predict(out)  # its own result, whatever the columns
+    Path(out).write_bytes(mine)
+    predict(out, "--overwrite")
+    assert [path.read_bytes() for path in Path().glob("*.old*")] == [mine] != [Path(out).read_bytes()]
+
+
+def test_a_look_alike_stays_in_place_until_the_result_is_whole():
+    Path("mine.csv").write_text("prediction\nmine\n")
+    Path("link.csv").symlink_to("mine.csv")
+    with pytest.raises(KeyboardInterrupt), ownership.result_file(Path("link.csv"), False):
+        raise KeyboardInterrupt
+    assert sorted(os.listdir()) == ["link.csv", "mine.csv"]
+    predict("link.csv")
+    assert Path("link.csv").is_symlink() and Path("mine.csv.old").read_text() == "prediction\nmine\n"
+
+
+@pytest.mark.parametrize("cache", [None, Path("new.csv")])
+def test_results_need_no_cache(monkeypatch, cache):
+    monkeypatch.setattr(ownership, "user_folder", lambda _: cache)
+    predict("a.csv")
+    predict("a.csv")
+    assert Path("a.csv.old").read_bytes() == Path("a.csv").read_bytes()

@@ -103,7 +103,7 @@ def command(
             for found in results:
                 curator.add(found)
         elif path is not None:
-            with array_file(path) as arrays:
+            with array_file(path, overwrite) as arrays:
                 for found in results:
                     arrays.append(found.arrays())
     if curator is not None:

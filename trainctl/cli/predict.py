@@ -39,7 +39,6 @@ def command(
 
     RUN is a run's folder or a model file. Left out, it is the newest run under ./runs.
     """
-    from trainctl.core.files import write_atomically
     from trainctl.inference.array_files import array_file
     from trainctl.inference.destinations import check_destination
     from trainctl.inference.layer_output import up_to_layer
@@ -47,6 +46,7 @@ def command(
     from trainctl.inference.prediction_files import csv_text, json_lines, prediction_arrays
     from trainctl.inference.targets import Targets
     from trainctl.runs.model_file import load_model
+    from trainctl.runs.ownership import result_file
     from trainctl.runs.stored_data import read_new_file
     from trainctl.ui.counter import ExampleCounter
     from trainctl.ui.text_stream import print_pieces
@@ -67,10 +67,10 @@ def command(
     with ExampleCounter("Predicting") as counter:
         results = counter.counting(results, lambda result: len(result[0].examples))
         if form == "npz":
-            with array_file(path) as arrays:
+            with array_file(path, overwrite) as arrays:
                 for batch, prediction in results:
                     arrays.append(prediction_arrays(batch, prediction))
         else:
-            with write_atomically(path) as file:
+            with result_file(path, overwrite) as file:
                 file.writelines(text.encode(errors="backslashreplace") for text in as_text(Targets(stored), results))
     counter.announce("prediction", path)

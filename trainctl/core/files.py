@@ -4,7 +4,7 @@ import errno
 import itertools
 import logging
 import os
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import BinaryIO
@@ -37,8 +37,13 @@ def writing(path: Path) -> Iterator[None]:
 
 
 @contextmanager
-def write_atomically(path: str | os.PathLike[str]) -> Iterator[BinaryIO]:
-    """A binary file that takes the place of `path`, synced, only if the block ends without an error."""
+def write_atomically(
+    path: str | os.PathLike[str], make_way: Callable[[Path], None] | None = None
+) -> Iterator[BinaryIO]:
+    """A binary file that takes the place of `path`, synced, only if the block ends without an error.
+
+    `make_way` is called just before that, with the path behind any links.
+    """
     path = Path(path)
     with writing(path):
         if path.exists() and not path.is_file():  # a pipe or a device must not be renamed over
@@ -53,6 +58,8 @@ def write_atomically(path: str | os.PathLike[str]) -> Iterator[BinaryIO]:
                 if not file.closed:
                     file.flush()
                     os.fsync(file.fileno())
+            if make_way:
+                make_way(target)
             once_closed(lambda: partial.replace(target))
         except BaseException:
             with suppress(OSError):

@@ -10,7 +10,7 @@ from typing import IO
 import numpy as np
 
 from trainctl.core.arrays import Array
-from trainctl.core.files import write_atomically
+from trainctl.runs.ownership import result_file
 
 
 class _Spool:
@@ -64,8 +64,8 @@ class ArrayFile:
 
 
 @contextmanager
-def array_file(path: Path) -> Iterator[ArrayFile]:
-    with write_atomically(path) as file, ExitStack() as stack:
+def array_file(path: Path, overwrite: bool = False) -> Iterator[ArrayFile]:
+    with result_file(path, overwrite) as file, ExitStack() as stack:
         arrays = ArrayFile(path.parent, stack)
         yield arrays
         arrays.copy_to(file)

@@ -5,11 +5,14 @@ import hashlib
 import json
 import os
 import re
-from collections.abc import Callable, Collection
-from contextlib import suppress
+from collections.abc import Callable, Collection, Iterator
+from contextlib import contextmanager, suppress
 from pathlib import Path
+from typing import BinaryIO
 
 from trainctl.config.loading import is_dumped_config
+from trainctl.core.files import set_aside, write_atomically
+from trainctl.core.machine import user_folder
 from trainctl.data.files import FRAME_KEY
 
 PICTURE_MARK = "trainctl"  # a PNG's Software
@@ -49,7 +52,10 @@ def is_run_file(path: Path) -> bool:
 
 
 def is_result_file(path: Path, kept: Collection[str] = ()) -> bool:
-    """Whether `predict`, `explain`, `report` or `export` wrote it, or it is empty. `kept` are --keep's columns."""
+    """Whether `predict`, `explain`, `report` or `export` wrote it, or it is empty. `kept` are --keep's columns.
+
+    A table or arrays may only look so, and must therefore be replaced through `result_file`.
+    """
 
     def check() -> bool:
         suffix = path.suffix.lower()
@@ -58,9 +64,35 @@ def is_result_file(path: Path, kept: Collection[str] = ()) -> bool:
         if suffix not in _RESULT_NAMES:
             return _start(path).startswith(_PAGE)
         names = [name for name in _names_in(path) if name not in kept and name.lstrip("'") not in kept]
-        return bool(re.fullmatch(_RESULT_NAMES[suffix], "\0".join(names)))
+        return bool(re.fullmatch(_RESULT_NAMES[suffix], "\0".join(names))) or _is_remembered(path)
 
     return _holds(path, lambda: not path.stat().st_size or check())
+
+
+@contextmanager
+def result_file(path: Path, overwrite: bool) -> Iterator[BinaryIO]:
+    """For tables and arrays, which have no room for a mark. Their digests are remembered in the user's cache."""
+
+    def make_way(old: Path) -> None:
+        if not overwrite and old.is_file() and old.stat().st_size and not _is_remembered(old):
+            set_aside(old)
+
+    with write_atomically(path, make_way) as file:
+        yield file
+    with suppress(OSError):  # the next result then sets this one aside
+        if path.is_file() and (note := _digest_note(path)):
+            note.parent.mkdir(parents=True, exist_ok=True)
+            note.write_bytes(_digest(path).encode())
+
+
+def _is_remembered(path: Path) -> bool:
+    note = _digest_note(path)
+    return note is not None and _holds(note, lambda: note.read_bytes() == _digest(path).encode())
+
+
+def _digest_note(path: Path) -> Path | None:
+    cache = user_folder("TRAINCTL_CACHE_DIR")
+    return cache and cache / "results" / hashlib.sha256(os.fsencode(os.path.realpath(path))).hexdigest()
 
 
 def export_list(folder: Path, names: Collection[str]) -> bytes:
