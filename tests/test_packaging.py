@@ -14,3 +14,8 @@ def test_the_wheel_is_told_of_every_package_and_file():
     carried |= {path for pattern in patterns["trainctl.configs"] for path in (ROOT / "configs").glob(pattern)}
     files = {path for name in ("trainctl", "configs") for path in (ROOT / name).rglob("[!.]*.*") if path.is_file()}
     assert {path for path in files - carried if path.suffix not in (".py", ".pyc")} == set()
+
+
+def test_windows_gets_a_database_of_time_zones():
+    project = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]
+    assert "tzdata; sys_platform == 'win32'" in project["dependencies"]
