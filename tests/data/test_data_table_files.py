@@ -6,6 +6,8 @@ import gzip
 import io
 import lzma
 import random
+import subprocess
+import sys
 
 import numpy as np
 import pytest
@@ -174,3 +176,31 @@ def test_plain_numbers_are_exactly_floats(mark, with_junk):
     ]
     cells = [cell.translate(str.maketrans(".,", ",.")) if mark == "," else cell for cell in numbers + junk]
     np.testing.assert_array_equal(plain_numbers(from_texts(cells), mark), [*map(float, numbers), *[np.nan] * len(junk)])
+
+
+NANOSECOND_CELLS = """
+import sys
+class NoPandas:
+    def find_spec(self, name, *_):
+        if name in sys.argv:
+            raise ModuleNotFoundError(name)
+sys.meta_path.insert(0, NoPandas())
+import pyarrow as pa
+from trainctl.data.formats.table.cells import from_values, texts
+fine, stamp = [1, 1001, 80_000 * 10**9 + 5010, None], pa.timestamp("ns")
+for values, kind in [
+    ([*fine, 0, 5000, -1, 1_600_000_000 * 10**9 + 7], stamp),
+    ([*fine, 0, -1001], pa.timestamp("ns", "Europe/Paris")),
+    ([*fine, 0], pa.time64("ns")),
+    ([*fine, -1, 10**15 + 1], pa.duration("ns")),
+    ([fine, None], pa.list_(stamp)),
+    ([{"at": 1}], pa.struct({"at": stamp})),
+]:
+    print(texts(from_values(pa.array(values, kind))))
+"""
+
+
+def test_nanoseconds_have_the_same_text_without_pandas():
+    command = [sys.executable, "-c", NANOSECOND_CELLS]
+    usual, without = (subprocess.check_output([*command, *absent], text=True) for absent in ([], ["pandas"]))
+    assert without == usual and "00:00:00.000001001" in usual

@@ -39,7 +39,34 @@ def from_values(values: Any) -> Cells:
         return values.cast(pa.string()).fill_null(from_texts([""])[0])
     if values.type == pa.float32():  # 0.1 is to stay 0.1, as in the table's CSV
         return values.cast(pa.string()).cast(pa.float64())
-    return values if pa.types.is_integer(values.type) or values.type == pa.float64() else from_values(values.tolist())
+    if pa.types.is_integer(values.type) or values.type == pa.float64():
+        return values
+    try:
+        return from_values(values.tolist())
+    except ValueError:
+        return from_values(map(_python_value, values))
+
+
+def _python_value(cell: Any) -> Any:
+    """Python's times end at microseconds, so Arrow needs pandas for finer ones. They get pandas' text without it."""
+    try:
+        return cell.as_py()
+    except ValueError:
+        if isinstance(cell, pa.StructScalar):
+            return {name: _python_value(part) for name, part in cell.items()}
+        if isinstance(cell, pa.ListScalar):
+            return list(map(_python_value, cell.values))
+        if getattr(cell.type, "unit", None) != "ns":
+            raise
+    nanoseconds = cell.value % 1000
+    coarse = pa.scalar(cell.value - nanoseconds, cell.type).as_py()
+    if isinstance(coarse, datetime.datetime):
+        text = coarse.isoformat(" ", "microseconds")
+        return f"{text[:26]}{nanoseconds:03}{text[26:]}"  # before any zone's offset
+    if isinstance(coarse, datetime.timedelta):
+        clock = datetime.datetime.min + coarse % datetime.timedelta(days=1)
+        return f"{coarse.days} days {'+' * (coarse.days < 0)}{clock:%H:%M:%S.%f}{nanoseconds:03}"
+    return coarse
 
 
 def cell_text(value: Any) -> str:
