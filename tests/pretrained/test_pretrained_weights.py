@@ -212,3 +212,12 @@ def test_a_plain_config_imports_none_of_it():
     modules = subprocess.run([sys.executable, "-c", program], capture_output=True, text=True, check=True).stdout.split()
     assert "trainctl.runs.loop" in modules
     assert not {"huggingface_hub", "tokenizers", "trainctl.nn.pretrained.hub", "trainctl.runs.pretrained"} & {*modules}
+
+
+def test_a_resumed_runs_model_may_move_but_not_be_another():
+    publish("bert")
+    train(labelled_lines(), overrides=UNTRAINED)
+    with pytest.raises(UsageError, match=r"change of network\.trunk\.model"):
+        trainctl.train(out="run", resume=True, overrides=["network.trunk.model=./other"])
+    moved = ["network.trunk.model=./elsewhere/model", "train.epochs=1", "train.max_updates=1"]
+    assert trainctl.train(out="run", resume=True, overrides=moved).updates == 1

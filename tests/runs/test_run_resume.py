@@ -22,6 +22,7 @@ from trainctl.runs.api import train
 from trainctl.runs.evaluate import evaluate_run
 from trainctl.runs.folder import RunFolder
 from trainctl.runs.observer import Observer
+from trainctl.runs.tensor_file import read_tensors, write_tensors
 
 
 def resume(*overrides, run="run"):
@@ -248,3 +249,17 @@ def test_a_run_of_each_format_evaluates_and_resumes(version):
     ending = resume(run="kept/run")
     assert ending.status == "finished"
     assert records("kept/run") == [pytest.approx(record, rel=1e-4) for record in expected["records"]]
+
+
+def test_a_run_that_began_from_another_on_windows_resumes_here():
+    train(classifier(train={"epochs": 0}), "trunk")
+    train(classifier(init_from="trunk", train={"max_updates": 2}), "run")
+    here, there, config = os.path.abspath("trunk"), r"C:\project\trunk", Path("run/config.yaml")
+    config.write_text(config.read_text().replace(here, there))
+    for path in checkpoints("run"):
+        tensors, metadata = (file := read_tensors(path, "checkpoint")).tensors, file.metadata
+        metadata["config"] = metadata["config"].replace(json.dumps(here), json.dumps(there))
+        write_tensors(path, "checkpoint", tensors, metadata)
+    assert resume("train.max_updates=3").updates == 3
+    os.renames("run", "elsewhere/run")
+    assert resume("train.max_updates=4", run="elsewhere/run").updates == 4

@@ -1,6 +1,7 @@
 """What resuming a run means: under which config, with which changes, and whether anything is left to do."""
 
 import json
+import os
 from collections.abc import Sequence
 from fnmatch import fnmatchcase
 from typing import Any, get_args
@@ -23,7 +24,7 @@ FREE = (
     "train.epochs", "train.threads", "train.max_updates", "train.checkpoint_every", "train.tensorboard",
     "train.grad_req", "train.ignore_stale_grad", "train.batch_size", "train.accumulation_steps",
     "train.precision", "train.early_stopping.*", "optimizer.*", "params.*", "kvstore.type", "kvstore.contexts",
-    "kvstore.update_on_kvstore", *DATA_PLACES,
+    "kvstore.update_on_kvstore", "init_from.path", *DATA_PLACES,
 )  # fmt: skip
 FIXED = ("optimizer.type", "optimizer.name", "params.*.init.*", "params.*.lora.*")
 PROLONGING = ("train.epochs", "train.max_updates", "train.early_stopping.*", "train.tensorboard")
@@ -41,6 +42,12 @@ class Change(msgspec.Struct, frozen=True):
 
     def is_one_of(self, globs: tuple[str, ...]) -> bool:
         return any(fnmatchcase(self.key, glob) for glob in globs)
+
+    def moves_a_model(self) -> bool:
+        """Resuming does not read a pretrained model's folder, whose path may be one of another system."""
+        paths = str(self.before), str(self.after)
+        is_folder = self.is_one_of(("network.*.model",)) and any(map(os.path.isabs, paths))
+        return is_folder and os.path.basename(paths[0]) == os.path.basename(paths[1])
 
 
 def differences(before: dict[str, Any], after: dict[str, Any]) -> list[Change]:
@@ -98,7 +105,7 @@ def earlier_result(folder: RunFolder, checkpoint: Checkpoint, changes: list[Chan
 
 
 def _honoured_changes(checkpoint: Checkpoint, stored: Config, config: Config) -> list[Change]:
-    changes = differences(to_plain(stored), to_plain(config))
+    changes = [change for change in differences(to_plain(stored), to_plain(config)) if not change.moves_a_model()]
     if refused := [str(change) for change in changes if change.is_one_of(FIXED) or not change.is_one_of(FREE)]:
         raise UsageError(f"Cannot resume with a change of {listed(refused)}. {START_ANEW}")
     position, train = checkpoint.position, config.train
