@@ -187,6 +187,11 @@ def once_closed(change: Callable[[], Result]) -> Result:
     return change()
 
 
+def forward_slashes(path: str) -> str:
+    """For a path that is stored or sorted. Every system reads it so."""
+    return path.replace("\\", "/") if sys.platform == "win32" else path
+
+
 def shell_words(*words: object) -> str:
     """Quoted for the user's shell."""
     if sys.platform == "win32":  # double quotes suit both cmd and PowerShell

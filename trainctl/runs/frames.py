@@ -60,5 +60,5 @@ def with_relative_frames(config: Config, folder: RunFolder) -> Config:
     """For the run's config.yaml, so that the folder can be moved with its frames."""
     given = {split: getattr(config.data, split) for split in SPLITS}
     own = [s for s, place in given.items() if isinstance(place, str) and lands_on(folder.frame(s), Path(place))]
-    places = {split: str(folder.frame(split).relative_to(folder.path)) for split in own}
+    places = {split: folder.frame(split).relative_to(folder.path).as_posix() for split in own}
     return replace(config, data=replace(config.data, **places))

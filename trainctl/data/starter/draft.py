@@ -14,10 +14,11 @@ import numpy as np
 from trainctl.core.errors import DataError, UsageError
 from trainctl.core.settings.convert import convert
 from trainctl.core.settings.paths import readable
+from trainctl.core.system import forward_slashes
 from trainctl.core.wording import counted, listed
 from trainctl.data.layout import DEFAULT_INPUT, DataNeeds
 from trainctl.data.loading import Dataset, load_dataset
-from trainctl.data.settings import DataSettings
+from trainctl.data.settings import SPLITS, DataSettings
 from trainctl.data.starter.estimate import Cost, time_note
 from trainctl.data.word_features import NAME
 
@@ -155,7 +156,7 @@ class Draft:
     def _lines(self, key: str, value: Any) -> list[str]:
         if isinstance(value, Reasons):
             return [f"{key}:", *(f"  - {flow(column)}  # {reason}" for column, reason in value.items())]
-        line = f"{key}: {flow(value)}"
+        line = f"{key}: {flow(_portable(value) if key in SPLITS else value)}"
         return [f"{line}  # {self.reasons[key]}" if key in self.reasons else line]
 
     def network(self) -> list[Layer]:
@@ -196,6 +197,13 @@ class Draft:
             is_large = examples >= (2000 if "forecast" in self.data else 5000)
             self.set("validation", 0.1 if is_large else 0.2, "the share held out to judge the model")
         return dataset
+
+
+def _portable(place: Any) -> Any:
+    """A split's path, pair of paths or share."""
+    if isinstance(place, dict):
+        return {key: _portable(path) for key, path in place.items()}
+    return forward_slashes(place) if isinstance(place, str) else place
 
 
 def _layer_lines(layers: list[Layer]) -> Iterator[str]:

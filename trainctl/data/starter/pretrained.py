@@ -8,6 +8,7 @@ from trainctl.core.errors import ConfigError, UsageError
 from trainctl.core.settings.convert import convert
 from trainctl.core.settings.paths import FolderOrName
 from trainctl.core.shapes import Shape
+from trainctl.core.system import forward_slashes
 from trainctl.data.layout import DEFAULT_INPUT
 from trainctl.data.loading import Dataset
 from trainctl.data.order import longest_lengths
@@ -87,7 +88,8 @@ def fine_tuning(scratch: Draft, model: str) -> Draft:
     draft = FineTuning(scratch.title, data, [], scratch.reasons, scratch.loss, per_step=scratch.per_step)
     draft.dataset, draft.optimizer = dataset, {"learning_rate": 0.001}
     name = unused("trunk", {*data.get("text_columns", ()), *data.get("id_columns", ())})
-    trunk = {"type": "pretrained", "name": name, "model": os.path.abspath(chosen) if os.path.isdir(chosen) else chosen}
+    place = forward_slashes(os.path.abspath(chosen)) if os.path.isdir(chosen) else chosen
+    trunk = {"type": "pretrained", "name": name, "model": place}
     if are_pictures:
         _for_pictures(draft, trunk, family, max(dataset.preprocessing.inputs["data"].dims[1:]))
     elif source == "text":
