@@ -16,6 +16,7 @@ from small_runs import (
     tagger,
     write_vectors,
 )
+from trained_runs import run_command
 
 from trainctl.core.errors import DataError, TrainctlError, UsageError
 from trainctl.runs.api import train
@@ -263,3 +264,12 @@ def test_a_run_that_began_from_another_on_windows_resumes_here():
     assert resume("train.max_updates=3").updates == 3
     os.renames("run", "elsewhere/run")
     assert resume("train.max_updates=4", run="elsewhere/run").updates == 4
+
+
+@pytest.mark.parametrize("command", [["eval", "run"], ["train", "--resume", "run", "--set", "train.epochs=2"]])
+def test_the_advice_for_moved_data_works(command):
+    train(classifier(train={"epochs": 1}), "run")
+    os.rename("data.npz", "moved.npz")
+    advice = "--set data.train=PATH --set data.test=PATH"
+    assert advice in run_command(*command, status=2).stderr
+    run_command(*command, *advice.replace("PATH", "moved.npz").split())

@@ -152,9 +152,15 @@ class DataSettings(Settings, frozen=True, kw_only=True):
     @property
     def paths(self) -> list[str]:
         """Every file and folder that is named."""
-        places = (self.train, self.validation, self.test)
-        pairs = [(place.images, place.labels) if isinstance(place, IdxFiles) else (place,) for place in places]
-        return [path for pair in pairs for path in pair if isinstance(path, str)]
+        return list(self.paths_by_key.values())
+
+    @property
+    def paths_by_key(self) -> dict[str, str]:
+        places = {split: getattr(self, split) for split in SPLITS}
+        for split in SPLITS:
+            if isinstance(pair := places[split], IdxFiles):
+                places |= {f"{split}.images": pair.images, f"{split}.labels": pair.labels}
+        return {key: path for key, path in places.items() if isinstance(path, str)}
 
     def _check_keys_apply(self) -> None:
         defaults = dict(zip(self.__struct_fields__[::-1], self.__struct_defaults__[::-1], strict=False))

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from contextlib import nullcontext
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -16,6 +17,7 @@ from trainctl.nn.network import Network
 from trainctl.nn.pretrained.layer import has_pretrained
 from trainctl.runs.init_from import inherited_preprocessing, initial_tensors
 from trainctl.runs.rules import Rules, adapters_of
+from trainctl.runs.sources import advising_on_moved_data
 from trainctl.runs.task import Task, check_output, class_weights, data_needs
 from trainctl.training.metrics import default_metrics
 from trainctl.training.python_objects import PythonObjects, WithObjects
@@ -49,7 +51,8 @@ def load_and_size(
             layers = tuple(models.layers)
         needs = data_needs(layers, config.loss)
         needs = models.added_to(needs) if models else needs
-        dataset = load_dataset(config.data, needs, stored, progress=progress, inherited=inherited)
+        with nullcontext() if stored is None else advising_on_moved_data(loaded):
+            dataset = load_dataset(config.data, needs, stored, progress=progress, inherited=inherited)
         dataset = models.kept_in(dataset) if models else dataset
         layers, dataset = fitted_layers(layers, dataset, stored or inherited)
         preprocessing = dataset.preprocessing

@@ -1,12 +1,15 @@
 """The files that a run reads, on which no output may land."""
 
 import os
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 
 from trainctl.config import LoadedConfig
+from trainctl.core.errors import DataError
 from trainctl.data.formats.folders import is_picture
 from trainctl.nn.pretrained.layer import Pretrained
-from trainctl.runs.folder import MODELS
+from trainctl.runs.folder import CONFIG, MODELS
 
 
 def source_paths(loaded: LoadedConfig) -> list[Path]:
@@ -16,6 +19,19 @@ def source_paths(loaded: LoadedConfig) -> list[Path]:
     start += [Path(layer.model) for layer in config.network if isinstance(layer, Pretrained)]
     models = [path / MODELS["final"] if path.is_dir() else path for path in start]
     return [*map(Path, loaded.files), *map(Path, config.data.paths), *models]
+
+
+@contextmanager
+def advising_on_moved_data(loaded: LoadedConfig) -> Iterator[None]:
+    """A run names its data by absolute paths, which moving a project leaves behind."""
+    try:
+        yield
+    except DataError as error:
+        gone = {key: path for key, path in loaded.config.data.paths_by_key.items() if not os.path.exists(path)}
+        if str(error).startswith(tuple(gone.values())):
+            options = " ".join(f"--set data.{key}=PATH" for key in gone)
+            error.add_note(f"If the data has moved, give its new place with {options}, or in the run's {CONFIG}.")
+        raise
 
 
 def lands_on(output: Path, source: Path) -> bool:

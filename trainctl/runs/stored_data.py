@@ -22,6 +22,7 @@ from trainctl.data.new_data import Chunk, read_examples
 from trainctl.data.settings import SPLITS, as_names
 from trainctl.runs.folder import CONFIG, RunFolder
 from trainctl.runs.model_file import StoredModel
+from trainctl.runs.sources import advising_on_moved_data
 from trainctl.runs.task import data_needs
 from trainctl.runs.tensor_file import read_metadata
 
@@ -66,7 +67,7 @@ def load_split(
     if paths and not any(map(os.path.exists, paths)) and RunFolder(path.parent).is_imported():
         raise UsageError(f"{path.parent} was imported, so it has no data of its own. Give a file with --data.")
     for split in [wanted] if wanted else reversed(SPLITS):
-        with loaded.locating():
+        with loaded.locating(), advising_on_moved_data(loaded):
             dataset = load_dataset(loaded.config.data, needs, preprocessing, (split,), progress)
         if split in dataset.splits:
             is_share = split == "validation" and (bool(model.folds) or isinstance(loaded.config.data.validation, float))
