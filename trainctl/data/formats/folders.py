@@ -5,6 +5,7 @@ import re
 from collections.abc import Iterator
 
 from trainctl.core.errors import DataError
+from trainctl.core.system import forward_slashes
 from trainctl.data.files import reading
 
 SUFFIXES = (".png", ".jpg", ".jpeg", ".jfif", ".bmp", ".gif", ".tif", ".tiff", ".webp", ".pgm", ".ppm", ".pbm")
@@ -56,6 +57,6 @@ def list_files(folder: str, links: bool = True) -> list[str]:
         return any(f"{parent}{os.sep}".startswith(os.path.join(real, "")) for parent in above)
 
     try:
-        return sorted(walk(folder, (os.path.realpath(folder),)))
+        return sorted(walk(folder, (os.path.realpath(folder),)), key=forward_slashes)
     except RecursionError:
         raise DataError(f"{folder} is nested too deeply.") from None

@@ -11,6 +11,7 @@ from trainctl.core.errors import ConfigError, DataError
 from trainctl.core.examples import Column
 from trainctl.core.settings.paths import readable
 from trainctl.core.shapes import Shape
+from trainctl.core.system import forward_slashes
 from trainctl.core.wording import counted, listed, quoted
 from trainctl.data import limits
 from trainctl.data.files import check_exists
@@ -115,7 +116,7 @@ def _pictures_in(path: str, request: Request) -> list[str]:
     check_exists(path)
     if not os.path.isdir(path):
         return [path]
-    files = sorted(list_files(path), key=lambda file: os.path.relpath(file, path).partition(os.sep))
+    files = sorted(list_files(path), key=lambda file: forward_slashes(os.path.relpath(file, path)).partition("/"))
     _tell_skipped(path, [file for file in files if not is_picture(file)], request)
     return list(filter(is_picture, files))
 
