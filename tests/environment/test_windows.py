@@ -1,6 +1,8 @@
 """What Windows does differently, simulated where it is not the system at hand."""
 
 import os
+import subprocess
+import sys
 from pathlib import Path, PureWindowsPath
 from types import SimpleNamespace
 
@@ -43,3 +45,37 @@ def test_pictures_have_one_order_on_every_system(windows):
     assert folders.list_files("pets") == paths
     request = Request(Layout(format="images", targets="classes"))
     assert images._pictures_in("pets", request) == [paths[at] for at in (1, 2, 0, 3)]  # class by class
+
+
+WITH_WINDOWS_PIPES = """
+import errno, io, sys, types
+class FileIO(io.FileIO):
+    def write(self, content):
+        try:
+            return super().write(content)
+        except BrokenPipeError:
+            raise OSError(errno.EINVAL, "Invalid argument") from None
+io.FileIO = FileIO
+sys.stdout = io.TextIOWrapper(io.BufferedWriter(FileIO(1, "w", closefd=False)))
+from trainctl.core import system
+system.sys = types.SimpleNamespace(platform="win32")
+from trainctl.cli.main import main, run
+from trainctl.ui.console import out
+from trainctl.ui.text_stream import print_pieces
+def work():
+    out.print("progress") if sys.argv[1] == "train" else print_pieces(["results"])
+    print("went on", file=sys.stderr)
+main.get_command = lambda *_: __import__("click").Command("work", callback=work)
+run()
+"""
+
+
+@pytest.mark.parametrize(("command", "said"), [("predict", ""), ("train", "went on\n")])
+def test_a_closed_pipe_ends_results_but_not_work(command, said):
+    reader, writer = os.pipe()
+    os.close(reader)
+    words = [sys.executable, "-c", WITH_WINDOWS_PIPES, command]
+    done = subprocess.run(words, stdout=writer, stderr=subprocess.PIPE, text=True)
+    os.close(writer)
+    assert (done.returncode, done.stderr) == (0, said)
+    assert subprocess.check_output(words, text=True).strip() in ("progress", "results")

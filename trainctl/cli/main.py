@@ -13,6 +13,7 @@ import click
 
 from trainctl.core.errors import TrainctlError
 from trainctl.core.failures import PeerError, explain_failure
+from trainctl.core.system import with_broken_pipe_error
 
 # Listed here so that help and completion import none of them. NAME is `command` in cli/NAME.py.
 COMMANDS = {
@@ -118,6 +119,7 @@ def run() -> NoReturn:
             setattr(sys, name, open(os.devnull, "w", encoding="utf-8"))  # noqa: SIM115 (open until the end)
         if isinstance(stream := getattr(sys, name), io.TextIOWrapper):
             stream.reconfigure(errors="backslashreplace")  # for locales that lack a character
+            setattr(sys, name, with_broken_pipe_error(stream))
     status = 0
     try:
         main(prog_name="trainctl")

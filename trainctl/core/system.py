@@ -2,15 +2,18 @@
 
 import contextlib
 import ctypes
+import errno
+import io
 import mmap
 import os
 import re
 import shlex
 import signal
+import stat
 import sys
 import time
 from collections.abc import Callable
-from typing import TypeVar
+from typing import Any, TypeVar
 
 Result = TypeVar("Result")
 
@@ -185,6 +188,25 @@ def once_closed(change: Callable[[], Result]) -> Result:
             return change()
         time.sleep(0.05)
     return change()
+
+
+class _Pipe(io.FileIO):
+    def write(self, content: Any) -> int:
+        try:
+            return super().write(content)
+        except OSError as problem:
+            if problem.errno == errno.EINVAL:
+                raise BrokenPipeError(errno.EPIPE, os.strerror(errno.EPIPE)) from None
+            raise
+
+
+def with_broken_pipe_error(stream: io.TextIOWrapper) -> io.TextIOWrapper:
+    """A standard stream that raises it once its reader has gone. Windows says only "invalid argument"."""
+    if sys.platform == "win32" and stat.S_ISFIFO(os.fstat(stream.fileno()).st_mode):
+        pipe = io.BufferedWriter(_Pipe(stream.fileno(), "w", closefd=False))
+        by_line = stream.line_buffering or stream.write_through
+        return io.TextIOWrapper(pipe, stream.encoding, stream.errors, line_buffering=by_line)
+    return stream
 
 
 def forward_slashes(path: str) -> str:
