@@ -1,5 +1,9 @@
 """What Windows does differently, simulated where it is not the system at hand."""
 
+import errno
+import gzip
+import hashlib
+import io
 import os
 import subprocess
 import sys
@@ -9,8 +13,10 @@ from types import SimpleNamespace
 import pytest
 from trained_runs import fruit, run_command, write_csv
 
-from trainctl.config import load_config
+from trainctl.config import load_config, templates
 from trainctl.core import system
+from trainctl.data.catalog.manifest import NamedSet, Published
+from trainctl.data.catalog.store import obtain
 from trainctl.data.formats import folders, images
 from trainctl.data.layout import Layout, Request
 from trainctl.runs import frames
@@ -79,3 +85,41 @@ def test_a_closed_pipe_ends_results_but_not_work(command, said):
     os.close(writer)
     assert (done.returncode, done.stderr) == (0, said)
     assert subprocess.check_output(words, text=True).strip() in ("progress", "results")
+
+
+def test_half_a_starter_config_is_closed_before_it_is_removed(monkeypatch):
+    class OnFullDisk(io.FileIO):
+        def write(self, _):
+            raise OSError(errno.ENOSPC, "No space left")
+
+    file, was_closed = OnFullDisk("half.yaml", "w"), []
+    with monkeypatch.context() as patch, pytest.raises(OSError, match="No space"):
+        patch.setattr(Path, "open", lambda *_: file)
+        patch.setattr(Path, "unlink", lambda _: was_closed.append(file.closed))
+        templates.write_starter("", Path("config.yaml"))
+    assert was_closed == [True]
+
+
+def test_a_download_waits_for_a_scanner_to_close_it(windows, monkeypatch):
+    def after_a_scan(change):
+        def changed(path, target):
+            if path not in scanned:
+                scanned.add(path)
+                raise PermissionError(errno.EACCES, "in use", str(path))
+            return change(path, target)
+
+        return changed
+
+    content, scanned = bytes(2**21), set()
+    for folder, packed in (("mirror/toy", gzip.compress(content)), ("data/toy", b"damaged")):
+        os.makedirs(folder)
+        Path(folder, "file.gz").write_bytes(packed)
+    monkeypatch.setenv("TRAINCTL_MIRROR", Path("mirror").absolute().as_uri())
+    monkeypatch.setenv("TRAINCTL_DATA_DIR", "data")
+    monkeypatch.setenv("TRAINCTL_CACHE_DIR", "cache")
+    for name in ("replace", "rename"):
+        monkeypatch.setattr(Path, name, after_a_scan(getattr(Path, name)))
+    files = {"file.gz": Published(len(content), hashlib.sha256(content).hexdigest())}
+    named = NamedSet("us", "CC0", ["unused"], {}, files)
+    assert obtain("toy", named, "file.gz", None) == Path("data/toy/file.gz")
+    assert obtain("toy", named, "file.gz", None).parent == Path("cache/unpacked")

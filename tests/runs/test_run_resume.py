@@ -273,3 +273,18 @@ def test_the_advice_for_moved_data_works(command):
     advice = "--set data.train=PATH --set data.test=PATH"
     assert advice in run_command(*command, status=2).stderr
     run_command(*command, *advice.replace("PATH", "moved.npz").split())
+
+
+def test_an_old_checkpoint_that_is_in_use_goes_at_a_later_save(monkeypatch):
+    def unlink(path, missing_ok=False):
+        if path.name.startswith("checkpoint-"):
+            raise PermissionError(errno.EACCES, "in use", str(path))
+        real(path, missing_ok)
+
+    real = Path.unlink
+    with monkeypatch.context() as patch:
+        patch.setattr(Path, "unlink", unlink)
+        train(classifier(), "run")
+    assert len(checkpoints("run")) > 2
+    resume("train.epochs=4")
+    assert len(checkpoints("run")) == 2

@@ -8,6 +8,7 @@ from trainctl.config.json_schema import config_schema
 from trainctl.core.errors import UsageError
 from trainctl.core.extras import shipped_folder
 from trainctl.core.settings.suggestions import quote, suggest
+from trainctl.core.system import once_closed
 
 SCHEMA_FILE = "trainctl.schema.json"
 
@@ -55,10 +56,10 @@ def write_starter(text: str, path: Path) -> list[Path]:
 
 
 def _create(path: Path, content: bytes) -> None:
-    with path.open("xb") as file:
-        try:
+    file = path.open("xb")
+    try:
+        with file:
             file.write(content)
-            file.flush()
-        except OSError:
-            path.unlink()  # half a file would block the next attempt
-            raise
+    except OSError:
+        once_closed(path.unlink)  # half a file would block the next attempt
+        raise

@@ -78,7 +78,8 @@ def set_aside(path: Path) -> None:
     if os.path.lexists(path):
         names = (path.with_name(f"{path.name}.old{number or ''}") for number in itertools.count())
         with writing(path):
-            kept = path.rename(next(name for name in names if not os.path.lexists(name)))
+            kept = next(name for name in names if not os.path.lexists(name))
+            once_closed(lambda: path.rename(kept))
         logging.getLogger("trainctl").warning("%s is not as trainctl wrote it, so it is kept as %s.", path, kept.name)
 
 

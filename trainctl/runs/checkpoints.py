@@ -3,10 +3,10 @@
 The exception is a large amount of weights that the run never trains. Those are written once, to a file of their own.
 """
 
-import functools
 import json
 import logging
 from collections.abc import Collection, Sequence
+from contextlib import suppress
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -17,7 +17,6 @@ from msgspec.structs import replace
 from trainctl.core.arrays import Array
 from trainctl.core.errors import DataError
 from trainctl.core.files import writing
-from trainctl.core.system import once_closed
 from trainctl.nn.ensemble import joined, of_member
 from trainctl.runs.folder import CONFIG, Record, RunFolder, parse_record, record_lines
 from trainctl.runs.ownership import is_run_file
@@ -197,5 +196,6 @@ class Checkpoints:
         with writing(folder):
             for older in earlier.values():
                 if older != self._sound and is_run_file(older):
-                    once_closed(functools.partial(older.unlink, missing_ok=True))
+                    with suppress(PermissionError):  # it may be open on Windows. The next save tries again
+                        older.unlink(missing_ok=True)
         self._sound = None if number == START else path

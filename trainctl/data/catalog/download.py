@@ -16,6 +16,7 @@ import urllib3
 
 from trainctl.core.errors import TrainctlError
 from trainctl.core.files import set_aside
+from trainctl.core.system import once_closed
 from trainctl.data.catalog import Progress
 
 TIMEOUT_SECONDS = 20.0  # to connect, and for each read
@@ -70,12 +71,12 @@ def download(
                     if not is_sound(partial):
                         raise _MirrorError(_why_unsound(partial))
                     set_aside(target)  # someone may have edited it
-                    partial.replace(target)
+                    once_closed(lambda: partial.replace(target))
                     return
                 except _MirrorError as error:
                     causes.append(f"  {url}: {error}")
                 finally:
-                    partial.unlink(missing_ok=True)
+                    once_closed(lambda: partial.unlink(missing_ok=True))
     except OSError as error:
         raise TrainctlError(
             f"{target} is missing or damaged, and cannot be written: {error.strerror or error}. "

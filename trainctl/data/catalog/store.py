@@ -10,6 +10,7 @@ from typing import BinaryIO
 from trainctl.core.errors import DataError, TrainctlError
 from trainctl.core.extras import shipped_folder
 from trainctl.core.machine import user_folder
+from trainctl.core.system import once_closed
 from trainctl.data.catalog import Progress
 from trainctl.data.catalog.manifest import NamedSet, Published
 from trainctl.data.files import BLOCK_BYTES, open_bytes
@@ -89,7 +90,7 @@ def _through_unpacked_copy(packed: Path, published: Published, start_only: bool)
         with partial.open("wb") as target:
             if not has_content(packed, published, target):
                 return None
-        partial.replace(copy)
+        once_closed(lambda: partial.replace(copy))
     finally:
         partial.unlink(missing_ok=True)
     return copy
