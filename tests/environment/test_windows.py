@@ -4,7 +4,9 @@ import errno
 import gzip
 import hashlib
 import io
+import json
 import os
+import shutil
 import subprocess
 import sys
 from pathlib import Path, PureWindowsPath
@@ -123,3 +125,24 @@ def test_a_download_waits_for_a_scanner_to_close_it(windows, monkeypatch):
     named = NamedSet("us", "CC0", ["unused"], {}, files)
     assert obtain("toy", named, "file.gz", None) == Path("data/toy/file.gz")
     assert obtain("toy", named, "file.gz", None).parent == Path("cache/unpacked")
+
+
+def test_arguments_arrive_as_they_were_typed():
+    script = """
+import os, types, click
+from trainctl.cli.main import main, run
+click.core.os = types.SimpleNamespace(**vars(os) | {"name": "nt"})
+echo = click.Command("echo", params=[click.Argument(["text"])], callback=lambda text: print(text))
+main.get_command = lambda *_: echo
+run()
+"""
+    Path("a file").touch()
+    assert subprocess.check_output([sys.executable, "-c", script, "generate", "*"], text=True) == "*\n"
+
+
+def test_compare_expands_wildcards(windows):
+    names = [os.path.join("runs", name) for name in ("a", "b", "[a]")]
+    for name in names:
+        shutil.copytree(Path(__file__).parent.parent / "runs/format_2/run", name)
+    assert json.loads(run_command("compare", "runs/?", "runs/[a]", "--json").stdout)["runs"] == names
+    assert "no run at" in run_command("compare", "absent*", status=2).stderr

@@ -7,6 +7,7 @@ import click
 
 from trainctl.cli.model_options import PATH
 from trainctl.cli.options import json_option
+from trainctl.core.system import wildcard_matches
 
 
 @click.command("compare")
@@ -21,7 +22,7 @@ def command(runs: tuple[Path, ...], as_json: bool) -> None:
     from trainctl.ui.comparison import show_comparison
     from trainctl.ui.console import print_json
 
-    comparison = compare_runs(runs)
+    comparison = compare_runs([Path(match) for run in runs for match in wildcard_matches(str(run))])
     if as_json:
         print_json(asdict(comparison))
     else:

@@ -122,7 +122,7 @@ def run() -> NoReturn:
             setattr(sys, name, with_broken_pipe_error(stream))
     status = 0
     try:
-        main(prog_name="trainctl")
+        main(prog_name="trainctl", windows_expand_args=False)  # a prompt or a --set may hold * or %
     except SystemExit as ending:
         if not isinstance(ending.code, int | None):
             raise

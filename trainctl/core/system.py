@@ -3,6 +3,7 @@
 import contextlib
 import ctypes
 import errno
+import glob
 import io
 import mmap
 import os
@@ -212,6 +213,12 @@ def with_broken_pipe_error(stream: io.TextIOWrapper) -> io.TextIOWrapper:
 def forward_slashes(path: str) -> str:
     """For a path that is stored or sorted. Every system reads it so."""
     return path.replace("\\", "/") if sys.platform == "win32" else path
+
+
+def wildcard_matches(argument: str) -> list[str]:
+    """What a POSIX shell would have made of a path. Windows' shells leave that to the program."""
+    is_pattern = sys.platform == "win32" and not os.path.lexists(argument)
+    return (is_pattern and sorted(glob.glob(argument))) or [argument]
 
 
 def shell_words(*words: object) -> str:
