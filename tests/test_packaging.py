@@ -1,5 +1,9 @@
+import shutil
+import subprocess
 import tomllib
 from pathlib import Path
+
+import pytest
 
 ROOT = Path(__file__).parent.parent
 
@@ -19,3 +23,12 @@ def test_the_wheel_is_told_of_every_package_and_file():
 def test_windows_gets_a_database_of_time_zones():
     project = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]
     assert "tzdata; sys_platform == 'win32'" in project["dependencies"]
+
+
+@pytest.mark.skipif(not shutil.which("git"), reason="needs Git")
+def test_a_checkout_on_windows_keeps_line_endings():
+    shutil.copy(ROOT / ".gitattributes", ".")
+    Path("table.csv").write_bytes(b"a\n1\n")
+    for words in (["init", "-q"], ["add", "."], ["checkout-index", "--all", "--prefix=out/"]):
+        subprocess.run(["git", "-c", "core.autocrlf=true", *words], check=True)
+    assert Path("out/table.csv").read_bytes() == b"a\n1\n"
