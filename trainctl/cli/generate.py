@@ -45,6 +45,7 @@ def command(
 
     RUN is a run's folder or a model file. Left out, it is the newest run under ./runs.
     """
+    from trainctl.core.settings.paths import readable
     from trainctl.inference.generate import generate
     from trainctl.runs.model_file import load_model
     from trainctl.ui.text_stream import print_pieces
@@ -52,7 +53,5 @@ def command(
     for option, value in (("--temperature", temperature), ("--top-p", top_p or 0)):
         if not math.isfinite(value):
             raise click.BadParameter("it must be a finite number.", param_hint=option)
-    # Under an ASCII locale, an argument's other bytes arrive as lone surrogates.
-    prompt = prompt.encode(errors="surrogateescape").decode(errors="replace")
-    print_pieces(generate(load_model(run, weights), prompt, length, temperature, top_k, seed, threads, top_p))
+    print_pieces(generate(load_model(run, weights), readable(prompt), length, temperature, top_k, seed, threads, top_p))
     print_pieces(["\n"])

@@ -2,7 +2,6 @@
 
 from collections.abc import Iterator
 from dataclasses import dataclass
-from typing import TYPE_CHECKING
 
 import numpy as np
 from msgspec.structs import replace
@@ -13,9 +12,6 @@ from trainctl.core.examples import Examples
 from trainctl.data.new_data import Chunk
 from trainctl.nn.checks import first_unknown_id
 from trainctl.nn.network import Network
-
-if TYPE_CHECKING:
-    from trainctl.nn.module import Module
 
 _VALUES_AT_ONCE = 2**23  # of inputs and layers' outputs, which bounds the engine's buffers even if it keeps them all
 _MOST_EXAMPLES = 1024
@@ -34,14 +30,6 @@ def with_free_lengths(network: Network) -> Network:
         )
     except ConfigError:
         return network
-
-
-def module_with(network: Network, tensors: dict[str, Array], threads: int | None) -> "Module":
-    from trainctl.nn.module import Module  # late, so that bad input is refused before the back end is imported
-
-    module = Module(network, threads=threads, init=None)
-    module.adopt(tensors)
-    return module
 
 
 def lengths_of(examples: Examples) -> dict[str, Array]:

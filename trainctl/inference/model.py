@@ -8,13 +8,14 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
+from msgspec.structs import replace
 
 from trainctl.core.arrays import Array
 from trainctl.core.errors import UsageError
 from trainctl.core.examples import Examples
 from trainctl.data.new_data import WORD_STARTS, Chunk, examples_from
 from trainctl.inference.array_files import pad_to
-from trainctl.inference.batches import Batch, batches, module_with, with_free_lengths
+from trainctl.inference.batches import Batch, batches, with_free_lengths
 from trainctl.inference.targets import Targets
 from trainctl.runs.model_file import StoredModel, load_model
 from trainctl.runs.stored_data import read_new_file
@@ -73,7 +74,7 @@ class Model:
 
     @cached_property
     def _module(self) -> "Module":
-        return module_with(self._network, self._stored.tensors, self._threads)
+        return replace(self._stored, network=self._network).module(self._threads)
 
     def _run(self, examples: Examples) -> Prediction:
         module = self._module

@@ -4,11 +4,12 @@ from collections.abc import Callable, Collection, Iterator, Sequence
 from typing import NamedTuple
 
 import numpy as np
+from msgspec.structs import replace
 
 from trainctl.core.arrays import Array
 from trainctl.core.errors import TrainctlError
 from trainctl.core.machine import available_cpus
-from trainctl.inference.batches import module_with, with_free_lengths
+from trainctl.inference.batches import with_free_lengths
 from trainctl.ir.operations.attention import Attention
 from trainctl.nn.network import Network
 from trainctl.runs.model_file import StoredModel
@@ -48,7 +49,7 @@ def next_token_reader(
     network = with_free_lengths(model.network)
     fitting = min(total, _context(network, context, model.preprocessing.layout.sequence_length) or total)
     repaying = 1 + sum(spec.size for spec in network.tensors.values()) // _WEIGHTS_PER_THREAD
-    decoder = Decoder(module_with(network, model.tensors, None), fitting, threads or min(available_cpus(), repaying))
+    decoder = Decoder(replace(model, network=network).module(), fitting, threads or min(available_cpus(), repaying))
     latest = list[int]()
 
     def read(ids: list[int]) -> Array:

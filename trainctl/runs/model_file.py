@@ -53,7 +53,7 @@ class StoredModel(Task, frozen=True):
         return self.member(0)
 
     def module(self, threads: int | None = None) -> Module:
-        from trainctl.nn.module import Module
+        from trainctl.nn.module import Module  # late, so that bad input is refused before the back end is imported
 
         module = Module(self.network, loss=self.loss, threads=threads, init=None)
         module.adopt(self.tensors)

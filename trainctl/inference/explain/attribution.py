@@ -13,7 +13,7 @@ from trainctl.core.shapes import Shape
 from trainctl.core.wording import quoted, suggestion
 from trainctl.data.layout import DEFAULT_INPUT
 from trainctl.inference.array_files import pad_to
-from trainctl.inference.batches import Batch, capacity, lengths_of, module_with, with_free_lengths
+from trainctl.inference.batches import Batch, capacity, lengths_of, with_free_lengths
 from trainctl.inference.targets import Targets
 from trainctl.nn.layers import Layer
 from trainctl.nn.layers.dropout import Dropout
@@ -96,7 +96,7 @@ class Explainer:
             else:  # a shared tensor's owner may be an embedding, so every layer gets its own
                 layers.append(replace(node.layer, share=None))
                 tensors |= {f"{node.name}.{local}": model.tensors[stored] for local, stored in node.tensors.items()}
-        self._module = module_with(Network(layers, shapes, from_nodes=True), tensors, threads)
+        self._module = replace(model, network=Network(layers, shapes, from_nodes=True), tensors=tensors).module(threads)
         self._module.bind(inputs_need_grad=True)
 
     def explain(self, batch: Batch, baseline: Arrays) -> Attributions:
