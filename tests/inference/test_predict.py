@@ -14,10 +14,12 @@ from safetensors.numpy import load_file
 from trained_runs import dense, fruit, read_csv, run_command, write_csv
 
 import trainctl
+from trainctl.backend.lanes import Workload
 from trainctl.cli.main import main
 from trainctl.core.errors import DataError
-from trainctl.inference import batches
 from trainctl.inference.array_files import array_file
+from trainctl.inference.model import Model
+from trainctl.runs.evaluate import evaluate_run
 
 
 def json_lines(text):
@@ -122,7 +124,7 @@ def test_python_threads_can_share_a_model():
 
 
 def test_sequences_of_a_new_length_get_what_they_would_alone(monkeypatch):
-    monkeypatch.setattr(batches, "_MOST_EXAMPLES", 2)
+    monkeypatch.setattr(Model, "_capacity", lambda *_: 2)
     x, lengths = np.random.default_rng(0).normal(size=(5, 14, 2)), [3, 1, 12, 5, 2]
     np.savez("new.npz", x=x, lengths=lengths)
     run_command("predict", trained_runs.series(), "--data", "new.npz", "--out", "out.npz")
@@ -216,8 +218,21 @@ def test_errors_count_examples_from_the_start_of_the_data(monkeypatch):
     network = [{"type": "embedding", "input_dim": 3, "output_dim": 2}, "flatten", dense(2)]
     config = {"data": {"source": "npz", "train": "ids.npz"}, "network": network, "loss": "softmax_cross_entropy"}
     model = trainctl.load(trainctl.train(config | {"optimizer": "sgd", "train": {"epochs": 0}}).run)
-    monkeypatch.setattr(batches, "_MOST_EXAMPLES", 2)
+    monkeypatch.setattr(Model, "_capacity", lambda *_: 2)
     with pytest.raises(DataError, match=r"Example 4 .* id 3"):
         model.predict([[1] * 5] * 3 + [[3] * 5])
     with pytest.raises(DataError, match="needs exactly 5"):
         model.predict([[1] * 6])
+
+
+@pytest.mark.parametrize("threads", [1, 2])
+def test_predict_and_eval_take_batches_of_one_size(monkeypatch, threads):
+    x = np.zeros((40, 1, 160, 160), np.float32)
+    np.savez("data.npz", x=x, y=np.arange(len(x)) % 2)
+    config = {"data": {"source": "npz", "train": "data.npz"}, "network": ["flatten", dense(2)], "optimizer": "sgd"}
+    run = trainctl.train(config | {"loss": "softmax_cross_entropy", "train": {"epochs": 0}}).run
+    sizes, workload = [], Workload.of
+    monkeypatch.setattr(Workload, "of", lambda *given, **more: sizes.append(given[1]) or workload(*given, **more))
+    evaluate_run(run, threads=threads)
+    trainctl.load(run, threads=threads).predict(x)
+    assert sizes[0] == sizes[1] == 8 * threads

@@ -96,7 +96,7 @@ def command(
         explainer = Explainer(model, question, threads)
         explained = (
             completeness.counted(explainer.explain(batch, baselines.take(batch) if baselines else {}))
-            for batch in batches(explainer.network, chunks, limit)
+            for batch in batches(explainer.network, chunks, explainer.capacity, limit)
         )
         results = counter.counting(explained, lambda found: len(found.target))
         if curator is not None:

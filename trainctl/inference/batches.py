@@ -1,6 +1,6 @@
 """Fitting a stored network to new examples: of any length that it can take, and a bounded number at a time."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 
 import numpy as np
@@ -12,9 +12,6 @@ from trainctl.core.examples import Examples
 from trainctl.data.new_data import Chunk
 from trainctl.nn.checks import first_unknown_id
 from trainctl.nn.network import Network
-
-_VALUES_AT_ONCE = 2**23  # of inputs and layers' outputs, which bounds the engine's buffers even if it keeps them all
-_MOST_EXAMPLES = 1024
 
 
 @dataclass(frozen=True)
@@ -37,18 +34,18 @@ def lengths_of(examples: Examples) -> dict[str, Array]:
     return {name: column.lengths[examples.indices] for name, column in columns if column.lengths is not None}
 
 
-def capacity(network: Network, examples: Examples) -> int:
-    """How many examples as long as the longest of these may run at once."""
-    longest = max((int(lengths.max()) for lengths in lengths_of(examples).values()), default=1)
-    return min(max(_VALUES_AT_ONCE // network.values_per_example(longest), 1), _MOST_EXAMPLES)
+def longest(examples: Examples) -> int:
+    return max((int(lengths.max()) for lengths in lengths_of(examples).values()), default=1)
 
 
-def batches(network: Network, chunks: Iterator[Chunk], limit: int | None = None) -> Iterator[Batch]:
-    """The first `limit` examples, checked against the network, in order."""
+def batches(
+    network: Network, chunks: Iterator[Chunk], capacity: Callable[[int], int], limit: int | None = None
+) -> Iterator[Batch]:
+    """The first `limit` examples, checked against the network, in order. `capacity` is how many of a length fit."""
     done = 0
     for chunk in chunks:
         indices = chunk.examples.indices[: None if limit is None else limit - done]
-        size = capacity(network, chunk.examples.subset(indices))
+        size = capacity(longest(chunk.examples.subset(indices)))
         for start in range(0, len(indices), size):
             part = slice(start, min(start + size, len(indices)))
             examples = Examples(chunk.examples.inputs, None, indices[part])

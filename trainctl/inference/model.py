@@ -13,15 +13,19 @@ from msgspec.structs import replace
 from trainctl.core.arrays import Array
 from trainctl.core.errors import UsageError
 from trainctl.core.examples import Examples
+from trainctl.core.machine import available_cpus
 from trainctl.data.new_data import WORD_STARTS, Chunk, examples_from
 from trainctl.inference.array_files import pad_to
 from trainctl.inference.batches import Batch, batches, with_free_lengths
 from trainctl.inference.targets import Targets
+from trainctl.nn.batch_size import forward_batch
 from trainctl.runs.model_file import StoredModel, load_model
 from trainctl.runs.stored_data import read_new_file
 
 if TYPE_CHECKING:
     from trainctl.nn.module import Module
+
+_MOST_PER_LANE = 1024  # more than in evaluating, since each batch is a round of Python here
 
 
 @dataclass(frozen=True)
@@ -76,6 +80,9 @@ class Model:
     def _module(self) -> "Module":
         return replace(self._stored, network=self._network).module(self._threads)
 
+    def _capacity(self, steps: int) -> int:
+        return forward_batch(self._network, self._module.threads or available_cpus(), steps, _MOST_PER_LANE)
+
     def _run(self, examples: Examples) -> Prediction:
         module = self._module
         with module.lock:  # so that the lengths are this pass's, when Python threads share the model
@@ -117,5 +124,5 @@ def load(run: str | os.PathLike[str] | None = None, *, weights: str = "final", t
 
 
 def stream_predictions(model: Model, chunks: Iterator[Chunk]) -> Iterator[tuple[Batch, Prediction]]:
-    for batch in batches(model._network, chunks):
+    for batch in batches(model._network, chunks, model._capacity):
         yield batch, model._run(batch.examples)

@@ -8,6 +8,7 @@ from trainctl.backend.lanes import Workload
 from trainctl.backend.scores import Scores
 from trainctl.backend.workspace import Workspace
 from trainctl.core.examples import Examples
+from trainctl.nn.batch_size import examples_per_lane, forward_batch
 from trainctl.nn.checks import checked_inputs
 from trainctl.nn.module import Module
 from trainctl.nn.objective import Objective
@@ -16,10 +17,6 @@ from trainctl.training.scoreboard import Scoreboard
 from trainctl.training.stepper import thread_count
 from trainctl.training.tally import Tally
 
-_VALUES_PER_LANE = 1 << 18  # a lane's activations stay in the cache, with rows enough to fill the tiles
-_MOST_PER_LANE = 192
-_HUGE_VALUE = 1 << 23  # floats of one example: threads then divide its operations, rather than each hold another
-_USES_OF_A_WEIGHT = 512  # in a lane's batch, to repay reading it, and packing or transforming it
 _WORK_BETWEEN_CHECKS = 2_000_000_000  # multiply-adds a lane: about 0.1 s
 
 
@@ -48,13 +45,9 @@ class Evaluator:
         self._objective.checked_labels(examples.labels, examples.indices, lengths)
         mine = np.array_split(np.arange(len(examples)), cluster.size)[cluster.rank]
         self._examples = examples.subset(examples.indices[mine])
-        values, weights = network.values_per_example(), sum(spec.size for spec in network.tensors.values())
-        fewest = min(1 + _USES_OF_A_WEIGHT * weights // network.work, 8 if values < 32 * _VALUES_PER_LANE else 1)
-        per_lane = min(max(_VALUES_PER_LANE // values, fewest), _MOST_PER_LANE)
         self._threads = thread_count(self._module, cluster)
-        is_huge = max(node.shape.size for node in network.live_nodes) >= _HUGE_VALUE
-        self._batch = 1 if is_huge else max(1, min(per_lane * self._threads, len(mine)))
-        self._window = self._batch * max(1, _WORK_BETWEEN_CHECKS // (network.work * per_lane))
+        self._batch = max(1, min(forward_batch(network, self._threads), len(mine)))
+        self._window = self._batch * max(1, _WORK_BETWEEN_CHECKS // (network.work * examples_per_lane(network)))
         own_lengths = None if lengths is None else lengths[mine]
         self._scoreboard = Scoreboard(self._objective, self._examples, own_lengths, self._details)
 

@@ -13,7 +13,7 @@ from trainctl.core.shapes import Shape
 from trainctl.core.wording import quoted, suggestion
 from trainctl.data.layout import DEFAULT_INPUT
 from trainctl.inference.array_files import pad_to
-from trainctl.inference.batches import Batch, capacity, lengths_of, with_free_lengths
+from trainctl.inference.batches import Batch, lengths_of, longest, with_free_lengths
 from trainctl.inference.targets import Targets
 from trainctl.nn.layers import Layer
 from trainctl.nn.layers.dropout import Dropout
@@ -21,6 +21,9 @@ from trainctl.nn.network import Network
 from trainctl.runs.model_file import StoredModel
 
 Method = Literal["integrated-gradients", "gradient"]
+_VALUES_AT_ONCE = 2**23  # of inputs and layers' outputs, all of which the backward pass may need
+_MOST_EXAMPLES = 1024
+
 Arrays = dict[str, Array]
 
 
@@ -99,6 +102,10 @@ class Explainer:
         self._module = replace(model, network=Network(layers, shapes, from_nodes=True), tensors=tensors).module(threads)
         self._module.bind(inputs_need_grad=True)
 
+    def capacity(self, steps: int) -> int:
+        """How many examples of that length may run at once."""
+        return min(max(_VALUES_AT_ONCE // self.network.values_per_example(steps), 1), _MOST_EXAMPLES)
+
     def explain(self, batch: Batch, baseline: Arrays) -> Attributions:
         """`baseline` has the shape of the batch's padded inputs. Inputs that it lacks, and all ids, start from zero."""
         examples, question = batch.examples, self._question
@@ -123,7 +130,7 @@ class Explainer:
             found = self._module.input_gradients(output_grad)
         else:
             starts, jumps = self._without_missing(starts, ends, lengths, output_grad, at_start)
-            found = self._integrate(starts, ends, lengths, output_grad, capacity(self.network, examples))
+            found = self._integrate(starts, ends, lengths, output_grad, self.capacity(longest(examples)))
             found = {name: np.where(np.isnan(ends[name]), 0, found[name]) + jumps[name] for name in found}
         by_input = {name: np.zeros(values.shape, np.float32) for name, values in given.items()}
         for name, (source, table) in self._sources.items():
