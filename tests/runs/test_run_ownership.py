@@ -1,9 +1,11 @@
 """trainctl replaces or deletes only what it can prove it wrote."""
 
+import os
 import shutil
 from pathlib import Path
 
 import numpy as np
+import pandas as pd
 import pytest
 import trained_runs
 from safetensors.numpy import save
@@ -11,6 +13,8 @@ from small_runs import classifier, snapshot, write_config
 from trained_runs import fruit, run_command, write_csv
 
 from trainctl import TrainctlError, train
+from trainctl.runs import ownership
+from trainctl.runs.sources import lands_on
 
 FOREIGN = {
     "config.yaml": b"my: notes\n",
@@ -124,3 +128,69 @@ def test_arrays_beside_a_results_are_spared():
     new = write_csv("new.csv", fruit(3))
     run_command("predict", trained_runs.classifier(), "--data", new, "--out", "mine.npz", status=2)
     assert "inputs" in np.load("mine.npz")
+
+
+def on_table(**data):
+    return classifier(train={"epochs": 0}) | {"data": {"source": "table", "target": "kind", **data}}
+
+
+def test_overwrite_spares_the_frame_that_the_new_run_reads_through_a_link():
+    train(on_table(train=pd.DataFrame(fruit(30))), "real/run")
+    Path("link").symlink_to("real")
+    before = Path("real/run/frames/train.parquet").read_bytes()
+    train(on_table(train="link/run/frames/train.parquet"), "link/run", overwrite=True)
+    assert Path("real/run/frames/train.parquet").read_bytes() == before
+    assert "train: frames/train.parquet" in Path("real/run/config.yaml").read_text()
+
+
+def test_a_new_frame_does_not_replace_one_that_the_run_reads():
+    train(on_table(train=pd.DataFrame(fruit(30))), "run")
+    before = snapshot("run")
+    with pytest.raises(TrainctlError, match="This run reads"):
+        train(on_table(train=pd.DataFrame(fruit(30, 1)), test="run/frames/train.parquet"), "run", overwrite=True)
+    assert snapshot("run") == before
+
+
+def test_a_folder_is_known_under_another_spelling(monkeypatch):
+    Path("pets").mkdir()
+    Path("other").symlink_to("pets")
+    monkeypatch.setattr(os.path, "realpath", lambda path, **_: os.path.abspath(path))  # as for PETS on macOS
+    assert lands_on(Path("other/cat.png"), Path("pets"))
+
+
+def predict(out, *more, status=0):
+    new = write_csv("new.csv", fruit(3))
+    return run_command("predict", trained_runs.classifier(), "--data", new, "--out", out, *more, status=status)
+
+
+@pytest.mark.parametrize("out", ["a.csv", "a.jsonl", "a.npz"])
+def test_a_file_that_only_looks_like_a_result_is_kept(out):
+    Path("a.csv").write_text("farm,prediction\nnorth,mine\n")
+    Path("a.jsonl").write_text('{"prediction": "mine"}\n')
+    np.savez("a.npz", outputs=np.ones(2))
+    mine = Path(out).read_bytes()
+    predict(out, "--keep", "farm", "--layer", "absent", status=2)
+    assert Path(out).read_bytes() == mine
+    assert f"kept as {out}.old" in predict(out, "--keep", "farm").stderr
+    predict(out)  # its own result, whatever the columns
+    Path(out).write_bytes(mine)
+    predict(out, "--overwrite")
+    assert [path.read_bytes() for path in Path().glob("*.old*")] == [mine] != [Path(out).read_bytes()]
+
+
+def test_a_look_alike_stays_in_place_until_the_result_is_whole():
+    Path("mine.csv").write_text("prediction\nmine\n")
+    Path("link.csv").symlink_to("mine.csv")
+    with pytest.raises(KeyboardInterrupt), ownership.result_file(Path("link.csv"), False):
+        raise KeyboardInterrupt
+    assert sorted(os.listdir()) == ["link.csv", "mine.csv"]
+    predict("link.csv")
+    assert Path("link.csv").is_symlink() and Path("mine.csv.old").read_text() == "prediction\nmine\n"
+
+
+@pytest.mark.parametrize("cache", [None, Path("new.csv")])
+def test_results_need_no_cache(monkeypatch, cache):
+    monkeypatch.setattr(ownership, "user_folder", lambda _: cache)
+    predict("a.csv")
+    predict("a.csv")
+    assert Path("a.csv.old").read_bytes() == Path("a.csv").read_bytes()

@@ -16,12 +16,14 @@ from small_runs import (
     tagger,
     write_vectors,
 )
+from trained_runs import run_command
 
 from trainctl.core.errors import DataError, TrainctlError, UsageError
 from trainctl.runs.api import train
 from trainctl.runs.evaluate import evaluate_run
 from trainctl.runs.folder import RunFolder
 from trainctl.runs.observer import Observer
+from trainctl.runs.tensor_file import read_tensors, write_tensors
 
 
 def resume(*overrides, run="run"):
@@ -248,3 +250,41 @@ def test_a_run_of_each_format_evaluates_and_resumes(version):
     ending = resume(run="kept/run")
     assert ending.status == "finished"
     assert records("kept/run") == [pytest.approx(record, rel=1e-4) for record in expected["records"]]
+
+
+def test_a_run_that_began_from_another_on_windows_resumes_here():
+    train(classifier(train={"epochs": 0}), "trunk")
+    train(classifier(init_from="trunk", train={"max_updates": 2}), "run")
+    here, there, config = os.path.abspath("trunk"), r"C:\project\trunk", Path("run/config.yaml")
+    config.write_text(config.read_text().replace(here, there))
+    for path in checkpoints("run"):
+        tensors, metadata = (file := read_tensors(path, "checkpoint")).tensors, file.metadata
+        metadata["config"] = metadata["config"].replace(json.dumps(here), json.dumps(there))
+        write_tensors(path, "checkpoint", tensors, metadata)
+    assert resume("train.max_updates=3").updates == 3
+    os.renames("run", "elsewhere/run")
+    assert resume("train.max_updates=4", run="elsewhere/run").updates == 4
+
+
+@pytest.mark.parametrize("command", [["eval", "run"], ["train", "--resume", "run", "--set", "train.epochs=2"]])
+def test_the_advice_for_moved_data_works(command):
+    train(classifier(train={"epochs": 1}), "run")
+    os.rename("data.npz", "moved.npz")
+    advice = "--set data.train=PATH --set data.test=PATH"
+    assert advice in run_command(*command, status=2).stderr
+    run_command(*command, *advice.replace("PATH", "moved.npz").split())
+
+
+def test_an_old_checkpoint_that_is_in_use_goes_at_a_later_save(monkeypatch):
+    def unlink(path, missing_ok=False):
+        if path.name.startswith("checkpoint-"):
+            raise PermissionError(errno.EACCES, "in use", str(path))
+        real(path, missing_ok)
+
+    real = Path.unlink
+    with monkeypatch.context() as patch:
+        patch.setattr(Path, "unlink", unlink)
+        train(classifier(), "run")
+    assert len(checkpoints("run")) > 2
+    resume("train.epochs=4")
+    assert len(checkpoints("run")) == 2

@@ -96,14 +96,14 @@ def command(
         explainer = Explainer(model, question, threads)
         explained = (
             completeness.counted(explainer.explain(batch, baselines.take(batch) if baselines else {}))
-            for batch in batches(explainer.network, chunks, limit)
+            for batch in batches(explainer.network, chunks, explainer.capacity, limit)
         )
         results = counter.counting(explained, lambda found: len(found.target))
         if curator is not None:
             for found in results:
                 curator.add(found)
         elif path is not None:
-            with array_file(path) as arrays:
+            with array_file(path, overwrite) as arrays:
                 for found in results:
                     arrays.append(found.arrays())
     if curator is not None:

@@ -1,8 +1,7 @@
 """Fitting a stored network to new examples: of any length that it can take, and a bounded number at a time."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
-from typing import TYPE_CHECKING
 
 import numpy as np
 from msgspec.structs import replace
@@ -13,12 +12,6 @@ from trainctl.core.examples import Examples
 from trainctl.data.new_data import Chunk
 from trainctl.nn.checks import first_unknown_id
 from trainctl.nn.network import Network
-
-if TYPE_CHECKING:
-    from trainctl.nn.module import Module
-
-_VALUES_AT_ONCE = 2**23  # of inputs and layers' outputs, which bounds the engine's buffers even if it keeps them all
-_MOST_EXAMPLES = 1024
 
 
 @dataclass(frozen=True)
@@ -36,31 +29,23 @@ def with_free_lengths(network: Network) -> Network:
         return network
 
 
-def module_with(network: Network, tensors: dict[str, Array], threads: int | None) -> "Module":
-    from trainctl.nn.module import Module  # late, so that bad input is refused before the back end is imported
-
-    module = Module(network, threads=threads, init=None)
-    module.adopt(tensors)
-    return module
-
-
 def lengths_of(examples: Examples) -> dict[str, Array]:
     columns = examples.inputs.items()
     return {name: column.lengths[examples.indices] for name, column in columns if column.lengths is not None}
 
 
-def capacity(network: Network, examples: Examples) -> int:
-    """How many examples as long as the longest of these may run at once."""
-    longest = max((int(lengths.max()) for lengths in lengths_of(examples).values()), default=1)
-    return min(max(_VALUES_AT_ONCE // network.values_per_example(longest), 1), _MOST_EXAMPLES)
+def longest(examples: Examples) -> int:
+    return max((int(lengths.max()) for lengths in lengths_of(examples).values()), default=1)
 
 
-def batches(network: Network, chunks: Iterator[Chunk], limit: int | None = None) -> Iterator[Batch]:
-    """The first `limit` examples, checked against the network, in order."""
+def batches(
+    network: Network, chunks: Iterator[Chunk], capacity: Callable[[int], int], limit: int | None = None
+) -> Iterator[Batch]:
+    """The first `limit` examples, checked against the network, in order. `capacity` is how many of a length fit."""
     done = 0
     for chunk in chunks:
         indices = chunk.examples.indices[: None if limit is None else limit - done]
-        size = capacity(network, chunk.examples.subset(indices))
+        size = capacity(longest(chunk.examples.subset(indices)))
         for start in range(0, len(indices), size):
             part = slice(start, min(start + size, len(indices)))
             examples = Examples(chunk.examples.inputs, None, indices[part])

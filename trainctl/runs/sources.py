@@ -1,12 +1,15 @@
 """The files that a run reads, on which no output may land."""
 
 import os
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 
 from trainctl.config import LoadedConfig
+from trainctl.core.errors import DataError
 from trainctl.data.formats.folders import is_picture
 from trainctl.nn.pretrained.layer import Pretrained
-from trainctl.runs.folder import MODELS
+from trainctl.runs.folder import CONFIG, MODELS
 
 
 def source_paths(loaded: LoadedConfig) -> list[Path]:
@@ -18,9 +21,27 @@ def source_paths(loaded: LoadedConfig) -> list[Path]:
     return [*map(Path, loaded.files), *map(Path, config.data.paths), *models]
 
 
+@contextmanager
+def advising_on_moved_data(loaded: LoadedConfig) -> Iterator[None]:
+    """A run names its data by absolute paths, which moving a project leaves behind."""
+    try:
+        yield
+    except DataError as error:
+        gone = {key: path for key, path in loaded.config.data.paths_by_key.items() if not os.path.exists(path)}
+        if str(error).startswith(tuple(gone.values())):
+            options = " ".join(f"--set data.{key}=PATH" for key in gone)
+            error.add_note(f"If the data has moved, give its new place with {options}, or in the run's {CONFIG}.")
+        raise
+
+
 def lands_on(output: Path, source: Path) -> bool:
     """Whether writing `output` would change what is read from `source`: a file, or a folder of pictures or arrays."""
     target = Path(os.path.realpath(output))
     if source.is_dir():
-        return (is_picture(target.name) or target.suffix == ".npy") and source.resolve() in target.parents
-    return target == Path(os.path.realpath(source)) or (target.exists() and source.exists() and target.samefile(source))
+        return (is_picture(target.name) or target.suffix == ".npy") and any(is_same(p, source) for p in target.parents)
+    return is_same(target, source)
+
+
+def is_same(one: Path, other: Path) -> bool:
+    """Names cannot tell: there are hard links, and file systems that ignore case."""
+    return os.path.realpath(one) == os.path.realpath(other) or (one.exists() and other.exists() and one.samefile(other))
