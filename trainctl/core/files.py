@@ -80,7 +80,9 @@ def set_aside(path: Path) -> None:
         with writing(path):
             kept = next(name for name in names if not os.path.lexists(name))
             once_closed(lambda: path.rename(kept))
-        logging.getLogger("trainctl").warning("%s is not as trainctl wrote it, so it is kept as %s.", path, kept.name)
+        logging.getLogger("trainctl").warning(
+            "%s may have been written or edited by someone else, so it is kept as %s.", path, kept.name
+        )
 
 
 def append_line(path: Path, line: bytes) -> None:

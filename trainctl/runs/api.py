@@ -57,7 +57,7 @@ def train(
         cleanup.enter_context(ranks.only_rank_0_speaks(cluster.rank))
         cleanup.enter_context(cluster.guard())
         if resume and (config is not None or overwrite):
-            raise UsageError("A resumed run has its own config and keeps its files: give no config and no overwrite.")
+            raise UsageError("A resumed run uses its own config and keeps its files: do not pass config or overwrite.")
         ranks.check_same_command(cluster, resume, overrides)
         session = Session(cluster, observer or Observer(), signals, cleanup, objects=objects, callbacks=callbacks)
         return session.resume(folder, overrides) if resume else session.start(load(), folder, overwrite, frames)

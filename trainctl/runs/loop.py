@@ -188,7 +188,7 @@ class Loop:
             **(self._task.measure(validation, "validation_") if validation else {}),
         }
         if not self._tally.targets:
-            logger.warning("Epoch %d made no update: none of its examples has a target.", record["epoch"])
+            logger.warning("Epoch %d made no update: none of its examples has a label.", record["epoch"])
         weights = self._changing_weights()
         self.history.add(record)
         self.position, self._tally = Position(position.epochs + 1, 0, position.updates), None
@@ -256,7 +256,7 @@ class Loop:
     def _restore(self, origin: Checkpoint) -> None:
         path, position, network = origin.path, origin.position, self._task.network
         if position.windows > self.windows:
-            raise DamagedFileError(path, f"it is {position.windows:,} windows into an epoch of {self.windows:,}")
+            raise DamagedFileError(path, f"it is {position.windows:,} batches into an epoch of {self.windows:,}")
         has_begun = position != Position()
         if origin.model or has_begun:
             seeded = {} if has_begun or self._config.init_from else self.module.state_dict(copy=False)

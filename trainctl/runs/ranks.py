@@ -95,7 +95,7 @@ def check_same_fingerprint(cluster: Cluster, fingerprint: dict[str, str]) -> Non
         if changes := differences(first, other):
             raise DataError(
                 f"Ranks 0 and {rank} have different data ({listed([change.key for change in changes])}). "
-                "Every rank needs the same, whole files."
+                "Every rank needs a full copy of the same files."
             )
 
 

@@ -156,7 +156,7 @@ class Session:
         dataset, network = load_and_size(loaded, self._observer.downloading, stored, inherited)
         if config.train.early_stopping and watched_metric(config).partition("_")[0] not in dataset.splits:
             raise ConfigError(
-                f"watches {watched_metric(config)}, but there is no validation split. Add one, as in "
+                f"monitors {watched_metric(config)}, but there is no validation split. Add one, as in "
                 "data.validation: 0.1.",
                 ("train", "early_stopping"),
             )
@@ -223,14 +223,14 @@ class Session:
                 command += f" --set optimizer.learning_rate={plan.config.optimizer.learning_rate / 10:.3g}"
             if not isinstance(error, PeerError):
                 error.add_note(
-                    f"The checkpoint of update {members.saved_updates:,} is intact. To resume from it: {command}"
+                    f"The checkpoint of update {members.saved_updates:,} is intact. To continue from it: {command}"
                 )
             if error is not caught:
                 raise error from None
             raise
         status = members.status or ("stopped" if self._callbacks.stop else None)
         if members.signal or status is None:
-            message = f"Interrupted, and saved after update {members.saved_updates:,}. To resume: {command}"
+            message = f"Interrupted, and saved after update {members.saved_updates:,}. To continue: {command}"
             raise Interrupted(members.signal, message)
         result = RunResult(plan.run, status, members.updates, record, test, members.best_epoch)
         if output:

@@ -19,7 +19,7 @@ Key = str | int
 
 def _checked_key(key: Key) -> Key:
     if not isinstance(key, str | numbers.Integral):
-        raise UsageError(f"A key is a string or a whole number, not {key!r}.")
+        raise UsageError(f"A key must be a string or a whole number, not {key!r}.")
     return key
 
 

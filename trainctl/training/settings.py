@@ -66,7 +66,7 @@ class ParamRule(Settings, frozen=True, kw_only=True):
             raise ConfigError("init acts once, before epoch 1: give it a rule without from_epoch.", ("init",))
         if self.lora is not None and ((self.from_epoch or 1) > 1 or self.until_epoch is not None):
             raise ConfigError(
-                "holds for the whole run. To train the adapters in some epochs only, match them in a later rule.",
+                "applies to the whole run. To train the adapters in some epochs only, match them in a later rule.",
                 ("lora",),
             )
 
