@@ -25,6 +25,14 @@ RESULTS, REFERENCE = (
 )
 PATIENCE = 1800  # seconds: an emulator compiles slowly
 ON_WINDOWS = sys.platform == "win32"
+# Ctrl-C reaches every process of a console, so a third one joins the run's own to send it, and ignores it.
+CTRL_C_IN_CONSOLE = """
+import ctypes, sys
+windows = ctypes.windll.kernel32
+windows.FreeConsole()
+assert windows.AttachConsole(int(sys.argv[1])) and windows.SetConsoleCtrlHandler(None, True)
+assert windows.GenerateConsoleCtrlEvent(0, 0)
+"""
 NETWORKS = {
     "convolution": [
         {"type": "conv2d", "channels": 7, "kernel": 3, "padding": 1, "use_bias": False},
@@ -91,9 +99,9 @@ def project(request, tmp_path_factory):
 def endless_run(folder, run):
     """Yields its process once an epoch is done."""
     command = [sys.executable, "-m", "trainctl", "train", "config.yaml", "--out", run, "--set", "train.epochs=1000000"]
-    group = subprocess.CREATE_NEW_PROCESS_GROUP if ON_WINDOWS else 0
+    own_console = subprocess.CREATE_NO_WINDOW if ON_WINDOWS else 0
     options = {"stdout": subprocess.DEVNULL, "stderr": subprocess.PIPE, "text": True, "errors": "replace"}
-    with subprocess.Popen(command, cwd=folder, creationflags=group, **options) as process:
+    with subprocess.Popen(command, cwd=folder, creationflags=own_console, **options) as process:
         try:
             deadline = time.monotonic() + PATIENCE
             while epochs_of(folder / run) < 1:
@@ -102,6 +110,13 @@ def endless_run(folder, run):
             yield process
         finally:
             process.kill()
+
+
+def press_ctrl_c(process):
+    if ON_WINDOWS:
+        subprocess.run([sys.executable, "-c", CTRL_C_IN_CONSOLE, str(process.pid)], check=True)
+    else:
+        process.send_signal(signal.SIGINT)
 
 
 def epochs_of(run):
@@ -139,9 +154,9 @@ def test_gradients_pass_their_check(project):
 
 def test_a_stopped_run_resumes_to_the_same_bits(project):
     with endless_run(project, "my run") as process:
-        process.send_signal(signal.CTRL_BREAK_EVENT if ON_WINDOWS else signal.SIGINT)
+        press_ctrl_c(process)
         errors = process.communicate(timeout=PATIENCE)[1]
-    assert process.returncode == 128 + (signal.SIGBREAK if ON_WINDOWS else signal.SIGINT), errors
+    assert process.returncode == 130, errors
     assert ('--resume "my run"' if ON_WINDOWS else "--resume 'my run'") in errors
     assert_resumes_to_the_same_bits(project, "my run")
 

@@ -76,7 +76,7 @@ def test_adapters_start_fresh_and_train_in_place_of_their_matrices():
         ([{"match": "*.lora_b", "lr_mult": 2}, LORA], "move this one down"),
         ([LORA | {"match": "*.bias"}], "nothing that lora can adapt"),
         ([LORA | {"match": "embedding1.*"}], "nothing that lora can adapt"),
-        ([LORA | {"from_epoch": 2}], "holds for the whole run"),
+        ([LORA | {"from_epoch": 2}], "applies to the whole run"),
     ],
 )
 def test_bad_rules_are_refused(rules, message):
