@@ -2,7 +2,7 @@
 
     python benchmarks/cluster_model.py [--threads N] [--write]
 
-Needs the `mpi` extra and mpiexec. --write puts the tables into docs/clusters.md, which explains the model.
+Needs the `mpi` extra and mpiexec. --write puts the tables into docs/scaling-out.md, which explains the model.
 """
 
 import argparse
@@ -27,7 +27,7 @@ from trainctl.runs.folder import Record, RunFolder
 from trainctl.runs.observer import Observer
 from trainctl.training.cluster import SMALL_SUM_BYTES, Cluster
 
-PAGE = Path(__file__).parent.parent / "docs" / "clusters.md"
+PAGE = Path(__file__).parent.parent / "docs" / "scaling-out.md"
 BEGIN, END = "<!-- cluster_model.py writes from here -->", "<!-- to here -->"
 HOSTS = (2, 4, 8, 16, 32, 64)
 WINDOWS = (64, 4096)
@@ -171,7 +171,7 @@ def report(seconds: dict[str, dict[int, float]], sizes: dict[str, float], thread
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("--threads", type=int, default=available_cpus(), help="of each host")
-    parser.add_argument("--write", action="store_true", help="replace the tables in docs/clusters.md")
+    parser.add_argument("--write", action="store_true", help="replace the tables in docs/scaling-out.md")
     parser.add_argument("--as-rank", type=Path, help=argparse.SUPPRESS)
     options = parser.parse_args()
     if options.as_rank:
