@@ -5,7 +5,8 @@ import re
 from trainctl.config.schema import Config
 from trainctl.core.errors import ConfigError
 from trainctl.core.settings.convert import Key
-from trainctl.core.settings.suggestions import quote, suggest
+from trainctl.core.settings.suggestions import suggest
+from trainctl.core.wording import quoted
 from trainctl.nn.layers.wiring import check_wiring, layer_names
 from trainctl.training.metrics import check_metrics
 
@@ -30,7 +31,7 @@ def _check_glob(glob: str, names: list[str], key: Key) -> None:
             advice = f"Did you mean '{glob}.*'?"
         else:
             advice = f"{suggest(fixed.partition('.')[0], names)} The layers are {', '.join(names[:50])}."
-        raise ConfigError(f"{quote(glob)} matches no parameter (they are named LAYER.TENSOR). {advice.strip()}", key)
+        raise ConfigError(f"{quoted(glob)} matches no parameter (they are named LAYER.TENSOR). {advice.strip()}", key)
 
 
 def _check_accumulation(config: Config) -> None:

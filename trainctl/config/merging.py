@@ -12,7 +12,8 @@ from trainctl.config.yaml_reader import read_file, read_text
 from trainctl.core.settings.annotations import family_of, fields_of, forms_of, shorthand_key
 from trainctl.core.settings.paths import readable, system_path
 from trainctl.core.settings.scalars import TRUTHS, Scalar, parse_number
-from trainctl.core.settings.suggestions import quote, suggest
+from trainctl.core.settings.suggestions import suggest
+from trainctl.core.wording import quoted
 
 MAX_EXTENDS = 32
 _DATA_ENDINGS = (".csv", ".tsv", ".jsonl", ".npz", ".npy", ".conllu", ".parquet", ".xlsx", ".xls")
@@ -137,9 +138,9 @@ def _index(items: Items, word: str, place: str) -> int:
     if re.fullmatch("[0-9]{1,9}", word) and int(word) <= len(items):
         return int(word)
     if not any(names):
-        raise LocatedError(place, f"{quote(word)} must be a position in the list, from 0 to {len(items)}.")
+        raise LocatedError(place, f"{quoted(word)} must be a position in the list, from 0 to {len(items)}.")
     advice = f"{suggest(word, names)} The names are {', '.join(names[:50])}.".strip()
-    raise LocatedError(place, f"no item in the list is named {quote(word)}. {advice}")
+    raise LocatedError(place, f"no item in the list is named {quoted(word)}. {advice}")
 
 
 def layer_names(items: list[Any]) -> list[str]:

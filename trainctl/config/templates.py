@@ -7,8 +7,9 @@ from pathlib import Path
 from trainctl.config.json_schema import config_schema
 from trainctl.core.errors import UsageError
 from trainctl.core.extras import shipped_folder
-from trainctl.core.settings.suggestions import quote, suggest
+from trainctl.core.settings.suggestions import suggest
 from trainctl.core.system import once_closed
+from trainctl.core.wording import quoted
 
 SCHEMA_FILE = "trainctl.schema.json"
 
@@ -25,7 +26,7 @@ def read_template(name: str) -> str:
     names, stem = list(template_titles()), Path(name).name.removesuffix(".yaml")
     if stem not in names:
         advice = f"To write a config for that file, use --data {name}." if Path(name).exists() else suggest(stem, names)
-        raise UsageError(f"There is no template {quote(name)}. {advice} The templates are {', '.join(names)}.")
+        raise UsageError(f"There is no template {quoted(name)}. {advice} The templates are {', '.join(names)}.")
     return (shipped_folder("configs") / f"{stem}.yaml").read_text(encoding="utf-8")
 
 

@@ -11,8 +11,8 @@ import yaml
 
 from trainctl.config.tree import MAX_DEPTH, Items, LocatedError, Section
 from trainctl.core.settings.scalars import Scalar
-from trainctl.core.settings.suggestions import quote
 from trainctl.core.text import USUAL_ENCODINGS, decode
+from trainctl.core.wording import quoted
 
 MAX_FILE_BYTES = 4 * 2**20
 MAX_VALUES = 200_000  # with aliases expanded
@@ -42,7 +42,7 @@ def read_text(text: str, place: Callable[[int], str], folder: str) -> Any:
     """`place` names a line, counted from 1. Paths are relative to `folder`."""
     if found := _UNPRINTABLE.search(text):
         line = text.count("\n", 0, found.start()) + 1
-        raise LocatedError(place(line), f"contains the control character {quote(found[0])}. Is this a YAML file?")
+        raise LocatedError(place(line), f"contains the control character {quoted(found[0])}. Is this a YAML file?")
     try:
         return _Builder(yaml.parse(text, _Parser), place, folder).document()
     except yaml.MarkedYAMLError as error:
@@ -101,7 +101,7 @@ class _Builder:
             raise LocatedError(self.where(event), TOO_DEEP)
         if event.tag is not None and event.tag not in PLAIN_TAGS:
             raise LocatedError(
-                self.where(event), f"the tag {quote(event.tag)} is not supported: a config is only data."
+                self.where(event), f"the tag {quoted(event.tag)} is not supported: a config is only data."
             )
         before = self.values
         self.count(1 + len(getattr(event, "value", "")) // CHARACTERS_PER_VALUE, event)
@@ -125,7 +125,7 @@ class _Builder:
                 raise LocatedError(place, "a key must be a name, not a list or a mapping. Check the brackets.")
             if name.text in section:
                 problem = (
-                    f"the key {quote(name.text)} is repeated; it is also at {section.places[name.text]}. Keep one."
+                    f"the key {quoted(name.text)} is repeated; it is also at {section.places[name.text]}. Keep one."
                 )
                 raise LocatedError(place, problem)
             section.put(name.text, self.node(next(self.events), depth + 1), place)
@@ -167,4 +167,4 @@ def _syntax_error(error: yaml.MarkedYAMLError, lines: list[str], place: Callable
         advice = "Put text that starts with a character such as @, % or ` in quotes."
     else:
         advice = "Check the indentation here and just above, and that each key has a colon and a space after it."
-    return LocatedError(place(number + 1), f"not valid YAML ({problem}) in {quote(line.strip())}. {advice}")
+    return LocatedError(place(number + 1), f"not valid YAML ({problem}) in {quoted(line.strip())}. {advice}")

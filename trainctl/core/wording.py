@@ -1,21 +1,33 @@
-"""Pieces of messages about data."""
+"""Pieces of messages."""
 
 from collections.abc import Iterable, Sequence
 
 
-def quoted(text: str) -> str:
-    """Users' text, shortened, with control characters escaped."""
-    return repr(text if len(text) <= 60 else text[:57] + "...")
+def _shortened(text: str) -> str:
+    return text if len(text) <= 80 else text[:77] + "..."
 
 
-def listed(texts: Iterable[str], most: int = 12) -> str:
+def quoted(value: object) -> str:
+    """Users' text or any other value, shortened, with control characters escaped."""
+    return repr(_shortened(value)) if isinstance(value, str) else _shortened(repr(value))
+
+
+def listed(texts: Iterable[str], most: int = 12, *, quotes: bool = True) -> str:
     texts = list(texts)
     more = f" and {len(texts) - most:,} more" if len(texts) > most else ""
-    return ", ".join(map(quoted, texts[:most])) + more
+    return ", ".join(map(quoted, texts[:most]) if quotes else texts[:most]) + more
+
+
+def either(words: Sequence[str]) -> str:
+    return words[0] if len(words) == 1 else f"{', '.join(words[:-1])} or {words[-1]}"
+
+
+def noun_for(count: int, noun: str, plural: str = "") -> str:
+    return noun if count == 1 else plural or noun + "s"
 
 
 def counted(count: int, noun: str, plural: str = "") -> str:
-    return f"{count:,} {noun if count == 1 else plural or noun + 's'}"
+    return f"{count:,} {noun_for(count, noun, plural)}"
 
 
 def suggestion(text: str, choices: Sequence[str]) -> str:

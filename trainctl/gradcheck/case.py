@@ -10,6 +10,7 @@ from trainctl.core.arrays import Array
 from trainctl.core.examples import Column
 from trainctl.core.settings.convert import convert
 from trainctl.core.shapes import Shape
+from trainctl.core.wording import counted
 from trainctl.gradcheck.engine import takes_label
 from trainctl.ir.graph import Precision
 from trainctl.nn.layers import Layer
@@ -48,10 +49,7 @@ class Workers(NamedTuple):
 
     def __str__(self) -> str:
         contexts = f" in {self.contexts} contexts" if self.contexts > 1 else ""
-        return (
-            f"on {self.threads} thread{'s' * (self.threads > 1)}{contexts}"
-            + " that divide each operation" * self.divided
-        )
+        return f"on {counted(self.threads, 'thread')}{contexts}" + " that divide each operation" * self.divided
 
 
 def threads(*counts: int) -> tuple[Workers, ...]:

@@ -9,8 +9,9 @@ from msgspec.structs import replace as replace_settings
 
 from trainctl.core.errors import ConfigError, TrainctlError, UsageError
 from trainctl.core.settings.convert import convert
-from trainctl.core.settings.suggestions import quote, suggest_choice
+from trainctl.core.settings.suggestions import suggest_choice
 from trainctl.core.shapes import Shape
+from trainctl.core.wording import quoted
 from trainctl.gradcheck.case import (
     EXTREMES,
     HUGE,
@@ -130,7 +131,7 @@ def library_cases(only: Sequence[str] = ()) -> list[Case]:
     types = [*sorted(Layer.members()), *Loss.members()]
     if unknown := [name for name in only if name not in (operators := [*types, NETWORK])]:
         advice = suggest_choice(unknown[0], operators) or f"The operators are {', '.join(operators)}."
-        raise UsageError(f"There is no operator {quote(unknown[0])}. {advice}")
+        raise UsageError(f"There is no operator {quoted(unknown[0])}. {advice}")
     chosen = [name for name in types if name in only or not only]
     cases = [case for name in chosen for sample in _samples(name) for case in _at_every_size(name, sample)]
     losses = [name for name in chosen if name in Loss.members()]

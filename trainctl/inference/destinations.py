@@ -7,6 +7,7 @@ from pathlib import Path
 
 from trainctl.config import load_config
 from trainctl.core.errors import UsageError
+from trainctl.core.wording import either
 from trainctl.runs.folder import CONFIG, OWN_FILES, RunFolder, find_run
 from trainctl.runs.ownership import is_result_file
 from trainctl.runs.sources import lands_on, source_paths
@@ -26,8 +27,7 @@ def check_destination(
     """
     suffix = path.suffix.lower()
     if suffix not in suffixes:
-        choices = " or ".join([", ".join(suffixes[:-1]), suffixes[-1]] if len(suffixes) > 1 else suffixes)
-        raise UsageError(f"--out {path}: the name must end in {choices}.")
+        raise UsageError(f"--out {path}: the name must end in {either(suffixes)}.")
     if path.is_dir():
         raise UsageError(f"--out {path} is a folder. Name a file.")
     if not path.parent.is_dir():

@@ -6,7 +6,8 @@ from collections.abc import Sequence
 
 from trainctl.config import Config
 from trainctl.core.errors import ConfigError
-from trainctl.core.settings.suggestions import meant_choice, quote
+from trainctl.core.settings.suggestions import meant_choice
+from trainctl.core.wording import quoted
 from trainctl.runs.folder import Record
 from trainctl.training.metrics import Metric, by_name
 
@@ -84,4 +85,4 @@ def improvement_sign(watched: str, metrics: Sequence[Metric]) -> int:
         split = meant_choice(first, ("validation", "train"))
         name = meant_choice(rest if split else watched, signs)
         advice = f"Did you mean '{split or 'validation'}_{name}'?" if name else ""
-    raise ConfigError(f"The run records no {quote(watched)}, only {', '.join(known)}. {advice}".strip(), KEY)
+    raise ConfigError(f"The run records no {quoted(watched)}, only {', '.join(known)}. {advice}".strip(), KEY)

@@ -8,7 +8,7 @@ import numpy as np
 from trainctl.config import Config
 from trainctl.core.arrays import Array
 from trainctl.core.errors import ConfigError, DataError, UsageError
-from trainctl.core.settings.suggestions import quote
+from trainctl.core.wording import listed, quoted
 from trainctl.data.preprocess.inherit import narrowed
 from trainctl.data.preprocess.preprocessing import Preprocessing
 from trainctl.nn.ensemble import of_member
@@ -17,7 +17,7 @@ from trainctl.nn.lora import SUFFIXES
 from trainctl.nn.network import Network
 from trainctl.nn.torch_state import BATCH_COUNTER, by_own_names
 from trainctl.runs.model_file import described_task, model_path
-from trainctl.runs.rules import listed, matching
+from trainctl.runs.rules import matching
 from trainctl.runs.tensor_file import read_metadata, read_tensors
 from trainctl.training.settings import InitFrom
 
@@ -86,7 +86,8 @@ def initial_tensors(
     wanted = matching(network.tensors, glob)
     if init_from.match is not None and not wanted:
         raise ConfigError(
-            f"{quote(glob)} matches none of the network's tensors: {listed(network.tensors)}.", (*KEY, "match")
+            f"{quoted(glob)} matches none of the network's tensors: {listed(network.tensors, quotes=False)}.",
+            (*KEY, "match"),
         )
     for pair in ({name + suffix for suffix in SUFFIXES} for name in network.adapters):
         if pair.isdisjoint(stored):  # they start fresh
@@ -104,7 +105,7 @@ def initial_tensors(
     ]
     faults = {"Missing from the file": missing, "Extra in the file": extra, "With a different shape": misshapen}
     if any(faults.values()):
-        found = " ".join(f"{fault}: {listed(names)}." for fault, names in faults.items() if names)
+        found = " ".join(f"{fault}: {listed(names, quotes=False)}." for fault, names in faults.items() if names)
         if any(name.endswith(SUFFIXES) for name in extra + [entry.split()[0] for entry in misshapen]):
             found += " It has LoRA adapters: to keep training them, repeat its `lora` rules."
         raise ConfigError(

@@ -17,9 +17,9 @@ from trainctl.core.errors import ConfigError, DataError, UsageError
 from trainctl.core.machine import available_cpus, usable_cpus
 from trainctl.core.settings.convert import to_plain
 from trainctl.core.system import allowed_cores, unbound_cores
+from trainctl.core.wording import listed
 from trainctl.runs.checkpoints import Checkpoint
 from trainctl.runs.resuming import DATA_PLACES, differences
-from trainctl.runs.rules import listed
 from trainctl.runs.tensor_file import TensorFile
 from trainctl.training.cluster import Cluster
 from trainctl.training.launcher import allotted_cpus, find_launch
@@ -86,7 +86,9 @@ def check_same_config(cluster: Cluster, config: Config) -> None:
             or (change.key != "train.threads" and None in (change.before, change.after))
         ]
         if changes:
-            raise UsageError(f"Ranks 0 and {rank} have different configs: {listed([str(c) for c in changes])}.")
+            raise UsageError(
+                f"Ranks 0 and {rank} have different configs: {listed([str(c) for c in changes], quotes=False)}."
+            )
 
 
 def check_same_fingerprint(cluster: Cluster, fingerprint: dict[str, str]) -> None:
@@ -94,7 +96,7 @@ def check_same_fingerprint(cluster: Cluster, fingerprint: dict[str, str]) -> Non
     for rank, other in enumerate(others, 1):
         if changes := differences(first, other):
             raise DataError(
-                f"Ranks 0 and {rank} have different data ({listed([change.key for change in changes])}). "
+                f"Ranks 0 and {rank} have different data ({listed([change.key for change in changes], quotes=False)}). "
                 "Every rank needs a full copy of the same files."
             )
 

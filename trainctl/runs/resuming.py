@@ -11,11 +11,11 @@ import msgspec
 from trainctl.config import Config, LoadedConfig, load_config
 from trainctl.core.errors import ConfigError, DataError, UsageError
 from trainctl.core.settings.convert import to_plain
+from trainctl.core.wording import counted, listed
 from trainctl.runs.checkpoints import Checkpoint
 from trainctl.runs.folder import CONFIG, METRICS, MODELS, Record, RunFolder
 from trainctl.runs.history import watched_metric
 from trainctl.runs.observer import Status
-from trainctl.runs.rules import listed
 from trainctl.runs.tensor_file import DamagedFileError, read_tensors
 
 # A file may move: its content is checked instead.
@@ -107,7 +107,7 @@ def earlier_result(folder: RunFolder, checkpoint: Checkpoint, changes: list[Chan
 def _honoured_changes(checkpoint: Checkpoint, stored: Config, config: Config) -> list[Change]:
     changes = [change for change in differences(to_plain(stored), to_plain(config)) if not change.moves_a_model()]
     if refused := [str(change) for change in changes if change.is_one_of(FIXED) or not change.is_one_of(FREE)]:
-        raise UsageError(f"Cannot resume with a change of {listed(refused)}. {START_NEW_RUN}")
+        raise UsageError(f"Cannot resume with a change of {listed(refused, quotes=False)}. {START_NEW_RUN}")
     position, train = checkpoint.position, config.train
     if train.window != stored.train.window:
         raise UsageError(
@@ -134,15 +134,15 @@ def check_same_data(checkpoint: Checkpoint, fingerprint: dict[str, str]) -> None
     parts = (checkpoint.fingerprint.keys() | fingerprint.keys()) - {"preprocessing"}
     if changed := sorted(part for part in parts if checkpoint.fingerprint.get(part) != fingerprint.get(part)):
         raise DataError(
-            f"Cannot resume: the data has changed since the run began ({listed(changed)}). Restore it, or if it has "
-            f"moved, give its new path, as in --set data.train=PATH. {START_NEW_RUN}"
+            f"Cannot resume: the data has changed since the run began ({listed(changed, quotes=False)}). "
+            f"Restore it, or if it has moved, give its new path, as in --set data.train=PATH. {START_NEW_RUN}"
         )
 
 
 def check_same_replicas(checkpoint: Checkpoint, config: Config, replicas: int) -> None:
     if config.kvstore.compression and replicas != checkpoint.replicas:
         raise UsageError(
-            f"Cannot resume on {replicas} replica{'s' * (replicas != 1)}: with compression each replica has its own "
+            f"Cannot resume on {counted(replicas, 'replica')}: with compression each replica has its own "
             f"residual, and the run had {checkpoint.replicas}. Make ranks × kvstore.contexts the same as before."
         )
 

@@ -7,12 +7,11 @@ from typing import NamedTuple
 from trainctl.config import Config
 from trainctl.core.errors import ConfigError, StaleGradientError
 from trainctl.core.settings.base import GradReq
-from trainctl.core.settings.suggestions import quote, suggest
+from trainctl.core.settings.suggestions import suggest
+from trainctl.core.wording import listed, quoted
 from trainctl.nn.initializers import Initializer
 from trainctl.nn.lora import SUFFIXES, Lora
 from trainctl.nn.network import Network
-
-NAMES_SHOWN = 12
 
 
 class Treatment(NamedTuple):
@@ -62,8 +61,9 @@ class Rules:
         stale = sorted(self.ever_trained().intersection(self._network.unreached))
         if stale and not self._config.train.ignore_stale_grad:
             raise StaleGradientError(
-                f"The loss does not depend on {listed(stale)}, so the gradient would be stale. Connect the layer to "
-                "the output, remove it, freeze it with grad_req: null, or set train.ignore_stale_grad: true."
+                f"The loss does not depend on {listed(stale, quotes=False)}, so the gradient would be stale. "
+                "Connect the layer to the output, remove it, freeze it with grad_req: null, or set "
+                "train.ignore_stale_grad: true."
             )
 
     def _matched(self, index: int, unmade: Collection[str]) -> list[str]:
@@ -82,10 +82,10 @@ class Rules:
             for local, stored in node.tensors.items()
             if fnmatchcase(f"{node.name}.{local}", glob)
         ]:
-            advice = f"A shared tensor is named after the layer that owns it: {listed(owners)}."
+            advice = f"A shared tensor is named after the layer that owns it: {listed(owners, quotes=False)}."
         else:
-            advice = suggest(glob, self._names) or f"The parameters are {listed(self._names) or 'none'}."
-        raise ConfigError(f"{quote(glob)} matches no parameter. {advice}", ("params", index, "match"))
+            advice = suggest(glob, self._names) or f"The parameters are {listed(self._names, quotes=False) or 'none'}."
+        raise ConfigError(f"{quoted(glob)} matches no parameter. {advice}", ("params", index, "match"))
 
     def _refuse_write(self, epoch: int) -> None:
         for name, how in self.in_epoch(epoch).items():
@@ -109,8 +109,8 @@ def adapters_of(config: Config, network: Network) -> dict[str, Lora]:
         if rule.lora is not None:
             if not (names := matching(matrices, rule.match)):
                 raise ConfigError(
-                    f"{quote(rule.match)} matches nothing that lora can adapt: the matrices of dense and attention "
-                    f"layers that no embedding shares. Here those are {listed(matrices) or 'none'}.",
+                    f"{quoted(rule.match)} matches nothing that lora can adapt: the matrices of dense and attention "
+                    f"layers that no embedding shares. Here those are {listed(matrices, quotes=False) or 'none'}.",
                     ("params", index, "match"),
                 )
             adapters |= dict.fromkeys(names, rule.lora)
@@ -119,8 +119,3 @@ def adapters_of(config: Config, network: Network) -> dict[str, Lora]:
 
 def matching(names: Collection[str], glob: str) -> list[str]:
     return [name for name in names if fnmatchcase(name, glob)]
-
-
-def listed(names: Collection[str]) -> str:
-    more = len(names) - NAMES_SHOWN
-    return ", ".join(list(names)[:NAMES_SHOWN]) + (f" and {more:,} more" if more > 0 else "")

@@ -10,13 +10,13 @@ import numpy as np
 from trainctl.core.arrays import Array
 from trainctl.core.errors import ConfigError
 from trainctl.core.examples import NO_TARGET, Examples
-from trainctl.core.settings.suggestions import quote, suggest
+from trainctl.core.settings.suggestions import suggest
+from trainctl.core.wording import counted, listed, quoted
 from trainctl.data.layout import DataNeeds
 from trainctl.data.preprocess.preprocessing import Preprocessing
 from trainctl.nn.layers.wiring import data_inputs
 from trainctl.nn.losses import Loss
 from trainctl.nn.network import Network
-from trainctl.runs.rules import listed
 from trainctl.training.metrics import AUC, Metric, TopKAccuracy, check_metrics, measure
 
 if TYPE_CHECKING:
@@ -85,11 +85,11 @@ def check_output(network: Network, preprocessing: Preprocessing, loss: Loss) -> 
     if preprocessing.next_token:
         reason = f"the vocabulary has {wanted:,} tokens"
     elif names and loss.yes_or_no:
-        reason = f"{loss.type_name} takes one output for the two classes ({listed(names)})"
+        reason = f"{loss.type_name} takes one output for the two classes ({listed(names, quotes=False)})"
     elif names:
-        reason = f"the data has {wanted:,} classes ({listed(names)})"
+        reason = f"the data has {wanted:,} classes ({listed(names, quotes=False)})"
     elif loss.targets == "numbers" or loss.yes_or_no:
-        reason = f"the data has {wanted:,} target{'s' * (wanted != 1)} per example"
+        reason = f"the data has {counted(wanted, 'target')} per example"
     elif network.output.features < wanted:
         reason = f"the labels go up to {wanted - 1:,}"
     else:
@@ -112,8 +112,8 @@ def class_weights(loss: Loss, names: list[str] | None, classes: int, training: E
     weights = np.ones(classes)
     for name, weight in weighting.items():
         if name not in index_of:
-            advice = suggest(name, index_of) or f"The classes are {listed(index_of)}."
-            raise ConfigError(f"There is no class {quote(name)}. {advice}", ("loss", "class_weight", name))
+            advice = suggest(name, index_of) or f"The classes are {listed(index_of, quotes=False)}."
+            raise ConfigError(f"There is no class {quoted(name)}. {advice}", ("loss", "class_weight", name))
         weights[index_of[name]] = weight
     return weights
 

@@ -4,7 +4,8 @@ from typing import Any, NamedTuple
 
 from trainctl.core.arrays import Array
 from trainctl.core.errors import UsageError
-from trainctl.core.settings.suggestions import quote, suggest
+from trainctl.core.settings.suggestions import suggest
+from trainctl.core.wording import quoted
 from trainctl.training import optimizers
 
 COMMON_KEYS = optimizers.Optimizer.__struct_fields__
@@ -38,7 +39,7 @@ class Optimizer:
         for key, value in settings.items():
             if key not in known:
                 advice = suggest(key, known) or f"It has {', '.join(known)}."
-                raise UsageError(f"{kind.__name__} has no setting {quote(key)}. {advice}")
+                raise UsageError(f"{kind.__name__} has no setting {quoted(key)}. {advice}")
             setattr(self, key, value)
         optimizers.create_optimizer("sgd", **{key: getattr(self, key) for key in COMMON_KEYS})  # checks them
 

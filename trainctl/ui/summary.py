@@ -6,6 +6,7 @@ from rich import box
 from rich.filesize import decimal
 from rich.table import Column, Table
 
+from trainctl.core.wording import counted
 from trainctl.reports.summary import Summary
 from trainctl.ui.console import out, plain
 from trainctl.ui.layer_rows import layer_rows
@@ -48,10 +49,7 @@ def _print_plan(plan: "ProgramPlan") -> None:
             table.add_row(phase := row["phase"], style="bold")
         table.add_row(plain(f"  {row['layer']}"), row["operation"], plain(row["result"]), ", ".join(row["steps"]))
     out.print(table)
-    threads, examples = (
-        plan["threads"],
-        f"up to {plan['examples_per_lane']:,} example{'s' * (plan['examples_per_lane'] > 1)}",
-    )
+    threads, examples = plan["threads"], f"up to {counted(plan['examples_per_lane'], 'example')}"
     if plan["sharing"] == "operations":
         out.print(f"Threads: {threads}, which divide each operation on {examples} and share one gradient")
     else:

@@ -6,12 +6,11 @@ import time
 from rich.text import Text
 
 from trainctl.core.system import shell_words
-from trainctl.core.wording import counted
+from trainctl.core.wording import counted, listed
 from trainctl.runs.checkpoints import Position
 from trainctl.runs.folder import Record, RunFolder
 from trainctl.runs.history import is_score
 from trainctl.runs.observer import Observer, Plan, RunResult
-from trainctl.runs.rules import listed
 from trainctl.ui.console import err, out, plain
 from trainctl.ui.numbers import duration_text, metric_text, rate_text
 from trainctl.ui.status import StatusLine
@@ -151,10 +150,10 @@ def _header(plan: Plan) -> dict[str, list[str]]:
     if config.init_from:
         header["Network"].append(f"starts from {config.init_from.match or 'the tensors'} of {config.init_from.path}")
     if plan.frozen:
-        header["Network"].append(f"frozen: {listed(plan.frozen)}")
+        header["Network"].append(f"frozen: {listed(plan.frozen, quotes=False)}")
     if plan.sparse and config.optimizer.lazy_update:
         header["Training"].append(
-            f"lazy updates, of only the rows that each update's examples use: {listed(plan.sparse)}"
+            f"lazy updates, of only the rows that each update's examples use: {listed(plan.sparse, quotes=False)}"
         )
     if at := plan.resumed_at:
         header["Resuming"] = [f"after update {at.updates:,}", *(f"changing {change}" for change in plan.changes)]

@@ -15,7 +15,8 @@ from trainctl.core.settings.annotations import BOUNDS, Form, family_of, fields_o
 from trainctl.core.settings.base import Choice
 from trainctl.core.settings.paths import readable, resolve_path
 from trainctl.core.settings.scalars import TRUTHS, Scalar, parse_number
-from trainctl.core.settings.suggestions import either, punctuation_advice, quote, same_word, suggest, suggest_choice
+from trainctl.core.settings.suggestions import punctuation_advice, same_word, suggest, suggest_choice
+from trainctl.core.wording import counted, either, noun_for, quoted
 
 Key = tuple[str | int, ...]
 FLOAT32_MAX = 3.4e38
@@ -123,7 +124,7 @@ class _Converter:
                 return _within(number, by_kind["int"], key)
             if number is not None and "float" in by_kind:
                 if not abs(number) <= FLOAT32_MAX:
-                    raise SettingError(f"must be a finite number within float32's range, not {quote(spelled)}.", key)
+                    raise SettingError(f"must be a finite number within float32's range, not {quoted(spelled)}.", key)
                 return float(_within(number, by_kind["float"], key))
         if text_form and (text is not None or isinstance(value, numbers.Real)):
             return _text(spelled, text_form, value.folder if written else "", key)
@@ -168,7 +169,7 @@ class _Converter:
             owner = f"{settings.__struct_config__.tag} " if family else "" if key else "the config "
             examples = [f"`{name}: {text}`" for name, text in getattr(settings, "examples", ()) if name in missing]
             advice = f"Add, for instance, {', '.join(examples)}." * bool(examples)
-            raise SettingError(f"{owner}needs the key{'s' * (len(missing) > 1)} {', '.join(missing)}. {advice}", key)
+            raise SettingError(f"{owner}needs the {noun_for(len(missing), 'key')} {', '.join(missing)}. {advice}", key)
         try:
             return settings(**arguments)
         except ConfigError as error:
@@ -185,7 +186,7 @@ class _Converter:
             advice = f"It belongs to {either(owners)}, not to {settings.__struct_config__.tag}."
         else:
             advice = punctuation_advice(name) or self.other_home(name, settings) or suggest(name, known)
-        return f"unknown key {quote(name)}. {advice or 'The keys here are ' + ', '.join(known) + '.'}"
+        return f"unknown key {quoted(name)}. {advice or 'The keys here are ' + ', '.join(known) + '.'}"
 
     def other_home(self, name: str, here: Any) -> str:
         """Where the key is valid: at the top level, or in one of its sections."""
@@ -222,7 +223,7 @@ def _chosen_type(given: dict[str, Any], base: Any, family: dict[str, Any], key: 
         advice = next(filter(None, map(punctuation_advice, given)), choices)
         typo = next((name for name in given if name != "name" and suggest(name, ["type"]).startswith("Did")), None)
         if typo and advice is choices:
-            raise SettingError(f"unknown key {quote(typo)}. Did you mean 'type'?", (*key, typo))
+            raise SettingError(f"unknown key {quoted(typo)}. Did you mean 'type'?", (*key, typo))
         raise SettingError(f"needs the key type. {advice}", key)
     word = given["type"].text if isinstance(given["type"], Scalar) else given["type"]
     if not isinstance(word, str):
@@ -230,7 +231,7 @@ def _chosen_type(given: dict[str, Any], base: Any, family: dict[str, Any], key: 
     if chosen := family.get(tag := word.strip().lower()) or family_of(base, offered_only=False).get(tag):
         return chosen
     advice = punctuation_advice(word) or suggest_choice(word, family) or f"trainctl does not support it. {choices}"
-    raise SettingError(f"unknown type {quote(word)}. {advice}", (*key, "type"))
+    raise SettingError(f"unknown type {quoted(word)}. {advice}", (*key, "type"))
 
 
 def _as_number(value: Any) -> int | float | None:
@@ -242,7 +243,7 @@ def _as_number(value: Any) -> int | float | None:
 def _within(number: int | float, form: Form, key: Key) -> int | float:
     for name, words in BOUNDS.items():
         if name in form.limits and not getattr(operator, name)(number, form.limits[name]):
-            raise SettingError(f"must be {words} {form.limits[name]}, not {quote(number)}.", key)
+            raise SettingError(f"must be {words} {form.limits[name]}, not {quoted(number)}.", key)
     return number
 
 
@@ -250,11 +251,11 @@ def _text(text: str, form: Form, folder: str, key: Key) -> str:
     _check_length(len(text), form, "character", key)
     if "pattern" in form.limits and not re.search(form.limits["pattern"], text):
         rule = form.limits.get("description", f"It must match {form.limits['pattern']}")
-        raise SettingError(f"{quote(text)} is not allowed. {rule}", key)
+        raise SettingError(f"{quoted(text)} is not allowed. {rule}", key)
     if not form.limits.get("path"):
         return unicodedata.normalize("NFC", readable(text))  # one name, however the editor stored its accents
     if not text or "\0" in text:
-        raise SettingError(f"must be a path, not {quote(text)}.", key)
+        raise SettingError(f"must be a path, not {quoted(text)}.", key)
     path = resolve_path(text, folder)
     is_name = form.limits.get("or_name") and not text.startswith((".", "~")) and not os.path.isabs(text)
     return text if is_name and not os.path.isdir(path) else path
@@ -263,7 +264,7 @@ def _text(text: str, form: Form, folder: str, key: Key) -> str:
 def _check_length(length: int, form: Form, unit: str, key: Key) -> None:
     for name, words, holds in (("min_length", "at least", operator.ge), ("max_length", "at most", operator.le)):
         if name in form.limits and not holds(length, limit := form.limits[name]):
-            raise SettingError(f"must have {words} {limit} {unit}{'s' * (limit != 1)}, not {length}.", key)
+            raise SettingError(f"must have {words} {counted(limit, unit)}, not {length}.", key)
 
 
 def _expected(forms: list[Form]) -> str:
@@ -281,7 +282,7 @@ def _shown(value: Any) -> str:
         return "a mapping"
     if isinstance(value, list | tuple):
         return f"a list of {len(value)}"
-    return quote(value.text if isinstance(value, Scalar) else value)
+    return quoted(value.text if isinstance(value, Scalar) else value)
 
 
 def _mismatch(value: Any, forms: list[Form], key: Key) -> SettingError:

@@ -1,7 +1,7 @@
 """What someone probably meant by a key or a value that does not exist."""
 
 import re
-from collections.abc import Collection, Sequence
+from collections.abc import Collection
 
 # Ours, then what PyTorch, Keras, MXNet and Hugging Face call it. Compared without case, `_` or `-`.
 OTHER_NAMES = {
@@ -234,16 +234,6 @@ def punctuation_advice(word: str) -> str:
     if re.match(r"-[{a-z]", word):
         return "Put a space after the dash."
     return ""
-
-
-def quote(text: object) -> str:
-    """Users' text inside a message: short, and with invisible characters spelled out."""
-    shown = repr(text)
-    return shown if len(shown) <= 80 else shown[:77] + "..."
-
-
-def either(words: Sequence[str]) -> str:
-    return words[0] if len(words) == 1 else f"{', '.join(words[:-1])} or {words[-1]}"
 
 
 def _bare(word: str) -> str:

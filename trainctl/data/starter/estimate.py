@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 
 from trainctl.core.machine import available_cpus
 from trainctl.core.settings.convert import convert
+from trainctl.core.wording import counted
 from trainctl.data.dataset import Dataset
 from trainctl.data.fitted_layers import fitted_layers
 from trainctl.data.order import longest_lengths
@@ -48,6 +49,6 @@ def time_note(core_seconds: float, stops_early: bool) -> str:
     )
     rounded = round(amount, -int(math.log10(amount)))
     return (
-        f"Training should take about {rounded:.0f} {unit} on {cores} core{'s' * (cores > 1)}"
+        f"Training should take about {rounded:.0f} {unit} on {counted(cores, 'core')}"
         f"{', or less if it stops early' * stops_early}."
     )

@@ -11,7 +11,7 @@ from msgspec.structs import replace
 
 from trainctl.core.arrays import Array
 from trainctl.core.errors import DataError
-from trainctl.core.wording import listed, quoted, suggestion
+from trainctl.core.wording import listed, noun_for, quoted, suggestion
 from trainctl.data.formats.table.cells import Cells, select
 from trainctl.data.raw import Origin
 from trainctl.data.spelling import column_keys
@@ -85,5 +85,5 @@ class Table(ABC):
         hint = hint or suggestion(absent[0], self.names) or self.advice
         if not hint and any(cell.replace(".", "").isdecimal() for cell in self.names):
             hint = " If the file has no header, name its columns with `columns`."
-        lacking = f"{'columns' if len(absent) > 1 else 'column'} {listed(absent, 30)}"
+        lacking = f"{noun_for(len(absent), 'column')} {listed(absent, 30)}"
         return DataError(f"{self.path} has no {lacking}. It has {listed(self.names, 30)}.{hint}")
