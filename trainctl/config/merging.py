@@ -3,7 +3,6 @@
 import logging
 import os
 import re
-from collections import Counter
 from typing import Any
 
 from trainctl.config.schema import Config
@@ -14,6 +13,7 @@ from trainctl.core.settings.paths import readable, system_path
 from trainctl.core.settings.scalars import TRUTHS, Scalar, parse_number
 from trainctl.core.settings.suggestions import suggest
 from trainctl.core.wording import quoted
+from trainctl.nn.layers.wiring import given_or_default_names
 
 MAX_EXTENDS = 32
 _DATA_ENDINGS = (".csv", ".tsv", ".jsonl", ".npz", ".npy", ".conllu", ".parquet", ".xlsx", ".xls")
@@ -145,13 +145,12 @@ def _index(items: Items, word: str, place: str) -> int:
 
 def layer_names(items: list[Any]) -> list[str]:
     """What each item is or will be called; "" for those with no type."""
-    names, seen = [], Counter[str]()
+    types_and_names = []
     for item in items:
         kind = (text_of(item.get("type") if isinstance(item, Section) else item) or "").strip().lower()
-        seen[kind] += 1
         given = text_of(item.get("name")) if isinstance(item, Section) else None
-        names.append(given or (f"{kind}{seen[kind]}" if kind else ""))
-    return names
+        types_and_names.append((kind, given or (None if kind else "")))
+    return given_or_default_names(types_and_names)
 
 
 def _as_section(node: Any, annotation: Any, place: str) -> Section:

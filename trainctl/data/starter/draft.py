@@ -4,7 +4,6 @@ import json
 import logging
 import math
 import re
-from collections import Counter
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from typing import Any
@@ -21,6 +20,7 @@ from trainctl.data.loading import Dataset, load_dataset
 from trainctl.data.settings import SPLITS, DataSettings
 from trainctl.data.starter.estimate import Cost, time_note
 from trainctl.data.word_features import NAME
+from trainctl.nn.layers.wiring import given_or_default_names
 
 _PLAIN = re.compile(r"[A-Za-z_/][\w./-]*", re.ASCII)
 _YAML_WORDS = ("null", "true", "false", "yes", "no", "on", "off", "y", "n")
@@ -162,11 +162,11 @@ class Draft:
     def network(self) -> list[Layer]:
         """No layer may have the name of a column that is an input."""
         layers = [*self.layers, *[{"type": "dense", "name": "output", "units": "auto"}] * (not self.has_output)]
-        columns, seen = set(self._needs().inputs), Counter[str]()
-        for place, layer in enumerate(layers):
-            seen[layer["type"]] += 1
-            if (name := layer.get("name", f"{layer['type']}{seen[layer['type']]}")) in columns:
-                layers[place] = layer | {"name": unused(name, columns)}
+        columns = set(self._needs().inputs)
+        names = given_or_default_names((layer["type"], layer.get("name")) for layer in layers)
+        for place, name in enumerate(names):
+            if name in columns:
+                layers[place] = layers[place] | {"name": unused(name, columns)}
         return layers
 
     def _needs(self) -> DataNeeds:

@@ -16,14 +16,18 @@ def suggestion(name: str, known: Iterable[str]) -> str:
     return f" {suggest(name, list(known))}".rstrip()
 
 
-def layer_names(layers: Sequence[Layer]) -> list[str]:
+def given_or_default_names(types_and_names: Iterable[tuple[str, str | None]]) -> list[str]:
     """A layer without a name gets its type and its number among the layers of that type."""
     seen: Counter[str] = Counter()
     names = []
-    for layer in layers:
-        seen[layer.type_name] += 1
-        names.append(f"{layer.type_name}{seen[layer.type_name]}" if layer.name is None else layer.name)
+    for kind, name in types_and_names:
+        seen[kind] += 1
+        names.append(f"{kind}{seen[kind]}" if name is None else name)
     return names
+
+
+def layer_names(layers: Sequence[Layer]) -> list[str]:
+    return given_or_default_names((layer.type_name, layer.name) for layer in layers)
 
 
 def input_names(layers: Sequence[Layer], first: str = DEFAULT_INPUT) -> list[tuple[str, ...]]:
