@@ -1,4 +1,4 @@
-"""The types of a NumPy array of any element type, and of what names an element type."""
+"""The types of any NumPy array and of what names an element type, and a check for NaN and infinity."""
 
 from typing import TYPE_CHECKING, Any
 
@@ -11,4 +11,12 @@ if TYPE_CHECKING:
 else:  # every annotation is evaluated at start-up, and NumPy's generic aliases are slow at that
     Array, DTypeLike = np.ndarray, Any
 
-__all__ = ["Array", "DTypeLike"]
+__all__ = ["Array", "DTypeLike", "first_not_finite"]
+
+
+def first_not_finite(tensors: dict[str, Array]) -> str | None:
+    """The extremes tell, without a mask the size of the tensor."""
+    for name, tensor in tensors.items():
+        if not (np.isfinite(tensor.min(initial=0)) and np.isfinite(tensor.max(initial=0))):
+            return name
+    return None

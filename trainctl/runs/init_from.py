@@ -6,7 +6,7 @@ from pathlib import Path
 import numpy as np
 
 from trainctl.config import Config
-from trainctl.core.arrays import Array
+from trainctl.core.arrays import Array, first_not_finite
 from trainctl.core.errors import ConfigError, DataError, UsageError
 from trainctl.core.wording import listed, quoted
 from trainctl.data.preprocess.inherit import narrowed
@@ -118,11 +118,3 @@ def initial_tensors(
     if broken := first_not_finite(tensors):
         raise DataError(f"{path}: {broken} contains NaN or infinity, so training cannot start from it.")
     return tensors
-
-
-def first_not_finite(tensors: dict[str, Array]) -> str | None:
-    """The extremes tell, without a mask the size of the tensor."""
-    for name, tensor in tensors.items():
-        if not (np.isfinite(tensor.min(initial=0)) and np.isfinite(tensor.max(initial=0))):
-            return name
-    return None

@@ -10,7 +10,7 @@ import numpy as np
 from msgspec.structs import replace
 
 from trainctl.config import Config
-from trainctl.core.arrays import Array
+from trainctl.core.arrays import Array, first_not_finite
 from trainctl.core.errors import DivergenceError, UsageError, naming_examples
 from trainctl.data.dataset import Dataset
 from trainctl.data.order import epoch_order
@@ -18,7 +18,6 @@ from trainctl.nn.module import Module
 from trainctl.runs.checkpoints import Checkpoint, Position
 from trainctl.runs.folder import Record, record_lines
 from trainctl.runs.history import History
-from trainctl.runs.init_from import first_not_finite
 from trainctl.runs.model_file import check_tensors
 from trainctl.runs.observer import Observer, Status
 from trainctl.runs.rules import Rules

@@ -10,7 +10,7 @@ import numpy as np
 from trainctl.config import Config, load_config
 from trainctl.config.loading import dump_briefly
 from trainctl.config.yaml_reader import MAX_FILE_BYTES, read_text
-from trainctl.core.arrays import Array
+from trainctl.core.arrays import Array, first_not_finite
 from trainctl.core.errors import ConfigError, DataError, UsageError
 from trainctl.core.files import replace_file
 from trainctl.core.machine import require_memory
@@ -30,7 +30,6 @@ from trainctl.nn.losses import Loss
 from trainctl.nn.network import Network
 from trainctl.nn.renaming import Dims
 from trainctl.runs.folder import CONFIG, IMPORTED_FROM, MODELS, RunFolder
-from trainctl.runs.init_from import first_not_finite
 from trainctl.runs.model_file import ModelWriter
 from trainctl.runs.task import Task, data_needs
 from trainctl.training.metrics import default_metrics

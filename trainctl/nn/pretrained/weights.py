@@ -9,6 +9,7 @@ import numpy as np
 from safetensors import SafetensorError, safe_open
 
 from trainctl.backend.tensor import Tensor
+from trainctl.core.arrays import first_not_finite
 from trainctl.core.errors import ConfigError, DataError
 from trainctl.core.extras import require
 from trainctl.core.wording import listed
@@ -74,10 +75,9 @@ class PublishedWeights:
     def load(self, tensors: Mapping[str, Tensor], skipped: Collection[str] = ()) -> None:
         for ours, source in self._sources.items():
             if ours not in skipped:
-                storage = tensors[ours].storage
                 with np.errstate(over="ignore"):
                     source.read(self._read, tensors[ours].data)
-                if not (np.isfinite(storage.min()) and np.isfinite(storage.max())):
+                if first_not_finite({ours: tensors[ours].storage}):
                     raise DataError(f"{self._model} is damaged: {listed(source.parts)} contains NaN or infinity.")
 
     def _read(self, name: str) -> Any:
