@@ -21,7 +21,7 @@ from trainctl.data.catalog.manifest import NamedSet, Published
 from trainctl.data.catalog.store import obtain
 from trainctl.data.formats import folders, images
 from trainctl.data.layout import Layout, Request
-from trainctl.runs import frames
+from trainctl.runs import data_frames
 from trainctl.runs.folder import RunFolder
 
 
@@ -37,10 +37,10 @@ def test_init_writes_forward_slashes(windows):
 
 
 def test_a_runs_frames_are_named_with_forward_slashes(monkeypatch):
-    monkeypatch.setattr(frames, "lands_on", lambda *_: True)
+    monkeypatch.setattr(data_frames, "lands_on", lambda *_: True)
     data = {"source": "table", "train": "train.parquet", "target": "y"}
     config = load_config({"data": data, "network": ["flatten"], "loss": "mse", "optimizer": "sgd"}).config
-    stored = frames.with_relative_frames(config, RunFolder(PureWindowsPath(r"C:\run")))
+    stored = data_frames.with_relative_frames(config, RunFolder(PureWindowsPath(r"C:\run")))
     assert stored.data.train == "frames/train.parquet"
 
 

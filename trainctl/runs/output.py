@@ -12,6 +12,7 @@ from trainctl.core.arrays import Array
 from trainctl.core.extras import require
 from trainctl.core.files import append_line, replace_file, set_aside, writing
 from trainctl.runs.checkpoints import Checkpoint, Checkpoints
+from trainctl.runs.data_frames import Frames, with_relative_frames
 from trainctl.runs.folder import (
     CONFIG,
     EVENTS_SUFFIX,
@@ -23,7 +24,6 @@ from trainctl.runs.folder import (
     RunFolder,
     record_lines,
 )
-from trainctl.runs.frames import Frames, with_relative_frames
 from trainctl.runs.model_file import ModelWriter
 from trainctl.runs.observer import RunResult
 from trainctl.runs.ownership import is_run_file

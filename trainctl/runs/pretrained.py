@@ -19,7 +19,7 @@ from trainctl.nn.layers.wiring import input_names, layer_names
 from trainctl.nn.pretrained.architecture import PictureArchitecture, TextArchitecture
 from trainctl.nn.pretrained.hub import CONFIG, GENERATION, PREPROCESSOR, TOKENIZER, Repository, json_object
 from trainctl.nn.pretrained.layer import Pretrained
-from trainctl.runs.framing import read_framing
+from trainctl.runs.image_processor import read_framing
 
 Files = dict[str, str]  # their texts, by name
 

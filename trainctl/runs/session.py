@@ -21,8 +21,8 @@ from trainctl.nn.pretrained.layer import has_pretrained
 from trainctl.runs import ranks, resuming
 from trainctl.runs.callbacks import Callback, Callbacks
 from trainctl.runs.checkpoints import Checkpoint, Checkpoints, Position
+from trainctl.runs.data_frames import Frames
 from trainctl.runs.folder import CONFIG, OWN_FILES, RunFolder, find_run, new_run
-from trainctl.runs.frames import Frames
 from trainctl.runs.history import improvement_sign, watched_metric
 from trainctl.runs.init_from import inherited_preprocessing, initial_tensors, source_file
 from trainctl.runs.model_file import ModelWriter

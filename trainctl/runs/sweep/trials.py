@@ -11,8 +11,8 @@ from msgspec.structs import replace
 
 from trainctl.config import LoadedConfig
 from trainctl.core.errors import DivergenceError, UsageError
+from trainctl.runs.data_frames import Frames
 from trainctl.runs.folder import RunFolder
-from trainctl.runs.frames import Frames
 from trainctl.runs.observer import Observer
 from trainctl.runs.outcome import outcome
 from trainctl.runs.session import Session
