@@ -1,23 +1,19 @@
-"""From a file or a mapping to a checked Config, and back to YAML."""
+"""From a file or a mapping to a checked Config."""
 
 import contextlib
-import functools
 import os
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 import msgspec
-import yaml
 
 from trainctl.config.checks import check_config
 from trainctl.config.merging import apply_override, layer_names, read_config, with_base
 from trainctl.config.schema import Config
 from trainctl.config.tree import Items, LocatedError, Section, from_python, place_of
-from trainctl.config.yaml_reader import MAX_FILE_BYTES
 from trainctl.core.errors import ConfigError, UsageError
-from trainctl.core.settings.convert import convert, to_plain
-from trainctl.core.settings.paths import readable
-from trainctl.core.settings.scalars import NULLS, parse_number
+from trainctl.core.settings.convert import convert
+from trainctl.core.settings.scalars import NULLS
 from trainctl.data.settings import DataSettings
 
 _TAKES_THE_PLACE_OF = {"data.folds": "data.validation", "data.validation": "data.folds"}
@@ -98,45 +94,3 @@ def _locating(tree: Section, path: str) -> Iterator[None]:
         located = LocatedError(place_of(tree, error.key) or path, getattr(error, "problem", str(error)), tuple(shown))
         located.key = error.key
         raise located from None
-
-
-class _Dumper(yaml.SafeDumper):
-    def represent_str(self, data: str) -> yaml.ScalarNode:
-        data = readable(data)
-        # Quoted where our reader would see a number that YAML 1.1 does not, or would tidy a space away.
-        quoted = parse_number(data) is not None or not data.isprintable()
-        return self.represent_scalar("tag:yaml.org,2002:str", data, style='"' if quoted else None)
-
-
-class _OneLine(dict[str, Any]):
-    """A mapping that is written in braces, even if it holds a list."""
-
-
-_Dumper.add_representer(str, _Dumper.represent_str)
-_Dumper.add_representer(_OneLine, lambda dumper, line: dumper.represent_mapping("tag:yaml.org,2002:map", line, True))
-
-
-def dump_config(config: Config) -> str:
-    """YAML with every default written out, which loads back as an equal Config from any folder."""
-    return _dump(to_plain(config))
-
-
-def dump_briefly(plain: dict[str, Any]) -> str:
-    """YAML with a line for each layer."""
-    layers = [_OneLine(layer) if isinstance(layer, dict) else layer for layer in plain["network"]]
-    return _dump(plain | {"network": layers})
-
-
-@functools.lru_cache(1)  # a run asks before loading its data, and again before it writes
-def is_dumped_config(text: str) -> bool:
-    """Whether trainctl may have written this: every section is there, with no comment or style of a person's."""
-    with contextlib.suppress(yaml.YAMLError):
-        plain = yaml.load(text, getattr(yaml, "CSafeLoader", yaml.SafeLoader)) if len(text) < MAX_FILE_BYTES else None
-        if isinstance(plain, dict) and plain.keys() >= {"seed", "params", "train", "init", "kvstore"}:
-            dumpers = (_dump, dump_briefly) if isinstance(plain.get("network"), list) else (_dump,)
-            return any(dump(plain).split() == text.split() for dump in dumpers)
-    return False
-
-
-def _dump(plain: dict[str, Any]) -> str:
-    return yaml.dump(plain, Dumper=_Dumper, sort_keys=False, default_flow_style=None, allow_unicode=True, width=120)

@@ -10,7 +10,7 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import BinaryIO
 
-from trainctl.config.loading import is_dumped_config
+from trainctl.config.dumping import is_dumped_config
 from trainctl.core.files import set_aside, write_atomically
 from trainctl.core.machine import user_folder
 from trainctl.data.files import FRAME_KEY

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from trainctl.config import Config, load_config
-from trainctl.config.loading import dump_briefly
+from trainctl.config.dumping import dump_briefly
 from trainctl.config.yaml_reader import MAX_FILE_BYTES, read_text
 from trainctl.core.arrays import Array, first_not_finite
 from trainctl.core.errors import ConfigError, DataError, UsageError
