@@ -64,10 +64,10 @@ def command(
 
     RUN is a run's folder or a model file. Default: the newest run under ./runs.
     """
+    from trainctl.cli.destinations import check_destination
     from trainctl.core.extras import require
     from trainctl.inference.array_files import array_file
     from trainctl.inference.batches import batches
-    from trainctl.inference.destinations import check_destination
     from trainctl.inference.explain.attribution import Explainer, Question, output_index
     from trainctl.inference.explain.cards import Curator, has_bars
     from trainctl.inference.explain.completeness import Completeness

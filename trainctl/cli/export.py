@@ -47,8 +47,8 @@ def _export_transformers(run: Path | None, path: Path, layer: str | None, overwr
 def _export_onnx(run: Path | None, path: Path, overwrite: bool, weights: str) -> None:
     from rich.table import Column, Table
 
+    from trainctl.cli.destinations import check_destination
     from trainctl.core.files import replace_file
-    from trainctl.inference.destinations import check_destination
     from trainctl.interop.onnx.model import OUTPUT, export_model, signature
     from trainctl.runs.model_file import load_model
     from trainctl.ui.console import out, plain

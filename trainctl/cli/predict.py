@@ -41,8 +41,8 @@ def command(
 
     RUN is a run's folder or a model file. Default: the newest run under ./runs.
     """
+    from trainctl.cli.destinations import check_destination
     from trainctl.inference.array_files import array_file
-    from trainctl.inference.destinations import check_destination
     from trainctl.inference.layer_output import up_to_layer
     from trainctl.inference.model import Model, stream_predictions
     from trainctl.inference.prediction_files import csv_text, json_lines, prediction_arrays

@@ -24,8 +24,8 @@ def command(
 
     RUN is a run's folder. Default: the newest run under ./runs.
     """
+    from trainctl.cli.destinations import check_destination
     from trainctl.core.files import replace_file
-    from trainctl.inference.destinations import check_destination
     from trainctl.reports.report import build_report
     from trainctl.runs.folder import find_run
     from trainctl.ui.console import out
