@@ -89,7 +89,8 @@ def train_mapped(path: Path) -> list[float]:
 
 def measure(case: str, path: str, reader: str) -> None:
     from trainctl.data.formats import reader_of
-    from trainctl.data.loading import DataNeeds, load_dataset
+    from trainctl.data.layout import DataNeeds
+    from trainctl.data.loading import load_dataset
     from trainctl.data.new_data import read_examples
     from trainctl.data.settings import DataSettings
 

@@ -5,8 +5,10 @@ from pathlib import Path
 
 import numpy as np
 
-from trainctl.data.loading import DataNeeds, Preprocessing, load_dataset
+from trainctl.data.layout import DataNeeds
+from trainctl.data.loading import load_dataset
 from trainctl.data.new_data import read_examples
+from trainctl.data.preprocess.preprocessing import Preprocessing
 from trainctl.data.settings import DataSettings
 
 NUMBERS = DataNeeds(targets="numbers")

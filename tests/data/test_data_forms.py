@@ -204,7 +204,8 @@ def test_kept_columns_stand_as_written():
 def test_only_tables_import_the_table_library_and_none_imports_pandas():
     script = """if True:
         import sys
-        from trainctl.data.loading import DataNeeds, load_dataset
+        from trainctl.data.layout import DataNeeds
+        from trainctl.data.loading import load_dataset
         from trainctl.data.settings import DataSettings
         load_dataset(DataSettings(source="mnist-sample"), DataNeeds())
         assert not {"pyarrow", "bs4", "python_calamine", "urllib3"} & sys.modules.keys()

@@ -14,8 +14,9 @@ import pytest
 from data_helpers import NUMBERS, SIGMOID, idx_bytes, load, save, stored, write
 
 from trainctl.core.errors import UsageError
-from trainctl.data.loading import DataNeeds, Preprocessing
+from trainctl.data.layout import DataNeeds
 from trainctl.data.new_data import read_examples
+from trainctl.data.preprocess.preprocessing import Preprocessing
 from trainctl.data.settings import IdxFiles
 from trainctl.data.starter import suggest_config
 

@@ -7,8 +7,10 @@ import pytest
 from data_helpers import NUMBERS, cells, labels, load, predicted, save, stored, table, values, write
 
 from trainctl.core.errors import DataError
-from trainctl.data.loading import DataNeeds, Preprocessing, load_dataset
+from trainctl.data.layout import DataNeeds
+from trainctl.data.loading import load_dataset
 from trainctl.data.new_data import read_examples
+from trainctl.data.preprocess.preprocessing import Preprocessing
 from trainctl.data.settings import DataSettings
 
 PEOPLE = range(100, 3000, 50)

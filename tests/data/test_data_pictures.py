@@ -11,7 +11,8 @@ from msgspec.structs import replace
 from PIL import Image
 
 from trainctl.core.errors import DataError
-from trainctl.data.loading import DataNeeds, load_dataset
+from trainctl.data.layout import DataNeeds
+from trainctl.data.loading import load_dataset
 from trainctl.data.new_data import read_examples
 from trainctl.data.settings import DataSettings
 

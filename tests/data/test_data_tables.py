@@ -8,7 +8,8 @@ from data_helpers import IDS, NUMBERS, SIGMOID, cells, labels, predicted, stored
 
 from trainctl.core.errors import ConfigError, DataError
 from trainctl.core.examples import UNSEEN_CLASS
-from trainctl.data.loading import DataNeeds, load_dataset
+from trainctl.data.layout import DataNeeds
+from trainctl.data.loading import load_dataset
 from trainctl.data.new_data import examples_from, read_examples
 from trainctl.data.settings import DataSettings
 

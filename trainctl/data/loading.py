@@ -30,7 +30,6 @@ from trainctl.data.series import forecasting, in_time_order
 from trainctl.data.settings import SPLITS, DataSettings
 from trainctl.data.word_features import split_needs, with_word_features
 
-__all__ = ["DataNeeds", "Dataset", "Preprocessing", "load_dataset"]
 log = logging.getLogger("trainctl")
 
 

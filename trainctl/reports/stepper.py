@@ -1,7 +1,7 @@
 """A config's training loop on its own, without a run folder: for showing its plan, or timing it."""
 
 from trainctl.config import LoadedConfig
-from trainctl.data.loading import Dataset
+from trainctl.data.dataset import Dataset
 from trainctl.nn.network import Network
 from trainctl.runs.setup import build_module, build_task, build_trainer
 from trainctl.training.stepper import Stepper

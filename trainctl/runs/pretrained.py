@@ -11,8 +11,8 @@ from msgspec.structs import replace
 
 from trainctl.config import Config, LoadedConfig
 from trainctl.core.errors import ConfigError, DataError
+from trainctl.data.dataset import Dataset
 from trainctl.data.layout import DataNeeds
-from trainctl.data.loading import Dataset
 from trainctl.data.published import Framing, Tokenizer
 from trainctl.nn.layers import Layer
 from trainctl.nn.layers.wiring import input_names, layer_names

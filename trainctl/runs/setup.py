@@ -10,8 +10,10 @@ from msgspec.structs import replace
 
 from trainctl.config import Config, LoadedConfig
 from trainctl.core.errors import ConfigError
+from trainctl.data.dataset import Dataset
 from trainctl.data.fitted_layers import check_missing, fitted_layers
-from trainctl.data.loading import Dataset, Preprocessing, load_dataset
+from trainctl.data.loading import load_dataset
+from trainctl.data.preprocess.preprocessing import Preprocessing
 from trainctl.data.settings import MOST_FOLDS
 from trainctl.nn.network import Network
 from trainctl.nn.pretrained.layer import has_pretrained

@@ -16,9 +16,11 @@ from msgspec.structs import replace
 from trainctl.config import load_config
 from trainctl.config.loading import load_data_overrides
 from trainctl.core.errors import DataError, UsageError
+from trainctl.data.dataset import Dataset
 from trainctl.data.layout import reading_options
-from trainctl.data.loading import Dataset, Preprocessing, load_dataset
+from trainctl.data.loading import load_dataset
 from trainctl.data.new_data import Chunk, read_examples
+from trainctl.data.preprocess.preprocessing import Preprocessing
 from trainctl.data.settings import SPLITS, as_names
 from trainctl.runs.folder import CONFIG, RunFolder
 from trainctl.runs.model_file import StoredModel

@@ -15,8 +15,9 @@ from trainctl.core.settings.convert import convert
 from trainctl.core.settings.paths import readable
 from trainctl.core.system import forward_slashes
 from trainctl.core.wording import counted, listed
+from trainctl.data.dataset import Dataset
 from trainctl.data.layout import DEFAULT_INPUT, DataNeeds
-from trainctl.data.loading import Dataset, load_dataset
+from trainctl.data.loading import load_dataset
 from trainctl.data.settings import SPLITS, DataSettings
 from trainctl.data.starter.estimate import Cost, time_note
 from trainctl.data.word_features import NAME

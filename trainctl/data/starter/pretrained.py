@@ -9,8 +9,8 @@ from trainctl.core.settings.convert import convert
 from trainctl.core.settings.paths import FolderOrName
 from trainctl.core.shapes import Shape
 from trainctl.core.system import forward_slashes
+from trainctl.data.dataset import Dataset
 from trainctl.data.layout import DEFAULT_INPUT
-from trainctl.data.loading import Dataset
 from trainctl.data.order import longest_lengths
 from trainctl.data.starter.draft import Draft, Layer, unused
 from trainctl.data.starter.estimate import Cost, time_note
