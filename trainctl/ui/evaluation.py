@@ -72,10 +72,10 @@ def _table(*headings: str) -> Table:
     return table
 
 
-def _name(row: ClassRow, longest: int = LONGEST_NAME) -> Text:
+def _name(row: ClassRow) -> Text:
     """What the terminal's encoding lacks is spelled out first, so that the columns allow for it."""
     name = plain(visible(row.name).encode(out.encoding, "backslashreplace").decode(out.encoding))
-    name.truncate(longest, overflow="ellipsis" if out.encoding.startswith("utf") else "crop")
+    name.truncate(LONGEST_NAME, overflow="ellipsis" if out.encoding.startswith("utf") else "crop")
     return name
 
 
