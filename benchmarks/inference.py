@@ -32,7 +32,7 @@ def evaluation(bench: Bench) -> None:
         pairs = ((f"{ours:.3f} s", f"{peer:.3f} s", f"{peer / ours:.2f}×") for ours, peer in (best[:2], best[2:]))
         return [workload, *(cell for cells in pairs for cell in cells)]
 
-    headers = "workload", "evaluating", "PyTorch", "ratio", "predicting", "ONNX Runtime", "ratio"
+    headers = "workload", "trainctl evaluation", "PyTorch", "speedup", "trainctl prediction", "ONNX Runtime", "speedup"
     print_table(headers, map(row, EVALUATED))
 
 
@@ -42,4 +42,4 @@ def generation(bench: Bench) -> None:
     tasks = ("generate", bench.scratch / "run"), ("transformers_generate", LANGUAGE_MODEL)
     ours, theirs = map(min, zip(*([_seconds(*task) for task in tasks] for _ in range(bench.rounds)), strict=True))
     row = LANGUAGE_MODEL, f"{NEW_TOKENS / ours:.1f}", f"{NEW_TOKENS / theirs:.1f}", f"{theirs / ours:.2f}×"
-    print_table(("tokens a second", "trainctl", "transformers", "ratio"), [row])
+    print_table(("model", "trainctl", "transformers", "speedup"), [row])

@@ -25,7 +25,7 @@ def layouts(bench: Bench) -> None:
         return [workload, *(f"{min(own):.3f} s ({min(seconds[1, 1]) / min(own):.2f}×)" for own in seconds.values())]
 
     headers = [f"{ranks} × {threads}" for ranks, threads in possible]
-    print_table(("an epoch, by ranks × threads", *headers), map(row, ("lenet", "lstm")))
+    print_table(("ranks × threads", *headers), map(row, ("lenet", "lstm")))
 
 
 def sizes(bench: Bench) -> None:
@@ -33,7 +33,7 @@ def sizes(bench: Bench) -> None:
         words = *TRAINCTL, "profile", *bench.arguments(workload, settings, data), "--json"
         runs = [run(*words) for _ in range(bench.rounds)]
         seconds = min(process.json["seconds_per_update"] for process in runs)
-        return f"{seconds * 1e3:.2f} ms an update, {min(process.mebibytes for process in runs):,.0f} MiB"
+        return f"{seconds * 1e3:.2f} ms per update, {min(process.mebibytes for process in runs):,.0f} MiB"
 
     def table(rows: int) -> str:
         size = f"network.embedding1.input_dim={rows}", "network.embedding1.output_dim=32"
@@ -48,9 +48,10 @@ def sizes(bench: Bench) -> None:
         return f"{min(runs).seconds:.1f} s, {min(runs).mebibytes:,.0f} MiB"
 
     def rows() -> Iterator[list[str]]:
-        yield ["a table of 100,000 and 10,000,000 rows; 2,560 distinct rows an update", table(10**5), table(10**7)]
+        embedding = "32-wide embedding with 100,000 and 10,000,000 rows; 2,560 rows used per update"
+        yield [embedding, table(10**5), table(10**7)]
         yield ["lstm on 100 and 1,000 steps", *(update("lstm", bench.data("steps", steps)) for steps in (100, 1000))]
         yield ["20 and 200 dense layers of 64", deep(20), deep(200)]
         yield ["mlp for 10 and 100 epochs", long(10), long(100)]
 
-    print_table(("growth", "smaller", "larger"), rows())
+    print_table(("workload", "smaller", "larger"), rows())

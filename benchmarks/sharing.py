@@ -32,7 +32,7 @@ def memory(bench: Bench) -> None:
     def rows() -> Iterator[list[str]]:
         for name, measure, sizes in (
             ("`eval` or `predict`, with 3 and 30 convolutions", scoring, (3, 30)),
-            ("training above 3 and 30 frozen convolutions", frozen, (3, 30)),
+            ("training a head on 3 and 30 frozen convolutions", frozen, (3, 30)),
             ("three dense layers of 4,096 at batch 2,048, on 1 and 8 threads", wide, (1, 8)),
         ):
             smaller, larger = map(measure, sizes)
@@ -50,4 +50,4 @@ def one_example(bench: Bench) -> None:
         seconds[threads].append(bench.last_epochs()[0])
     one, two = map(min, seconds.values())
     row = "three dense layers of 1,024 on 1,024 steps", f"{one:.3f} s", f"{two:.3f} s", f"{one / two:.2f}×"
-    print_table(("an epoch of 8 examples, one at a time", "1 thread", "2 threads", "ratio"), [row])
+    print_table(("epoch of 8 examples, batch 1", "1 thread", "2 threads", "speedup"), [row])

@@ -44,7 +44,7 @@ def _row(bench: Bench, workload: str, peers: tuple[str, ...], *settings: str) ->
 
 
 def _table(bench: Bench, workloads: tuple[str, ...], peers: dict[str, str], *settings: str) -> None:
-    headers = "an epoch (loss in the third)", "trainctl", *peers.values(), "lead", "memory (share of the peers' least)"
+    headers = "workload", "trainctl", *peers.values(), "speedup", "memory"
     print_table(headers, (_row(bench, workload, tuple(peers), *settings) for workload in workloads))
 
 
@@ -59,6 +59,6 @@ def heavy(bench: Bench) -> None:
 def bfloat16(bench: Bench) -> None:
     question = "from trainctl.backend.precision import offers_bfloat16; print(int(offers_bfloat16()))"
     if run(sys.executable, "-c", question).json:
-        _table(bench, HEAVY, {"torch_bfloat16": "PyTorch's autocast"}, "train.precision=bfloat16")
+        _table(bench, HEAVY, {"torch_bfloat16": "PyTorch autocast"}, "train.precision=bfloat16")
     else:
         print("\nbfloat16 is not timed: this CPU lacks avx512_bf16.")

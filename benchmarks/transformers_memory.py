@@ -11,7 +11,7 @@ def lengths(bench: Bench) -> None:
 
     base, short, long = map(peak, (10, 2000, 20_000))
     row = [f"{size - base:,.0f} MiB" for size in (short, long)]
-    headers = "memory beyond that of 10 steps", "2,000 steps", "20,000 steps", "ratio"
+    headers = "memory beyond a 10-step baseline", "2,000 steps", "20,000 steps", "ratio"
     print_table(headers, [["training two layers of 128 features", *row, f"{(long - base) / (short - base):.1f}×"]])
 
 
@@ -22,5 +22,5 @@ def lora(bench: Bench) -> None:
     trained, scored = bench.train("lora"), run(*TRAINCTL, "eval", folder)
     checkpoint = max(path.stat().st_size for path in folder.glob("checkpoints/checkpoint-*"))
     peaks = [f"{process.mebibytes:,.0f} MiB" for process in (trained, resumed, scored)]
-    headers = "135 million frozen weights", "train", "resume", "eval", "a checkpoint"
+    headers = "135 million frozen weights", "train", "resume", "eval", "checkpoint size"
     print_table(headers, [["rank 8 on every matrix, 256 tokens at a time", *peaks, f"{checkpoint / 2**20:,.0f} MiB"]])

@@ -20,24 +20,24 @@ def whole_processes(bench: Bench) -> None:
         return bench.train("gpt", "train.max_updates=1", **environment)
 
     empty_caches = (bench.scratch / f"cache{number}" for number in itertools.count())
-    jobs: dict[str, Callable[[], Process]] = {
-        '`python -c "import numba"`': lambda: run(sys.executable, "-c", "import numba"),
-        "one epoch of 100 digits": tiny_run,
-        "the same, with no kernel compiled yet": lambda: tiny_run(TRAINCTL_CACHE_DIR=next(empty_caches)),
-        "one update of gpt": gpt,
-        "that too with no kernel compiled yet": lambda: gpt(TRAINCTL_CACHE_DIR=next(empty_caches)),
-        "ten epochs of mlp_accum": lambda: bench.train("mlp_accum", "train.epochs=10"),
-        "the same in JAX": lambda: peer("jax", "mlp_accum", 10),
-        "one update of resnet, 512 × 1": lambda: resnet(512),
-        "the same as 32 × 16": lambda: resnet(32),
-    }
+    jobs: list[tuple[str, Callable[[], Process]]] = [
+        ('`python -c "import numba"`', lambda: run(sys.executable, "-c", "import numba")),
+        ("one epoch of 100 digits", tiny_run),
+        ("the same, with an empty kernel cache", lambda: tiny_run(TRAINCTL_CACHE_DIR=next(empty_caches))),
+        ("one update of gpt", gpt),
+        ("the same, with an empty kernel cache", lambda: gpt(TRAINCTL_CACHE_DIR=next(empty_caches))),
+        ("ten epochs of mlp_accum", lambda: bench.train("mlp_accum", "train.epochs=10")),
+        ("the same in JAX", lambda: peer("jax", "mlp_accum", 10)),
+        ("one update of resnet, batch 512", lambda: resnet(512)),
+        ("the same, batch 32 with 16 accumulation steps", lambda: resnet(32)),
+    ]
 
     def rows() -> Iterator[list[str]]:
-        for name, job in jobs.items():
+        for name, job in jobs:
             best = min(job() for _ in range(bench.rounds + 1))  # one more, as the first may compile
             yield [name, f"{best.seconds:.2f} s", f"{best.mebibytes:,.0f} MiB"]
 
-    print_table(("whole process", "time", "peak memory"), rows())
+    print_table(("process", "time", "peak memory"), rows())
 
 
 def clocks(bench: Bench) -> None:
@@ -53,4 +53,4 @@ def clocks(bench: Bench) -> None:
         outside, reported = ((after - before) / 40 for before, after in zip(short, long, strict=True))
         return [workload, f"{reported:.3f} s", f"{outside:.3f} s", f"{outside / reported:.2f}×"]
 
-    print_table(("an epoch", "`train_seconds`", "by an outside clock", "ratio"), map(row, ("sparse", "mlp")))
+    print_table(("workload", "`train_seconds`", "wall clock", "ratio"), map(row, ("sparse", "mlp")))

@@ -129,7 +129,7 @@ def test_batching_changes_nothing(monkeypatch):
         np.testing.assert_allclose(values, whole[name], atol=1e-4)
 
 
-def test_a_large_error_brings_advice_and_more_steps_mend_it():
+def test_a_large_error_brings_advice_and_more_steps_fix_it():
     rough = run_command("explain", trained_runs.classifier(), "--steps", 1, "--out", "found.npz")
     assert "Completeness error over 40 examples" in rough.stdout
     assert "--steps 4" in rough.stderr

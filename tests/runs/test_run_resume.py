@@ -133,7 +133,7 @@ def test_a_finished_run_is_left_alone_even_without_its_data():
 
 
 @pytest.mark.parametrize("name", ["model.safetensors", "best.safetensors", "metrics.jsonl", "result.json"])
-def test_resuming_mends_a_finished_runs_files(name):
+def test_resuming_repairs_a_finished_runs_files(name):
     train(classifier(), "unbroken")
     shutil.copytree("unbroken", "run")
     os.truncate(f"run/{name}", 50)

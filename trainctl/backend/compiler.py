@@ -104,7 +104,7 @@ def _require_dense_gradients(job: Job, operation: Operation) -> None:
     for weight in () if isinstance(operation, LookupGradient) else operation.adds_to:
         if weight.name in job.graph.trained and job.gradients.parameters[weight.name].is_sparse:
             raise UsageError(
-                f"Layer {operation.label[0]} reads all of {weight.name}, whose grad_stype must be 'default'."
+                f"Layer {operation.label[0]} reads all of {weight.name}, so its grad_stype must be 'default'."
             )
 
 

@@ -6,7 +6,7 @@ from pathlib import Path
 import click
 
 from trainctl.cli.model_options import run_argument, weights_option
-from trainctl.cli.options import threads_option
+from trainctl.cli.options import threads_option_with
 
 
 @click.command("generate")
@@ -29,7 +29,7 @@ from trainctl.cli.options import threads_option
 )
 @click.option("--seed", type=click.IntRange(0), metavar="N", help="Makes the text repeatable. Default: new each time.")
 @weights_option
-@threads_option
+@threads_option_with(help="Threads to use. Default: the available CPUs, or fewer for a small model.")
 def command(
     run: Path | None,
     prompt: str,
