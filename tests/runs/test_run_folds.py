@@ -1,7 +1,6 @@
 """`data.folds`: one run whose members each leave a fold out, and whose model is their mean."""
 
 import json
-import os
 import signal
 from pathlib import Path
 
@@ -145,7 +144,7 @@ def test_a_signal_between_two_members_loses_nothing(after):
         def advanced(self, position, loss):
             self.calls += 1
             if self.calls == after:
-                os.kill(os.getpid(), signal.SIGINT)
+                signal.raise_signal(signal.SIGINT)
 
     trainctl.train(folded(), "unbroken")
     with pytest.raises(KeyboardInterrupt):

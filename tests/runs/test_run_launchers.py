@@ -117,6 +117,13 @@ def test_a_launcher_that_mpi_does_not_recognise_is_an_error():
     assert (done.returncode, "started 4 processes, but MPI connects 1" in done.stderr) == (2, True), done.stderr
 
 
+@pytest.mark.ranks
+def test_a_missing_mpi_library_is_not_taken_for_a_missing_extra():
+    variables = os.environ | {"PMI_SIZE": "2", "MPI4PY_LIBMPI": "absent.so"}
+    done = run_process(*TRAINCTL, "train", write_config(classifier()), env=variables)
+    assert (done.returncode, "cannot load an MPI library" in done.stderr) == (2, True), done.stderr
+
+
 @pytest.mark.parametrize(
     ("hosts", "warning"),
     [

@@ -1,6 +1,5 @@
 """Ctrl-C, SIGTERM and SIGKILL lose nothing."""
 
-import os
 import signal
 import subprocess
 import sys
@@ -61,7 +60,7 @@ def test_a_signal_in_any_phase_raises_keyboard_interrupt_and_changes_no_bit(mome
     class Interrupter(Observer):
         def at(self, name):
             if name == moment:
-                os.kill(os.getpid(), signal.SIGINT)
+                signal.raise_signal(signal.SIGINT)
 
         def began(self, plan):
             self.at("began")

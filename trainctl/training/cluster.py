@@ -9,6 +9,7 @@ takes longer than the messages of a small network do.
 
 import contextlib
 import functools
+import importlib
 import json
 import logging
 import math
@@ -209,12 +210,13 @@ def _connected(launched: int | None) -> Cluster:
 
     try:
         require("mpi4py", "mpi").rc.thread_level = "serialized"
-        mpi = require("mpi4py.MPI", "mpi")
+        mpi = importlib.import_module("mpi4py.MPI")
     except UsageError as error:
         raise UsageError(f"This process was started by mpiexec or srun. {error}. {_OPT_OUT}") from error
-    except RuntimeError as error:
+    except (ImportError, RuntimeError) as error:
         raise UsageError(
-            f"mpi4py finds no MPI library. Load your site's, or pip install mpich. {_OPT_OUT} ({error})"
+            f"mpi4py cannot load an MPI library ({error}). Load your site's MPI, or pip install mpich. "
+            f"Some libraries need: pip install --force-reinstall --no-binary mpi4py mpi4py. {_OPT_OUT}"
         ) from error
     if launched is not None and mpi.COMM_WORLD.size == 1:
         raise UsageError(

@@ -107,7 +107,7 @@ class Messenger:
             if speaker == self.rank:
                 logging.getLogger("trainctl").error("%s (On rank %d.)", message, self.rank)
                 time.sleep(0.2)  # for the launcher to pass that on
-            self._world.Abort(status)
+            self._mpi.COMM_WORLD.Abort(status)  # given a duplicate, MPICH 4.0 would end this rank alone
 
     def _messages(self, arrays: dict[int, Array]) -> list[tuple[list[Any], int]]:
         """Each one's buffer and peer. MPI keeps the order of the messages between two ranks, so pieces need no tags."""
