@@ -158,15 +158,14 @@ def test_open_mpi_binds_unless_it_is_told_not_to():
         assert (done.returncode, done.stderr.count("stay idle")) == (0, warnings), done.stderr
 
 
-SLOW_UPDATES = """
-import pathlib, time, trainctl
+ONE_SLOW_UPDATE = """
+import os, pathlib, time, trainctl
 
 class Slow(trainctl.Optimizer):
     def update(self, *arguments, **named):
-        if pathlib.Path("slow").exists() and not hasattr(self, "was_slow"):
-            self.was_slow = True
+        if os.environ["OMPI_COMM_WORLD_RANK"] == "0" and os.path.exists("slow") and not os.path.exists("updating"):
             pathlib.Path("updating").touch()
-            time.sleep(4)
+            time.sleep(7)
 
 trainctl.train("config.yaml", "run", optimizer=Slow())
 """
@@ -174,11 +173,10 @@ trainctl.train("config.yaml", "run", optimizer=Slow())
 
 @pytest.mark.ranks
 @pytest.mark.skipif(not OPEN_MPI, reason="make test-mpi")
-@pytest.mark.parametrize(("flags", "is_saved"), [([], False), (["--mca", "odls_base_sigkill_timeout", "6"], True)])
+@pytest.mark.parametrize(("flags", "is_saved"), [([], False), (["--mca", "odls_base_sigkill_timeout", "5"], True)])
 def test_open_mpi_waits_for_a_slow_update_only_if_it_is_told_to(flags, is_saved):
     write_config(classifier(train={"epochs": 10**6, "checkpoint_every": 0}))
-    script = SLOW_UPDATES.replace("time.sleep(4)", "time.sleep(9)" if is_saved else "time.sleep(4)")
-    with subprocess.Popen([MPIEXEC, "-n", "2", *flags, sys.executable, "-c", script]) as process:
+    with subprocess.Popen([MPIEXEC, "-n", "2", *flags, sys.executable, "-c", ONE_SLOW_UPDATE]) as process:
         wait_for(lambda: records("run"), process)
         Path("slow").touch()
         wait_for(Path("updating").exists, process)

@@ -12,6 +12,7 @@ from pathlib import Path
 import pytest
 import yaml
 from click.testing import CliRunner
+from launchers import MPIEXEC
 from safetensors import safe_open
 from small_runs import checkpoints, records, run_process, write_config
 
@@ -65,7 +66,7 @@ def test_the_commands_run_in_order_and_the_model_loads():
 def test_the_mpi_commands_run():
     for line in "".join(blocks("sh", "clusters")).splitlines():
         if not line.startswith("pip "):
-            done = run_process(*shlex.split(line), env=os.environ | {"PATH": PROGRAMS})
+            done = run_process(MPIEXEC, *shlex.split(line.removeprefix("mpiexec")), env=os.environ | {"PATH": PROGRAMS})
             assert done.returncode == 0, done.stderr
     assert len(records("runs/two")) == 20
 

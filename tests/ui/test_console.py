@@ -1,8 +1,11 @@
+import io
 import json
+import sys
 
 import numpy as np
 
 from trainctl.ui.console import out, plain, print_json
+from trainctl.ui.text_stream import print_pieces
 
 
 def test_markup_and_escape_codes_stay_text(capsys):
@@ -15,3 +18,9 @@ def test_markup_and_escape_codes_stay_text(capsys):
 def test_json_is_strict(capsys):
     print_json({"nan": float("nan"), "array": np.array([1.0, np.inf]), "count": np.int64(2), "flag": np.True_})
     assert json.loads(capsys.readouterr().out) == {"nan": None, "array": [1.0, None], "count": 2, "flag": True}
+
+
+def test_a_pipe_gets_line_breaks_as_they_are(monkeypatch):
+    monkeypatch.setattr(sys, "stdout", io.TextIOWrapper(io.BytesIO(), "cp1252", newline="\r\n"))  # as on Windows
+    print_pieces(['"two\nlines"\n'])
+    assert sys.stdout.buffer.getvalue() == b'"two\nlines"\n'

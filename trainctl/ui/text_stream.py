@@ -10,7 +10,7 @@ from trainctl.ui.console import inert
 def print_pieces(pieces: Iterable[str]) -> None:
     """A file or a pipe gets UTF-8 whatever the locale, which might lack a class name's letters."""
     if isinstance(sys.stdout, io.TextIOWrapper) and not sys.stdout.isatty():
-        sys.stdout.reconfigure(encoding="utf-8")
+        sys.stdout.reconfigure(encoding="utf-8", newline="")  # Windows would change line breaks inside cells
     for piece in pieces:
         sys.stdout.write(inert(piece))
         sys.stdout.flush()
