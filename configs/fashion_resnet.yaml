@@ -1,4 +1,4 @@
-# Fine-tuning a published picture model, ResNet-18, on a thousand pictures of clothes. Needs the extra `pretrained`.
+# Fine-tuning a pretrained image model, ResNet-18, on a thousand pictures of clothes. Needs the extra `pretrained`.
 data:
   source: fashion-mnist
   limit: 2000      # a pretrained model helps most when there are few pictures

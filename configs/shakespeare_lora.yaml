@@ -1,4 +1,4 @@
-# LoRA: a published language model, SmolLM2, learns Shakespeare through small adapters. Needs the extra `pretrained`.
+# LoRA: a pretrained language model, SmolLM2, learns Shakespeare through small adapters. Needs the extra `pretrained`.
 data:
   source: tinyshakespeare
   sequence_length: 256  # in tokens of the model's own tokenizer

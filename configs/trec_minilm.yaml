@@ -1,4 +1,4 @@
-# Fine-tuning a published text model, MiniLM, to classify questions. Needs the extra `pretrained`.
+# Fine-tuning a pretrained text model, MiniLM, to classify questions. Needs the extra `pretrained`.
 data:
   source: trec
   validation: 0.1

@@ -15,6 +15,7 @@ from trainctl.core.errors import UsageError
 from trainctl.core.extras import require
 from trainctl.core.files import replace_file
 from trainctl.data.formats.table.frames import MemoryTable
+from trainctl.data.layout import MISSING_VALUES
 from trainctl.data.starter.draft import flow, unused
 from trainctl.data.starter.table import draft_for_table
 from trainctl.inference.model import Prediction, load
@@ -126,6 +127,11 @@ class _Estimator(BaseEstimator):  # type: ignore[misc]
         return self._model.predict(self._columns(X, is_training=False))
 
 
+def _is_plain_name(label: str) -> bool:
+    is_word = label.isalpha() and label.lower() not in map(str.lower, MISSING_VALUES)
+    return is_word or (label.isalnum() and len(label) > 4)
+
+
 class Classifier(ClassifierMixin, _Estimator):  # type: ignore[misc]
     """A neural network for classes, on arrays and data frames.
 
@@ -139,7 +145,7 @@ class Classifier(ClassifierMixin, _Estimator):  # type: ignore[misc]
         check_classification_targets(y)
         classes, codes = np.unique(y, return_inverse=True)
         names = [str(label) for label in classes.tolist()]
-        if len(set(map(str.lower, names))) < len(names) or not all(name.isalnum() and len(name) > 4 for name in names):
+        if len(set(map(str.lower, names))) < len(names) or not all(map(_is_plain_name, names)):
             names = [f"class_{code}" for code in range(len(names))]  # a table might read them as one, or as missing
         self._train(columns, [np.array(names, object)[codes]], "softmax_cross_entropy")
         self.classes_, self._outputs = classes, list(map((self._model.class_names or []).index, names))

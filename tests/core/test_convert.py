@@ -1,3 +1,4 @@
+import os
 from pathlib import Path
 from typing import Literal
 
@@ -38,8 +39,8 @@ Padding = Natural | tuple[Natural, Natural] | Literal["same"]
         (Scalar("3"), int | str, 3),
         (Scalar("3", quoted=True), int | str, "3"),
         (Scalar("0.1"), Fraction | FilePath, 0.1),
-        (Scalar("a.csv", folder="/data"), Fraction | FilePath, "/data/a.csv"),
-        (Path("/data/a.csv"), FilePath, "/data/a.csv"),
+        (Scalar("a.csv", folder="/data"), Fraction | FilePath, os.path.abspath("/data/a.csv")),
+        (Path("/data/a.csv"), FilePath, os.path.abspath("/data/a.csv")),
         (Scalar("Auto"), Count | Literal["auto"], "auto"),
         ("same", Padding, "same"),
         ([1, 2], Padding, (1, 2)),

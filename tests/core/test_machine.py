@@ -84,8 +84,11 @@ def test_an_address_space_limit_counts():
 
 
 def test_a_missing_library_names_its_extra():
-    with pytest.raises(UsageError, match=r'pip install "\.\[plots\]"'):
+    with pytest.raises(
+        UsageError, match=r'pip install "\.\[plots\]", or anywhere: pip install "matplotlib>='
+    ) as caught:
         require("no_such_library.pyplot", "plots")
+    assert isinstance(caught.value, ImportError)
 
 
 def test_a_folder_that_starts_with_a_tilde_is_in_the_home(monkeypatch, tmp_path):

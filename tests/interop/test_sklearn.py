@@ -31,6 +31,13 @@ def test_predictions_have_the_labels_own_type(labels):
     assert (found.dtype, (found == y).mean() > 0.95) == (y.dtype, True)
 
 
+@pytest.mark.parametrize("labels", [["cat", "dog", "ox"], ["no", "y", "yes"], ["False", "True", "inf"]])
+def test_a_saved_classifier_keeps_short_words_as_class_names(labels):
+    y = np.array(labels)[FRUIT["kind"].astype("category").cat.codes]
+    Classifier(**QUICK).fit(FRUIT[["weight", "farm"]], y).save("model.safetensors")
+    assert trainctl.load("model.safetensors").class_names == labels
+
+
 def test_whole_numbers_are_amounts_to_a_regressor_and_the_model_can_be_saved():
     x, y = FRUIT[["weight", "farm"]].assign(y=1.0), (FRUIT["weight"] > 150) * 1
     model = pickle.loads(pickle.dumps(Regressor(network=[{"type": "dense", "units": 1}], learning_rate=0.02).fit(x, y)))

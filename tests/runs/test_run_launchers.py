@@ -127,9 +127,9 @@ def test_a_missing_mpi_library_is_not_taken_for_a_missing_extra():
 @pytest.mark.parametrize(
     ("hosts", "warning"),
     [
-        ([("a", [0], None), ("b", [0], None)], "on a to 1 of its 16 cores"),  # Open MPI, up to two ranks
-        ([("a", range(16), None), ("b", range(8), None)], "on b to 8 of its 16 cores"),  # more: a socket each
-        ([("a", [0], 16), ("b", [0], 16)], "on a to 1 of"),
+        ([("a", [0], None), ("b", [0], None)], "on a are bound to 1 of its 16 cores"),  # Open MPI, up to two ranks
+        ([("a", range(16), None), ("b", range(8), None)], "on b are bound to 8 of its 16 cores"),  # more: a socket each
+        ([("a", [0], 16), ("b", [0], 16)], "on a are bound to 1 of"),
         ([("a", range(8), None), ("a", range(8, 16), None)], None),
         ([("a", range(8), 8)], None),
     ],

@@ -65,7 +65,7 @@ def test_the_commands_run_in_order_and_the_model_loads():
 @pytest.mark.ranks
 def test_the_mpi_commands_run():
     for line in "".join(blocks("sh", "clusters")).splitlines():
-        if not line.startswith("pip "):
+        if line.startswith("mpiexec"):
             done = run_process(MPIEXEC, *shlex.split(line.removeprefix("mpiexec")), env=os.environ | {"PATH": PROGRAMS})
             assert done.returncode == 0, done.stderr
     assert len(records("runs/two")) == 20

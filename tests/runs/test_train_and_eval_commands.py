@@ -71,6 +71,12 @@ def test_json_is_alone_on_standard_output_also_for_a_finished_run():
     assert "already finished" in again.stderr
 
 
+def test_more_epochs_after_an_early_stop_say_what_else_to_raise():
+    config = classifier(optimizer={"learning_rate": 0}, train={"epochs": 5, "early_stopping": {"patience": 1}})
+    assert "patience" not in command("train", write_config(config)).stdout
+    assert "raise train.early_stopping.patience" in command("train", "--resume", "--set", "train.epochs=9").stdout
+
+
 def test_a_narrow_terminal_gets_a_progress_bar_and_a_table_that_fit():
     drawn = in_a_terminal("train", write_config(classifier()), "--out", "run", columns=50)
     lines = re.split(r"[\r\n]+", re.sub(r"\x1b\[[0-9;?]*[a-zA-Z]", "", drawn))

@@ -25,7 +25,7 @@ def _complete_template(_context: click.Context, _parameter: click.Parameter, inc
     is_flag=False,
     flag_value="",
     metavar="[MODEL]",
-    help="Fine-tune a published model on text or pictures. Default: a small one chosen for the data.",
+    help="Fine-tune a pretrained model on text or images. Default: a small one chosen for the data.",
 )
 @click.option(
     "--forecast",
@@ -59,7 +59,7 @@ def command(
     if targets and not data:
         raise click.UsageError("--target names the column to predict, so it needs a table: give one with --data.")
     if pretrained is not None and not data:
-        raise click.UsageError("--pretrained needs the text or the pictures to train on: give them with --data.")
+        raise click.UsageError("--pretrained needs the text or the images to train on: give them with --data.")
     if forecast and (not data or pretrained is not None):
         raise click.UsageError("--forecast needs a table, given with --data, and no --pretrained.")
     refuse_existing(path)

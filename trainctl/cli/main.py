@@ -24,7 +24,7 @@ COMMANDS = {
     "predict": "Run a trained model on new data.",
     "explain": "Show which inputs drove a prediction.",
     "generate": "Sample text from a language model.",
-    "export": "Write a trained model as ONNX.",
+    "export": "Write a trained model as ONNX, or for transformers.",
     "import": "Turn an MXNet model into a run.",
     "compare": "Show runs side by side.",
     "report": "Write a run's HTML report.",

@@ -25,6 +25,10 @@ class UsageError(TrainctlError, ValueError):
     exit_code = 2
 
 
+class MissingExtraError(UsageError, ImportError):
+    """An optional library is not installed."""
+
+
 class ConfigError(UsageError):
     """A bad setting. `key` is its path, such as ("network", 2, "units"), from which its file and line are found."""
 

@@ -4,7 +4,7 @@ import importlib
 from pathlib import Path
 from typing import Any, Literal
 
-from trainctl.core.errors import UsageError
+from trainctl.core.errors import MissingExtraError
 
 
 def require(module: str, extra: str) -> Any:
@@ -12,10 +12,19 @@ def require(module: str, extra: str) -> Any:
     try:
         return importlib.import_module(module)
     except ImportError as problem:
-        raise UsageError(
-            f"This needs {module.partition('.')[0]}, which cannot be imported ({problem}). "
-            f'Install the {extra} extra: in a clone of trainctl, run pip install ".[{extra}]"'
+        raise MissingExtraError(
+            f"This needs the {extra} extra ({problem}). "
+            f'In a clone of trainctl, run pip install ".[{extra}]"{_without_clone(extra)}'
         ) from problem
+
+
+def _without_clone(extra: str) -> str:
+    """trainctl is not on PyPI, so its name cannot be given to pip."""
+    from importlib.metadata import distributions
+
+    listed = (line.partition(";") for found in distributions(name="trainctl") for line in found.requires or ())
+    packages = dict.fromkeys(f'"{name.strip()}"' for name, _, marker in listed if f'extra == "{extra}"' in marker)
+    return f", or anywhere: pip install {' '.join(packages)}" if packages else ""
 
 
 def shipped_folder(name: Literal["configs", "datasets"]) -> Path:

@@ -126,8 +126,8 @@ def _warn_of_idle_cores(bindings: list[_Binding]) -> None:
         is_meant = all(binding.threads and binding.threads <= len(binding.cores) for binding in there)
         if 2 * used <= offered and not is_meant:
             logging.getLogger("trainctl").warning(
-                f"The launcher has bound the ranks on {host} to {used} of its {offered} cores, so the rest stay idle. "
-                "Give Open MPI's mpirun --bind-to none, or srun --cpus-per-task."
+                f"The ranks on {host} are bound to {used} of its {offered} cores, so the rest stay idle. "
+                "Give mpiexec --bind-to none, or srun --cpus-per-task."
             )
             return
 

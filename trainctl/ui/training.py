@@ -99,6 +99,8 @@ class TrainingDisplay(StatusLine, Observer):
             verb = "Stopped early, after" if result.status == "early_stopped" else "Finished"
             ending = f"{verb} {work} in {duration_text(time.monotonic() - self._started)}."
             then = f"trainctl eval {shell_words(result.run)}"
+            if result.status == "early_stopped" and self._plan.resumed_at:
+                ending += " To train longer, raise train.early_stopping.patience."
         if (folds := result.record.get("folds")) and not self._had_ended:
             kept = ", each at its best epoch" if self._plan.config.train.early_stopping else ""
             ending += f" The model averages {folds} folds{kept}."
@@ -110,7 +112,7 @@ class TrainingDisplay(StatusLine, Observer):
         for label, scores in (("Out of fold: ", out_of_fold), ("", result.test)):
             if scores:
                 shown = "  ".join(f"{key} {metric_text(value)}" for key, value in scores.items())
-                self._results.print(plain(label + shown, "bold"), soft_wrap=True)
+                self._results.print(plain(label + shown, "bold"), soft_wrap=not self._results.is_terminal)
         err.print(plain(f"Next: {then}", "dim"), soft_wrap=True)
 
 

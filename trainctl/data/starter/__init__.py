@@ -27,7 +27,7 @@ def suggest_config(
     draft = _draft_for(os.fspath(path), list(map(readable, targets)), forecast)
     if pretrained is None:
         if draft.data["source"] in ("images", "lines", "conll") or "text_columns" in draft.data:
-            draft.advice = "A published model will probably do better: see `trainctl init --pretrained`."
+            draft.advice = "A pretrained model will probably do better: see `trainctl init --pretrained`."
         return draft.text()
     from trainctl.data.starter.pretrained import fine_tuning
 

@@ -75,7 +75,7 @@ def fine_tuning(scratch: Draft, model: str) -> Draft:
     source = scratch.data["source"]
     if source not in ("images", "idx", "lines", "conll", "text") and not scratch.data.get("text_columns"):
         lacks = "no column of text" if source == "table" else "only arrays"
-        raise UsageError(f"--pretrained is for text and pictures, but this data has {lacks}. Leave it out.")
+        raise UsageError(f"--pretrained is for text and images, but this data has {lacks}. Leave it out.")
     scratch.folds = 0
     dataset = scratch.loaded()
     are_pictures = source in ("images", "idx")

@@ -208,7 +208,9 @@ class Curator:
         if self._targets.per_step:
             where = " over all steps" if step is None else " at the last step" if step == -1 else f" at step {step}"
         change, error = _figure(found.change[position] * scale, "+"), abs(found.delta[position] * scale)
-        return f"{self._output_name(target)}{where}: {change} from the baseline (error {error_text(error)})"
+        return (
+            f"{self._output_name(target)}{where}: {change} from the baseline (completeness error {error_text(error)})"
+        )
 
     def _output_name(self, target: int) -> str:
         name = visible(self._targets.output_names[target])
