@@ -8,6 +8,9 @@ import threading
 import numpy as np
 import pytest
 
+from trainctl.backend.jit import cache
+from trainctl.backend.jit.loader import Kernel, fetch
+from trainctl.backend.jit.target import host_target
 from trainctl.backend.runtime import memory
 from trainctl.backend.runtime.memory import Cell
 from trainctl.backend.runtime.program import Program, run_kernel
@@ -37,6 +40,12 @@ def test_no_thread_passes_a_barrier_early(count, threads):
             value[0] = 1000 * lane
         program.run()
         assert np.ravel(values).tolist() == (np.roll(1000 * np.arange(count), -1) + 20 * count + 2).tolist()
+
+
+def test_a_spinning_thread_pauses():
+    fetch([walk := Kernel("walker.walk")])
+    pause = bytes.fromhex("f390" if host_target().is_x86 else "df3f03d5")  # or Arm's isb
+    assert pause in cache.read(cache.key_of(*walk))
 
 
 def counting_program(threads, between):

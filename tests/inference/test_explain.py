@@ -152,7 +152,7 @@ def test_the_error_is_in_the_units_of_what_is_shown():
     run, options = trained_runs.regressor(), ("--method", "gradient", "--limit", 1)
     shown = run_command("explain", run, *options).stdout
     raw = abs(explained(run, *options)["delta"][0])
-    errors = [float(text) for text in re.findall(r"(?:\(error|largest) (\d+(?:\.\d+)?)", shown)]
+    errors = [float(text) for text in re.findall(r"(?:\(completeness error|largest) (\d+(?:\.\d+)?)", shown)]
     assert errors == pytest.approx([raw * load_model(run).preprocessing.target_std[0]] * 2, rel=0.05)
 
 

@@ -168,6 +168,26 @@ def test_a_run_is_locked_until_its_process_is_killed(project):
     assert_resumes_to_the_same_bits(project, "killed")
 
 
+@pytest.mark.parametrize("project", ["recurrence"], indirect=True)
+def test_training_outlasts_the_reader_of_its_output(project):
+    command = [sys.executable, "-m", "trainctl", "train", "config.yaml", "--out", "unread"]
+    with subprocess.Popen(command, cwd=project, stdout=subprocess.PIPE, stderr=subprocess.STDOUT) as process:
+        process.stdout.close()
+        assert (process.wait(PATIENCE), epochs_of(project / "unread")) == (0, 10)
+
+
+def test_a_table_from_excel_keeps_its_text(tmp_path):
+    rows = [f"{size};{'Łódź' if size % 2 else 'Zürich'};{'größer' if size % 2 else '小'}" for size in range(60)]
+    (tmp_path / "data").mkdir()
+    (tmp_path / "data/städte.csv").write_text("\n".join(["size;town;kind", *rows]), "utf-8-sig", newline="\r\n")
+    trainctl(tmp_path, "init", "--data", Path("data/städte.csv"), "--target", "kind")
+    assert "data/städte.csv" in (tmp_path / "config.yaml").read_text("utf-8")
+    trainctl(tmp_path, "train", "config.yaml", "--set", "data.folds=2")
+    trainctl(tmp_path, "predict", "--data", "data/städte.csv", "--out", "kinds.csv")
+    predictions = [line.split(",")[0] for line in (tmp_path / "kinds.csv").read_text("utf-8").splitlines()]
+    assert predictions == ["prediction", *["小", "größer"] * 30]
+
+
 @compares
 def test_weights_and_outputs_are_those_of_the_other_platform(project):
     reference = REFERENCE / project.name

@@ -73,7 +73,7 @@ def test_the_mpi_commands_run():
 
 def test_the_slurm_script_starts_a_run_and_then_resumes_it():
     (script,) = blocks("bash", "clusters")
-    one_task = 'srun() { shift 2; "$@"; }\n'
+    one_task = 'srun() { [ "$1" = --kill-on-bad-exit ] && shift 2 && "$@"; }\n'
     first, second = (run_process("bash", "-c", one_task + script, env=os.environ | {"PATH": PROGRAMS}) for _ in "12")
     assert "Finished 3 epochs" in first.stdout and "already finished" in second.stdout
 
