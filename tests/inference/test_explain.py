@@ -7,7 +7,7 @@ import trained_runs
 from trained_runs import dense, fruit, run_command, write_csv
 
 import trainctl
-from trainctl.inference.explain import attribution
+from trainctl.nn import batch_size
 from trainctl.nn.layers.base import Mode
 from trainctl.nn.reference import reference_forward
 from trainctl.runs.model_file import load_model
@@ -124,7 +124,7 @@ def test_a_tied_output_layer_keeps_its_table_along_the_path():
 def test_batching_changes_nothing(monkeypatch):
     run = trained_runs.sentiment()
     whole = explained(run, "--limit", 7, "--steps", 9)
-    monkeypatch.setattr(attribution, "_MOST_EXAMPLES", 4)
+    monkeypatch.setattr(batch_size, "_MOST_AT_ONCE", 4)
     for name, values in explained(run, "--limit", 7, "--steps", 9).items():
         np.testing.assert_allclose(values, whole[name], atol=1e-4)
 

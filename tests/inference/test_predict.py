@@ -19,6 +19,7 @@ from trainctl.cli.main import main
 from trainctl.core.errors import DataError
 from trainctl.inference.array_files import array_file
 from trainctl.inference.model import Model
+from trainctl.nn import batch_size
 from trainctl.runs.evaluate import evaluate_run
 
 
@@ -226,12 +227,13 @@ def test_errors_count_examples_from_the_start_of_the_data(monkeypatch):
 
 
 @pytest.mark.parametrize("threads", [1, 2])
-def test_predict_and_eval_take_batches_of_one_size(monkeypatch, threads):
+def test_predict_takes_batches_at_least_as_large_as_evals(monkeypatch, threads):
     x = np.zeros((40, 1, 160, 160), np.float32)
     np.savez("data.npz", x=x, y=np.arange(len(x)) % 2)
     config = {"data": {"source": "npz", "train": "data.npz"}, "network": ["flatten", dense(2)], "optimizer": "sgd"}
     run = trainctl.train(config | {"loss": "softmax_cross_entropy", "train": {"epochs": 0}}).run
     sizes, workload = [], Workload.of
+    monkeypatch.setattr(batch_size, "_VALUES_AT_ONCE", 2 * x[0].size)  # as if the network were large
     monkeypatch.setattr(Workload, "of", lambda *given, **more: sizes.append(given[1]) or workload(*given, **more))
     evaluate_run(run, threads=threads)
     trainctl.load(run, threads=threads).predict(x)

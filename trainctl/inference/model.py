@@ -18,14 +18,12 @@ from trainctl.data.new_data import WORD_STARTS, Chunk, examples_from
 from trainctl.inference.array_files import pad_to
 from trainctl.inference.batches import Batch, batches, with_free_lengths
 from trainctl.inference.targets import Targets
-from trainctl.nn.batch_size import forward_batch
+from trainctl.nn.batch_size import bounded_batch, forward_batch
 from trainctl.runs.model_file import StoredModel, load_model
 from trainctl.runs.stored_data import read_new_file
 
 if TYPE_CHECKING:
     from trainctl.nn.module import Module
-
-_MOST_PER_LANE = 1024  # more than in evaluating, since each batch is a round of Python here
 
 
 @dataclass(frozen=True)
@@ -81,7 +79,9 @@ class Model:
         return replace(self._stored, network=self._network).module(self._threads)
 
     def _capacity(self, steps: int) -> int:
-        return forward_batch(self._network, self._module.threads or available_cpus(), steps, _MOST_PER_LANE)
+        """A small network takes more than in evaluating, since each batch is a round of Python here."""
+        threads = self._module.threads or available_cpus()
+        return max(forward_batch(self._network, threads, steps), bounded_batch(self._network, steps))
 
     def _run(self, examples: Examples) -> Prediction:
         module = self._module

@@ -1,4 +1,4 @@
-"""How many examples to run at once when no backward pass follows, as in evaluating and predicting."""
+"""How many examples to run at once outside training: in evaluating, predicting and explaining."""
 
 from trainctl.nn.network import Network
 
@@ -6,16 +6,23 @@ _VALUES_PER_LANE = 1 << 18  # a lane's activations stay in the cache, with rows 
 _MOST_PER_LANE = 192
 _HUGE_VALUE = 1 << 23  # floats of one example: threads then divide its operations, rather than each hold another
 _USES_OF_A_WEIGHT = 512  # in a lane's batch, to repay reading it, and packing or transforming it
+_VALUES_AT_ONCE, _MOST_AT_ONCE = 1 << 23, 1024
 
 
-def examples_per_lane(network: Network, steps: int | None = None, most: int = _MOST_PER_LANE) -> int:
+def examples_per_lane(network: Network, steps: int | None = None) -> int:
     """`steps` are those of the longest example, by default as the network declares."""
     values, weights = network.values_per_example(steps), sum(spec.size for spec in network.tensors.values())
     fewest = min(1 + _USES_OF_A_WEIGHT * weights // network.work, 8 if values < 32 * _VALUES_PER_LANE else 1)
-    return min(max(_VALUES_PER_LANE // values, fewest), most)
+    return min(max(_VALUES_PER_LANE // values, fewest), _MOST_PER_LANE)
 
 
-def forward_batch(network: Network, threads: int, steps: int | None = None, most_per_lane: int = _MOST_PER_LANE) -> int:
+def forward_batch(network: Network, threads: int, steps: int | None = None) -> int:
+    """What suits the kernels, when no backward pass follows."""
     shapes = [node.shape for node in network.live_nodes]
     largest = max(steps * shape.features if steps and shape.ragged else shape.size for shape in shapes)
-    return 1 if largest >= _HUGE_VALUE else threads * examples_per_lane(network, steps, most_per_lane)
+    return 1 if largest >= _HUGE_VALUE else threads * examples_per_lane(network, steps)
+
+
+def bounded_batch(network: Network, steps: int) -> int:
+    """As many as fit in little memory, even if every layer's output is kept."""
+    return min(max(_VALUES_AT_ONCE // network.values_per_example(steps), 1), _MOST_AT_ONCE)

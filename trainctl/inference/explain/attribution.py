@@ -15,14 +15,14 @@ from trainctl.data.layout import DEFAULT_INPUT
 from trainctl.inference.array_files import pad_to
 from trainctl.inference.batches import Batch, lengths_of, longest, with_free_lengths
 from trainctl.inference.targets import Targets
+from trainctl.nn.batch_size import bounded_batch
 from trainctl.nn.layers import Layer
 from trainctl.nn.layers.dropout import Dropout
 from trainctl.nn.network import Network
 from trainctl.runs.model_file import StoredModel
 
 Method = Literal["integrated-gradients", "gradient"]
-_VALUES_AT_ONCE = 2**23  # of inputs and layers' outputs, all of which the backward pass may need
-_MOST_EXAMPLES = 1024
+
 
 Arrays = dict[str, Array]
 
@@ -104,7 +104,7 @@ class Explainer:
 
     def capacity(self, steps: int) -> int:
         """How many examples of that length may run at once."""
-        return min(max(_VALUES_AT_ONCE // self.network.values_per_example(steps), 1), _MOST_EXAMPLES)
+        return bounded_batch(self.network, steps)
 
     def explain(self, batch: Batch, baseline: Arrays) -> Attributions:
         """`baseline` has the shape of the batch's padded inputs. Inputs that it lacks, and all ids, start from zero."""
