@@ -1,4 +1,3 @@
-import os
 from pathlib import Path
 from typing import Literal
 
@@ -14,6 +13,8 @@ from trainctl.training.optimizers import SGD, Adam, Optimizer
 from trainctl.training.schedules import Cosine
 
 Padding = Natural | tuple[Natural, Natural] | Literal["same"]
+
+FILE = Path("/data/a.csv").absolute()
 
 
 @pytest.mark.parametrize(
@@ -39,8 +40,8 @@ Padding = Natural | tuple[Natural, Natural] | Literal["same"]
         (Scalar("3"), int | str, 3),
         (Scalar("3", quoted=True), int | str, "3"),
         (Scalar("0.1"), Fraction | FilePath, 0.1),
-        (Scalar("a.csv", folder="/data"), Fraction | FilePath, os.path.abspath("/data/a.csv")),
-        (Path("/data/a.csv"), FilePath, os.path.abspath("/data/a.csv")),
+        (Scalar("a.csv", folder=str(FILE.parent)), Fraction | FilePath, str(FILE)),
+        (FILE, FilePath, str(FILE)),
         (Scalar("Auto"), Count | Literal["auto"], "auto"),
         ("same", Padding, "same"),
         ([1, 2], Padding, (1, 2)),
