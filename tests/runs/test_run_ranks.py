@@ -7,6 +7,7 @@ import subprocess
 from contextlib import contextmanager
 from pathlib import Path
 
+import filelock
 import numpy as np
 import pytest
 from launchers import MPIEXEC
@@ -60,6 +61,9 @@ def endless_run(**settings):
             yield process, int(Path("pid2").read_text())
         finally:
             process.terminate()
+    # Open MPI's launcher may end before the ranks that it has killed, one of which has the run's lock.
+    with filelock.FileLock("run/.lock", timeout=PATIENCE):
+        pass
 
 
 def assert_same_records(run, other):
