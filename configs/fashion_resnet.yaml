@@ -1,7 +1,7 @@
-# Fine-tuning a pretrained image model, ResNet-18, on a thousand pictures of clothes. Needs the extra `pretrained`.
+# Fine-tuning a pretrained image model, ResNet-18, on a thousand images of clothes. Needs the extra `pretrained`.
 data:
   source: fashion-mnist
-  limit: 2000      # a pretrained model helps most when there are few pictures
+  limit: 2000      # a pretrained model helps most when there are few images
   validation: 0.5
   test_limit: 2000
   shape: [64, 64]  # stretched from 28 × 28. The model's own 224 × 224 takes twelve times as long

@@ -1,4 +1,4 @@
-# A small convolutional network on pictures of clothes: the trunk that mnist_finetune starts from.
+# A small convolutional network on images of clothes: the trunk that mnist_finetune starts from.
 data: {source: fashion-mnist, validation: 0.05}
 network:
   - {type: conv2d, name: conv1, channels: 6, kernel: 5, padding: 2, activation: relu}

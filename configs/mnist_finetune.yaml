@@ -1,4 +1,4 @@
-# Fine-tuning: a frozen trunk that learned on pictures of clothes, and a new head for digits.
+# Fine-tuning: a frozen trunk that learned on images of clothes, and a new head for digits.
 data: {source: mnist-sample, validation: 0.1}
 init_from:
   path: fashion_trunk.safetensors  # trained on Fashion-MNIST (Zalando Research, MIT) by the template fashion_trunk

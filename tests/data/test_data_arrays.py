@@ -158,7 +158,7 @@ def test_a_folder_for_each_class(caplog):
         load("images", "pets")
     assert values(load("images", "pets", shape=(1, 2, 2))).shape == (4, 1, 2, 2)
     write("pets/dog/large.jpg", Path("pets/dog/large.jpg").read_bytes()[:300])
-    with pytest.raises(DataError, match=r"large\.jpg is (a damaged|not a) picture"):
+    with pytest.raises(DataError, match=r"large\.jpg is (a damaged|not an) image"):
         load("images", "pets", shape=(1, 2, 2))
 
 

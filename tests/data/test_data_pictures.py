@@ -131,9 +131,7 @@ def test_linked_folders_are_read_and_loops_end(caplog):
         "photos/a/more/2.png",
         "photos/b/1.png",
     ]
-    assert (
-        "skipped 1 file" in caplog.text and "photos/b/gone" in caplog.text and "no pictures in 'empty'" in caplog.text
-    )
+    assert "skipped 1 file" in caplog.text and "photos/b/gone" in caplog.text and "no images in 'empty'" in caplog.text
     caplog.clear()
     Path("disk/3.heic").touch()
     assert len(predicted(data, "disk")) == 2 and "3.heic" in caplog.text

@@ -59,7 +59,7 @@ def test_a_vits_pictures_are_stretched_to_its_own_size_only():
     wanted = normalised([picture.resize((16, 16), BILINEAR) for picture in write_pictures()])
     for more in ({}, {"shape": [3, 16, 16]}):
         np.testing.assert_allclose(inputs(FOLDER | more, trunk(head=True)), wanted, atol=1e-5)
-    with pytest.raises(UsageError, match=r"only for pictures of \[16, 16\]"):
+    with pytest.raises(UsageError, match=r"only for images of \[16, 16\]"):
         inputs(FOLDER | {"shape": [24, 24]}, trunk(head=True))
 
 

@@ -150,7 +150,7 @@ def _recognise(path: str, layout: Layout) -> tuple[str, str | IdxFiles]:
         return "idx", beside(path)
     if start.startswith((b"PK", b"\x93NUMPY")):
         return "npz", path
-    raise DataError(f"{path}: the model reads arrays. Give an .npz or .npy file, an IDX file, or pictures.")
+    raise DataError(f"{path}: the model reads arrays. Give an .npz or .npy file, an IDX file, or images.")
 
 
 def _from_arrays(data: Mapping[str, Any], layout: Layout) -> Raw:

@@ -102,7 +102,7 @@ class Objective(msgspec.Struct, frozen=True, eq=False):
         shape = column.shape
         if shape.has_steps != output.has_steps:
             advice = "End the network with global_max_pool, global_avg_pool or last_step, and then dense."
-            advice += " If the examples are grey pictures, set data.shape: [1, HEIGHT, WIDTH]." * (not output.ragged)
+            advice += " If the examples are grey images, set data.shape: [1, HEIGHT, WIDTH]." * (not output.ragged)
             raise DataError(
                 f"The output is {output}, but each example's label is {shape}. "
                 + (advice if output.has_steps else "For a label per step, the network must keep its steps.")

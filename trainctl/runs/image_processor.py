@@ -66,7 +66,7 @@ def _framing(processor: _Processor, family: PictureArchitecture) -> Framing:
     if processor.crop_size and (processor.do_center_crop or (processor.do_center_crop is None and kind[:3] != "ViT")):
         result = _sides(processor.crop_size, "ViT").both
     if result is None:
-        raise ValueError("it gives pictures no fixed size")
+        raise ValueError("it gives images no fixed size")
 
     def by_channel(numbers: float | tuple[float, ...], otherwise: float) -> tuple[float, ...]:
         numbers = numbers if processor.do_normalize else otherwise

@@ -78,7 +78,7 @@ class Publications:
                 elif isinstance(family, PictureArchitecture):
                     own = self._framing(layer.model, files, family)
                     if framing not in (None, own):
-                        raise ConfigError("preprocesses pictures differently from an earlier pretrained layer.")
+                        raise ConfigError("preprocesses images differently from an earlier pretrained layer.")
                     framing = own
                 if layer.head and index == len(self.layers) - 1 and family.head_kind != "language model":
                     classes = _published_classes(json_object(files[CONFIG], CONFIG))
@@ -105,7 +105,7 @@ class Publications:
         if PREPROCESSOR not in files:
             if needed:
                 raise ConfigError(
-                    f"{model} has no {PREPROCESSOR} to say how its pictures are prepared. Add that file, or give "
+                    f"{model} has no {PREPROCESSOR} to say how its images are prepared. Add that file, or give "
                     "prepared arrays, with `source: npz`.",
                     ("model",),
                 )

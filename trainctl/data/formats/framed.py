@@ -20,7 +20,7 @@ from trainctl.data.settings import DataSettings
 def framed_layout(layout: Layout, settings: DataSettings, framing: Framing) -> Layout:
     """Arrays that such a model is given later are taken as they stand, so the layout has no scale of its own."""
     if settings.scale is not None:
-        raise ConfigError("does not apply: the pretrained model says how its pictures are scaled", ("data", "scale"))
+        raise ConfigError("does not apply: the pretrained model says how its images are scaled", ("data", "scale"))
     if settings.shape is not None:
         if len(settings.shape) < 2 or settings.shape[:-2] not in ((), framing.shape[:1]):
             raise ConfigError(
@@ -29,7 +29,7 @@ def framed_layout(layout: Layout, settings: DataSettings, framing: Framing) -> L
             )
         framing = framing.stretched(*settings.shape[-2:])
         if not framing.is_sound:
-            raise ConfigError("is too large for a picture", ("data", "shape"))
+            raise ConfigError("is too large for an image", ("data", "shape"))
     arrays = {DEFAULT_INPUT: Shape("image", framing.shape)}
     return replace(layout, framing=framing, arrays=arrays, scale=1.0, pixel_bytes=False)
 
@@ -37,7 +37,7 @@ def framed_layout(layout: Layout, settings: DataSettings, framing: Framing) -> L
 def framed_column(pictures: Iterable[Array], count: int, framing: Framing) -> Column:
     """Of pictures that are bytes of (C, H, W), each of its own size."""
     shape = Shape("image", framing.shape)
-    what = f"{counted(count, 'picture')} of shape {shape.dims}"
+    what = f"{counted(count, 'image')} of shape {shape.dims}"
     limits.check_fits(4 * count * shape.size, what, "Set a smaller `shape`, or `limit`.")
     values = np.empty((count, *shape.dims), np.float32)
     mean, std = (np.array(numbers, np.float32)[:, None, None] for numbers in (framing.mean, framing.std))

@@ -51,9 +51,9 @@ def read(path: str, request: Request) -> Iterator[Raw]:
     layout = request.layout
     shape = layout.arrays.get(DEFAULT_INPUT)
     if shape is None or shape.kind != "image" or len(layout.arrays) > 1:
-        raise DataError(f"{path} contains pictures, but the model's input is not an image of shape (C, H, W).")
+        raise DataError(f"{path} contains images, but the model's input is not an image of shape (C, H, W).")
     if not layout.pixel_bytes and not layout.framing:
-        request.tell("The model was trained on numbers, not on pixel bytes. Pictures are read as values from 0 to 1.")
+        request.tell("The model was trained on numbers, not on pixel bytes. Images are read as values from 0 to 1.")
     files, labels = labelled_files(path, request) if request.labels else (_pictures_in(path, request), None)
     step, doubts = limits.examples_per_block(shape.size) if request.new_file else len(files), list[str]()
     for start in range(0, len(files), step):
@@ -79,7 +79,7 @@ def _column(files: list[str], layout: Layout, doubts: list[str]) -> Column:
         as_bytes = ((pixels >> 8).astype(np.uint8) if layout.pixel_range else pixels for pixels in whole)
         return framed_column(as_bytes, len(files), layout.framing)
     shape, dtype = layout.arrays[DEFAULT_INPUT], np.dtype(np.uint16 if layout.pixel_range else np.uint8)
-    what = f"{counted(len(files), 'picture')} of shape {shape.dims}"
+    what = f"{counted(len(files), 'image')} of shape {shape.dims}"
     limits.check_fits(len(files) * shape.size * dtype.itemsize, what, "Set a smaller `shape`.")
     pixels = np.empty((len(files), *shape.dims), dtype)
     for place, file in enumerate(files):
@@ -100,11 +100,11 @@ def labelled_files(path: str, request: Request) -> tuple[list[str], list[str]]:
     found = {folder: list_files(folder, links) for folder in folders}
     pictures = [(file, folder) for folder, files in found.items() for file in files if is_picture(file)]
     if not pictures:
-        raise DataError(f"{path} has no pictures in folders. Make a folder for each class, as in {path}/cat/1.png.")
+        raise DataError(f"{path} has no images in folders. Make a folder for each class, as in {path}/cat/1.png.")
     others = [entry for entry in entries(path) if entry not in found]
     _tell_skipped(path, others + [file for files in found.values() for file in files if not is_picture(file)], request)
     if empty := [os.path.basename(folder) for folder, files in found.items() if not any(map(is_picture, files))]:
-        request.tell(f"{path}: no pictures in {listed(empty)}, so there is no such class.")
+        request.tell(f"{path}: no images in {listed(empty)}, so there is no such class.")
     return [file for file, _ in pictures], [readable(os.path.basename(folder)) for _, folder in pictures]
 
 
@@ -126,7 +126,7 @@ def _pictures_in(path: str, request: Request) -> list[str]:
 def _tell_skipped(path: str, files: list[str], request: Request) -> None:
     if files:
         found = counted(len(files), "file")
-        request.tell(f"{path}: skipped {found}, not pictures or not in a class's folder, such as {files[0]}.")
+        request.tell(f"{path}: skipped {found}, not images or not in a class's folder, such as {files[0]}.")
 
 
 def _classes(path: str, names: list[str], layout: Layout) -> Values:

@@ -30,7 +30,7 @@ Range = tuple[float, float]
 @contextlib.contextmanager
 def _opened(path: str) -> Iterator[Any]:
     pillow = require("PIL.Image", "images")
-    too_large = DataError(f"{path} has more than {limits.IMAGE_PIXELS:,} pixels, the limit for a picture.")
+    too_large = DataError(f"{path} has more than {limits.IMAGE_PIXELS:,} pixels, the limit for an image.")
     with open_bytes(path, unpack=False) as file, warnings.catch_warnings(action="ignore"):
         try:
             with pillow.open(file, formats=_FORMATS) as picture:
@@ -42,9 +42,9 @@ def _opened(path: str) -> Iterator[Any]:
         except pillow.DecompressionBombError:
             raise too_large from None
         except pillow.UnidentifiedImageError:
-            raise DataError(f"{path} is not a picture in one of the formats {', '.join(_FORMATS)}.") from None
+            raise DataError(f"{path} is not an image in one of the formats {', '.join(_FORMATS)}.") from None
         except (OSError, ValueError, SyntaxError, TypeError, EOFError, OverflowError, struct.error) as error:
-            raise DataError(f"{path} is a damaged picture: {error}.") from None
+            raise DataError(f"{path} is a damaged image: {error}.") from None
 
 
 def survey_picture(path: str) -> tuple[tuple[int, int, int], Range | None]:
@@ -75,7 +75,7 @@ def load_picture(path: str, shape: tuple[int, ...], layout: Layout) -> tuple[Arr
     """
     channels, height, width = shape
     if channels not in _MODES:
-        raise DataError(f"{path}: a picture has 1, 3 or 4 channels, but the model expects {channels}.")
+        raise DataError(f"{path}: an image has 1, 3 or 4 channels, but the model expects {channels}.")
     pillow = require("PIL.Image", "images")
     with _opened(path) as picture:
         is_stack = picture.format != "MPO" and getattr(picture, "is_animated", False)  # a photo may hold its preview
@@ -134,7 +134,7 @@ def _from_deep(pixels: Array, shape: tuple[int, ...], trained: Range | None) -> 
             f"has values from {darkest:g} to {brightest:g}, and is clipped to the training range, {low:g} to {high:g}"
         )
     elif not trained and high not in (1, 65535):
-        doubt = f"has more than eight bits, unlike the training pictures, and is read with {high:g} as white"
+        doubt = f"has more than eight bits, unlike the training images, and is read with {high:g} as white"
     colours = np.nan_to_num((pixels[..., :3] - np.float64(low)) / (high - low)).clip(0, 1).astype(np.float32)
     alpha = pixels[..., 3:] / np.float32(65535) if pixels.shape[2] == 4 else np.ones_like(colours[..., :1])
     colours = np.broadcast_to(colours if channels == 4 else colours * alpha + (1 - alpha), (*pixels.shape[:2], 3))

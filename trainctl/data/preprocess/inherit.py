@@ -78,9 +78,7 @@ def _pixel_range(layout: Layout, old: Layout) -> tuple[float, float] | None:
     black, white = layout.pixel_range or (0, 1)
     if old.version > 1 or black != 0 or not 1 < white < 65535:
         return old.pixel_range or layout.pixel_range
-    log.warning(
-        "init_from's model (format 1) treats 65535 as white, but these pictures only reach %g. %s", white, REFIT
-    )
+    log.warning("init_from's model (format 1) treats 65535 as white, but these images only reach %g. %s", white, REFIT)
     return 0.0, 65535.0
 
 

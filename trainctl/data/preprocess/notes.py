@@ -39,12 +39,10 @@ def column_notes(stored: Preprocessing) -> list[str]:
         and_targets = ", and y" if stored.target_scales else ""
         notes.append(f"Standardised: each feature of {listed(stored.array_scales)}{and_targets}")
     if stored.layout.pixel_range:
-        notes.append(
-            "Pictures of more than eight bits: {:g} is black, and {:g} white".format(*stored.layout.pixel_range)
-        )
+        notes.append("Images of more than eight bits: {:g} is black, and {:g} white".format(*stored.layout.pixel_range))
     if (framing := stored.layout.framing) and stored.layout.format != "npz":
         how = "stretched" if framing.resized == framing.shape[1:] else "resized and cropped"
-        notes.append("Pictures: {} to {} x {}, and normalised as the model says".format(how, *framing.shape[1:]))
+        notes.append("Images: {} to {} x {}, and normalised as the model says".format(how, *framing.shape[1:]))
     if targets := [role.column for role in stored.layout.roles if role.is_label]:
         treatment = "standardised" if stored.target_scales else "not scaled"
         if stored.classes:

@@ -153,7 +153,7 @@ class Preprocessing(msgspec.Struct, frozen=True, kw_only=True):
             yield "tokenizers", 1 <= tokenizer.longest <= _LARGEST_SIZE and 0 <= min(ids) <= max(ids) < tokenizer.size
         if layout.framing:
             shape = layout.arrays.get(DEFAULT_INPUT)
-            yield "pictures", layout.framing.is_sound and shape is not None and shape.dims == layout.framing.shape
+            yield "images", layout.framing.is_sound and shape is not None and shape.dims == layout.framing.shape
         if self.classes is not None:
             yield (
                 "classes",

@@ -54,9 +54,7 @@ def _format_of(path: str, has_target: bool) -> str:
         if any(file.endswith(".npy") and not os.path.dirname(file) for file in files):
             return "npz"
         if files and not any(map(is_picture, files)):
-            raise UsageError(
-                f"{path} contains neither pictures nor .npy arrays. Give one of its files: {listed(files)}."
-            )
+            raise UsageError(f"{path} contains neither images nor .npy arrays. Give one of its files: {listed(files)}.")
         return "images"
     with open_bytes(path) as file:
         start = file.read(256)

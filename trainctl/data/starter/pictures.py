@@ -18,7 +18,7 @@ _SAMPLED_PICTURES = 200
 
 
 def draft_for_pictures(path: str) -> Draft:
-    draft = Draft("Classifies pictures, with one class per folder.", {"source": "images", "train": _inner(path)})
+    draft = Draft("Classifies images, with one class per folder.", {"source": "images", "train": _inner(path)})
     _find_splits(draft)
     files, _ = labelled_files(
         draft.data["train"], Request(Layout(format="images", targets="classes", version=2), quiet=True)
@@ -26,7 +26,7 @@ def draft_for_pictures(path: str) -> Draft:
     shapes = np.array([survey_picture(file)[0] for file in files[:: len(files) // _SAMPLED_PICTURES + 1]])
     size = np.median(shapes[:, 1:], axis=0)
     height, width = (max(round(side), 1) for side in size * min(_LONGEST_SIDE / size.max(), 1))
-    draft.set("shape", [int(shapes[:, 0].max()), height, width], "channels, height, width; pictures are resized")
+    draft.set("shape", [int(shapes[:, 0].max()), height, width], "channels, height, width; images are resized")
     are_photos = shapes[:, 0].max() > 1 and size.min() >= _SMALLEST_PHOTO
     return for_images(draft, height, width, len(files), "photos" if are_photos else "drawings")
 

@@ -82,7 +82,7 @@ def fine_tuning(scratch: Draft, model: str) -> Draft:
     chosen = model or (PICTURES if are_pictures else LANGUAGE_MODEL if source == "text" else _encoder_for(dataset))
     family = _family_of(chosen)
     if isinstance(family, TextArchitecture) == are_pictures or (source == "text" and not isinstance(family, Decoder)):
-        wanted = "pictures" if are_pictures else "next-token prediction" if source == "text" else "text"
+        wanted = "images" if are_pictures else "next-token prediction" if source == "text" else "text"
         raise UsageError(f"--pretrained {chosen}: this data needs a model for {wanted}. Leave the name out to get one.")
     data = {key: value for key, value in scratch.data.items() if key not in (*_OWN_VOCABULARY, "shape")}
     draft = FineTuning(scratch.title, data, [], scratch.reasons, scratch.loss, per_step=scratch.per_step)
@@ -120,12 +120,12 @@ def _for_pictures(draft: FineTuning, trunk: Layer, family: Architecture, side: i
     channels = getattr(family, "num_channels", 3)
     draft.layers = [trunk, {"type": "first_step" if is_vit else "global_avg_pool"}]
     if side < _SMALL_SIDE and not is_vit:
-        draft.set("shape", [_SMALL_SIDE, _SMALL_SIDE], "the pictures are small, so they are resized only to this")
+        draft.set("shape", [_SMALL_SIDE, _SMALL_SIDE], "the images are small, so they are resized only to this")
         draft.rules = [({"match": everything, "lr_mult": 0.3}, "a lower learning rate for the pretrained weights")]
         draft.batch, draft.updates, draft.epoch_range = 32, 500, (2, 10)
         draft.size_up(trunk, Shape("image", (channels, _SMALL_SIDE, _SMALL_SIDE)), passes=3)
     else:
-        draft.rules = [({"match": everything, "grad_req": "null"}, "frozen; with many pictures, try lr_mult: 0.1")]
+        draft.rules = [({"match": everything, "grad_req": "null"}, "frozen; with many images, try lr_mult: 0.1")]
         draft.optimizer, draft.batch, draft.updates, draft.epoch_range = {"learning_rate": 0.003}, 16, 100, (2, 10)
         sides = pair(family.image_size) if isinstance(family, Vit) else (_USUAL_SIDE, _USUAL_SIDE)
         draft.size_up(trunk, Shape("image", (channels, *sides)), passes=1)

@@ -55,7 +55,7 @@ class Vit(PictureArchitecture, frozen=True, kw_only=True, tag="vit"):
     def objection_to(self, shape: Shape) -> str | None:
         sides = pair(self.image_size)
         if shape.kind == "image" and shape.dims[1:] != sides:
-            return f"has positions only for pictures of {list(sides)}, but gets {shape}. Leave data.shape out."
+            return f"has positions only for images of {list(sides)}, but gets {shape}. Leave data.shape out."
         return super().objection_to(shape)
 
     def trunk(self) -> Sequence[Layer]:

@@ -34,7 +34,7 @@ def save_exhibit(exhibit: Exhibit, file: IO[bytes]) -> None:
         figure.savefig(file, format="png", dpi=_DOTS_PER_INCH, facecolor="white", metadata={"Software": PICTURE_MARK})
     if any("Glyph" in str(warning.message) for warning in caught):
         logging.getLogger("trainctl").warning(
-            "The picture's font is missing some characters. An .html file shows them all."
+            "The image's font is missing some characters. An .html file shows them all."
         )
 
 
