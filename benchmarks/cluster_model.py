@@ -23,8 +23,8 @@ import numpy as np
 
 from trainctl.core.machine import available_cpus
 from trainctl.runs.api import train
-from trainctl.runs.folder import Record, RunFolder
 from trainctl.runs.observer import Observer
+from trainctl.store.folder import Record, RunFolder
 from trainctl.training.cluster import SMALL_SUM_BYTES, Cluster
 
 PAGE = Path(__file__).parent.parent / "docs" / "scaling-out.md"

@@ -50,7 +50,7 @@ def onnx_predict(file: str, data: str) -> Callable[[int], object]:
 
 def generate(run: str) -> Callable[[int], object]:
     from trainctl.inference.sampling import Sampling, sample_ids
-    from trainctl.runs.model_file import load_model
+    from trainctl.store.model_file import load_model
 
     model = load_model(run)
     return lambda turn: list(sample_ids(model, PROMPT, NEW_TOKENS, Sampling(temperature=0, context=1024)))

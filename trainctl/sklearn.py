@@ -16,12 +16,12 @@ from trainctl.core.extras import require
 from trainctl.core.files import replace_file
 from trainctl.data.formats.table.frames import MemoryTable
 from trainctl.data.layout import MISSING_VALUES
-from trainctl.data.starter.draft import flow, unused
-from trainctl.data.starter.table import draft_for_table
 from trainctl.inference.model import Prediction, load
 from trainctl.runs.api import train
-from trainctl.runs.folder import MODELS
 from trainctl.runs.history import is_score
+from trainctl.starter.draft import flow, unused
+from trainctl.starter.table import draft_for_table
+from trainctl.store.folder import MODELS
 
 if not TYPE_CHECKING:
     require("sklearn", "sklearn")

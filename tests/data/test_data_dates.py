@@ -13,7 +13,7 @@ from trainctl.data.dates import parse
 from trainctl.data.formats import text_files
 from trainctl.data.formats.table import delimited
 from trainctl.data.new_data import examples_from
-from trainctl.data.starter import suggest_config
+from trainctl.starter import suggest_config
 
 TIMES = pd.Series(pd.to_datetime(["2024-03-01 14:30", "2023-12-31 00:00", None, "2024-09-13 09:05"]))
 

@@ -18,7 +18,7 @@ from trainctl.data.layout import DataNeeds
 from trainctl.data.new_data import read_examples
 from trainctl.data.preprocess.preprocessing import Preprocessing
 from trainctl.data.settings import IdxFiles
-from trainctl.data.starter import suggest_config
+from trainctl.starter import suggest_config
 
 CASES = int(os.environ.get("TRAINCTL_FUZZ_CASES", "60"))
 pytestmark = pytest.mark.filterwarnings("error")

@@ -107,7 +107,7 @@ def test_accents_in_paths_and_arguments_under_an_ascii_locale():
         from trainctl.config import dump_config, load_config
         from trainctl.data.layout import DataNeeds
         from trainctl.data.loading import load_dataset
-        from trainctl.data.starter import suggest_config
+        from trainctl.starter import suggest_config
         data, target, base = sys.argv[1:]
         pathlib.Path(base).write_text(suggest_config(data, [target]), "utf-8")
         config = load_config("suite.yaml", [f"data.target={target}"]).config

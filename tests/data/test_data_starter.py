@@ -13,7 +13,7 @@ from PIL import Image
 from trainctl.cli.main import main
 from trainctl.config import load_config
 from trainctl.core.errors import UsageError
-from trainctl.data.starter import suggest_config
+from trainctl.starter import suggest_config
 
 WORDS = ["the", "a", "film", "was", "very", "quite", "plot", "cast"]
 

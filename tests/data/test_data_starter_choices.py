@@ -11,8 +11,8 @@ from PIL import Image
 
 from trainctl.config import load_config
 from trainctl.core.errors import UsageError
-from trainctl.data.starter import suggest_config
 from trainctl.runs.setup import build_task, prepare
+from trainctl.starter import suggest_config
 
 ROWS = 2000
 RANDOM = np.random.default_rng(0)

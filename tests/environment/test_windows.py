@@ -22,7 +22,7 @@ from trainctl.data.catalog.store import obtain
 from trainctl.data.formats import folders, images
 from trainctl.data.layout import Layout, Request
 from trainctl.runs import data_frames
-from trainctl.runs.folder import RunFolder
+from trainctl.store.folder import RunFolder
 
 
 @pytest.fixture

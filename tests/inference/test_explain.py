@@ -10,7 +10,7 @@ import trainctl
 from trainctl.nn import batch_size
 from trainctl.nn.layers.base import Mode
 from trainctl.nn.reference import reference_forward
-from trainctl.runs.model_file import load_model
+from trainctl.store.model_file import load_model
 
 
 def explained(run, *options):

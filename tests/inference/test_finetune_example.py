@@ -5,7 +5,7 @@ import trainctl
 from trainctl.config import load_config
 from trainctl.core.extras import shipped_folder
 from trainctl.nn.network import Network
-from trainctl.runs.model_file import load_model
+from trainctl.store.model_file import load_model
 
 CONFIGS = shipped_folder("configs")
 

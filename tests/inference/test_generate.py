@@ -5,7 +5,7 @@ from trained_runs import run_command
 
 import trainctl
 from trainctl.inference.sampling import Sampling, next_token_reader, sample, sample_ids
-from trainctl.runs.model_file import load_model
+from trainctl.store.model_file import load_model
 
 MODELS = [trained_runs.language_model, trained_runs.convolving_language_model, trained_runs.gpt]
 

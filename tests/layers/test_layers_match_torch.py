@@ -9,7 +9,7 @@ from torch_twin import Twin, torch
 
 import trainctl
 from trainctl.core.errors import UsageError
-from trainctl.runs.model_file import load_model
+from trainctl.store.model_file import load_model
 
 pytestmark = pytest.mark.filterwarnings("ignore:Using padding='same'")
 ODD_CASES = int(os.environ.get("TRAINCTL_FUZZ_CASES", 12))

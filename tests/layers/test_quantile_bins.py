@@ -9,7 +9,7 @@ from trained_runs import run_command
 import trainctl
 from trainctl.core.errors import ConfigError
 from trainctl.nn.layers.quantile_bins import QuantileBins
-from trainctl.runs.model_file import load_model
+from trainctl.store.model_file import load_model
 
 NETWORK = [{"type": "quantile_bins", "name": "bins", "bins": 4, "min_count": 5}, {"type": "dense", "units": "auto"}]
 

@@ -16,8 +16,8 @@ from trainctl.config import load_config
 from trainctl.core.errors import UsageError
 from trainctl.data.formats import text_files
 from trainctl.inference.generate import generate
-from trainctl.runs.model_file import load_model
 from trainctl.runs.setup import prepare
+from trainctl.store.model_file import load_model
 
 DENSE = {"type": "dense", "units": "auto"}
 

@@ -13,9 +13,10 @@ import signal
 import sys
 from pathlib import Path
 
-from trainctl.runs import loop, tensor_file
+from trainctl.runs import loop
 from trainctl.runs.api import train
-from trainctl.runs.folder import RunFolder
+from trainctl.store import tensor_file
+from trainctl.store.folder import RunFolder
 from trainctl.training.stepper import Stepper
 
 MOMENTS = ("training", "writing", "syncing", "renaming", "removing")

@@ -10,7 +10,7 @@ import numpy as np
 import yaml
 from safetensors.numpy import load_file
 
-from trainctl.runs.folder import RunFolder
+from trainctl.store.folder import RunFolder
 
 TRAINCTL = [sys.executable, "-m", "trainctl"]
 PATIENCE = 300  # seconds: room for a cold kernel cache on a busy machine

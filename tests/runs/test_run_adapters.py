@@ -12,8 +12,8 @@ import trainctl
 from trainctl.backend.switches import switched
 from trainctl.core import machine
 from trainctl.core.errors import TrainctlError, UsageError
-from trainctl.runs.folder import RunFolder
-from trainctl.runs.tensor_file import read_tensors
+from trainctl.store.folder import RunFolder
+from trainctl.store.tensor_file import read_tensors
 
 LORA = {"match": "*.in_proj_weight", "lora": {"rank": 2}}
 

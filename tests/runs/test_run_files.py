@@ -9,7 +9,7 @@ from safetensors.numpy import load_file, save_file
 
 from trainctl.core.errors import DataError, TrainctlError
 from trainctl.core.files import append_line, replace_file, write_atomically
-from trainctl.runs.tensor_file import read_tensors, write_tensors
+from trainctl.store.tensor_file import read_tensors, write_tensors
 
 PATH = Path("file.safetensors")
 TENSORS = {

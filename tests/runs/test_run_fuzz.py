@@ -15,7 +15,7 @@ from trainctl.cli.main import main
 from trainctl.core.errors import TrainctlError
 from trainctl.runs.api import train
 from trainctl.runs.evaluate import evaluate_run
-from trainctl.runs.tensor_file import read_tensors, write_tensors
+from trainctl.store.tensor_file import read_tensors, write_tensors
 from trainctl.ui.evaluation import evaluation_json
 
 CASES = int(os.environ.get("TRAINCTL_FUZZ_CASES", "40"))

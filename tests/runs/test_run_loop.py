@@ -20,9 +20,9 @@ from trainctl.core.errors import DivergenceError, UsageError
 from trainctl.runs import loop, members
 from trainctl.runs.api import train
 from trainctl.runs.evaluate import evaluate_run
-from trainctl.runs.folder import RunFolder, find_run
 from trainctl.runs.observer import Observer
 from trainctl.runs.output import Output
+from trainctl.store.folder import RunFolder, find_run
 
 
 @pytest.mark.parametrize("rate", [0, 0.3])

@@ -13,8 +13,8 @@ from small_runs import classifier, snapshot, write_config
 from trained_runs import fruit, run_command, write_csv
 
 from trainctl import TrainctlError, train
-from trainctl.runs import ownership
 from trainctl.runs.sources import lands_on
+from trainctl.store import ownership
 
 FOREIGN = {
     "config.yaml": b"my: notes\n",

@@ -21,7 +21,7 @@ from small_runs import (
 
 from trainctl import DivergenceError, load, train
 from trainctl.core.errors import UsageError
-from trainctl.runs.folder import RunFolder
+from trainctl.store.folder import RunFolder
 
 FOLDS = {"validation": None, "folds": 2}
 

@@ -21,9 +21,9 @@ from trained_runs import run_command
 from trainctl.core.errors import DataError, TrainctlError, UsageError
 from trainctl.runs.api import train
 from trainctl.runs.evaluate import evaluate_run
-from trainctl.runs.folder import RunFolder
 from trainctl.runs.observer import Observer
-from trainctl.runs.tensor_file import read_tensors, write_tensors
+from trainctl.store.folder import RunFolder
+from trainctl.store.tensor_file import read_tensors, write_tensors
 
 
 def resume(*overrides, run="run"):

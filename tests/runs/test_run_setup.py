@@ -10,7 +10,7 @@ from small_runs import classifier, tensors, write_config
 
 from trainctl.core.errors import ConfigError, DataError, StaleGradientError
 from trainctl.runs.api import train
-from trainctl.runs.model_file import load_model
+from trainctl.store.model_file import load_model
 
 HIDDEN = {"type": "dense", "name": "hidden", "units": 6}
 OUT = {"type": "dense", "name": "out", "units": 3}

@@ -19,7 +19,7 @@ import trainctl
 from trainctl.inference.explain.cards import Bars, Card, Exhibit, HeatMap, Words
 from trainctl.inference.prediction_files import spreadsheet_safe
 from trainctl.reports.report import build_report
-from trainctl.runs.folder import find_run
+from trainctl.store.folder import find_run
 from trainctl.ui.colours import LOWERS, NEUTRAL, RAISES, signed_colours
 from trainctl.ui.console import inert
 from trainctl.ui.explanations.figure import save_exhibit

@@ -8,9 +8,9 @@ from pathlib import Path
 from trainctl.config import load_config
 from trainctl.core.errors import UsageError
 from trainctl.core.wording import either
-from trainctl.runs.folder import CONFIG, OWN_FILES, RunFolder, find_run
-from trainctl.runs.ownership import is_result_file
 from trainctl.runs.sources import lands_on, source_paths
+from trainctl.store.folder import CONFIG, OWN_FILES, RunFolder, find_run
+from trainctl.store.ownership import is_result_file
 
 
 def check_destination(

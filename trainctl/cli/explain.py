@@ -73,7 +73,7 @@ def command(
     from trainctl.inference.explain.completeness import Completeness
     from trainctl.inference.explain.sources import Baselines, open_examples
     from trainctl.inference.targets import Targets
-    from trainctl.runs.model_file import load_model
+    from trainctl.store.model_file import load_model
     from trainctl.ui.console import err, out
     from trainctl.ui.counter import ExampleCounter
 

@@ -32,7 +32,7 @@ def command(run: Path | None, path: Path, form: str, layer: str | None, overwrit
 def _export_transformers(run: Path | None, path: Path, layer: str | None, overwrite: bool, weights: str) -> None:
     from trainctl.core.wording import listed
     from trainctl.interop.huggingface.export import export_layer, write_folder
-    from trainctl.runs.model_file import load_model
+    from trainctl.store.model_file import load_model
     from trainctl.ui.console import out, plain
 
     export = export_layer(load_model(run, weights), layer)
@@ -50,7 +50,7 @@ def _export_onnx(run: Path | None, path: Path, overwrite: bool, weights: str) ->
     from trainctl.cli.destinations import check_destination
     from trainctl.core.files import replace_file
     from trainctl.interop.onnx.model import OUTPUT, export_model, signature
-    from trainctl.runs.model_file import load_model
+    from trainctl.store.model_file import load_model
     from trainctl.ui.console import out, plain
 
     check_destination(path, [".onnx"], run, overwrite)

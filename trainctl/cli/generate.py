@@ -47,7 +47,7 @@ def command(
     """
     from trainctl.core.settings.paths import readable
     from trainctl.inference.generate import generate
-    from trainctl.runs.model_file import load_model
+    from trainctl.store.model_file import load_model
     from trainctl.ui.text_stream import print_pieces
 
     for option, value in (("--temperature", temperature), ("--top-p", top_p or 0)):

@@ -97,9 +97,9 @@ def _config_cases(path: str, overrides: tuple[str, ...], progress: Progress) -> 
 def _run_cases(path: str, progress: Progress) -> tuple[list[Case], list[str]]:
     """A model can be checked without its data, and even without its config."""
     from trainctl.gradcheck.user_network import Training, user_cases
-    from trainctl.runs.folder import RunFolder
-    from trainctl.runs.model_file import load_model
     from trainctl.runs.stored_data import load_split
+    from trainctl.store.folder import RunFolder
+    from trainctl.store.model_file import load_model
 
     model, training, missing = load_model(path), Training(), []
     try:

@@ -49,7 +49,7 @@ def command(
     """
     from trainctl.core.wording import counted
     from trainctl.interop.mxnet.run import import_model
-    from trainctl.runs.folder import CONFIG
+    from trainctl.store.folder import CONFIG
     from trainctl.ui.console import out, plain
 
     task = import_model(symbol, params, dims, folder, output, loss, overwrite).task

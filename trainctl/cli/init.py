@@ -64,7 +64,7 @@ def command(
         raise click.UsageError("--forecast needs a table, given with --data, and no --pretrained.")
     refuse_existing(path)
     if data:
-        from trainctl.data.starter import suggest_config
+        from trainctl.starter import suggest_config
 
         # The config's paths are relative to its own folder.
         place = data if path.parent.resolve() == Path.cwd() else data.absolute()

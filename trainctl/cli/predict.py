@@ -47,9 +47,9 @@ def command(
     from trainctl.inference.model import Model, stream_predictions
     from trainctl.inference.prediction_files import csv_text, json_lines, prediction_arrays
     from trainctl.inference.targets import Targets
-    from trainctl.runs.model_file import load_model
-    from trainctl.runs.ownership import result_file
     from trainctl.runs.stored_data import read_new_file
+    from trainctl.store.model_file import load_model
+    from trainctl.store.ownership import result_file
     from trainctl.ui.counter import ExampleCounter
     from trainctl.ui.text_stream import print_pieces
 

@@ -27,7 +27,7 @@ def command(
     from trainctl.cli.destinations import check_destination
     from trainctl.core.files import replace_file
     from trainctl.reports.report import build_report
-    from trainctl.runs.folder import find_run
+    from trainctl.store.folder import find_run
     from trainctl.ui.console import out
     from trainctl.ui.pages.report import report_page
     from trainctl.ui.status import StatusLine

@@ -8,8 +8,9 @@ import msgspec
 
 from trainctl.core.errors import ConfigError
 from trainctl.core.shapes import Shape
-from trainctl.data.published import Framing, Tokenizer
 from trainctl.data.settings import DataSettings, Format, TokenKind, as_names
+from trainctl.pretrained.framing import Framing
+from trainctl.pretrained.tokenizer import Tokenizer
 
 TargetKind = Literal["classes", "numbers", "none"]
 LabelMark = Literal["prefix", "tab", "space"]

@@ -11,8 +11,8 @@ from trainctl.core.arrays import Array
 from trainctl.core.errors import ConfigError
 from trainctl.core.settings.paths import readable
 from trainctl.data.layout import Layout
-from trainctl.data.published import Tokenizer
 from trainctl.data.raw import Coded, CodedJoiner, Raw
+from trainctl.pretrained.tokenizer import Tokenizer
 
 _TEXTS_AT_ONCE = 1000
 _LAST_WORD_BREAK = re.compile(r".*\w(?= \w)", re.DOTALL)

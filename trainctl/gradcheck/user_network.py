@@ -28,7 +28,7 @@ from trainctl.nn.checks import checked_inputs
 from trainctl.nn.layers.base import Node
 from trainctl.nn.losses import Loss
 from trainctl.nn.network import Network
-from trainctl.runs.task import Task
+from trainctl.store.task import Task
 
 WHOLE_TOLERANCE = 1e-3  # rounding compounds from layer to layer
 TABLE_ROWS = 1000

@@ -10,7 +10,7 @@ from typing import IO
 import numpy as np
 
 from trainctl.core.arrays import Array
-from trainctl.runs.ownership import result_file
+from trainctl.store.ownership import result_file
 
 
 class _Spool:

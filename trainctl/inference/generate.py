@@ -6,10 +6,10 @@ from collections.abc import Iterable, Iterator
 from trainctl.core.errors import UsageError
 from trainctl.core.wording import listed
 from trainctl.data.layout import DEFAULT_INPUT
-from trainctl.data.published import Tokenizer
 from trainctl.data.tokens import splitter
 from trainctl.inference.sampling import Sampling, sample_ids
-from trainctl.runs.model_file import StoredModel
+from trainctl.pretrained.tokenizer import Tokenizer
+from trainctl.store.model_file import StoredModel
 
 _UNKNOWN_ID, _COMMONEST_ID = 0, 1
 _DECODED_BEFORE = 4  # pieces; a character has at most that many bytes

@@ -6,7 +6,7 @@ from trainctl.core.errors import UsageError
 from trainctl.core.wording import listed, quoted, suggestion
 from trainctl.nn.losses import OutputSum
 from trainctl.nn.network import Network
-from trainctl.runs.model_file import StoredModel
+from trainctl.store.model_file import StoredModel
 
 
 def up_to_layer(model: StoredModel, name: str) -> StoredModel:

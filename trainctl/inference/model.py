@@ -19,8 +19,8 @@ from trainctl.inference.array_files import pad_to
 from trainctl.inference.batches import Batch, batches, with_free_lengths
 from trainctl.inference.targets import Targets
 from trainctl.nn.batch_size import bounded_batch, forward_batch
-from trainctl.runs.model_file import StoredModel, load_model
 from trainctl.runs.stored_data import read_new_file
+from trainctl.store.model_file import StoredModel, load_model
 
 if TYPE_CHECKING:
     from trainctl.nn.module import Module

@@ -12,7 +12,7 @@ from trainctl.core.machine import available_cpus
 from trainctl.inference.batches import with_free_lengths
 from trainctl.ir.operations.attention import Attention
 from trainctl.nn.network import Network
-from trainctl.runs.model_file import StoredModel
+from trainctl.store.model_file import StoredModel
 
 _WEIGHTS_PER_THREAD = 4_000_000  # with fewer, one token's work is too little to share out
 

@@ -5,7 +5,7 @@ from functools import cached_property
 import numpy as np
 
 from trainctl.core.arrays import Array
-from trainctl.runs.task import Task
+from trainctl.store.task import Task
 
 
 def visible(name: str) -> str:

@@ -13,11 +13,11 @@ from trainctl.core.errors import UsageError
 from trainctl.core.settings.base import Choice, Settings
 from trainctl.core.settings.convert import to_plain
 from trainctl.nn.layers.wiring import layer_names
-from trainctl.runs.folder import RUNS, RunFolder, find_run
 from trainctl.runs.history import is_score
 from trainctl.runs.outcome import outcome, unlike_scores
 from trainctl.runs.resuming import differences
 from trainctl.runs.sweep.record import SweepRecord
+from trainctl.store.folder import RUNS, RunFolder, find_run
 from trainctl.training.metrics import Metric
 
 

@@ -11,10 +11,10 @@ from trainctl.inference.targets import Targets
 from trainctl.nn.network import Network
 from trainctl.reports.mistakes import Mistake, Reviewer
 from trainctl.runs.evaluate import Evaluation, evaluate_run
-from trainctl.runs.folder import MODELS, Record, RunFolder
 from trainctl.runs.history import mean_by_epoch
-from trainctl.runs.model_file import load_model
 from trainctl.runs.outcome import outcome
+from trainctl.store.folder import MODELS, Record, RunFolder
+from trainctl.store.model_file import load_model
 
 if TYPE_CHECKING:
     from trainctl.data.catalog import Progress

@@ -12,10 +12,10 @@ from trainctl.core.errors import UsageError
 from trainctl.runs import python_objects, ranks
 from trainctl.runs.callbacks import Callback
 from trainctl.runs.data_frames import Frames
-from trainctl.runs.folder import CONFIG, find_run
 from trainctl.runs.observer import Observer, RunResult
 from trainctl.runs.session import Session
 from trainctl.runs.signals import Signals
+from trainctl.store.folder import CONFIG, find_run
 from trainctl.training.python_optimizer import Optimizer
 
 

@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 
 from trainctl.core.errors import UsageError
-from trainctl.runs.folder import Record
+from trainctl.store.folder import Record
 from trainctl.training.cluster import Cluster
 
 Callback = Callable[[Record], object]

@@ -13,8 +13,8 @@ from trainctl.config import Config
 from trainctl.core.errors import ConfigError, UsageError
 from trainctl.core.files import write_atomically, writing
 from trainctl.data.settings import SPLITS
-from trainctl.runs.folder import RunFolder
 from trainctl.runs.sources import lands_on
+from trainctl.store.folder import RunFolder
 
 
 class Frames:

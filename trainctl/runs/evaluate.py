@@ -16,8 +16,8 @@ from trainctl.core.errors import UsageError, naming_examples
 from trainctl.core.examples import Examples
 from trainctl.data.dataset import Dataset
 from trainctl.data.settings import SPLITS
-from trainctl.runs.model_file import StoredModel, load_model
 from trainctl.runs.stored_data import load_split, read_new_file
+from trainctl.store.model_file import StoredModel, load_model
 from trainctl.training.metrics import class_scores
 from trainctl.training.tally import Tally
 

@@ -8,7 +8,7 @@ from trainctl.config import Config
 from trainctl.core.errors import ConfigError
 from trainctl.core.settings.suggestions import meant_choice
 from trainctl.core.wording import quoted
-from trainctl.runs.folder import Record
+from trainctl.store.folder import Record
 from trainctl.training.metrics import Metric, by_name
 
 DEFAULT_WATCHED = "validation_loss"

@@ -5,10 +5,10 @@ from typing import Annotated, Any
 import msgspec
 
 from trainctl.core.errors import ConfigError
-from trainctl.data.published import Framing
 from trainctl.nn.pretrained.architecture import PictureArchitecture
 from trainctl.nn.pretrained.hub import PREPROCESSOR
 from trainctl.nn.pretrained.resnet import ResNet
+from trainctl.pretrained.framing import Framing
 
 _BILINEAR, _BICUBIC = 2, 3
 _STRETCHED_FROM = 384  # ConvNeXt's processor, which ResNets use, crops only below this size

@@ -16,9 +16,9 @@ from trainctl.nn.layers.wiring import data_inputs, layer_names
 from trainctl.nn.lora import SUFFIXES
 from trainctl.nn.network import Network
 from trainctl.nn.torch_state import BATCH_COUNTER, by_own_names
-from trainctl.runs.model_file import described_task, model_path
 from trainctl.runs.rules import matching
-from trainctl.runs.tensor_file import read_metadata, read_tensors
+from trainctl.store.model_file import described_task, model_path
+from trainctl.store.tensor_file import read_metadata, read_tensors
 from trainctl.training.settings import InitFrom
 
 KEY = ("init_from",)

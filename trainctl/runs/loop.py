@@ -15,16 +15,16 @@ from trainctl.core.errors import DivergenceError, UsageError, naming_examples
 from trainctl.data.dataset import Dataset
 from trainctl.data.order import epoch_order
 from trainctl.nn.module import Module
-from trainctl.runs.checkpoints import Checkpoint, Position
-from trainctl.runs.folder import Record, record_lines
 from trainctl.runs.history import History
-from trainctl.runs.model_file import check_tensors
 from trainctl.runs.observer import Observer, Status
 from trainctl.runs.rules import Rules
 from trainctl.runs.setup import apply_rules, build_trainer
 from trainctl.runs.signals import Signals
-from trainctl.runs.task import Task
-from trainctl.runs.tensor_file import DamagedFileError
+from trainctl.store.checkpoints import Checkpoint, Position
+from trainctl.store.folder import Record, record_lines
+from trainctl.store.model_file import check_tensors
+from trainctl.store.task import Task
+from trainctl.store.tensor_file import DamagedFileError
 from trainctl.training.cluster import Cluster
 from trainctl.training.evaluation import Evaluator
 from trainctl.training.optimizers import PythonRule

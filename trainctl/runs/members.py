@@ -14,14 +14,14 @@ from trainctl.data.dataset import Dataset
 from trainctl.nn.ensemble import ensemble_of, joined
 from trainctl.nn.module import Module
 from trainctl.runs.callbacks import Callbacks
-from trainctl.runs.checkpoints import Checkpoint, Position
-from trainctl.runs.folder import Record
 from trainctl.runs.history import mean_by_epoch
 from trainctl.runs.loop import Loop, Pause
 from trainctl.runs.observer import Observer, Status
 from trainctl.runs.output import Output
 from trainctl.runs.signals import Signals
-from trainctl.runs.task import Task
+from trainctl.store.checkpoints import Checkpoint, Position
+from trainctl.store.folder import Record
+from trainctl.store.task import Task
 from trainctl.training.cluster import Cluster
 from trainctl.training.evaluation import Evaluator
 from trainctl.training.tally import Tally

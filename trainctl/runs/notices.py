@@ -4,7 +4,7 @@ import logging
 
 from trainctl.config import Config
 from trainctl.runs.rules import Rules
-from trainctl.runs.task import Task
+from trainctl.store.task import Task
 
 logger = logging.getLogger("trainctl")
 

@@ -8,9 +8,9 @@ import msgspec
 
 from trainctl.config import Config
 from trainctl.data.dataset import Dataset
-from trainctl.runs.checkpoints import Position
-from trainctl.runs.folder import Record
-from trainctl.runs.task import Task
+from trainctl.store.checkpoints import Position
+from trainctl.store.folder import Record
+from trainctl.store.task import Task
 
 Status = Literal["finished", "early_stopped", "max_updates", "stopped"]  # the last by a callback
 

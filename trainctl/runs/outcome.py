@@ -3,8 +3,8 @@
 import math
 from collections.abc import Iterable
 
-from trainctl.runs.folder import Record, RunFolder
 from trainctl.runs.history import is_score, mean_by_epoch
+from trainctl.store.folder import Record, RunFolder
 
 # The settings that decide what a split's scores are scores of.
 _EVERY_SPLIT = (

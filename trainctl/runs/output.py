@@ -11,9 +11,12 @@ from trainctl.config import Config, dump_config
 from trainctl.core.arrays import Array
 from trainctl.core.extras import require
 from trainctl.core.files import append_line, replace_file, set_aside, writing
-from trainctl.runs.checkpoints import Checkpoint, Checkpoints
 from trainctl.runs.data_frames import Frames, with_relative_frames
-from trainctl.runs.folder import (
+from trainctl.runs.observer import RunResult
+from trainctl.runs.resuming import Change
+from trainctl.runs.sources import lands_on
+from trainctl.store.checkpoints import Checkpoint, Checkpoints
+from trainctl.store.folder import (
     CONFIG,
     EVENTS_SUFFIX,
     METRICS,
@@ -24,11 +27,8 @@ from trainctl.runs.folder import (
     RunFolder,
     record_lines,
 )
-from trainctl.runs.model_file import ModelWriter
-from trainctl.runs.observer import RunResult
-from trainctl.runs.ownership import is_run_file
-from trainctl.runs.resuming import Change
-from trainctl.runs.sources import lands_on
+from trainctl.store.model_file import ModelWriter
+from trainctl.store.ownership import is_run_file
 
 
 class Output:

@@ -13,12 +13,13 @@ from trainctl.config import Config, LoadedConfig
 from trainctl.core.errors import ConfigError, DataError
 from trainctl.data.dataset import Dataset
 from trainctl.data.layout import DataNeeds
-from trainctl.data.published import Framing, Tokenizer
 from trainctl.nn.layers import Layer
 from trainctl.nn.layers.wiring import input_names, layer_names
 from trainctl.nn.pretrained.architecture import PictureArchitecture, TextArchitecture
 from trainctl.nn.pretrained.hub import CONFIG, GENERATION, PREPROCESSOR, TOKENIZER, Repository, json_object
 from trainctl.nn.pretrained.layer import Pretrained
+from trainctl.pretrained.framing import Framing
+from trainctl.pretrained.tokenizer import Tokenizer
 from trainctl.runs.image_processor import read_framing
 
 Files = dict[str, str]  # their texts, by name

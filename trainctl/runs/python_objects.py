@@ -7,7 +7,7 @@ from typing import Any
 
 from trainctl.core.errors import UsageError
 from trainctl.core.settings.convert import convert, to_plain
-from trainctl.runs.folder import RunFolder
+from trainctl.store.folder import RunFolder
 from trainctl.training import python_optimizer
 from trainctl.training.optimizers import Optimizer
 from trainctl.training.python_objects import PythonObjects, named_objects, separated

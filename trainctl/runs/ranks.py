@@ -18,9 +18,9 @@ from trainctl.core.machine import available_cpus, usable_cpus
 from trainctl.core.settings.convert import to_plain
 from trainctl.core.system import allowed_cores, unbound_cores
 from trainctl.core.wording import listed
-from trainctl.runs.checkpoints import Checkpoint
 from trainctl.runs.resuming import DATA_PLACES, differences
-from trainctl.runs.tensor_file import TensorFile
+from trainctl.store.checkpoints import Checkpoint
+from trainctl.store.tensor_file import TensorFile
 from trainctl.training.cluster import Cluster
 from trainctl.training.launcher import allotted_cpus, find_launch
 from trainctl.training.settings import LOCAL_TYPES

@@ -12,11 +12,11 @@ from trainctl.config import Config, LoadedConfig, load_config
 from trainctl.core.errors import ConfigError, DataError, UsageError
 from trainctl.core.settings.convert import to_plain
 from trainctl.core.wording import counted, listed
-from trainctl.runs.checkpoints import Checkpoint
-from trainctl.runs.folder import CONFIG, METRICS, MODELS, Record, RunFolder
 from trainctl.runs.history import watched_metric
 from trainctl.runs.observer import Status
-from trainctl.runs.tensor_file import DamagedFileError, read_tensors
+from trainctl.store.checkpoints import Checkpoint
+from trainctl.store.folder import CONFIG, METRICS, MODELS, Record, RunFolder
+from trainctl.store.tensor_file import DamagedFileError, read_tensors
 
 # A file may move: its content is checked instead.
 DATA_PLACES = ("data.train", "data.validation", "data.test", "data.*.images", "data.*.labels")

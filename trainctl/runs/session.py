@@ -15,17 +15,14 @@ from trainctl.core.errors import ConfigError, DivergenceError, UsageError
 from trainctl.core.failures import PeerError
 from trainctl.core.settings.convert import to_plain
 from trainctl.data.dataset import Dataset
-from trainctl.data.least_squares import least_squares_tensors
 from trainctl.data.preprocess.preprocessing import Preprocessing
 from trainctl.nn.pretrained.layer import has_pretrained
 from trainctl.runs import ranks, resuming
 from trainctl.runs.callbacks import Callback, Callbacks
-from trainctl.runs.checkpoints import Checkpoint, Checkpoints, Position
 from trainctl.runs.data_frames import Frames
-from trainctl.runs.folder import CONFIG, OWN_FILES, RunFolder, find_run, new_run
 from trainctl.runs.history import improvement_sign, watched_metric
 from trainctl.runs.init_from import inherited_preprocessing, initial_tensors, source_file
-from trainctl.runs.model_file import ModelWriter
+from trainctl.runs.least_squares import least_squares_tensors
 from trainctl.runs.notices import give_notices
 from trainctl.runs.observer import Observer, Plan, RunResult
 from trainctl.runs.output import Output, require_tensorboard
@@ -34,7 +31,10 @@ from trainctl.runs.rules import Rules
 from trainctl.runs.setup import build_module, build_task, load_and_size, member_config
 from trainctl.runs.signals import Interrupted, Signals
 from trainctl.runs.sources import lands_on, source_paths
-from trainctl.runs.task import Task
+from trainctl.store.checkpoints import Checkpoint, Checkpoints, Position
+from trainctl.store.folder import CONFIG, OWN_FILES, RunFolder, find_run, new_run
+from trainctl.store.model_file import ModelWriter
+from trainctl.store.task import Task
 from trainctl.training.cluster import Cluster
 from trainctl.training.metrics import default_metrics
 from trainctl.training.python_objects import PythonObjects

@@ -11,16 +11,16 @@ from msgspec.structs import replace
 from trainctl.config import Config, LoadedConfig
 from trainctl.core.errors import ConfigError
 from trainctl.data.dataset import Dataset
-from trainctl.data.fitted_layers import check_missing, fitted_layers
 from trainctl.data.loading import load_dataset
 from trainctl.data.preprocess.preprocessing import Preprocessing
 from trainctl.data.settings import MOST_FOLDS
 from trainctl.nn.network import Network
 from trainctl.nn.pretrained.layer import has_pretrained
+from trainctl.runs.fitted_layers import check_missing, fitted_layers
 from trainctl.runs.init_from import inherited_preprocessing, initial_tensors
 from trainctl.runs.rules import Rules, adapters_of
 from trainctl.runs.sources import advising_on_moved_data
-from trainctl.runs.task import Task, check_output, class_weights, data_needs
+from trainctl.store.task import Task, check_output, class_weights, data_needs
 from trainctl.training.metrics import default_metrics
 from trainctl.training.python_objects import PythonObjects, WithObjects
 

@@ -9,7 +9,7 @@ from trainctl.config import LoadedConfig
 from trainctl.core.errors import DataError
 from trainctl.data.formats.folders import is_picture
 from trainctl.nn.pretrained.layer import Pretrained
-from trainctl.runs.folder import CONFIG, MODELS
+from trainctl.store.folder import CONFIG, MODELS
 
 
 def source_paths(loaded: LoadedConfig) -> list[Path]:

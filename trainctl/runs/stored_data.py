@@ -22,11 +22,11 @@ from trainctl.data.loading import load_dataset
 from trainctl.data.new_data import Chunk, read_examples
 from trainctl.data.preprocess.preprocessing import Preprocessing
 from trainctl.data.settings import SPLITS, as_names
-from trainctl.runs.folder import CONFIG, RunFolder
-from trainctl.runs.model_file import StoredModel
 from trainctl.runs.sources import advising_on_moved_data
-from trainctl.runs.task import data_needs
-from trainctl.runs.tensor_file import read_metadata
+from trainctl.store.folder import CONFIG, RunFolder
+from trainctl.store.model_file import StoredModel
+from trainctl.store.task import data_needs
+from trainctl.store.tensor_file import read_metadata
 
 if TYPE_CHECKING:
     from trainctl.data.catalog import Progress

@@ -7,10 +7,10 @@ from rich.text import Text
 
 from trainctl.core.system import shell_words
 from trainctl.core.wording import counted, listed
-from trainctl.runs.checkpoints import Position
-from trainctl.runs.folder import Record, RunFolder
 from trainctl.runs.history import is_score
 from trainctl.runs.observer import Observer, Plan, RunResult
+from trainctl.store.checkpoints import Position
+from trainctl.store.folder import Record, RunFolder
 from trainctl.ui.console import err, out, plain
 from trainctl.ui.numbers import duration_text, metric_text, rate_text
 from trainctl.ui.status import StatusLine

@@ -19,7 +19,7 @@ from trainctl.nn.batch_size import bounded_batch
 from trainctl.nn.layers import Layer
 from trainctl.nn.layers.dropout import Dropout
 from trainctl.nn.network import Network
-from trainctl.runs.model_file import StoredModel
+from trainctl.store.model_file import StoredModel
 
 Method = Literal["integrated-gradients", "gradient"]
 

@@ -11,7 +11,7 @@ from trainctl.data.layout import DEFAULT_INPUT
 from trainctl.inference.explain.attribution import Attributions, Question
 from trainctl.inference.explain.completeness import Completeness, error_text
 from trainctl.inference.targets import Targets, visible
-from trainctl.runs.model_file import StoredModel
+from trainctl.store.model_file import StoredModel
 
 _MOST_BARS = 12
 

@@ -11,8 +11,8 @@ from trainctl.core.arrays import Array
 from trainctl.core.errors import DataError, UsageError
 from trainctl.data.new_data import Chunk
 from trainctl.inference.batches import Batch, lengths_of
-from trainctl.runs.model_file import StoredModel
 from trainctl.runs.stored_data import load_split, read_new_file
+from trainctl.store.model_file import StoredModel
 
 if TYPE_CHECKING:
     from trainctl.data.catalog import Progress

@@ -13,11 +13,11 @@ from trainctl.core.wording import listed
 from trainctl.nn.pretrained.hub import CONFIG, KEPT_FILES, TOKENIZER, WEIGHTS, json_object
 from trainctl.nn.pretrained.layer import Pretrained
 from trainctl.nn.pretrained.weights import own_tensors
-from trainctl.runs.folder import RunFolder
-from trainctl.runs.model_file import StoredModel
-from trainctl.runs.ownership import EXPORT_LIST, export_list, exported_files
 from trainctl.runs.sources import is_same
-from trainctl.runs.tensor_file import EXPORT_KIND, DamagedFileError, read_metadata, write_tensors
+from trainctl.store.folder import RunFolder
+from trainctl.store.model_file import StoredModel
+from trainctl.store.ownership import EXPORT_LIST, export_list, exported_files
+from trainctl.store.tensor_file import EXPORT_KIND, DamagedFileError, read_metadata, write_tensors
 
 
 @dataclass(frozen=True)

@@ -29,9 +29,9 @@ from trainctl.nn.layers import Layer
 from trainctl.nn.losses import Loss
 from trainctl.nn.network import Network
 from trainctl.nn.renaming import Dims
-from trainctl.runs.folder import CONFIG, IMPORTED_FROM, MODELS, RunFolder
-from trainctl.runs.model_file import ModelWriter
-from trainctl.runs.task import Task, data_needs
+from trainctl.store.folder import CONFIG, IMPORTED_FROM, MODELS, RunFolder
+from trainctl.store.model_file import ModelWriter
+from trainctl.store.task import Task, data_needs
 from trainctl.training.metrics import default_metrics
 
 TRAINING_FILE = "train.npz"  # where the config looks for data, beside itself

@@ -16,7 +16,7 @@ from trainctl.interop.onnx.builder import Builder, Padded
 from trainctl.interop.onnx.operations import EXPORTERS
 from trainctl.nn.lora import merged
 from trainctl.nn.network import Network
-from trainctl.runs.model_file import StoredModel
+from trainctl.store.model_file import StoredModel
 
 OUTPUT, LENGTHS = "output", "lengths"
 # The oldest operator set with LayerNormalization, and the file format of its time, so that older runtimes load it.

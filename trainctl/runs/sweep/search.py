@@ -16,7 +16,6 @@ from trainctl.core.errors import TrainctlError, UsageError
 from trainctl.core.settings.convert import to_plain
 from trainctl.runs import ranks
 from trainctl.runs.evaluate import evaluate_run
-from trainctl.runs.folder import RUNS, Record, RunFolder
 from trainctl.runs.history import improvement_sign, watched_metric
 from trainctl.runs.outcome import unlike_scores
 from trainctl.runs.setup import build_task, prepare
@@ -24,6 +23,7 @@ from trainctl.runs.signals import Interrupted, Signals
 from trainctl.runs.sweep.record import SweepRecord, Trial
 from trainctl.runs.sweep.space import Space
 from trainctl.runs.sweep.trials import Trials
+from trainctl.store.folder import RUNS, Record, RunFolder
 
 USUAL_TRIALS = 20  # of a search with a range
 

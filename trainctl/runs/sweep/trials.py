@@ -12,12 +12,12 @@ from msgspec.structs import replace
 from trainctl.config import LoadedConfig
 from trainctl.core.errors import DivergenceError, UsageError
 from trainctl.runs.data_frames import Frames
-from trainctl.runs.folder import RunFolder
 from trainctl.runs.observer import Observer
 from trainctl.runs.outcome import outcome
 from trainctl.runs.session import Session
 from trainctl.runs.signals import Interrupted, Signals
 from trainctl.runs.sweep.record import Trial
+from trainctl.store.folder import RunFolder
 from trainctl.training.cluster import Cluster
 
 _TICK_SECONDS = 0.5

@@ -9,7 +9,7 @@ from typing import IO, Any
 from trainctl.core.arrays import Array
 from trainctl.core.extras import require
 from trainctl.inference.explain.cards import Bars, Card, Exhibit, HeatMap, Panel, Words
-from trainctl.runs.ownership import PICTURE_MARK
+from trainctl.store.ownership import PICTURE_MARK
 from trainctl.ui.colours import LOWERS, RAISES, heat_colours, hex_colour, picture_colours, signed_colours
 from trainctl.ui.console import inert
 

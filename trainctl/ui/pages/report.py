@@ -12,8 +12,8 @@ from trainctl.nn.network import Network
 from trainctl.reports.mistakes import Mistake
 from trainctl.reports.report import Report
 from trainctl.runs.evaluate import ClassRow, Evaluation
-from trainctl.runs.folder import Record
 from trainctl.runs.history import is_score
+from trainctl.store.folder import Record
 from trainctl.ui.colours import picture_colours
 from trainctl.ui.comparison import result_text
 from trainctl.ui.numbers import metric_text

@@ -8,10 +8,10 @@ from trainctl.core.settings.paths import readable
 from trainctl.core.wording import listed
 from trainctl.data.files import binary_kind, check_exists, open_bytes
 from trainctl.data.formats.folders import is_picture, list_files
-from trainctl.data.starter.arrays import draft_for_arrays, draft_for_idx
-from trainctl.data.starter.draft import Draft
-from trainctl.data.starter.pictures import draft_for_pictures
-from trainctl.data.starter.text import draft_for_text, text_format
+from trainctl.starter.arrays import draft_for_arrays, draft_for_idx
+from trainctl.starter.draft import Draft
+from trainctl.starter.pictures import draft_for_pictures
+from trainctl.starter.text import draft_for_text, text_format
 
 
 def suggest_config(
@@ -29,7 +29,7 @@ def suggest_config(
         if draft.data["source"] in ("images", "lines", "conll") or "text_columns" in draft.data:
             draft.advice = "A pretrained model will probably do better: see `trainctl init --pretrained`."
         return draft.text()
-    from trainctl.data.starter.pretrained import fine_tuning
+    from trainctl.starter.pretrained import fine_tuning
 
     return fine_tuning(draft, pretrained).text()
 
@@ -37,7 +37,7 @@ def suggest_config(
 def _draft_for(path: str, targets: list[str], horizon: int | None) -> Draft:
     format = _format_of(path, bool(targets or horizon))
     if format == "table":
-        from trainctl.data.starter.table import draft_for_table
+        from trainctl.starter.table import draft_for_table
 
         return draft_for_table(path, targets, horizon)
     if targets or horizon:

@@ -8,10 +8,10 @@ from trainctl.core.machine import available_cpus
 from trainctl.core.settings.convert import convert
 from trainctl.core.wording import counted
 from trainctl.data.dataset import Dataset
-from trainctl.data.fitted_layers import fitted_layers
 from trainctl.data.order import longest_lengths
 from trainctl.nn.layers import Layer
 from trainctl.nn.network import Network
+from trainctl.runs.fitted_layers import fitted_layers
 
 _MULTIPLY_ADDS = 45e9  # a second
 _UPDATED_VALUES = 1.2e9

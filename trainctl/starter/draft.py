@@ -19,9 +19,9 @@ from trainctl.data.dataset import Dataset
 from trainctl.data.layout import DEFAULT_INPUT, DataNeeds
 from trainctl.data.loading import load_dataset
 from trainctl.data.settings import SPLITS, DataSettings
-from trainctl.data.starter.estimate import Cost, time_note
 from trainctl.data.word_features import NAME
 from trainctl.nn.layers.wiring import given_or_default_names
+from trainctl.starter.estimate import Cost, time_note
 
 _PLAIN = re.compile(r"[A-Za-z_/][\w./-]*", re.ASCII)
 _YAML_WORDS = ("null", "true", "false", "yes", "no", "on", "off", "y", "n")

@@ -4,10 +4,10 @@ import numpy as np
 
 from trainctl.core.errors import DataError
 from trainctl.core.wording import counted, listed, quoted
-from trainctl.data.starter.columns import Verdict, holds_dates
-from trainctl.data.starter.draft import Draft
-from trainctl.data.starter.profile import Profile
-from trainctl.data.starter.recipes import for_series
+from trainctl.starter.columns import Verdict, holds_dates
+from trainctl.starter.draft import Draft
+from trainctl.starter.profile import Profile
+from trainctl.starter.recipes import for_series
 
 _PARTS_OF_A_TIME = ("year", "quarter", "month", "week", "day", "hour", "minute")
 _USUAL_HISTORY = 30

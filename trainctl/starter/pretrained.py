@@ -12,13 +12,13 @@ from trainctl.core.system import forward_slashes
 from trainctl.data.dataset import Dataset
 from trainctl.data.layout import DEFAULT_INPUT
 from trainctl.data.order import longest_lengths
-from trainctl.data.starter.draft import Draft, Layer, unused
-from trainctl.data.starter.estimate import Cost, time_note
 from trainctl.nn.network import Network
 from trainctl.nn.pretrained.architecture import Architecture, TextArchitecture
 from trainctl.nn.pretrained.decoder import Decoder
 from trainctl.nn.pretrained.layer import Pretrained
 from trainctl.nn.pretrained.vit import Vit, pair
+from trainctl.starter.draft import Draft, Layer, unused
+from trainctl.starter.estimate import Cost, time_note
 
 ENGLISH = "sentence-transformers/all-MiniLM-L6-v2"
 MULTILINGUAL = "sentence-transformers/paraphrase-multilingual-MiniLM-L12-v2"

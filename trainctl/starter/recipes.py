@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from typing import Literal
 
 from trainctl.data.layout import DEFAULT_INPUT
-from trainctl.data.starter.draft import Draft, Layer
+from trainctl.starter.draft import Draft, Layer
 
 _WORD_FEATURES = ("pair", "prefix4", "suffix3")
 _FEW_PHOTOS = 1000

@@ -16,8 +16,8 @@ from trainctl.data.formats.table.reader import open_table
 from trainctl.data.formats.table.roles import RENAMED_INPUT
 from trainctl.data.layout import DEFAULT_INPUT, MISSING_VALUES, Layout, Request
 from trainctl.data.numbers import CURRENCIES, TRUTHS, as_written
-from trainctl.data.starter import recipes
-from trainctl.data.starter.columns import (
+from trainctl.starter import recipes
+from trainctl.starter.columns import (
     Verdict,
     first_row_is_data,
     holds_classes,
@@ -25,11 +25,11 @@ from trainctl.data.starter.columns import (
     label_separator,
     last_resort,
 )
-from trainctl.data.starter.dates import write_day_order
-from trainctl.data.starter.draft import Draft, Encoder, Layer, Reasons, flow, lacks_spaces, unused
-from trainctl.data.starter.forecast import write_forecaster, write_order
-from trainctl.data.starter.profile import FEW_VALUES, Profile
-from trainctl.data.starter.relations import Target
+from trainctl.starter.dates import write_day_order
+from trainctl.starter.draft import Draft, Encoder, Layer, Reasons, flow, lacks_spaces, unused
+from trainctl.starter.forecast import write_forecaster, write_order
+from trainctl.starter.profile import FEW_VALUES, Profile
+from trainctl.starter.relations import Target
 
 _KEYS = {"ignore": "ignore", "categorical": "categorical", "id": "id_columns", "text": "text_columns", "date": "dates"}
 log = logging.getLogger("trainctl")

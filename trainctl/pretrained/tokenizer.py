@@ -1,4 +1,4 @@
-"""How a published model wants its input: text through its own tokenizer, and pictures framed and normalised."""
+"""A published model's own tokenizer."""
 
 import functools
 import json
@@ -59,28 +59,3 @@ class Tokenizer(msgspec.Struct, frozen=True, dict=True):
     def word_prefix(self) -> str:
         """A byte-level tokenizer knows the start of a word only by the space before it."""
         return " " if '"ByteLevel"' in json.dumps(json.loads(self.definition).get("pre_tokenizer")) else ""
-
-
-class Framing(msgspec.Struct, frozen=True):
-    """A picture is resized, cut to its middle, and then read as (bytes × factor − mean) / std."""
-
-    shape: tuple[int, int, int]  # (C, H, W) of the result
-    resized: int | tuple[int, int] | None  # the shorter side, or both; None leaves the size
-    resample: int  # Pillow's number for the filter
-    factor: float
-    mean: tuple[float, ...]  # by channel
-    std: tuple[float, ...]
-
-    def stretched(self, height: int, width: int) -> "Framing":
-        return msgspec.structs.replace(self, shape=(self.shape[0], height, width), resized=(height, width))
-
-    @property
-    def is_sound(self) -> bool:
-        sides = self.resized if isinstance(self.resized, tuple) else (self.resized or 1,)
-        return (
-            self.shape[0] == len(self.mean) == len(self.std)
-            and self.shape[0] in (1, 3)
-            and all(1 <= side <= 2**14 for side in (*self.shape, *sides))
-            and 0 <= self.resample <= 5
-            and min(self.factor, *self.std) > 0
-        )

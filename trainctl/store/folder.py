@@ -16,8 +16,8 @@ from trainctl.core.errors import DataError, TrainctlError, UsageError
 from trainctl.core.files import writing
 from trainctl.core.system import shell_words, try_lock
 from trainctl.data.settings import SPLITS
-from trainctl.runs.ownership import is_run_file
-from trainctl.runs.tensor_file import read_metadata
+from trainctl.store.ownership import is_run_file
+from trainctl.store.tensor_file import read_metadata
 
 RUNS = Path("runs")
 CONFIG, METRICS, RESULT, RESUMES = "config.yaml", "metrics.jsonl", "result.json", "resumes.jsonl"

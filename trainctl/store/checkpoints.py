@@ -18,9 +18,9 @@ from trainctl.core.arrays import Array
 from trainctl.core.errors import DataError
 from trainctl.core.files import writing
 from trainctl.nn.ensemble import joined, of_member
-from trainctl.runs.folder import CONFIG, Record, RunFolder, parse_record, record_lines
-from trainctl.runs.ownership import is_run_file
-from trainctl.runs.tensor_file import DamagedFileError, TensorFile, read_metadata, read_tensors, write_tensors
+from trainctl.store.folder import CONFIG, Record, RunFolder, parse_record, record_lines
+from trainctl.store.ownership import is_run_file
+from trainctl.store.tensor_file import DamagedFileError, TensorFile, read_metadata, read_tensors, write_tensors
 
 START = 0  # the number of the checkpoint that marks a run's start, until there is a real one
 FROZEN_BYTES = 1 << 20  # fewer are not worth a second file

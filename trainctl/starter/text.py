@@ -11,8 +11,8 @@ from trainctl.data.formats.lines import PREFIXED
 from trainctl.data.formats.text_files import filled_lines, line_blocks, unix_ends
 from trainctl.data.layout import DEFAULT_INPUT, Layout, Request
 from trainctl.data.numbers import looks_numeric
-from trainctl.data.starter import recipes
-from trainctl.data.starter.draft import Draft, lacks_spaces
+from trainctl.starter import recipes
+from trainctl.starter.draft import Draft, lacks_spaces
 
 _QUIETLY = Request(Layout(format="text", targets="classes"), quiet=True)
 _SAMPLED_BLOCKS = 16

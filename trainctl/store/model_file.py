@@ -24,9 +24,9 @@ from trainctl.nn.layers import Layer
 from trainctl.nn.lora import Lora, merged
 from trainctl.nn.losses import Loss
 from trainctl.nn.network import Network
-from trainctl.runs.folder import MODELS, RunFolder, find_run
-from trainctl.runs.task import Task
-from trainctl.runs.tensor_file import DamagedFileError, read_tensors, write_tensors
+from trainctl.store.folder import MODELS, RunFolder, find_run
+from trainctl.store.task import Task
+from trainctl.store.tensor_file import DamagedFileError, read_tensors, write_tensors
 from trainctl.training.metrics import Metric
 
 if TYPE_CHECKING:

@@ -9,8 +9,8 @@ from trainctl.data.formats.folders import entries, is_picture, list_files, split
 from trainctl.data.formats.images import labelled_files
 from trainctl.data.formats.pictures import survey_picture
 from trainctl.data.layout import Layout, Request
-from trainctl.data.starter.draft import Draft
-from trainctl.data.starter.recipes import for_images
+from trainctl.starter.draft import Draft
+from trainctl.starter.recipes import for_images
 
 _LONGEST_SIDE = 64
 _SMALLEST_PHOTO = 32

@@ -9,9 +9,9 @@ import numpy as np
 from trainctl.core.wording import counted, listed
 from trainctl.data.dates import DayOrder, parse
 from trainctl.data.numbers import as_written
-from trainctl.data.starter.draft import lacks_spaces
-from trainctl.data.starter.profile import FEW_VALUES, MISSING, Profile
-from trainctl.data.starter.relations import Relation, Target
+from trainctl.starter.draft import lacks_spaces
+from trainctl.starter.profile import FEW_VALUES, MISSING, Profile
+from trainctl.starter.relations import Relation, Target
 
 _ID_WORDS = {"id", "uuid", "key", "index", "idx", "no", "nr", "row", "rownames", "unnamed", "serial"}
 _CODE_WORDS = {"id", "zip", "zipcode", "postcode", "postal", "code", "sku"}

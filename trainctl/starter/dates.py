@@ -4,8 +4,8 @@ import numpy as np
 
 from trainctl.core.wording import quoted
 from trainctl.data.dates import DayOrder, moment_of, parse
-from trainctl.data.starter.draft import Draft
-from trainctl.data.starter.profile import Profile
+from trainctl.starter.draft import Draft
+from trainctl.starter.profile import Profile
 
 
 def write_day_order(draft: Draft, columns: list[Profile]) -> None:

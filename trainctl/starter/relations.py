@@ -5,7 +5,7 @@ from typing import NamedTuple
 import numpy as np
 
 from trainctl.core.arrays import Array
-from trainctl.data.starter.profile import Profile
+from trainctl.starter.profile import Profile
 
 _MOST_ROWS = 200_000
 _COMMONEST_CLASSES = 8

@@ -9,9 +9,9 @@ from trainctl.core.errors import DataError
 from trainctl.data.formats.arrays import LABELS, LENGTHS, wanted_keys
 from trainctl.data.formats.idx import beside, open_pair
 from trainctl.data.formats.npz import open_arrays
-from trainctl.data.least_squares import MOST_INPUTS
-from trainctl.data.starter import recipes
-from trainctl.data.starter.draft import Draft, Layer
+from trainctl.runs.least_squares import MOST_INPUTS
+from trainctl.starter import recipes
+from trainctl.starter.draft import Draft, Layer
 
 _FEW_VALUES = 20
 _MOST_MEASUREMENTS = 200  # wider vectors are likelier to be pixels or embeddings, which bins do not help

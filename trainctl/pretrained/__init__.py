@@ -1,0 +1,1 @@
+"""Models in the `transformers` format, and how they want their text and images."""
