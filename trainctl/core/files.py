@@ -10,6 +10,7 @@ from pathlib import Path
 from typing import BinaryIO
 
 from trainctl.core.errors import TrainctlError
+from trainctl.core.permissions import PRIVATE, Permissions, grant, permissions_of
 from trainctl.core.system import once_closed
 
 ADVICE = {
@@ -20,6 +21,7 @@ ADVICE = {
     errno.EROFS: "the file system is read-only. Choose a folder that you may write to",
     errno.ENOENT: "its folder does not exist",
 }
+_handed_down: dict[Path, Permissions] = {}  # by the path of a file that is yet to be written
 
 
 @contextmanager
@@ -38,11 +40,11 @@ def writing(path: Path) -> Iterator[None]:
 
 @contextmanager
 def write_atomically(
-    path: str | os.PathLike[str], make_way: Callable[[Path], None] | None = None
+    path: str | os.PathLike[str], make_way: Callable[[Path], None] | None = None, *, sync: bool = True
 ) -> Iterator[BinaryIO]:
-    """A binary file that takes the place of `path`, synced, only if the block ends without an error.
+    """A binary file that takes the place and the permissions of `path`, only if the block ends without an error.
 
-    `make_way` is called just before that, with the path behind any links.
+    `make_way` is called just before that, with the path behind any links. A cache with checksums needs no `sync`.
     """
     path = Path(path)
     with writing(path):
@@ -51,11 +53,16 @@ def write_atomically(
                 yield file
             return
         target = path.resolve()
-        partial = target.with_name(f".{target.name}.{os.getpid()}.partial")
+        # Not named after the process: threads share its id, and so can processes in containers.
+        partial = target.with_name(f".{target.name}.{int.from_bytes(os.urandom(4))}.partial")
+        permissions = _permissions_for(target)
+        mode = PRIVATE if permissions else 0o666
         try:
-            with partial.open("wb") as file:
+            with open(partial, "xb", opener=lambda name, flags: os.open(name, flags, mode)) as file:
+                if permissions:
+                    grant(file.fileno(), permissions)
                 yield file
-                if not file.closed:
+                if sync and not file.closed:
                     file.flush()
                     os.fsync(file.fileno())
             if make_way:
@@ -65,7 +72,9 @@ def write_atomically(
             with suppress(OSError):
                 partial.unlink()
             raise
-        _sync_folder(target.parent)
+        _handed_down.pop(target, None)
+        if sync:
+            _sync_folder(target.parent)
 
 
 def replace_file(path: Path, content: bytes) -> None:
@@ -73,10 +82,17 @@ def replace_file(path: Path, content: bytes) -> None:
         file.write(content)
 
 
+def hand_down_permissions(old: Path, new: Path | None = None) -> None:
+    """Give `old`'s permissions to the next file that is written at `new`, or in its place after it has gone."""
+    if permissions := _permissions_for(old):
+        _handed_down[_place(new or old)] = permissions
+
+
 def set_aside(path: Path) -> None:
     """Make way for a new file, where the old one may be somebody's work."""
     if os.path.lexists(path):
         names = (path.with_name(f"{path.name}.old{number or ''}") for number in itertools.count())
+        hand_down_permissions(path)
         with writing(path):
             kept = next(name for name in names if not os.path.lexists(name))
             once_closed(lambda: path.rename(kept))
@@ -97,6 +113,14 @@ def append_line(path: Path, line: bytes) -> None:
             with suppress(OSError):
                 file.truncate(size)
             raise
+
+
+def _permissions_for(path: Path) -> Permissions | None:
+    return permissions_of(path) or _handed_down.get(_place(path))
+
+
+def _place(path: Path) -> Path:
+    return path.parent.resolve() / path.name
 
 
 def _concerns(name: str, path: Path) -> bool:

@@ -1,4 +1,4 @@
-"""Every call that differs between Linux, macOS and Windows: threads and waiting, cores, memory, locks and signals."""
+"""Calls that differ between Linux, macOS and Windows: threads and waiting, cores, memory, locks and signals."""
 
 import contextlib
 import ctypes

@@ -10,7 +10,7 @@ from typing import Any
 from trainctl.config import Config, dump_config
 from trainctl.core.arrays import Array
 from trainctl.core.extras import require
-from trainctl.core.files import append_line, replace_file, set_aside, writing
+from trainctl.core.files import append_line, hand_down_permissions, replace_file, set_aside, writing
 from trainctl.runs.data_frames import Frames, with_relative_frames
 from trainctl.runs.observer import RunResult
 from trainctl.runs.resuming import Change
@@ -58,6 +58,7 @@ class Output:
                 set_aside(path)
         with writing(self.folder.path):
             for name in (RESULT, *([] if checkpoint.records else [MODELS["best"]])):
+                hand_down_permissions(self.folder.path / name)
                 (self.folder.path / name).unlink(missing_ok=True)
         entry = {
             "time": datetime.now(UTC).isoformat(timespec="seconds"),

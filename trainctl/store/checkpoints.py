@@ -16,9 +16,9 @@ from msgspec.structs import replace
 
 from trainctl.core.arrays import Array
 from trainctl.core.errors import DataError
-from trainctl.core.files import writing
+from trainctl.core.files import hand_down_permissions, writing
 from trainctl.nn.ensemble import joined, of_member
-from trainctl.store.folder import CONFIG, Record, RunFolder, parse_record, record_lines
+from trainctl.store.folder import CONFIG, MODELS, Record, RunFolder, parse_record, record_lines
 from trainctl.store.ownership import is_run_file
 from trainctl.store.tensor_file import DamagedFileError, TensorFile, read_metadata, read_tensors, write_tensors
 
@@ -192,6 +192,7 @@ class Checkpoints:
         path, file = folder / f"checkpoint-{number:06d}.safetensors", checkpoint.pack()
         with writing(folder):
             folder.mkdir(exist_ok=True)
+        hand_down_permissions(earlier[number - 1] if earlier else self._folder.path / MODELS["final"], path)
         write_tensors(path, "checkpoint", file.tensors, file.metadata)
         with writing(folder):
             for older in earlier.values():

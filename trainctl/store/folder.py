@@ -13,7 +13,7 @@ import msgspec
 
 from trainctl.config import Config, load_config
 from trainctl.core.errors import DataError, TrainctlError, UsageError
-from trainctl.core.files import writing
+from trainctl.core.files import hand_down_permissions, writing
 from trainctl.core.system import shell_words, try_lock
 from trainctl.data.settings import SPLITS
 from trainctl.store.ownership import is_run_file
@@ -153,6 +153,7 @@ class RunFolder(msgspec.Struct, frozen=True):
         with writing(self.path):
             for path in self.files():
                 if path not in spared:
+                    hand_down_permissions(path)
                     path.unlink()
         self.remove_events()
 
