@@ -14,9 +14,10 @@ from pathlib import Path
 import pytest
 import trustme
 
+from trainctl.core import download
+from trainctl.core.checksums import Published
 from trainctl.core.errors import TrainctlError
-from trainctl.data.catalog import download
-from trainctl.data.catalog.manifest import NamedSet, Published, manifest
+from trainctl.data.catalog.manifest import NamedSet, manifest
 from trainctl.data.catalog.sources import resolve
 from trainctl.data.catalog.store import obtain
 from trainctl.data.settings import PRESET_FORMATS, DataSettings, IdxFiles
@@ -194,6 +195,13 @@ def test_damaged_copies_are_never_used(server, caplog):
     assert "is damaged" in caplog.text
 
 
+def test_what_a_killed_download_left_is_removed(server):
+    TARGET.parent.mkdir(parents=True)
+    TARGET.with_name(".file.gz.123.partial").write_bytes(PACKED[:20])
+    assert fetch(server, "good") == CONTENT
+    assert [path.name for path in TARGET.parent.iterdir() if path.suffix != ".lock"] == ["file.gz"]
+
+
 def test_several_first_runs_download_once(server):
     with ThreadPoolExecutor(4) as pool:
         assert set(pool.map(lambda _: fetch(server, "good"), range(4))) == {CONTENT}
@@ -211,7 +219,7 @@ def test_files_put_there_by_hand_need_nothing_written(server):
 
 def test_a_data_folder_that_cannot_be_written(server):
     Path("data").write_text("not a folder")
-    with pytest.raises(TrainctlError, match=r"cannot be written.*TRAINCTL_DATA_DIR"):
+    with pytest.raises(TrainctlError, match=r"Cannot write data.*TRAINCTL_DATA_DIR"):
         fetch(server, "good")
 
 

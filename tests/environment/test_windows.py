@@ -17,7 +17,8 @@ from trained_runs import fruit, run_command, write_csv
 
 from trainctl.config import load_config, templates
 from trainctl.core import system
-from trainctl.data.catalog.manifest import NamedSet, Published
+from trainctl.core.checksums import Published
+from trainctl.data.catalog.manifest import NamedSet
 from trainctl.data.catalog.store import obtain
 from trainctl.data.formats import folders, images
 from trainctl.data.layout import Layout, Request

@@ -1,6 +1,7 @@
 """Writing files so that a crash or a full disk never leaves half of one."""
 
 import errno
+import glob
 import itertools
 import logging
 import os
@@ -80,6 +81,13 @@ def write_atomically(
 def replace_file(path: Path, content: bytes) -> None:
     with write_atomically(path) as file:
         file.write(content)
+
+
+def remove_partial_files(path: Path) -> None:
+    """Those that killed writers of `path` left. The caller must hold a lock that keeps other writers out."""
+    with writing(path):
+        for partial in path.parent.glob(f".{glob.escape(path.name)}.*.partial"):
+            partial.unlink()
 
 
 def hand_down_permissions(old: Path, new: Path | None = None) -> None:

@@ -5,15 +5,9 @@ from typing import Any
 
 import msgspec
 
+from trainctl.core.checksums import Published
 from trainctl.core.extras import shipped_folder
 from trainctl.data.settings import IdxFiles
-
-
-class Published(msgspec.Struct, frozen=True):
-    """One file. The size and checksum are those of its unpacked content."""
-
-    size: int
-    sha256: str
 
 
 class NamedSet(msgspec.Struct, frozen=True, forbid_unknown_fields=True):

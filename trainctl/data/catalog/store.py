@@ -5,15 +5,14 @@ import hashlib
 import logging
 import os
 from pathlib import Path
-from typing import BinaryIO
 
-from trainctl.core.errors import DataError, TrainctlError
+from trainctl.core.checksums import Published
+from trainctl.core.errors import TrainctlError
 from trainctl.core.extras import shipped_folder
+from trainctl.core.files import write_atomically
 from trainctl.core.machine import user_folder
-from trainctl.core.system import once_closed
 from trainctl.data.catalog import Progress
-from trainctl.data.catalog.manifest import NamedSet, Published
-from trainctl.data.files import BLOCK_BYTES, open_bytes
+from trainctl.data.catalog.manifest import NamedSet
 
 _WORTH_KEEPING_UNPACKED = 2**20
 log = logging.getLogger("trainctl")
@@ -33,64 +32,48 @@ def obtain(name: str, named: NamedSet, file: str, progress: Progress | None, sta
     if os.path.exists(folder / file):
         log.warning("%s is damaged: it does not have the published checksum. Downloading it again.", folder / file)
 
-    from trainctl.data.catalog.download import download
+    from trainctl.core.download import NoMirrorError, download
 
     override = os.environ.get("TRAINCTL_MIRROR")
     mirrors = [f"{override.rstrip('/')}/{name}/"] if override else named.mirrors
     urls = [mirror + file for mirror in mirrors]
     others = [other for other in named.files if other != file and not os.path.exists(folder / other)]
-    download(urls, folder / file, published.size, lambda path: has_content(path, published), progress, others)
+    try:
+        download(urls, folder / file, published, progress)
+    except NoMirrorError as error:
+        rest = f" The data set also has {', '.join(others)}." if others else ""
+        advice = f"Put the file in {folder} by hand, or set TRAINCTL_MIRROR or TRAINCTL_DATA_DIR.{rest}"
+        raise TrainctlError(f"{error}\n{advice}") from None
+    except TrainctlError as error:
+        advice = f"Set TRAINCTL_DATA_DIR to a folder that you can write to, or get {file} by hand, from {urls[0]}"
+        raise TrainctlError(f"{error} {advice}") from None
     if len(others) == len(named.files) - 1:  # with the set's first file
         log.info("%s: %s. Licence: %s.", name, named.credit, named.licence)
     return folder / file
 
 
-def has_content(path: Path, published: Published, copy_to: BinaryIO | None = None) -> bool:
-    digest, size = hashlib.sha256(), 0
-    try:
-        with open_bytes(str(path)) as file:
-            while size <= published.size and (block := file.read(BLOCK_BYTES // 4)):
-                digest.update(block)
-                size += len(block)
-                if copy_to:
-                    copy_to.write(block)
-    except DataError:
-        return False
-    return digest.hexdigest() == published.sha256
-
-
 def _find_sound(folder: Path, file: str, published: Published, start_only: bool) -> Path | None:
-    packed = folder / file
-    if file.endswith(".gz") and published.size > _WORTH_KEEPING_UNPACKED and os.path.isfile(packed):
-        with contextlib.suppress(OSError):  # with no cache to write to, the file is unpacked each time
-            if found := _through_unpacked_copy(packed, published, start_only):
-                return found
+    packed, cache = folder / file, user_folder("TRAINCTL_CACHE_DIR")
+    if cache and file.endswith(".gz") and published.size > _WORTH_KEEPING_UNPACKED and os.path.isfile(packed):
+        with contextlib.suppress(OSError, TrainctlError):  # with no cache to write to, it is unpacked each time
+            return _through_unpacked_copy(packed, published, cache, start_only)
     # Browsers unpack what they download, so the name without .gz will do too.
-    places = dict.fromkeys([packed, folder / file.removesuffix(".gz")])
-    return next((path for path in places if os.path.isfile(path) and has_content(path, published)), None)
+    return next(filter(published.matches, (packed, folder / file.removesuffix(".gz"))), None)
 
 
-def _through_unpacked_copy(packed: Path, published: Published, start_only: bool) -> Path | None:
+def _through_unpacked_copy(packed: Path, published: Published, cache: Path, start_only: bool) -> Path:
     """Hashing is several times quicker than unpacking, so a copy is kept unpacked.
 
     It is named after both checksums, so that its presence also shows that these packed bytes were found sound.
     """
-    if (cache := user_folder("TRAINCTL_CACHE_DIR")) is None:
-        return None
     with packed.open("rb") as file:
         packed_digest = hashlib.file_digest(file, "sha256").hexdigest()
     copy = cache / "unpacked" / f"{published.sha256[:24]}-{packed_digest[:24]}"
     if copy.exists() and start_only:
         return packed
-    if copy.exists() and has_content(copy, published):
-        return copy
-    copy.parent.mkdir(parents=True, exist_ok=True)
-    partial = copy.with_suffix(f".{os.urandom(6).hex()}.part")
-    try:
-        with partial.open("wb") as target:
-            if not has_content(packed, published, target):
-                return None
-        once_closed(lambda: partial.replace(copy))
-    finally:
-        partial.unlink(missing_ok=True)
+    if not published.matches(copy):
+        copy.parent.mkdir(parents=True, exist_ok=True)
+        with write_atomically(copy, sync=False) as target:
+            if not published.matches(packed, copy_to=target):
+                raise TrainctlError(f"{packed} is damaged.")
     return copy

@@ -3,21 +3,19 @@
 import contextlib
 import http.client
 import logging
-import os
 import time
 import urllib.parse
 import urllib.request
 from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, BinaryIO
 
 import filelock
 import urllib3
 
+from trainctl.core.checksums import Published
 from trainctl.core.errors import TrainctlError
-from trainctl.core.files import set_aside
-from trainctl.core.system import once_closed
-from trainctl.data.catalog import Progress
+from trainctl.core.files import remove_partial_files, set_aside, write_atomically, writing
 
 TIMEOUT_SECONDS = 20.0  # to connect, and for each read
 SLOWEST_BYTES_PER_SECOND = 2000  # on average, once the first time-out has passed
@@ -27,7 +25,12 @@ _CERTIFICATE_ADVICE = (
     "Behind a company's proxy, set SSL_CERT_FILE to a file with its certificate. With python.org's Python on macOS, "
     "run Install Certificates.command. Otherwise, check this computer's clock"
 )
+Progress = Callable[[str, int, int | None], None]  # a file's name, the bytes so far, and their total if it is known
 log = logging.getLogger("trainctl")
+
+
+class NoMirrorError(TrainctlError):
+    """Every mirror failed, each for the reason given."""
 
 
 class _MirrorError(Exception):
@@ -44,56 +47,37 @@ class _Retry(urllib3.Retry):
         time.sleep(seconds)
 
 
-def download(
-    urls: Sequence[str],
-    target: Path,
-    size: int,
-    is_sound: Callable[[Path], bool],
-    progress: Progress | None,
-    companions: Sequence[str],
-) -> None:
-    """`size` is that of the unpacked content, which caps the download. `companions` are the other missing files."""
-    partial, causes = target.with_name(f".{target.name}.part"), []
-    lock = filelock.FileLock(target.with_name(f".{target.name}.lock"))
-    try:
+def download(urls: Sequence[str], target: Path, published: Published, progress: Progress | None) -> None:
+    """One process downloads, and any others wait for it. An unsound file at `target` is set aside."""
+    lock, causes = filelock.FileLock(target.with_name(f".{target.name}.lock")), []
+    with writing(target.parent):
         target.parent.mkdir(parents=True, exist_ok=True)
         try:
             held = lock.acquire(timeout=1)
         except filelock.Timeout:
             log.info("Waiting for another process to download %s.", target.name)
             held = lock.acquire()
-        with held:
-            if target.exists() and is_sound(target):  # another process fetched it meanwhile
+    with held:
+        if published.matches(target):  # another process fetched it meanwhile
+            return
+        remove_partial_files(target)
+        for url in urls:
+            try:
+                with write_atomically(target, make_way=set_aside) as file:
+                    _fetch(url, file, published.size + _SPARE_BYTES, target.name, progress)
+                    if not published.matches(Path(file.name)):
+                        raise _MirrorError(_why_unsound(Path(file.name)))
                 return
-            for url in urls:
-                try:
-                    _fetch(url, partial, size + _SPARE_BYTES, target.name, progress)
-                    if not is_sound(partial):
-                        raise _MirrorError(_why_unsound(partial))
-                    set_aside(target)  # someone may have edited it
-                    once_closed(lambda: partial.replace(target))
-                    return
-                except _MirrorError as error:
-                    causes.append(f"  {url}: {error}")
-                finally:
-                    once_closed(lambda: partial.unlink(missing_ok=True))
-    except OSError as error:
-        raise TrainctlError(
-            f"{target} is missing or damaged, and cannot be written: {error.strerror or error}. "
-            f"Set TRAINCTL_DATA_DIR to a folder that you can write to, or put the file there by hand, from {urls[0]}"
-        ) from None
-    raise TrainctlError(
-        "\n".join([f"Could not download {target.name}:", *causes])
-        + f"\nPut the file in {target.parent} by hand, or set TRAINCTL_MIRROR or TRAINCTL_DATA_DIR."
-        + (f" The data set also has {', '.join(companions)}." if companions else "")
-    )
+            except _MirrorError as error:
+                causes.append(f"  {url}: {error}")
+    raise NoMirrorError("\n".join([f"Could not download {target.name}:", *causes]))
 
 
-def _fetch(url: str, partial: Path, most: int, name: str, progress: Progress | None) -> None:
+def _fetch(url: str, file: BinaryIO, most: int, name: str, progress: Progress | None) -> None:
     """Raises _MirrorError for the mirror's faults, and OSError for the disk's."""
     with _mirrors_faults():
         response = urllib.request.urlopen(url) if url.startswith("file:") else _request(url)
-    with response, partial.open("wb") as file:
+    with response:
         began, length = time.monotonic(), response.headers.get("Content-Length", "")
         total = int(length) if length.isdecimal() and len(length) < 20 else None
         while True:
@@ -107,8 +91,7 @@ def _fetch(url: str, partial: Path, most: int, name: str, progress: Progress | N
                 raise _MirrorError("timed out: the server is too slow")
             if progress:
                 progress(name, file.tell(), total)
-        file.flush()
-        os.fsync(file.fileno())
+    file.flush()
 
 
 def _request(url: str) -> Any:
