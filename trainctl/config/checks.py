@@ -5,8 +5,7 @@ import re
 from trainctl.config.schema import Config
 from trainctl.core.errors import ConfigError
 from trainctl.core.settings.convert import Key
-from trainctl.core.settings.suggestions import suggest
-from trainctl.core.wording import quoted
+from trainctl.core.wording import quoted, suggestion
 from trainctl.nn.layers.wiring import check_wiring, layer_names
 from trainctl.training.metrics import check_metrics
 
@@ -30,7 +29,7 @@ def _check_glob(glob: str, names: list[str], key: Key) -> None:
         if glob in names:
             advice = f"Did you mean '{glob}.*'?"
         else:
-            advice = f"{suggest(fixed.partition('.')[0], names)} The layers are {', '.join(names[:50])}."
+            advice = f"{suggestion(fixed.partition('.')[0], names)} The layers are {', '.join(names[:50])}."
         raise ConfigError(f"{quoted(glob)} matches no parameter (they are named LAYER.TENSOR). {advice.strip()}", key)
 
 

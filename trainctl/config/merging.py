@@ -11,8 +11,7 @@ from trainctl.config.yaml_reader import read_file, read_text
 from trainctl.core.settings.annotations import family_of, fields_of, forms_of, shorthand_key
 from trainctl.core.settings.paths import readable, system_path
 from trainctl.core.settings.scalars import TRUTHS, Scalar, parse_number
-from trainctl.core.settings.suggestions import suggest
-from trainctl.core.wording import quoted
+from trainctl.core.wording import quoted, suggestion
 from trainctl.nn.layers.wiring import given_or_default_names
 
 MAX_EXTENDS = 32
@@ -139,7 +138,7 @@ def _index(items: Items, word: str, place: str) -> int:
         return int(word)
     if not any(names):
         raise LocatedError(place, f"{quoted(word)} must be a position in the list, from 0 to {len(items)}.")
-    advice = f"{suggest(word, names)} The names are {', '.join(names[:50])}.".strip()
+    advice = f"{suggestion(word, names)} The names are {', '.join(names[:50])}.".strip()
     raise LocatedError(place, f"no item in the list is named {quoted(word)}. {advice}")
 
 

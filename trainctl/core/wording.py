@@ -1,6 +1,7 @@
 """Pieces of messages."""
 
-from collections.abc import Iterable, Sequence
+import itertools
+from collections.abc import Iterable, Mapping, Sequence
 
 
 def _shortened(text: str) -> str:
@@ -30,10 +31,13 @@ def counted(count: int, noun: str, plural: str = "") -> str:
     return f"{count:,} {noun_for(count, noun, plural)}"
 
 
-def suggestion(text: str, choices: Sequence[str]) -> str:
-    """A sentence that offers the nearest choice, with a space before it; empty if none is near."""
+def suggestion(text: str, choices: Iterable[str], *, likeness: float = 0.6, meanings: Mapping[str, str] = {}) -> str:
+    """A sentence that offers the nearest choice, with a space before it; empty if none is near.
+
+    A choice that is only another word for something has that under `meanings`.
+    """
     import difflib
 
-    by_case = {choice[:100].casefold(): choice for choice in choices[:2000]}
-    near = difflib.get_close_matches(text[:100].casefold(), by_case, 1)
+    by_case = {choice[:100].casefold(): meanings.get(choice, choice) for choice in itertools.islice(choices, 2000)}
+    near = difflib.get_close_matches(text[:100].casefold(), by_case, 1, likeness)
     return f" Did you mean {quoted(by_case[near[0]])}?" if near else ""

@@ -11,6 +11,7 @@ from trainctl.core.arrays import Array
 from trainctl.core.errors import ConfigError, ExampleError
 from trainctl.core.settings.convert import Key
 from trainctl.core.shapes import Shape
+from trainctl.core.wording import suggestion
 from trainctl.ir.graph import Adapter, Graph, Lengths, Value, Weight
 from trainctl.ir.operations.data import READING, Input
 from trainctl.nn.layers import Layer
@@ -24,7 +25,6 @@ from trainctl.nn.layers.wiring import (
     data_inputs,
     input_names,
     layer_names,
-    suggestion,
 )
 from trainctl.nn.lora import SUFFIXES, Lora
 

@@ -7,8 +7,7 @@ from typing import NamedTuple
 from trainctl.config import Config
 from trainctl.core.errors import ConfigError, StaleGradientError
 from trainctl.core.settings.base import GradReq
-from trainctl.core.settings.suggestions import suggest
-from trainctl.core.wording import listed, quoted
+from trainctl.core.wording import listed, quoted, suggestion
 from trainctl.nn.initializers import Initializer
 from trainctl.nn.lora import SUFFIXES, Lora
 from trainctl.nn.network import Network
@@ -84,7 +83,10 @@ class Rules:
         ]:
             advice = f"A shared tensor is named after the layer that owns it: {listed(owners, quotes=False)}."
         else:
-            advice = suggest(glob, self._names) or f"The parameters are {listed(self._names, quotes=False) or 'none'}."
+            advice = (
+                suggestion(glob, self._names).lstrip()
+                or f"The parameters are {listed(self._names, quotes=False) or 'none'}."
+            )
         raise ConfigError(f"{quoted(glob)} matches no parameter. {advice}", ("params", index, "match"))
 
     def _refuse_write(self, epoch: int) -> None:

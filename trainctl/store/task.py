@@ -10,8 +10,7 @@ import numpy as np
 from trainctl.core.arrays import Array
 from trainctl.core.errors import ConfigError
 from trainctl.core.examples import NO_TARGET, Examples
-from trainctl.core.settings.suggestions import suggest
-from trainctl.core.wording import counted, listed, quoted
+from trainctl.core.wording import counted, listed, quoted, suggestion
 from trainctl.data.layout import DataNeeds
 from trainctl.data.preprocess.preprocessing import Preprocessing
 from trainctl.nn.layers.wiring import data_inputs
@@ -112,7 +111,7 @@ def class_weights(loss: Loss, names: list[str] | None, classes: int, training: E
     weights = np.ones(classes)
     for name, weight in weighting.items():
         if name not in index_of:
-            advice = suggest(name, index_of) or f"The classes are {listed(index_of, quotes=False)}."
+            advice = suggestion(name, index_of).lstrip() or f"The classes are {listed(index_of, quotes=False)}."
             raise ConfigError(f"There is no class {quoted(name)}. {advice}", ("loss", "class_weight", name))
         weights[index_of[name]] = weight
     return weights

@@ -3,6 +3,8 @@
 import re
 from collections.abc import Collection
 
+from trainctl.core.wording import suggestion
+
 # Ours, then what PyTorch, Keras, MXNet and Hugging Face call it. Compared without case, `_` or `-`.
 OTHER_NAMES = {
     "learning_rate": "lr base_lr eta initial_learning_rate",
@@ -154,16 +156,13 @@ def same_word(word: str, known: Collection[str]) -> str | None:
 
 
 def suggest(word: str, known: Collection[str]) -> str:
-    """A sentence that names the likely fix, or "" if there is none."""
-    import difflib
-
+    """The likely fix, or "". Only for trainctl's own words, which other libraries spell otherwise."""
     if name := same_word(word, known):
         return f"Did you mean '{name}'?"
     if _bare(word) in ADVICE:
         return ADVICE[_bare(word)]
     spellings = {} if same_word(word, _ABSENT_KEYS.split()) else _spellings(known)
-    close = difflib.get_close_matches(_bare(word)[:100], spellings, n=1, cutoff=0.7)
-    return f"Did you mean '{spellings[close[0]]}'?" if close else ""
+    return suggestion(_bare(word), spellings, likeness=0.7, meanings=spellings).lstrip()
 
 
 def suggest_choice(word: str, known: Collection[str]) -> str:

@@ -5,15 +5,11 @@ from collections.abc import Collection, Iterable, Sequence
 
 from trainctl.core.errors import ConfigError
 from trainctl.core.settings.convert import Key
-from trainctl.core.settings.suggestions import suggest
+from trainctl.core.wording import suggestion
 from trainctl.nn.layers.base import Layer
 
 DEFAULT_INPUT = "data"
 BLOCK_INPUT = "input"
-
-
-def suggestion(name: str, known: Iterable[str]) -> str:
-    return f" {suggest(name, list(known))}".rstrip()
 
 
 def given_or_default_names(types_and_names: Iterable[tuple[str, str | None]]) -> list[str]:
