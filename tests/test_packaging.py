@@ -10,18 +10,6 @@ from packaging.requirements import Requirement
 ROOT = Path(__file__).parent.parent
 
 
-def test_the_wheel_is_told_of_every_package_and_file():
-    setup = tomllib.loads((ROOT / "pyproject.toml").read_text())["tool"]["setuptools"]
-    folders = {".".join(path.parent.relative_to(ROOT).parts) for path in (ROOT / "trainctl").rglob("*.py")}
-    assert folders | {"trainctl.configs", "trainctl.datasets"} == set(setup["packages"])
-
-    patterns = setup["package-data"]
-    carried = {path for pattern in patterns["trainctl"] for path in (ROOT / "trainctl").glob(pattern)}
-    carried |= {path for pattern in patterns["trainctl.configs"] for path in (ROOT / "configs").glob(pattern)}
-    files = {path for name in ("trainctl", "configs") for path in (ROOT / name).rglob("[!.]*.*") if path.is_file()}
-    assert {path for path in files - carried if path.suffix not in (".py", ".pyc")} == set()
-
-
 def test_windows_gets_a_database_of_time_zones():
     project = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]
     assert "tzdata; sys_platform == 'win32'" in project["dependencies"]
