@@ -80,7 +80,7 @@ def test_more_epochs_after_an_early_stop_say_what_else_to_raise():
 def test_a_narrow_terminal_gets_a_progress_bar_and_a_table_that_fit():
     drawn = in_a_terminal("train", write_config(classifier()), "--out", "run", columns=50)
     lines = re.split(r"[\r\n]+", re.sub(r"\x1b\[[0-9;?]*[a-zA-Z]", "", drawn))
-    assert any(re.match(r"epoch 1/3 +[━─]+ .*examples/s", line) for line in lines)
+    assert any(re.match(r"epoch 1/3 +[━╸╺]+ .*examples/s", line) for line in lines)
     rows = [line for line in lines if re.match(r" +\d +\d\.\d{4}", line)]
     assert [f"{record['validation_loss']:.4f}" in row for record, row in zip(records("run"), rows, strict=True)] == [
         True

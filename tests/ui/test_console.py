@@ -3,7 +3,9 @@ import json
 import sys
 
 import numpy as np
+from rich.console import Console
 
+from trainctl.ui import status
 from trainctl.ui.console import out, plain, print_json
 from trainctl.ui.text_stream import print_pieces
 
@@ -13,6 +15,15 @@ def test_markup_and_escape_codes_stay_text(capsys):
     out.print(hostile)
     out.print(plain(hostile))
     assert capsys.readouterr().out == "[red]:smile:\\x1b[2J\\r\\u202e\n" * 2
+
+
+def test_a_progress_bar_shows_a_name_as_text(monkeypatch):
+    monkeypatch.setenv("TERM", "xterm")
+    monkeypatch.setattr(status, "err", Console(file=io.StringIO(), force_terminal=True, force_interactive=True))
+    with status.StatusLine() as line:
+        line.show("[red]{a}\x1b[2J", 0.5, ["[/b]\x07"])
+    drawn = status.err.file.getvalue()
+    assert "[red]{a}\\x1b[2J" in drawn and "[/b]\\x07" in drawn
 
 
 def test_json_is_strict(capsys):

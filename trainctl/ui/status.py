@@ -7,22 +7,20 @@ import threading
 import time
 from typing import TYPE_CHECKING, ClassVar, Self, cast
 
-from rich.text import Text
-
-from trainctl.ui.console import err, plain
+from trainctl.ui.console import err, inert, plain
 
 if TYPE_CHECKING:
-    from rich.live import Live
+    from rich.progress import Progress
 
 REDRAW_SECONDS = 0.08
 PLAIN_LINE_SECONDS = 30.0
-WIDEST_BAR, NARROWEST_BAR = 28, 6
+WIDEST_BAR = 28
 
 
 class StatusLine:
     """All instances draw on one line, as a terminal has only one last line."""
 
-    _live: ClassVar[Live | None] = None
+    _bar: ClassVar[Progress | None] = None
     _drawing = threading.Lock()
 
     def __init__(self) -> None:
@@ -36,7 +34,7 @@ class StatusLine:
         self.clear()
 
     def show(self, label: str, fraction: float | None, details: list[str]) -> None:
-        """On a narrow terminal the last details give way."""
+        """On a narrow terminal the last details are cut off."""
         now = time.monotonic()
         if not err.is_interactive:
             if now - self._shown >= PLAIN_LINE_SECONDS:
@@ -44,18 +42,15 @@ class StatusLine:
                 err.print("  ".join([label, *([] if fraction is None else [f"{fraction:.0%}"]), *details]))
             return
         with self._drawing:
-            if StatusLine._live is None:
-                from rich.live import Live
-
-                StatusLine._live = Live(
-                    console=err, auto_refresh=False, transient=True, redirect_stdout=False, redirect_stderr=False
-                )
-                StatusLine._live.start()
-                err.show_cursor()  # a second Ctrl-C leaves no time to bring it back
+            if StatusLine._bar is None:
+                StatusLine._bar = _started_bar()
             elif now - self._shown < REDRAW_SECONDS:
                 return
             self._shown = now
-            StatusLine._live.update(_line(label, fraction, details), refresh=True)
+            (task,) = StatusLine._bar.tasks
+            task.total, task.completed = None if fraction is None else 1, fraction or 0
+            task.description, task.fields["details"] = inert(label), inert("  ".join(details))
+            StatusLine._bar.update(task.id, visible=True, refresh=True)
 
     def postpone(self) -> None:
         """Some other line has just shown that the work goes on."""
@@ -64,9 +59,9 @@ class StatusLine:
 
     def clear(self) -> None:
         with self._drawing:
-            if StatusLine._live:
-                StatusLine._live.stop()
-                StatusLine._live = None
+            if StatusLine._bar:
+                StatusLine._bar.stop()
+                StatusLine._bar = None
 
     def downloading(self, name: str, done: int, total: int | None) -> None:
         if name != self._download and not err.is_interactive:
@@ -91,18 +86,22 @@ class CompilingHandler(logging.Handler):
             self._line.clear()
 
 
-def _line(label: str, fraction: float | None, details: list[str]) -> Text:
-    def room() -> int:
-        return err.width - len("  ".join([label, "", *details])) - 1
+def _started_bar() -> Progress:
+    from rich.progress import BarColumn, Progress, TextColumn
+    from rich.table import Column
 
-    while details and room() < NARROWEST_BAR:
-        details = details[:-1]
-    line = plain(f"{label}  ")
-    if fraction is not None and room() > 0:
-        width = min(WIDEST_BAR, room())
-        done = round(min(fraction, 1) * width)
-        full, empty = ("━", "─") if err.encoding.startswith("utf") else ("=", "-")
-        line.append(full * done, "cyan").append(empty * (width - done) + "  ", "dim")
-    line.append("  ".join(details))
-    line.no_wrap = True
-    return line
+    bar = Progress(
+        TextColumn("{task.description}", markup=False),
+        BarColumn(min(WIDEST_BAR, err.width // 5), complete_style="cyan", finished_style="cyan", pulse_style="cyan"),
+        TextColumn("{task.fields[details]}", markup=False, table_column=Column(no_wrap=True, ratio=1)),
+        console=err,
+        auto_refresh=False,
+        transient=True,
+        redirect_stdout=False,
+        redirect_stderr=False,
+        expand=True,
+    )
+    bar.add_task("", visible=False)
+    bar.start()
+    err.show_cursor()  # a second Ctrl-C leaves no time to bring it back
+    return bar
