@@ -178,6 +178,11 @@ def test_set_reaches_every_kind_of_key():
     assert (config.data.train, config.data.test) == (os.path.realpath("sub/data.npz"), os.path.realpath("a=b #1.npz"))
 
 
+def test_an_anchor_can_be_redefined():
+    config = load(BASE.replace("units: 8", "units: &n 8").replace("units: 2", "units: &n 2") + "seed: *n")
+    assert config.seed == 2
+
+
 def test_set_changes_one_use_of_an_alias():
     config = load(BASE.replace("- flatten", "- &d {type: dense, units: 3}\n  - *d"), "network.dense3.units=4")
     assert [layer.units for layer in config.network] == [8, 3, 4, 2]

@@ -1,4 +1,7 @@
-"""YAML to a tree, built from the parser's events: no type is guessed, nothing is constructed, and size is bounded."""
+"""YAML to a tree, built from the parser's events: no type is guessed, nothing is constructed, and size is bounded.
+
+`yaml.compose` can be given no bounds, crashes on deep nesting with older libyaml, and refuses a redefined anchor.
+"""
 
 import contextlib
 import logging

@@ -167,7 +167,7 @@ def forbid_page(address: int) -> None:
 
 def try_lock(descriptor: int) -> bool:
     """False if the file is locked already. The lock lasts until the file is closed, however the process ends."""
-    try:
+    try:  # not filelock, whose import would slow every run's start
         if sys.platform == "win32":
             import msvcrt
 
