@@ -16,7 +16,9 @@ from collections.abc import Hashable, Iterator
 from pathlib import Path
 
 from trainctl.backend.jit.target import host_target
+from trainctl.core.errors import TrainctlError
 from trainctl.core.examples import NO_TARGET, UNSEEN_CLASS
+from trainctl.core.files import write_atomically
 from trainctl.core.machine import user_folder
 from trainctl.ir import constants
 
@@ -97,16 +99,13 @@ def holds(key: str) -> bool:
 
 
 def write(key: str, content: bytes) -> None:
-    partial = None
     try:
-        partial = folder() / f"{key}.{os.urandom(6).hex()}.partial"
-        partial.write_bytes(_checksum(key, content) + content)
-        partial.replace(folder() / f"{key}.kernel")
-    except OSError as problem:
-        _warn_unwritable(partial.parent if partial else problem.filename, problem.strerror)
-        if partial:
-            with contextlib.suppress(OSError):
-                partial.unlink()
+        with write_atomically(folder() / f"{key}.kernel", sync=False) as file:
+            file.write(_checksum(key, content) + content)
+    except FileNotFoundError as problem:  # there is no home folder
+        _warn_unwritable(problem.filename, problem.strerror)
+    except TrainctlError as problem:
+        _warn_unwritable(folder(), getattr(problem.__cause__, "strerror", None))
 
 
 @functools.cache
