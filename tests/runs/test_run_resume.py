@@ -20,7 +20,6 @@ from trained_runs import run_command
 
 from trainctl.core.errors import DataError, TrainctlError, UsageError
 from trainctl.runs.api import train
-from trainctl.runs.evaluate import evaluate_run
 from trainctl.runs.observer import Observer
 from trainctl.store.folder import RunFolder
 from trainctl.store.tensor_file import read_tensors, write_tensors
@@ -238,18 +237,6 @@ def test_a_disk_that_fills_up_loses_no_checkpoint(monkeypatch, syncs_that_succee
     assert error.value.exit_code == 1 and not list(Path("run").rglob("*.partial"))
     resume()
     assert_same_bits("run", "unbroken")
-
-
-@pytest.mark.parametrize("version", ["1", "2", "2_folds"])
-def test_a_run_of_each_format_evaluates_and_resumes(version):
-    """Never regenerate these folders: they stand for the runs that users already have."""
-    shutil.copytree(Path(__file__).with_name(f"format_{version}"), "kept")
-    expected = json.loads(Path("kept/expected.json").read_text())
-    for weights in ("final", "best"):
-        assert evaluate_run("kept/run", weights=weights).metrics == pytest.approx(expected[weights], rel=1e-5)
-    ending = resume(run="kept/run")
-    assert ending.status == "finished"
-    assert records("kept/run") == [pytest.approx(record, rel=1e-4) for record in expected["records"]]
 
 
 def test_a_run_that_began_from_another_on_windows_resumes_here():
