@@ -7,6 +7,7 @@ from typing import Any
 
 import msgspec
 import numpy as np
+from msgspec.structs import replace
 
 from trainctl.core.arrays import Array
 from trainctl.core.errors import DataError, UsageError
@@ -93,6 +94,10 @@ class Preprocessing(msgspec.Struct, frozen=True, kw_only=True):
     @property
     def target_std(self) -> Array | None:
         return np.array([scale.std for scale in self.target_scales]) if self.target_scales else None
+
+    def with_target_scales(self, mean: Array, std: Array) -> "Preprocessing":
+        scales = zip(self.target_scales or (), mean.tolist(), std.tolist(), strict=True)
+        return replace(self, target_scales=[replace(old, mean=centre, std=spread) for old, centre, spread in scales])
 
     def column_values(self, vector: Array) -> dict[str, str]:
         """One example's `data`, as the table's cells."""
