@@ -20,6 +20,24 @@ def check_config(config: Config) -> None:
     if config.init.from_data:
         raise ConfigError(f"{config.init.type_name} initializes a single layer. Set it in a `params` rule.", ("init",))
     _check_accumulation(config)
+    _check_held_out(config)
+
+
+def _check_held_out(config: Config) -> None:
+    data, key = config.data, ("data", "folds")
+    if config.train.refit:
+        if not (data.validation and isinstance(data.validation, int | float)):
+            raise ConfigError(
+                "needs data.validation to be a fraction of the training data, such as 0.2.", ("train", "refit")
+            )
+        if data.folds and data.forecast:
+            raise ConfigError("cannot be used with `forecast`, whose examples overlap. Remove it", key)
+    elif data.folds and data.order_by:
+        raise ConfigError(
+            "cannot be used with `order_by`: it would train on rows later than those it scores. Use `validation`", key
+        )
+    elif data.folds and data.validation:
+        raise ConfigError("cannot be used with `validation`. Remove one of them, or set train.refit: true", key)
 
 
 def _check_glob(glob: str, names: list[str], key: Key) -> None:

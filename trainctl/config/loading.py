@@ -1,6 +1,7 @@
 """From a file or a mapping to a checked Config."""
 
 import contextlib
+import functools
 import os
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
@@ -12,8 +13,8 @@ from trainctl.config.merging import apply_override, layer_names, read_config, wi
 from trainctl.config.schema import Config
 from trainctl.config.tree import Items, LocatedError, Section, from_python, place_of
 from trainctl.core.errors import ConfigError, UsageError
-from trainctl.core.settings.convert import convert
-from trainctl.core.settings.scalars import NULLS
+from trainctl.core.settings.convert import convert, to_plain
+from trainctl.core.settings.scalars import NULLS, TRUTHS
 from trainctl.data.settings import DataSettings
 
 _TAKES_THE_PLACE_OF = {"data.folds": "data.validation", "data.validation": "data.folds"}
@@ -46,9 +47,10 @@ def load_config(
         tree = with_base(from_python(source))
     else:
         raise UsageError(f"A config is a path or a mapping, not {type(source).__name__}.")
-    for override in [overrides] if isinstance(overrides, str) else overrides:
+    overrides = [overrides] if isinstance(overrides, str) else overrides
+    for override in overrides:
         key, _, value = (part.strip() for part in override.partition("="))
-        if key in _TAKES_THE_PLACE_OF and value not in NULLS:
+        if key in _TAKES_THE_PLACE_OF and value not in NULLS and not _refits(tree, overrides):
             tree = apply_override(tree, f"{_TAKES_THE_PLACE_OF[key]}=null")
         tree = apply_override(tree, override)
     with _locating(tree, path):
@@ -73,6 +75,14 @@ def load_data_overrides(
         tree["data"].put(key, value, "")
     with _locating(tree, ""):
         return convert(tree["data"], DataSettings, ("data",)), keys_set
+
+
+def _refits(tree: Section, overrides: Sequence[str]) -> bool:
+    """Then `folds` and `validation` go together."""
+    train = functools.reduce(apply_override, [text for text in overrides if text.startswith("train")], tree).get(
+        "train"
+    )
+    return isinstance(train, Section) and TRUTHS.get(str(to_plain(train.get("refit"))).lower(), False)
 
 
 def _layer_names(tree: Section) -> list[str]:

@@ -45,7 +45,7 @@ def load_dataset(
 
     The parts that `inherited` has are not fitted either.
     """
-    source = resolve(settings, progress)
+    source = resolve(replace(settings, folds=None) if settings.validation else settings, progress)
     settings, notes, files = source.settings, list[str](), {}
     cuts = list[str]()
     if preprocessing is not None and preprocessing.layout.format != settings.format:

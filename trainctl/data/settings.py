@@ -123,13 +123,6 @@ class DataSettings(Settings, frozen=True, kw_only=True):
             raise ConfigError("list the buckets' lengths in increasing order, such as [10, 20, 40]", ("buckets",))
         if self.shape is not None and not 1 <= len(self.shape) <= 3:
             raise ConfigError("a shape has one to three sizes, such as [1, 28, 28]", ("shape",))
-        if self.folds and self.order_by:
-            raise ConfigError(
-                "cannot be used with `order_by`: it would train on rows later than those it scores. Use `validation`",
-                ("folds",),
-            )
-        if self.folds and self.validation:
-            raise ConfigError("cannot be used with `validation`. Remove one of them", ("folds",))
         if self.forecast and not self.order_by:
             raise ConfigError("needs `order_by`, the column that gives the rows' order in time", ("forecast",))
         for key in ("text_columns", "id_columns", "label_separator", "max_length") if self.forecast else ():

@@ -34,6 +34,7 @@ class TrainSettings(Settings, frozen=True, kw_only=True):
     checkpoint_every: Natural | None = None  # None: at each epoch's end
     checkpoint_seconds: Positive | None = None
     early_stopping: EarlyStopping | None = None
+    refit: bool | None = None  # then train again, on the training and validation examples together
     tensorboard: bool = False
     precision: Precision = "float32"
 
