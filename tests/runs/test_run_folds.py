@@ -81,9 +81,10 @@ def test_the_model_is_the_mean_and_validation_is_out_of_fold():
     assert "out of fold" in Path("run/report.html").read_text()
 
     epochs = [[record for record in records("run") if record["fold"] == fold] for fold in (1, 2, 3)]
-    assert len(set(map(len, epochs))) > 1  # each stops by itself
-    best = [min(record["validation_loss"] for record in own) for own in epochs]
-    assert np.average(best, weights=np.bincount(fold_of)) == pytest.approx(out_of_fold, 1e-5)
+    losses = np.array([[record["validation_loss"] for record in own] for own in epochs])  # they stop together
+    chosen = [np.log(np.delete(losses, fold, 0)).mean(0).argmin() for fold in range(3)]
+    assert np.average(losses[range(3), chosen], weights=np.bincount(fold_of)) == pytest.approx(out_of_fold, 1e-5)
+    assert (result("run")["epoch"], result("run")["last_epoch"]) == (max(chosen) + 1, max(chosen) + 3)
 
 
 @pytest.mark.parametrize("loss", ["softmax_cross_entropy", "sigmoid_cross_entropy", "mse"])

@@ -117,7 +117,7 @@ def test_early_stopping_keeps_the_best_epoch(metric, choose):
     ending = train(classifier(train=stopping, optimizer={"learning_rate": 0.1}), "run")
     best = choose(records("run"), key=lambda record: record[metric])
     assert (ending.status, ending.best_epoch) == ("early_stopped", best["epoch"])
-    assert ending.record["epoch"] == best["epoch"] + 2
+    assert (ending.record["epoch"], ending.last_epoch) == (best["epoch"], best["epoch"] + 2)
     np.testing.assert_equal(tensors("run"), tensors("run", "best"))
     assert evaluate_run("run", "validation").metrics["loss"] == pytest.approx(best["validation_loss"], rel=1e-6)
     assert evaluate_run("run").metrics["loss"] == pytest.approx(ending.test["test_loss"], rel=1e-6)

@@ -47,7 +47,8 @@ def config():
 @pytest.mark.parametrize("section", blocks("yaml", "training", "clusters"), ids=lambda text: text.split(":")[0])
 def test_each_config_section_trains(config, section):
     train(config, "runs/base")
-    assert train(config | yaml.safe_load(section), "run").record["epoch"] >= 3
+    ending = train(config | yaml.safe_load(section), "run")
+    assert (ending.last_epoch or ending.record["epoch"]) >= 3
 
 
 def test_the_commands_run_in_order_and_the_model_loads():

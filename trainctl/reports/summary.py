@@ -5,6 +5,7 @@ from typing import TYPE_CHECKING, NotRequired, TypedDict
 
 from trainctl.config import LoadedConfig
 from trainctl.data.catalog import Progress
+from trainctl.runs.refit import first_config
 from trainctl.runs.rules import Rules
 from trainctl.runs.setup import prepare
 
@@ -66,7 +67,7 @@ def summarize(
                 used=node.live,
             )
         )
-    train, folds = loaded.config.train, loaded.config.data.folds
+    train, folds = loaded.config.train, first_config(loaded.config).data.folds
     summary = Summary(
         examples=dataset.sizes,
         inputs={name: str(shape) for name, shape in network.inputs.items()},

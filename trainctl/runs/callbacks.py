@@ -23,13 +23,14 @@ class Callbacks:
         self._cluster, self._has_any = cluster, cluster.share(bool(functions))
         self._failure: BaseException | None = None
         self.stop = False
+        self.marks: Record = {}  # added to each record
 
     def epoch_ended(self, record: Record) -> None:
         """Only True stops the run: a count from `file.write` must not. An exception waits until the run is saved."""
         if not self._has_any:
             return
         try:
-            answers = [function(dict(record)) for function in self._functions]
+            answers = [function(record | self.marks) for function in self._functions]
         except BaseException as failure:
             self._failure, answers = failure, [True]
         self.stop = self._cluster.share(any(answer is True or answer is np.True_ for answer in answers))

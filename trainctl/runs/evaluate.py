@@ -17,6 +17,7 @@ from trainctl.core.examples import Examples
 from trainctl.data.dataset import Dataset
 from trainctl.data.settings import SPLITS
 from trainctl.runs.stored_data import load_split, read_new_file
+from trainctl.store.folder import BEFORE_REFIT, RunFolder
 from trainctl.store.model_file import StoredModel, load_model
 from trainctl.training.metrics import class_scores
 from trainctl.training.tally import Tally
@@ -68,6 +69,11 @@ class Evaluation:
     @property
     def is_out_of_fold(self) -> bool:
         return self.split == "validation" and bool(self.model.folds)
+
+    @property
+    def is_before_refit(self) -> bool:
+        """The run has since trained another model, on the validation split too."""
+        return not self.model.refit and "refit" in (RunFolder(self.model.path.parent).result() or {})
 
     @property
     def metrics(self) -> dict[str, float | None]:
@@ -132,7 +138,10 @@ def evaluate_run(
     model = load_model(run, weights)
     if data is not None:
         return _evaluate_file(model, os.fspath(data), threads, overrides)
-    stored = load_split(model, split, progress, overrides)
+    stored = None if model.refit and split == "validation" else load_split(model, split, progress, overrides)
+    if stored is None or (model.refit and split is None and stored.name != "test"):
+        model = _before_refit(model)
+        stored = load_split(model, "validation", progress, overrides)
 
     from trainctl.training.evaluation import Evaluator
 
@@ -145,11 +154,20 @@ def evaluate_run(
     return Evaluation(model, stored.name, stored.dataset, len(examples), tally, outcomes, stored.notice)
 
 
+def _before_refit(model: StoredModel) -> StoredModel:
+    if not (path := model.path.with_name(BEFORE_REFIT)).is_file():
+        raise UsageError(
+            f"{model.path} was refitted on its validation split, and the {BEFORE_REFIT} that was not is missing. "
+            "Give a file with --data."
+        )
+    return load_model(path)
+
+
 def scorers(model: StoredModel, dataset: Dataset, split: str) -> list[tuple[StoredModel, Examples]]:
     """Which model scores which of a split's examples. Out of fold, each has the member that did not train on it."""
     if split != "validation" or not model.folds:
         return [(model, dataset.splits[split])]
-    return [(model.member(fold), dataset.fold(fold)) for fold in range(model.folds)]
+    return [(model.scorer(fold), dataset.fold(fold)) for fold in range(model.folds)]
 
 
 def _evaluate_file(model: StoredModel, path: str, threads: int | None, overrides: Sequence[str]) -> Evaluation:

@@ -2,7 +2,7 @@
 
 import itertools
 import math
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 
 from trainctl.config import Config
 from trainctl.core.errors import ConfigError
@@ -16,32 +16,51 @@ KEY = ("train", "early_stopping", "metric")
 
 
 class History:
-    """Only the `records` are saved. The rest follows from them."""
+    """Only the `records` are saved. The rest follows from them, and from those of the `others`.
 
-    def __init__(self, config: Config, metrics: Sequence[Metric]) -> None:
-        self.records: list[Record] = []
-        self.last: Record = {}
+    Given others, an epoch is judged by their mean score, once all have ended it, and all run out of patience together.
+    A member that chose by its own fold would pick the epoch at which that fold was lucky, and then report the luck.
+    """
+
+    def __init__(self, config: Config, metrics: Sequence[Metric], records: Sequence[Record] = ()) -> None:
+        self.records = list(records)
         self.best: Record = {}
+        self.others: list[History] = []
+        self._judged, self._best_score = 0, -math.inf
         self._stopping = config.train.early_stopping
         self._watched = watched_metric(config)
         self._sign = improvement_sign(self._watched, metrics)
 
     @property
-    def epochs(self) -> int:
-        return self.last.get("epoch", 0)
+    def last(self) -> Record:
+        return self.records[-1] if self.records else {}
 
     @property
     def out_of_patience(self) -> bool:
-        waited = self.epochs - self.best.get("epoch", 0)
+        waited = min(each._judged - each.best.get("epoch", 0) for each in (self, *self.others))
         return self._stopping is not None and waited >= max(self._stopping.patience, 1)
 
-    def add(self, record: Record) -> None:
-        """A tie is no improvement."""
-        self.last = record
-        self.records.append(record)
-        value = record.get(self._watched)
-        if value is not None and (not self.best or self._sign * value > self._sign * self.best[self._watched]):
-            self.best = record
+    def judge(self) -> bool:
+        """Whether there is a new best epoch among those not yet judged. A tie is no improvement."""
+        before, ended = self.best, min(len(each.records) for each in (self, *self.others))
+        for index in range(self._judged, ended):
+            mean = self._mean([each.records[index] for each in self.others or [self]])
+            if mean is not None and self._sign * mean > self._best_score:
+                self.best, self._best_score = self.records[index], self._sign * mean
+        self._judged = ended
+        return self.best is not before
+
+    def _mean(self, records: list[Record]) -> float | None:
+        """Of errors it is geometric, or else one fold with an outlier would decide for all."""
+        values = [value for record in records if (value := record.get(self._watched)) is not None]
+        if self._sign < 0 and len(values) > 1 and min(values) > 0:
+            return math.exp(math.fsum(map(math.log, values)) / len(values))
+        return mean_score(records, self._watched)
+
+
+def mean_score(records: Iterable[Record], key: str) -> float | None:
+    known = [record[key] for record in records if record.get(key) is not None]
+    return math.fsum(known) / len(known) if known else None
 
 
 def mean_by_epoch(records: Sequence[Record], first: int = 1) -> list[Record]:
@@ -52,9 +71,7 @@ def mean_by_epoch(records: Sequence[Record], first: int = 1) -> list[Record]:
         latest |= {record.get("fold", 0): record for record in going}
         if epoch >= first:
             mean = {key: value for key, value in going[0].items() if key != "fold"}
-            for key in filter(is_score, mean):
-                known = [record[key] for record in latest.values() if record.get(key) is not None]
-                mean[key] = math.fsum(known) / len(known) if known else None
+            mean |= {key: mean_score(latest.values(), key) for key in filter(is_score, mean)}
             means.append(
                 mean | {key: sum(r[key] for r in going) for key in ("examples", "train_seconds") if key in mean}
             )

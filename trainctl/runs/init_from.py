@@ -57,6 +57,22 @@ def inherited_preprocessing(config: Config) -> Preprocessing | None:
     return narrowed(source.preprocessing, renames, has_output)
 
 
+def inherited_scales(
+    config: Config, fitted: Preprocessing, inherited: Preprocessing | None
+) -> list[tuple[list[float], list[float]]] | None:
+    """Where the targets' scales come with the weights: those of each member, in the run's units. Else None."""
+    mean, std = fitted.target_mean, fitted.target_std
+    if config.init_from is None or inherited is None or mean is None or std is None:
+        return None
+    if (theirs := inherited.target_std) is None or not np.array_equal(theirs, std):
+        return None
+    source = described_task(path := source_file(config.init_from), read_metadata(path))
+    if source.folds != config.data.folds or not source.member_scales:
+        return []
+    members = [source.member(fold).preprocessing for fold in range(source.folds)]
+    return [((own.target_std / std).tolist(), ((own.target_mean - mean) / std).tolist()) for own in members]
+
+
 def _loads_output(old: Network, loaded: set[str], config: Config) -> bool:
     """Whether the last layer with a matrix is loaded, and the new network goes on from it as the old one did."""
     with_matrix = [n for n in old.live_nodes if any(len(old.tensors[name].shape) > 1 for name in n.tensors.values())]

@@ -1,6 +1,5 @@
 """The epochs of one network: training in chunks, validation, records, its state, and the ways it can end."""
 
-import logging
 import math
 import time
 from collections.abc import Callable, Iterator
@@ -9,17 +8,17 @@ from typing import NamedTuple
 import numpy as np
 from msgspec.structs import replace
 
-from trainctl.config import Config
 from trainctl.core.arrays import Array, first_not_finite
-from trainctl.core.errors import DivergenceError, UsageError, naming_examples
-from trainctl.data.dataset import Dataset
+from trainctl.core.errors import DataError, DivergenceError, UsageError, naming_examples
 from trainctl.data.order import epoch_order
+from trainctl.nn.ensemble import rescaled
 from trainctl.nn.module import Module
-from trainctl.runs.history import History
+from trainctl.runs.folds import Member
 from trainctl.runs.observer import Observer, Status
 from trainctl.runs.rules import Rules
 from trainctl.runs.setup import apply_rules, build_trainer
 from trainctl.runs.signals import Signals
+from trainctl.runs.unread_rows import UnreadRows
 from trainctl.store.checkpoints import Checkpoint, Position
 from trainctl.store.folder import Record, record_lines
 from trainctl.store.model_file import check_tensors
@@ -37,8 +36,6 @@ CHUNK_GROWTH = 8
 CHUNKS_PER_LOSS = 5
 LOWER_THE_RATE = "Lower optimizer.learning_rate, or set optimizer.clip_global_norm."
 
-logger = logging.getLogger("trainctl")
-
 
 class Pause(NamedTuple):
     record: Record | None = None  # of the epoch that has just ended
@@ -48,21 +45,12 @@ class Pause(NamedTuple):
 class Loop:
     """Every rank runs one, and all take the same decisions: each follows from values that they have in common."""
 
-    def __init__(
-        self,
-        config: Config,
-        task: Task,
-        dataset: Dataset,
-        module: Module,
-        cluster: Cluster,
-        origin: Checkpoint,
-        fold: int | None,
-        objects: PythonObjects,
-    ) -> None:
-        """`origin` is where the run goes on from: its start, or a checkpoint whose tensors are then given up."""
+    def __init__(self, member: Member, task: Task, module: Module, cluster: Cluster, objects: PythonObjects) -> None:
+        """It goes on from the member's `origin`: a run's start, or a checkpoint whose tensors are then given up."""
+        config, dataset, origin = member.config, member.dataset, member.origin
         self._config, self._task, self._dataset, self.module, self._cluster = config, task, dataset, module, cluster
-        self._fold = {} if fold is None else {"fold": fold + 1}
-        train, examples, objective = config.train, dataset.splits["train"], task.objective()
+        self._fold, self._own_task = {} if member.fold is None else {"fold": member.fold + 1}, member.task
+        train, examples, objective = config.train, dataset.splits["train"], member.task.objective()
         self._rules = Rules(config, task.network)
         self._trainer = build_trainer(config, module, len(examples), cluster, objects)
         with naming_examples(dataset.origins["train"].__getitem__):
@@ -75,10 +63,14 @@ class Loop:
         )
         self._validation: Evaluator | None = None
         if "validation" in dataset.splits:
+            scorer = module
+            if member.scale:
+                network, contexts = rescaled(task.network, member.scale), module.context_count
+                scorer = Module(network, contexts=contexts, threads=module.threads, init=None, shared=module)
             with naming_examples(dataset.origins["validation"].__getitem__):
                 held_out = dataset.splits["validation"]
-                self._validation = Evaluator(module, objective, held_out, cluster, workspace=self.workspace)
-        self.history = History(config, task.metrics)
+                self._validation = Evaluator(scorer, task.objective(), held_out, cluster, workspace=self.workspace)
+        self.history = member.history
         self.position = origin.position
         self.signal = 0  # the one that all ranks have agreed to stop for
         self._tally: Tally | None = None  # of the unfinished epoch
@@ -86,6 +78,8 @@ class Loop:
         self.best: dict[str, Array] = {}  # the best epoch's other tensors
         self._chunk = 1
         self._restore(origin)
+        self._unread = UnreadRows(module, set(origin.method.filled_tables) - self.fixed.keys(), examples)
+        self.fits_unknown_ids = bool(self._unread.id_tables)  # to the models that it keeps, after their epochs' scores
         apply_rules(module, self._rules, self.position.epochs + 1)
         self._observer, self._signals = Observer(), Signals()
         self._is_time_to_save: Callable[[], bool] = lambda: False  # by this rank's clock
@@ -173,6 +167,10 @@ class Loop:
 
     def _end_epoch(self) -> Pause:
         assert self._tally is not None
+        if not self._tally.targets:
+            whose = f" of fold {self._fold['fold']}" if self._fold else ""
+            raise DataError(f"No training example{whose} has a label, so there is nothing to learn from.")
+        self._unread.fill()
         validation, position = self.validate(), self.position
         if self.signal:
             return Pause()
@@ -183,20 +181,25 @@ class Loop:
             "examples": len(self._dataset.splits["train"]),
             "learning_rate": float(self._trainer.current_rate),
             "train_seconds": round(position.seconds, 6),
-            **self._task.measure(self._tally, "train_"),
+            **self._own_task.measure(self._tally, "train_"),
             **(self._task.measure(validation, "validation_") if validation else {}),
         }
-        if not self._tally.targets:
-            logger.warning("Epoch %d made no update: none of its examples has a label.", record["epoch"])
-        weights = self._changing_weights()
-        self.history.add(record)
+        self._changing_weights()
+        self.history.records.append(record)
         self.position, self._tally = Position(position.epochs + 1, 0, position.updates), None
-        if self.history.best is record:
-            self.best = self.best or {name: np.empty(tensor.shape, tensor.dtype) for name, tensor in weights.items()}
-            for name, tensor in weights.items():
-                self.best[name][...] = tensor
         every = self._config.train.checkpoint_every
         return Pause(record, every is None or self._save_is_due or bool(every and position.updates % every == 0))
+
+    def judge(self) -> None:
+        """Keeps the weights if the epoch that has just ended is the best. To be called before the next one begins."""
+        if self.history.judge():
+            self._copy_to_best()
+
+    def _copy_to_best(self) -> None:
+        weights = self._unfixed()
+        self.best = self.best or {name: np.empty(tensor.shape, tensor.dtype) for name, tensor in weights.items()}
+        for name, tensor in weights.items():
+            self.best[name][...] = tensor
 
     def validate(self) -> Tally | None:
         if self._validation is None:
@@ -218,12 +221,15 @@ class Loop:
             )
         return tally
 
+    def _unfixed(self) -> dict[str, Array]:
+        return {name: tensor.data for name, tensor in self.module.tensors.items() if name not in self.fixed}
+
     def _changing_weights(self) -> dict[str, Array]:
         """A finite gradient can still overflow a weight, which must never reach a file. All ranks must call it.
 
         The updates watch the parameters that they write, so a large table is searched only if one has overflowed.
         """
-        weights = {name: tensor.data for name, tensor in self.module.tensors.items() if name not in self.fixed}
+        weights = self._unfixed()
         self._cluster.sum(overflows := np.array([self._trainer.has_overflowed], np.int64))
         statistics = {name: weights[name] for name in weights if name not in self.module.parameters}
         if name := first_not_finite(weights if overflows[0] else statistics):
@@ -245,11 +251,26 @@ class Loop:
     def _at_best(self) -> bool:
         return not self.position.windows and self.history.best.get("epoch") == self.position.epochs
 
+    @property
+    def kept(self) -> Record:
+        """The record of the epoch that the model has, or of the last whole one before it."""
+        return (self._config.train.early_stopping and self.history.best) or self.history.last
+
     def keep_model(self) -> tuple[int, int]:
         """Under early stopping, goes back to the best weights. Returns the epoch and the updates of the weights."""
-        if self._config.train.early_stopping and (best := self.history.best):
+        best, objective = self.history.best, replace(self._own_task, metrics=()).objective()
+        goes_back = bool(self._config.train.early_stopping and best)
+        if goes_back or (best and self.fits_unknown_ids):
+            last = {} if goes_back else {name: tensor.copy() for name, tensor in self._unfixed().items()}
             self.module.load_state_dict(self.best, strict=False)
+            self._unread.fit(objective, self._cluster)
+            self._copy_to_best()
+            self.module.load_state_dict(last, strict=False)
+        if goes_back:
             return best["epoch"], best["updates"]
+        if self.position.updates:
+            self._unread.fill()
+            self._unread.fit(objective, self._cluster)
         return self.position.epochs, self.position.updates
 
     def _restore(self, origin: Checkpoint) -> None:
@@ -261,8 +282,7 @@ class Loop:
             seeded = {} if has_begun or self._config.init_from else self.module.state_dict(copy=False)
             check_tensors(path, seeded | origin.model, network)
             self.module.load_state_dict(origin.model, strict=False)
-        for record in origin.parsed_records():
-            self.history.add(record)
+        self.history.judge()
         if self.history.best:
             self.best = origin.model if self._at_best() else origin.best
             check_tensors(path, self.best, network)

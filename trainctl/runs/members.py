@@ -12,15 +12,16 @@ from trainctl.core.arrays import Array
 from trainctl.core.errors import naming_examples
 from trainctl.data.dataset import Dataset
 from trainctl.nn.ensemble import ensemble_of, joined
+from trainctl.nn.layers.piecewise import Rescale
 from trainctl.nn.module import Module
 from trainctl.runs.callbacks import Callbacks
-from trainctl.runs.history import mean_by_epoch
+from trainctl.runs.history import is_score, mean_by_epoch, mean_score
 from trainctl.runs.loop import Loop, Pause
 from trainctl.runs.observer import Observer, Status
 from trainctl.runs.output import Output
 from trainctl.runs.signals import Signals
 from trainctl.store.checkpoints import Checkpoint, Position
-from trainctl.store.folder import Record
+from trainctl.store.folder import MODELS, Record
 from trainctl.store.task import Task
 from trainctl.training.cluster import Cluster
 from trainctl.training.evaluation import Evaluator
@@ -33,19 +34,28 @@ class Members:
     """They go through the epochs together, `at_once` of them at a time. Every rank has the same ones."""
 
     def __init__(
-        self, config: Config, task: Task, dataset: Dataset, cluster: Cluster, loops: Sequence[Loop], at_once: int
+        self,
+        config: Config,
+        task: Task,
+        dataset: Dataset,
+        cluster: Cluster,
+        loops: Sequence[Loop],
+        at_once: int,
+        scales: Sequence[Rescale],
     ) -> None:
         self._config, self._task, self._dataset, self._cluster = config, task, dataset, cluster
         self.loops, self._at_once, self._is_ensemble = loops, at_once, config.data.folds is not None
         self.threads = at_once * loops[0].threads
         self._saved, self._saved_at = self._positions(), time.monotonic()
+        self._must_save = bool(config.train.refit)  # a config that changes during the refit is recorded here too
         self._best_written: list[int] = []
         self._output: Output | None = None
         self._test: Evaluator | None = None
         if "test" in dataset.splits:  # now, so that a fault in it costs no training
             module = loops[0].module
             if self._is_ensemble:
-                module = Module(ensemble_of(task.network, len(loops), task.loss), threads=self.threads, init=None)
+                ensemble = ensemble_of(task.network, len(loops), task.loss, scales)
+                module = Module(ensemble, threads=self.threads, init=None)
             with naming_examples(dataset.origins["test"].__getitem__):
                 test = dataset.splits["test"]
                 self._test = Evaluator(module, task.objective(), test, cluster, workspace=loops[0].workspace)
@@ -58,7 +68,11 @@ class Members:
     @property
     def status(self) -> Status | None:
         found = {loop.status for loop in self.loops}
-        return next(status for status in (None, "max_updates", "finished", "early_stopped") if status in found)
+        return None if self._next() else next(s for s in ("max_updates", "finished", "early_stopped") if s in found)
+
+    @property
+    def epochs(self) -> int:
+        return max(position.epochs for position in self._positions())
 
     @property
     def updates(self) -> int:
@@ -91,29 +105,40 @@ class Members:
 
     def run(
         self, origin: Checkpoint, output: Output | None, observer: Observer, signals: Signals, callbacks: Callbacks
-    ) -> Record:
-        """Train to the end, a signal or a callback's stop, and save. Returns the last record, or out-of-fold scores."""
+    ) -> None:
+        """Train to the end, a signal or a callback's stop, and save."""
         self._origin, self._output = origin, output
         self._write_best()
         progress = _Together(observer, self.loops) if self._is_ensemble else observer
-        pauses = {loop: loop.train(progress, signals, self._is_time_to_save) for loop in self.loops}
+        training = {loop: loop.train(progress, signals, self._is_time_to_save) for loop in self.loops}
         with _mapping(self._at_once) as each:
-            while not (self.signal or callbacks.stop) and (
-                going := [loop for loop in self.loops if loop.status is None]
-            ):
-                epoch = min(loop.position.epochs for loop in going)
-                behind = [pauses[loop] for loop in going if loop.position.epochs == epoch]
-                if record := self._note(list(each(lambda training: next(training, Pause()), behind))):
+            while not (self.signal or callbacks.stop) and (behind := self._next()):
+                pauses = list(each(lambda epochs: next(epochs, Pause()), [training[loop] for loop in behind]))
+                for loop in self.loops:
+                    loop.judge()
+                if record := self._note(pauses):
                     observer.epoch_ended(record, self.loops[0].history.best is record)
                     callbacks.epoch_ended(record)
         self._save()
         callbacks.raise_failure()
+
+    def keep_model(self, file: str) -> Record:
+        """Writes it, and returns its scores: with folds, those out of fold. Nothing, after a signal."""
         if self.signal:
             return {}
-        kept = [loop.keep_model() for loop in self.loops]
-        if output:
-            output.write_model("final", self._of_all(lambda loop: loop.module.state_dict(copy=False)), *max(kept))
-        return self._out_of_fold() if self._is_ensemble else self.loops[0].history.last
+        epoch, updates = max(loop.keep_model() for loop in self.loops)
+        if is_altered := any(loop.fits_unknown_ids for loop in self.loops):
+            self._best_written = []
+            self._write_best()
+        if self._output:
+            self._output.write_model(
+                file, self._of_all(lambda loop: loop.module.state_dict(copy=False)), epoch, updates
+            )
+        if self._is_ensemble:
+            return {"epoch": epoch, "updates": self.updates} | self._out_of_fold()
+        record = self.loops[0].kept
+        tally = self.loops[0].validate() if record and (is_altered or record["updates"] != updates) else None
+        return record | self._task.measure(tally, "validation_") if tally else record
 
     def score_test(self, observer: Observer, is_wanted: bool) -> Record:
         """Nothing, if there is no such split or a signal cuts it short."""
@@ -125,6 +150,13 @@ class Members:
             tally = self.loops[0].evaluate(self._test, "test")
         self.loops[0].agree()
         return self._task.measure(tally, "test_") if tally else {}
+
+    def _next(self) -> list[Loop]:
+        """Those that go on now. One whose epochs the others judge waits even for another that has stopped."""
+        going = [loop for loop in self.loops if loop.status is None]
+        awaited = self.loops if self.loops[0].history.others else going
+        epoch = min((loop.position.epochs for loop in awaited), default=0)
+        return [loop for loop in going if loop.position.epochs == epoch]
 
     def _is_time_to_save(self) -> bool:
         seconds = self._config.train.checkpoint_seconds
@@ -159,18 +191,18 @@ class Members:
 
     def _save(self) -> None:
         self._write_best()
-        if self._saved == (positions := self._positions()):
+        if self._saved == (positions := self._positions()) and not self._must_save:
             return
         states = [loop.checkpoint(self._origin) for loop in self.loops]
         if self._output:
             self._output.save(Checkpoint.of_members(states) if self._is_ensemble else states[0], self.fixed)
-        self._saved, self._saved_at = positions, time.monotonic()
+        self._saved, self._saved_at, self._must_save = positions, time.monotonic(), False
 
     def _write_best(self) -> None:
         best = [loop.history.best for loop in self.loops]
         if self._output and all(best) and (epochs := [record["epoch"] for record in best]) != self._best_written:
             latest = max((record["epoch"], record["updates"]) for record in best)
-            self._output.write_model("best", self._of_all(lambda loop: loop.fixed | loop.best), *latest)
+            self._output.write_model(MODELS["best"], self._of_all(lambda loop: loop.fixed | loop.best), *latest)
             self._best_written = epochs
 
     def _out_of_fold(self) -> Record:
@@ -178,9 +210,10 @@ class Members:
         if self.signal:
             return {}
         sizes = {"examples": len(self._dataset.splits["train"]), "folds": len(self.loops)}
-        done = {"epoch": max(position.epochs for position in self._positions()), "updates": self.updates}
+        kept = [loop.kept for loop in self.loops]
+        training = {key: mean_score(kept, key) for key in kept[0] if is_score(key) and key.startswith("train_")}
         seconds = round(sum(record["train_seconds"] for record in self._records()), 6)
-        return done | sizes | {"train_seconds": seconds} | self._task.measure(Tally.total(tallies), "validation_")
+        return sizes | {"train_seconds": seconds} | training | self._task.measure(Tally.total(tallies), "validation_")
 
 
 class _Together(Observer):

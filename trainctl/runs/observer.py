@@ -13,6 +13,7 @@ from trainctl.store.folder import Record
 from trainctl.store.task import Task
 
 Status = Literal["finished", "early_stopped", "max_updates", "stopped"]  # the last by a callback
+OPTIONAL_KEYS = ("best_epoch", "last_epoch", "refit")  # of a result
 
 
 class Plan(msgspec.Struct, frozen=True):
@@ -30,11 +31,15 @@ class Plan(msgspec.Struct, frozen=True):
     run: Path = Path()
     resumed_at: Position | None = None
     changes: list[str] = []
+    is_refit: bool = False
 
 
 @dataclass(frozen=True)
 class RunResult:
-    """How a run ended. `record` is its last whole epoch's; `test` has `test_loss` and so on, given a test split."""
+    """How a run ended. `record` is the saved epoch's; `test` has `test_loss` and so on, given a test split.
+
+    With a `refit`, which says how that went, the model and `test` are its own, and `record` is from before it.
+    """
 
     run: Path
     status: Status
@@ -42,16 +47,18 @@ class RunResult:
     record: Record = field(default_factory=dict)
     test: Record = field(default_factory=dict)
     best_epoch: int | None = None
+    last_epoch: int | None = None  # under early stopping, whose record may be an earlier one's
+    refit: Record = field(default_factory=dict)
 
     @classmethod
     def from_dict(cls, run: Path, result: Record) -> "RunResult":
         test = {key: value for key, value in result.items() if key.startswith("test_")}
-        record = {key: result[key] for key in result if key not in ("run", "status", "best_epoch", *test)}
-        record = record if "epoch" in record else {}
-        return cls(run, result["status"], result["updates"], record, test, result.get("best_epoch"))
+        record = {key: result[key] for key in result if key not in ("run", "status", *OPTIONAL_KEYS, *test)}
+        optional = {key: result[key] for key in OPTIONAL_KEYS if key in result}
+        return cls(run, result["status"], result["updates"], record if "epoch" in record else {}, test, **optional)
 
     def to_dict(self) -> Record:
-        ending = {"updates": self.updates} | ({"best_epoch": self.best_epoch} if self.best_epoch else {})
+        ending = {"updates": self.updates} | {key: value for key in OPTIONAL_KEYS if (value := getattr(self, key))}
         return {"run": str(self.run), "status": self.status, **self.record, **ending, **self.test}
 
 
@@ -65,7 +72,7 @@ class Observer:
         """The run to resume has nothing left to do."""
 
     def began(self, plan: Plan) -> None:
-        """Everything is checked and compiled."""
+        """Everything is checked and compiled. A refit begins in the same way."""
 
     def advanced(self, position: Position, loss: float | None) -> None:
         """A few times a second. `loss` is the epoch's so far, and may lag."""

@@ -4,6 +4,7 @@ import math
 from collections.abc import Iterable
 
 from trainctl.runs.history import is_score, mean_by_epoch
+from trainctl.runs.refit import first_config
 from trainctl.store.folder import Record, RunFolder
 
 # The settings that decide what a split's scores are scores of.
@@ -21,7 +22,7 @@ _SCORED = {"train": _HELD_OUT, "validation": _HELD_OUT, "test": ("data.test", "d
 
 def outcome(folder: RunFolder) -> Record:
     """How far a run has come, and its scores: those of the model that it kept, where early stopping chose one."""
-    records, result, config = mean_by_epoch(folder.records()), folder.result() or {}, folder.config()
+    records, result, config = mean_by_epoch(folder.records()), folder.result() or {}, first_config(folder.config())
     last = records[-1] if records else {}
     best_epoch = result.get("best_epoch") if config.train.early_stopping and not config.data.folds else None
     kept = next((record for record in records if record["epoch"] == best_epoch), last)
@@ -31,8 +32,10 @@ def outcome(folder: RunFolder) -> Record:
         **({} if kept is last else {"kept_epoch": kept["epoch"]}),
         "updates": last.get("updates", 0),
         "train_seconds": math.fsum(record.get("train_seconds") or 0 for record in records),
+        **({"refit": "after the train and validation scores"} if "refit" in result else {}),
     }
-    final = ("test_", "validation_") if config.data.folds else "test_"
+    is_last_epochs = best_epoch and "last_epoch" not in result
+    final = "test_" if is_last_epochs else ("train_", "validation_", "test_")
     scores = {key: value for key, value in result.items() if key.startswith(final) and isinstance(value, int | float)}
     return progress | {key: value for key, value in (kept | scores).items() if is_score(key)}
 

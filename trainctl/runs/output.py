@@ -79,8 +79,8 @@ class Output:
         if checkpoint.members:  # after a stop, folds end an epoch out of turn
             replace_file(self.folder.path / METRICS, checkpoint.records)
 
-    def write_model(self, weights: str, tensors: dict[str, Array], epoch: int, updates: int) -> None:
-        self._models.write(self.folder.path / MODELS[weights], tensors, epoch, updates)
+    def write_model(self, file: str, tensors: dict[str, Array], epoch: int, updates: int) -> None:
+        self._models.write(self.folder.path / file, tensors, epoch, updates)
 
     def write_result(self, result: RunResult) -> None:
         replace_file(self.folder.path / RESULT, json.dumps(result.to_dict(), indent=2).encode() + b"\n")
@@ -89,11 +89,14 @@ class Output:
         """Then the file is left alone, with any notes that its owner has added."""
         return (self.folder.path / CONFIG).exists() and self.folder.config() == config
 
+    def _write_config(self, config: Config) -> None:
+        if not self._has_config(config):
+            replace_file(self.folder.path / CONFIG, dump_config(with_relative_frames(config, self.folder)).encode())
+
     def _rewrite(self, config: Config, checkpoint: Checkpoint) -> None:
         self.folder.remove_partial_files()
         replace_file(self.folder.path / METRICS, checkpoint.records)
-        if not self._has_config(config):
-            replace_file(self.folder.path / CONFIG, dump_config(with_relative_frames(config, self.folder)).encode())
+        self._write_config(config)
         if config.train.tensorboard:
             self.folder.remove_events()
             logs = self.folder.tensorboard_folder.absolute()  # never taken for a URL
@@ -110,6 +113,23 @@ class Output:
                 tag = f"{name}/{split}" if split in ("train", "validation") else key
                 tag += f"/fold{record['fold']}" if "fold" in record else ""
                 self._tensorboard.add_scalar(tag, value, record["epoch"])
+
+
+class RefitOutput(Output):
+    """A refit has checkpoints and metrics in a folder of its own. Its model and its config are the run's."""
+
+    def __init__(self, run: RunFolder, checkpoints: Checkpoints, models: ModelWriter, cleanup: ExitStack) -> None:
+        super().__init__(run.refit, checkpoints, models, cleanup)
+        self._run = run
+        with writing(self.folder.path):
+            self.folder.path.mkdir(exist_ok=True)
+
+    def write_model(self, file: str, tensors: dict[str, Array], epoch: int, updates: int) -> None:
+        if file == MODELS["final"]:
+            self._models.write(self._run.path / file, tensors, epoch, updates)
+
+    def _write_config(self, config: Config) -> None:
+        pass
 
 
 def require_tensorboard() -> Any:

@@ -3,6 +3,7 @@
 import json
 import os
 from collections.abc import Sequence
+from contextlib import suppress
 from fnmatch import fnmatchcase
 from typing import Any, get_args
 
@@ -13,9 +14,10 @@ from trainctl.core.errors import ConfigError, DataError, UsageError
 from trainctl.core.settings.convert import to_plain
 from trainctl.core.wording import counted, listed
 from trainctl.runs.history import watched_metric
-from trainctl.runs.observer import Status
-from trainctl.store.checkpoints import Checkpoint
-from trainctl.store.folder import CONFIG, METRICS, MODELS, Record, RunFolder
+from trainctl.runs.observer import OPTIONAL_KEYS, Status
+from trainctl.runs.refit import first_config
+from trainctl.store.checkpoints import Checkpoint, Checkpoints
+from trainctl.store.folder import BEFORE_REFIT, CONFIG, METRICS, MODELS, Record, RunFolder
 from trainctl.store.tensor_file import DamagedFileError, read_tensors
 
 # A file may move: its content is checked instead.
@@ -64,17 +66,27 @@ def resumed_config(
         stored = load_config({key: value for key, value in checkpoint.config.items() if key != "extends"}).config
     except UsageError as problem:
         raise DamagedFileError(checkpoint.path, f"its config is invalid ({problem})") from None
-    if len(checkpoint.members) != (stored.data.folds or 0):
+    if len(checkpoint.members) != (first_config(stored).data.folds or 0):
         raise DamagedFileError(checkpoint.path, "its number of networks does not match data.folds")
     source = folder.path / CONFIG if (folder.path / CONFIG).exists() else stored
     loaded, result = load_config(source, overrides), folder.result()
     train = loaded.config.train
     # A max_updates at which the run has stopped has done its work, unless it is asked for again.
-    spent = train.max_updates == checkpoint.position.updates and not any("max_updates" in text for text in overrides)
+    reached = (result or {}).get("updates") if train.refit else checkpoint.position.updates
+    spent = train.max_updates == reached and not any("max_updates" in text for text in overrides)
     if spent and result and (result.get("status") == "max_updates" or train.epochs > stored.train.epochs):
         loaded = load_config(source, [*overrides, "train.max_updates=null"])
     with loaded.locating():
         return loaded, _honoured_changes(checkpoint, stored, loaded.config)
+
+
+def refit_checkpoint(config: Config, checkpoints: Checkpoints) -> Checkpoint | None:
+    """None if the refit starts afresh, which it always can: it follows from the first training."""
+    with suppress(DataError, KeyError, TypeError):
+        stored = checkpoints.load()
+        if (stored.config["train"]["epochs"], len(stored.members)) == (config.train.epochs, config.data.folds or 0):
+            return stored
+    return None
 
 
 def earlier_result(folder: RunFolder, checkpoint: Checkpoint, changes: list[Change]) -> Record | None:
@@ -84,9 +96,18 @@ def earlier_result(folder: RunFolder, checkpoint: Checkpoint, changes: list[Chan
         return None
     if result["status"] == "stopped":  # a callback's word held for that turn only
         return None
-    expected = {**(checkpoint.parsed_records() or [{}])[-1], "updates": position.updates}
-    figures = {key: value for key, value in result.items() if key not in ("run", "status", "best_epoch")}
-    scores = {key: value for key, value in figures.items() if key.startswith("test_")}
+    records, refit = checkpoint.parsed_records() or [{}], result.get("refit", {"updates": 0})
+    if not isinstance(refit, dict) or not all(
+        isinstance(value, int) for value in (refit.get("updates"), *refit.values())
+    ):
+        return None
+    kept = records[-1]
+    if checkpoint.config.get("train", {}).get("early_stopping"):
+        kept = next((record for record in records if record.get("epoch") == result.get("best_epoch")), kept)
+    expected = {**kept, "updates": position.updates + refit["updates"]}
+    figures = {key: value for key, value in result.items() if key not in ("run", "status", *OPTIONAL_KEYS)}
+    scored_last = ("test_", "validation_") if position.windows or checkpoint.method.filled_tables else "test_"
+    scores = {key: value for key, value in figures.items() if key.startswith(scored_last)}
     if checkpoint.members:  # an ensemble's result is no record of an epoch
         expected = {"updates": max(member.updates for member in checkpoint.members)}
         scores = {key: value for key, value in figures.items() if key != "updates"}
@@ -94,7 +115,8 @@ def earlier_result(folder: RunFolder, checkpoint: Checkpoint, changes: list[Chan
     if figures != expected | scores or not all(isinstance(value, kinds) for value in scores.values()):
         return None
     try:
-        read_tensors(folder.path / MODELS["final"], "model")
+        for name in (MODELS["final"], *[BEFORE_REFIT] * ("refit" in result)):
+            read_tensors(folder.path / name, "model")
         best = folder.path / MODELS["best"]
         has_best = "best_epoch" in result or best.exists()
         if has_best and read_tensors(best, "model").metadata.get("epoch") != repr(result.get("best_epoch")):

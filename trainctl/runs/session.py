@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import gc
 from collections.abc import Sequence
 from contextlib import ExitStack
+from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -20,19 +22,21 @@ from trainctl.nn.pretrained.layer import has_pretrained
 from trainctl.runs import ranks, resuming
 from trainctl.runs.callbacks import Callback, Callbacks
 from trainctl.runs.data_frames import Frames
+from trainctl.runs.folds import fitted_scales, members_of, rescales
 from trainctl.runs.history import improvement_sign, watched_metric
-from trainctl.runs.init_from import inherited_preprocessing, initial_tensors, source_file
+from trainctl.runs.init_from import inherited_preprocessing, inherited_scales, initial_tensors, source_file
 from trainctl.runs.least_squares import least_squares_tensors
 from trainctl.runs.notices import give_notices
 from trainctl.runs.observer import Observer, Plan, RunResult
-from trainctl.runs.output import Output, require_tensorboard
+from trainctl.runs.output import Output, RefitOutput, require_tensorboard
 from trainctl.runs.python_objects import arguments_for, resume_command
+from trainctl.runs.refit import combined, first_config, is_refit_due, refit_config
 from trainctl.runs.rules import Rules
-from trainctl.runs.setup import build_module, build_task, load_and_size, member_config
+from trainctl.runs.setup import build_module, build_task, load_and_size
 from trainctl.runs.signals import Interrupted, Signals
 from trainctl.runs.sources import lands_on, source_paths
-from trainctl.store.checkpoints import Checkpoint, Checkpoints, Position
-from trainctl.store.folder import CONFIG, OWN_FILES, RunFolder, find_run, new_run
+from trainctl.store.checkpoints import Checkpoint, Checkpoints, Method, Position
+from trainctl.store.folder import BEFORE_REFIT, CONFIG, MODELS, OWN_FILES, RunFolder, find_run, new_run
 from trainctl.store.model_file import ModelWriter
 from trainctl.store.task import Task
 from trainctl.training.cluster import Cluster
@@ -43,6 +47,26 @@ if TYPE_CHECKING:
     from trainctl.runs.members import Members
 
 _SMALL_BATCH_WORK = 100_000_000  # multiply-adds, below which threads gain more by taking a member each
+
+
+@dataclass
+class _Training:
+    """Checked and compiled. A run has one, and another if it refits."""
+
+    members: Members
+    origin: Checkpoint
+    plan: Plan
+
+    def model_writer(self) -> ModelWriter:
+        plan, scales = self.plan, rescales(self.origin.method)
+        return ModelWriter(plan.task, self.origin.fingerprint, plan.config.data.folds, scales, plan.is_refit)
+
+    def start(self, output: Output, config: Config, frames: Frames) -> None:
+        """The seed gives the first weights again, but an init_from file or a published model may be gone by then."""
+        self.origin.config = to_plain(config)
+        is_loaded = bool(config.init_from) or has_pretrained(config.network)
+        with_weights = is_loaded or bool(Rules(config, self.plan.task.network).started_from_data())
+        output.start(config, self.members.start(self.origin, with_weights), frames, self.members.fixed)
 
 
 class Session:
@@ -64,7 +88,7 @@ class Session:
         self._observer = observer if self._leads else Observer()
 
     def start(self, loaded: LoadedConfig, out: Path | None, overwrite: bool, frames: Frames) -> RunResult:
-        if starts_published := has_pretrained(loaded.config.network):
+        if has_pretrained(loaded.config.network):
             from trainctl.runs.pretrained import pinned
 
             loaded = pinned(loaded)
@@ -80,24 +104,16 @@ class Session:
             self._claim(folder, overwrite, lock=locked)
             _spare_sources(folder, loaded)
 
-        inherited = cluster.share(msgspec.to_builtins(inherited_preprocessing(config) if self._leads else None))
-        task, dataset, origin = self._load(loaded, inherited=msgspec.convert(inherited, Preprocessing | None))
-        members, plan = self._build_members(config, task, dataset, origin, is_new=True)
-
-        output = None
+        training, output = self._new_training(replace(loaded, config=first_config(config))), None
         if self._leads:
             folder = folder or new_run(Path(loaded.path).stem or "run")
             self._claim(folder, overwrite, lock=not locked)
-            output = Output(
-                folder, Checkpoints(folder), ModelWriter(task, origin.fingerprint, config.data.folds), self._cleanup
-            )
-            stored = frames.moved_into(folder, config)
-            origin.config = to_plain(stored)
-            # The seed gives the first weights again, but an init_from file or a published model may be gone by then.
-            is_seeded = not (config.init_from or starts_published or Rules(config, task.network).started_from_data())
-            start = members.start(origin, with_weights=not is_seeded)
-            output.start(stored, start, frames, members.fixed)
-        return self._train(members, origin, replace(plan, run=Path(cluster.share(folder and str(folder.path)))), output)
+            output = Output(folder, Checkpoints(folder), training.model_writer(), self._cleanup)
+            training.start(output, frames.moved_into(folder, config), frames)
+        training.plan = replace(training.plan, run=Path(cluster.share(folder and str(folder.path))))
+        result, refits = self._train(training, output)
+        del training
+        return self._conclude(loaded, result, refits, output)
 
     def resume(self, run: Path | None, overrides: Sequence[str]) -> RunResult:
         cluster, stored, news = self._cluster, None, None
@@ -108,29 +124,80 @@ class Session:
             stored = checkpoints.load()
             loaded, changes = resuming.resumed_config(folder, stored, overrides)
             news = [str(folder.path), to_plain(loaded.config), resuming.earlier_result(folder, stored, changes)]
-        path, plain, result = cluster.share(news)
-        if result:
+        path, plain, ended = cluster.share(news)
+        if ended:
             self._observer.found_ended()
-            return RunResult.from_dict(Path(path), result)
+            return RunResult.from_dict(Path(path), ended)
         if not self._leads:
             loaded, changes = load_config(plain), []
         config, stored = loaded.config, ranks.share_checkpoint(cluster, stored)
-        resuming.check_same_replicas(stored, config, cluster.size * config.kvstore.contexts)
         self._check_before_loading(loaded, resume_command(Path(path), config.optimizer))
 
+        training, output = self._resumed_training(replace(loaded, config=first_config(config)), stored), None
+        stored.config = to_plain(config)
+        if self._leads:
+            output = Output(folder, checkpoints, training.model_writer(), self._cleanup)
+            output.resume(config, stored, changes, training.plan.threads, cluster.size)
+            if config.train.refit and training.members.status is None:  # the refit followed from an earlier end
+                folder.refit.remove_run(spared=())
+        training.plan = replace(training.plan, run=Path(path), changes=[str(change) for change in changes])
+        result, refits = self._train(training, output)
+        del training
+        return self._conclude(loaded, result, refits, output)
+
+    def _conclude(self, loaded: LoadedConfig, result: RunResult, refits: bool, output: Output | None) -> RunResult:
+        if refits:
+            self._signals.stop, self._callbacks.marks = None, {"refit": True}
+            gc.collect()  # the first training's networks
+            try:
+                refit = self._refit(replace(loaded, config=refit_config(loaded.config, result)), result.run)
+            except Interrupted as stop:
+                message = f"Interrupted, and saved. To continue: {resume_command(result.run, loaded.config.optimizer)}"
+                raise Interrupted(stop.exit_code - 128, message) from None
+            result = combined(result, refit)
+        if output:
+            output.write_result(result)
+        return result
+
+    def _refit(self, loaded: LoadedConfig, run: Path) -> RunResult:
+        """It goes on from its own checkpoint, if it has one for as many epochs."""
+        config, folder, output = loaded.config, RunFolder(run).refit, None
+        checkpoints = Checkpoints(folder)
+        stored = resuming.refit_checkpoint(config, checkpoints) if self._leads else None
+        if self._cluster.share(stored is not None):
+            training = self._resumed_training(loaded, ranks.share_checkpoint(self._cluster, stored))
+        else:
+            training, checkpoints = self._new_training(loaded), Checkpoints(folder)
+        training.plan = replace(training.plan, run=run, is_refit=True)
+        if self._leads:
+            output = RefitOutput(RunFolder(run), checkpoints, training.model_writer(), self._cleanup)
+            if stored:
+                output.resume(config, stored, [], training.plan.threads, self._cluster.size)
+            else:
+                training.start(output, config, Frames(self._cleanup))
+        return self._train(training, output)[0]
+
+    def _new_training(self, loaded: LoadedConfig) -> _Training:
+        config, cluster = loaded.config, self._cluster
+        shared = cluster.share(msgspec.to_builtins(inherited_preprocessing(config) if self._leads else None))
+        inherited = msgspec.convert(shared, Preprocessing | None)
+        task, dataset, origin = self._load(loaded, inherited=inherited)
+        scales = []
+        if (folds := config.data.folds) and self._leads:
+            kept = inherited_scales(config, task.preprocessing, inherited)
+            scales = fitted_scales(task, dataset, folds) if kept is None else kept
+        from trainctl.runs.unread_rows import fillable_tables  # late, so that bad data does without the back end
+
+        origin.method = Method(bool(folds), cluster.share(scales), fillable_tables(config, task.network))
+        return self._build(config, task, dataset, origin, is_new=True)
+
+    def _resumed_training(self, loaded: LoadedConfig, stored: Checkpoint) -> _Training:
+        config = loaded.config
+        resuming.check_same_replicas(stored, config, self._cluster.size * config.kvstore.contexts)
         task, dataset, now = self._load(loaded, Preprocessing.from_json(stored.preprocessing))
         resuming.check_same_data(stored, now.fingerprint)
         stored.config, stored.replicas = now.config, now.replicas
-        members, plan = self._build_members(config, task, dataset, stored, is_new=False)
-
-        output = None
-        if self._leads:
-            output = Output(
-                folder, checkpoints, ModelWriter(task, stored.fingerprint, config.data.folds), self._cleanup
-            )
-            output.resume(config, stored, changes, plan.threads, plan.ranks)
-        plan = replace(plan, run=Path(path), resumed_at=stored.position, changes=[str(change) for change in changes])
-        return self._train(members, stored, plan, output)
+        return self._build(config, task, dataset, stored, is_new=False)
 
     def _claim(self, folder: RunFolder, overwrite: bool, lock: bool) -> None:
         if lock:
@@ -167,9 +234,7 @@ class Session:
         start = Checkpoint(Position(), to_plain(config), fingerprint, dataset.preprocessing.to_json(), replicas)
         return build_task(config, dataset, network), dataset, start
 
-    def _build_members(
-        self, config: Config, task: Task, dataset: Dataset, origin: Checkpoint, is_new: bool
-    ) -> tuple[Members, Plan]:
+    def _build(self, config: Config, task: Task, dataset: Dataset, origin: Checkpoint, is_new: bool) -> _Training:
         """`origin` gives up its tensors."""
         from trainctl.runs.loop import Loop
         from trainctl.runs.members import Members
@@ -185,36 +250,42 @@ class Session:
         sizes = dataset.splits["train"], share, threads // at_once, contexts, folds or 1
         check_memory(network, trained, config.optimizer, *sizes)
         loops, from_data = [], Rules(config, network).started_from_data()
-        for fold in range(folds) if folds else [None]:
-            own = config if fold is None else member_config(config, fold)
-            data = dataset if fold is None else dataset.member(fold)
-            initial = least_squares_tensors(network, from_data, data) if is_new and self._leads else {}
+        for member in members_of(config, task, dataset, origin):
+            initial = least_squares_tensors(network, from_data, member.dataset) if is_new and self._leads else {}
             if is_new and self._leads and config.init_from:
-                initial |= initial_tensors(config.init_from, network, fold or 0, folds)
-            module = build_module(own, network, threads // at_once, contexts, init_from=False, published=is_new)
+                initial |= initial_tensors(config.init_from, network, member.fold or 0, folds)
+            module = build_module(
+                member.config, network, threads // at_once, contexts, init_from=False, published=is_new
+            )
             if is_new:
                 module.load_state_dict(ranks.share_tensors(cluster, initial), strict=False)
             del initial
-            start = origin.member(fold) if fold is not None and not is_new else origin
-            loops.append(Loop(own, task, data, module, cluster, start, fold, self._objects))
-            loops[-1].compile()
+            loops.append(Loop(member, task, module, cluster, self._objects))
         origin.model, origin.best, origin.trainer = {}, {}, {}
-        members = Members(config, task, dataset, cluster, loops, at_once)
+        for loop in loops:  # whether one has more to do depends on them all
+            loop.compile()
+        members = Members(config, task, dataset, cluster, loops, at_once, rescales(origin.method))
         cluster.barrier()  # every rank is ready, before anything is overwritten
         self._signals.defer_to(members.request_stop)
         parameters = module.parameters
         frozen = [name for name in parameters if parameters[name].grad_req == "null"]
         sparse = [name for name in parameters if name in trained and parameters[name].grad_stype != "default"]
         windows = max(loop.windows for loop in loops)
-        return members, Plan(config, task, dataset, members.threads, cluster.size, windows, frozen, sparse, at_once)
+        plan = Plan(config, task, dataset, members.threads, cluster.size, windows, frozen, sparse, at_once)
+        return _Training(members, origin, plan if is_new else replace(plan, resumed_at=origin.position))
 
-    def _train(self, members: Members, origin: Checkpoint, plan: Plan, output: Output | None) -> RunResult:
+    def _train(self, training: _Training, output: Output | None) -> tuple[RunResult, bool]:
+        """Also whether a refit follows."""
+        members, plan = training.members, training.plan
         self._observer.began(plan)
-        give_notices(plan.config, plan.task, plan.windows)
+        if not plan.is_refit:
+            give_notices(plan.config, plan.task, plan.windows)
         command = resume_command(plan.run, plan.config.optimizer)
         try:
-            record = members.run(origin, output, self._observer, self._signals, self._callbacks)
-            test = members.score_test(self._observer, self._scores_test)
+            members.run(training.origin, output, self._observer, self._signals, self._callbacks)
+            refits = is_refit_due(plan.config, members.status, members.updates) and not self._callbacks.stop
+            record = members.keep_model(BEFORE_REFIT if refits else MODELS["final"])
+            test = members.score_test(self._observer, self._scores_test and not refits)
         except Exception as caught:
             # The loop's generators wrap a user's StopIteration, such as that of an exhausted iterator of rates.
             wrapped = caught.__cause__ if type(caught) is RuntimeError else None
@@ -232,15 +303,16 @@ class Session:
         if members.signal or status is None:
             message = f"Interrupted, and saved after update {members.saved_updates:,}. To continue: {command}"
             raise Interrupted(members.signal, message)
-        result = RunResult(plan.run, status, members.updates, record, test, members.best_epoch)
-        if output:
-            output.write_result(result)
-        return result
+        if plan.config.train.refit and not refits:  # it is still to come
+            status = "stopped" if self._callbacks.stop else "max_updates"
+        last_epoch = members.epochs if plan.config.train.early_stopping else None
+        return RunResult(plan.run, status, members.updates, record, test, members.best_epoch, last_epoch), refits
 
 
 def _spare_sources(folder: RunFolder, loaded: LoadedConfig) -> None:
     """But a run may start again from its own config.yaml, which it rewrites, and from its frames, which stay."""
     restarts = loaded.files[-1:] and lands_on(folder.path / CONFIG, Path(loaded.files[-1]))
-    for path in [*folder.checkpoints().values(), folder.frozen_file, *(folder.path / name for name in OWN_FILES)]:
+    own = [*folder.checkpoints().values(), folder.frozen_file, *(folder.path / name for name in OWN_FILES)]
+    for path in own + folder.refit.files():
         if any(lands_on(path, source) for source in source_paths(loaded)) and not (restarts and path.name == CONFIG):
             raise UsageError(f"This run reads {path}, and would replace it. Choose another --out.")

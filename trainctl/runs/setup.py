@@ -6,14 +6,11 @@ from contextlib import nullcontext
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from msgspec.structs import replace
-
 from trainctl.config import Config, LoadedConfig
 from trainctl.core.errors import ConfigError
 from trainctl.data.dataset import Dataset
 from trainctl.data.loading import load_dataset
 from trainctl.data.preprocess.preprocessing import Preprocessing
-from trainctl.data.settings import MOST_FOLDS
 from trainctl.nn.network import Network
 from trainctl.nn.pretrained.layer import has_pretrained
 from trainctl.runs.fitted_layers import check_missing, fitted_layers
@@ -109,11 +106,6 @@ def build_module(
         module.load_state_dict(initial_tensors(config.init_from, network), strict=False)
     apply_rules(module, rules, 1)
     return module
-
-
-def member_config(config: Config, member: int) -> Config:
-    """With a seed of its own, which no member of another seed's run has."""
-    return replace(config, seed=(config.seed * MOST_FOLDS + member) % 2**63)
 
 
 def apply_rules(module: Module, rules: Rules, epoch: int) -> None:

@@ -37,6 +37,14 @@ class Position(msgspec.Struct, frozen=True):
     seconds: Annotated[float, msgspec.Meta(ge=0, le=1e15)] = 0.0  # spent on those windows
 
 
+class Method(msgspec.Struct, frozen=True, omit_defaults=True):
+    """What a run settles as it starts, and keeps to when it resumes."""
+
+    blind_folds: bool = False  # a member's own fold has no say in its best epoch or its class weights
+    member_scales: list[tuple[list[float], list[float]]] = []  # each one's factors and offsets, as a model has them
+    filled_tables: list[str] = []  # embeddings whose unread rows are filled in from the others
+
+
 class Checkpoint(msgspec.Struct):
     position: Position
     config: dict[str, Any]
@@ -51,6 +59,7 @@ class Checkpoint(msgspec.Struct):
     path: Path = Path()
     frozen: str = ""  # the checksum of the file that holds the rest of `model` and `best`, if there is one
     members: list[Position] = []  # of an ensemble, whose own position is the furthest
+    method: Method = Method()
 
     @classmethod
     def of_members(cls, members: Sequence["Checkpoint"]) -> "Checkpoint":
@@ -78,6 +87,7 @@ class Checkpoint(msgspec.Struct):
             "fingerprint": json.dumps(self.fingerprint),
             "preprocessing": self.preprocessing,
             "replicas": str(self.replicas),
+            "method": msgspec.json.encode(self.method).decode(),
         }
         metadata |= {"members": msgspec.json.encode(self.members).decode()} if self.members else {}
         return TensorFile(tensors, metadata | ({"frozen": self.frozen} if self.frozen else {}))
@@ -96,6 +106,7 @@ class Checkpoint(msgspec.Struct):
                 path=path,
                 frozen=metadata.get("frozen", ""),
                 members=decode(metadata.get("members", "[]"), type=list[Position]),
+                method=decode(metadata.get("method", "{}"), type=Method),
             )
         except KeyError as key:
             raise DamagedFileError(path, f"{key} is missing") from None

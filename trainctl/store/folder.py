@@ -22,10 +22,11 @@ from trainctl.store.tensor_file import read_metadata
 RUNS = Path("runs")
 CONFIG, METRICS, RESULT, RESUMES = "config.yaml", "metrics.jsonl", "result.json", "resumes.jsonl"
 MODELS = {"final": "model.safetensors", "best": "best.safetensors"}
+BEFORE_REFIT = "before_refit.safetensors"  # the model that the validation split was held out from
 CHECKPOINT_NAME = re.compile(r"checkpoint-(\d{1,18})\.safetensors")
 IMPORTED_FROM = "imported_from"  # in the metadata of a model that was not trained here
 FROZEN = "frozen.safetensors"  # beside the checkpoints
-OWN_FILES = (RESULT, RESUMES, CONFIG, METRICS, *MODELS.values())  # the signs of a run last, in order of removal
+OWN_FILES = (RESULT, RESUMES, CONFIG, BEFORE_REFIT, METRICS, *MODELS.values())  # removed so: the signs of a run last
 PARTIAL_NAME = re.compile(
     rf"\.({'|'.join(map(re.escape, (*OWN_FILES, FROZEN)))}|{CHECKPOINT_NAME.pattern})\.\d+\.partial"
 )
@@ -50,6 +51,11 @@ class RunFolder(msgspec.Struct, frozen=True):
         return self.path / "tensorboard"
 
     @property
+    def refit(self) -> "RunFolder":
+        """Where a refit keeps its checkpoints and metrics."""
+        return RunFolder(self.checkpoint_folder / "refit")
+
+    @property
     def resume_command(self) -> str:
         return f"trainctl train --resume {shell_words(self.path)}"
 
@@ -58,7 +64,10 @@ class RunFolder(msgspec.Struct, frozen=True):
         return self.path / "frames" / f"{split}.parquet"
 
     def files(self) -> list[Path]:
-        """Those that have the name of one of a run's. The checkpoints come first."""
+        """Those that have the name of one of a run's. The refit's come first, and then the checkpoints."""
+        return self.refit._own_files() + self._own_files()
+
+    def _own_files(self) -> list[Path]:
         paths = [*self.checkpoints().values(), self.frozen_file, *map(self.frame, SPLITS)]
         paths += [self.path / name for name in OWN_FILES]
         return list(filter(os.path.lexists, paths))
@@ -155,6 +164,10 @@ class RunFolder(msgspec.Struct, frozen=True):
                 if path not in spared:
                     path.unlink()
         self.remove_events()
+        self.refit.remove_events()
+        with suppress(OSError):
+            self.refit.checkpoint_folder.rmdir()
+            self.refit.path.rmdir()
 
     def remove_events(self) -> None:
         with writing(self.path):

@@ -5,6 +5,7 @@ from __future__ import annotations
 import json
 import logging
 import os
+from collections.abc import Sequence
 from functools import cached_property
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -19,13 +20,14 @@ from trainctl.core.settings.base import NonNegative
 from trainctl.core.settings.convert import convert, to_plain
 from trainctl.data.preprocess.preprocessing import Preprocessing
 from trainctl.data.settings import Folds
-from trainctl.nn.ensemble import ensemble_of, of_member
+from trainctl.nn.ensemble import ensemble_of, of_member, rescaled
 from trainctl.nn.layers import Layer
+from trainctl.nn.layers.piecewise import Rescale
 from trainctl.nn.lora import Lora, merged
 from trainctl.nn.losses import Loss
 from trainctl.nn.network import Network
 from trainctl.store.folder import MODELS, RunFolder, find_run
-from trainctl.store.task import Task
+from trainctl.store.task import Task, in_member_units
 from trainctl.store.tensor_file import DamagedFileError, read_tensors, write_tensors
 from trainctl.training.metrics import Metric
 
@@ -39,13 +41,24 @@ class StoredModel(Task, frozen=True):
     fingerprint: dict[str, str]  # of the data that the run had
     folds: int = 0  # of an ensemble, whose `network` holds so many copies of `member_network`
     member_network: Network | None = None
+    member_scales: tuple[Rescale, ...] = ()  # from each member's own standardisation of the targets to the model's
+    refit: bool = False  # it was trained on the validation split too
 
     def member(self, member: int) -> StoredModel:
         """A model that is no ensemble is its own member."""
         if self.member_network is None:
             return self
-        tensors = of_member(self.tensors, member)
-        return replace(self, network=self.member_network, tensors=tensors, folds=0, member_network=None)
+        own = replace(self, network=self.member_network, folds=0, member_network=None, member_scales=())
+        if self.member_scales:
+            own = replace(own, preprocessing=in_member_units(self.preprocessing, self.member_scales[member]))
+        return replace(own, tensors=of_member(self.tensors, member))
+
+    def scorer(self, member: int) -> StoredModel:
+        """A member that takes labels as the whole model does."""
+        own = self.member(member)
+        if not self.member_scales:
+            return own
+        return replace(own, network=rescaled(own.network, self.member_scales[member]), preprocessing=self.preprocessing)
 
     def first_member(self, purpose: str) -> StoredModel:
         if self.folds:
@@ -68,8 +81,16 @@ class StoredModel(Task, frozen=True):
 
 
 class ModelWriter:
-    def __init__(self, task: Task, fingerprint: dict[str, str], folds: int | None = None) -> None:
-        self._task, self._fingerprint, self._folds = task, fingerprint, folds
+    def __init__(
+        self,
+        task: Task,
+        fingerprint: dict[str, str],
+        folds: int | None = None,
+        member_scales: Sequence[Rescale] = (),
+        refit: bool = False,
+    ) -> None:
+        self._task, self._fingerprint = task, fingerprint
+        self._optional = {"folds": folds, "member_scales": member_scales, "refit": refit}
 
     @cached_property
     def _description(self) -> dict[str, str]:
@@ -83,7 +104,7 @@ class ModelWriter:
             "fingerprint": self._fingerprint,
         }
         settings |= {"adapters": task.network.adapters} if task.network.adapters else {}
-        settings |= {"folds": self._folds} if self._folds else {}
+        settings |= {key: value for key, value in self._optional.items() if value}
         described = {key: json.dumps(to_plain(value)) for key, value in settings.items()}
         return described | {"preprocessing": task.preprocessing.to_json()}
 
@@ -142,8 +163,13 @@ def described_task(path: Path, metadata: dict[str, str]) -> StoredModel:
         network = Network(setting("network", tuple[Layer, ...]), preprocessing.inputs, adapters=adapters)
         class_weights = setting("class_weights", tuple[NonNegative, ...] | None)
         loss, folds = setting("loss", Loss), setting("folds", Folds) if "folds" in metadata else 0
+        scales = setting("member_scales", tuple[Rescale, ...]) if "member_scales" in metadata else ()
+        if scales and (len(scales) != folds or preprocessing.target_std is None):
+            raise DamagedFileError(path, "its member_scales do not fit its folds and targets")
         return StoredModel(
-            network=ensemble_of(network, folds, loss) if folds else network,
+            network=ensemble_of(network, folds, loss, scales) if folds else network,
+            member_scales=scales,
+            refit="refit" in metadata,
             member_network=network if folds else None,
             folds=folds,
             preprocessing=preprocessing,

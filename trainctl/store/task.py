@@ -23,6 +23,7 @@ if TYPE_CHECKING:
     from collections.abc import Sequence
 
     from trainctl.nn.layers import Layer
+    from trainctl.nn.layers.piecewise import Rescale
     from trainctl.nn.objective import Objective
     from trainctl.training.tally import Tally
 
@@ -59,6 +60,13 @@ class Task(msgspec.Struct, frozen=True):
     def measure(self, tally: Tally, prefix: str = "") -> dict[str, float | None]:
         values = measure(self.metrics, tally, self.preprocessing.target_std)
         return {prefix + name: value for name, value in values.items()}
+
+
+def in_member_units(preprocessing: Preprocessing, scale: Rescale) -> Preprocessing:
+    """`scale` takes the member's output to the units of `preprocessing`."""
+    mean, std = preprocessing.target_mean, preprocessing.target_std
+    assert mean is not None and std is not None
+    return preprocessing.with_target_scales(mean + std * np.array(scale.offset), std * np.array(scale.factor))
 
 
 def data_needs(layers: Sequence[Layer], loss: Loss) -> DataNeeds:

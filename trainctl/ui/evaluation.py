@@ -33,6 +33,8 @@ def evaluation_json(evaluation: Evaluation) -> dict[str, Any]:
         result["data_changed"] = bool(evaluation.notice)
     if evaluation.model.folds:
         result |= {"folds": evaluation.model.folds, "out_of_fold": evaluation.is_out_of_fold}
+    if evaluation.is_before_refit or evaluation.model.refit:
+        result["refit"] = "before" if evaluation.is_before_refit else "after"
     if evaluation.labels:
         result["labels"] = [row._asdict() for row in evaluation.labels]
     if classes:
@@ -48,6 +50,7 @@ def show_evaluation(evaluation: Evaluation, file: str | None) -> None:
     if tally.targets + tally.unseen != evaluation.examples:
         size += f", {counted(tally.targets, 'target')}"
     source = file or f"the {evaluation.split} split{', out of fold' * evaluation.is_out_of_fold}"
+    source += ", before the refit" * evaluation.is_before_refit
     out.print(plain(f"{evaluation.model.path} on {source}: {size}"), soft_wrap=True)
     metrics = _table()
     metrics.add_column()

@@ -28,6 +28,7 @@ class TrainingDisplay(StatusLine, Observer):
         # Rows that share a terminal with the progress bar must pass through its console, to land above it.
         self._results = err if results_on_stderr or (out.is_terminal and err.is_terminal) else out
         self._columns: dict[str, int] | None = None
+        self._last_row: Record = {}
         self._had_ended = False
         self.was_used = False  # of several ranks, only the first shows anything
 
@@ -36,10 +37,12 @@ class TrainingDisplay(StatusLine, Observer):
 
     def began(self, plan: Plan) -> None:
         self.clear()
-        self._plan, self._started, self.was_used = plan, time.monotonic(), True
+        self._plan, self._started, self.was_used, self._columns = plan, time.monotonic(), True, None
+        if not plan.is_refit:
+            self._run_started = self._started
         self._position = plan.resumed_at or Position()
         self._first_window = self._position.epochs * plan.windows + self._position.windows
-        for label, lines in _header(plan).items():
+        for label, lines in (_refit_header(plan) if plan.is_refit else _header(plan)).items():
             for index, line in enumerate(lines):
                 err.print(_labelled("" if index else label, line, wrap=label != "Run"), soft_wrap=True)
 
@@ -65,11 +68,14 @@ class TrainingDisplay(StatusLine, Observer):
 
     def epoch_ended(self, record: Record, is_best: bool) -> None:
         self.postpone()
+        self._last_row = record
         seconds = record["train_seconds"]
-        cells = {key: metric_text(record[key]) for key in record if is_score(key)}
+        # A refit's folds ignore `order_by`, so their scores only choose epochs.
+        shown = "train_" if self._plan.is_refit else ""
+        cells = {key: metric_text(record[key]) for key in record if is_score(key) and key.startswith(shown)}
         timing = {"time": duration_text(seconds), "examples/s": rate_text(record["examples"], seconds)}
         if not self._results.is_terminal:
-            words = [f"epoch {record['epoch']}/{self._plan.config.train.epochs}"]
+            words = [f"{'refit ' * self._plan.is_refit}epoch {record['epoch']}/{self._plan.config.train.epochs}"]
             words += [f"{key} {text}" for key, text in cells.items()]
             self._results.print(
                 "  ".join([*words, timing["time"], f"{timing['examples/s']} examples/s"]), soft_wrap=True
@@ -85,8 +91,8 @@ class TrainingDisplay(StatusLine, Observer):
         self._results.print(row.append(" *" * is_best, "green"), soft_wrap=True)
 
     def show_result(self, result: RunResult) -> None:
-        epochs, folder = result.record.get("epoch", 0), RunFolder(result.run)
-        work = f"{counted(epochs, 'epoch')} ({counted(result.updates, 'update')})"
+        epochs, folder = result.last_epoch or result.record.get("epoch", 0), RunFolder(result.run)
+        work = f"{counted(epochs, 'epoch')}{' and a refit' * bool(result.refit)} ({counted(result.updates, 'update')})"
         if result.status == "max_updates":
             ending = f"Stopped at train.max_updates, after update {result.updates:,}."
             then = folder.resume_command
@@ -97,23 +103,35 @@ class TrainingDisplay(StatusLine, Observer):
             then = f"{folder.resume_command} --set {more}"
         else:
             verb = "Stopped early, after" if result.status == "early_stopped" else "Finished"
-            ending = f"{verb} {work} in {duration_text(time.monotonic() - self._started)}."
+            ending = f"{verb} {work} in {duration_text(time.monotonic() - self._run_started)}."
             then = f"trainctl eval {shell_words(result.run)}"
             if result.status == "early_stopped" and self._plan.resumed_at:
                 ending += " To train longer, raise train.early_stopping.patience."
-        if (folds := result.record.get("folds")) and not self._had_ended:
-            kept = ", each at its best epoch" if self._plan.config.train.early_stopping else ""
+        folds = result.record.get("folds")
+        if refit := result.refit:
+            how = f"in {refit['folds']} folds" if "folds" in refit else f"for {counted(refit.get('epoch', 0), 'epoch')}"
+            ending += f" The model was trained again, {how}, on the training and validation splits together."
+        elif folds and not self._had_ended:
+            kept = ", each at the epoch that was best for the others" if self._plan.config.train.early_stopping else ""
             ending += f" The model averages {folds} folds{kept}."
         elif result.best_epoch and not self._had_ended:
             kept = ", whose weights the model has" if self._plan.config.train.early_stopping else ""
             ending += f" The best epoch was {result.best_epoch}{kept}."
         self._results.print(plain("\n" * self._results.is_terminal + ending), soft_wrap=True)
-        out_of_fold = {key: value for key, value in result.record.items() if folds and is_score(key)}
-        for label, scores in (("Out of fold: ", out_of_fold), ("", result.test)):
+        held_out = {key: value for key, value in result.record.items() if key.startswith("validation_")}
+        heading = "Before the refit: " if refit else "Out of fold: " if folds else "Saved model: "
+        is_last_row = not (refit or folds) and held_out.items() <= self._last_row.items()
+        for label, scores in ((heading, {} if is_last_row else held_out), ("", result.test)):
             if scores:
                 shown = "  ".join(f"{key} {metric_text(value)}" for key, value in scores.items())
                 self._results.print(plain(label + shown, "bold"), soft_wrap=not self._results.is_terminal)
         err.print(plain(f"Next: {then}", "dim"), soft_wrap=True)
+
+
+def _refit_header(plan: Plan) -> dict[str, list[str]]:
+    folds, examples = plan.config.data.folds, counted(len(plan.dataset.splits["train"]), "example")
+    lines = [f"{examples}{f' in {folds} folds' if folds else ''}; {counted(plan.config.train.epochs, 'epoch')}"]
+    return {"Refit": lines + ([f"resuming after update {plan.resumed_at.updates:,}"] if plan.resumed_at else [])}
 
 
 def _header(plan: Plan) -> dict[str, list[str]]:

@@ -33,11 +33,12 @@ def report_page(report: Report) -> str:
     evaluation = report.evaluation
     if evaluation:
         scored = f"the {evaluation.split} split, {counted(evaluation.examples, 'example')}"
-        scored += ", out of fold" * evaluation.is_out_of_fold
+        scored += ", out of fold" * evaluation.is_out_of_fold + ", before the refit" * evaluation.is_before_refit
         subtitle += f" Scores are those of {evaluation.model.path.name} on {scored}."
-        subtitle += " The curves are the folds' means, and the network shown is one fold's." * bool(
-            evaluation.model.folds
-        )
+        if evaluation.model.refit:
+            subtitle += " The curves are from before the refit on the training and validation splits together."
+        elif evaluation.model.folds:
+            subtitle += " The curves are the folds' means, and the network shown is one fold's."
     curves = list(_curves(report.records))
     return page(
         report.name,
