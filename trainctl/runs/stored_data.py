@@ -22,6 +22,7 @@ from trainctl.data.loading import load_dataset
 from trainctl.data.new_data import Chunk, read_examples
 from trainctl.data.preprocess.preprocessing import Preprocessing
 from trainctl.data.settings import SPLITS, as_names
+from trainctl.runs.refit import refit_data
 from trainctl.runs.sources import advising_on_moved_data
 from trainctl.store.folder import CONFIG, RunFolder
 from trainctl.store.model_file import StoredModel
@@ -68,9 +69,10 @@ def load_split(
     paths = loaded.config.data.paths
     if paths and not any(map(os.path.exists, paths)) and RunFolder(path.parent).is_imported():
         raise UsageError(f"{path.parent} was imported, so it has no data of its own. Give a file with --data.")
+    data = refit_data(loaded.config.data) if model.refit else loaded.config.data
     for split in [wanted] if wanted else reversed(SPLITS):
         with loaded.locating(), advising_on_moved_data(loaded):
-            dataset = load_dataset(loaded.config.data, needs, preprocessing, (split,), progress)
+            dataset = load_dataset(data, needs, preprocessing, (split,), progress)
         if split in dataset.splits:
             is_share = split == "validation" and (bool(model.folds) or isinstance(loaded.config.data.validation, float))
             return StoredSplit(split, dataset, _change_notice(model, dataset, split, is_share))
