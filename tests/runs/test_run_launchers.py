@@ -13,7 +13,6 @@ import trainctl
 from trainctl.core.errors import UsageError
 from trainctl.core.failures import PeerError
 from trainctl.runs import ranks
-from trainctl.training import cluster
 from trainctl.training.launcher import Launch, find_launch
 
 SRUN = {"SLURM_STEP_NUM_TASKS": "4", "SLURM_PROCID": "0"}
@@ -26,7 +25,6 @@ two_cores = pytest.mark.skipif(sys.platform != "linux" or len(os.sched_getaffini
 def environment(monkeypatch):
     """Sets variables, for a process without mpi4py."""
     monkeypatch.setitem(sys.modules, "mpi4py", None)
-    cluster._warn_alone.cache_clear()
     return lambda variables: [monkeypatch.setenv(*item) for item in variables.items()]
 
 
@@ -39,7 +37,7 @@ def environment(monkeypatch):
         (SRUN | {"PMI_SIZE": "1", "PMI_RANK": "0", "MPI_LOCALNRANKS": "1"}, Launch(1, 0)),
         (SRUN | {"PMI_SIZE": "8", "PMI_RANK": "5"}, Launch(8, 5)),
         (SRUN_PTY | {"SLURM_STEP_NUM_TASKS": "4", "SLURM_PROCID": "3", "PMIX_RANK": "3"}, Launch(4, 3)),
-        (SRUN, Launch(4, 0, is_mpi=False)),
+        (SRUN, Launch(4, 0)),
         ({"PMIX_RANK": "2"}, Launch(None, 2)),
     ],
 )
@@ -48,19 +46,12 @@ def test_the_innermost_launcher_counts(environment, variables, expected):
     assert find_launch() == expected
 
 
-def test_the_first_task_of_srun_trains_alone_with_one_warning(environment, caplog):
-    environment(SRUN)
-    assert trainctl.Trainer([trainctl.Parameter("weight", (3,))]).cluster.size == 1
-    assert trainctl.train(classifier(), "run").status == "finished"
-    assert caplog.text.count("trains by itself") == 1
-
-
 @pytest.mark.parametrize(
     ("variables", "store", "error"),
     [
         (SRUN, "dist_sync", UsageError),
-        (SRUN | {"SLURM_PROCID": "1"}, None, UsageError),
-        (SRUN | {"SLURM_PROCID": "2"}, None, PeerError),
+        (SRUN, None, UsageError),
+        (SRUN | {"SLURM_PROCID": "1"}, None, PeerError),
         (SRUN | {"PMI_SIZE": "4", "PMI_RANK": "0"}, None, UsageError),
         (SRUN | {"PMI_SIZE": "4", "PMI_RANK": "1"}, None, PeerError),
     ],

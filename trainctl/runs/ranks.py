@@ -42,7 +42,7 @@ def join(config: Callable[[], Config]) -> Cluster:
     kvstore_type = None
     with suppress(UsageError, OSError), only_rank_0_speaks(launch.rank):
         kvstore_type = config().kvstore.type
-    if kvstore_type in LOCAL_TYPES and launch.is_mpi and find_launch():
+    if kvstore_type in LOCAL_TYPES and find_launch():
         logging.getLogger("trainctl").info(f"kvstore.type is {kvstore_type}, so each process trains by itself.")
     return Cluster.join(kvstore_type)
 

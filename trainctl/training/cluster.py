@@ -11,7 +11,6 @@ import contextlib
 import functools
 import importlib
 import json
-import logging
 import math
 from collections.abc import Callable, Iterator, Sequence
 from itertools import accumulate, pairwise
@@ -52,19 +51,13 @@ class Cluster:
     @classmethod
     def join(cls, kvstore_type: str | None = None) -> "Cluster":
         """All the ranks that mpiexec or srun started with this one, unless the kvstore is of a local type."""
-        insists = kvstore_type == "dist_sync"
-        launch = None if kvstore_type in LOCAL_TYPES else find_launch(expects_one=insists)
+        launch = None if kvstore_type in LOCAL_TYPES else find_launch(expects_one=kvstore_type == "dist_sync")
         if launch is None or launch.size == 1:
             return cls()
         try:
             return _connected(launch.size)
         except UsageError as error:
-            # Only srun's first task can be an interactive job's. The others fail, so that N runs never pass for one.
-            first_to_fail = 0 if launch.is_mpi or insists else 1
-            if launch.rank < first_to_fail:
-                _warn_alone(launch.size)
-                return cls()
-            if launch.rank > first_to_fail:  # all fail alike, and one says why
+            if launch.rank:  # all fail alike, and one says why
                 raise PeerError(str(error), error.exit_code) from error
             raise
 
@@ -224,11 +217,3 @@ def _connected(launched: int | None) -> Cluster:
             f"Use the mpiexec of the MPI library that mpi4py loads, or give srun the right --mpi option. {_OPT_OUT}"
         )
     return Cluster(Messenger(mpi))
-
-
-@functools.cache
-def _warn_alone(launched: int) -> None:
-    logging.getLogger("trainctl").warning(
-        f"srun started {launched} tasks, but MPI does not connect them, so this process trains by itself. "
-        "If that is what you want, set kvstore.type: local. To make it an error, set dist_sync."
-    )

@@ -10,7 +10,6 @@ from typing import NamedTuple
 class Launch(NamedTuple):
     size: int | None  # PMIx does not tell it
     rank: int
-    is_mpi: bool = True  # False if nothing shows that MPI is meant: srun starts any program, a shell too
 
 
 def find_launch(expects_one: bool = False) -> Launch | None:
@@ -24,7 +23,7 @@ def find_launch(expects_one: bool = False) -> Launch | None:
     if (size := _number("PMI_SIZE")) > 1 or (size and is_hydra):
         return Launch(size, _number("PMI_RANK"))
     if size := _number("SLURM_STEP_NUM_TASKS"):  # which sbatch alone does not set
-        return Launch(size, _number("SLURM_PROCID"), "PMIX_RANK" in os.environ)
+        return Launch(size, _number("SLURM_PROCID"))
     return Launch(None, _number("PMIX_RANK")) if "PMIX_RANK" in os.environ else None
 
 
