@@ -13,19 +13,6 @@ from trainctl.runs.evaluate import evaluate_run
 
 
 @pytest.mark.parametrize(
-    ("last", "warns"),
-    [
-        ([{"type": "dense", "units": 3, "activation": "softmax"}], True),
-        ([{"type": "dense", "units": 3}, {"type": "activation", "function": "sigmoid"}], True),
-        ([{"type": "dense", "units": 3, "activation": "sigmoid"}, {"type": "dense", "units": 3}], False),
-    ],
-)
-def test_probabilities_before_a_cross_entropy(caplog, last, warns):
-    trainctl.train(classifier(network=last, train={"epochs": 0}))
-    assert ("takes raw scores" in caplog.text) == warns
-
-
-@pytest.mark.parametrize(
     ("shape", "settings", "advice"),
     [
         ((9, 9, 3), {"scale": 1}, ["transpose"]),

@@ -13,11 +13,12 @@ from trainctl.data.preprocess.inherit import narrowed
 from trainctl.data.preprocess.preprocessing import Preprocessing
 from trainctl.nn.ensemble import of_member
 from trainctl.nn.layers.wiring import data_inputs, layer_names
-from trainctl.nn.lora import SUFFIXES
+from trainctl.nn.lora import SUFFIXES, merged
 from trainctl.nn.network import Network
 from trainctl.nn.torch_state import BATCH_COUNTER, by_own_names
+from trainctl.runs.changed_layers import check_same_layers
 from trainctl.runs.rules import matching
-from trainctl.store.model_file import described_task, model_path
+from trainctl.store.model_file import StoredModel, check_tensors, described_task, model_path
 from trainctl.store.tensor_file import read_metadata, read_tensors
 from trainctl.training.settings import InitFrom
 
@@ -31,14 +32,19 @@ def source_file(init_from: InitFrom) -> Path:
         raise ConfigError(str(error), KEY) from None
 
 
+def _source_model(path: Path) -> StoredModel | None:
+    """Without its tensors; of an ensemble, one fold. None where the file has only tensors."""
+    metadata = read_metadata(path)
+    is_described = metadata.get("kind") == "model" and "preprocessing" in metadata
+    return described_task(path, metadata).member(0) if is_described else None
+
+
 def inherited_preprocessing(config: Config) -> Preprocessing | None:
     """None where the file has only tensors, or the config asks to refit."""
     if (init_from := config.init_from) is None or init_from.preprocessing == "refit":
         return None
-    metadata = read_metadata(path := source_file(init_from))
-    if metadata.get("kind") != "model" or "preprocessing" not in metadata:
+    if (source := _source_model(source_file(init_from))) is None:
         return None
-    source = described_task(path, metadata).member(0)
     network, loaded = source.network, set(matching(source.network.tensors, init_from.match or "*"))
     # A layer depends on the meaning of the inputs that reach it, unless a fresh matrix on the way remixes them.
     reaching, depended_on = {name: {name} for name in network.inputs}, set[str]()
@@ -83,6 +89,9 @@ def initial_tensors(
                 "each fold starts from the matching one" if theirs == str(folds) else "the run starts from the first"
             )
             logging.getLogger("trainctl").info("%s has %s folds: %s.", path, theirs, taken)
+    if source := _source_model(path):
+        check_tensors(path, stored, source.network)
+        stored = _with_adapters_carried_over(stored, source.network, network, glob)
     wanted = matching(network.tensors, glob)
     if init_from.match is not None and not wanted:
         raise ConfigError(
@@ -113,8 +122,21 @@ def initial_tensors(
             "init_from: {path: PATH, match: GLOB}.",
             KEY,
         )
+    if source and not init_from.allow_changes:
+        check_same_layers(source.network, network, set(wanted))
     with np.errstate(over="ignore"):
         tensors = {name: stored[name].astype(np.float32, copy=False) for name in wanted}
     if broken := first_not_finite(tensors):
         raise DataError(f"{path}: {broken} contains NaN or infinity, so training cannot start from it.")
     return tensors
+
+
+def _with_adapters_carried_over(stored: dict[str, Array], old: Network, new: Network, glob: str) -> dict[str, Array]:
+    """So that each loaded matrix starts as the W + (alpha / rank)·B·A that it was."""
+    taken = set(matching(stored, glob))
+    left_behind = {name: lora for name, lora in old.adapters.items() if taken.isdisjoint(name + s for s in SUFFIXES)}
+    stored = merged(stored, {name: lora for name, lora in left_behind.items() if name in taken})
+    for name in (old.adapters.keys() & new.adapters.keys()) - left_behind.keys():
+        b = name + SUFFIXES[1]
+        stored[b] = stored[b] * (old.adapters[name].factor / new.adapters[name].factor)
+    return stored

@@ -26,16 +26,6 @@ def give_notices(config: Config, task: Task, windows: int) -> None:
         )
     if config.kvstore.compression:
         logger.warning("Gradient compression changes the updates: the result depends on the number of replicas.")
-    last = task.network.nodes[-1]
-    squashing = getattr(last.layer, "activation", None) or getattr(last.layer, "function", None)
-    if squashing in ("softmax", "sigmoid") and config.loss.targets == "classes":
-        logger.warning(
-            "%s ends in %s, but %s takes raw scores (logits) and computes the probabilities itself. Remove that "
-            "activation.",
-            last.name,
-            squashing,
-            config.loss.type_name,
-        )
     schedule, updates = config.optimizer.lr_scheduler, train.epochs * windows
     if schedule and schedule.warmup_updates > updates > 0:
         logger.warning(

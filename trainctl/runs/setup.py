@@ -18,6 +18,7 @@ from trainctl.nn.network import Network
 from trainctl.nn.pretrained.layer import has_pretrained
 from trainctl.runs.fitted_layers import check_missing, fitted_layers
 from trainctl.runs.init_from import inherited_preprocessing, initial_tensors
+from trainctl.runs.output_range import check_output_range
 from trainctl.runs.rules import Rules, adapters_of
 from trainctl.runs.sources import advising_on_moved_data
 from trainctl.store.task import Task, check_output, class_weights, data_needs
@@ -62,6 +63,8 @@ def load_and_size(
         check_missing(network, preprocessing)
         network = network.with_adapters(adapters_of(config, network))
         check_output(network, preprocessing, config.loss)
+        if stored is None:  # a run that has begun may end
+            check_output_range(network, config.loss, preprocessing.target_std is not None)
         if preprocessing.next_token and (node := network.looks_ahead()):
             raise ConfigError(
                 f"{node.name} sees later steps, including the token that it should predict. With source: text, use "

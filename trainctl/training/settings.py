@@ -80,6 +80,7 @@ class InitFrom(Settings, frozen=True, kw_only=True):
     path: FilePath
     match: str | None = None
     preprocessing: Literal["keep", "refit"] | None = None  # None: keep that which the tensors depend on
+    allow_changes: bool | None = None  # to the layers that are loaded, and to those that feed them
 
 
 class Compression(Settings, frozen=True, kw_only=True):
