@@ -54,6 +54,19 @@ def test_no_score_is_called_best_across_different_data_or_losses():
     assert starred == ["train_accuracy", "validation_accuracy"]
 
 
+def test_a_file_that_changed_between_runs_is_noticed():
+    first = train("a")
+    train("b", "data.ignore=noise")
+    assert json.loads(run_command("compare", "--json").stdout)["data"] == {}
+    assert "*" in run_command("compare").stdout
+    trained_runs.write_csv("fruit.csv", [row | {"noise": row["price"]} for row in trained_runs.fruit(60)])
+    trainctl.train(first.run / "config.yaml", "runs/c")
+    found = json.loads(run_command("compare", "runs/a", "runs/c", "--json").stdout)
+    assert (found["settings"], found["data"]) == ({}, {"train": [1, 2], "validation": [1, 2]})
+    shown = run_command("compare", "runs/a", "runs/c").stdout
+    assert "data differs" in shown and "*" not in shown
+
+
 def test_different_networks_are_shown_whole():
     train("a")
     train("b", network=[dense("auto")])

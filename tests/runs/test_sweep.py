@@ -20,10 +20,13 @@ from small_runs import (
     snapshot,
     wait_for,
     write_config,
+    write_vectors,
 )
 from trained_runs import run_command
 
 import trainctl
+from trainctl.runs.sweep import search
+from trainctl.runs.sweep.search import Request, SweepObserver
 from trainctl.runs.sweep.space import Space
 
 GRID = ("--try", "optimizer.learning_rate=1e-3,0.03", "--try", "network.hidden.units=2,9")
@@ -71,6 +74,43 @@ def test_ranges_of_fractions_and_of_whole_numbers():
     assert len({each["optimizer.learning_rate"] for each in settings}) == 5
 
 
+def test_whole_ends_give_fractions_where_the_setting_takes_them():
+    found = sweep(
+        "--try", "optimizer.wd=0..1", "--try", "network.hidden.units=1e1..2e1", "--trials", 3, train={"epochs": 1}
+    )
+    assert [trial["status"] for trial in found["trials"]] == ["finished"] * 3
+    assert all(0 < trial["settings"]["optimizer.wd"] < 1 for trial in found["trials"])
+
+
+def test_scores_of_other_data_are_never_ranked_together():
+    command = ("sweep", write_config(classifier(train={"epochs": 1})), *GRID, "--json")
+    first = json.loads(run_command(*command, "--trials", 1).stdout)["best_run"]
+    run_command(*command, "--trials", 1, "--out", "sweep")
+    before = snapshot("sweep")
+    write_vectors(seed=1)
+    assert "data has changed" in run_command(*command, "--out", "sweep", status=2).stderr
+    assert snapshot("sweep") == before
+    assert json.loads(run_command(*command, "--trials", 1).stdout)["best_run"] != first  # in a folder of its own
+    write_vectors()
+    run_command(*command, "--trials", 2, "--out", "sweep")
+
+
+def test_data_that_changes_between_trials_ends_the_sweep():
+    class Changing(SweepObserver):
+        def trial_ended(self, trial):
+            write_vectors(seed=1)
+
+    request = Request(write_config(classifier(train={"epochs": 1})), ["seed=1,2"], out=Path("sweep"))
+    with pytest.raises(trainctl.TrainctlError, match="changed during the sweep"):
+        search.sweep(request, Changing())
+    assert "not known to be the same" in sweep("--try", "seed=1,2", train={"epochs": 1}, status=2)
+
+
+def test_training_rows_can_be_tried_against_a_validation_file():
+    data = {"validation": write_vectors("held.npz", seed=1)}
+    assert len(sweep("--try", "data.limit=40,80", data=data, train={"epochs": 1})["trials"]) == 2
+
+
 def test_scores_steer_the_search_and_so_do_failures():
     space, tried = Space(["rate=1e-10..1:log"], seed=0), []
     for _ in range(60):
@@ -106,6 +146,8 @@ def test_no_trial_begins_after_the_time():
         (("--try", "optimizer.wd=1,-1"), "optimizer.wd"),
         (("--try", "optimiser.wd=1"), "Did you mean"),
         (("--try", "seed=1", "--try", "seed=2"), "twice"),
+        (("--try", "loss.label_smoothing=0,0.2"), "--metric"),
+        (("--try", "data.limit=40,80"), "data.validation a file"),
         (("--try", "seed=1,2", "--metric", "rmse"), "records no"),
         (("--try", "seed=1,2", "--set", "data.validation=null"), "needs a validation split"),
     ],

@@ -2,22 +2,26 @@
 
 import json
 from collections.abc import Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+import msgspec
 from msgspec.structs import fields
 
 from trainctl.config import Config
 from trainctl.core.errors import UsageError
 from trainctl.core.settings.base import Choice, Settings
 from trainctl.core.settings.convert import to_plain
+from trainctl.data.settings import SPLITS
 from trainctl.nn.layers.wiring import layer_names
 from trainctl.runs.history import is_score
 from trainctl.runs.outcome import outcome, unlike_scores
 from trainctl.runs.resuming import differences
 from trainctl.runs.sweep.record import SweepRecord
-from trainctl.store.folder import RUNS, RunFolder, find_run
+from trainctl.store.folder import MODELS, RUNS, RunFolder, find_run
+from trainctl.store.tensor_file import read_metadata
 from trainctl.training.metrics import Metric
 
 
@@ -28,11 +32,14 @@ class Comparison:
     runs: list[str]
     settings: dict[str, list[Any]]
     results: dict[str, list[Any]]
+    data: dict[str, list[int | None]]  # by each split whose content differs: which version of it, from 1
 
     def best(self, key: str) -> float | None:
         """The best of a row of scores; None if they are equal, or were taken on different data or by another loss."""
         values = [value for value in self.results[key] if isinstance(value, float)]
         if not is_score(key) or len(set(values)) < 2 or unlike_scores(self.settings, key):
+            return None
+        if key.partition("_")[0] in self.data:
             return None
         metric = Metric.members().get(key.partition("_")[2])
         higher_is_better = metric.higher_is_better if metric else key.endswith("accuracy")
@@ -48,10 +55,36 @@ def compare_runs(paths: Sequence[Path]) -> Comparison:
         raise UsageError("There is no run under ./runs. Name the folders of the runs to compare.")
     outcomes = [outcome(folder) for folder in folders]
     keys = dict.fromkeys(key for found in outcomes for key in found)
-    parts = ("train", "validation", "test")
-    ordered = sorted(keys, key=lambda key: parts.index(key.partition("_")[0]) if is_score(key) else -1)
+    ordered = sorted(keys, key=lambda key: SPLITS.index(key.partition("_")[0]) if is_score(key) else -1)
     results = {key: [found.get(key) for found in outcomes] for key in ordered}
-    return Comparison([str(folder.path) for folder in folders], _settings([f.config() for f in folders]), results)
+    settings = _settings([folder.config() for folder in folders])
+    data = _data_versions(list(map(_fingerprint, folders)), any(key.startswith("data.") for key in settings))
+    return Comparison([str(folder.path) for folder in folders], settings, results, data)
+
+
+def _fingerprint(folder: RunFolder) -> dict[str, str]:
+    """Empty if no file of the run tells."""
+    for path in (folder.path / MODELS["final"], *folder.checkpoints().values()):
+        with suppress(KeyError, msgspec.DecodeError):
+            return msgspec.json.decode(read_metadata(path)["fingerprint"], type=dict[str, str])
+    return {}
+
+
+def _data_versions(fingerprints: list[dict[str, str]], is_read_differently: bool) -> dict[str, list[int | None]]:
+    """Runs that choose or encode their inputs differently can still be ranked, if their labels are the same."""
+    rows = {}
+    for split in SPLITS:
+        versions: dict[object, int] = {}
+        row: list[int | None] = []
+        for run, fingerprint in enumerate(fingerprints):
+            parts = {part: digest for part, digest in fingerprint.items() if part.startswith(split)}
+            if is_read_differently and f"{split} labels" in parts:
+                parts.pop(f"{split} inputs", None)
+            content = frozenset(parts.items()) if fingerprint else run  # unknown, and so like no other
+            row.append(None if fingerprint and not parts else versions.setdefault(content, len(versions) + 1))
+        if len(versions) > 1:
+            rows[split] = row
+    return rows
 
 
 def _trials(path: Path) -> list[Path]:

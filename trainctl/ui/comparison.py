@@ -24,7 +24,8 @@ def result_text(key: str, value: Any) -> str:
 
 def show_comparison(comparison: Comparison) -> None:
     """More runs than fit across the terminal go into further tables."""
-    key_width = min(max(map(len, [*comparison.settings, *comparison.results])), out.width * 3 // 5)
+    keys = [*comparison.settings, *(f"{split} data" for split in comparison.data), *comparison.results]
+    key_width = min(max(map(len, keys)), out.width * 3 // 5)
     across = max((out.width - key_width) // _NARROWEST_COLUMN, 1)
     for first in range(0, len(comparison.runs), across):
         if first:
@@ -32,6 +33,11 @@ def show_comparison(comparison: Comparison) -> None:
         out.print(_table(comparison, slice(first, first + across), key_width))
     if len(comparison.runs) > 1 and not comparison.settings:
         out.print("The runs' settings are the same.")
+    if comparison.data:
+        out.print(
+            f"The data differs between the runs, or is not known to be the same ({', '.join(comparison.data)}). "
+            "Scores on different data are not ranked."
+        )
     if any(comparison.best(key) is not None for key in comparison.results):
         out.print(plain("* the best in its row", "dim"))
 
@@ -44,6 +50,8 @@ def _table(comparison: Comparison, part: slice, key_width: int) -> Table:
         table.add_column(plain((in_one_folder and os.path.basename(run)) or run), overflow="fold")
     for key, values in _filled(comparison.settings, part):
         table.add_row(plain(key, "cyan"), *(plain(setting_text(value)) for value in values))
+    for split, versions in _filled(comparison.data, part):
+        table.add_row(plain(f"{split} data", "cyan"), *(f"version {number}" if number else "-" for number in versions))
     table.add_section()
     for key, values in _filled(comparison.results, part):
         best = comparison.best(key)

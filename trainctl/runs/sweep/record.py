@@ -30,6 +30,7 @@ class SweepRecord(msgspec.Struct, kw_only=True):
     tries: list[str]
     metric: str
     higher_is_better: bool
+    fingerprints: list[dict[str, str]] = []  # of the data that ranks the trials; several, if files are tried
     seconds: float = 0.0
     trials: list[Trial] = []
 

@@ -2,7 +2,6 @@
 
 import hashlib
 import json
-import logging
 import time
 from collections.abc import Sequence
 from contextlib import ExitStack
@@ -11,21 +10,24 @@ from pathlib import Path
 
 import msgspec
 
-from trainctl.config import LoadedConfig, load_config
-from trainctl.core.errors import TrainctlError, UsageError
+from trainctl.config import Config, LoadedConfig, load_config
+from trainctl.core.errors import DataError, TrainctlError, UsageError
 from trainctl.core.settings.convert import to_plain
+from trainctl.data.settings import IdxFiles
 from trainctl.runs import ranks
 from trainctl.runs.evaluate import evaluate_run
 from trainctl.runs.history import improvement_sign, watched_metric
 from trainctl.runs.outcome import unlike_scores
+from trainctl.runs.resuming import differences
 from trainctl.runs.setup import build_task, prepare
 from trainctl.runs.signals import Interrupted, Signals
 from trainctl.runs.sweep.record import SweepRecord, Trial
-from trainctl.runs.sweep.space import Space
+from trainctl.runs.sweep.space import Choice, Space
 from trainctl.runs.sweep.trials import Trials
 from trainctl.store.folder import RUNS, Record, RunFolder
 
 USUAL_TRIALS = 20  # of a search with a range
+_TRAINING_ROWS = ("data.train", "data.limit", "data.split_seed", "data.order_by", "data.group")
 
 
 @dataclass(frozen=True)
@@ -41,6 +43,13 @@ class Request:
 
     def load(self, overrides: Sequence[str]) -> LoadedConfig:
         return load_config(self.config, [*self.overrides, *overrides])
+
+    def allows(self, choice: Choice) -> bool:
+        try:
+            self.load(Trial("", choice).overrides)
+        except UsageError:
+            return False
+        return True
 
 
 class SweepObserver:
@@ -76,10 +85,12 @@ def sweep(request: Request, observer: SweepObserver) -> SweepResult | None:
         cleanup.enter_context(ranks.only_rank_0_speaks(cluster.rank))
         cleanup.enter_context(cluster.guard())
         observer = SweepObserver() if cluster.rank else observer
-        space = Space(request.tries, request.load(()).config.seed)
-        asked, has_test, cores = _checked(request, space, observer)
+        space = Space(request.tries, request.load(()).config.seed, request.allows)
+        corners = [request.load(Trial("", choice).overrides) for choice in space.corners()]  # before any training
+        asked, has_test, cores = _checked(request, corners, observer)
         cores = ranks.threads_per_rank(cluster, cores)
-        digest = hashlib.sha256(json.dumps([asked.config, asked.tries, asked.metric]).encode()).hexdigest()[:6]
+        identity = [asked.config, asked.tries, asked.metric, asked.fingerprints]
+        digest = hashlib.sha256(json.dumps(identity).encode()).hexdigest()[:6]
         folder = Path(cluster.share(str(request.out or RUNS / f"{Path(request.config).stem}-sweep-{digest}")))
         record = asked if cluster.rank else _claimed(folder, asked, cleanup)
         search = _Search(request, space, record, folder, observer)
@@ -93,13 +104,20 @@ def sweep(request: Request, observer: SweepObserver) -> SweepResult | None:
         if signals.received:
             raise Interrupted(signals.received, "Interrupted, and saved. Run the same command to continue.")
         signals.stop = None
-        return None if cluster.rank else _result(folder, record, has_test, cores)
+        if cluster.rank:
+            return None
+        if _fingerprints(corners) != record.fingerprints:
+            record.fingerprints = []  # so that it cannot go on, whichever data comes back
+            record.write(folder)
+            raise DataError("The data changed during the sweep, so its trials cannot be ranked. Choose another --out.")
+        return _result(folder, record, has_test, cores)
 
 
-def _checked(request: Request, space: Space, observer: SweepObserver) -> tuple[SweepRecord, bool, int | None]:
-    """A new record; whether there is a test split; and the config's threads. A bad value costs no training."""
-    first, *_ = [request.load(Trial("", choice).overrides) for choice in space.corners()]
-    config, (dataset, network) = first.config, prepare(first, observer.downloading)
+def _checked(
+    request: Request, corners: list[LoadedConfig], observer: SweepObserver
+) -> tuple[SweepRecord, bool, int | None]:
+    """A new record; whether there is a test split; and the config's threads."""
+    config, (dataset, network) = corners[0].config, prepare(corners[0], observer.downloading)
     metric = request.metric or watched_metric(config)
     metric = metric if metric.startswith(("validation_", "train_")) else f"validation_{metric}"
     if metric.partition("_")[0] not in dataset.splits:
@@ -107,21 +125,45 @@ def _checked(request: Request, space: Space, observer: SweepObserver) -> tuple[S
             "A sweep needs a validation split to rank the trials. Add one, as with --set data.validation=0.2."
         )
     higher_is_better = improvement_sign(metric, build_task(config, dataset, network).metrics) > 0
-    if unlike := unlike_scores([axis.key for axis in space.axes], metric):
-        advice = (
-            "Rank by another score, with --metric." if unlike.startswith("loss") else "The ranking may be misleading."
-        )
-        logging.getLogger("trainctl").warning("%s changes what %s measures. %s", unlike, metric, advice)
+    _check_comparable([corner.config for corner in corners], metric, dataset.preprocessing.next_token)
     plain = to_plain(config)
     plain["train"]["threads"] = None  # a sweep may go on with other threads
     asked = SweepRecord(
-        sweep_format=1, config=plain, tries=list(request.tries), metric=metric, higher_is_better=higher_is_better
+        sweep_format=1,
+        config=plain,
+        tries=list(request.tries),
+        metric=metric,
+        higher_is_better=higher_is_better,
+        fingerprints=_fingerprints(corners),
     )
     return (
         msgspec.json.decode(msgspec.json.encode(asked), type=SweepRecord),
         "test" in dataset.splits,
         config.train.threads,
     )
+
+
+def _check_comparable(configs: list[Config], metric: str, is_language_model: bool) -> None:
+    first = to_plain(configs[0])
+    changed = {change.key for config in configs for change in differences(first, to_plain(config))}
+    if not is_language_model:  # whose labels are its tokens
+        changed.discard("data.tokens")
+    if metric.startswith("validation_") and isinstance(configs[0].data.validation, str | IdxFiles):
+        changed -= set(_TRAINING_ROWS)
+    if unlike := unlike_scores(sorted(changed), metric):
+        advice = "Train those runs one by one, and score them on one file with `trainctl eval --data`."
+        if unlike.startswith(("loss", "data.standardize_target")):
+            advice = "Rank by another score, with --metric."
+        elif unlike in _TRAINING_ROWS:
+            advice = "Give data.validation a file of its own."
+        raise UsageError(f"{unlike} changes what {metric} measures, so the trials cannot be ranked by it. {advice}")
+
+
+def _fingerprints(corners: list[LoadedConfig]) -> list[dict[str, str]]:
+    """One for each set of files. No trial sees the test split."""
+    by_files = {tuple(corner.config.data.paths): corner for corner in reversed(corners)}
+    found = (prepare(corner)[0].fingerprint() for corner in by_files.values())
+    return [{part: digest for part, digest in parts.items() if not part.startswith("test")} for parts in found]
 
 
 def _claimed(folder: Path, asked: SweepRecord, cleanup: ExitStack) -> SweepRecord:
@@ -139,6 +181,11 @@ def _claimed(folder: Path, asked: SweepRecord, cleanup: ExitStack) -> SweepRecor
             raise UsageError(
                 f"{folder} contains a sweep with a different {name}. Repeat its command, or choose another --out."
             )
+    if found.fingerprints != asked.fingerprints:
+        raise DataError(
+            f"The data has changed since the sweep in {folder} began, or is not known to be the same, so new trials "
+            "cannot be ranked against its own. Restore the data, or choose another --out."
+        )
     return found
 
 

@@ -3,8 +3,9 @@
 import math
 import random
 import re
-from collections.abc import Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
+from decimal import Decimal
 from typing import Any
 
 import yaml
@@ -24,6 +25,7 @@ class Axis:
     values: tuple[str, ...]  # or the two ends of a range
     is_range: bool = False
     is_log: bool = False
+    is_whole: bool = False  # its setting takes only whole numbers
 
     @classmethod
     def parse(cls, text: str) -> "Axis":
@@ -42,16 +44,12 @@ class Axis:
             raise UsageError(f"--try {text}: write KEY=A,B,C, KEY=LOW..HIGH or KEY=LOW..HIGH:log.")
         return cls(key, tuple(dict.fromkeys(f"[{values}]"[start:end] for start, end in marks)))
 
-    @property
-    def is_whole(self) -> bool:
-        return all(end.lstrip("+-").isdigit() for end in self.values)
-
     def distribution(self, optuna: Any) -> Any:
         kinds = optuna.distributions
         if not self.is_range:
             return kinds.CategoricalDistribution(self.values)
         if self.is_whole:
-            return kinds.IntDistribution(*map(int, self.values), log=self.is_log)
+            return kinds.IntDistribution(*(int(Decimal(end)) for end in self.values), log=self.is_log)
         return kinds.FloatDistribution(*map(float, self.values), log=self.is_log)
 
     def written(self, value: Any) -> str:
@@ -66,11 +64,17 @@ class Axis:
 
 
 class Space:
-    def __init__(self, tries: Sequence[str], seed: int) -> None:
+    def __init__(self, tries: Sequence[str], seed: int, is_valid: Callable[[Choice], bool] = lambda _: True) -> None:
+        """`is_valid` tells whether a config takes a choice, and so whether a range's setting takes fractions."""
         self.axes, self._seed = [Axis.parse(text) for text in tries], seed
         keys = [axis.key for axis in self.axes]
         if twice := [key for key in keys if keys.count(key) > 1]:
             raise UsageError(f"--try names {twice[0]} twice. List all its values in one --try.")
+        first = self.corners()[0]
+        for place, axis in enumerate(self.axes):
+            if axis.is_range and all(float(end).is_integer() for end in axis.values):
+                fraction = f"{Decimal(axis.values[0]) + Decimal('0.5')}"
+                self.axes[place] = replace(axis, is_whole=not is_valid(first | {axis.key: fraction}))
         self.grid_size = math.prod(len(axis.values) for axis in self.axes)
         self.is_grid = not any(axis.is_range for axis in self.axes)
         self._optuna = None if self.is_grid else require("optuna", "sweep")
