@@ -225,6 +225,9 @@ def test_dollars_in_a_png_are_drawn_whatever_matplotlibrc_says():
         (" =1", "' =1"),
         ("a;=1", "a;'=1"),
         ("-1", "-1"),
+        *((text, text) for text in ("+", "-", "++", "+/-", "-.5", "-1,5", "-5%", "+44 20 7946 0958")),
+        *((text, f"'{text}") for text in ("-A1", "+cmd|x!A0", "--1+1", "-1 -2", "-(1)")),
+        ("+;=A1", "'+;'=A1"),
         ("B-LOC", "B-LOC"),
     ],
 )

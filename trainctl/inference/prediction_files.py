@@ -20,12 +20,13 @@ Results = Iterable[tuple[Batch, Prediction]]
 
 # Where a spreadsheet may start a cell (some split at semicolons or tabs), followed by what starts a formula.
 _FORMULA = re.compile(r"(^|[;\t\r\n])(?=[\s\"]*[=+\-@＝＋－＠])")
-_NUMBERS = re.compile(r"[+-]?\d+(\.\d+)?([eE][+-]?\d+)?")
+# Cells that compute nothing: digits with one sign before them, and signs with no operand, such as + or +/-.
+_INERT = re.compile(r"[+-][\d., ]+([eE][+-]?\d+)?%?|[=+\-@＝＋－＠/| ]+")
 
 
 def spreadsheet_safe(text: str) -> str:
-    """With an apostrophe before anything that a spreadsheet would run as a formula. Plain numbers are left alone."""
-    return text if _NUMBERS.fullmatch(text) else _FORMULA.sub(r"\1'", text)
+    """With an apostrophe before anything that a spreadsheet would run as a formula."""
+    return text if _INERT.fullmatch(text) else _FORMULA.sub(r"\1'", text)
 
 
 def csv_text(targets: Targets, results: Results) -> Iterator[str]:
