@@ -166,10 +166,12 @@ def test_a_graph_too_large_for_a_config_is_refused():
     assert "200,000 inputs in all" in refusal()
 
 
-def test_arrays_of_another_model_are_reported():
+def test_arrays_of_another_model_are_refused_until_accepted():
     write_model(DENSE, ARRAYS | {"arg:fc2_weight": WEIGHT})
-    result = run_command("import", SYMBOL, PARAMS, "--input-shape", 3, "--out", "run")
+    result = run_command("import", SYMBOL, PARAMS, "--input-shape", 3, "--out", "run", status=2)
     assert "1 array that model-symbol.json does not use: 'fc2_weight'" in result.stderr
+    assert not Path("run").exists()
+    run_command("import", SYMBOL, PARAMS, "--input-shape", 3, "--out", "run", "--ignore-extra")
 
 
 ODD_TEXTS = ["", "None", "0", "-1", "1", "2", "7", "-4", "True", "False", "nan", "inf", "1e-60", "1e60", "9999999999"]

@@ -33,6 +33,7 @@ def _sizes(context: click.Context, parameter: click.Parameter, text: str) -> tup
 @click.option("--output", metavar="NAME", help="The node to use as the output: one of several heads, or an inner node.")
 @click.option("--loss", type=click.Choice(LOSSES), metavar="LOSS", help="For eval and fine-tuning. Default: inferred.")
 @click.option("--overwrite", is_flag=True, help="Replace the run in --out. Other files there are kept.")
+@click.option("--ignore-extra", is_flag=True, help="Accept arrays in PARAMS that the symbol does not use.")
 def command(
     symbol: Path,
     params: Path,
@@ -41,6 +42,7 @@ def command(
     output: str | None,
     loss: str | None,
     overwrite: bool,
+    ignore_extra: bool,
 ) -> None:
     """Turn an MXNet model into a run folder. MXNet need not be installed.
 
@@ -52,7 +54,7 @@ def command(
     from trainctl.store.folder import CONFIG
     from trainctl.ui.console import out, plain
 
-    task = import_model(symbol, params, dims, folder, output, loss, overwrite).task
+    task = import_model(symbol, params, dims, folder, output, loss, overwrite, ignore_extra).task
     network, run = task.network, shell_words(folder)
     size = sum(spec.size for spec in network.tensors.values() if not spec.is_statistic)
     out.print(

@@ -54,10 +54,11 @@ def import_model(
     output: str | None = None,
     loss: str | None = None,
     overwrite: bool = False,
+    ignore_extra: bool = False,
 ) -> ImportedModel:
     """Nothing is written until the whole model is read and checked."""
     (folder := RunFolder(out)).check_free(overwrite)
-    model = read_model(symbol, params, dims, output, loss)
+    model = read_model(symbol, params, dims, output, loss, ignore_extra)
     with folder.lock():
         folder.check_free(overwrite)
         folder.remove_run(spared=())
@@ -68,7 +69,12 @@ def import_model(
 
 
 def read_model(
-    symbol_path: Path, params_path: Path, dims: Dims, output: str | None = None, loss: str | None = None
+    symbol_path: Path,
+    params_path: Path,
+    dims: Dims,
+    output: str | None = None,
+    loss: str | None = None,
+    ignore_extra: bool = False,
 ) -> ImportedModel:
     if not 1 <= len(dims) <= MOST_AXES or min(dims) < 1 or np.prod(dims, dtype=object) > MOST_VALUES:
         raise UsageError(
@@ -95,9 +101,10 @@ def read_model(
     tensors = {name: translation.builder.read(name, spec.shape) for name, spec in network.tensors.items()}
     if broken := first_not_finite(tensors):
         raise DataError(f"{params.path}: the values for {broken} contain NaN or infinity. Try an earlier checkpoint.")
+    if not ignore_extra:
+        _refuse_extra_arrays(symbol, params, translation)
     for notice in translation.builder.notices:
         log.info("%s", notice)
-    _warn_of_strangers(symbol, params, translation)
     return ImportedModel(task, tensors, text)
 
 
@@ -143,10 +150,11 @@ def _preprocessing(config: Config, network: Network) -> Preprocessing:
     return Preprocessing(layout=layout, inputs=layout.arrays, output_size=width)
 
 
-def _warn_of_strangers(symbol: Symbol, params: Params, translation: Translation) -> None:
+def _refuse_extra_arrays(symbol: Symbol, params: Params, translation: Translation) -> None:
     """Arrays that belong to another head are no surprise; those that the whole graph lacks may be."""
     known = {node.name for node in symbol.nodes} | translation.builder.implied
     known |= {f"{name}_moving_{statistic}" for name in known for statistic in ("mean", "var")}
     if strangers := [name for name in params.arrays if name not in known]:
         found = f"{counted(len(strangers), 'array')} that {symbol.path} does not use: {listed(strangers, 4)}"
-        log.warning("%s contains %s. Are the two files from the same model?", params.path, found)
+        advice = "If the two files are from the same model all the same, add --ignore-extra."
+        raise DataError(f"{params.path} contains {found}. {advice}")
