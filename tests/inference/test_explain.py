@@ -7,6 +7,8 @@ import trained_runs
 from trained_runs import dense, fruit, run_command, write_csv
 
 import trainctl
+from trainctl.inference.batches import lengths_of
+from trainctl.inference.explain import attribution
 from trainctl.nn import batch_size
 from trainctl.nn.layers.base import Mode
 from trainctl.nn.reference import reference_forward
@@ -127,6 +129,34 @@ def test_batching_changes_nothing(monkeypatch):
     monkeypatch.setattr(batch_size, "_MOST_AT_ONCE", 4)
     for name, values in explained(run, "--limit", 7, "--steps", 9).items():
         np.testing.assert_allclose(values, whole[name], atol=1e-4)
+
+
+@pytest.mark.parametrize("name", ["classifier", "sentiment", "series"])
+def test_examples_get_more_steps_until_their_attributions_add_up(monkeypatch, name):
+    run = getattr(trained_runs, name)()
+    monkeypatch.setattr(attribution, "STEPS", (1, 50))
+    rough, found, fine = (explained(run, *words) for words in (["--steps", 1], [], ["--steps", 50]))
+    kept = found["delta"] == rough["delta"]
+    refined = np.isclose(found["attributions"], fine["attributions"], atol=1e-4).reshape(len(kept), -1).all(axis=1)
+    assert (kept | refined).all() and not kept.all()
+    assert "error is above" not in run_command("explain", run, "--out", "found.npz").stderr
+    monkeypatch.setattr(attribution, "STEPS", (1,))
+    assert "give --steps" in run_command("explain", run, "--out", "never.npz", status=2).stderr
+    assert not Path("never.npz").exists()
+
+
+@pytest.mark.parametrize("name", ["sentiment", "tagger"])
+def test_a_short_example_can_get_more_steps_than_the_rest_of_its_batch(monkeypatch, name):
+    run, seen = getattr(trained_runs, name)(), set()
+
+    def shortest_once(found):
+        (lengths,), is_new = lengths_of(found.batch.examples).values(), found.batch.first not in seen
+        seen.add(found.batch.first)
+        return (lengths == lengths.min()) & is_new
+
+    usual = explained(run, "--steps", 50)
+    monkeypatch.setattr(attribution.Attributions, "is_rough", property(shortest_once))
+    np.testing.assert_allclose(explained(run)["attributions"], usual["attributions"], atol=1e-3)
 
 
 def test_a_large_error_brings_advice_and_more_steps_fix_it():

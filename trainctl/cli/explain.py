@@ -27,7 +27,9 @@ RANKED_EXAMPLES = 200  # explained by default to rank a table's columns, though 
     help="Default: integrated-gradients.",
 )
 @click.option("--target", metavar="K", help="The output to explain, by index or name. Default: each example's largest.")
-@click.option("--steps", type=click.IntRange(1, 2000), default=50, metavar="N", help="Integration steps. Default: 50.")
+@click.option(
+    "--steps", type=click.IntRange(1, 2000), metavar="N", help="Integration steps. Default: 50, or more if needed."
+)
 @click.option(
     "--baseline", type=PATH, metavar="FILE", help="One baseline for all examples, or one each. Default: zeros."
 )
@@ -50,7 +52,7 @@ def command(
     data: Path | None,
     method: Literal["integrated-gradients", "gradient"],
     target: str | None,
-    steps: int,
+    steps: int | None,
     baseline: Path | None,
     step: int | None,
     limit: int | None,

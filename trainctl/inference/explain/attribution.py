@@ -1,5 +1,6 @@
 """Plain and integrated gradients of one raw output, with respect to the inputs."""
 
+import functools
 from dataclasses import dataclass
 from typing import Literal
 
@@ -22,9 +23,12 @@ from trainctl.nn.network import Network
 from trainctl.store.model_file import StoredModel
 
 Method = Literal["integrated-gradients", "gradient"]
-
-
 Arrays = dict[str, Array]
+
+STEPS = (50, 200, 800, 2000)
+LARGE_SHARE = 0.05
+_ROUNDING = 1e-4  # an error this small is float32's, and more steps would not lessen it
+_gauss_legendre = functools.cache(np.polynomial.legendre.leggauss)
 
 
 @dataclass(frozen=True)
@@ -32,7 +36,7 @@ class Question:
     """What to explain. Where the output is a sequence, `step` picks one of its steps; None sums them."""
 
     method: Method = "integrated-gradients"
-    steps: int = 50  # of the integration
+    steps: int | None = None  # of the integration. None: for each example, the first of STEPS that is enough
     target: int | None = None  # None: each example's largest output
     step: int | None = None
 
@@ -47,6 +51,13 @@ class Attributions:
     target: Array  # (n,)
     change: Array  # f(x) − f(baseline)
     delta: Array  # Σ attributions − change
+
+    @property
+    def is_rough(self) -> Array:
+        """(n,): whether `delta` is large. Where large attributions cancel, the change alone is no measure of that."""
+        largest = [np.abs(values).reshape(len(self.delta), -1).max(axis=1) for values in self.by_input.values()]
+        allowed = LARGE_SHARE * np.max([np.abs(self.change), *largest], axis=0) + _ROUNDING
+        return np.asarray(~(np.abs(self.delta) <= allowed))
 
     def arrays(self) -> Arrays:
         """For an .npz: padded as the inputs were. `attributions` is of `data`, or else of the first input."""
@@ -126,20 +137,39 @@ class Explainer:
         chosen[rows, target] = 1
         output_grad = chosen.reshape(at_end.shape) if weights is None else weights[:, :, None] * chosen[:, None]
 
+        change = (outputs - start_outputs)[rows, target]
+
+        def attributions(found: Arrays) -> Attributions:
+            by_input = self._by_input(found, given)
+            total = sum(values.reshape(len(rows), -1).sum(axis=1, dtype=np.float64) for values in by_input.values())
+            return Attributions(batch, by_input, outputs, target, change, total - change)
+
         if question.method == "gradient":
-            found = self._module.input_gradients(output_grad)
-        else:
-            starts, jumps = self._without_missing(starts, ends, lengths, output_grad, at_start)
-            found = self._integrate(starts, ends, lengths, output_grad, self.capacity(longest(examples)))
-            found = {name: np.where(np.isnan(ends[name]), 0, found[name]) + jumps[name] for name in found}
+            return attributions(self._module.input_gradients(output_grad))
+        starts, jumps = self._without_missing(starts, ends, lengths, output_grad, at_start)
+        found, room = {name: np.zeros_like(end) for name, end in ends.items()}, self.capacity(longest(examples))
+        rough = rows
+        for steps in [question.steps] if question.steps else STEPS:
+            first, last, own = ({name: of[name][rough] for name in of} for of in (starts, ends, lengths))
+            for name, values in self._integrate(first, last, own, output_grad[rough], room, steps).items():
+                found[name][rough] = np.where(np.isnan(ends[name][rough]), 0, values) + jumps[name][rough]
+            result = attributions(found)
+            if question.steps or not len(rough := np.flatnonzero(result.is_rough)):
+                return result
+        raise UsageError(
+            f"The attributions of example {batch.first + rough[0] + 1} (counting from 1) do not add up to its output's "
+            f"change, even with {steps:,} steps: the output is too steep between the baseline and the input. To "
+            f"accept approximate attributions, give --steps, as in --steps {STEPS[0]}."
+        )
+
+    def _by_input(self, found: Arrays, given: Arrays) -> Arrays:
+        """From the copy's inputs to the data's."""
         by_input = {name: np.zeros(values.shape, np.float32) for name, values in given.items()}
         for name, (source, table) in self._sources.items():
             by_input[source] += found[name] if table is None else found[name].sum(axis=-1)
         for name in by_input.keys() & self._texts:
             by_input[self._texts[name]] = by_input.get(self._texts[name], 0) + by_input.pop(name)
-        change = (outputs - start_outputs)[rows, target]
-        total = sum(values.reshape(len(rows), -1).sum(axis=1, dtype=np.float64) for values in by_input.values())
-        return Attributions(batch, by_input, outputs, target, change, total - change)
+        return by_input
 
     def _without_missing(
         self, starts: Arrays, ends: Arrays, lengths: Arrays, output_grad: Array, outputs: Array
@@ -187,9 +217,11 @@ class Explainer:
             return outputs.reshape(len(outputs), -1).astype(np.float64)
         return np.einsum("ntk,nt->nk", outputs, weights, dtype=np.float64)
 
-    def _integrate(self, starts: Arrays, ends: Arrays, lengths: Arrays, output_grad: Array, room: int) -> Arrays:
+    def _integrate(
+        self, starts: Arrays, ends: Arrays, lengths: Arrays, output_grad: Array, room: int, steps: int
+    ) -> Arrays:
         """Gauss-Legendre along the straight path. A small batch takes several points of the path at once."""
-        nodes, weights = np.polynomial.legendre.leggauss(self._question.steps)
+        nodes, weights = _gauss_legendre(steps)
         shares, weights = ((nodes + 1) / 2).astype(np.float32), weights / 2
         spans = {name: ends[name] - starts[name] for name in ends}
         totals = {name: np.zeros(span.shape) for name, span in spans.items()}
@@ -200,8 +232,10 @@ class Explainer:
             points = {
                 name: np.concatenate(starts[name] + np.multiply.outer(shares[part], spans[name])) for name in spans
             }
-            self._forward(points, {name: np.tile(values, count) for name, values in lengths.items()})
-            gradients = self._module.input_gradients(np.concatenate([output_grad] * count))
+            outputs = self._forward(points, {name: np.tile(values, count) for name, values in lengths.items()})
+            # The engine pads sequences to the longest of these examples, which may not be the batch's longest.
+            gradients = self._module.input_gradients(np.concatenate([output_grad[:, : outputs.shape[1]]] * count))
             for name, total in totals.items():
-                total += np.einsum("p,p...->...", weights[part], gradients[name].reshape(count, *total.shape))
+                padded = pad_to(gradients[name], total.shape[1:])
+                total += np.einsum("p,p...->...", weights[part], padded.reshape(count, *total.shape))
         return {name: (totals[name] * spans[name]).astype(np.float32) for name in totals}

@@ -4,11 +4,7 @@ import numpy as np
 
 from trainctl.core.arrays import Array
 from trainctl.core.wording import counted
-from trainctl.inference.explain.attribution import Attributions, Question
-
-_MOST_STEPS = 2000  # as --steps allows
-_LARGE_SHARE = 0.05
-_ROUNDING = 1e-4  # an error this small is float32's, and more steps would not lessen it
+from trainctl.inference.explain.attribution import LARGE_SHARE, STEPS, Attributions, Question
 
 
 def error_text(error: float) -> str:
@@ -25,11 +21,8 @@ class Completeness:
     def counted(self, found: Attributions) -> Attributions:
         """Passes the batch on."""
         errors, changes = np.abs(found.delta), np.abs(found.change)
-        # Where large attributions cancel, the change alone is no measure of what matters.
-        largest = [np.abs(values).reshape(len(errors), -1).max(axis=1) for values in found.by_input.values()]
-        allowed = _LARGE_SHARE * np.max([changes, *largest], axis=0) + _ROUNDING
         self.examples += len(errors)
-        self._large += int(np.count_nonzero(~(errors <= allowed)))
+        self._large += int(np.count_nonzero(found.is_rough))
         if self._scales is not None:
             errors, changes = errors * self._scales[found.target], changes * self._scales[found.target]
         self._errors += errors.sum()
@@ -52,9 +45,10 @@ class Completeness:
             return ""
         if self._question.method == "gradient":
             return "Plain gradients need not add up to the output's change. --method integrated-gradients does."
-        steps = min(4 * self._question.steps, _MOST_STEPS)
+        given = self._question.steps or STEPS[-1]
+        steps = min(4 * given, STEPS[-1])
         steep = (
             "The output is too steep between the baseline and the input, so those attributions are only approximate."
         )
-        remedy = f"Try more steps: --steps {steps}." if steps > self._question.steps else steep
-        return f"The error is above {_LARGE_SHARE:.0%} for {counted(self._large, 'example')}. {remedy}"
+        remedy = f"Try more steps: --steps {steps}." if steps > given else steep
+        return f"The error is above {LARGE_SHARE:.0%} for {counted(self._large, 'example')}. {remedy}"
