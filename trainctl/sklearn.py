@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING, Any, Self
 import numpy as np
 
 from trainctl.config import dump_config, load_config
+from trainctl.config.sharing import shareable
 from trainctl.core.arrays import Array
 from trainctl.core.errors import UsageError
 from trainctl.core.extras import require
@@ -105,7 +106,7 @@ class _Estimator(BaseEstimator):  # type: ignore[misc]
             result = train(config, Path(folder, "run"))
             self._model_file = (result.run / MODELS["final"]).read_bytes()
             self._model = load(result.run, threads=self._threads())
-        self.config_ = dump_config(config)
+        self.config_ = dump_config(shareable(config))
         self.scores_ = {name: value for name, value in result.record.items() if is_score(name)}
 
     def _overrides(self) -> list[str]:

@@ -224,3 +224,14 @@ def test_a_resumed_runs_model_may_move_but_not_be_another():
         trainctl.train(out="run", resume=True, overrides=["network.trunk.model=./other"])
     moved = ["network.trunk.model=./elsewhere/model", "train.epochs=1", "train.max_updates=1"]
     assert trainctl.train(out="run", resume=True, overrides=moved).updates == 1
+
+
+def test_the_model_file_does_not_tell_where_the_pretrained_model_is():
+    publish("bert")
+    described = json.loads(Path("model/config.json").read_text())
+    Path("model/config.json").write_text(json.dumps(described | {"_name_or_path": str(Path("model").absolute())}))
+    train(arrays("bert"), overrides=UNTRAINED)
+    run_command("export", "run", "--out", "model.onnx")
+    run_command("report", "run", "--out", "report.html")
+    for name in ("run/model.safetensors", "model.onnx", "report.html"):
+        assert Path.cwd().name.encode() not in Path(name).read_bytes()

@@ -102,9 +102,10 @@ def test_every_command_takes_the_ensemble(loss):
     run_command("explain", "run", "--out", "why.npz")
     assert np.abs(np.load("why.npz")["delta"]).max() < 1e-3
     run_command("grad-check", "run")
-    said = run_command("predict", "run", "--data", "data.npz", "--layer", "out", "--out", "first.npz").stderr
-    assert "the first of the model's 3 folds" in said
-    np.testing.assert_allclose(np.load("first.npz")["outputs"], scores[0], atol=1e-5)
+    predict = ("predict", "run", "--data", "data.npz", "--out", "one.npz", "--layer")
+    assert "--layer fold1.out" in run_command(*predict, "out", status=2).stderr
+    run_command(*predict, "fold2.out")
+    np.testing.assert_allclose(np.load("one.npz")["outputs"], scores[1], atol=1e-5)
 
 
 def test_members_side_by_side_are_those_that_train_in_turn():

@@ -8,8 +8,8 @@ from pathlib import Path
 from trainctl.config import load_config
 from trainctl.core.errors import UsageError
 from trainctl.core.wording import either
-from trainctl.runs.sources import lands_on, source_paths
-from trainctl.store.folder import CONFIG, OWN_FILES, RunFolder, find_run
+from trainctl.runs.sources import is_same, lands_on, source_paths
+from trainctl.store.folder import CONFIG, MODELS, OWN_FILES, RunFolder, find_run
 from trainctl.store.ownership import is_result_file
 
 
@@ -43,6 +43,12 @@ def check_destination(
             f"{path} exists, and is not a result that trainctl wrote. Choose another --out, or add --overwrite."
         )
     return suffix
+
+
+def check_export_folder(folder: Path, run: Path | None) -> None:
+    """Only the run's config tells where its pretrained model is: the model file keeps no paths."""
+    if any(is_same(folder / MODELS["final"], source) for source in _sources_of(run)):
+        raise UsageError(f"--out {folder} is the model that the run starts from. Choose another folder.")
 
 
 def _sources_of(run: Path | None) -> list[Path]:

@@ -30,11 +30,13 @@ def command(run: Path | None, path: Path, form: str, layer: str | None, overwrit
 
 
 def _export_transformers(run: Path | None, path: Path, layer: str | None, overwrite: bool, weights: str) -> None:
+    from trainctl.cli.destinations import check_export_folder
     from trainctl.core.wording import listed
     from trainctl.interop.huggingface.export import export_layer, write_folder
     from trainctl.store.model_file import load_model
     from trainctl.ui.console import out, plain
 
+    check_export_folder(path, run)
     export = export_layer(load_model(run, weights), layer)
     write_folder(export, path, overwrite)
     out.print(plain(f"Wrote {path}: the layer {export.layer}, as {export.task_class}."), soft_wrap=True)

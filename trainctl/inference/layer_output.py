@@ -11,7 +11,8 @@ from trainctl.store.model_file import StoredModel
 
 def up_to_layer(model: StoredModel, name: str) -> StoredModel:
     """Its outputs are plain numbers. `name` may be that of a block or a pretrained layer, or of a part of one."""
-    model = model.first_member("--layer")
+    model, within = model.member_with(name)
+    name = within or model.network.nodes[-1].name
     whole, stored = model.network, model.preprocessing
     names = [node.name for node in whole.nodes]
     if whole.node_name(name) not in names:

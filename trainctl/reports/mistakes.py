@@ -1,5 +1,6 @@
 """The examples that a model gets most wrong, and its predictions against the truth."""
 
+import os
 from dataclasses import dataclass
 
 import numpy as np
@@ -17,7 +18,7 @@ _MOST_POINTS = 1500
 
 @dataclass(frozen=True)
 class Mistake:
-    origin: str  # the file, and the place in it
+    origin: str  # the file's name, and the place in it
     example: str
     image: Array | None  # (C, H, W)
     truth: str
@@ -57,7 +58,10 @@ class Reviewer:
             if truth != guess:
                 image = pictures[0].padded(np.array([index]))[0] if pictures else None
                 origin, text = self._dataset.origins[self._split][index], self._dataset.describe(self._split, index)
-                mistakes.append(Mistake(origin, text, image, truth, guess, float(losses[place])))
+                name = os.path.basename(origin)
+                mistakes.append(
+                    Mistake(name, name if text == origin else text, image, truth, guess, float(losses[place]))
+                )
         return mistakes
 
     def actual_and_predicted(self) -> Array:

@@ -5,6 +5,7 @@ from dataclasses import dataclass, field
 from typing import TYPE_CHECKING
 
 from trainctl.config import dump_config
+from trainctl.config.sharing import shareable
 from trainctl.core.arrays import Array
 from trainctl.core.errors import TrainctlError
 from trainctl.inference.targets import Targets
@@ -33,7 +34,7 @@ class Report:
     evaluation: Evaluation | None = None
     mistakes: list[Mistake] = field(default_factory=list)
     scatters: dict[str, Array] = field(default_factory=dict)  # by numeric target: (points, 2), actual and predicted
-    notice: str = ""  # why there is no evaluation, or that its data has changed
+    notice: str = ""  # why there is no evaluation, or that its data has changed. It names no file
 
 
 def build_report(
@@ -44,22 +45,23 @@ def build_report(
     progress: "Progress | None" = None,
 ) -> Report:
     """A run that has no model yet, or whose data has gone, still has its curves and its config."""
-    report = Report(
-        folder.path.resolve().name, outcome(folder), mean_by_epoch(folder.records()), dump_config(folder.config())
-    )
+    config, cause = dump_config(shareable(folder.config())), ""
+    report = Report(folder.path.resolve().name, outcome(folder), mean_by_epoch(folder.records()), config)
     if weights == "final" and (folder.is_resumed_and_unfinished() or not (folder.path / MODELS[weights]).exists()):
         report.notice = "The run has not ended, so it has no model to score."
     else:
         report.network = load_model(folder.path, weights).member(0).network
         try:
             report.evaluation = evaluate_run(folder.path, split, None, weights, threads, progress)
-            report.notice = report.evaluation.notice
+            if report.evaluation.notice:
+                report.notice = f"The {report.evaluation.split} split may have changed since training."
         except TrainctlError as problem:
             if split is not None:
                 raise
-            report.notice = f"The model could not be scored. {problem}"
+            report.notice = "The model could not be scored: its data may have moved, or changed since training."
+            cause = f" {problem}"
     if report.evaluation is None:
-        logging.getLogger("trainctl").warning("%s", report.notice)
+        logging.getLogger("trainctl").warning("%s%s", report.notice, cause)
     elif report.evaluation.model.loss.targets != "none" and report.evaluation.tally.targets:
         reviewer, targets = Reviewer(report.evaluation, threads), Targets(report.evaluation.model)
         report.mistakes = reviewer.worst(_MOST_MISTAKES)

@@ -50,7 +50,8 @@ def train(
         def load() -> LoadedConfig:
             if config is None and not resume:
                 raise UsageError("Name a config to train, or a run to resume. `trainctl init` writes a first config.")
-            return load_config(find_run(folder).path / CONFIG if resume else frames.as_files(config), overrides)
+            source = find_run(folder).path / CONFIG if resume else frames.as_files(config)
+            return frames.narrowed(load_config(source, overrides))
 
         cluster = ranks.join(lambda: load().config)
         cleanup.enter_context(signals.watching())

@@ -2,19 +2,26 @@
 
 import shutil
 import tempfile
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from contextlib import ExitStack
 from pathlib import Path
 from typing import Any
 
 from msgspec.structs import replace
 
-from trainctl.config import Config
+from trainctl.config import Config, LoadedConfig
+from trainctl.config.sharing import without_columns
 from trainctl.core.errors import ConfigError, UsageError
 from trainctl.core.files import write_atomically, writing
-from trainctl.data.settings import SPLITS
+from trainctl.data.settings import SPLITS, DataSettings, as_names
+from trainctl.data.spelling import column_keys
+from trainctl.nn.layers.wiring import DEFAULT_INPUT, data_inputs
 from trainctl.runs.sources import lands_on
 from trainctl.store.folder import RunFolder
+
+# The keys of `data` that name columns: those whose columns are always read, and the others.
+_READ = ("target", "text_columns", "id_columns", "order_by", "group")
+_DESCRIBING = ("features", "ignore", "categorical", "dates", "units")
 
 
 class Frames:
@@ -39,6 +46,30 @@ class Frames:
                 MemoryTable(f"The data frame data.{split}", data[split]).save(str(self._waiting[split]))
         return {**config, "data": {**data, **self._waiting}} if self._waiting else config
 
+    def narrowed(self, loaded: LoadedConfig) -> LoadedConfig:
+        """Removes the columns that the run will not read from its frames, and their names from its config."""
+        data = loaded.config.data
+        frames = {split: path for split, path in self._waiting.items() if getattr(data, split) == str(path)}
+        if not frames:
+            return loaded
+        import pyarrow.parquet
+
+        unread, trained_on = list[str](), None
+        for split, path in frames.items():  # train comes first
+            table = pyarrow.parquet.read_table(str(path), memory_map=False)
+            names = table.column_names
+            read = _read_columns(names, loaded.config) if trained_on is None else _columns_called(trained_on, names)
+            if split == "train":
+                if not all(_columns_called([name], names) for name in _named(data, (*_READ, *_DESCRIBING))):
+                    return loaded  # the reader will say which column is missing, and which there are
+                unread = [name for name in _named(data, _DESCRIBING) if not _columns_called([name], names) & read]
+                trained_on = read
+            if read:
+                pyarrow.parquet.write_table(
+                    table.select([i for i, name in enumerate(names) if name in read]), str(path)
+                )
+        return replace(loaded, config=replace(loaded.config, data=without_columns(data, unread)))
+
     def moved_into(self, folder: RunFolder, config: Config) -> Config:
         """The config with the places that `store` will give them."""
         used = [split for split, path in self._waiting.items() if getattr(config.data, split) == str(path)]
@@ -54,6 +85,35 @@ class Frames:
                 folder.frame(split).parent.mkdir(exist_ok=True)
             with write_atomically(folder.frame(split)) as target, waiting.open("rb") as source:
                 shutil.copyfileobj(source, target)
+
+
+def _read_columns(names: list[str], config: Config) -> set[str]:
+    data = config.data
+    if DEFAULT_INPUT not in data_inputs(config.network)[0]:  # no layer reads the vector of features
+        features = set[str]()
+    elif data.features is None:
+        features = set(names) - _columns_called(as_names(data.ignore), names)
+    else:
+        features = _columns_called(_named(data, ("features", "dates")), names)
+    return features | _columns_called(_named(data, _READ), names)
+
+
+def _named(data: DataSettings, keys: Iterable[str]) -> list[str]:
+    given = (getattr(data, key, None) for key in keys)
+    return [name for value in given for name in (value if isinstance(value, dict) else as_names(value))]
+
+
+def _columns_called(wanted: Iterable[str], names: list[str]) -> set[str]:
+    """As a table's reader finds them: by the exact name, else in any case, else with any marks between the words."""
+
+    def spellings(name: str) -> tuple[str, ...]:
+        return name, *column_keys(name)
+
+    known: dict[tuple[int, str], set[str]] = {}
+    for name in names:
+        for spelling in enumerate(spellings(name)):
+            known.setdefault(spelling, set()).add(name)
+    return set().union(*(next((known[s] for s in enumerate(spellings(name)) if s in known), ()) for name in wanted))
 
 
 def with_relative_frames(config: Config, folder: RunFolder) -> Config:

@@ -5,6 +5,7 @@ from __future__ import annotations
 import json
 import logging
 import os
+from contextlib import suppress
 from functools import cached_property
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -17,6 +18,7 @@ from trainctl.core.arrays import Array
 from trainctl.core.errors import DataError, UsageError
 from trainctl.core.settings.base import NonNegative
 from trainctl.core.settings.convert import convert, to_plain
+from trainctl.core.settings.paths import without_folders
 from trainctl.data.preprocess.preprocessing import Preprocessing
 from trainctl.data.settings import Folds
 from trainctl.nn.ensemble import ensemble_of, of_member
@@ -31,6 +33,8 @@ from trainctl.training.metrics import Metric
 
 if TYPE_CHECKING:
     from trainctl.nn.module import Module
+
+_PATH_KEYS = ("_name_or_path", "name_or_path", "tokenizer_file", "special_tokens_map_file", "vocab_file", "merges_file")
 
 
 class StoredModel(Task, frozen=True):
@@ -47,12 +51,18 @@ class StoredModel(Task, frozen=True):
         tensors = of_member(self.tensors, member)
         return replace(self, network=self.member_network, tensors=tensors, folds=0, member_network=None)
 
-    def first_member(self, purpose: str) -> StoredModel:
-        if self.folds:
-            logging.getLogger("trainctl").warning(
-                "%s uses only the first of the model's %d folds.", purpose, self.folds
+    def member_with(self, layer: str | None) -> tuple[StoredModel, str | None]:
+        """The fold that --layer names, as in fold2.hidden, and the layer's name within it."""
+        if not self.folds:
+            return self, layer
+        fold, _, within = (layer or "").partition(".")
+        names = [f"fold{number + 1}" for number in range(self.folds)]
+        if fold not in names:
+            raise UsageError(
+                f"The model is an ensemble of {self.folds} folds, each with layers of its own. Choose one fold, as in "
+                f"--layer fold1.{layer or 'NAME'}, or train one network, with --set data.folds=null."
             )
-        return self.member(0)
+        return self.member(names.index(fold)), within or None
 
     def module(self, threads: int | None = None) -> Module:
         from trainctl.nn.module import Module  # late, so that bad input is refused before the back end is imported
@@ -76,7 +86,7 @@ class ModelWriter:
         task = self._task
         weights = None if task.class_weights is None else task.class_weights.tolist()
         settings = {
-            "network": task.network.layers,
+            "network": without_folders(tuple(task.network.layers)),
             "loss": task.loss,
             "metrics": task.metrics,
             "class_weights": weights,
@@ -85,11 +95,26 @@ class ModelWriter:
         settings |= {"adapters": task.network.adapters} if task.network.adapters else {}
         settings |= {"folds": self._folds} if self._folds else {}
         described = {key: json.dumps(to_plain(value)) for key, value in settings.items()}
-        return described | {"preprocessing": task.preprocessing.to_json()}
+        preprocessing = task.preprocessing
+        if published := preprocessing.published:
+            kept = {
+                layer: {name: _without_paths(text) for name, text in files.items()}
+                for layer, files in published.items()
+            }
+            preprocessing = replace(preprocessing, published=kept)
+        return described | {"preprocessing": preprocessing.to_json()}
 
     def write(self, path: Path, tensors: dict[str, Array], epoch: int, updates: int, **notes: str) -> None:
         metadata = {"epoch": str(epoch), "updates": str(updates), **self._description, **notes}
         write_tensors(path, "model", tensors, metadata)
+
+
+def _without_paths(text: str) -> str:
+    """A pretrained model's file, without the keys in which `transformers` notes where it read the model from."""
+    with suppress(ValueError, RecursionError):
+        if any(f'"{key}"' in text for key in _PATH_KEYS) and isinstance(content := json.loads(text), dict):
+            return json.dumps({key: value for key, value in content.items() if key not in _PATH_KEYS}, indent=2)
+    return text
 
 
 def model_path(run: str | os.PathLike[str] | None, weights: str = "final") -> Path:

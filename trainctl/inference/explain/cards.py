@@ -1,5 +1,6 @@
 """Attributions arranged for people: bars per column, weights per word, and maps. The ui package draws them."""
 
+import os
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
@@ -8,9 +9,10 @@ import numpy as np
 from trainctl.core.arrays import Array
 from trainctl.core.wording import counted
 from trainctl.data.layout import DEFAULT_INPUT
-from trainctl.inference.explain.attribution import Attributions, Question
+from trainctl.inference.explain.attribution import STEPS, Attributions, Question
 from trainctl.inference.explain.completeness import Completeness, error_text
 from trainctl.inference.targets import Targets, visible
+from trainctl.store.folder import RunFolder
 from trainctl.store.model_file import StoredModel
 
 _MOST_BARS = 12
@@ -130,10 +132,10 @@ class Curator:
             bars = Bars.ranked(self._columns, np.asarray(self._sizes) / self._examples, signed=False)
             caption = f"The mean size of each attribution, over the first {self._examples:,} examples"
             overall = Card("What matters most", caption, [bars])
-        method = (
-            "Gradients" if question.method == "gradient" else f"Integrated gradients, {counted(question.steps, 'step')}"
-        )
-        title = f"{self._model.path.parent.name or self._model.path.name} on {source}"
+        steps = counted(question.steps, "step") if question.steps else f"{STEPS[0]} steps or more"
+        method = "Gradients" if question.method == "gradient" else f"Integrated gradients, {steps}"
+        path = self._model.path
+        title = f"{(RunFolder(path.parent).holds_run() and path.parent.name) or path.name} on {source}"
         return Exhibit(title, method, completeness.summary, completeness.advice, overall, self._cards)
 
     def _by_column(self, found: Attributions) -> tuple[list[str], Array]:
@@ -190,7 +192,7 @@ class Curator:
 
     def _title(self, found: Attributions, position: int) -> str:
         batch, targets, outputs = found.batch, self._targets, found.outputs[position]
-        title = batch.names[position] if batch.names else f"Example {batch.first + position + 1}"
+        title = os.path.basename(batch.names[position]) if batch.names else f"Example {batch.first + position + 1}"
         if targets.per_step and self._question.step is None:
             return title
         target = found.target[position]

@@ -1,6 +1,7 @@
 """Where the examples to explain, and their baselines, come from."""
 
 import itertools
+import os
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING
@@ -23,7 +24,7 @@ def open_examples(
 ) -> tuple[str, Iterator[Chunk]]:
     """A name for the examples, and the examples: a file's, or else those of the split that `eval` would score."""
     if data is not None:
-        return str(data), read_new_file(data, model, False, overrides)
+        return os.path.basename(os.path.abspath(data)), read_new_file(data, model, False, overrides)
     stored = load_split(model, None, progress, overrides)
     split, dataset = stored.name, stored.dataset
     examples, files = dataset.splits[split], dataset.origins[split].files

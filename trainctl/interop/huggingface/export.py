@@ -13,7 +13,6 @@ from trainctl.core.wording import listed
 from trainctl.nn.pretrained.hub import CONFIG, KEPT_FILES, TOKENIZER, WEIGHTS, json_object
 from trainctl.nn.pretrained.layer import Pretrained
 from trainctl.nn.pretrained.weights import own_tensors
-from trainctl.runs.sources import is_same
 from trainctl.store.folder import RunFolder
 from trainctl.store.model_file import StoredModel
 from trainctl.store.ownership import EXPORT_LIST, export_list, exported_files
@@ -23,7 +22,6 @@ from trainctl.store.tensor_file import EXPORT_KIND, DamagedFileError, read_metad
 @dataclass(frozen=True)
 class Export:
     layer: str
-    model: str  # what the layer started from
     task_class: str
     left_out: list[str]  # the other layers that have tensors
     texts: dict[str, str]  # the small files, by name
@@ -32,7 +30,7 @@ class Export:
 
 def export_layer(stored: StoredModel, name: str | None = None) -> Export:
     """`name` chooses among several. Adapters are merged into their matrices."""
-    stored = stored.first_member("--format transformers")
+    stored, name = stored.member_with(name)
     name, layer = _chosen(stored, name)
     stored, family = stored.merged(), layer.family
     network = stored.network
@@ -57,7 +55,7 @@ def export_layer(stored: StoredModel, name: str | None = None) -> Export:
         config["label2id"] = {label: index for index, label in enumerate(classes)}
     texts[CONFIG] = json.dumps(config, indent=2) + "\n"
     others = dict.fromkeys(tensor.partition(".")[0] for tensor in network.tensors)
-    return Export(name, layer.model, task_class, [other for other in others if other != name], texts, theirs)
+    return Export(name, task_class, [other for other in others if other != name], texts, theirs)
 
 
 def _chosen(stored: StoredModel, name: str | None) -> tuple[str, Pretrained]:
@@ -79,8 +77,6 @@ def write_folder(export: Export, folder: Path, overwrite: bool) -> None:
     names, ours = [WEIGHTS, *export.texts], exported_files(folder, [WEIGHTS, *KEPT_FILES])
     if folder.exists() and not folder.is_dir():
         raise UsageError(f"--out {folder} is a file. Name a folder.")
-    if is_same(folder, Path(export.model)):
-        raise UsageError(f"--out {folder} is the model that the run starts from. Choose another folder.")
     if RunFolder(folder).checkpoints() or read_metadata(folder / WEIGHTS).get("kind") == "model":
         raise UsageError(f"--out {folder} contains a run, whose {WEIGHTS} would be lost. Choose another folder.")
     present = [name for name in (*names, EXPORT_LIST) if (folder / name).exists() or (folder / name).is_symlink()]

@@ -26,12 +26,16 @@ _MOST_TENSOR_BYTES = 2_000_000_000  # a protobuf message holds 2 GiB
 
 def export_model(model: StoredModel) -> Any:
     """An onnx.ModelProto of the network, with all that is needed to feed it and read it in its metadata."""
-    metadata = {"preprocessing": model.preprocessing.to_json(), "loss": model.loss.type_name}
+    reading = json.loads(model.preprocessing.to_json())
+    reading.pop("published", None)  # a pretrained model's own files, which may name its maker's folders
+    metadata = {"preprocessing": json.dumps(reading), "loss": model.loss.type_name}
     if (targets := Targets(model)).has_probabilities:
         metadata["class_names"] = json.dumps(targets.names)
     # An .npz has one `lengths` for all its sequences; a table's text columns each have their own.
     layout = model.preprocessing.layout
-    return export_network(model.network, model.tensors, metadata, layout.format == "npz", layout.word_features)
+    # A tokenizer cuts its own texts, since it keeps their closing tokens.
+    most = None if layout.tokenizers else layout.max_length
+    return export_network(model.network, model.tensors, metadata, layout.format == "npz", layout.word_features, most)
 
 
 def export_network(
@@ -40,6 +44,7 @@ def export_network(
     metadata: dict[str, str],
     shared_lengths: bool = True,
     texts: Mapping[str, str] | None = None,
+    max_length: int | None = None,
 ) -> Any:
     """`texts` gives each word feature's text, whose lengths it has."""
     network, tensors = network.with_adapters({}), merged(tensors, network.adapters)
@@ -57,7 +62,12 @@ def export_network(
         declared.append(helper.make_tensor_value_info(name, types.INT64, ["batch"]))
 
     forward = network.forward()
-    graph.values = {forward.values[name]: values[name] for name in network.live_inputs}
+    graph.values = {
+        forward.values[name]: _cut(graph, values[name], max_length)
+        if max_length and free.inputs[name].ragged
+        else values[name]
+        for name in network.live_inputs
+    }
     for operation in forward.graph.operations:
         if operation.y not in graph.values:
             graph.scope = name = operation.label[0]
@@ -91,6 +101,12 @@ def _input_values(network: Network, shared_lengths: bool, texts: Mapping[str, st
             "Rename that column or array, and train again."
         )
     return {name: Padded(name, lengths.get(name)) for name in network.inputs}
+
+
+def _cut(graph: Builder, value: Padded, most: int) -> Padded:
+    """The first `most` steps of each sequence, as `predict` reads them."""
+    steps = graph.op("Slice", value.name, *map(graph.integers, ([0], [most], [1])))
+    return Padded(steps, value.lengths and graph.op("Min", value.lengths, graph.integers(most)))
 
 
 def _dims(shape: Shape, steps: str) -> list[str | int]:

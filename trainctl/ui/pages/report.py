@@ -1,7 +1,6 @@
 """A run's report as one HTML page."""
 
 import math
-import os
 from collections.abc import Iterator
 
 import numpy as np
@@ -153,7 +152,7 @@ def _mistakes(mistakes: list[Mistake]) -> Markup:
         return tag("div", pictures, class_="grid gallery")
     rows = (
         [
-            [tag("div", mistake.example), tag("div", os.path.basename(mistake.origin), class_="muted")],
+            [tag("div", mistake.example), tag("div", mistake.origin, class_="muted")],
             tag("div", mistake.truth, class_="verdict"),
             tag("div", mistake.guess, class_="verdict"),
             f"{mistake.loss:.3g}",
