@@ -155,8 +155,9 @@ def test_a_short_example_can_get_more_steps_than_the_rest_of_its_batch(monkeypat
         return (lengths == lengths.min()) & is_new
 
     usual = explained(run, "--steps", 50)
+    monkeypatch.setattr(attribution, "STEPS", (50, 50))
     monkeypatch.setattr(attribution.Attributions, "is_rough", property(shortest_once))
-    np.testing.assert_allclose(explained(run)["attributions"], usual["attributions"], atol=1e-3)
+    np.testing.assert_allclose(explained(run)["attributions"], usual["attributions"], atol=1e-4)
 
 
 def test_a_large_error_brings_advice_and_more_steps_fix_it():
