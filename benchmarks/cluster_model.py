@@ -2,7 +2,7 @@
 
     python benchmarks/cluster_model.py [--threads N] [--write]
 
-Needs the `mpi` extra and mpiexec. --write puts the tables into docs/scaling-out.md, which explains the model.
+Needs the `mpi` extra and mpiexec. --write puts the table into docs/performance.md, which explains the model.
 """
 
 import argparse
@@ -27,7 +27,7 @@ from trainctl.runs.observer import Observer
 from trainctl.store.folder import Record, RunFolder
 from trainctl.training.cluster import SMALL_SUM_BYTES, Cluster
 
-PAGE = Path(__file__).parent.parent / "docs" / "scaling-out.md"
+PAGE = Path(__file__).parent.parent / "docs" / "performance.md"
 BEGIN, END = "<!-- cluster_model.py writes from here -->", "<!-- to here -->"
 HOSTS = (2, 4, 8, 16, 32, 64)
 WINDOWS = (64, 4096)
@@ -135,35 +135,24 @@ def processor() -> str:
 
 
 def report(seconds: dict[str, dict[int, float]], sizes: dict[str, float], threads: int) -> str:
-    shown = (1, 8, *WINDOWS)
-    measured = [
-        [network, f"{sizes[network] / 1000:.0f} kB", *(f"{times[share] * 1000:.2f} ms" for share in shown)]
-        for network, times in seconds.items()
+    def best(network: str, window: int, link: Link) -> str:
+        times = seconds[network]
+        gain, hosts = max(
+            (times[window] / (times[window // hosts] + exchange_seconds(sizes[network], hosts, link)), hosts)
+            for hosts in HOSTS
+        )
+        return f"{gain:.1f}× on {hosts}" if gain > 1.05 else "none"
+
+    rows = [
+        [f"{network}, {window:,}", *(best(network, window, link) for link in LINKS.values())]
+        for network, window in itertools.product(seconds, WINDOWS)
     ]
-    assumed = [
-        [name, f"{link.bytes_per_second / 1e6:,.0f} MB/s", f"{link.latency * 1e6:g} µs", f"{link.per_peer * 1e6:g} µs"]
-        for name, link in LINKS.items()
-    ]
-    modelled = []
-    for network, times in seconds.items():
-        for window in WINDOWS:
-            for name, link in LINKS.items():
-                gains = [
-                    times[window] / (times[window // hosts] + exchange_seconds(sizes[network], hosts, link))
-                    for hosts in HOSTS
-                ]
-                cells = [
-                    f"**{gain:.1f}**" if gain == max(gains) > 1.05 else f"{gain:.{1 + (gain < 1)}f}" for gain in gains
-                ]
-                modelled.append([network, f"{window:,}", name, *cells])
+    assumed = ", ".join(f"{link.latency * 1e6:g} and {link.per_peer * 1e6:g} µs" for link in LINKS.values())
     return "\n\n".join(
         [
-            f"**Measured** on {threads} threads of {processor()}, as the best of {EPOCHS * PASSES} short epochs:",
-            table(["network", "M", *(f"C({share:,})" for share in shown)], measured),
-            "**Assumed:**",
-            table(["link", "B", "L", "o"], assumed),
-            "**Modelled** speed-up over one host, with each row's best gain in bold:",
-            table(["network", "window", "link", *(f"{hosts} hosts" for hosts in HOSTS)], modelled),
+            f"The best speedup on up to {HOSTS[-1]} hosts, each with {threads} threads of {processor()}:",
+            table(["network, window", *LINKS], rows),
+            f"The links' L and o are assumed: {assumed}.",
         ]
     )
 
@@ -171,7 +160,7 @@ def report(seconds: dict[str, dict[int, float]], sizes: dict[str, float], thread
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("--threads", type=int, default=available_cpus(), help="of each host")
-    parser.add_argument("--write", action="store_true", help="replace the tables in docs/scaling-out.md")
+    parser.add_argument("--write", action="store_true", help="replace the table in docs/performance.md")
     parser.add_argument("--as-rank", type=Path, help=argparse.SUPPRESS)
     options = parser.parse_args()
     if options.as_rank:

@@ -26,7 +26,6 @@ TABLES = {
     "evaluation": inference.evaluation,
     "generation": inference.generation,
     "processes": waiting.whole_processes,
-    "clocks": waiting.clocks,
     "layouts": scaling.layouts,
     "sizes": scaling.sizes,
     "one_example": sharing.one_example,

@@ -1,7 +1,6 @@
 """Whole processes: what a user waits for, and the memory that it takes."""
 
 import itertools
-import json
 import sys
 from collections.abc import Callable, Iterator
 
@@ -38,19 +37,3 @@ def whole_processes(bench: Bench) -> None:
             yield [name, f"{best.seconds:.2f} s", f"{best.mebibytes:,.0f} MiB"]
 
     print_table(("process", "time", "peak memory"), rows())
-
-
-def clocks(bench: Bench) -> None:
-    """Forty more epochs, so that starting, loading and saving cancel out."""
-
-    def both(workload: str, epochs: int) -> tuple[float, float]:
-        outside = bench.train(workload, f"train.epochs={epochs}", "train.checkpoint_every=0").seconds
-        lines = (bench.scratch / "run" / "metrics.jsonl").read_text().splitlines()
-        return outside, sum(json.loads(line)["train_seconds"] for line in lines)
-
-    def row(workload: str) -> list[str]:
-        short, long = (min(both(workload, epochs) for _ in range(bench.rounds)) for epochs in (2, 42))
-        outside, reported = ((after - before) / 40 for before, after in zip(short, long, strict=True))
-        return [workload, f"{reported:.3f} s", f"{outside:.3f} s", f"{outside / reported:.2f}×"]
-
-    print_table(("workload", "`train_seconds`", "wall clock", "ratio"), map(row, ("sparse", "mlp")))

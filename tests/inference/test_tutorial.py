@@ -48,5 +48,5 @@ def test_every_option_is_in_the_manual(name):
 
 
 def test_every_example_has_its_scores():
-    listed = re.findall(r"^\| `(\w+)` \|", (DOCS / "examples.md").read_text("utf-8"), re.MULTILINE)
+    listed = re.findall(r"^\| `(\w+)` \|", (DOCS / "tutorial.md").read_text("utf-8"), re.MULTILINE)
     assert sorted(listed) == sorted(template_titles())

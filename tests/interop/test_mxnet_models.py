@@ -20,7 +20,7 @@ from trainctl.interop.mxnet.params import read_params
 from trainctl.interop.mxnet.run import read_model
 
 MODELS = Path(os.environ.get("TRAINCTL_MXNET_MODELS", SAVED)).absolute()
-MANUAL = (Path(__file__).parents[2] / "docs" / "importing.md").read_text(encoding="utf-8")
+MANUAL = (Path(__file__).parents[2] / "docs" / "coming-from.md").read_text("utf-8").partition("## Importing")[2]
 
 
 def imported(folder, *options, out="run"):

@@ -31,13 +31,13 @@ BUILT_IN = {name: layer for name, layer in Layer.members().items() if layer.__mo
 
 def test_the_reference_has_every_type_and_no_other():
     assert sorted(SECTIONS) == sorted(BUILT_IN), "Describe the layer in docs/layers.md."
-    assert all(f"| `{key}` |" in REFERENCE for key in Layer.__struct_fields__)
+    assert all(f"- `{key}` (" in REFERENCE for key in Layer.__struct_fields__)
     assert all(f"`{function}`" in SECTIONS["activation"] for function in get_args(Function))
 
 
 @pytest.mark.parametrize("name", BUILT_IN)
 def test_the_reference_has_every_key_default_and_tensor(name):
-    rows = re.findall(r"^\| `(\w+)` \| (.*?) \| (?:(`[\w` ]+`) only)?", SECTIONS[name], re.MULTILINE)
+    rows = re.findall(r"^- `(\w+)` \((.*?)\)(?:: (`[\w` ]+`) only)?", SECTIONS[name], re.MULTILINE)
     shown = {key: default for key, default, only in rows if not only or f"`{name}`" in only}
     fields = [field for field in msgspec.structs.fields(BUILT_IN[name]) if field.name not in Layer.__struct_fields__]
     assert sorted(shown) == sorted(field.name for field in fields)
