@@ -6,6 +6,8 @@ from pathlib import Path
 import pytest
 from launchers import MPIEXEC
 
+import trainctl.pretrained  # noqa: F401 (so that every test finds the same layer types)
+
 # Set on import, since test modules import the kernels while they are collected.
 os.environ.setdefault("TRAINCTL_CACHE_DIR", str(Path(__file__).parent.parent / ".pytest_cache" / "kernels"))
 os.environ["TRAINCTL_CACHE_DIR"] = os.path.abspath(os.environ["TRAINCTL_CACHE_DIR"])

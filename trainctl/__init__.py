@@ -58,6 +58,7 @@ def __getattr__(name: str) -> Any:
         return importlib.import_module("trainctl.sklearn")
     if name not in _HOMES:
         raise AttributeError(f"module 'trainctl' has no attribute {name!r}")
+    importlib.import_module("trainctl.pretrained")  # registers a layer type that nn/, which is below it, cannot import
     return getattr(importlib.import_module(f"trainctl.{_HOMES[name]}"), name)
 
 

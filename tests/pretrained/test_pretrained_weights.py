@@ -214,7 +214,7 @@ def test_a_plain_config_imports_none_of_it():
     program = "import sys, trainctl; trainctl.train('config.yaml'); print(*sys.modules)"
     modules = subprocess.run([sys.executable, "-c", program], capture_output=True, text=True, check=True).stdout.split()
     assert "trainctl.runs.loop" in modules
-    assert not {"huggingface_hub", "tokenizers", "trainctl.nn.pretrained.hub", "trainctl.runs.pretrained"} & {*modules}
+    assert not {"huggingface_hub", "tokenizers", "trainctl.pretrained.hub", "trainctl.runs.pretrained"} & {*modules}
 
 
 def test_a_resumed_runs_model_may_move_but_not_be_another():

@@ -10,7 +10,7 @@ from tokenizers import Tokenizer, decoders, models, normalizers, pre_tokenizers,
 import trainctl
 from trainctl.core.shapes import Shape
 from trainctl.nn.network import Network
-from trainctl.nn.pretrained.layer import Pretrained
+from trainctl.pretrained.layer import Pretrained
 
 WORD_PIECES = "[PAD] [UNK] [CLS] [SEP] the film was so very great aw ##ful play ##ing ##s . _".split()  # noqa: SIM905
 END = 256

@@ -9,6 +9,7 @@ from trainctl.data.settings import DataSettings
 from trainctl.nn.initializers import Initializer, Xavier
 from trainctl.nn.layers import Layer
 from trainctl.nn.losses import Loss
+from trainctl.pretrained import Pretrained  # noqa: F401 (registers the layer type)
 from trainctl.training.metrics import Metric
 from trainctl.training.optimizers import Optimizer
 from trainctl.training.settings import InitFrom, KVStoreSettings, ParamRule, TrainSettings

@@ -29,6 +29,7 @@ from trainctl.gradcheck.networks import network_cases
 from trainctl.nn.layers import Layer
 from trainctl.nn.layers.base import Sample
 from trainctl.nn.losses import Loss
+from trainctl.pretrained import Pretrained  # noqa: F401 (registers the layer type)
 
 _WIDTHS = ("units", "channels", "hidden_size", "output_dim")  # the settings that a wide case enlarges
 _OTHER_OUTPUTS = Shape("vector", (1,)), Shape("image", (2, 3, 2))

@@ -21,7 +21,6 @@ from trainctl.nn.losses import Loss
 from trainctl.nn.network import Network
 from trainctl.nn.objective import Objective
 from trainctl.nn.parameter import checked_grad_req
-from trainctl.nn.pretrained.layer import has_pretrained
 from trainctl.nn.weights import Weights, require_mapping
 
 if TYPE_CHECKING:
@@ -66,10 +65,8 @@ class Module(Weights):
         self._cpus = available_cpus()
         if init is not None:
             self.initialize(init)
-            if not isinstance(layers, Network) and has_pretrained(self.network.layers):
-                from trainctl.nn.pretrained.weights import published_weights
-
-                for source in published_weights(self.network):
+            if not isinstance(layers, Network):
+                for source in self.network.saved_weights():
                     source.load(self.tensors, skipped=shared.tensors if shared else ())
 
     @functools.cached_property

@@ -15,7 +15,7 @@ from trainctl.ir.graph import Adapter, Graph, Lengths, Value, Weight
 from trainctl.ir.operations.data import READING, Input
 from trainctl.nn.layers import Layer
 from trainctl.nn.layers.base import Node
-from trainctl.nn.layers.composite import Composite
+from trainctl.nn.layers.composite import Composite, SavedWeights
 from trainctl.nn.layers.tensors import TensorSpec
 from trainctl.nn.layers.wiring import (
     BLOCK_INPUT,
@@ -118,6 +118,11 @@ class Network:
     def node_name(self, name: str) -> str:
         """Of the node that gives a layer's output: for a composite, its last part."""
         return self.composites[name].output if name in self.composites else name
+
+    def saved_weights(self) -> list[SavedWeights]:
+        """Those that its layers bring, checked against its tensors' shapes but not yet read."""
+        found = (layer.saved_weights(self.tensors) for layer in self.layers if isinstance(layer, Composite))
+        return [weights for weights in found if weights is not None]
 
     def _place_all(self, layers: Sequence[Layer], scope: _Scope) -> list[Layer]:
         """Returns them named and resolved."""

@@ -15,12 +15,12 @@ from trainctl.data.dataset import Dataset
 from trainctl.data.layout import DataNeeds
 from trainctl.nn.layers import Layer
 from trainctl.nn.layers.wiring import input_names, layer_names
-from trainctl.nn.pretrained.architecture import PictureArchitecture, TextArchitecture
-from trainctl.nn.pretrained.hub import CONFIG, GENERATION, PREPROCESSOR, TOKENIZER, Repository, json_object
-from trainctl.nn.pretrained.layer import Pretrained
+from trainctl.pretrained.families.architecture import ImageArchitecture, TextArchitecture
 from trainctl.pretrained.framing import Framing
+from trainctl.pretrained.hub import CONFIG, GENERATION, PREPROCESSOR, TOKENIZER, Repository, json_object
+from trainctl.pretrained.image_processor import read_framing
+from trainctl.pretrained.layer import Pretrained
 from trainctl.pretrained.tokenizer import Tokenizer
-from trainctl.runs.image_processor import read_framing
 
 Files = dict[str, str]  # their texts, by name
 
@@ -76,7 +76,7 @@ class Publications:
                         raise ConfigError(
                             f"reads {source!r}, which an earlier pretrained layer reads with a different tokenizer."
                         )
-                elif isinstance(family, PictureArchitecture):
+                elif isinstance(family, ImageArchitecture):
                     own = self._framing(layer.model, files, family)
                     if framing not in (None, own):
                         raise ConfigError("preprocesses images differently from an earlier pretrained layer.")
@@ -101,7 +101,7 @@ class Publications:
         preprocessing = replace(dataset.preprocessing, published=published)
         return replace(dataset, preprocessing=preprocessing, notes=notes + dataset.notes)
 
-    def _framing(self, model: str, files: Files, family: PictureArchitecture) -> Framing | None:
+    def _framing(self, model: str, files: Files, family: ImageArchitecture) -> Framing | None:
         needed = self._format in ("images", "idx")
         if PREPROCESSOR not in files:
             if needed:

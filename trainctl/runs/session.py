@@ -16,7 +16,7 @@ from trainctl.core.failures import PeerError
 from trainctl.core.settings.convert import to_plain
 from trainctl.data.dataset import Dataset
 from trainctl.data.preprocess.preprocessing import Preprocessing
-from trainctl.nn.pretrained.layer import has_pretrained
+from trainctl.pretrained.layer import has_pretrained
 from trainctl.runs import ranks, resuming
 from trainctl.runs.callbacks import Callback, Callbacks
 from trainctl.runs.data_frames import Frames

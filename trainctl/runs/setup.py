@@ -15,7 +15,7 @@ from trainctl.data.loading import load_dataset
 from trainctl.data.preprocess.preprocessing import Preprocessing
 from trainctl.data.settings import MOST_FOLDS
 from trainctl.nn.network import Network
-from trainctl.nn.pretrained.layer import has_pretrained
+from trainctl.pretrained.layer import has_pretrained
 from trainctl.runs.fitted_layers import check_missing, fitted_layers
 from trainctl.runs.init_from import inherited_preprocessing, initial_tensors
 from trainctl.runs.rules import Rules, adapters_of
@@ -95,11 +95,7 @@ def build_module(
 
     rules = Rules(config, network)
     threads = threads or config.train.threads
-    sources = []
-    if published and has_pretrained(network.layers):
-        from trainctl.nn.pretrained.weights import published_weights
-
-        sources = published_weights(network)
+    sources = network.saved_weights() if published else []
     module = Module(network, loss=config.loss, contexts=contexts, threads=threads, seed=config.seed, init=None)
     module.precision = config.train.precision
     module.initialize(config.init, rules.initializers())

@@ -8,7 +8,7 @@ from pathlib import Path
 from trainctl.config import LoadedConfig
 from trainctl.core.errors import DataError
 from trainctl.data.formats.folders import is_picture
-from trainctl.nn.pretrained.layer import Pretrained
+from trainctl.pretrained.layer import Pretrained
 from trainctl.store.folder import CONFIG, MODELS
 
 

@@ -13,10 +13,10 @@ from trainctl.data.dataset import Dataset
 from trainctl.data.layout import DEFAULT_INPUT
 from trainctl.data.order import longest_lengths
 from trainctl.nn.network import Network
-from trainctl.nn.pretrained.architecture import Architecture, TextArchitecture
-from trainctl.nn.pretrained.decoder import Decoder
-from trainctl.nn.pretrained.layer import Pretrained
-from trainctl.nn.pretrained.vit import Vit, pair
+from trainctl.pretrained.families.architecture import Architecture, TextArchitecture
+from trainctl.pretrained.families.decoder import Decoder
+from trainctl.pretrained.families.vit import Vit, pair
+from trainctl.pretrained.layer import Pretrained
 from trainctl.starter.draft import Draft, Layer, unused
 from trainctl.starter.estimate import Cost, time_note
 

@@ -1,1 +1,1 @@
-"""Models back in the `transformers` format. Reading that format is in `nn/pretrained`."""
+"""Models back in the `transformers` format. Reading that format is in `pretrained/`."""

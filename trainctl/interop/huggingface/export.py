@@ -10,9 +10,9 @@ from trainctl.core.arrays import Array
 from trainctl.core.errors import UsageError
 from trainctl.core.files import replace_file, writing
 from trainctl.core.wording import listed
-from trainctl.nn.pretrained.hub import CONFIG, KEPT_FILES, TOKENIZER, WEIGHTS, json_object
-from trainctl.nn.pretrained.layer import Pretrained
-from trainctl.nn.pretrained.weights import own_tensors
+from trainctl.pretrained.hub import CONFIG, KEPT_FILES, TOKENIZER, WEIGHTS, json_object
+from trainctl.pretrained.layer import Pretrained
+from trainctl.pretrained.weights import own_tensors
 from trainctl.runs.sources import is_same
 from trainctl.store.folder import RunFolder
 from trainctl.store.model_file import StoredModel
@@ -37,7 +37,7 @@ def export_layer(stored: StoredModel, name: str | None = None) -> Export:
     stored, family = stored.merged(), layer.family
     network = stored.network
     renaming, theirs = family.renaming(layer.head, prefixed=layer.head), dict[str, Array]()
-    for ours in own_tensors(network, name):
+    for ours in own_tensors(network.tensors, name):
         theirs.update(renaming.source(ours.removeprefix(f"{name}.")).written(stored.tensors[ours]))
     norms = [key.removesuffix("running_var") for key in theirs if key.endswith(".running_var")]
     theirs |= {f"{norm}num_batches_tracked": np.zeros((), np.int64) for norm in norms}

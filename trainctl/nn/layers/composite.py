@@ -1,7 +1,7 @@
 """Layers that only stand for others. A network puts their parts in their place, so nothing below it knows of them."""
 
-from collections.abc import Sequence
-from typing import Annotated, ClassVar, Self, get_args
+from collections.abc import Collection, Mapping, Sequence
+from typing import TYPE_CHECKING, Annotated, ClassVar, Protocol, Self, get_args
 
 import msgspec
 from msgspec.structs import replace
@@ -11,9 +11,17 @@ from trainctl.core.settings.convert import Key
 from trainctl.core.shapes import Kind, Shape
 from trainctl.nn.layers.base import IMAGE, SEQUENCE, Layer, Sample
 from trainctl.nn.layers.combine import Add
+from trainctl.nn.layers.tensors import TensorSpec
 from trainctl.nn.layers.wiring import BLOCK_INPUT, check_wiring, data_inputs, layer_names
 
+if TYPE_CHECKING:
+    from trainctl.backend.tensor import Tensor
+
 Repeats = Annotated[int, msgspec.Meta(ge=1, le=1000)]
+
+
+class SavedWeights(Protocol):
+    def load(self, tensors: Mapping[str, "Tensor"], skipped: Collection[str] = ()) -> None: ...
 
 
 class Composite(Layer, frozen=True, kw_only=True):
@@ -33,6 +41,10 @@ class Composite(Layer, frozen=True, kw_only=True):
 
     def key_of(self, part: int) -> Key | None:
         """Where a part is written among this layer's settings. None if the user did not write it."""
+        return None
+
+    def saved_weights(self, specs: Mapping[str, TensorSpec]) -> SavedWeights | None:
+        """The values that its parts start from, if it brings any. `specs` are of all the network's tensors."""
         return None
 
     @property

@@ -5,10 +5,10 @@ from typing import Annotated, Any
 import msgspec
 
 from trainctl.core.errors import ConfigError
-from trainctl.nn.pretrained.architecture import PictureArchitecture
-from trainctl.nn.pretrained.hub import PREPROCESSOR
-from trainctl.nn.pretrained.resnet import ResNet
+from trainctl.pretrained.families.architecture import ImageArchitecture
+from trainctl.pretrained.families.resnet import ResNet
 from trainctl.pretrained.framing import Framing
+from trainctl.pretrained.hub import PREPROCESSOR
 
 _BILINEAR, _BICUBIC = 2, 3
 _STRETCHED_FROM = 384  # ConvNeXt's processor, which ResNets use, crops only below this size
@@ -41,7 +41,7 @@ class _Processor(msgspec.Struct):
     image_std: float | tuple[float, ...] = 0.5
 
 
-def read_framing(config: dict[str, Any], model: str, family: PictureArchitecture) -> Framing:
+def read_framing(config: dict[str, Any], model: str, family: ImageArchitecture) -> Framing:
     try:
         framing = _framing(msgspec.convert(config, _Processor), family)
         if not framing.is_sound:
@@ -51,7 +51,7 @@ def read_framing(config: dict[str, Any], model: str, family: PictureArchitecture
     return framing
 
 
-def _framing(processor: _Processor, family: PictureArchitecture) -> Framing:
+def _framing(processor: _Processor, family: ImageArchitecture) -> Framing:
     kind = processor.image_processor_type or processor.feature_extractor_type
     kind = kind or ("ConvNext" if isinstance(family, ResNet) else "ViT")
     if not kind.startswith(_PROCESSORS):

@@ -6,7 +6,7 @@ from typing import ClassVar
 from trainctl.nn.layers.base import Layer
 from trainctl.nn.layers.dense import Dense
 from trainctl.nn.layers.pooling import LastStep
-from trainctl.nn.pretrained.architecture import Head, Names, TextArchitecture
+from trainctl.pretrained.families.architecture import Head, Names, TextArchitecture
 
 
 class Decoder(TextArchitecture, frozen=True, kw_only=True):

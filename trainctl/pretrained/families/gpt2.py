@@ -10,9 +10,9 @@ from trainctl.nn.layers.dense import Dense
 from trainctl.nn.layers.embedding import Embedding
 from trainctl.nn.layers.layer_norm import LayerNorm
 from trainctl.nn.layers.position import Position
-from trainctl.nn.pretrained.architecture import ACTIVATIONS, Depth, Epsilon, Names, Rate, Size, dropout, residual
-from trainctl.nn.pretrained.decoder import Decoder
 from trainctl.nn.renaming import Source
+from trainctl.pretrained.families.architecture import ACTIVATIONS, Depth, Epsilon, Names, Rate, Size, dropout, residual
+from trainctl.pretrained.families.decoder import Decoder
 
 
 class Gpt2(Decoder, frozen=True, kw_only=True, tag="gpt2"):

@@ -14,7 +14,8 @@ from trainctl.nn.layers.layer_norm import LayerNorm
 from trainctl.nn.layers.learned_rows import TokenType
 from trainctl.nn.layers.pooling import FirstStep
 from trainctl.nn.layers.position import Position
-from trainctl.nn.pretrained.architecture import (
+from trainctl.nn.renaming import Source
+from trainctl.pretrained.families.architecture import (
     ACTIVATIONS,
     Depth,
     Epsilon,
@@ -26,7 +27,6 @@ from trainctl.nn.pretrained.architecture import (
     dropout,
     residual,
 )
-from trainctl.nn.renaming import Source
 
 
 class Bert(TextArchitecture, frozen=True, kw_only=True, tag="bert"):

@@ -12,9 +12,9 @@ from trainctl.nn.layers.composite import Block
 from trainctl.nn.layers.dense import Dense
 from trainctl.nn.layers.embedding import Embedding
 from trainctl.nn.layers.rms_norm import RMSNorm
-from trainctl.nn.pretrained.architecture import ACTIVATIONS, Depth, Epsilon, Names, Rate, Size, residual
-from trainctl.nn.pretrained.decoder import Decoder
 from trainctl.nn.renaming import Source
+from trainctl.pretrained.families.architecture import ACTIVATIONS, Depth, Epsilon, Names, Rate, Size, residual
+from trainctl.pretrained.families.decoder import Decoder
 
 
 class Llama(Decoder, frozen=True, kw_only=True, tag="llama"):

@@ -1,7 +1,7 @@
 """A published model as a layer. The families and the hub are imported only when a network has one."""
 
 import json
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING, ClassVar, Self
 
 from msgspec.structs import replace
@@ -10,10 +10,11 @@ from trainctl.core.errors import ConfigError
 from trainctl.core.settings.paths import FolderOrName
 from trainctl.core.shapes import Kind, Shape
 from trainctl.nn.layers.base import Layer, Sample
-from trainctl.nn.layers.composite import Composite
+from trainctl.nn.layers.composite import Composite, SavedWeights
+from trainctl.nn.layers.tensors import TensorSpec
 
 if TYPE_CHECKING:
-    from trainctl.nn.pretrained.architecture import Architecture
+    from trainctl.pretrained.families.architecture import Architecture
 
 
 class Pretrained(Composite, frozen=True, kw_only=True, tag="pretrained"):
@@ -34,7 +35,7 @@ class Pretrained(Composite, frozen=True, kw_only=True, tag="pretrained"):
 
     @property
     def family(self) -> "Architecture":
-        from trainctl.nn.pretrained.families import read_architecture
+        from trainctl.pretrained.families import read_architecture
 
         return read_architecture(self.described().architecture or "", self.model)
 
@@ -42,13 +43,13 @@ class Pretrained(Composite, frozen=True, kw_only=True, tag="pretrained"):
         """With its architecture, and with the hub's commit as its revision."""
         if self.architecture is not None:
             return self
-        from trainctl.nn.pretrained.hub import CONFIG, Repository
+        from trainctl.pretrained.hub import CONFIG, Repository
 
         repository = Repository.open(self.model, self.revision)
         return replace(self, revision=repository.revision).described_by(repository.texts()[CONFIG])
 
     def described_by(self, config_text: str) -> Self:
-        from trainctl.nn.pretrained.families import read_architecture
+        from trainctl.pretrained.families import read_architecture
 
         return replace(self, architecture=read_architecture(config_text, self.model).to_json())
 
@@ -64,6 +65,15 @@ class Pretrained(Composite, frozen=True, kw_only=True, tag="pretrained"):
         if problem := family.objection_to(shape):
             raise ConfigError(f"({self.model}) {problem}")
         return [*family.trunk(), *(family.head() if self.head else ())]
+
+    def saved_weights(self, specs: Mapping[str, TensorSpec]) -> SavedWeights | None:
+        from trainctl.pretrained.weights import PublishedWeights
+
+        return (
+            None
+            if self.share
+            else PublishedWeights(self.model, self.revision, self.family, self.head, str(self.name), specs)
+        )
 
 
 def has_pretrained(layers: Sequence[Layer]) -> bool:

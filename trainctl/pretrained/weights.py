@@ -13,11 +13,11 @@ from trainctl.core.arrays import first_not_finite
 from trainctl.core.errors import ConfigError, DataError
 from trainctl.core.extras import require
 from trainctl.core.wording import listed
+from trainctl.nn.layers.tensors import TensorSpec
 from trainctl.nn.lora import SUFFIXES
-from trainctl.nn.network import Network
-from trainctl.nn.pretrained.hub import CONFIG, Repository
-from trainctl.nn.pretrained.layer import Pretrained
 from trainctl.nn.renaming import Source
+from trainctl.pretrained.families.architecture import Architecture
+from trainctl.pretrained.hub import CONFIG, Repository
 
 _TYPES = {"F32": "float32", "F16": "float16", "BF16": "bfloat16", "F64": "float64"}
 _OLD_ENDINGS = {".gamma": ".weight", ".beta": ".bias"}  # of the first BERTs' norms
@@ -30,30 +30,30 @@ class _Stored(NamedTuple):
     shape: tuple[int, ...]
 
 
-def own_tensors(network: Network, layer: str) -> list[str]:
+def own_tensors(names: Collection[str], layer: str) -> list[str]:
     """A pretrained layer's tensors that its file has: not its adapters, and not those that it shares."""
-    return [name for name in network.tensors if name.startswith(f"{layer}.") and not name.endswith(SUFFIXES)]
-
-
-def published_weights(network: Network) -> list["PublishedWeights"]:
-    names = [str(layer.name) for layer in network.layers if isinstance(layer, Pretrained) and not layer.share]
-    return [PublishedWeights(network, name) for name in names]
+    return [name for name in names if name.startswith(f"{layer}.") and not name.endswith(SUFFIXES)]
 
 
 class PublishedWeights:
     """Making one downloads the weights, and holds their shapes against the network's. Nothing is allocated yet."""
 
-    def __init__(self, network: Network, name: str) -> None:
-        layer = network.composites[name].layer
-        assert isinstance(layer, Pretrained)
-        self._model, self._sources = layer.model, dict[str, Source]()
-        self._stored = dict(_listed(Repository.open(layer.model, layer.revision).weight_files()))
-        family = layer.family
-        renaming = family.renaming(layer.head, any(key.startswith(f"{family.base_prefix}.") for key in self._stored))
+    def __init__(
+        self,
+        model: str,
+        revision: str | None,
+        family: Architecture,
+        head: bool,
+        name: str,
+        specs: Mapping[str, TensorSpec],
+    ) -> None:
+        self._model, self._sources = model, dict[str, Source]()
+        self._stored = dict(_listed(Repository.open(model, revision).weight_files()))
+        renaming = family.renaming(head, any(key.startswith(f"{family.base_prefix}.") for key in self._stored))
         wanted: dict[str, tuple[int, ...]] = {}
-        for ours in own_tensors(network, name):
+        for ours in own_tensors(specs, name):
             self._sources[ours] = renaming.source(ours.removeprefix(f"{name}."))
-            wanted |= self._sources[ours].their_shapes(network.tensors[ours].shape)
+            wanted |= self._sources[ours].their_shapes(specs[ours].shape)
         self._check(wanted)
 
     def _check(self, wanted: Mapping[str, tuple[int, ...]]) -> None:

@@ -5,13 +5,13 @@ import json
 import msgspec
 
 from trainctl.core.errors import ConfigError
-from trainctl.nn.pretrained.architecture import Architecture
-from trainctl.nn.pretrained.bert import Bert, DistilBert, Roberta, XlmRoberta
-from trainctl.nn.pretrained.gpt2 import Gpt2
-from trainctl.nn.pretrained.hub import CONFIG, json_object
-from trainctl.nn.pretrained.llama import Llama
-from trainctl.nn.pretrained.resnet import ResNet
-from trainctl.nn.pretrained.vit import Vit
+from trainctl.pretrained.families.architecture import Architecture
+from trainctl.pretrained.families.bert import Bert, DistilBert, Roberta, XlmRoberta
+from trainctl.pretrained.families.gpt2 import Gpt2
+from trainctl.pretrained.families.llama import Llama
+from trainctl.pretrained.families.resnet import ResNet
+from trainctl.pretrained.families.vit import Vit
+from trainctl.pretrained.hub import CONFIG, json_object
 
 FAMILIES: dict[str, type[Architecture]] = {
     str(family.__struct_config__.tag): family

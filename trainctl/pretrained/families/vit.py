@@ -15,18 +15,18 @@ from trainctl.nn.layers.layer_norm import LayerNorm
 from trainctl.nn.layers.learned_rows import ClassToken
 from trainctl.nn.layers.pooling import FirstStep
 from trainctl.nn.layers.position import Position
-from trainctl.nn.pretrained.architecture import (
+from trainctl.nn.renaming import Source
+from trainctl.pretrained.families.architecture import (
     ACTIVATIONS,
     Depth,
     Epsilon,
+    ImageArchitecture,
     Names,
-    PictureArchitecture,
     Rate,
     Size,
     dropout,
     residual,
 )
-from trainctl.nn.renaming import Source
 
 # Not tuple[Size, Size]: in a union with a bounded number, that makes msgspec 0.23 crash the garbage collector.
 Sides = Size | Annotated[tuple[Size, ...], msgspec.Meta(min_length=2, max_length=2)]
@@ -36,7 +36,7 @@ def pair(sides: Sides) -> tuple[int, int]:
     return (sides, sides) if isinstance(sides, int) else (sides[0], sides[1])
 
 
-class Vit(PictureArchitecture, frozen=True, kw_only=True, tag="vit"):
+class Vit(ImageArchitecture, frozen=True, kw_only=True, tag="vit"):
     hidden_size: Size = 768
     num_hidden_layers: Depth = 12
     num_attention_heads: Size = 12

@@ -11,7 +11,7 @@ from trainctl.nn.layers.composite import Group
 from trainctl.nn.layers.convolution import Conv2d
 from trainctl.nn.layers.dense import Dense
 from trainctl.nn.layers.pooling import GlobalAvgPool, MaxPool2d
-from trainctl.nn.pretrained.architecture import Depth, Names, PictureArchitecture, Size
+from trainctl.pretrained.families.architecture import Depth, ImageArchitecture, Names, Size
 
 
 def _normed(suffix: str, channels: int, kernel: int, stride: int = 1, source: str | None = None) -> list[Layer]:
@@ -27,7 +27,7 @@ def _relu(suffix: str) -> Layer:
     return Activation(name=f"relu{suffix}", function="relu")
 
 
-class ResNet(PictureArchitecture, frozen=True, kw_only=True, tag="resnet"):
+class ResNet(ImageArchitecture, frozen=True, kw_only=True, tag="resnet"):
     embedding_size: Size = 64
     hidden_sizes: tuple[Size, ...] = (256, 512, 1024, 2048)
     depths: tuple[Depth, ...] = (3, 4, 6, 3)

@@ -112,7 +112,7 @@ class TextArchitecture(Architecture, frozen=True, kw_only=True):
         return None
 
 
-class PictureArchitecture(Architecture, frozen=True, kw_only=True):
+class ImageArchitecture(Architecture, frozen=True, kw_only=True):
     num_channels: Size = 3
 
     reads: ClassVar[Kind] = "image"
