@@ -33,6 +33,7 @@ NEW_TOKENS = 24
 PUBLISHED = {  # each with its tolerance, as a share of the largest output
     "sentence-transformers/all-MiniLM-L6-v2": 1e-4,
     "distilbert/distilbert-base-uncased": 1e-4,
+    "dslim/bert-base-NER": 1e-4,
     "FacebookAI/xlm-roberta-base": 1e-4,
     "distilbert/distilgpt2": 1e-4,
     "HuggingFaceTB/SmolLM2-135M-Instruct": 1e-4,
@@ -89,7 +90,7 @@ def error(ours, theirs):
 
 
 def loaded(kind, model):
-    """An export may lack only a pooler, which `last_hidden_state` does not use."""
+    """An export may lack only a pooler, where the published model has none."""
     network, report = kind.from_pretrained(model, dtype=torch.float32, output_loading_info=True)
     faults = [*report["missing_keys"], *report["unexpected_keys"]] if isinstance(model, Path) else []
     if faults := [key for key in faults if "pooler" not in key]:
@@ -148,7 +149,7 @@ def compare_published(model, folder):
     adapters = [{"match": "trunk.*", "grad_req": "null"}, {"match": "trunk.layers.*", "lora": {"rank": 4}}]
     lora = {"params": adapters, "optimizer": "adam"} if family in ("llama", "xlm-roberta") else {}
     run = classifier("tuned", train={"epochs": 2}, **lora)
-    trainctl("export", run, "--format", "transformers", "--out", folder / "exported")
+    trainctl("export", run, "--format", "transformers", "--layer", "trunk", "--out", folder / "exported")
     tuned = outputs(run, path)
     yield "moved by fine-tuning", error(tuned, published) > 10 * PUBLISHED[model]
     yield "exported", error(tuned, reference(folder / "exported", transformers.AutoModel, pictures))

@@ -154,7 +154,7 @@ def test_init_gives_each_text_column_the_one_model():
     layers = yaml.safe_load(Path("config.yaml").read_text())["network"]
     assert [layer.get("share") for layer in layers if "model" in layer] == [None, "trunk"]
     run_command("train", "config.yaml", "--out", "run", "--set", "train.epochs=1")
-    run_command("export", "run", "--format", "transformers", "--out", "tuned")
+    run_command("export", "run", "--format", "transformers", "--layer", "trunk", "--out", "tuned")
     assert Path("tuned/tokenizer.json").read_text() == Path("model/tokenizer.json").read_text()
 
 

@@ -64,8 +64,8 @@ def test_an_export_has_its_adapters_merged_and_no_head():
     publish("llama")
     train(arrays("llama"), params=LORA, overrides=["train.epochs=3"])
     assert (
-        "Layers not exported: 'out'"
-        in run_command("export", "run", "--format", "transformers", "--out", "tuned").stdout
+        "Layers not exported: 'global_avg_pool1', 'out'"
+        in run_command("export", "run", "--format", "transformers", "--layer", "trunk", "--out", "tuned").stdout
     )
     assert json.loads(Path("tuned/config.json").read_text())["architectures"] == ["LlamaModel"]
     for model in ("tuned", "model"):
@@ -76,7 +76,7 @@ def test_an_export_has_its_adapters_merged_and_no_head():
 
 def test_an_export_replaces_only_an_earlier_export():
     publish("bert")
-    train(arrays("bert"), overrides=UNTRAINED)
+    train(arrays("bert"), trunk(head=True), overrides=UNTRAINED)
 
     def export(folder, *more, status=0):
         return run_command("export", "run", "--format", "transformers", "--out", folder, *more, status=status).stderr

@@ -32,7 +32,7 @@ def check_destination(
         raise UsageError(f"--out {path} is a folder. Name a file.")
     if not path.parent.is_dir():
         raise UsageError(f"--out {path}: the folder {path.parent} does not exist.")
-    for source in filter(None, [*inputs, *_sources_of(run)]):
+    for source in filter(None, [*inputs, *sources_of(run)]):
         if lands_on(path, source):
             raise UsageError(f"--out {path} would overwrite or add to the input {source}. Choose another name.")
     target = Path(os.path.realpath(path))
@@ -45,7 +45,7 @@ def check_destination(
     return suffix
 
 
-def _sources_of(run: Path | None) -> list[Path]:
+def sources_of(run: Path | None) -> list[Path]:
     named = [run] if run and run.is_file() else []
     with suppress(UsageError):  # a model needs no config, and a missing run is reported when it is loaded
         return [*named, *source_paths(load_config((named[0].parent if named else find_run(run).path) / CONFIG))]

@@ -11,13 +11,13 @@ from trainctl.cli.model_options import PATH, overwrite_option, run_argument, wei
 @run_argument
 @click.option("--out", "path", required=True, type=PATH, help="FILE.onnx; or, for transformers, a folder.")
 @click.option("--format", "form", type=click.Choice(["onnx", "transformers"]), default="onnx", help="Default: onnx.")
-@click.option("--layer", metavar="NAME", help="For transformers: which pretrained layer, if there are several.")
+@click.option("--layer", metavar="NAME", help="For transformers: export this pretrained layer alone.")
 @overwrite_option
 @weights_option
 def command(run: Path | None, path: Path, form: str, layer: str | None, overwrite: bool, weights: str) -> None:
     """Write a trained network as ONNX, with its preprocessing in the file's metadata.
 
-    With --format transformers, write its fine-tuned `pretrained` layer and tokenizer for `transformers` to load.
+    With --format transformers, write a fine-tuned model, with its head and tokenizer, for `transformers` to load.
 
     RUN is a run's folder or a model file. Default: the newest run under ./runs.
     """
@@ -30,14 +30,16 @@ def command(run: Path | None, path: Path, form: str, layer: str | None, overwrit
 
 
 def _export_transformers(run: Path | None, path: Path, layer: str | None, overwrite: bool, weights: str) -> None:
+    from trainctl.cli.destinations import sources_of
     from trainctl.core.wording import listed
-    from trainctl.interop.huggingface.export import export_layer, write_folder
+    from trainctl.interop.huggingface.export import export_model
+    from trainctl.interop.huggingface.folder import write_folder
     from trainctl.store.model_file import load_model
     from trainctl.ui.console import out, plain
 
-    export = export_layer(load_model(run, weights), layer)
-    write_folder(export, path, overwrite)
-    out.print(plain(f"Wrote {path}: the layer {export.layer}, as {export.task_class}."), soft_wrap=True)
+    export = export_model(load_model(run, weights), layer)
+    write_folder(export, path, overwrite, sources_of(run))
+    out.print(plain(f"Wrote {path}, for {export.task_class}."), soft_wrap=True)
     if export.left_out:
         out.print(
             plain(f"Layers not exported: {listed(export.left_out)}. ONNX export keeps every layer."), soft_wrap=True

@@ -12,11 +12,10 @@ from trainctl.cli.options import threads_option_with
 @click.command("generate")
 @run_argument
 @click.option("--prompt", default="", help="Text for the model to continue.")
-@click.option("--length", type=click.IntRange(0), default=200, metavar="N", help="Tokens to add. Default: 200.")
+@click.option("--length", type=click.IntRange(0), metavar="N", help="Tokens to add. Default: 200.")
 @click.option(
     "--temperature",
     type=click.FloatRange(0),
-    default=1.0,
     metavar="T",
     help="Higher is more random; 0 always takes the most likely token. Default: 1.",
 )
@@ -33,8 +32,8 @@ from trainctl.cli.options import threads_option_with
 def command(
     run: Path | None,
     prompt: str,
-    length: int,
-    temperature: float,
+    length: int | None,
+    temperature: float | None,
     top_k: int | None,
     top_p: float | None,
     seed: int | None,
@@ -43,6 +42,8 @@ def command(
 ) -> None:
     """Sample text from a model that was trained with `source: text`.
 
+    A pretrained model's generation_config.json takes the place of the defaults.
+
     RUN is a run's folder or a model file. Default: the newest run under ./runs.
     """
     from trainctl.core.settings.paths import readable
@@ -50,7 +51,7 @@ def command(
     from trainctl.store.model_file import load_model
     from trainctl.ui.text_stream import print_pieces
 
-    for option, value in (("--temperature", temperature), ("--top-p", top_p or 0)):
+    for option, value in (("--temperature", temperature or 0), ("--top-p", top_p or 0)):
         if not math.isfinite(value):
             raise click.BadParameter("it must be a finite number.", param_hint=option)
     print_pieces(generate(load_model(run, weights), readable(prompt), length, temperature, top_k, seed, threads, top_p))

@@ -30,11 +30,12 @@ def in_pieces(raw: Raw, layout: Layout) -> tuple[Raw, dict[str, int]]:
         texts, pieces, shortened[name] = raw.inputs[name], CodedJoiner(), 0
         assert isinstance(texts, Coded)
         firsts = list[Array]()
-        for encodings in _encoded(texts.sequences(), tokenizer, longest_input(layout, name), layout.format == "conll"):
+        for block in _encoded(texts.sequences(), tokenizer, longest_input(layout, name), layout.format == "conll"):
+            encodings = [encoding for encoding, _ in block]
             # A sequence needs a step, and some tokenizers add no special token to an empty text.
             empty = whole_pieces("", tokenizer)
             pieces.add(Coded.of_sequences([_pieces(tokenizer, found.ids) or empty for found in encodings]))
-            shortened[name] += sum(bool(found.overflowing) for found in encodings)
+            shortened[name] += sum(is_cut for _, is_cut in block)
             if layout.format == "conll":
                 firsts += [_word_numbers(found.word_ids) for found in encodings]
         raw = replace(raw, inputs=raw.inputs | {name: pieces.result()})
@@ -79,9 +80,7 @@ def _encoded(sequences: list[list[str]], tokenizer: Tokenizer, most: int, are_wo
     for start in range(0, len(texts), _TEXTS_AT_ONCE):
         block = texts[start : start + _TEXTS_AT_ONCE]
         encodings = engine.encode_batch(block, is_pretokenized=are_words, add_special_tokens=False)
-        for encoding in encodings:  # not by the engine's own setting, since Python threads may share it
-            encoding.truncate(most - special)
-        yield list(map(engine.post_process, encodings))
+        yield [tokenizer.finished(encoding, most) for encoding in encodings]
 
 
 def _word_numbers(words: list[int | None]) -> Array:

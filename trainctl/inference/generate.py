@@ -12,20 +12,24 @@ from trainctl.pretrained.tokenizer import Tokenizer
 from trainctl.store.model_file import StoredModel
 
 _UNKNOWN_ID, _COMMONEST_ID = 0, 1
-_DECODED_BEFORE = 4  # pieces; a character has at most that many bytes
+_USUAL_LENGTH = 200
+_DECODED_BEFORE = 4  # subwords; a character has at most that many bytes
 
 
 def generate(
     model: StoredModel,
     prompt: str,
-    length: int,
-    temperature: float = 1.0,
+    length: int | None = None,
+    temperature: float | None = None,
     top_k: int | None = None,
     seed: int | None = None,
     threads: int | None = None,
     top_p: float | None = None,
 ) -> Iterator[str]:
-    """The prompt, and then `length` tokens, each with the space before it; fewer, if the model ends its text."""
+    """The prompt, and then `length` tokens, each with the space before it; fewer, if the model ends its text.
+
+    A setting that is None is the pretrained model's own, where it has one.
+    """
     stored = model.preprocessing
     if not stored.next_token:
         raise UsageError(
@@ -33,8 +37,16 @@ def generate(
             "text`, such as that of `trainctl init shakespeare_gpt`. For this one, use `trainctl predict`."
         )
     if tokenizer := stored.layout.tokenizers.get(DEFAULT_INPUT):
-        ids = tokenizer.encode(prompt) or [tokenizer.start or 0]
-        sampling = Sampling(temperature, top_k, top_p, seed, ends=tokenizer.ends, context=tokenizer.longest)
+        ids, rules = tokenizer.prompt(prompt), tokenizer.generation
+        if temperature is None:
+            temperature = rules.temperature if rules.do_sample or top_k or top_p else 0
+        if length is None:
+            room = _USUAL_LENGTH if rules.max_length is None else max(rules.max_length - len(ids), 1)
+            length = rules.max_new_tokens or min(room, _USUAL_LENGTH)
+        top_k, top_p = top_k or rules.top_k or None, top_p or (rules.top_p if rules.top_p < 1 else None)
+        sampling = Sampling(
+            temperature, top_k, top_p, seed, ends=tokenizer.ends, context=tokenizer.longest, rules=rules
+        )
         yield prompt
         yield from _continuation(tokenizer, ids, sample_ids(model, ids, length, sampling, threads))
         return
@@ -53,6 +65,7 @@ def generate(
     starts = [vocabulary.tokens.index(mark) for mark in ("\n", ".") if mark in vocabulary.tokens]
     ids = ids or [*starts, _COMMONEST_ID][:1]
 
+    length, temperature = _USUAL_LENGTH if length is None else length, 1.0 if temperature is None else temperature
     sampling = Sampling(temperature, top_k, top_p, seed, banned=(_UNKNOWN_ID,))  # it stands for no text
     space = "" if vocabulary.kind == "char" else " "
     yield prompt
@@ -62,7 +75,7 @@ def generate(
 
 
 def _continuation(tokenizer: Tokenizer, prompt: list[int], drawn: Iterable[int]) -> Iterator[str]:
-    """A piece is decoded after those before it, which settle its space. One that ends inside a character waits."""
+    """A subword is decoded after those before it, which settle its space. One that ends inside a character waits."""
     ids = prompt[-_DECODED_BEFORE:]
     text = shown = tokenizer.decode(ids)
     for chosen in drawn:

@@ -12,6 +12,7 @@ from trainctl.core.machine import available_cpus
 from trainctl.inference.batches import with_free_lengths
 from trainctl.ir.operations.attention import Attention
 from trainctl.nn.network import Network
+from trainctl.pretrained.generation import Generation
 from trainctl.store.model_file import StoredModel
 
 _WEIGHTS_PER_THREAD = 4_000_000  # with fewer, one token's work is too little to share out
@@ -25,6 +26,7 @@ class Sampling(NamedTuple):
     banned: Collection[int] = ()  # never drawn
     ends: Collection[int] = ()  # drawing one ends the text, and it is not given
     context: int | None = None  # the most tokens that attention sees, if not as many as in training
+    rules: Generation = Generation()  # a pretrained model's own, beyond the settings above
 
 
 def sample_ids(
@@ -32,12 +34,36 @@ def sample_ids(
 ) -> Iterator[int]:
     """Up to `length` tokens that follow a prompt of at least one."""
     read = next_token_reader(model, len(prompt) + length, sampling.context, threads)
-    ids, random = list(prompt), np.random.default_rng(sampling.seed)
-    for _ in range(length):
-        ids = [sample(read(ids), sampling, random)]
+    ids, text, random = list(prompt), list(prompt), np.random.default_rng(sampling.seed)
+    for drawn in range(length):
+        scores = _penalised(read(ids), text, sampling.rules.repetition_penalty)
+        banned = {number for number in _banned(text, drawn, sampling) if number < len(scores)}
+        if len(banned) == len(scores):
+            return
+        ids = [sample(scores, sampling._replace(banned=banned), random)]
         if ids[0] in sampling.ends:
             return
+        text += ids
         yield ids[0]
+
+
+def _penalised(scores: Array, text: list[int], penalty: float) -> Array:
+    if penalty != 1:
+        scores, seen = scores.copy(), scores[text]
+        scores[text] = np.where(seen < 0, seen * penalty, seen / penalty)
+    return scores
+
+
+def _banned(text: list[int], drawn: int, sampling: Sampling) -> Iterator[int]:
+    """The tokens that may not follow a text, of which the last `drawn` are not the prompt's."""
+    rules = sampling.rules
+    yield from (*sampling.banned, *rules.suppress_tokens, *(() if drawn else rules.begin_suppress_tokens))
+    if len(text) < rules.min_length if rules.min_new_tokens is None else drawn < rules.min_new_tokens:
+        yield from sampling.ends
+    phrases = [list(phrase) for phrase in rules.bad_words_ids if len(phrase) > 1 or phrase[0] not in sampling.ends]
+    if size := rules.no_repeat_ngram_size:
+        phrases += [text[start : start + size] for start in range(len(text) - size + 1)]
+    yield from (last for *before, last in phrases if not before or text[-len(before) :] == before)
 
 
 def next_token_reader(
@@ -77,13 +103,15 @@ def sample(scores: Array, sampling: Sampling, random: np.random.Generator) -> in
         raise TrainctlError("The model's output became NaN or infinite. Try a shorter --length.")
     if sampling.temperature == 0:
         return int(candidates[scores.argmax()])
-    if sampling.top_k or sampling.top_p:
+    if sampling.top_k or sampling.top_p is not None:
         likeliest = np.argsort(-scores, kind="stable")[: sampling.top_k]
         candidates, scores = candidates[likeliest], scores[likeliest]
     with np.errstate(over="ignore"):
         weights = np.exp((scores - scores.max()) / sampling.temperature)
-    if sampling.top_p:
+    if sampling.top_p is not None:
         running = np.cumsum(weights)
         kept = int(np.searchsorted(running, sampling.top_p * running[-1])) + 1
         candidates, weights = candidates[:kept], weights[:kept]
+    if sampling.rules.min_p:
+        weights[weights < sampling.rules.min_p] = 0  # the likeliest has the weight 1
     return int(random.choice(candidates, p=weights / weights.sum()))

@@ -4,6 +4,7 @@ import msgspec
 import numpy as np
 
 from trainctl.core.arrays import Array
+from trainctl.core.errors import DataError
 from trainctl.core.extras import require
 
 _MOST_PIXELS = 150_000_000
@@ -18,6 +19,7 @@ class Framing(msgspec.Struct, frozen=True):
     factor: float
     mean: tuple[float, ...]  # by channel
     std: tuple[float, ...]
+    crops: bool = True  # otherwise an image that is not resized must have the size already
 
     def stretched(self, height: int, width: int) -> "Framing":
         return msgspec.structs.replace(self, shape=(self.shape[0], height, width), resized=(height, width))
@@ -43,6 +45,12 @@ class Framing(msgspec.Struct, frozen=True):
         image = require("PIL.Image", "images").fromarray(pixels[0] if len(pixels) == 1 else pixels.transpose(1, 2, 0))
         image = image.convert("L" if channels == 1 else "RGB")
         resized = self.resized or sides
+        if not self.crops and resized != (height, width):
+            raise DataError(
+                f"An image has the size {list(sides)}, but the network reads {[height, width]}, and the pretrained "
+                "model neither resizes nor crops (do_resize: false). Give images of that size, or train with "
+                "data.shape: [H, W], to which each is then stretched."
+            )
         if isinstance(resized, int):
             resized = tuple(int(resized * side / min(sides)) for side in sides)
         top, left = (resized[0] - height) // 2, (resized[1] - width) // 2

@@ -4,7 +4,8 @@ import contextlib
 import functools
 import json
 import os
-from collections.abc import Iterator
+import re
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -15,11 +16,17 @@ from trainctl.core.wording import quoted
 
 CONFIG, TOKENIZER, PREPROCESSOR = "config.json", "tokenizer.json", "preprocessor_config.json"
 GENERATION, WEIGHTS, INDEX = "generation_config.json", "model.safetensors", "model.safetensors.index.json"
+TOKENIZER_CONFIG, SPECIAL_TOKENS, ADDED_TOKENS = "tokenizer_config.json", "special_tokens_map.json", "added_tokens.json"
+WORD_PIECES, BYTE_PAIRS, MERGES, PROCESSOR = "vocab.txt", "vocab.json", "merges.txt", "processor_config.json"
+VOCABULARIES = (TOKENIZER, WORD_PIECES, BYTE_PAIRS, MERGES)  # the first makes the others needless
+MODULES, SENTENCE_CONFIG = "modules.json", "sentence_bert_config.json"
+SENTENCE_MODEL, MODULE_FOLDER = "config_sentence_transformers.json", r"[0-9]+_[A-Za-z]+"
 # A trained model keeps these, to read its data and to be exported.
-KEPT_FILES = (
-    CONFIG, TOKENIZER, PREPROCESSOR, GENERATION, "tokenizer_config.json", "special_tokens_map.json",
-    "chat_template.jinja",
+_KEPT_FILES = (
+    CONFIG, PREPROCESSOR, PROCESSOR, GENERATION, *VOCABULARIES, TOKENIZER_CONFIG, SPECIAL_TOKENS, ADDED_TOKENS,
+    "chat_template.jinja", MODULES, SENTENCE_CONFIG, SENTENCE_MODEL,
 )  # fmt: skip
+_MODULE_FILES = "[0-9]*_*/"
 _LARGEST_TEXT = 40 * 10**6
 
 
@@ -40,7 +47,9 @@ class Repository:
                 raise ConfigError(f"is for a model on the hub, but {model} is a folder. Remove it.", ("revision",))
             return cls(model, Path(model))
         with _asking_hub(model, revision) as hub, _library("utils").disable_progress_bars():
-            fetch = functools.partial(hub.snapshot_download, model, allow_patterns=[*KEPT_FILES, INDEX])
+            fetch = functools.partial(
+                hub.snapshot_download, model, allow_patterns=[*_KEPT_FILES, INDEX, _MODULE_FILES + CONFIG]
+            )
             try:
                 folder = Path(fetch(revision=revision))
             except _library("errors").LocalEntryNotFoundError as problem:
@@ -54,24 +63,28 @@ class Repository:
         """Those of the kept files that it has."""
         if not (self.folder / CONFIG).is_file():
             raise ConfigError(f"{self.model} has no {CONFIG}, so it is not in the `transformers` format.", ("model",))
-        return {name: self._text(name) for name in KEPT_FILES if (self.folder / name).is_file()}
+        needless = VOCABULARIES[1:] if (self.folder / TOKENIZER).is_file() else ()
+        return {
+            name: self._text(name) for name in model_files(self.folder) if is_model_file(name) and name not in needless
+        }
 
-    def weight_files(self) -> list[Path]:
-        """From the hub, they are downloaded now, unless they are in the cache."""
+    def weight_files(self, modules: Sequence[str] = ()) -> list[Path]:
+        """With those in the folders `modules`. From the hub, they are downloaded now, unless they are in the cache."""
         names = [WEIGHTS]
         if (self.folder / INDEX).is_file() and not (self.folder / WEIGHTS).is_file():
             shards = json_object(self._text(INDEX), f"{self.model}: {INDEX}").get("weight_map")
             if not isinstance(shards, dict) or not all(map(_is_shard_name, shards.values())):
                 raise DataError(f"{self.model}: the weight_map of {INDEX} must name .safetensors files beside it.")
             names = sorted(set(shards.values()))
+        names += [f"{module}/{WEIGHTS}" for module in modules]
         for name in names:
             if self.revision and not (self.folder / name).is_file():
                 absent = _library("errors").RemoteEntryNotFoundError
                 with _asking_hub(self.model, self.revision) as hub, contextlib.suppress(absent):
                     hub.hf_hub_download(self.model, name, revision=self.revision)
-            if name == WEIGHTS and not (self.folder / name).is_file():
+            if Path(name).name == WEIGHTS and not (self.folder / name).is_file():
                 raise DataError(
-                    f"{self.model} has no {WEIGHTS}. Weights in a pickle, such as pytorch_model.bin, are never read, "
+                    f"{self.model} has no {name}. Weights in a pickle, such as pytorch_model.bin, are never read, "
                     "as a pickle can run code. Choose a model or a `revision` with safetensors, or convert it: load "
                     "it in `transformers`, call save_pretrained(FOLDER), and name that folder."
                 )
@@ -87,6 +100,17 @@ class Repository:
             raise DataError(f"Cannot read {path}: {problem.strerror}.") from None
         except UnicodeError:
             raise DataError(f"{path} is damaged: it is not UTF-8 text.") from None
+
+
+def model_files(folder: Path) -> list[str]:
+    """The names of those in a folder that a run keeps or an export writes."""
+    modules = sorted(path.name for path in folder.glob(_MODULE_FILES) if re.fullmatch(MODULE_FOLDER, path.name))
+    names = [*_KEPT_FILES, WEIGHTS, *(f"{module}/{name}" for module in modules for name in (CONFIG, WEIGHTS))]
+    return [name for name in names if (folder / name).is_file()]
+
+
+def is_model_file(name: str) -> bool:
+    return name in _KEPT_FILES or bool(re.fullmatch(f"{MODULE_FOLDER}/{re.escape(CONFIG)}", name))
 
 
 def json_object(text: str, what: str) -> dict[str, Any]:

@@ -1,18 +1,40 @@
-"""Reads a published model's preprocessor_config.json."""
+"""preprocessor_config.json: reading it as a `Framing`, and writing one back."""
 
-from typing import Annotated, Any
+import re
+from typing import Annotated
 
 import msgspec
 
-from trainctl.core.errors import ConfigError
 from trainctl.pretrained.families.architecture import ImageArchitecture
-from trainctl.pretrained.families.resnet import ResNet
+from trainctl.pretrained.families.vit import Vit, pair
+from trainctl.pretrained.fields import Allowed, Fields, names, read_fields, shown, unusable
 from trainctl.pretrained.framing import Framing
 from trainctl.pretrained.hub import PREPROCESSOR
 
 _BILINEAR, _BICUBIC = 2, 3
 _STRETCHED_FROM = 384  # ConvNeXt's processor, which ResNets use, crops only below this size
-_PROCESSORS = ("ConvNext", "ViT", "DeiT", "Bit", "CLIP")
+_CLIP: Fields = {
+    "default_to_square": False,
+    "do_center_crop": True,
+    "crop_size": 224,
+    "image_mean": (0.48145466, 0.4578275, 0.40821073),
+    "image_std": (0.26862954, 0.26130258, 0.27577711),
+}
+# Where each processor's defaults differ from those of `_Processor`.
+_DEFAULTS: dict[str, Fields] = {
+    "ConvNext": {"size": {"shortest_edge": _STRETCHED_FROM}, "default_to_square": False},
+    "ViT": {"resample": _BILINEAR},
+    "DeiT": {"size": {"height": 256, "width": 256}, "do_center_crop": True, "crop_size": 224},
+    "Bit": _CLIP | {"size": {"shortest_edge": 224}},
+    "CLIP": _CLIP | {"size": {"shortest_edge": 224}},
+}
+_CLASS = re.compile(rf"({'|'.join(_DEFAULTS)})(ImageProcessor|FeatureExtractor)(Fast|Pil)?")
+_ALLOWED: Allowed = {"do_pad": (False,), "use_square_size": (False,), "data_format": ("channels_first",)}
+# Images always get the model's number of channels, whatever do_convert_rgb says.
+_HARMLESS = names("""
+    image_processor_type feature_extractor_type processor_class _processor_class _valid_processor_keys do_convert_rgb
+    pad_size input_data_format device return_tensors disable_grouping image_seq_length
+""")
 
 
 class _Sides(msgspec.Struct, forbid_unknown_fields=True):
@@ -20,20 +42,15 @@ class _Sides(msgspec.Struct, forbid_unknown_fields=True):
     width: int | None = None
     shortest_edge: int | None = None
 
-    @property
-    def both(self) -> tuple[int, int] | None:
-        return (self.height, self.width) if self.height and self.width else None
-
 
 class _Processor(msgspec.Struct):
-    image_processor_type: str = ""
-    feature_extractor_type: str = ""
     do_resize: bool = True
-    size: int | tuple[int, int] | _Sides | None = None
-    resample: int | None = None
-    crop_pct: Annotated[float, msgspec.Meta(ge=0.01, le=1)] | None = None
-    do_center_crop: bool | None = None
-    crop_size: int | _Sides | None = None
+    size: int | tuple[int, int] | _Sides = (224, 224)
+    default_to_square: bool = True  # otherwise a `size` of one number is the shorter side
+    resample: int = _BICUBIC
+    crop_pct: Annotated[float, msgspec.Meta(ge=0.01, le=1)] = 224 / 256  # only ConvNeXt's reads it
+    do_center_crop: bool = False
+    crop_size: int | tuple[int, int] | _Sides | None = None
     do_rescale: bool = True
     rescale_factor: float = 1 / 255
     do_normalize: bool = True
@@ -41,50 +58,80 @@ class _Processor(msgspec.Struct):
     image_std: float | tuple[float, ...] = 0.5
 
 
-def read_framing(config: dict[str, Any], model: str, family: ImageArchitecture) -> Framing:
+def read_framing(fields: Fields, model: str, family: ImageArchitecture) -> Framing:
+    usual = "ViTImageProcessor" if isinstance(family, Vit) else "ConvNextImageProcessor"
+    name = fields.get("image_processor_type") or fields.get("feature_extractor_type") or usual
+    if not (found := _CLASS.fullmatch(str(name))):
+        raise unusable(model, PREPROCESSOR, f"the processor {shown(name)} is not implemented")
+    fields = _DEFAULTS[found[1]] | {key: value for key, value in fields.items() if value is not None}
+    processor = read_fields(fields, _Processor, _HARMLESS, _ALLOWED, model, PREPROCESSOR)
     try:
-        framing = _framing(msgspec.convert(config, _Processor), family)
+        framing = _framing(processor, found[1], family)
         if not framing.is_sound:
             raise ValueError("its sizes, means or deviations do not match the model")
-    except (ValueError, OverflowError, msgspec.ValidationError) as problem:
-        raise ConfigError(f"{model} has a {PREPROCESSOR} that trainctl cannot use: {problem}.", ("model",)) from None
+    except (ValueError, OverflowError) as problem:
+        raise unusable(model, PREPROCESSOR, problem) from None
     return framing
 
 
-def _framing(processor: _Processor, family: ImageArchitecture) -> Framing:
-    kind = processor.image_processor_type or processor.feature_extractor_type
-    kind = kind or ("ConvNext" if isinstance(family, ResNet) else "ViT")
-    if not kind.startswith(_PROCESSORS):
-        raise ValueError(f"the processor {kind[:80]!r} is not implemented")
-    size = _sides(processor.size or (_STRETCHED_FROM if kind.startswith("ConvNext") else 224), kind)
-    resized: int | tuple[int, int] | None = size.both or size.shortest_edge
-    result = size.both
-    if size.shortest_edge and (kind.startswith("ConvNext") or processor.crop_pct):
-        side = size.shortest_edge
-        result = side, side
-        resized = int(side / (processor.crop_pct or 224 / 256)) if side < _STRETCHED_FROM else result
-    if processor.crop_size and (processor.do_center_crop or (processor.do_center_crop is None and kind[:3] != "ViT")):
-        result = _sides(processor.crop_size, "ViT").both
+def _framing(processor: _Processor, kind: str, family: ImageArchitecture) -> Framing:
+    resized = size = _sides(processor.size, processor.default_to_square)
+    result = size if isinstance(size, tuple) else None
+    if kind == "ConvNext" and isinstance(size, int):
+        result = size, size
+        resized = int(size / processor.crop_pct) if size < _STRETCHED_FROM else result
+    if processor.do_center_crop:
+        crop = None if processor.crop_size is None else _sides(processor.crop_size, True)
+        if not isinstance(crop, tuple):
+            raise ValueError("do_center_crop needs a crop_size with a height and a width")
+        if kind == "ConvNext" and processor.do_resize and result not in (crop, resized):
+            raise ValueError("a crop_size that crops again after crop_pct is not implemented")
+        result = crop
+    elif not processor.do_resize and isinstance(family, Vit):
+        result = pair(family.image_size)
     if result is None:
-        raise ValueError("it gives images no fixed size")
+        raise ValueError("it gives images no fixed size, as it has a shortest_edge and no do_center_crop")
 
     def by_channel(numbers: float | tuple[float, ...], otherwise: float) -> tuple[float, ...]:
         numbers = numbers if processor.do_normalize else otherwise
         return numbers if isinstance(numbers, tuple) else (numbers,) * min(family.num_channels, 4)
 
-    usual_filter = _BILINEAR if kind.startswith("ViT") else _BICUBIC
     return Framing(
         shape=(family.num_channels, *result),
         resized=resized if processor.do_resize else None,
-        resample=usual_filter if processor.resample is None else processor.resample,
+        resample=processor.resample,
         factor=processor.rescale_factor if processor.do_rescale else 1.0,
         mean=by_channel(processor.image_mean, 0.0),
         std=by_channel(processor.image_std, 1.0),
+        crops=processor.do_resize or processor.do_center_crop,
     )
 
 
-def _sides(size: int | tuple[int, int] | _Sides, kind: str) -> _Sides:
-    """One number is a square for ViT's and DeiT's processors, and the shorter side for the others."""
-    if isinstance(size, int):
-        return _Sides(size, size) if kind.startswith(("ViT", "DeiT")) else _Sides(shortest_edge=size)
-    return size if isinstance(size, _Sides) else _Sides(*size)
+def _sides(size: int | tuple[int, int] | _Sides, square: bool) -> int | tuple[int, int]:
+    """The shorter side, or both."""
+    if not isinstance(size, _Sides):
+        return (size, size) if square and isinstance(size, int) else size
+    if size.shortest_edge:
+        return size.shortest_edge
+    if not (size.height and size.width):
+        raise ValueError("a size needs a shortest_edge, or a height and a width")
+    return size.height, size.width
+
+
+def framing_fields(framing: Framing) -> Fields:
+    """A preprocessor_config.json that prepares images in the same way. BiT's processor has every step."""
+    channels, *sides = framing.shape
+    resized = framing.resized or tuple(sides)
+    size = {"shortest_edge": resized} if isinstance(resized, int) else {"height": resized[0], "width": resized[1]}
+    return {
+        "image_processor_type": "BitImageProcessor",
+        "do_convert_rgb": channels == 3,
+        "do_resize": framing.resized is not None,
+        "size": size,
+        "resample": framing.resample,
+        "do_center_crop": framing.crops and framing.resized != tuple(sides),
+        "crop_size": {"height": sides[0], "width": sides[1]},
+        "rescale_factor": framing.factor,
+        "image_mean": framing.mean,
+        "image_std": framing.std,
+    }

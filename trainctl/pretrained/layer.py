@@ -1,6 +1,7 @@
 """A published model as a layer. The families and the hub are imported only when a network has one."""
 
 import json
+import os
 from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING, ClassVar, Self
 
@@ -23,6 +24,7 @@ class Pretrained(Composite, frozen=True, kw_only=True, tag="pretrained"):
     model: FolderOrName
     revision: str | None = None
     head: bool = False
+    ignore_fields: tuple[str, ...] = ()  # of its JSON files, which are then read as if they lacked them
     architecture: str | None = None  # what its config.json says, as JSON. A run fills it in for the model file
 
     accepts: ClassVar[tuple[Kind, ...]] = ("tokens", "image")
@@ -35,23 +37,26 @@ class Pretrained(Composite, frozen=True, kw_only=True, tag="pretrained"):
 
     @property
     def family(self) -> "Architecture":
-        from trainctl.pretrained.families import read_architecture
+        from trainctl.pretrained.families import stored_architecture
+        from trainctl.pretrained.hub import json_object
 
-        return read_architecture(self.described().architecture or "", self.model)
+        fields = json_object(self.described().architecture or "", f"The architecture of {self.model}")
+        return stored_architecture(fields, self.model)
 
     def described(self) -> Self:
         """With its architecture, and with the hub's commit as its revision."""
         if self.architecture is not None:
             return self
-        from trainctl.pretrained.hub import CONFIG, Repository
+        from trainctl.pretrained.hub import Repository
+        from trainctl.pretrained.publication import Publication
 
         repository = Repository.open(self.model, self.revision)
-        return replace(self, revision=repository.revision).described_by(repository.texts()[CONFIG])
+        family = Publication.of(repository, self.ignore_fields).architecture(self.head)
+        return replace(self, revision=repository.revision, architecture=family.to_json())
 
-    def described_by(self, config_text: str) -> Self:
-        from trainctl.pretrained.families import read_architecture
-
-        return replace(self, architecture=read_architecture(config_text, self.model).to_json())
+    def without_path(self) -> Self:
+        """For a file that may be shared. Of a folder, only the name is left."""
+        return replace(self, model=os.path.basename(self.model) or "model") if os.path.isabs(self.model) else self
 
     @property
     def reads_ids(self) -> bool:
@@ -64,7 +69,7 @@ class Pretrained(Composite, frozen=True, kw_only=True, tag="pretrained"):
         family = self.family
         if problem := family.objection_to(shape):
             raise ConfigError(f"({self.model}) {problem}")
-        return [*family.trunk(), *(family.head() if self.head else ())]
+        return family.layers(self.head)
 
     def saved_weights(self, specs: Mapping[str, TensorSpec]) -> SavedWeights | None:
         from trainctl.pretrained.weights import PublishedWeights

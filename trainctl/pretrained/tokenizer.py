@@ -10,6 +10,28 @@ import msgspec
 from trainctl.core.errors import DataError
 from trainctl.core.extras import require
 from trainctl.core.settings.paths import readable
+from trainctl.pretrained.generation import Generation
+
+_NO_ID = 2**32 - 1
+
+
+def engine_of(definition: str) -> Any:
+    library = require("tokenizers", "pretrained")
+    try:
+        engine = library.Tokenizer.from_str(definition)
+    except Exception as problem:  # the library raises nothing narrower
+        raise DataError(f"The model's tokenizer.json is damaged: {problem}.") from None
+    engine.no_padding()
+    engine.no_truncation()
+    return engine
+
+
+def marks_of(engine: Any) -> tuple[list[int], list[int]]:
+    """The special tokens that an engine puts before each text, and after it."""
+    encoding = require("tokenizers", "pretrained").Encoding()
+    encoding.pad(1, pad_id=_NO_ID)  # stands for a text
+    ids = engine.post_process(encoding).ids
+    return ids[: ids.index(_NO_ID)], ids[ids.index(_NO_ID) + 1 :]
 
 
 class Tokenizer(msgspec.Struct, frozen=True, dict=True):
@@ -18,18 +40,33 @@ class Tokenizer(msgspec.Struct, frozen=True, dict=True):
     longest: int  # the model's longest input, with the special tokens
     start: int | None = None  # the id that a text from nothing follows
     ends: tuple[int, ...] = ()  # the ids with which the model ends a text
+    keeps_end: bool = False  # a text that is too long loses its start
+    splits_special: bool = False  # a special token that is written in a text is ordinary text
+    padding: int | None = None  # the id that the model's head passes over at the end of a text
+    generation: Generation = Generation()
 
     @functools.cached_property
     def engine(self) -> Any:
         """The `tokenizers` library's object, without the file's own padding and truncation."""
-        library = require("tokenizers", "pretrained")
-        try:
-            engine = library.Tokenizer.from_str(self.definition)
-        except Exception as problem:  # the library raises nothing narrower
-            raise DataError(f"The model's tokenizer.json is damaged: {problem}.") from None
-        engine.no_padding()
-        engine.no_truncation()
+        engine = engine_of(self.definition)
+        engine.encode_special_tokens = self.splits_special
         return engine
+
+    def finished(self, encoding: Any, most: int) -> tuple[Any, bool]:
+        """An encoding without special tokens as the network reads it, in `most` ids; and whether it was cut."""
+        room = most - self.engine.num_special_tokens_to_add(False)
+        is_cut = len(encoding) > room
+        # Not by the engine's own setting, since Python threads may share it.
+        encoding.truncate(room, direction="left" if self.keeps_end else "right")
+        encoding = self.engine.post_process(encoding)
+        if self.padding is not None and (ids := encoding.ids)[-1:] == [self.padding]:
+            encoding.truncate(1 + max((at for at, number in enumerate(ids) if number != self.padding), default=0))
+        return encoding, is_cut
+
+    def prompt(self, text: str) -> list[int]:
+        """A text to continue, after the tokens that start every text, unless it has them."""
+        before, ids = marks_of(self.engine)[0], self.encode(text)
+        return (ids if ids[: len(before)] == before else before + ids) or [self.start or 0]
 
     def pieces(self) -> list[str]:
         """By id, as the tokenizer spells them."""
@@ -49,7 +86,7 @@ class Tokenizer(msgspec.Struct, frozen=True, dict=True):
         return self.engine.decode(list(ids), skip_special_tokens=False)
 
     def spelled(self, ids: Iterable[int]) -> list[str]:
-        """Each piece as it reads in the text: with the space before it, where it starts a word."""
+        """Each subword as it reads in the text: with the space before it, where it starts a word."""
         anchor = self.encode("a")[-1:]
         start = len(self.decode(anchor))
         first, *rest = [self.decode([*anchor, number])[start:] for number in ids]

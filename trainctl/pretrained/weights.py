@@ -1,15 +1,17 @@
 """A network's published tensors: finding them in safetensors files, whole or sharded, and reading them."""
 
+import base64
 import contextlib
-from collections.abc import Collection, Iterator, Mapping
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
 from safetensors import SafetensorError, safe_open
+from safetensors.numpy import load, save
 
 from trainctl.backend.tensor import Tensor
-from trainctl.core.arrays import first_not_finite
+from trainctl.core.arrays import Array, first_not_finite
 from trainctl.core.errors import ConfigError, DataError
 from trainctl.core.extras import require
 from trainctl.core.wording import listed
@@ -19,6 +21,7 @@ from trainctl.nn.renaming import Source
 from trainctl.pretrained.families.architecture import Architecture
 from trainctl.pretrained.hub import CONFIG, Repository
 
+POOLER = "pooler"  # beside a model's stored files: its pooler's tensors, as safetensors in base64
 _TYPES = {"F32": "float32", "F16": "float16", "BF16": "bfloat16", "F64": "float64"}
 _OLD_ENDINGS = {".gamma": ".weight", ".beta": ".bias"}  # of the first BERTs' norms
 
@@ -48,13 +51,30 @@ class PublishedWeights:
         specs: Mapping[str, TensorSpec],
     ) -> None:
         self._model, self._sources = model, dict[str, Source]()
-        self._stored = dict(_listed(Repository.open(model, revision).weight_files()))
+        self._stored = _listed(Repository.open(model, revision), family.module_folders if head else ())
         renaming = family.renaming(head, any(key.startswith(f"{family.base_prefix}.") for key in self._stored))
         wanted: dict[str, tuple[int, ...]] = {}
         for ours in own_tensors(specs, name):
             self._sources[ours] = renaming.source(ours.removeprefix(f"{name}."))
             wanted |= self._sources[ours].their_shapes(specs[ours].shape)
+        for ours, again in family.tied_names.items() if head else ():
+            self._check_tied(renaming.source(ours).parts[0], again)
         self._check(wanted)
+
+    def _check_tied(self, name: str, again: str) -> None:
+        """A file may store a shared matrix under either name, or both."""
+        if again not in self._stored:
+            return
+        first, second = self._stored.setdefault(name, self._stored[again]), self._stored[again]
+        if (
+            first != second
+            and {first.dtype, second.dtype} <= _TYPES.keys()
+            and not np.array_equal(_read(first), _read(second))
+        ):
+            raise DataError(
+                f"{self._model} has tie_word_embeddings: true, but its weights have a {again} that differs from "
+                f"{name}. To use both, as `transformers` does, set tie_word_embeddings to false in its {CONFIG}."
+            )
 
     def _check(self, wanted: Mapping[str, tuple[int, ...]]) -> None:
         if missing := [name for name in wanted if name not in self._stored]:
@@ -76,26 +96,47 @@ class PublishedWeights:
         for ours, source in self._sources.items():
             if ours not in skipped:
                 with np.errstate(over="ignore"):
-                    source.read(self._read, tensors[ours].data)
+                    source.read(lambda name: _read(self._stored[name]), tensors[ours].data)
                 if first_not_finite({ours: tensors[ours].storage}):
                     raise DataError(f"{self._model} is damaged: {listed(source.parts)} contains NaN or infinity.")
 
-    def _read(self, name: str) -> Any:
-        """The file is mapped again each time, so that its pages do not pile up in memory."""
-        stored = self._stored[name]
-        if stored.dtype == "BF16":
-            require("ml_dtypes", "pretrained")  # teaches NumPy the type
-        with _opened(stored.path) as file:
-            return file.get_tensor(stored.name)
+
+def packed_pooler(repository: Repository, family: Architecture) -> str | None:
+    """The dense layer that `transformers` applies to the first token of a model without a head, if the file has it."""
+    found = {name.removeprefix(f"{family.base_prefix}."): stored for name, stored in _listed(repository).items()}
+    names = ("pooler.dense.weight", "pooler.dense.bias")
+    if not all(name in found and found[name].dtype in _TYPES for name in names):
+        return None
+    return base64.b64encode(save({name: _read(found[name]).astype(np.float32) for name in names})).decode()
 
 
-def _listed(paths: list[Path]) -> Iterator[tuple[str, _Stored]]:
-    for path in paths:
+def unpacked_pooler(packed: str) -> dict[str, Array]:
+    """Raises ValueError if it is damaged."""
+    try:
+        return load(base64.b64decode(packed))
+    except (SafetensorError, KeyError) as problem:
+        raise ValueError(problem) from None
+
+
+def _read(stored: _Stored) -> Any:
+    """The file is mapped again each time, so that its pages do not pile up in memory."""
+    if stored.dtype == "BF16":
+        require("ml_dtypes", "pretrained")  # teaches NumPy the type
+    with _opened(stored.path) as file:
+        return file.get_tensor(stored.name)
+
+
+def _listed(repository: Repository, modules: Sequence[str] = ()) -> dict[str, _Stored]:
+    """A tensor in a module's folder has the name FOLDER/NAME."""
+    found = {}
+    for path in repository.weight_files(modules):
+        folder = "" if path.parent == repository.folder else f"{path.parent.name}/"
         with _opened(path) as file:
             for name in file.keys():  # noqa: SIM118 (not a dict)
                 header, (start, dot, end) = file.get_slice(name), name.rpartition(".")
-                usual = start + _OLD_ENDINGS.get(dot + end, dot + end)
-                yield usual, _Stored(path, name, header.get_dtype(), tuple(header.get_shape()))
+                usual = folder + start + _OLD_ENDINGS.get(dot + end, dot + end)
+                found[usual] = _Stored(path, name, header.get_dtype(), tuple(header.get_shape()))
+    return found
 
 
 @contextlib.contextmanager

@@ -1,11 +1,10 @@
-"""What `pretrained` layers bring to a run: a pinned revision, an architecture, a tokenizer, and a way with pictures.
+"""What `pretrained` layers bring to a run: a pinned revision, an architecture, a tokenizer, and a way with images.
 
 A new run reads the models' small files. They are then stored with the preprocessing, so nothing later needs the hub.
 """
 
 import contextlib
 from collections.abc import Iterator, Mapping, Sequence
-from typing import Any
 
 from msgspec.structs import replace
 
@@ -15,14 +14,17 @@ from trainctl.data.dataset import Dataset
 from trainctl.data.layout import DataNeeds
 from trainctl.nn.layers import Layer
 from trainctl.nn.layers.wiring import input_names, layer_names
+from trainctl.nn.network import Network
 from trainctl.pretrained.families.architecture import ImageArchitecture, TextArchitecture
 from trainctl.pretrained.framing import Framing
-from trainctl.pretrained.hub import CONFIG, GENERATION, PREPROCESSOR, TOKENIZER, Repository, json_object
-from trainctl.pretrained.image_processor import read_framing
+from trainctl.pretrained.hub import CONFIG, VOCABULARIES, Repository
 from trainctl.pretrained.layer import Pretrained
+from trainctl.pretrained.publication import Publication
 from trainctl.pretrained.tokenizer import Tokenizer
+from trainctl.pretrained.weights import POOLER, packed_pooler
 
 Files = dict[str, str]  # their texts, by name
+_ARCHITECTURE = "architecture"  # beside the stored files: what they were read as
 
 
 def _pretrained(layers: Sequence[Layer]) -> Iterator[tuple[int, str, Pretrained]]:
@@ -48,98 +50,92 @@ def pinned(loaded: LoadedConfig) -> LoadedConfig:
     return replace(loaded, config=replace(loaded.config, network=tuple(layers)))
 
 
+def with_poolers(dataset: Dataset, network: Network) -> Dataset:
+    """Keeps the pooler of each model that runs without its head, for export. This needs the weights."""
+    published = dict(dataset.preprocessing.published)
+    for _, name, layer in _pretrained(network.layers):
+        if not layer.share and not (layer.head and layer.family.has_saved_head):
+            pooler = packed_pooler(Repository.open(layer.model, layer.revision), layer.family)
+            published[name] = published[name] | ({POOLER: pooler} if pooler else {})
+    return replace(dataset, preprocessing=replace(dataset.preprocessing, published=published))
+
+
 class Publications:
     """`layers` are the config's, with their architectures. `stored` are the files of a run that is resumed."""
 
     def __init__(self, config: Config, stored: Mapping[str, Files] | None) -> None:
-        self.layers, self._files, self._format = list(config.network), dict[str, Files](), config.data.format
-        self._is_new = stored is None
+        self.layers, self._format = list(config.network), config.data.format
+        self._new = dict[str, Publication]()
+        self._reads_text = self._format in ("table", "lines", "conll", "text")
         for index, name, layer in _pretrained(config.network):
             with _at_layer(index):
                 if stored is None:
                     repository = Repository.open(layer.model, layer.revision)
-                    layer, self._files[name] = replace(layer, revision=repository.revision), repository.texts()
+                    self._new[name] = Publication.of(repository, layer.ignore_fields)
+                    architecture = self._new[name].architecture(layer.head).to_json()
+                    layer = replace(layer, revision=repository.revision)
                 elif CONFIG in stored.get(name, ()):
-                    self._files[name] = stored[name]
+                    read = replace(layer, architecture=stored[name].get(_ARCHITECTURE, stored[name][CONFIG]))
+                    architecture = read.family.to_json()
                 else:
                     raise DataError(f"The run's stored preprocessing is damaged: the {CONFIG} of {name} is missing.")
-                self.layers[index] = layer.described_by(self._files[name][CONFIG])
+                self.layers[index] = replace(layer, architecture=architecture)
 
     def added_to(self, needs: DataNeeds) -> DataNeeds:
         tokenizers, framing, classes = dict[str, Tokenizer](), None, list[str]()
-        for index, name, layer in _pretrained(self.layers) if self._is_new else ():
-            files, family, (source,) = self._files[name], layer.family, input_names(self.layers)[index]
+        for index, name, layer in _pretrained(self.layers) if self._new else ():
+            publication, family, (source,) = self._new[name], layer.family, input_names(self.layers)[index]
             with _at_layer(index):
-                if isinstance(family, TextArchitecture) and self._format in ("table", "lines", "conll", "text"):
-                    tokenizer = _tokenizer(layer.model, files, family)
+                if isinstance(family, TextArchitecture) and self._reads_text:
+                    tokenizer = publication.tokenizer(family, layer.head, generates=self._format == "text")
                     if tokenizers.setdefault(source, tokenizer) != tokenizer:
                         raise ConfigError(
                             f"reads {source!r}, which an earlier pretrained layer reads with a different tokenizer."
                         )
                 elif isinstance(family, ImageArchitecture):
-                    own = self._framing(layer.model, files, family)
+                    own = self._framing(publication, family)
                     if framing not in (None, own):
                         raise ConfigError("preprocesses images differently from an earlier pretrained layer.")
                     framing = own
-                if layer.head and index == len(self.layers) - 1 and family.head_kind != "language model":
-                    classes = _published_classes(json_object(files[CONFIG], CONFIG))
+                if layer.head and index == len(self.layers) - 1 and family.head_kind in ("classes", "tags"):
+                    classes = publication.classes()
         return replace(needs, tokenizers=tokenizers, framing=framing, classes=classes)
 
     def kept_in(self, dataset: Dataset) -> Dataset:
-        """A tokenizer that the layout holds is not stored again."""
-        if not self._is_new:
+        """A tokenizer that reads the data is stored with it, and so not again."""
+        if not self._new:
             return dataset
-        held = {tokenizer.definition for tokenizer in dataset.preprocessing.layout.tokenizers.values()}
-        published = {
-            name: {file: text for file, text in files.items() if text not in held}
-            for name, files in self._files.items()
-        }
-        notes = [
-            f"Pretrained: {name} is {layer.model}" + (f" at {layer.revision[:10]}" if layer.revision else "")
-            for _, name, layer in _pretrained(self.layers)
-        ]
+        published, notes = dict[str, Files](), list[str]()
+        for index, name, layer in _pretrained(self.layers):
+            files = self._new[name].files
+            published[name] = {file: files[file] for file in files if not (self._reads_text and file in VOCABULARIES)}
+            published[name][_ARCHITECTURE] = layer.architecture or ""
+            notes.append(
+                f"Pretrained: {name} is {layer.model}" + (f" at {layer.revision[:10]}" if layer.revision else "")
+            )
+            if not self._reads_text:
+                _refuse_padded_ids(dataset, layer, input_names(self.layers)[index][0])
         preprocessing = replace(dataset.preprocessing, published=published)
         return replace(dataset, preprocessing=preprocessing, notes=notes + dataset.notes)
 
-    def _framing(self, model: str, files: Files, family: ImageArchitecture) -> Framing | None:
-        needed = self._format in ("images", "idx")
-        if PREPROCESSOR not in files:
-            if needed:
-                raise ConfigError(
-                    f"{model} has no {PREPROCESSOR} to say how its images are prepared. Add that file, or give "
-                    "prepared arrays, with `source: npz`.",
-                    ("model",),
-                )
-            return None
-        with contextlib.nullcontext() if needed else contextlib.suppress(ConfigError):
-            return read_framing(json_object(files[PREPROCESSOR], f"{model}: {PREPROCESSOR}"), model, family)
+    def _framing(self, publication: Publication, family: ImageArchitecture) -> Framing | None:
+        """Arrays are used as they stand, so they can do without."""
+        with contextlib.nullcontext() if self._format in ("images", "idx") else contextlib.suppress(ConfigError):
+            return publication.framing(family)
         return None
 
 
-def _tokenizer(model: str, files: Files, family: TextArchitecture) -> Tokenizer:
-    if TOKENIZER not in files:
-        raise ConfigError(
-            f"{model} has no {TOKENIZER}. To make one, load its tokenizer in `transformers`, and call "
-            "save_pretrained(FOLDER) on that and on the model. Or give ids, with `source: npz`.",
-            ("model",),
-        )
-    configs = [json_object(files[name], f"{model}: {name}") for name in (GENERATION, CONFIG) if name in files]
-
-    def ids(key: str) -> list[int]:
-        given: Any = next((config[key] for config in configs if config.get(key) is not None), [])
-        listed = given if isinstance(given, list) else [given]
-        return [number for number in listed if type(number) is int and 0 <= number < family.vocab_size]
-
-    ends = ids("eos_token_id")
-    start = [*ids("bos_token_id"), *ends, None][0]
-    return Tokenizer(files[TOKENIZER], family.vocab_size, family.longest, start, tuple(ends))
-
-
-def _published_classes(config: dict[str, Any]) -> list[str]:
-    """Empty unless the head's outputs have names of their own."""
-    labels = config.get("id2label")
-    names = [labels.get(str(index)) for index in range(len(labels))] if isinstance(labels, dict) else []
-    if not all(isinstance(name, str) and name for name in names) or names[:1] == ["LABEL_0"]:
-        return []
-    # ImageNet has two cranes.
-    return [f"{name} ({index})" if name in names[:index] else str(name) for index, name in enumerate(names)]
+def _refuse_padded_ids(dataset: Dataset, layer: Pretrained, source: str) -> None:
+    """A decoder's classifier reads the last token that is not padding, which arrays must mark by their lengths."""
+    family = layer.family
+    if not (layer.head and isinstance(family, TextArchitecture)) or (padding := family.skipped_padding) is None:
+        return
+    for split, examples in dataset.splits.items():
+        ids = examples.inputs.get(source)
+        if ids is None or ids.starts is None or ids.lengths is None:
+            continue
+        if ((ids.values[ids.starts + ids.lengths - 1] == padding) & (ids.lengths > 1)).any():
+            raise DataError(
+                f"Some {split} sequences end in the id {padding}, the pad_token_id of {layer.model}, whose classifier "
+                "reads the last token before the padding. Add an array `lengths` that leaves the padding out."
+            )

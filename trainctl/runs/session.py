@@ -154,6 +154,10 @@ class Session:
         """The checkpoint is that of a new run's start."""
         config = loaded.config
         dataset, network = load_and_size(loaded, self._observer.downloading, stored, inherited)
+        if stored is None and has_pretrained(network.layers):
+            from trainctl.runs.pretrained import with_poolers
+
+            dataset = with_poolers(dataset, network)
         if config.train.early_stopping and watched_metric(config).partition("_")[0] not in dataset.splits:
             raise ConfigError(
                 f"monitors {watched_metric(config)}, but there is no validation split. Add one, as in "

@@ -1,7 +1,9 @@
-"""Turns a starter config for text or pictures into one that fine-tunes a published model."""
+"""Turns a starter config for text or images into one that fine-tunes a published model."""
 
+import contextlib
 import math
 import os
+from collections.abc import Iterator
 from dataclasses import dataclass, field
 
 from trainctl.core.errors import ConfigError, UsageError
@@ -13,20 +15,25 @@ from trainctl.data.dataset import Dataset
 from trainctl.data.layout import DEFAULT_INPUT
 from trainctl.data.order import longest_lengths
 from trainctl.nn.network import Network
-from trainctl.pretrained.families.architecture import Architecture, TextArchitecture
+from trainctl.pretrained.families.architecture import Architecture, ImageArchitecture, TextArchitecture
 from trainctl.pretrained.families.decoder import Decoder
-from trainctl.pretrained.families.vit import Vit, pair
+from trainctl.pretrained.families.vit import Vit
+from trainctl.pretrained.framing import Framing
+from trainctl.pretrained.hub import Repository
 from trainctl.pretrained.layer import Pretrained
+from trainctl.pretrained.publication import Publication
+from trainctl.pretrained.sentences import POOLINGS, SentenceHead
 from trainctl.starter.draft import Draft, Layer, unused
 from trainctl.starter.estimate import Cost, time_note
 
 ENGLISH = "sentence-transformers/all-MiniLM-L6-v2"
 MULTILINGUAL = "sentence-transformers/paraphrase-multilingual-MiniLM-L12-v2"
 LANGUAGE_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
-PICTURES = "microsoft/resnet-18"
+IMAGES = "microsoft/resnet-18"
 _OWN_VOCABULARY = ("tokens", "lowercase", "max_vocabulary", "max_length")
-_SMALL_SIDE = 64  # pictures below this are stretched to it, and not to the model's own size
-_USUAL_SIDE, _PIECES_PER_WORD, _CHARACTERS_PER_PIECE = 224, 1.2, 3  # for the estimate of time
+_SMALL_SIDE = 64  # images below this are stretched to it, and not to the model's own size
+_SUBWORDS_PER_WORD, _CHARACTERS_PER_SUBWORD = 1.2, 3  # for the estimate of time
+_UNIT_VECTOR_RATE = 10
 _FOREIGN_SHARE = 0.01  # of letters beyond ASCII
 
 
@@ -78,31 +85,39 @@ def fine_tuning(scratch: Draft, model: str) -> Draft:
         raise UsageError(f"--pretrained is for text and images, but this data has {lacks}. Leave it out.")
     scratch.folds = 0
     dataset = scratch.loaded()
-    are_pictures = source in ("images", "idx")
-    chosen = model or (PICTURES if are_pictures else LANGUAGE_MODEL if source == "text" else _encoder_for(dataset))
-    family = _family_of(chosen)
-    if isinstance(family, TextArchitecture) == are_pictures or (source == "text" and not isinstance(family, Decoder)):
-        wanted = "images" if are_pictures else "next-token prediction" if source == "text" else "text"
+    are_images = source in ("images", "idx")
+    chosen = model or (IMAGES if are_images else LANGUAGE_MODEL if source == "text" else _encoder_for(dataset))
+    with _as_option():
+        publication = Publication.of(Repository.open(convert(chosen, FolderOrName), None))
+        family = publication.architecture(head=False)
+    if isinstance(family, TextArchitecture) == are_images or (source == "text" and not isinstance(family, Decoder)):
+        wanted = "images" if are_images else "next-token prediction" if source == "text" else "text"
         raise UsageError(f"--pretrained {chosen}: this data needs a model for {wanted}. Leave the name out to get one.")
+    with _as_option():  # so that `train` accepts what is written
+        if isinstance(family, TextArchitecture):
+            longest = publication.tokenizer(family, head=False, generates=source == "text").longest
+        elif isinstance(family, ImageArchitecture):
+            framing = publication.framing(family)
+        sentence = publication.sentence_head() if scratch.with_encoder else None
     data = {key: value for key, value in scratch.data.items() if key not in (*_OWN_VOCABULARY, "shape")}
     draft = FineTuning(scratch.title, data, [], scratch.reasons, scratch.loss, per_step=scratch.per_step)
     draft.dataset, draft.optimizer = dataset, {"learning_rate": 0.001}
     name = unused("trunk", {*data.get("text_columns", ()), *data.get("id_columns", ())})
     place = forward_slashes(os.path.abspath(chosen)) if os.path.isdir(chosen) else chosen
     trunk = {"type": "pretrained", "name": name, "model": place}
-    if are_pictures:
-        _for_pictures(draft, trunk, family, max(dataset.preprocessing.inputs["data"].dims[1:]))
+    if are_images:
+        _for_images(draft, trunk, family, framing, max(dataset.preprocessing.inputs["data"].dims[1:]))
     elif source == "text":
-        assert isinstance(family, Decoder)
-        _for_running_text(draft, trunk, family)
+        _for_running_text(draft, trunk, longest)
     else:
-        _for_texts(draft, trunk, family, scratch)
+        _for_texts(draft, trunk, family, longest, sentence, scratch)
     return draft
 
 
-def _family_of(model: str) -> Architecture:
+@contextlib.contextmanager
+def _as_option() -> Iterator[None]:
     try:
-        return Pretrained(model=convert(model, FolderOrName)).family
+        yield
     except ConfigError as problem:
         raise UsageError(f"--pretrained: {problem}") from None
 
@@ -115,38 +130,36 @@ def _encoder_for(dataset: Dataset) -> str:
     return MULTILINGUAL if sum(not letter.isascii() for letter in letters) > _FOREIGN_SHARE * len(letters) else ENGLISH
 
 
-def _for_pictures(draft: FineTuning, trunk: Layer, family: Architecture, side: int) -> None:
+def _for_images(draft: FineTuning, trunk: Layer, family: Architecture, framing: Framing, side: int) -> None:
     everything, is_vit = f"{trunk['name']}.*", isinstance(family, Vit)
-    channels = getattr(family, "num_channels", 3)
     draft.layers = [trunk, {"type": "first_step" if is_vit else "global_avg_pool"}]
-    if side < _SMALL_SIDE and not is_vit:
+    if side < _SMALL_SIDE and not is_vit and framing.resized:
         draft.set("shape", [_SMALL_SIDE, _SMALL_SIDE], "the images are small, so they are resized only to this")
         draft.rules = [({"match": everything, "lr_mult": 0.3}, "a lower learning rate for the pretrained weights")]
         draft.batch, draft.updates, draft.epoch_range = 32, 500, (2, 10)
-        draft.size_up(trunk, Shape("image", (channels, _SMALL_SIDE, _SMALL_SIDE)), passes=3)
+        draft.size_up(trunk, Shape("image", (framing.shape[0], _SMALL_SIDE, _SMALL_SIDE)), passes=3)
     else:
         draft.rules = [({"match": everything, "grad_req": "null"}, "frozen; with many images, try lr_mult: 0.1")]
         draft.optimizer, draft.batch, draft.updates, draft.epoch_range = {"learning_rate": 0.003}, 16, 100, (2, 10)
-        sides = pair(family.image_size) if isinstance(family, Vit) else (_USUAL_SIDE, _USUAL_SIDE)
-        draft.size_up(trunk, Shape("image", (channels, *sides)), passes=1)
+        draft.size_up(trunk, Shape("image", framing.shape), passes=1)
 
 
-def _for_running_text(draft: FineTuning, trunk: Layer, family: Decoder) -> None:
+def _for_running_text(draft: FineTuning, trunk: Layer, longest: int) -> None:
     draft.title = "Adapts a language model to a text. `trainctl generate` then writes more of it."
     draft.layers, draft.has_output = [trunk | {"head": True}], True
-    draft.data["sequence_length"] = min(256, family.longest)
+    draft.data["sequence_length"] = min(256, longest)
     draft.rules = [
         ({"match": f"{trunk['name']}.*", "grad_req": "null"}, "frozen"),
         ({"match": f"{trunk['name']}.layers.*", "lora": {"rank": 8}}, "trains a small LoRA adapter on each matrix"),
     ]
     draft.optimizer, draft.batch, draft.accumulation_steps, draft.epoch_range = {"learning_rate": 0.0005}, 1, 4, (1, 1)
     characters = draft.loaded().preprocessing.layout.sequence_length  # of an example, as it was loaded
-    draft.size_up(
-        draft.layers[0], Shape("tokens", (min(characters // _CHARACTERS_PER_PIECE, family.longest),)), passes=2.2
-    )
+    draft.size_up(draft.layers[0], Shape("tokens", (min(characters // _CHARACTERS_PER_SUBWORD, longest),)), passes=2.2)
 
 
-def _for_texts(draft: FineTuning, trunk: Layer, family: Architecture, scratch: Draft) -> None:
+def _for_texts(
+    draft: FineTuning, trunk: Layer, family: Architecture, longest: int, sentence: SentenceHead | None, scratch: Draft
+) -> None:
     """Each text's branch gives way to the model, which they all share."""
     is_small = getattr(family, "hidden_size", math.inf) <= 512
     draft.rules = [
@@ -154,21 +167,33 @@ def _for_texts(draft: FineTuning, trunk: Layer, family: Architecture, scratch: D
     ]
     draft.updates, draft.epoch_range, draft.batch, draft.accumulation_steps = 600, (2, 10), 16, 2
     lengths = longest_lengths(draft.loaded().splits["train"])
-    pieces = 2 + int(_PIECES_PER_WORD * (1 if lengths is None else lengths.mean()))
-    draft.size_up(trunk, Shape("tokens", (min(pieces, 256, getattr(family, "longest", 256)),)), passes=3)
+    subwords = 2 + int(_SUBWORDS_PER_WORD * (1 if lengths is None else lengths.mean()))
+    draft.size_up(trunk, Shape("tokens", (min(subwords, longest),)), passes=3)
     if scratch.with_encoder is None:
         draft.layers = [trunk]
         return
-    draft.set("max_length", 256, "longer texts are cut to this many tokens, which limits time and memory")
     draft.rules += scratch.rules
-    readers = list[str]()
+    readers, pooling = list[str](), _pooling(family, sentence)
+    trunk = trunk if pooling else trunk | {"head": True}
 
     def encoder(text: str, name: str) -> list[Layer]:
         model = trunk | ({"name": f"{trunk['name']}_{name}", "share": trunk["name"]} if readers else {})
         readers.append(name)
-        pooling = {"type": "last_step" if isinstance(family, Decoder) else "global_avg_pool"}
-        return [model | {"inputs": [text]}, pooling | {"name": name}]
+        *layers, last = [model | {"inputs": [text]}, *({"type": kind} for kind in pooling)]
+        return [*layers, last | {"name": name}] if layers else [last]
 
     draft.layers = scratch.with_encoder(encoder)
-    if len(draft.layers) == 2:  # one text and nothing else needs no wiring
-        draft.layers = [trunk, {"type": draft.layers[1]["type"]}]
+    if len(draft.layers) == 1 + len(pooling):  # one text and nothing else needs no wiring
+        draft.layers = [trunk, *({"type": kind} for kind in pooling)]
+        if sentence and sentence.steps[-1:] == (None,):
+            rule = {"match": f"{draft.network()[-1]['name']}.*", "lr_mult": _UNIT_VECTOR_RATE}
+            draft.rules.append((rule, "a higher rate, since it reads vectors of length 1"))
+
+
+def _pooling(family: Architecture, sentence: SentenceHead | None) -> list[str]:
+    """The types of the layers that give one vector for a text. Empty if only the model's own head can."""
+    if sentence is None:
+        return ["last_step" if isinstance(family, Decoder) else "global_avg_pool"]
+    if sentence.folders or len(sentence.modes) > 1:
+        return []
+    return [POOLINGS[sentence.modes[0]]().type_name, *["l2_normalize"] * len(sentence.steps)]

@@ -24,6 +24,7 @@ from trainctl.nn.layers import Layer
 from trainctl.nn.lora import Lora, merged
 from trainctl.nn.losses import Loss
 from trainctl.nn.network import Network
+from trainctl.pretrained import Pretrained
 from trainctl.store.folder import MODELS, RunFolder, find_run
 from trainctl.store.task import Task
 from trainctl.store.tensor_file import DamagedFileError, read_tensors, write_tensors
@@ -76,7 +77,9 @@ class ModelWriter:
         task = self._task
         weights = None if task.class_weights is None else task.class_weights.tolist()
         settings = {
-            "network": task.network.layers,
+            "network": [
+                layer.without_path() if isinstance(layer, Pretrained) else layer for layer in task.network.layers
+            ],
             "loss": task.loss,
             "metrics": task.metrics,
             "class_weights": weights,

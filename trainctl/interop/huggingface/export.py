@@ -1,63 +1,88 @@
-"""A fine-tuned `pretrained` layer as a folder that `transformers` loads."""
+"""A fine-tuned model as the files that `transformers` loads."""
 
-import json
 from dataclasses import dataclass
-from pathlib import Path
 
 import numpy as np
 
 from trainctl.core.arrays import Array
 from trainctl.core.errors import UsageError
-from trainctl.core.files import replace_file, writing
 from trainctl.core.wording import listed
-from trainctl.pretrained.hub import CONFIG, KEPT_FILES, TOKENIZER, WEIGHTS, json_object
+from trainctl.interop.huggingface.head import added_head, heads_described, in_target_units, label_fields, other_nodes
+from trainctl.interop.huggingface.inputs import Reading, reading_of, write_reading
+from trainctl.pretrained.families.architecture import Architecture
+from trainctl.pretrained.families.decoder import Decoder
+from trainctl.pretrained.fields import Fields
+from trainctl.pretrained.hub import CONFIG, MODULES, SENTENCE_CONFIG, SENTENCE_MODEL, WEIGHTS, is_model_file
 from trainctl.pretrained.layer import Pretrained
-from trainctl.pretrained.weights import own_tensors
-from trainctl.runs.sources import is_same
-from trainctl.store.folder import RunFolder
+from trainctl.pretrained.publication import Publication
+from trainctl.pretrained.tokenizer import marks_of
+from trainctl.pretrained.weights import POOLER, own_tensors, unpacked_pooler
 from trainctl.store.model_file import StoredModel
-from trainctl.store.ownership import EXPORT_LIST, export_list, exported_files
-from trainctl.store.tensor_file import EXPORT_KIND, DamagedFileError, read_metadata, write_tensors
+from trainctl.store.tensor_file import DamagedFileError
 
 
 @dataclass(frozen=True)
 class Export:
-    layer: str
-    model: str  # what the layer started from
     task_class: str
-    left_out: list[str]  # the other layers that have tensors
+    left_out: list[str]  # the layers that the run's output needs besides
     texts: dict[str, str]  # the small files, by name
-    tensors: dict[str, Array]
+    weights: dict[str, dict[str, Array]]  # by file
 
 
-def export_layer(stored: StoredModel, name: str | None = None) -> Export:
-    """`name` chooses among several. Adapters are merged into their matrices."""
-    stored = stored.first_member("--format transformers")
-    name, layer = _chosen(stored, name)
-    stored, family = stored.merged(), layer.family
-    network = stored.network
-    renaming, theirs = family.renaming(layer.head, prefixed=layer.head), dict[str, Array]()
-    for ours in own_tensors(network.tensors, name):
-        theirs.update(renaming.source(ours.removeprefix(f"{name}.")).written(stored.tensors[ours]))
-    norms = [key.removesuffix("running_var") for key in theirs if key.endswith(".running_var")]
-    theirs |= {f"{norm}num_batches_tracked": np.zeros((), np.int64) for norm in norms}
-
-    texts = {file: text for file, text in stored.preprocessing.published.get(name, {}).items() if file in KEPT_FILES}
-    if CONFIG not in texts:
+def export_model(stored: StoredModel, only: str | None = None) -> Export:
+    """What the run predicts; or, if that has no form in `transformers`, the layer `only`. Adapters are merged."""
+    name, layer = _chosen(stored.member(0), only)
+    if stored.folds and only is None:
+        raise UsageError(
+            f"{stored.path} averages the output of {stored.folds} folds, which `transformers` cannot do. Train "
+            f"without data.folds, use --format onnx, or add --layer {name} to export the first fold's model."
+        )
+    stored = stored.first_member("--format transformers").merged()
+    network, family, kept = stored.network, layer.family, stored.preprocessing.published.get(name, {})
+    if CONFIG not in kept:
         raise DamagedFileError(stored.path, f"the {CONFIG} of {name} is missing")
-    if tokenizer := stored.preprocessing.layout.tokenizers.get(network.composites[name].inputs[0]):
-        texts[TOKENIZER] = tokenizer.definition
-    task_class = family.task_class.replace("ForPreTraining", "ForMaskedLM") if layer.head else family.base_class
-    config = json_object(texts[CONFIG], f"{stored.path}: {CONFIG}")
-    config["architectures"] = [task_class]
-    config.update((key, "float32") for key in config.keys() & {"dtype", "torch_dtype"})
-    classes = stored.preprocessing.classes or []
-    if layer.head and network.nodes[-1].name == network.node_name(name) and len(classes) == family.num_labels:
-        config["id2label"] = dict(enumerate(classes))
-        config["label2id"] = {label: index for index, label in enumerate(classes)}
-    texts[CONFIG] = json.dumps(config, indent=2) + "\n"
-    others = dict.fromkeys(tensor.partition(".")[0] for tensor in network.tensors)
-    return Export(name, layer.model, task_class, [other for other in others if other != name], texts, theirs)
+    reading = reading_of(stored.preprocessing, network.composites[name].inputs[0])
+    tensors = {ours.removeprefix(f"{name}."): stored.tensors[ours] for ours in own_tensors(network.tensors, name)}
+    others = other_nodes(network, name)
+    left_out = list(dict.fromkeys(node.name.partition(".")[0] for node in others))
+    has_head = layer.head
+    if left_out and only is None:
+        added = None if layer.head or stored.preprocessing.next_token else added_head(stored, others, family)
+        if added is None:
+            raise UsageError(
+                f"{stored.path} gets its output from {listed(left_out)}, for which `transformers` has no place, so an "
+                f"export would not predict what the run does. Use --format onnx for the whole network, or add --layer "
+                f"{name} for the fine-tuned model alone. To export a classifier, train with these layers after it: "
+                f"{heads_described(family)}."
+            )
+        family, tensors, has_head, left_out = added.family, tensors | added.tensors, True, []
+    if reading.scales_arrays and only is None:
+        raise UsageError(
+            f"{stored.path} scales its arrays, which an export cannot do. Train without data.scale and "
+            f"data.standardize, or add --layer {name} and scale them yourself."
+        )
+    is_base = not has_head or family.head_kind == "sentence"
+    task_class = family.base_class if is_base else family.task_class.replace("ForPreTraining", "ForMaskedLM")
+    changes: Fields = {"architectures": [task_class]}
+    if not left_out:
+        tensors = in_target_units(stored, tensors)
+        if has_head and family.head_kind in ("classes", "tags"):
+            changes |= label_fields(stored) | _padding_fields(family, reading)
+
+    publication = Publication(layer.model, {file: text for file, text in kept.items() if is_model_file(file)})
+    write_reading(reading, publication, family)
+    _write_config(publication, changes)
+    weights = _weight_files(tensors, family, has_head, prefixed=not is_base)
+    if is_base and POOLER in kept:
+        try:
+            weights[WEIGHTS] |= unpacked_pooler(kept[POOLER])
+        except ValueError:
+            raise DamagedFileError(stored.path, f"the pooler of {name} cannot be read") from None
+    texts = publication.files
+    if not is_base or (not has_head and ".Dense" in texts.get(MODULES, "")):  # those modules would lack their weights
+        sentence_files = (MODULES, SENTENCE_CONFIG, SENTENCE_MODEL)
+        texts = {file: text for file, text in texts.items() if file not in sentence_files and "/" not in file}
+    return Export(task_class, left_out, texts, weights)
 
 
 def _chosen(stored: StoredModel, name: str | None) -> tuple[str, Pretrained]:
@@ -74,30 +99,30 @@ def _chosen(stored: StoredModel, name: str | None) -> tuple[str, Pretrained]:
     return name, layers[name]
 
 
-def write_folder(export: Export, folder: Path, overwrite: bool) -> None:
-    """Only the files of an earlier export, unchanged, are replaced or deleted; with `overwrite`, others too."""
-    names, ours = [WEIGHTS, *export.texts], exported_files(folder, [WEIGHTS, *KEPT_FILES])
-    if folder.exists() and not folder.is_dir():
-        raise UsageError(f"--out {folder} is a file. Name a folder.")
-    if is_same(folder, Path(export.model)):
-        raise UsageError(f"--out {folder} is the model that the run starts from. Choose another folder.")
-    if RunFolder(folder).checkpoints() or read_metadata(folder / WEIGHTS).get("kind") == "model":
-        raise UsageError(f"--out {folder} contains a run, whose {WEIGHTS} would be lost. Choose another folder.")
-    present = [name for name in (*names, EXPORT_LIST) if (folder / name).exists() or (folder / name).is_symlink()]
-    if (foreign := [name for name in present if name not in ours]) and not overwrite:
-        raise UsageError(
-            f"{folder / foreign[0]} exists, and was not exported by trainctl or has been changed since. Choose "
-            "another --out, or add --overwrite."
-        )
-    with writing(folder):
-        folder.mkdir(parents=True, exist_ok=True)
-        for name in present:
-            if (folder / name).is_symlink():  # as in the hub's cache: what it points to is somebody else's
-                (folder / name).unlink()
-    write_tensors(folder / WEIGHTS, EXPORT_KIND, export.tensors, {"format": "pt"})
-    for name, text in export.texts.items():
-        replace_file(folder / name, text.encode())
-    with writing(folder):
-        for name in set(ours) - {*names, EXPORT_LIST}:
-            (folder / name).unlink()
-    replace_file(folder / EXPORT_LIST, export_list(folder, names))
+def _padding_fields(family: Architecture, reading: Reading) -> Fields:
+    """A decoder's classifier passes over a closing token that is also the padding, which this run's has read."""
+    tokenizer = reading.tokenizer
+    if not isinstance(family, Decoder) or tokenizer is None or tokenizer.padding is not None:
+        return {}
+    return {"pad_token_id": None} if marks_of(tokenizer.engine)[1][-1:] == [family.pad_token_id] else {}
+
+
+def _write_config(publication: Publication, changes: Fields) -> None:
+    config = publication.fields(CONFIG)
+    config.update((key, "float32") for key in config.keys() & {"dtype", "torch_dtype"})
+    stale = ("num_labels", "_num_labels", "function_to_apply") if "id2label" in changes else ()
+    publication.write(CONFIG, {key: value for key, value in config.items() if key not in stale} | changes)
+
+
+def _weight_files(
+    tensors: dict[str, Array], family: Architecture, head: bool, prefixed: bool
+) -> dict[str, dict[str, Array]]:
+    renaming, files = family.renaming(head, prefixed), dict[str, dict[str, Array]]()
+    for ours, values in tensors.items():
+        for theirs, part in renaming.source(ours).written(values):
+            folder, slash, name = theirs.rpartition("/")
+            file = files.setdefault(folder + slash + WEIGHTS, {})
+            file[name] = part
+            if name.endswith(".running_var"):
+                file[name.removesuffix("running_var") + "num_batches_tracked"] = np.zeros((), np.int64)
+    return files

@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
-from typing import Annotated, Any, ClassVar, Literal
+from typing import Annotated, ClassVar, Literal
 
 import msgspec
 
@@ -13,13 +13,15 @@ from trainctl.nn.layers.base import Layer
 from trainctl.nn.layers.combine import Add
 from trainctl.nn.layers.dropout import Dropout
 from trainctl.nn.renaming import Renaming, Source
+from trainctl.pretrained.fields import Allowed, Fields
+from trainctl.pretrained.sentences import SentenceHead
 
 Size = Annotated[int, msgspec.Meta(ge=1, le=2**24)]
 Depth = Annotated[int, msgspec.Meta(ge=1, le=1000)]
 Rate = Annotated[float, msgspec.Meta(ge=0, lt=1)]
 Epsilon = Annotated[float, msgspec.Meta(gt=0, le=1)]
 Names = Mapping[str, str | tuple[str, ...] | Source]
-Head = Literal["language model", "classes", "tags"]
+Head = Literal["language model", "classes", "tags", "sentence"]
 
 ACTIVATIONS: dict[str, Function] = {
     "gelu": "gelu", "gelu_new": "gelu_tanh", "gelu_fast": "gelu_tanh", "gelu_pytorch_tanh": "gelu_tanh",
@@ -37,12 +39,22 @@ class Architecture(msgspec.Struct, frozen=True, kw_only=True, tag_field="model_t
     base_class: ClassVar[str]  # the class that has no head
     base_prefix: ClassVar[str]  # of the trunk's tensors, in a file that has a head
     heads: ClassVar[Mapping[str, Head]]  # by how a task class's name ends
-    implemented: ClassVar[Mapping[str, tuple[Any, ...]]] = {}  # the values that these options may have
+    implemented: ClassVar[Allowed] = {}
+    harmless: ClassVar[frozenset[str]] = frozenset()  # fields that change nothing that is computed here
+    aliases: ClassVar[Mapping[str, str]] = {}  # other names for its fields, which win over their own
 
     @classmethod
-    def tidied(cls, config: dict[str, Any]) -> dict[str, Any]:
-        """config.json with one spelling for what has several."""
+    def with_aliases(cls, config: Fields) -> Fields:
+        rest = {name: value for name, value in config.items() if name not in cls.aliases}
+        return rest | {own: config[alias] for alias, own in cls.aliases.items() if config.get(alias) is not None}
+
+    @classmethod
+    def tidied(cls, config: Fields) -> Fields:
+        """config.json under the names of this class's fields."""
         return config
+
+    def layers(self, head: bool) -> Sequence[Layer]:
+        return [*self.trunk(), *(self.head() if head else ())]
 
     def trunk(self) -> Sequence[Layer]:
         """From the input to `last_hidden_state`."""
@@ -66,6 +78,20 @@ class Architecture(msgspec.Struct, frozen=True, kw_only=True, tag_field="model_t
         return (self.architectures or (self.base_class,))[0]
 
     @property
+    def has_saved_head(self) -> bool:
+        return (self.architectures or (self.base_class,))[0] != self.base_class
+
+    @property
+    def module_folders(self) -> Sequence[str]:
+        """Those that hold further weights."""
+        return ()
+
+    @property
+    def tied_names(self) -> Mapping[str, str]:
+        """Of each tensor that the head shares: its name in a file that stores it again, by our name for it."""
+        return {}
+
+    @property
     def head_kind(self) -> Head:
         for ending, kind in self.heads.items():
             if self.task_class.endswith(ending):
@@ -82,7 +108,10 @@ class Architecture(msgspec.Struct, frozen=True, kw_only=True, tag_field="model_t
         for ours, theirs in self.trunk_names().items():
             source = theirs if isinstance(theirs, Source) else Source(theirs)
             rules[ours] = replace(source, names=tuple(prefix + name for name in source.parts))
-        return Renaming({**rules, **(self.head_names() if head else {})})
+        return Renaming({**rules, **(self._all_head_names() if head else {})})
+
+    def _all_head_names(self) -> Names:
+        return self.head_names()
 
     def to_json(self) -> str:
         return msgspec.json.encode(self).decode()
@@ -91,8 +120,38 @@ class Architecture(msgspec.Struct, frozen=True, kw_only=True, tag_field="model_t
 class TextArchitecture(Architecture, frozen=True, kw_only=True):
     vocab_size: Size
     tie_word_embeddings: bool = True
+    sentence: SentenceHead | None = None  # from the sentence-transformers files, if it is used as the head
 
     reads: ClassVar[Kind] = "tokens"
+    usual_tokenizer: ClassVar[str]  # the class, where the files name none
+    output_weight: ClassVar[str]  # of a language model's head, in the file
+
+    def layers(self, head: bool) -> Sequence[Layer]:
+        if head and self.sentence:
+            trunk = self.trunk()
+            return [*trunk, *self.sentence.layers(str(trunk[-1].name))]
+        return super().layers(head)
+
+    def _all_head_names(self) -> Names:
+        return self.sentence.tensor_names() if self.sentence else self.head_names()
+
+    @property
+    def head_kind(self) -> Head:
+        return "sentence" if self.sentence else super().head_kind
+
+    @property
+    def module_folders(self) -> Sequence[str]:
+        return self.sentence.folders if self.sentence else ()
+
+    @property
+    def tied_names(self) -> Mapping[str, str]:
+        is_tied = self.head_kind == "language model" and self.tie_word_embeddings
+        return {"embedding.weight": self.output_weight} if is_tied else {}
+
+    @property
+    def skipped_padding(self) -> int | None:
+        """The id that the head passes over at the end of a text."""
+        return None
 
     @property
     def longest(self) -> int:

@@ -1,7 +1,7 @@
 """BERT and its kin: encoders with learned positions, whose norms follow their residuals."""
 
 from collections.abc import Mapping, Sequence
-from typing import Annotated, Any, ClassVar
+from typing import Annotated, ClassVar
 
 import msgspec
 
@@ -27,6 +27,7 @@ from trainctl.pretrained.families.architecture import (
     dropout,
     residual,
 )
+from trainctl.pretrained.fields import Allowed, Fields, names
 
 
 class Bert(TextArchitecture, frozen=True, kw_only=True, tag="bert"):
@@ -51,11 +52,19 @@ class Bert(TextArchitecture, frozen=True, kw_only=True, tag="bert"):
         "ForSequenceClassification": "classes",
         "ForTokenClassification": "tags",
     }
-    implemented: ClassVar[Mapping[str, tuple[Any, ...]]] = {
+    implemented: ClassVar[Allowed] = {
         "position_embedding_type": ("absolute",),
         "is_decoder": (False,),
+        "is_causal": (False,),
         "hidden_act": tuple(ACTIVATIONS),
     }
+    # Most are left over from the first BERTs, whose code did not read them either.
+    harmless: ClassVar[frozenset[str]] = names("""
+        directionality pooler_fc_size pooler_num_attention_heads pooler_num_fc_layers pooler_size_per_head pooler_type
+        embedding_size
+    """)
+    usual_tokenizer: ClassVar[str] = "BertTokenizer"
+    output_weight: ClassVar[str] = "cls.predictions.decoder.weight"
     is_distilled: ClassVar[bool] = False  # it has no token types, and no dropout after attention
 
     @property
@@ -141,6 +150,8 @@ class Roberta(Bert, frozen=True, kw_only=True, tag="roberta"):
 
     base_class: ClassVar[str] = "RobertaModel"
     base_prefix: ClassVar[str] = "roberta"
+    usual_tokenizer: ClassVar[str] = "RobertaTokenizer"
+    output_weight: ClassVar[str] = "lm_head.decoder.weight"
 
     def __post_init__(self) -> None:
         if self.longest < 1:
@@ -175,6 +186,7 @@ class XlmRoberta(Roberta, frozen=True, kw_only=True, tag="xlm-roberta"):
     vocab_size: Size = 30522
 
     base_class: ClassVar[str] = "XLMRobertaModel"
+    usual_tokenizer: ClassVar[str] = "XLMRobertaTokenizer"
 
 
 _DISTILBERT_KEYS = {
@@ -190,15 +202,29 @@ class DistilBert(Bert, frozen=True, kw_only=True, tag="distilbert"):
 
     base_class: ClassVar[str] = "DistilBertModel"
     base_prefix: ClassVar[str] = "distilbert"
-    implemented: ClassVar[Mapping[str, tuple[Any, ...]]] = {
+    implemented: ClassVar[Allowed] = {
+        **Bert.implemented,
         "sinusoidal_pos_embds": (False,),
         "activation": tuple(ACTIVATIONS),
-        "hidden_act": tuple(ACTIVATIONS),
     }
+    harmless: ClassVar[frozenset[str]] = Bert.harmless | {*_DISTILBERT_KEYS, "qa_dropout", "tie_weights_"}
+    aliases: ClassVar[Mapping[str, str]] = {
+        "hidden_size": "dim",
+        "num_attention_heads": "n_heads",
+        "num_hidden_layers": "n_layers",
+    }
+    output_weight: ClassVar[str] = "vocab_projector.weight"
     is_distilled: ClassVar[bool] = True
 
     @classmethod
-    def tidied(cls, config: dict[str, Any]) -> dict[str, Any]:
+    def with_aliases(cls, config: Fields) -> Fields:
+        """BERT's other names, such as hidden_act, mean nothing to it."""
+        return {
+            name: value for name, value in super().with_aliases(config).items() if name not in _DISTILBERT_KEYS.values()
+        }
+
+    @classmethod
+    def tidied(cls, config: Fields) -> Fields:
         renamed = {usual: config[own] for own, usual in _DISTILBERT_KEYS.items() if own in config}
         return config | renamed | {"layer_norm_eps": 1e-12}
 

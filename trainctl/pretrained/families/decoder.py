@@ -10,6 +10,9 @@ from trainctl.pretrained.families.architecture import Head, Names, TextArchitect
 
 
 class Decoder(TextArchitecture, frozen=True, kw_only=True):
+    pad_token_id: int | None = None
+
+    output_weight: ClassVar[str] = "lm_head.weight"
     heads: ClassVar[Mapping[str, Head]] = {
         "LMHeadModel": "language model",
         "ForCausalLM": "language model",
@@ -22,6 +25,10 @@ class Decoder(TextArchitecture, frozen=True, kw_only=True):
         """A file without a head has a language model's all the same, if that is the embedding."""
         saved = super().task_class
         return self.language_class if saved == self.base_class and self.tie_word_embeddings else saved
+
+    @property
+    def skipped_padding(self) -> int | None:
+        return self.pad_token_id if self.head_kind == "classes" else None
 
     def head(self) -> Sequence[Layer]:
         if self.head_kind == "classes":

@@ -1,7 +1,7 @@
 """GPT-2: a decoder with learned positions, whose norms come before its branches."""
 
 from collections.abc import Mapping, Sequence
-from typing import Any, ClassVar
+from typing import ClassVar
 
 from trainctl.nn.layers.attention import Attention
 from trainctl.nn.layers.base import Layer
@@ -13,6 +13,7 @@ from trainctl.nn.layers.position import Position
 from trainctl.nn.renaming import Source
 from trainctl.pretrained.families.architecture import ACTIVATIONS, Depth, Epsilon, Names, Rate, Size, dropout, residual
 from trainctl.pretrained.families.decoder import Decoder
+from trainctl.pretrained.fields import Allowed, names
 
 
 class Gpt2(Decoder, frozen=True, kw_only=True, tag="gpt2"):
@@ -31,11 +32,23 @@ class Gpt2(Decoder, frozen=True, kw_only=True, tag="gpt2"):
     base_class: ClassVar[str] = "GPT2Model"
     language_class: ClassVar[str] = "GPT2LMHeadModel"
     base_prefix: ClassVar[str] = "transformer"
-    implemented: ClassVar[Mapping[str, tuple[Any, ...]]] = {
+    implemented: ClassVar[Allowed] = {
         "scale_attn_weights": (True,),
         "scale_attn_by_inverse_layer_idx": (False,),
+        "is_causal": (True,),
         "activation_function": tuple(ACTIVATIONS),
     }
+    harmless: ClassVar[frozenset[str]] = names("""
+        n_ctx n_special predict_special_tokens reorder_and_upcast_attn is_decoder classifier_dropout hidden_dropout
+        summary_type summary_use_proj summary_activation summary_proj_to_labels summary_first_dropout
+    """)
+    aliases: ClassVar[Mapping[str, str]] = {
+        "hidden_size": "n_embd",
+        "max_position_embeddings": "n_positions",
+        "num_attention_heads": "n_head",
+        "num_hidden_layers": "n_layer",
+    }
+    usual_tokenizer: ClassVar[str] = "GPT2Tokenizer"
 
     @property
     def longest(self) -> int:

@@ -1,7 +1,7 @@
 """Llama: a decoder with rotary positions, shared key and value heads, RMS norms and a gated feed-forward network."""
 
-from collections.abc import Mapping, Sequence
-from typing import Annotated, Any, ClassVar
+from collections.abc import Sequence
+from typing import Annotated, ClassVar
 
 import msgspec
 
@@ -15,6 +15,7 @@ from trainctl.nn.layers.rms_norm import RMSNorm
 from trainctl.nn.renaming import Source
 from trainctl.pretrained.families.architecture import ACTIVATIONS, Depth, Epsilon, Names, Rate, Size, residual
 from trainctl.pretrained.families.decoder import Decoder
+from trainctl.pretrained.fields import Allowed, Fields, names
 
 
 class Llama(Decoder, frozen=True, kw_only=True, tag="llama"):
@@ -37,12 +38,17 @@ class Llama(Decoder, frozen=True, kw_only=True, tag="llama"):
     base_class: ClassVar[str] = "LlamaModel"
     language_class: ClassVar[str] = "LlamaForCausalLM"
     base_prefix: ClassVar[str] = "model"
-    implemented: ClassVar[Mapping[str, tuple[Any, ...]]] = {
+    implemented: ClassVar[Allowed] = {
         "rope_type": ("default",),
         "partial_rotary_factor": (1,),
         "rope_interleaved": (False,),
+        "is_causal": (True,),
         "hidden_act": tuple(ACTIVATIONS),
     }
+    harmless: ClassVar[frozenset[str]] = names("""
+        rope_parameters rope_scaling type pretraining_tp is_llama_config is_decoder max_sequence_length
+    """)
+    usual_tokenizer: ClassVar[str] = "LlamaTokenizer"
 
     def __post_init__(self) -> None:
         if self.head_dim not in (None, self.hidden_size / self.num_attention_heads):
@@ -51,7 +57,12 @@ class Llama(Decoder, frozen=True, kw_only=True, tag="llama"):
             raise ValueError("num_key_value_heads does not divide num_attention_heads")
 
     @classmethod
-    def tidied(cls, config: dict[str, Any]) -> dict[str, Any]:
+    def with_aliases(cls, config: Fields) -> Fields:
+        """rope_scaling takes the place of the whole of rope_parameters."""
+        return config | {"rope_parameters": None} if config.get("rope_scaling") else config
+
+    @classmethod
+    def tidied(cls, config: Fields) -> Fields:
         for rope in filter(None, map(config.get, ("rope_parameters", "rope_scaling"))):
             rope = rope if isinstance(rope, dict) else {"type": rope}
             config = config | {"rope_type": rope.get("type")} | rope

@@ -1,6 +1,6 @@
 """ResNet: stages of residual units, basic or with a bottleneck."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from typing import Any, ClassVar
 
 from trainctl.nn.layers.activation import Activation
@@ -12,6 +12,7 @@ from trainctl.nn.layers.convolution import Conv2d
 from trainctl.nn.layers.dense import Dense
 from trainctl.nn.layers.pooling import GlobalAvgPool, MaxPool2d
 from trainctl.pretrained.families.architecture import Depth, ImageArchitecture, Names, Size
+from trainctl.pretrained.fields import Allowed, names
 
 
 def _normed(suffix: str, channels: int, kernel: int, stride: int = 1, source: str | None = None) -> list[Layer]:
@@ -37,10 +38,11 @@ class ResNet(ImageArchitecture, frozen=True, kw_only=True, tag="resnet"):
 
     base_class: ClassVar[str] = "ResNetModel"
     base_prefix: ClassVar[str] = "resnet"
-    implemented: ClassVar[Mapping[str, tuple[Any, ...]]] = {
+    implemented: ClassVar[Allowed] = {
         "layer_type": ("basic", "bottleneck"),
         "hidden_act": ("relu",),
     }
+    harmless: ClassVar[frozenset[str]] = names("stage_names out_features out_indices _out_features _out_indices")
 
     def __post_init__(self) -> None:
         if not 1 <= len(self.depths) == len(self.hidden_sizes) <= 20:

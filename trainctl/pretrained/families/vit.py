@@ -1,7 +1,7 @@
-"""The vision transformer: an encoder over a picture's patches, after a class token."""
+"""The vision transformer: an encoder over an image's patches, after a class token."""
 
-from collections.abc import Mapping, Sequence
-from typing import Annotated, Any, ClassVar
+from collections.abc import Sequence
+from typing import Annotated, ClassVar
 
 import msgspec
 
@@ -27,6 +27,7 @@ from trainctl.pretrained.families.architecture import (
     dropout,
     residual,
 )
+from trainctl.pretrained.fields import Allowed, names
 
 # Not tuple[Size, Size]: in a union with a bounded number, that makes msgspec 0.23 crash the garbage collector.
 Sides = Size | Annotated[tuple[Size, ...], msgspec.Meta(min_length=2, max_length=2)]
@@ -50,7 +51,8 @@ class Vit(ImageArchitecture, frozen=True, kw_only=True, tag="vit"):
 
     base_class: ClassVar[str] = "ViTModel"
     base_prefix: ClassVar[str] = "vit"
-    implemented: ClassVar[Mapping[str, tuple[Any, ...]]] = {"qkv_bias": (True,), "hidden_act": tuple(ACTIVATIONS)}
+    implemented: ClassVar[Allowed] = {"qkv_bias": (True,), "is_causal": (False,), "hidden_act": tuple(ACTIVATIONS)}
+    harmless: ClassVar[frozenset[str]] = names("encoder_stride pooler_act pooler_output_size")
 
     def objection_to(self, shape: Shape) -> str | None:
         sides = pair(self.image_size)

@@ -80,7 +80,7 @@ def test_idx_digits_become_colour_pictures():
     ("preprocessor", "message"),
     [
         (None, "has no preprocessor_config.json"),
-        ({"image_processor_type": "DetrImageProcessor"}, "'DetrImageProcessor' is not implemented"),
+        ({"image_processor_type": "DetrImageProcessor"}, '"DetrImageProcessor" is not implemented'),
         ({"size": {"longest_edge": 30}}, "longest_edge"),
         ({"size": 10**6}, "do not match"),
         ({"size": 16, "image_std": [0.5, 0, 0.5]}, "do not match"),

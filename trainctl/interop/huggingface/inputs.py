@@ -1,0 +1,47 @@
+"""An export's tokenizer and image processor, which must prepare the input as the run did."""
+
+from contextlib import suppress
+from dataclasses import dataclass
+
+from trainctl.core.errors import ConfigError
+from trainctl.data.preprocess.preprocessing import Preprocessing
+from trainctl.pretrained.families.architecture import Architecture, ImageArchitecture, TextArchitecture
+from trainctl.pretrained.framing import Framing
+from trainctl.pretrained.hub import PREPROCESSOR, PROCESSOR, TOKENIZER, TOKENIZER_CONFIG
+from trainctl.pretrained.image_processor import framing_fields
+from trainctl.pretrained.publication import Publication
+from trainctl.pretrained.tokenizer import Tokenizer
+from trainctl.pretrained.tokenizer_config import plain_fields, with_prefix_space
+
+
+@dataclass(frozen=True)
+class Reading:
+    """How a run prepares one of its inputs."""
+
+    tokenizer: Tokenizer | None
+    max_length: int | None
+    by_word: bool  # each word is split into subwords by itself
+    framing: Framing | None
+    scales_arrays: bool
+
+
+def reading_of(preprocessing: Preprocessing, source: str) -> Reading:
+    layout = preprocessing.layout
+    scales_arrays = layout.scale != 1 or bool(preprocessing.array_scales)
+    by_word = layout.format == "conll"
+    return Reading(layout.tokenizers.get(source), layout.max_length, by_word, layout.framing, scales_arrays)
+
+
+def write_reading(reading: Reading, publication: Publication, family: Architecture) -> None:
+    if isinstance(family, TextArchitecture) and (tokenizer := reading.tokenizer):
+        spaced = reading.by_word and bool(tokenizer.word_prefix)
+        publication.files[TOKENIZER] = with_prefix_space(tokenizer.definition) if spaced else tokenizer.definition
+        fields = plain_fields(publication.fields(TOKENIZER_CONFIG), tokenizer, publication.tokenizer_class(family))
+        fields |= {"model_max_length": min(tokenizer.longest, reading.max_length or tokenizer.longest)}
+        publication.write(TOKENIZER_CONFIG, fields | ({"add_prefix_space": True} if spaced else {}))
+    elif isinstance(family, ImageArchitecture) and reading.framing:
+        with suppress(ConfigError):
+            if publication.framing(family) == reading.framing:
+                return
+        publication.files.pop(PROCESSOR, None)
+        publication.write(PREPROCESSOR, framing_fields(reading.framing))
