@@ -64,8 +64,8 @@ def test_an_export_has_its_adapters_merged_and_no_head():
     publish("llama")
     train(arrays("llama"), params=LORA, overrides=["train.epochs=3"])
     assert (
-        "Layers not exported: 'out'"
-        in run_command("export", "run", "--format", "transformers", "--out", "tuned").stdout
+        "Layers not exported: 'global_avg_pool1', 'out'"
+        in run_command("export", "run", "--format", "transformers", "--layer", "trunk", "--out", "tuned").stdout
     )
     assert json.loads(Path("tuned/config.json").read_text())["architectures"] == ["LlamaModel"]
     for model in ("tuned", "model"):
@@ -76,7 +76,7 @@ def test_an_export_has_its_adapters_merged_and_no_head():
 
 def test_an_export_replaces_only_an_earlier_export():
     publish("bert")
-    train(arrays("bert"), overrides=UNTRAINED)
+    train(arrays("bert"), trunk(head=True), overrides=UNTRAINED)
 
     def export(folder, *more, status=0):
         return run_command("export", "run", "--format", "transformers", "--out", folder, *more, status=status).stderr
@@ -214,7 +214,7 @@ def test_a_plain_config_imports_none_of_it():
     program = "import sys, trainctl; trainctl.train('config.yaml'); print(*sys.modules)"
     modules = subprocess.run([sys.executable, "-c", program], capture_output=True, text=True, check=True).stdout.split()
     assert "trainctl.runs.loop" in modules
-    assert not {"huggingface_hub", "tokenizers", "trainctl.nn.pretrained.hub", "trainctl.runs.pretrained"} & {*modules}
+    assert not {"huggingface_hub", "tokenizers", "trainctl.pretrained.hub", "trainctl.runs.pretrained"} & {*modules}
 
 
 def test_a_resumed_runs_model_may_move_but_not_be_another():

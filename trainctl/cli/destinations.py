@@ -8,8 +8,8 @@ from pathlib import Path
 from trainctl.config import load_config
 from trainctl.core.errors import UsageError
 from trainctl.core.wording import either
-from trainctl.runs.sources import is_same, lands_on, source_paths
-from trainctl.store.folder import CONFIG, MODELS, OWN_FILES, RunFolder, find_run
+from trainctl.runs.sources import lands_on, source_paths
+from trainctl.store.folder import CONFIG, OWN_FILES, RunFolder, find_run
 from trainctl.store.ownership import is_result_file
 
 
@@ -32,7 +32,7 @@ def check_destination(
         raise UsageError(f"--out {path} is a folder. Name a file.")
     if not path.parent.is_dir():
         raise UsageError(f"--out {path}: the folder {path.parent} does not exist.")
-    for source in filter(None, [*inputs, *_sources_of(run)]):
+    for source in filter(None, [*inputs, *sources_of(run)]):
         if lands_on(path, source):
             raise UsageError(f"--out {path} would overwrite or add to the input {source}. Choose another name.")
     target = Path(os.path.realpath(path))
@@ -45,13 +45,7 @@ def check_destination(
     return suffix
 
 
-def check_export_folder(folder: Path, run: Path | None) -> None:
-    """Only the run's config tells where its pretrained model is: the model file keeps no paths."""
-    if any(is_same(folder / MODELS["final"], source) for source in _sources_of(run)):
-        raise UsageError(f"--out {folder} is the model that the run starts from. Choose another folder.")
-
-
-def _sources_of(run: Path | None) -> list[Path]:
+def sources_of(run: Path | None) -> list[Path]:
     named = [run] if run and run.is_file() else []
     with suppress(UsageError):  # a model needs no config, and a missing run is reported when it is loaded
         return [*named, *source_paths(load_config((named[0].parent if named else find_run(run).path) / CONFIG))]

@@ -1,7 +1,7 @@
-"""The vision transformer: an encoder over a picture's patches, after a class token."""
+"""The vision transformer: an encoder over an image's patches, after a class token."""
 
-from collections.abc import Mapping, Sequence
-from typing import Annotated, Any, ClassVar
+from collections.abc import Sequence
+from typing import Annotated, ClassVar
 
 import msgspec
 
@@ -15,18 +15,19 @@ from trainctl.nn.layers.layer_norm import LayerNorm
 from trainctl.nn.layers.learned_rows import ClassToken
 from trainctl.nn.layers.pooling import FirstStep
 from trainctl.nn.layers.position import Position
-from trainctl.nn.pretrained.architecture import (
+from trainctl.nn.renaming import Source
+from trainctl.pretrained.families.architecture import (
     ACTIVATIONS,
     Depth,
     Epsilon,
+    ImageArchitecture,
     Names,
-    PictureArchitecture,
     Rate,
     Size,
     dropout,
     residual,
 )
-from trainctl.nn.renaming import Source
+from trainctl.pretrained.fields import Allowed, names
 
 # Not tuple[Size, Size]: in a union with a bounded number, that makes msgspec 0.23 crash the garbage collector.
 Sides = Size | Annotated[tuple[Size, ...], msgspec.Meta(min_length=2, max_length=2)]
@@ -36,7 +37,7 @@ def pair(sides: Sides) -> tuple[int, int]:
     return (sides, sides) if isinstance(sides, int) else (sides[0], sides[1])
 
 
-class Vit(PictureArchitecture, frozen=True, kw_only=True, tag="vit"):
+class Vit(ImageArchitecture, frozen=True, kw_only=True, tag="vit"):
     hidden_size: Size = 768
     num_hidden_layers: Depth = 12
     num_attention_heads: Size = 12
@@ -50,7 +51,8 @@ class Vit(PictureArchitecture, frozen=True, kw_only=True, tag="vit"):
 
     base_class: ClassVar[str] = "ViTModel"
     base_prefix: ClassVar[str] = "vit"
-    implemented: ClassVar[Mapping[str, tuple[Any, ...]]] = {"qkv_bias": (True,), "hidden_act": tuple(ACTIVATIONS)}
+    implemented: ClassVar[Allowed] = {"qkv_bias": (True,), "is_causal": (False,), "hidden_act": tuple(ACTIVATIONS)}
+    harmless: ClassVar[frozenset[str]] = names("encoder_stride pooler_act pooler_output_size")
 
     def objection_to(self, shape: Shape) -> str | None:
         sides = pair(self.image_size)
