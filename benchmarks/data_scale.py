@@ -7,6 +7,7 @@ leaves out imports; memory is the growth of the peak resident size. Tables are a
 installed, in turn with trainctl. `memory-mapped` is a whole `trainctl train` of one epoch, and its own peak memory.
 """
 
+import importlib
 import importlib.util
 import json
 import subprocess
@@ -88,14 +89,13 @@ def train_mapped(path: Path) -> list[float]:
 
 
 def measure(case: str, path: str, reader: str) -> None:
-    from trainctl.data.formats import reader_of
-    from trainctl.data.layout import DataNeeds
     from trainctl.data.loading import load_dataset
+    from trainctl.data.needs import DataNeeds
     from trainctl.data.new_data import read_examples
     from trainctl.data.settings import DataSettings
 
     settings = DataSettings(train=path, **CASES[case][3])
-    reader_of(settings.format)  # imports it
+    importlib.import_module(f"trainctl.data.{'infer_table' if settings.format == 'table' else 'infer'}")
     if reader == "pandas":
         import pandas
     elif case == "table-predict":

@@ -10,17 +10,18 @@ from typing import TYPE_CHECKING, Any, Self
 import numpy as np
 
 from trainctl.config import dump_config, load_config
+from trainctl.config.dumping import dump_line
 from trainctl.config.sharing import shareable
 from trainctl.core.arrays import Array
 from trainctl.core.errors import UsageError
 from trainctl.core.extras import require
 from trainctl.core.files import replace_file
-from trainctl.data.formats.table.frames import MemoryTable
-from trainctl.data.layout import MISSING_VALUES
+from trainctl.data.settings import MISSING_VALUES
+from trainctl.data.sources.frames import MemoryTable
 from trainctl.inference.model import Prediction, load
 from trainctl.runs.api import train
 from trainctl.runs.history import is_score
-from trainctl.starter.draft import flow, unused
+from trainctl.starter.draft import Draft, unused
 from trainctl.starter.table import draft_for_table
 from trainctl.store.folder import MODELS
 
@@ -101,7 +102,9 @@ class _Estimator(BaseEstimator):  # type: ignore[misc]
         with tempfile.TemporaryDirectory(prefix="trainctl-") as folder:
             table, path = Path(folder, "table.parquet"), Path(folder, "config.yaml")
             MemoryTable("X", columns | dict(zip(names, targets, strict=True))).save(str(table))
-            path.write_text(draft_for_table(str(table), names, loss=loss).text(), "utf-8")
+            draft = Draft("", {"source": "table", "train": str(table)})
+            is_array = not hasattr(self, "feature_names_in_")  # no name can show that a column is an id
+            path.write_text(draft_for_table(draft, names, loss=loss, keeps_all=is_array).text(), "utf-8")
             config = load_config(path, self._overrides()).config
             result = train(config, Path(folder, "run"))
             self._model_file = (result.run / MODELS["final"]).read_bytes()
@@ -120,7 +123,7 @@ class _Estimator(BaseEstimator):  # type: ignore[misc]
         }
         given = [f"{key}={value}" for key, value in settings.items() if value is not None]
         if self.network is not None:  # the recipe's other parts that presume its own layers go with them
-            given += [f"network={flow(list(self.network))}", "data.keep_missing=false", "params=[]"]
+            given += [f"network={dump_line(list(self.network))}", "data.keep_missing=false", "params=[]"]
         return [*given, *([self.overrides] if isinstance(self.overrides, str) else self.overrides)]
 
     def _predict(self, X: Any) -> Prediction:

@@ -5,11 +5,11 @@ from pathlib import Path
 
 import numpy as np
 
-from trainctl.data.layout import DataNeeds
 from trainctl.data.loading import load_dataset
+from trainctl.data.needs import DataNeeds
 from trainctl.data.new_data import read_examples
-from trainctl.data.preprocess.preprocessing import Preprocessing
 from trainctl.data.settings import DataSettings
+from trainctl.store.migrate import read_pipeline
 
 NUMBERS = DataNeeds(targets="numbers")
 SIGMOID = DataNeeds(multi_label=True)
@@ -42,7 +42,7 @@ def table(content, needs=None, target="label", **settings):
 
 def stored(dataset):
     """The preprocessing as a model's file gives it back."""
-    return Preprocessing.from_json(dataset.preprocessing.to_json())
+    return read_pipeline(dataset.preprocessing.to_json())
 
 
 def values(dataset, split="train", name="data"):

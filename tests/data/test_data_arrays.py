@@ -11,7 +11,7 @@ from PIL import Image
 
 from trainctl.core.errors import DataError
 from trainctl.core.shapes import Shape
-from trainctl.data.layout import DataNeeds
+from trainctl.data.needs import DataNeeds
 from trainctl.data.new_data import examples_from, read_examples
 from trainctl.data.settings import IdxFiles
 

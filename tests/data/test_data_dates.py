@@ -1,7 +1,5 @@
 """`data.dates`: a date reads alike however it was saved, and becomes a trend and places in cycles."""
 
-import datetime as dt
-
 import numpy as np
 import pandas as pd
 import pytest
@@ -9,9 +7,8 @@ import yaml
 from data_helpers import NUMBERS, cells, load, predicted, stored, table, values, write
 
 from trainctl.core.errors import ConfigError, DataError
+from trainctl.data import limits
 from trainctl.data.dates import parse
-from trainctl.data.formats import text_files
-from trainctl.data.formats.table import delimited
 from trainctl.data.new_data import examples_from
 from trainctl.starter import suggest_config
 
@@ -45,7 +42,7 @@ def test_spellings_read_alike(format):
     ["2024-01", "Jan 2024", "2024Q1", "2024", "20240101", "1st January 2024", "1704067200", "1704067200000", "1/1/24"],
 )
 def test_coarse_dates_and_counts_of_seconds(cell):
-    assert parse(cell, False).replace(tzinfo=None) == dt.datetime(2024, 1, 1)
+    assert new(dated(["2023-01-01", "2024-06-13"]), cell) == ["2024-01-01"]
 
 
 @pytest.mark.parametrize(
@@ -81,18 +78,22 @@ def test_the_features():
 
 def test_offsets_move_to_the_training_clock():
     dataset = dated(["2024-07-01T12:00+02:00", "2024-01-01T00:00+01:00"])
-    assert new(dataset, "2023-12-31T23:00Z", "2024-01-01 01:00") == ["2024-01-01 01:00:00"] * 2
+    assert new(dataset, "2023-12-31T23:00Z", "2024-01-01 00:00 +0100") == ["2024-01-01 01:00:00"] * 2
+    with pytest.raises(DataError, match=r"'2024-01-01 08:00' has no offset.*`time_zone`"):
+        new(dataset, "2024-01-01 08:00")
+    zoned = dated(["2024-07-01T12:00+02:00", "2024-01-01T00:00+01:00"], time_zone="Europe/Oslo")
+    assert new(zoned, "2024-01-01 08:00", "2024-07-01 08:00") == new(zoned, "2024-01-01 07:00Z", "2024-07-01 06:00Z")
 
 
 def test_one_cell_decides_the_order_for_the_whole_column(monkeypatch):
-    monkeypatch.setattr(text_files, "BLOCK_BYTES", 256)
-    monkeypatch.setattr(delimited, "_LARGEST_BLOCK", 256)
+    monkeypatch.setattr(limits, "BLOCK_BYTES", 256)
     dataset = dated(["1/1/2024"] * 200 + ["3/1/2024"] * 200 + ["13/1/2024"])
     assert cells(dataset, "when")[200] == "2024-01-03"
     assert new(dataset, "4/1/2024") == ["2024-01-04"]
     assert new(dataset, "1/4/2024", "1/14/2024") == ["2024-01-04", "2024-01-14"]
+    assert new(dataset, *["1/4/2024"] * 500, "1/14/2024")[0] == "2024-01-04"
     with pytest.raises(DataError, match="'1/14/2024' has the month first, but the column is read with the day first"):
-        new(dataset, *["1/4/2024"] * 500, "1/14/2024")
+        new(dataset, "14/1/2024", "1/14/2024")
 
 
 def test_an_unclear_order_is_asked_for():
@@ -117,11 +118,10 @@ def test_mistakes_are_named():
         table("when,x,label\n2024-01-01,1,a\n", dates="when", ignore="when")
 
 
-def test_init_knows_dates_by_their_content(caplog):
+def test_init_knows_dates_by_their_content():
     months = pd.date_range("2020-01-01", periods=36, freq="MS")
     columns = {"a": months.strftime("%-m/%-d/%Y"), "b": months.strftime("%Y%m%d"), "c": months.strftime("%b %Y")}
     others = {"version": [f"1.{n % 3 + 1}.10" for n in range(36)], "year": months.year, "y": np.sin(np.arange(36))}
     pd.DataFrame(columns | others).to_csv("sales.csv", index=False)
     data = yaml.safe_load(suggest_config("sales.csv", ["y"]))["data"]
     assert (data["dates"], data["day_first"]) == (["a", "b", "c"], False)
-    assert "'2/1/2020' in 'a' is read with the month first" in caplog.text

@@ -1,5 +1,6 @@
 """The same cells give the same model as CSV, Parquet, a workbook, JSON or a data frame."""
 
+import contextlib
 import datetime
 import json
 import subprocess
@@ -13,10 +14,9 @@ import pytest
 from data_helpers import SIGMOID, cells, labels, load, predicted, stored, table, values, write
 
 from trainctl.core.errors import DataError, UsageError
-from trainctl.data.formats import text_files
-from trainctl.data.formats.table import delimited
-from trainctl.data.formats.table.frames import MemoryTable
+from trainctl.data import limits
 from trainctl.data.new_data import examples_from, read_examples
+from trainctl.data.sources.frames import MemoryTable
 
 FRAME = pd.DataFrame(
     {
@@ -115,22 +115,22 @@ def test_a_workbooks_fault_is_named_by_row_and_column():
 
 
 @pytest.mark.parametrize(
-    ("written", "settings", "read", "warning"),
+    ("written", "settings", "read"),
     [
-        ([340, "1.370"], {}, ["340", "1.37"], "row 3, column 'x': '1.370' is text"),
-        ([2.5, "1.370"], {}, ["2.5", "1.37"], "row 3, column 'x': '1.370' is text"),
-        (["2,5", 1.096], {}, ["2.5", "1096"], "row 3, column 'x': '1.096' is a number"),
-        ([340, "1.370"], {"decimal": ","}, ["340", "1370"], None),
-        ([340, "1.370"], {"decimal": "."}, ["340", "1.37"], None),
-        (["2,5", "1.370"], {}, ["2.5", "1370"], None),
-        ([340, 1.096], {}, ["340", "1.096"], None),
-        (["A", "1.370"], {"categorical": ["x"]}, ["A", "1.370"], None),
+        ([340, "1.370"], {}, None),
+        ([2.5, "1.370"], {}, None),
+        (["2,5", 1.096], {}, ["2.5", "1.096"]),
+        ([340, "1.370"], {"decimal": ","}, ["340", "1370"]),
+        ([340, "1.370"], {"decimal": "."}, ["340", "1.37"]),
+        (["2,5", "1.370"], {}, ["2.5", "1370"]),
+        ([340, 1.096], {}, ["340", "1.096"]),
+        (["A", "1.370"], {"categorical": ["x"]}, ["A", "1.370"]),
     ],
 )
-def test_a_doubtful_point_in_a_workbook_is_reported(caplog, written, settings, read, warning):
+def test_only_text_in_a_workbook_can_have_a_doubtful_point(written, settings, read):
     path = workbook(only=[["x", "label"], *map(list, zip(written, "ab", strict=True))])
-    assert cells(load("table", path, target="label", **settings), "x") == read
-    assert warning in caplog.text if warning else not caplog.text
+    with contextlib.nullcontext() if read else pytest.raises(DataError, match=r"row 3, column 'x': '1.370' has a sep"):
+        assert cells(load("table", path, target="label", **settings), "x") == read
 
 
 def test_a_workbooks_numbers_do_not_depend_on_the_decimal_mark():
@@ -179,8 +179,7 @@ def test_a_late_cell_reads_as_an_early_one_does(odd, monkeypatch):
     rows = [f"{n}.5,{n},{n % 2}\n" for n in range(400)]
     rows[300:302] = [f'"{odd}",7,0\n', ",,\n"]
     whole = read(content := "x,n,label\n" + "".join(rows))
-    monkeypatch.setattr(text_files, "BLOCK_BYTES", 100)
-    monkeypatch.setattr(delimited, "_BYTES_PER_COLUMN", 1)
+    monkeypatch.setattr(limits, "BLOCK_BYTES", 100)
     assert read(content) == whole
     assert isinstance(whole, list) == (odd in ("$5", "", "NA")) and ("line 302" in whole or len(whole) == 399)
 
@@ -188,7 +187,7 @@ def test_a_late_cell_reads_as_an_early_one_does(odd, monkeypatch):
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-16", "utf-32", "utf-8-sig", "gb18030", "shift_jis", "iso2022_jp"])
 @pytest.mark.parametrize("end", ["\n", "\r\n", "\r"])
 def test_no_character_is_cut_at_a_blocks_end(encoding, end, monkeypatch):
-    monkeypatch.setattr(text_files, "BLOCK_BYTES", 50)
+    monkeypatch.setattr(limits, "BLOCK_BYTES", 50)
     names = ["上" * n + "日本" + "😀" * (n * ("utf" in encoding or "gb" in encoding)) for n in range(7)]
     content = f"x,label{end}" + "".join(f"{n},{names[n % 7]}{end}" for n in range(1500))
     data = table(content.encode(encoding), encoding=None if "utf" in encoding else encoding)
@@ -204,7 +203,7 @@ def test_kept_columns_stand_as_written():
 def test_only_tables_import_the_table_library_and_none_imports_pandas():
     script = """if True:
         import sys
-        from trainctl.data.layout import DataNeeds
+        from trainctl.data.needs import DataNeeds
         from trainctl.data.loading import load_dataset
         from trainctl.data.settings import DataSettings
         load_dataset(DataSettings(source="mnist-sample"), DataNeeds())

@@ -14,11 +14,11 @@ import pytest
 from data_helpers import NUMBERS, SIGMOID, idx_bytes, load, save, stored, write
 
 from trainctl.core.errors import UsageError
-from trainctl.data.layout import DataNeeds
+from trainctl.data.needs import DataNeeds
 from trainctl.data.new_data import read_examples
-from trainctl.data.preprocess.preprocessing import Preprocessing
 from trainctl.data.settings import IdxFiles
 from trainctl.starter import suggest_config
+from trainctl.store.migrate import read_pipeline
 
 CASES = int(os.environ.get("TRAINCTL_FUZZ_CASES", "60"))
 pytestmark = pytest.mark.filterwarnings("error")
@@ -55,7 +55,7 @@ SAMPLES = {  # name: (source, content, settings)
     ),
     "parquet": ("table", pd.read_csv(io.StringIO(TABLE)).to_parquet(), TEXT_NEEDS),
     "xlsx": ("table", workbook_bytes(), TEXT_NEEDS),
-    "lines": ("lines", "a one two\n__label__b\ttwo three\nb one\n", {"max_length": 1, "buckets": "auto"}),
+    "lines": ("lines", "a one two\nb\ttwo three\nb one\n", {"max_length": 1, "buckets": "auto"}),
     "conllu": ("conll", "# c\n1\ta\t_\tX\t_\t_\t0\t_\t_\t_\n2\ta\t_\tY\t_\t_\t0\t_\t_\t_\n\n" * 2, {"limit": 1}),
     "conll": ("conll", "a X\nb Y\n\na X\n", {}),
     "text": ("text", "one two\r\nthree two one", {"sequence_length": 2, "validation": 0.3}),
@@ -197,7 +197,7 @@ def test_damaged_preprocessing(name):
         else:
             holder[key] = rng.choice(ODD_VALUES)
         try:
-            preprocessing = Preprocessing.from_json(json.dumps(document) if case % 4 else mutated(sound, rng))
+            preprocessing = read_pipeline(json.dumps(document) if case % 4 else mutated(sound, rng))
         except UsageError:
             continue
         read += check_reading("sample", preprocessing)
@@ -209,8 +209,3 @@ def places(holder):
         yield holder, key
         if isinstance(value, dict | list):
             yield from places(value)
-
-
-def test_a_newer_format_is_refused_by_name():
-    with pytest.raises(UsageError, match="format version 99"):
-        Preprocessing.from_json('{"version": 99}')

@@ -6,7 +6,8 @@ import pytest
 from trainctl.core.errors import ConfigError
 from trainctl.core.examples import Column, Examples
 from trainctl.core.shapes import Shape
-from trainctl.data.order import epoch_order, hold_out
+from trainctl.data import splits
+from trainctl.data.order import epoch_order
 from trainctl.data.settings import DataSettings
 
 LENGTHS = np.random.default_rng(0).integers(1, 41, 2000)
@@ -23,6 +24,11 @@ def test_each_example_comes_once(buckets, window):
     assert (epoch_order(SPLIT, 3, 2, window, True, buckets) != order).mean() > 0.9
     assert (epoch_order(SPLIT, 4, 1, window, True, buckets) != order).mean() > 0.9
     np.testing.assert_array_equal(epoch_order(SPLIT, 3, 1, window, False, buckets), SPLIT.indices)
+
+
+def hold_out(*arguments):
+    held = splits.hold_out(*arguments)
+    return np.flatnonzero(~held), np.flatnonzero(held)
 
 
 def test_buckets_group_lengths_wherever_their_edges_lie():

@@ -39,11 +39,11 @@ def test_percentages_that_lost_their_format():
         predicted(data, write("new.csv", column("0.12")))
 
 
-def test_a_doubtful_point_between_tabs_is_reported(caplog):
-    assert cells(table(column("1.234", "980")), "x") == ["1.234", "980"]
-    assert not caplog.text
-    assert cells(table(column("1.234", "980", delimiter="\t")), "x") == ["1.234", "980"]
-    assert "the point in '1.234' is read as a decimal mark" in caplog.text
+def test_a_point_that_may_set_off_thousands_is_asked_about():
+    assert cells(table(column("1.234", "2")), "x") == ["1.234", "2"]
+    for content in (column("1.234", "980"), column("1.234", "2.345", delimiter="\t"), column("€1.234", "€2.345")):
+        with pytest.raises(DataError, match=r"line 2, column 'x': '€?1.234' has a separator .*`decimal"):
+            table(content)
 
 
 def test_training_dates_have_one_spelling():
@@ -105,7 +105,7 @@ def test_accents_in_paths_and_arguments_under_an_ascii_locale():
     script = """if True:
         import pathlib, sys
         from trainctl.config import dump_config, load_config
-        from trainctl.data.layout import DataNeeds
+        from trainctl.data.needs import DataNeeds
         from trainctl.data.loading import load_dataset
         from trainctl.starter import suggest_config
         data, target, base = sys.argv[1:]

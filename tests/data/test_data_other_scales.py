@@ -7,11 +7,11 @@ import pytest
 from data_helpers import NUMBERS, cells, labels, load, predicted, save, stored, table, values, write
 
 from trainctl.core.errors import DataError
-from trainctl.data.layout import DataNeeds
 from trainctl.data.loading import load_dataset
+from trainctl.data.needs import DataNeeds
 from trainctl.data.new_data import read_examples
-from trainctl.data.preprocess.preprocessing import Preprocessing
 from trainctl.data.settings import DataSettings
+from trainctl.store.migrate import load_as_stored, read_pipeline
 
 PEOPLE = range(100, 3000, 50)
 FRACTIONS = [n / 100 for n in range(1, 50)]
@@ -90,12 +90,12 @@ def test_units():
 def test_a_class_called_na(caplog):
     content = "x,label\n1,EU\nNA,NA\n3,APAC\n"
     assert table(content).preprocessing.classes == ["APAC", "EU"]
-    assert "includes 'NA', which `missing_values` lists" in caplog.text
+    assert "'NA', which `missing_values` lists, is no class" in caplog.text
     assert table(content, label_map={"NA": "NA"}).preprocessing.classes == ["APAC", "EU", "NA"]
 
 
 def test_ignored_labels_are_counted_without_their_padding(caplog):
-    load("npz", save(x=np.ones((4, 2)), y=[-1, 1, 1, -1]))
+    load("npz", save(x=np.ones((4, 2)), y=[-1, 0, 1, -1]))
     assert "2 of 4 labels are -1" in caplog.text
     load("npz", save(x=np.ones((2, 3, 1)), y=[[0, -1, -1], [1, -1, 0]], lengths=[1, 3]))
     assert "1 of 4 labels are -1" in caplog.text
@@ -170,6 +170,6 @@ def test_a_run_of_format_1_still_knows_its_long_numbers():
     numbers = [1e6 + n / 7 % 1 for n in range(300)]
     path = write("long.csv", "x,e,label\n" + "".join(f"{x!r},{-x:.18e},{n % 2}\n" for n, x in enumerate(numbers)))
     settings = DataSettings(source="table", train=path, target="label")
-    dataset = load_dataset(settings, DataNeeds(), Preprocessing.from_json(FORMAT_1_OF_LONG_NUMBERS))
+    dataset = load_as_stored(settings, DataNeeds(), read_pipeline(FORMAT_1_OF_LONG_NUMBERS))
     assert dataset.fingerprint()["train inputs"] == "bdb7f7f167a807452032ebc65da3fcfe"
     assert load_dataset(settings, DataNeeds()).fingerprint()["train inputs"] != dataset.fingerprint()["train inputs"]

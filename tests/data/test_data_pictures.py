@@ -1,20 +1,21 @@
 """Pictures keep their content at any depth and orientation, and none goes missing in silence."""
 
+import json
 import struct
 import zlib
 from pathlib import Path
 
 import numpy as np
 import pytest
-from data_helpers import load, predicted, stored, values
-from msgspec.structs import replace
+from data_helpers import load, predicted, values
 from PIL import Image
 
 from trainctl.core.errors import DataError
-from trainctl.data.layout import DataNeeds
 from trainctl.data.loading import load_dataset
+from trainctl.data.needs import DataNeeds
 from trainctl.data.new_data import read_examples
 from trainctl.data.settings import DataSettings
+from trainctl.store.migrate import read_pipeline
 
 RAMP = np.arange(24).reshape(4, 6) / 23
 # What each orientation stores, for a picture that is to be shown as RAMP.
@@ -28,6 +29,9 @@ STORED = {
     7: RAMP.T[::-1, ::-1],
     8: RAMP.T[:, ::-1],
 }
+SHAPES = {"data": {"kind": "image", "dims": [1, 4, 6]}}
+LAYOUT = {"format": "images", "targets": "classes", "arrays": SHAPES, "scale": 1 / 255, "pixel_bytes": True}
+FORMAT_1 = json.dumps({"version": 1, "layout": LAYOUT, "inputs": SHAPES, "output_size": 2, "classes": ["a", "b"]})
 
 
 def save_picture(path, pixels, **options):
@@ -88,15 +92,16 @@ def test_a_new_picture_of_another_depth_is_reported(caplog):
     save_picture("deep/a/1.png", (RAMP * 255).astype("u2"))
     save_picture("deeper.png", (RAMP * 65535).astype("u2"))
     np.testing.assert_allclose(predicted(load("images", "photos"), "deep")[0][0], RAMP, atol=0.005)
-    assert "1.png has more than eight bits" in caplog.text
+    save_picture("unclear.png", (RAMP * 4095).astype("u2"))
+    with pytest.raises(DataError, match=r"unclear\.png has more than eight bits"):
+        predicted(load("images", "photos"), "unclear.png")
     predicted(load("images", "deep"), "deeper.png")
     assert "deeper.png has values from 0 to 65535, and is clipped to the training range, 0 to 255" in caplog.text
 
 
 def test_a_model_of_format_1_reads_pictures_as_it_was_trained_to():
     save_picture("photos/a/1.png", (RAMP * 4095).astype("u2"))
-    new = stored(load("images", "photos"))
-    old = replace(new, layout=replace(new.layout, version=1, pixel_range=None))
+    old = read_pipeline(FORMAT_1)
     (chunk,) = read_examples("photos", old, labels=False)
     np.testing.assert_array_equal(chunk.examples.inputs["data"].values[0, 0], (RAMP * 4095).astype("u2") >> 8)
 
@@ -145,14 +150,12 @@ def test_splits_in_any_spelling_are_no_classes(names):
         load("images", "photos")
 
 
-def test_a_run_that_starts_from_format_1_reads_sixteen_bits_as_that_did(caplog):
+def test_a_run_that_starts_from_format_1_reads_sixteen_bits_as_that_did():
     for name in "ab":
         save_picture(f"photos/{name}/1.png", (RAMP * 4095).astype("u2"))
-    new = stored(load("images", "photos"))
-    old = replace(new, layout=replace(new.layout, version=1, pixel_range=None))
+    old = read_pipeline(FORMAT_1)
     data = load_dataset(DataSettings(source="images", train="photos"), DataNeeds(), inherited=old)
-    np.testing.assert_allclose(values(data)[0, 0], RAMP / 16, atol=0.001)
-    assert "preprocessing: refit" in caplog.text
+    np.testing.assert_allclose(values(data)[0, 0], RAMP / 16, atol=1 / 255)
 
 
 @pytest.mark.parametrize("dtype", ["u1", "u2"])

@@ -12,9 +12,8 @@ from trained_runs import read_csv, run_command
 
 import trainctl
 from trainctl.core.errors import ConfigError, DataError
-from trainctl.data.formats import text_files
-from trainctl.data.formats.table import delimited
-from trainctl.data.layout import DataNeeds
+from trainctl.data import limits
+from trainctl.data.needs import DataNeeds
 from trainctl.data.new_data import read_examples
 from trainctl.data.settings import Forecast
 
@@ -39,8 +38,7 @@ def in_sales(dataset, standardised):
 
 
 def test_rows_are_sorted_and_validation_is_the_last(monkeypatch):
-    monkeypatch.setattr(text_files, "BLOCK_BYTES", 256)
-    monkeypatch.setattr(delimited, "_LARGEST_BLOCK", 256)
+    monkeypatch.setattr(limits, "BLOCK_BYTES", 256)
     frame = days(note=[f"w{row % 3} " * (1 + row % 4) for row in range(40)], size=np.arange(40) % 7)
     settings = {"validation": 0.25, "text_columns": "note", "needs": DataNeeds({"data", "note"}, {"note"}, "numbers")}
     ordered, shuffled = series(frame, **settings), series(frame.sample(frac=1, random_state=0), **settings)
@@ -84,13 +82,32 @@ def test_classes_are_forecast_too():
         series(days(), DataNeeds(), **ahead(1, 2))
 
 
-def test_gaps_and_repeated_times_are_reported(caplog):
-    series(days(day=pd.date_range("2020-01-01", periods=40, freq="MS")), **ahead(2))
-    assert not caplog.text
-    series(days().drop([5, 6, 20]), **ahead(2))
-    assert "line 7: 2 gaps in 'day', the first from 2024-01-05 to 2024-01-08" in caplog.text
-    series(pd.concat([days(), days()]), **ahead(2))
-    assert "40 rows with the same time as the row before" in caplog.text
+@pytest.mark.parametrize("step", ["D", "h", "MS", "ME", "QS", "YS", "W", "B", "bh", "15min"])
+def test_an_absent_step_is_a_missing_value_and_no_shift(step):
+    whole = days(200, day=pd.date_range("1900-01-01", periods=200, freq=step))
+    assert len(series(whole, **ahead(3)).splits["train"]) == 197
+    absent = series(whole.drop([50, 51, 120]), **ahead(3))
+    histories, ahead_of = in_sales(absent, values(absent)[..., 0]), in_sales(absent, labels(absent).ravel())
+    assert dict(zip(ahead_of, histories, strict=True))[53] == [49, 49, 52]
+    assert not {50, 51, 120} & set(ahead_of)
+
+
+def test_times_that_do_not_make_one_series_are_refused_unless_rows_are_the_steps():
+    with pytest.raises(DataError, match=r"line 42 has the same time as .*line 2\. A forecast reads one series"):
+        series(pd.concat([days(), days()]), **ahead(2))
+    assert len(series(pd.concat([days(), days()]), forecast=Forecast(history=2, step="row")).splits["train"]) == 78
+    daily = stored(series(days(), **ahead(2)))
+    for step, apart in (("h", "1 hour"), ("W", "7 days")):
+        days(day=pd.date_range("2024-01-01", periods=40, freq=step)).to_csv("new.csv", index=False)
+        with pytest.raises(DataError, match=f"{apart} after the row before, but the series' step is 1 day"):
+            list(read_examples("new.csv", daily, labels=False))
+
+
+def test_a_date_and_a_time_of_day_order_the_rows_together():
+    hours = pd.date_range("2024-01-01", periods=60, freq="h")
+    frame = days(60, day=hours.date, time=[f"{hour.hour}:00" for hour in hours])[::-1]
+    dataset = series(frame, order_by=("day", "time"), **ahead(1))
+    assert in_sales(dataset, labels(dataset).ravel()) == list(range(1, 60))
 
 
 @pytest.mark.parametrize(

@@ -70,7 +70,7 @@ def from_columns(*targets, **columns):
 )
 def test_columns(name, cells, target, use):
     _, fitted = from_columns(**{name: cells}, x=X, target=X + NOISE / 3 + target)
-    assert {role.column: role.kind for role in fitted.layout.roles}.get(name) == use
+    assert {found.column: found.__struct_config__.tag for found in fitted.slots().values()}.get(name) == use
 
 
 def test_doubts_are_told(caplog):
@@ -156,7 +156,7 @@ def test_a_column_that_is_named_after_one_of_its_values(caplog):
 
 def test_a_number_that_stands_for_no_reading(caplog):
     _, fitted = from_columns(ozone=np.where(CODES > 35, -200, SERIALS // 30), x=X, target=KINDS)
-    assert fitted.features[0].extremes[0] == 20 and "'-200' among the numbers of 'ozone'" in caplog.text
+    assert fitted.features[0].scale.extremes[0] == 20 and "'-200' among the numbers of 'ozone'" in caplog.text
     config, _ = from_columns(ozone=np.where(CODES > 35, -200, CODES), balance=np.arange(ROWS) % 900 - 400, target=KINDS)
     assert config.data.missing_values is None
 
@@ -206,12 +206,12 @@ def test_other_tagged_sentences(sentence):
 def test_a_table_from_r(header):
     rows = "".join(f'"{n}" {row.replace(",", " ")}\n' for n, row in enumerate(BODY.splitlines(), 1))
     fitted = started(write("d.txt", f"{header}\n{rows}"))[1]
-    assert [role.column for role in fitted.layout.roles] == ["x", "noise", "kind"]
+    assert [found.column for found in fitted.slots().values()] == ["kind", "x", "noise"]
 
 
-def test_prices_in_thousands(caplog):
+def test_prices_in_thousands():
     fitted = from_columns(price=[f"€{n:,}".replace(",", ".") for n in SERIALS], target=KINDS)[1]
-    assert fitted.features[0].extremes[1] > 8000 and "in 'price' is read as" in caplog.text
+    assert fitted.features[0].scale.extremes[1] > 8000 and "is in the thousands" in Path("config.yaml").read_text()
 
 
 def test_nested_fields_are_left_out():

@@ -8,8 +8,8 @@ from data_helpers import IDS, NUMBERS, SIGMOID, cells, labels, predicted, stored
 
 from trainctl.core.errors import ConfigError, DataError
 from trainctl.core.examples import UNSEEN_CLASS
-from trainctl.data.layout import DataNeeds
 from trainctl.data.loading import load_dataset
+from trainctl.data.needs import DataNeeds
 from trainctl.data.new_data import examples_from, read_examples
 from trainctl.data.settings import DataSettings
 
@@ -33,13 +33,13 @@ def test_numbers_are_standardised_and_categories_one_hot():
 def test_scaling_and_categories_come_from_the_training_split_alone():
     data = table("x,kind,label\n" + "".join(f"{n * n},k{n},{n % 2}\n" for n in range(20)), validation=0.25)
     number, kind = data.preprocessing.features
-    assert number.mean == np.mean(data.splits["train"].indices ** 2)
+    assert number.scale.mean == np.mean(data.splits["train"].indices ** 2)
     assert set(kind.categories) == {f"k{n}" for n in data.splits["train"].indices}
     assert not values(data, "validation")[:, 1:].any()
 
 
 def test_numeric_targets_are_standardised_unless_asked():
-    content = "x,a,b\n1,10,5\n2,20,5\n3,,5\n4,30,5\n"
+    content = "x,a,b\n1,10,5\n2,20,5\n3,,\n4,30,5\n"
     data = table(content, NUMBERS, target=("a", "b"))
     scaling = stored(data)
     np.testing.assert_allclose(labels(data) * scaling.target_std + scaling.target_mean, [[10, 5], [20, 5], [30, 5]])

@@ -5,9 +5,9 @@ import pytest
 from data_helpers import NUMBERS, labels, load, predicted, stored, values, write
 
 from trainctl.core.errors import ConfigError, DataError
-from trainctl.data.formats import text_files
+from trainctl.data import limits
+from trainctl.data.encoders.text import tokens_of as split
 from trainctl.data.new_data import examples_from, read_examples
-from trainctl.data.tokens import splitter
 
 REVIEWS = "good a fine film\nbad a dull film\ngood Fine, fine!\n"
 CONLLU = (
@@ -27,10 +27,10 @@ def tokens_of(dataset, content):
 
 
 def test_kinds_of_token():
-    assert splitter("word")("It's x_1, naïve") == ["It", "'", "s", "x", "_", "1", ",", "naïve"]
-    assert splitter("word")("हिन्दी भाषा") == ["हिन्दी", "भाषा"]
-    assert splitter("whitespace")("It's\u00a0so") == ["It's", "so"]
-    assert list(splitter("char")("e\u0301 a")) == ["é", " ", "a"]
+    assert split("It's x_1, naïve", "word") == ["It", "'", "s", "x", "_", "1", ",", "naïve"]
+    assert split("हिन्दी भाषा", "word") == ["हिन्दी", "भाषा"]
+    assert split("It's\u00a0so", "whitespace") == ["It's", "so"]
+    assert list(split("e\u0301 a", "char")) == ["é", " ", "a"]
 
 
 def test_vocabulary_settings():
@@ -111,19 +111,18 @@ def test_a_sentence_may_start_with_a_hash_sign():
 
 def test_text_is_cut_into_pieces_and_the_end_held_out():
     data = load("text", write("train.txt", "abcdabc\r\ndxy"), tokens="char", sequence_length=4, validation=0.3)
-    decode = stored(data).vocabularies["data"].decode
+    decode = stored(data).encoders["data"].decode
     assert [decode(row) for row in values(data)] == ["abcd", "abc\n"]
     assert [decode(row) for row in labels(data)] == ["bcda", "bc\nd"]
     assert decode(values(data, "validation")[0]) == "d\ufffd"
     assert data.preprocessing.output_size == 6
-    assert decode(stored(data).encode_text("cab")) == "cab"
 
 
 @pytest.mark.parametrize("tokens", ["char", "word"])
 def test_streamed_text_equals_loaded_text(tokens, monkeypatch):
     path = write("train.txt", "".join(f"wörd{n % 7} " + "\r\n" * (n % 40 == 0) for n in range(300)))
     data = load("text", path, tokens=tokens, sequence_length=9)
-    monkeypatch.setattr(text_files, "BLOCK_BYTES", 37)
+    monkeypatch.setattr(limits, "BLOCK_BYTES", 37)
     assert load("text", path, tokens=tokens, sequence_length=9).fingerprint() == data.fingerprint()
     chunks = [chunk.examples for chunk in read_examples(path, stored(data), labels=True)]
     assert len(chunks) > 1

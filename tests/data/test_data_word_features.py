@@ -10,7 +10,7 @@ from trained_runs import run_command
 
 import trainctl
 from trainctl.core.errors import ConfigError
-from trainctl.data.layout import DataNeeds
+from trainctl.data.needs import DataNeeds
 
 
 def reading(*names):
@@ -20,7 +20,7 @@ def reading(*names):
 def test_each_word_has_one_of_each_feature():
     needs = reading("data", "data.pair", "data.prefix2", "data.suffix3", "data.shape")
     dataset = load("lines", write("a.txt", "x Not GOOD\ny McCoy 42\n"), needs, min_count=1, lowercase=True)
-    tokens = {name: np.array(found.tokens) for name, found in stored(dataset).vocabularies.items()}
+    tokens = {name: np.array(found.vocabulary) for name, found in stored(dataset).encoders.items()}
     assert {name: tokens[name][values(dataset, name=name)].ravel().tolist() for name in tokens} == {
         "data": ["not", "good", "mccoy", "42"],
         "data.pair": [" not", "not good", " mccoy", "mccoy 42"],
@@ -37,7 +37,7 @@ def test_each_word_has_one_of_each_feature():
 def test_a_tables_text_has_them_and_its_other_columns_do_not():
     content = "body,shop,label\nso good,a,x\nso bad,b,y\n"
     dataset = table(content, reading("body.pair", "shop"), text_columns="body", id_columns="shop")
-    assert stored(dataset).vocabularies["body.pair"].tokens == ["<unk>", " so"]
+    assert stored(dataset).token_names("body.pair") == ["<unk>", " so"]
     with pytest.raises(ConfigError, match="'shop' is not a text input"):
         table(content, reading("body", "shop.pair"), text_columns="body", id_columns="shop")
 

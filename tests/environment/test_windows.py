@@ -20,8 +20,8 @@ from trainctl.core import system
 from trainctl.core.checksums import Published
 from trainctl.data.catalog.manifest import NamedSet
 from trainctl.data.catalog.store import obtain
-from trainctl.data.formats import folders, images
-from trainctl.data.layout import Layout, Request
+from trainctl.data.sources import folders, images
+from trainctl.data.sources.base import Reading, Request
 from trainctl.runs import data_frames
 from trainctl.store.folder import RunFolder
 
@@ -52,8 +52,8 @@ def test_pictures_have_one_order_on_every_system(windows):
         path.touch()
     paths = [os.path.join("pets", name) for name in names]
     assert folders.list_files("pets") == paths
-    request = Request(Layout(format="images", targets="classes"))
-    assert images._pictures_in("pets", request) == [paths[at] for at in (1, 2, 0, 3)]  # class by class
+    request = Request(Reading(format="images"), labels=False, new_file=True)
+    assert images.ImageFolder("pets", request).listing[0] == [paths[at] for at in (1, 2, 0, 3)]  # class by class
 
 
 WITH_WINDOWS_PIPES = """

@@ -175,7 +175,7 @@ def test_bars_are_by_original_column_in_the_targets_units():
     shown = run_command("explain", run, "--data", write_csv("new.csv", [row])).stdout
     bars = re.findall(r"^ +(\w+ = \S+) +([+-][\d.]+)", shown, re.MULTILINE)
     assert [label for label, _ in bars] == ["weight = 200", "farm = south", "noise = 0.5"]
-    mean_weight = load_model(run).preprocessing.features[0].mean
+    mean_weight = load_model(run).preprocessing.features[0].scale.mean
     assert float(bars[0][1]) == pytest.approx(2 * (200 - mean_weight), rel=0.05)
 
 

@@ -10,6 +10,10 @@ from trainctl.store.model_file import load_model
 MODELS = [trained_runs.language_model, trained_runs.convolving_language_model, trained_runs.gpt]
 
 
+def ids_of(model, text):
+    return list(map(model.preprocessing.token_names().index, text))
+
+
 @pytest.mark.parametrize("run", MODELS)
 def test_the_likeliest_text_continues_the_pattern(run):
     for greedy in (("--temperature", 0), ("--top-k", 1), ("--top-p", 0.01)):
@@ -35,7 +39,7 @@ def test_the_cache_equals_reading_the_latest_tokens_that_fit(tmp_path, middle, f
     run = trainctl.train(config | rest | {"params": [{"match": "*", "init": {"type": "normal", "sigma": 0.4}}]}).run
     model = load_model(run)
     text = "".join(np.random.default_rng(0).choice(list("abcd"), 293))
-    read, ids = next_token_reader(model, len(text), threads=threads), model.preprocessing.encode_text(text).tolist()
+    read, ids = next_token_reader(model, len(text), threads=threads), ids_of(model, text)
     ends = [1, 2, 270, 275, *range(276, 294)]  # the third piece is read in two
     for start, end in zip([0, *ends], ends, strict=False):
         wanted = model.module().forward(np.array([ids[:end][-fitting:]]))[0, -1]
@@ -44,7 +48,7 @@ def test_the_cache_equals_reading_the_latest_tokens_that_fit(tmp_path, middle, f
 
 def test_an_end_token_stops_the_text_and_is_not_given():
     model = load_model(trained_runs.gpt())
-    prompt, rest, (end,) = (model.preprocessing.encode_text(text).tolist() for text in ("abca", "bd", "\n"))
+    prompt, rest, (end,) = (ids_of(model, text) for text in ("abca", "bd", "\n"))
     assert list(sample_ids(model, prompt, 50, Sampling(temperature=0, ends=[end]))) == rest
 
 
@@ -56,7 +60,7 @@ def test_a_huge_length_takes_no_memory_beforehand():
 def test_carried_state_equals_reading_the_whole_text():
     run, text = trained_runs.language_model(), "abcabd\n" * 40 + "dcba"
     model = load_model(run)
-    read, ids = next_token_reader(model, len(text)), model.preprocessing.encode_text(text).tolist()
+    read, ids = next_token_reader(model, len(text)), ids_of(model, text)
     scores = [read(ids[:-3]), *(read([number]) for number in ids[-3:])]
     np.testing.assert_allclose(scores, trainctl.load(run).predict(text).outputs[0, -4:], atol=1e-4)
 

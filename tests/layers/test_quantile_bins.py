@@ -70,7 +70,7 @@ def test_a_missing_number_is_a_signal_for_every_command():
     run_command("grad-check", "run")
     run_command("export", "run", "--out", "model.onnx")
     frame, features = pd.read_csv("0.csv"), load_model("run").preprocessing.features
-    x = np.float32([(frame[feature.column] - feature.mean) / feature.std for feature in features]).T
+    x = np.float32([(frame[feature.column] - feature.scale.mean) / feature.scale.std for feature in features]).T
     (exported,) = onnxruntime.InferenceSession("model.onnx").run(None, {"data": x})
     np.testing.assert_allclose(exported, trainctl.load("run").predict(frame).outputs, atol=1e-5)
     run_command("explain", "run", "--data", "0.csv", "--target", "True", "--steps", 500, "--out", "why.npz")

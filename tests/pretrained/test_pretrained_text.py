@@ -14,7 +14,7 @@ from trained_runs import read_csv, run_command, write_csv
 import trainctl
 from trainctl.config import load_config
 from trainctl.core.errors import UsageError
-from trainctl.data.formats import text_files
+from trainctl.data import limits
 from trainctl.inference.generate import generate
 from trainctl.runs.setup import prepare
 from trainctl.store.model_file import load_model
@@ -118,7 +118,7 @@ def test_a_words_tag_is_on_its_first_piece_and_is_predicted_by_word(caplog):
 
 def test_running_text_has_no_special_tokens_and_no_seams(monkeypatch):
     publish("gpt2")
-    monkeypatch.setattr(text_files, "BLOCK_BYTES", 16)
+    monkeypatch.setattr(limits, "BLOCK_BYTES", 16)
     text = "to the top\n\n\n  tête-à-tête two\n" * 9
     Path("text.txt").write_text(text, encoding="utf-8")
     examples = loaded({"source": "text", "train": "text.txt"}, trunk(head=True)).splits["train"]

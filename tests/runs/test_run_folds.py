@@ -26,7 +26,7 @@ from trained_runs import run_command
 import trainctl
 from trainctl.config import load_config
 from trainctl.core.errors import ConfigError, DataError
-from trainctl.data.order import deal_folds
+from trainctl.data.splits import deal_folds
 from trainctl.runs import members
 from trainctl.runs.observer import Observer
 from trainctl.runs.setup import prepare

@@ -102,7 +102,7 @@ def test_init_from_takes_only_what_the_loaded_tensors_depend_on():
     def fitted(**init_from):
         train(tabular(other, epochs=0, init_from={"path": "base", **init_from}), "run", overwrite=True)
         stored = evaluate_run("run").model.preprocessing
-        return stored.classes[0], stored.features[0].mean > 200
+        return stored.classes[0], stored.features[0].scale.mean > 200
 
     assert fitted(match="hidden.*") == ("fig", False)
     assert fitted(preprocessing="refit") == ("fig", True)

@@ -33,6 +33,8 @@ def _complete_template(_context: click.Context, _parameter: click.Parameter, inc
     metavar="HORIZON",
     help="Forecast the target column HORIZON rows ahead.",
 )
+@click.option("--group", metavar="COLUMN", help="Rows with the same value in this column stay in one split.")
+@click.option("--set", "overrides", multiple=True, metavar="data.KEY=VALUE", help="Say how the data is read.")
 @click.option("--out", "path", type=click.Path(path_type=Path), default="config.yaml", show_default=True, help="Where.")
 @click.option("--list", "list_templates", is_flag=True, help="List the templates.")
 def command(
@@ -41,6 +43,8 @@ def command(
     targets: tuple[str, ...],
     pretrained: str | None,
     forecast: int | None,
+    group: str | None,
+    overrides: tuple[str, ...],
     path: Path,
     list_templates: bool,
 ) -> None:
@@ -58,17 +62,21 @@ def command(
         raise click.UsageError("Give a TEMPLATE or --data, not both.")
     if targets and not data:
         raise click.UsageError("--target names the column to predict, so it needs a table: give one with --data.")
+    if (group or overrides) and not data:
+        raise click.UsageError("--group and --set describe the data: give it with --data.")
     if pretrained is not None and not data:
         raise click.UsageError("--pretrained needs the text or the images to train on: give them with --data.")
     if forecast and (not data or pretrained is not None):
         raise click.UsageError("--forecast needs a table, given with --data, and no --pretrained.")
     refuse_existing(path)
     if data:
+        from trainctl.config.dumping import dump_line
         from trainctl.starter import suggest_config
 
         # The config's paths are relative to its own folder.
         place = data if path.parent.resolve() == Path.cwd() else data.absolute()
-        text = suggest_config(place, targets, pretrained, forecast)
+        grouping = [f"data.group={dump_line(group)}"] if group else []
+        text = suggest_config(place, targets, pretrained, forecast, [*grouping, *overrides])
     else:
         text = read_template(template or "quickstart")
     out.print(f"Wrote {', '.join(map(str, write_starter(text, path)))}.", soft_wrap=True)

@@ -40,6 +40,13 @@ def dump_briefly(plain: dict[str, Any]) -> str:
     return _dump(plain | {"network": layers})
 
 
+def dump_line(value: Any) -> str:
+    """Any plain value as YAML, on one line."""
+    return yaml.dump(
+        [value], Dumper=_Dumper, sort_keys=False, default_flow_style=True, allow_unicode=True, width=2**31
+    )[1:-2]
+
+
 @functools.lru_cache(1)  # a run asks before loading its data, and again before it writes
 def is_dumped_config(text: str) -> bool:
     """Whether trainctl may have written this: every section is there, with no comment or style of a person's."""

@@ -19,7 +19,7 @@ def without_columns(data: DataSettings, names: Collection[str]) -> DataSettings:
     """For a table from which these columns, none of them an input or a target column, have been removed."""
     lists = {
         key: tuple(name for name in as_names(getattr(data, key)) if name not in names)
-        for key in ("features", "ignore", "categorical", "dates")
+        for key in ("features", "ignore", "categorical", "dates", "censored")
         if getattr(data, key) is not None
     }
     units = {name: unit for name, unit in (data.units or {}).items() if name not in names}

@@ -14,7 +14,7 @@ import yaml
 
 from trainctl.config.tree import MAX_DEPTH, Items, LocatedError, Section
 from trainctl.core.settings.scalars import Scalar
-from trainctl.core.text import USUAL_ENCODINGS, decode
+from trainctl.core.text import USUAL_ENCODINGS, encoding_of
 from trainctl.core.wording import quoted
 
 MAX_FILE_BYTES = 4 * 2**20
@@ -56,7 +56,7 @@ def _decode(content: bytes, path: str) -> str:
     # YAML's own rule for UTF-16 with no byte-order mark: the first character is ASCII.
     wide = {0: ["utf-16-be"], 1: ["utf-16-le"]}.get(content.find(b"\0"))
     with contextlib.suppress(UnicodeError):
-        text, encoding, _ = decode(content, wide or USUAL_ENCODINGS)
+        text = content.decode(encoding := encoding_of(content, wide or USUAL_ENCODINGS))
         if encoding != "cp1252":
             return text.lstrip("\ufeff")
         if not _UNPRINTABLE.search(text):

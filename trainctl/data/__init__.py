@@ -1,7 +1,7 @@
 """From a user's files to arrays. Data goes one way:
 
-    formats/ reads a file into `Raw` examples → preprocess/ fits on the training split, and encodes → `order`
+    a source yields typed columns → an encoder for each column reads, fits and transforms it → examples
 
-`loading` does this for a run, and `new_data` for files that a trained model is given. Nothing is imported here, so
-that reading a config stays quick.
+`infer` chooses the encoders, and the `pipeline` holds them. `loading` takes a run's data this way, and `new_data` what
+a trained model is given. Nothing is imported here, so that reading a config stays quick.
 """

@@ -7,24 +7,25 @@ import numpy as np
 from msgspec.structs import replace
 
 from trainctl.core.arrays import Array
-from trainctl.core.examples import Column, Examples
-from trainctl.data.layout import DEFAULT_INPUT
-from trainctl.data.preprocess.preprocessing import Preprocessing
-from trainctl.data.raw import Origin
+from trainctl.core.examples import Examples
+from trainctl.data.batch import Origin
+from trainctl.data.identity import TrainedRows
+from trainctl.data.needs import DEFAULT_INPUT
+from trainctl.data.pipeline import Pipeline
 
 _DESCRIBED_TOKENS = 60
 
 
 class Dataset(msgspec.Struct, frozen=True):
     splits: dict[str, Examples]
-    preprocessing: Preprocessing
+    preprocessing: Pipeline
     notes: list[str]  # for the run's header
     buckets: tuple[int, ...] | None
     origins: dict[str, Origin]
-    # Splits whose input values a published checksum vouches for, which spares hashing them again.
-    checksums: dict[str, str] = {}
-    # With `folds`: each training example's, from 0. The splits train and validation then both hold every example.
+    digests: dict[str, str]  # of each split's inputs and labels, as they were read
+    # With `folds`: each training example's, from 0. The splits train and validation then share their examples.
     fold_of: Array | None = None
+    trained: TrainedRows | None = None  # what a model will have learnt from, with what init_from's had
 
     def fold(self, fold: int) -> Examples:
         return self.splits["validation"].subset(np.flatnonzero(self.fold_of == fold))
@@ -42,43 +43,23 @@ class Dataset(msgspec.Struct, frozen=True):
 
     def fingerprint(self) -> dict[str, str]:
         """A digest for each part, such as "train labels", that changes when the part's content does."""
-        known: dict[int, bytes] = {}
-
-        def digest(array: Array) -> bytes:
-            if id(array) not in known:
-                content = np.ascontiguousarray(array).reshape(-1).view(np.uint8)
-                known[id(array)] = hashlib.sha256(content.data).digest() + f"{array.dtype.str}{array.shape}".encode()
-            return known[id(array)]
-
-        def of_columns(columns: dict[str, Column], indices: Array, checksum: str | None) -> str:
-            total = hashlib.sha256(digest(indices))
-            for name, column in sorted(columns.items()):
-                total.update(f"{name!a} {column.scale}".encode())
-                total.update(checksum.encode() if checksum else digest(column.values))
-                total.update(b"" if column.lengths is None else digest(column.lengths))
-            return total.hexdigest()[:32]
-
-        parts = {"preprocessing": hashlib.sha256(self.preprocessing.to_json().encode()).hexdigest()[:32]}
-        for name, split in self.splits.items():
-            parts[f"{name} inputs"] = of_columns(split.inputs, split.indices, self.checksums.get(name))
-            if split.labels is not None:
-                parts[f"{name} labels"] = of_columns({"": split.labels}, split.indices, None)
-        if self.fold_of is not None:
-            parts["validation folds"] = digest(self.fold_of).hex()[:32]
-        return parts
+        folds = {} if self.fold_of is None else {"validation folds": digest(self.fold_of)}
+        return {"preprocessing": digest(msgspec.json.encode(self.preprocessing))} | self.digests | folds
 
     def describe(self, split: str, index: int) -> str:
         """An example as short text. `index` is a column index, as in `Examples.indices`."""
-        stored, parts = self.preprocessing, []
+        stored, origin, parts = self.preprocessing, self.origins[split], []
         for name, column in self.splits[split].inputs.items():
-            if name in stored.layout.word_features:
-                continue
-            if name in stored.vocabularies:
+            if name in stored.tokens and name not in stored.word_features:
                 ids = column.padded(np.array([index])).ravel().tolist()
-                text = stored.decode(name, ids[:_DESCRIBED_TOKENS])
-                text += " ..." if len(ids) > _DESCRIBED_TOKENS else ""
+                text = stored.tokens[name].decode(ids[:_DESCRIBED_TOKENS]) + " ..." * (len(ids) > _DESCRIBED_TOKENS)
                 parts.append(text if name == DEFAULT_INPUT else f"{name}={text}")
-            elif stored.features:
-                parts += [f"{key}={value}" for key, value in stored.column_values(column.values[index]).items()]
-        origin = self.origins[split]
+            elif name not in stored.encoders:
+                parts += [
+                    f"{key}={cell}" for key, cell in stored.column_values(column.values[index], origin, index).items()
+                ]
         return ", ".join(parts) or (origin.files[index] if origin.files else f"example {index + 1}")
+
+
+def digest(content: Array | bytes) -> str:
+    return hashlib.sha256(content if isinstance(content, bytes) else content.data).hexdigest()[:32]

@@ -12,6 +12,7 @@ CLASS_INDICES = 2**31 - 1
 IMAGE_PIXELS = 150_000_000
 UNPACKED_TEXT_BYTES = 64 * 2**20  # gzipped text may pass this size only if it is packed no tighter than the ratio
 PACKING_RATIO = 200
+BLOCK_BYTES = 2**17  # of text, read at a time
 
 
 def check_fits(size: int, what: str, advice: str) -> None:
@@ -21,3 +22,8 @@ def check_fits(size: int, what: str, advice: str) -> None:
 def examples_per_block(values: int) -> int:
     """How many examples of so many values a stream holds at a time."""
     return min(max(2**21 // max(values, 1), 1), 4096)
+
+
+def block_bytes(columns: int, is_streamed: bool) -> int:
+    """How much of a table's text is parsed at a time. A wide table's blocks still need many rows."""
+    return min(columns * BLOCK_BYTES // (4 if is_streamed else 1), 256 * BLOCK_BYTES)

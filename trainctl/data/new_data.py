@@ -1,39 +1,40 @@
-"""Reads new data with a model's stored preprocessing: files as a stream, and Python values at once."""
+"""Takes new data through a model's pipeline: files as a stream, and Python values at once."""
 
 import contextlib
 import logging
 import os
-from collections import Counter
-from collections.abc import Collection, Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
+from msgspec.structs import replace
 
+from trainctl.core.arrays import Array
 from trainctl.core.errors import DataError, UsageError, naming_examples
 from trainctl.core.examples import Examples
-from trainctl.core.shapes import Shape
 from trainctl.core.wording import counted, quoted
 from trainctl.data import limits
+from trainctl.data.batch import Batch, Origin, Strings, join
+from trainctl.data.encoders.base import Remarks
+from trainctl.data.encoders.image import ImageEncoder
+from trainctl.data.encoders.subwords import SubwordEncoder
+from trainctl.data.encoders.text import TextEncoder
 from trainctl.data.files import check_exists, open_bytes
-from trainctl.data.formats import reader_of
-from trainctl.data.formats.arrays import Header, key_of, raw_from_arrays, wanted_keys
-from trainctl.data.formats.folders import entries, is_picture
-from trainctl.data.formats.idx import beside
-from trainctl.data.layout import DEFAULT_INPUT, Layout, Request
-from trainctl.data.pieces import in_pieces, longest_input, whole_pieces
-from trainctl.data.preprocess.encode import Encoder
-from trainctl.data.preprocess.lengths import cut
-from trainctl.data.preprocess.preprocessing import ARRAY_FORMATS, Preprocessing
-from trainctl.data.raw import Coded, Origin, Raw, join
-from trainctl.data.series import in_time_order
-from trainctl.data.settings import IdxFiles
+from trainctl.data.lengths import cut
+from trainctl.data.needs import DEFAULT_INPUT
+from trainctl.data.pipeline import Encoded, Pipeline, slot
+from trainctl.data.reading import as_series, in_time_order, read_batches
+from trainctl.data.settings import ARRAY_FORMATS, IdxFiles
+from trainctl.data.sources import open_source
+from trainctl.data.sources.arrays import MemoryArrays
+from trainctl.data.sources.base import ARRAY, Request, Source
+from trainctl.data.sources.folders import entries, is_image
+from trainctl.data.sources.idx import beside
 from trainctl.data.spelling import tidy
-from trainctl.data.tokens import tokenize
-from trainctl.data.word_features import with_word_features
 
 _IN_MEMORY = "The data"
-WORD_STARTS = "word.starts"  # beside a sentence's pieces: whether each starts a word. No layer reads this input
+WORD_STARTS = "word.starts"  # beside a sentence's subwords: whether each starts a word. No layer reads this input
 log = logging.getLogger("trainctl")
 
 
@@ -43,7 +44,7 @@ class Chunk:
 
     examples: Examples
     tokens: dict[str, list[list[str]]] | None  # per text input, each example's tokens as they are written
-    names: list[str] | None  # the files of pictures
+    names: list[str] | None  # the files of images
     origin: Origin | None  # if they come from a file
 
     def naming_examples(self) -> contextlib.AbstractContextManager[None]:
@@ -52,97 +53,145 @@ class Chunk:
 
 def read_examples(
     path: str | os.PathLike[str],
-    preprocessing: Preprocessing,
+    pipeline: Pipeline,
     labels: bool,
     given: Collection[str] = (),
     keep: Sequence[str] = (),
 ) -> Iterator[Chunk]:
-    """One example for each row, line, sentence or picture, in file order and in chunks of bounded size.
+    """One example for each row, line, sentence or image, in file order and in chunks of bounded size.
 
     With `labels` the file must have them, and rows without one are skipped. `given` are the reading options that were
     set for this file. `keep` are columns for each chunk's origin. Warnings come at the end.
     """
-    path, layout = os.fspath(path), preprocessing.layout
-    if keep and layout.format != "table":
-        raise UsageError(f"--keep names a column of a table, but this model reads {layout.format} data.")
-    known = {*(preprocessing.classes or ()), *map(tidy, layout.label_map)}
-    request = Request(layout, labels and layout.targets != "none", True, given, known, keep)
-    format, place = _recognise(path, layout)
-    width = sum(feature.width for feature in preprocessing.features)
-    step = limits.examples_per_block(width + len(known) if layout.label_separator else width)
-    blocks = reader_of(format).read(place, request)
-    if layout.history:
-        return _encoded(_whole(blocks), preprocessing, request.labels, path)
-    parts = (block.part(start, start + step) for block in blocks for start in range(0, block.count, step))
-    return _encoded(parts, preprocessing, request.labels, path)
+    if keep and pipeline.format != "table":
+        raise UsageError(f"--keep names a column of a table, but this model reads {pipeline.format} data.")
+    format, place = _recognise(path := os.fspath(path), pipeline)
+    if format == "images":
+        if len(pipeline.encoders) > 1 or DEFAULT_INPUT not in pipeline.encoders:
+            raise DataError(f"{path} contains images, but the model has other inputs.")
+        pipeline = replace(
+            pipeline,
+            encoders={DEFAULT_INPUT: ImageEncoder.like(pipeline.encoders[DEFAULT_INPUT], path, "scale" in given)},
+        )
+    request = replace(_request(pipeline, labels and pipeline.target_kind != "none"), given=given)
+    source = open_source(format, place, request, [found.column for found in pipeline.slots().values()])
+    for batch, encoded in _encoded(pipeline, source, _batches(pipeline, source, keep)):
+        yield Chunk(
+            encoded.examples, _written_tokens(pipeline, batch, encoded) or None, batch.origin.files, encoded.origin
+        )
 
 
-def _whole(blocks: Iterator[Raw]) -> Iterator[Raw]:
-    """A series must be sorted, so it cannot be streamed."""
-    if raw := join(blocks):
-        yield raw
-
-
-def examples_from(data: Any, preprocessing: Preprocessing) -> Examples:
+def examples_from(data: Any, pipeline: Pipeline) -> Examples:
     """Examples without labels, from the values that suit the model.
 
     Arrays: an array, or a dict of them by input, with `lengths` if they are padded. Tables: a list of dict rows, a
     dict of columns or a data frame. Text: a list of strings, or of lists of tokens.
     """
-    layout = preprocessing.layout
+    request = Request(pipeline.reading, labels=False, new_file=True)
     if isinstance(data, str) and os.path.isfile(data):
-        log.warning("%s is read as a value, not as a file. To read the file, pass it as a pathlib.Path.", quoted(data))
-    if layout.format in ARRAY_FORMATS:
-        raw = _from_arrays(data if isinstance(data, Mapping) else {"x": data}, layout)
-    elif layout.format == "table":
-        raw = _from_rows(data, layout)
+        raise UsageError(
+            f"{quoted(data)} names a file. To read it, pass a pathlib.Path; to use it as text, pass a list."
+        )
+    if pipeline.format in ARRAY_FORMATS:
+        lone = next(iter(pipeline.encoders.values())).column if len(pipeline.encoders) == 1 else ARRAY
+        arrays = data if isinstance(data, Mapping) else {ARRAY: data}
+        source: Source = MemoryArrays(_IN_MEMORY, {lone: arrays.get(ARRAY)} | dict(arrays), request)
+    elif pipeline.format == "table":
+        source = _table_of(data, pipeline, request)
     else:
-        raw = _from_texts([data] if isinstance(data, str) else data, layout)
-    (chunk,) = _encoded(iter([raw]), preprocessing, False, _IN_MEMORY)
-    return chunk.examples
+        source = MemoryArrays(_IN_MEMORY, {}, request)
+        ((_, encoded),) = _encoded(
+            pipeline, source, [_texts_of([data] if isinstance(data, str) else data, pipeline, source)]
+        )
+        return encoded.examples
+    ((_, encoded),) = _encoded(pipeline, source, _batches(pipeline, source, is_whole=True))
+    return encoded.examples
 
 
-def _encoded(blocks: Iterator[Raw], preprocessing: Preprocessing, labels: bool, path: str) -> Iterator[Chunk]:
-    encoder, layout, total, shortened = Encoder(preprocessing, labels), preprocessing.layout, 0, 0
-    new_ids = {role: 0 for role in layout.roles if role.kind == "id"}
-    too_long = Counter[str]()
-    for whole in blocks:
-        raw, cuts = in_pieces(in_time_order(whole, layout), layout)
-        too_long.update(cuts)
-        examples, lost = cut(encoder.encode(with_word_features(raw, layout)), layout.max_length)
-        total, shortened = total + raw.count, shortened + lost
-        for role in new_ids:
-            new_ids[role] += int(np.count_nonzero(examples.inputs[role.input].values == 0))
-        tokens = {
-            name: [sequence[: layout.max_length] for sequence in values.sequences()]
-            for name, values in raw.inputs.items()
-            if isinstance(values, Coded) and values.lengths is not None
-        }
-        if raw.words:
-            tokens = {DEFAULT_INPUT: [list(filter(None, words)) for words in raw.words.sequences()]}
-            shape = Shape("tokens", examples.inputs[DEFAULT_INPUT].shape.dims, ragged=True)
-            examples.inputs[WORD_STARTS] = raw.words.as_column(raw.words.look_up(bool), shape)
-        yield Chunk(examples, tokens or None, raw.origin.files, raw.origin)
+def _request(pipeline: Pipeline, labels: bool) -> Request:
+    classes, text = pipeline.class_encoder, pipeline.encoders.get(DEFAULT_INPUT)
+    known = {*classes.classes, *map(tidy, classes.label_map)} if classes else set()
+    wordlike = known
+    if isinstance(text, TextEncoder) and known and pipeline.format == "lines":
+        wordlike = {name for name in known if all(text.ids_of(Strings.of([name])))}
+    sizes = (
+        sum(shape.size for shape in pipeline.inputs.values() if not shape.has_steps)
+        + len(known) * pipeline.has_label_sets
+    )
+    targets = [found.column for found in pipeline.target_encoders if not pipeline.forecast]
+    return Request(
+        pipeline.reading,
+        labels,
+        True,
+        (),
+        targets,
+        None if pipeline.target_kind == "numbers" else known,
+        wordlike,
+        None,
+        sizes,
+    )
+
+
+def _batches(pipeline: Pipeline, source: Source, keep: Sequence[str] = (), is_whole: bool = False) -> Iterator[Batch]:
+    """A series must be sorted, so it cannot be streamed."""
+    slots = (pipeline if pipeline.forecast else replace(pipeline, order_by=[])).slots(source.request.labels)
+    batches = read_batches(pipeline, source, slots, keep)
+    if pipeline.forecast:
+        if batch := join(batches):
+            yield as_series(in_time_order(batch, pipeline, source), pipeline)
+        return
+    step = limits.examples_per_block(source.request.values_per_example)
+    for batch in batches:
+        yield from (
+            [batch] if is_whole else (batch.take(slice(start, start + step)) for start in range(0, batch.size, step))
+        )
+
+
+def _encoded(pipeline: Pipeline, source: Source, batches: Iterable[Batch]) -> Iterator[tuple[Batch, Encoded]]:
+    remarks, path, total = Remarks(is_new_file=True), source.path, 0
+    for batch in batches:
+        examples, origin, subwords = pipeline.transform(batch, source.request.labels, remarks)
+        (examples, shortened), total = cut(examples, pipeline.max_length), total + batch.size
+        _tell_of_cuts(shortened, f"`max_length`, {pipeline.max_length}", pipeline, origin, remarks)
+        for found in subwords.values():
+            steps = found.ids.shape.dims[0]
+            limit = "`max_length`" if steps == pipeline.max_length else "the model's longest input"
+            _tell_of_cuts(found.cut, f"{limit}, {steps:,} tokens", pipeline, origin, remarks)
+            if found.starts is not None:
+                examples.inputs[WORD_STARTS] = replace(found.ids, values=(found.starts >= 0).astype(np.int32))
+        yield batch, Encoded(examples, origin, subwords)
     if not total:
         raise DataError(f"{path} contains no examples.")
-    encoder.finish(path)
-    for role in filter(new_ids.get, new_ids):
-        rows = counted(new_ids[role], "row")
-        log.warning("%s, column %s: %s with an id not seen in training.", path, quoted(role.column), rows)
-    for name in +too_long:
-        log.warning("%s: cut %s to %d tokens.", path, counted(too_long[name], "text"), longest_input(layout, name))
-    if shortened:
-        log.warning("%s: max_length cut %s to %d steps.", path, counted(shortened, "sequence"), layout.max_length)
+    remarks.tell()
 
 
-def _recognise(path: str, layout: Layout) -> tuple[str, str | IdxFiles]:
+def _tell_of_cuts(were_cut: Array, limit: str, pipeline: Pipeline, origin: Origin, remarks: Remarks) -> None:
+    if were_cut.any() and pipeline.format == "conll":
+        where = origin[int(were_cut.argmax())]
+        raise DataError(f"{where} is longer than {limit}, so its last words would get no tag. Split the sentence.")
+    remarks.add(limit, "cut", were_cut.sum(), lambda n: f"{origin.path}: cut {counted(n, 'sequence')} to {limit}.")
+
+
+def _written_tokens(pipeline: Pipeline, batch: Batch, encoded: Encoded) -> dict[str, list[list[str]]]:
+    """A tagged sentence's are its words, even where the model reads subwords."""
+    tokens = {}
+    for name, encoder in pipeline.encoders.items():
+        if isinstance(encoder, SubwordEncoder) and encoder.form == "texts":
+            ids = encoded.subwords[name].ids
+            tokens[name] = Strings(encoder.vocabulary, ids.values, ids.lengths).sequences()
+        elif isinstance(encoder, TextEncoder | SubwordEncoder) and name not in pipeline.word_features:
+            tokens[name] = [words[: pipeline.max_length] for words in batch.columns[slot("input", encoder)].sequences()]
+    return tokens
+
+
+def _recognise(path: str, pipeline: Pipeline) -> tuple[str, str | IdxFiles]:
     """A model that reads arrays takes them from any kind of file."""
     check_exists(path)
-    if layout.format not in ARRAY_FORMATS:
-        return layout.format, path
+    if pipeline.format not in ARRAY_FORMATS:
+        return pipeline.format, path
     if os.path.isdir(path):
         return "npz" if any(name.endswith(".npy") for name in entries(path)) else "images", path
-    if is_picture(path):
+    if is_image(path):
         return "images", path
     with open_bytes(path) as file:
         start = file.read(6)
@@ -153,50 +202,40 @@ def _recognise(path: str, layout: Layout) -> tuple[str, str | IdxFiles]:
     raise DataError(f"{path}: the model reads arrays. Give an .npz or .npy file, an IDX file, or images.")
 
 
-def _from_arrays(data: Mapping[str, Any], layout: Layout) -> Raw:
-    try:
-        arrays = {key: np.asarray(values) for key, values in data.items() if values is not None}
-    except ValueError:
-        raise DataError("The examples differ in shape. Pad sequences to one length, and give `lengths`.") from None
-    if len(layout.arrays) == 1 and list(arrays) == ["x"]:
-        arrays = {key_of(next(iter(layout.arrays)), arrays): arrays["x"]}
-    headers = {key: Header(values.shape, values.dtype) for key, values in arrays.items()}
-    keys = wanted_keys(_IN_MEMORY, headers, layout.arrays, labels=False)
-    return raw_from_arrays({key: arrays[key] for key in keys}, layout, Origin(_IN_MEMORY))
+def _table_of(data: Any, pipeline: Pipeline, request: Request) -> Source:
+    from trainctl.data.sources.frames import MemoryTable
 
-
-def _from_rows(data: Any, layout: Layout) -> Raw:
-    from trainctl.data.formats.table.frames import MemoryTable
-    from trainctl.data.formats.table.reader import read_table
-
-    columns = [role.column for role in layout.roles if layout.history or not role.is_label]
+    columns = [found.column for name, found in pipeline.slots().items() if name.startswith("input")]
     if hasattr(data, "to_frame") and len(columns) == 1 and columns[0] not in getattr(data, "index", ()):
         data = {columns[0]: data}  # a Series is one row, unless the model reads just one column
-    if not hasattr(data, "items") and not hasattr(data, "columns"):
+    if not hasattr(data, "items") and not hasattr(data, "columns") and not hasattr(data, "__arrow_c_stream__"):
         data = [data] if isinstance(data, str) else _as_list(data)
         if len(columns) == 1:
             data = [row if isinstance(row, Mapping) else {columns[0]: row} for row in data]
         if not data or not all(isinstance(row, Mapping) for row in data):
             raise DataError(f"The model reads a table. Give a list of rows, such as [{{{columns[0]!r}: ...}}].")
-    return next(read_table(MemoryTable(_IN_MEMORY, data), Request(layout, labels=False, new_file=True)))
+    return MemoryTable(_IN_MEMORY, data, request)
 
 
-def _from_texts(data: Any, layout: Layout) -> Raw:
-    texts = _as_list(data)
-    if texts and all(isinstance(text, str) for text in texts):
-        texts = texts if layout.format == "text" else [text.strip() for text in texts]
-        tokens = tokenize(texts, "whitespace" if layout.format == "conll" else layout.tokens_of(DEFAULT_INPUT))
-        if layout.format == "text" and layout.tokenizers:
-            tokens = Coded.of_sequences([whole_pieces(text, layout.tokenizers[DEFAULT_INPUT]) for text in texts])
-    elif texts and all(_as_list(words) and all(isinstance(word, str) for word in words) for words in texts):
-        tokens = Coded.of_sequences(texts)
-    else:
+def _texts_of(data: Any, pipeline: Pipeline, source: Source) -> Batch:
+    texts, encoder = _as_list(data), pipeline.encoders[DEFAULT_INPUT]
+    assert isinstance(encoder, TextEncoder | SubwordEncoder)
+    origin, are_whole = Origin.of_examples(_IN_MEMORY, len(texts)), all(isinstance(text, str) for text in texts)
+    if not texts or not (
+        are_whole or all(_as_list(words) and all(isinstance(w, str) for w in words) for words in texts)
+    ):
         raise DataError("The model reads text. Give a list of strings, or of lists of tokens.")
-    return Raw(len(texts), Origin(_IN_MEMORY), {DEFAULT_INPUT: tokens})
+    if are_whole and pipeline.format == "lines":
+        return Batch({slot("input", encoder): encoder.read(texts, origin, source)}, origin)
+    if are_whole:
+        texts = [
+            ([word for (word,) in encoder.running(text).sequences()] if pipeline.next_token else text.split()) or [""]
+            for text in texts
+        ]
+    return Batch({slot("input", encoder): Strings.of_sequences(texts)}, origin)
 
 
 def _as_list(values: Any) -> list[Any]:
     """Empty for anything but a sequence of values."""
-    if hasattr(values, "tolist"):
-        values = values.tolist()
+    values = next((getattr(values, name)() for name in ("tolist", "to_list") if hasattr(values, name)), values)
     return list(values) if isinstance(values, Sequence) and not isinstance(values, str | bytes) else []

@@ -3,7 +3,7 @@
 import itertools
 import os
 import re
-from typing import Annotated, Literal
+from typing import Annotated, Literal, cast
 
 import msgspec
 
@@ -19,9 +19,14 @@ Source = Literal[
 SPLITS = ("train", "validation", "test")
 MOST_FOLDS = 100
 Folds = Annotated[int, msgspec.Meta(ge=2, le=MOST_FOLDS)]
+Year = Annotated[int, msgspec.Meta(ge=1000, le=9000)]
+Mark = Literal[".", ","]
 TokenKind = Literal["word", "whitespace", "char"]
 Names = str | tuple[str, ...]
 
+ARRAY_FORMATS = ("npz", "idx", "images")
+CONLLU_COLUMNS = ("ID", "FORM", "LEMMA", "UPOS", "XPOS", "FEATS", "HEAD", "DEPREL", "DEPS", "MISC")
+MISSING_VALUES = ("", "NA", "N/A", "NaN", "null", "?")
 PRESET_FORMATS: dict[str, Format] = {
     "mnist": "idx",
     "fashion-mnist": "idx",
@@ -35,7 +40,7 @@ _SHARE = re.compile(r"0?[.,]\d+|\d+ ?%")  # where a path belongs
 _TEXT_FORMATS = ("table", "lines", "conll", "text")
 _TABLE_KEYS = (
     "target features ignore columns categorical text_columns id_columns missing_values delimiter decimal "
-    "standardize_target sheet units dates day_first keep_missing order_by forecast"
+    "standardize_target sheet units dates day_first first_year time_zone censored keep_missing order_by forecast group"
 )
 _FORMATS_OF_KEY: dict[str, tuple[str, ...]] = {
     **dict.fromkeys(_TABLE_KEYS.split(), ("table",)),
@@ -45,6 +50,7 @@ _FORMATS_OF_KEY: dict[str, tuple[str, ...]] = {
     "scale": ("npz", "idx"),
     "standardize": ("npz",),
     "label_separator": ("table", "lines"),
+    "labelled": ("lines",),
     "tag_column": ("conll",),
     "sequence_length": ("text",),
     "label_map": ("idx", "npz", "table", "lines", "conll", "images"),
@@ -63,6 +69,7 @@ class Forecast(Settings, frozen=True, kw_only=True):
 
     history: Annotated[int, msgspec.Meta(ge=1, le=100_000)]
     horizon: Annotated[int, msgspec.Meta(ge=1, le=10_000)] = 1
+    step: Literal["time", "row"] = "time"  # with "row", an absent time leaves no gap
 
 
 class DataSettings(Settings, frozen=True, kw_only=True):
@@ -73,6 +80,7 @@ class DataSettings(Settings, frozen=True, kw_only=True):
     validation: Fraction | FilePath | IdxFiles | None = None
     test: FilePath | IdxFiles | None = None
     folds: Folds | None = None
+    group: str | None = None
     split_seed: Natural = 0
     limit: Count | None = None
     test_limit: Count | None = None
@@ -97,11 +105,14 @@ class DataSettings(Settings, frozen=True, kw_only=True):
     id_columns: Names | None = None
     dates: Names | None = None
     day_first: bool | None = None
+    first_year: Year | None = None
+    time_zone: str | None = None
     units: dict[str, str] | None = None
+    censored: Names | None = None
     missing_values: Names | None = None
     sheet: str | None = None
     delimiter: str | None = None
-    decimal: Literal[".", ","] | None = None
+    decimal: Mark | None = None
     standardize_target: bool = True
     keep_missing: bool = False
     order_by: Names | None = None
@@ -111,6 +122,7 @@ class DataSettings(Settings, frozen=True, kw_only=True):
     lowercase: bool = False
     max_vocabulary: Annotated[int, msgspec.Meta(ge=2, le=2**31 - 1)] | None = None
     min_count: Count | None = None
+    labelled: bool | None = None
     tag_column: Count | str | None = None
     sequence_length: Count | None = None
 
@@ -123,6 +135,8 @@ class DataSettings(Settings, frozen=True, kw_only=True):
             raise ConfigError("list the buckets' lengths in increasing order, such as [10, 20, 40]", ("buckets",))
         if self.shape is not None and not 1 <= len(self.shape) <= 3:
             raise ConfigError("a shape has one to three sizes, such as [1, 28, 28]", ("shape",))
+        if self.group and self.order_by:
+            raise ConfigError("cannot be used with `order_by`, which holds out the latest rows", ("group",))
         if self.forecast and not self.order_by:
             raise ConfigError("needs `order_by`, the column that gives the rows' order in time", ("forecast",))
         for key in ("text_columns", "id_columns", "label_separator", "max_length") if self.forecast else ():
@@ -138,10 +152,15 @@ class DataSettings(Settings, frozen=True, kw_only=True):
             raise ConfigError('give the text that starts a comment line, in quotes: comment: "#"', ("comment",))
         if self.encoding is not None and not is_text_encoding(self.encoding):
             raise ConfigError(f"unknown encoding {self.encoding!r}; try utf-8, utf-16 or cp1252", ("encoding",))
+        if isinstance(self.tag_column, str) and self.tag_column.upper() not in CONLLU_COLUMNS:
+            names = ", ".join(CONLLU_COLUMNS[2:])
+            raise ConfigError(f"give a column's number, from 1, or for CoNLL-U one of {names}", ("tag_column",))
+        if self.time_zone is not None and not is_time_zone(self.time_zone):
+            raise ConfigError(f"unknown time zone {self.time_zone!r}; write it like Europe/Oslo", ("time_zone",))
 
     @property
-    def format(self) -> str:
-        return PRESET_FORMATS.get(self.source, self.source)
+    def format(self) -> Format:
+        return PRESET_FORMATS.get(self.source) or cast(Format, self.source)
 
     @property
     def separator(self) -> str | None:
@@ -189,3 +208,9 @@ def is_text_encoding(name: str) -> bool:
     except (LookupError, ValueError):
         return False
     return True
+
+
+def is_time_zone(name: str) -> bool:
+    import zoneinfo
+
+    return name in zoneinfo.available_timezones()

@@ -1,26 +1,55 @@
-"""When two ways of writing a name, a category or a date mean the same."""
+"""When two ways of writing a name or a category mean the same."""
 
+import datetime
 import re
 import unicodedata
 from collections import defaultdict
-from collections.abc import Iterable, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
+from typing import Any
+
+import numpy as np
 
 NESTED = "\0"  # starts a cell that holds a list or an object, and stands between its items
 _WHOLE_NUMBER = re.compile(r"(-?\d+)(?:\.0+|,00?)", re.ASCII)
 _SCIENTIFIC = re.compile(r"-?\d(?:\.\d+)?[eE]\+0\d", re.ASCII)
 _DECIMAL_COMMA = re.compile(r"-?\d+,\d+", re.ASCII)
 _NUMBER = re.compile(r"[-+]?(?:\d+(?:\.\d*)?|\.\d+)(?:[eE][-+]?\d+)?", re.ASCII)
-ISO_DATE = re.compile(r"\d{4}-\d\d-\d\d", re.ASCII)
-_MONTHS = "jan feb mar apr may jun jul aug sep oct nov dec".split()  # noqa: SIM905
-_PLAIN_DATES = (
-    re.compile(r"(?P<y>\d{4})[-/.](?P<m>\d\d?)[-/.](?P<d>\d\d?)(?:[T ]00:00(?::00)?)?", re.ASCII),
-    re.compile(r"(?P<d>\d\d?)\.(?P<m>\d\d?)\.(?P<y>\d{4})", re.ASCII),
-    re.compile(r"(?P<d>\d\d?)[- ](?P<m>[A-Za-z]{3})[a-z]*[- ](?P<y>\d{4})", re.ASCII),
-    re.compile(r"(?P<m>[A-Za-z]{3})[a-z]* (?P<d>\d\d?), (?P<y>\d{4})", re.ASCII),
-)
 _TEXT_HEADINGS = {"text", "sentence", "review", "message", "question", "word", "words", "token", "tokens", "form"}
 _LABEL_HEADINGS = {"label", "labels", "class", "category", "target", "sentiment", "tag", "tags", "upos", "ner"}
 _SHORTEST_LOOSE_MATCH = 3  # "a" and "A", or "Co" and "CO", may well differ
+_RARER = 4  # times
+TRUTHS = dict.fromkeys(("true", "t", "yes", "y"), 1.0) | dict.fromkeys(("false", "f", "no", "n"), 0.0)
+
+
+def cell_text(value: Any) -> str:
+    """As the value's CSV would have it. It names a category, and is never parsed again."""
+    if type(value) is str:
+        return value
+    if isinstance(value, list | tuple | set | Mapping | np.ndarray):
+        return NESTED + NESTED.join(map(cell_text, value))
+    if isinstance(value, float | np.floating) and value.is_integer() and abs(float(value)) < 1e16:
+        return str(int(value))
+    text = value.decode(errors="replace") if isinstance(value, bytes) else str(value)
+    if isinstance(value, datetime.datetime):
+        text = text.removesuffix(" 00:00:00")
+    return "" if text in ("None", "nan", "NaN", "NaT", "<NA>") and not isinstance(value, str) else text
+
+
+class Missing:
+    """The cells that stand for no value."""
+
+    def __init__(self, values: Collection[str]) -> None:
+        self._any_case = {"", *(value.strip().casefold() for value in values)}
+        self.spellings = {"", *(spell(value.strip()) for value in values for spell in (str, str.lower, str.upper))}
+        self.numbers = [float(value) for value in self.spellings if _NUMBER.fullmatch(value)]
+
+    def among_numbers(self, cell: str) -> bool:
+        """In any letter case; and if -999 is missing, so is -999.0."""
+        return (tidy(cell) if self.numbers else cell.strip()).casefold() in self._any_case
+
+    def among_words(self, cell: str) -> bool:
+        """Stricter, since Na and Nan are also names."""
+        return cell.strip() in self.spellings
 
 
 def composed(text: str) -> str:
@@ -28,18 +57,21 @@ def composed(text: str) -> str:
     return text if text.isascii() else unicodedata.normalize("NFC", text)
 
 
-def unpadded(code: str) -> str:
-    """A number without leading zeros, as a spreadsheet leaves an id such as 007."""
-    return (code.lstrip("0") or "0") if code.isascii() and code.isdecimal() else code
+def by_value(name: str) -> str:
+    """The same for 007 and 7, for 1.50 and 1.5, and for True and 1, as spreadsheets and databases change them."""
+    if name.lower() in ("true", "false", "yes", "no"):
+        return str(int(TRUTHS[name.lower()]))
+    if name.isascii() and name.isdecimal():
+        return name.lstrip("0") or "0"
+    return name.rstrip("0") if "." in name and _NUMBER.fullmatch(name) and "e" not in name.lower() else name
 
 
-def unpadded_places(codes: Sequence[str]) -> dict[str, int]:
-    """Where each number is, by its unpadded form. If both 07 and 007 are there, 7 is neither."""
+def unique_places(keys: Iterable[str]) -> dict[str, int]:
+    """Where each key is that occurs once. If both 07 and 007 are known, 7 is neither."""
     places: dict[str, int] = {}
-    for place, code in enumerate(codes):
-        if code.isdecimal():
-            places[unpadded(code)] = -1 if unpadded(code) in places else place
-    return {code: place for code, place in places.items() if place >= 0}
+    for place, key in enumerate(keys):
+        places[key] = -1 if key in places else place
+    return {key: place for key, place in places.items() if place >= 0}
 
 
 def tidy(value: str) -> str:
@@ -64,13 +96,18 @@ def loose(value: str) -> str:
     return key if len(key) >= _SHORTEST_LOOSE_MATCH or key == "no" else value
 
 
-def respellings(names: Sequence[str], counts: Iterable[int]) -> dict[str, str]:
-    """Each rarer spelling of a value, with the commonest one."""
-    groups = defaultdict(list)
+def respellings(names: Sequence[str], counts: Iterable[int]) -> tuple[dict[str, str], dict[str, str]]:
+    """Other spellings of a value, with its commonest one: those that are slips, and those too common to tell."""
+    groups, slips, unclear = defaultdict(list), dict[str, str](), dict[str, str]()
     for name, count in zip(names, counts, strict=True):
         if count:
             groups[loose(name)].append((-count, name))
-    return {name: min(group)[1] for group in groups.values() for _, name in sorted(group)[1:]}
+    for (most, usual), *others in map(sorted, groups.values()):
+        for count, name in others:
+            differs_in_case = name != usual and name.casefold() == usual.casefold() and name.lower() not in TRUTHS
+            is_common = -count > max(-most / _RARER, 1)
+            (unclear if differs_in_case and is_common else slips)[name] = usual
+    return slips, unclear
 
 
 def column_keys(name: str) -> tuple[str, str]:
@@ -90,14 +127,3 @@ def sorted_names(names: Iterable[str]) -> list[str]:
     if all(_NUMBER.fullmatch(name) for name in ordered):
         ordered.sort(key=float)
     return ordered
-
-
-def iso_date(value: str) -> str | None:
-    """The date as 2024-01-31; None unless the order of day and month is beyond doubt."""
-    for pattern in _PLAIN_DATES:
-        if found := pattern.fullmatch(value):
-            month = found["m"].lower()
-            if month.isdigit() or month in _MONTHS:
-                number = int(month) if month.isdigit() else _MONTHS.index(month) + 1
-                return f"{found['y']}-{number:02}-{int(found['d']):02}"
-    return None

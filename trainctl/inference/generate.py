@@ -5,8 +5,9 @@ from collections.abc import Iterable, Iterator
 
 from trainctl.core.errors import UsageError
 from trainctl.core.wording import listed
-from trainctl.data.layout import DEFAULT_INPUT
-from trainctl.data.tokens import splitter
+from trainctl.data.encoders.subwords import SubwordEncoder
+from trainctl.data.encoders.text import TextEncoder, tokens_of
+from trainctl.data.needs import DEFAULT_INPUT
 from trainctl.inference.sampling import Sampling, sample_ids
 from trainctl.pretrained.tokenizer import Tokenizer
 from trainctl.store.model_file import StoredModel
@@ -33,10 +34,11 @@ def generate(
     stored = model.preprocessing
     if not stored.next_token:
         raise UsageError(
-            f"{model.path} was trained on {stored.layout.format} data. generate needs a model trained with `source: "
+            f"{model.path} was trained on {stored.format} data. generate needs a model trained with `source: "
             "text`, such as that of `trainctl init shakespeare_gpt`. For this one, use `trainctl predict`."
         )
-    if tokenizer := stored.layout.tokenizers.get(DEFAULT_INPUT):
+    if isinstance(encoder := stored.encoders[DEFAULT_INPUT], SubwordEncoder):
+        tokenizer = encoder.tokenizer
         ids, rules = tokenizer.prompt(prompt), tokenizer.generation
         if temperature is None:
             temperature = rules.temperature if rules.do_sample or top_k or top_p else 0
@@ -50,28 +52,29 @@ def generate(
         yield prompt
         yield from _continuation(tokenizer, ids, sample_ids(model, ids, length, sampling, threads))
         return
-    vocabulary = stored.vocabularies[DEFAULT_INPUT]
-    if len(vocabulary.tokens) <= _COMMONEST_ID:
+    assert isinstance(encoder, TextEncoder)
+    vocabulary = encoder.vocabulary
+    if len(vocabulary) <= _COMMONEST_ID:
         raise UsageError(
             f"{model.path} has an empty vocabulary. Train it with a lower data.min_count, or on more text."
         )
-    ids = stored.encode_text(prompt).tolist()
-    written = splitter(stored.layout.tokens)(prompt)
+    ids = encoder.ids_of(encoder.running(prompt)).tolist()
+    written = tokens_of(prompt, encoder.tokens)
     if unknown := [token for token, number in zip(written, ids, strict=True) if number == _UNKNOWN_ID]:
         logging.getLogger("trainctl").warning(
             "The model does not know %s in the prompt.", listed(dict.fromkeys(unknown))
         )
     # With no prompt, start as after a line break; or, among words, after a full stop.
-    starts = [vocabulary.tokens.index(mark) for mark in ("\n", ".") if mark in vocabulary.tokens]
+    starts = [vocabulary.index(mark) for mark in ("\n", ".") if mark in vocabulary]
     ids = ids or [*starts, _COMMONEST_ID][:1]
 
     length, temperature = _USUAL_LENGTH if length is None else length, 1.0 if temperature is None else temperature
     sampling = Sampling(temperature, top_k, top_p, seed, banned=(_UNKNOWN_ID,))  # it stands for no text
-    space = "" if vocabulary.kind == "char" else " "
+    space = "" if encoder.tokens == "char" else " "
     yield prompt
     for position, chosen in enumerate(sample_ids(model, ids, length, sampling, threads)):
         is_spaced = position == 0 and not prompt[-1:].strip()
-        yield ("" if is_spaced else space) + vocabulary.tokens[chosen]
+        yield ("" if is_spaced else space) + vocabulary[chosen]
 
 
 def _continuation(tokenizer: Tokenizer, prompt: list[int], drawn: Iterable[int]) -> Iterator[str]:

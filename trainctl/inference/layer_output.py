@@ -23,12 +23,10 @@ def up_to_layer(model: StoredModel, name: str) -> StoredModel:
     used = {tensor for node in nodes for tensor in node.tensors.values()}
     adapters = {matrix: lora for matrix, lora in whole.adapters.items() if matrix in used}
     network = Network([node.layer for node in nodes], whole.inputs, adapters=adapters, from_nodes=True)
-    roles = [role for role in stored.layout.roles if not role.is_label]
-    layout = replace(stored.layout, targets="none", roles=roles, label_separator=None, horizon=1)
     return replace(
         model,
         network=network,
-        preprocessing=replace(stored, layout=layout, classes=None, target_scales=None),
+        preprocessing=replace(stored, targets={}, target_kind="none"),
         loss=OutputSum(),
         metrics=(),
         class_weights=None,

@@ -57,7 +57,7 @@ class Model:
         """
         preprocessing = self._stored.preprocessing
         if lengths is not None:
-            if preprocessing.layout.format != "npz" or isinstance(data, os.PathLike):
+            if preprocessing.format != "npz" or isinstance(data, os.PathLike):
                 raise UsageError("`lengths` applies only to padded arrays of sequences.")
             data = {**(data if isinstance(data, dict) else {"x": data}), "lengths": lengths}
         if isinstance(data, os.PathLike):

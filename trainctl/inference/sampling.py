@@ -73,7 +73,7 @@ def next_token_reader(
     from trainctl.nn.decoder import Decoder  # late, so that bad input is refused before the back end is imported
 
     network = with_free_lengths(model.network)
-    fitting = min(total, _context(network, context, model.preprocessing.layout.sequence_length) or total)
+    fitting = min(total, _context(network, context, model.preprocessing.sequence_length) or total)
     repaying = 1 + sum(spec.size for spec in network.tensors.values()) // _WEIGHTS_PER_THREAD
     decoder = Decoder(replace(model, network=network).module(), fitting, threads or min(available_cpus(), repaying))
     latest = list[int]()

@@ -25,7 +25,9 @@ class Targets:
         self.has_probabilities = task.loss.targets == "classes"
         self.is_multi_label = self.is_sigmoid and self.width > 1
         self.has_classes = self.has_probabilities and not self.is_multi_label
-        self.are_characters = task.preprocessing.next_token and task.preprocessing.layout.tokens == "char"
+        self.are_characters = task.preprocessing.next_token and any(
+            getattr(encoder, "tokens", "") == "char" for encoder in task.preprocessing.encoders.values()
+        )
 
     @cached_property
     def names(self) -> list[str]:

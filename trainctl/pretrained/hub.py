@@ -116,6 +116,7 @@ def is_model_file(name: str) -> bool:
 def json_object(text: str, what: str) -> dict[str, Any]:
     try:
         found = json.loads(text)
+        json.dumps(found, ensure_ascii=False).encode()  # JSON can spell half a character, which no library takes
     except (ValueError, RecursionError) as problem:
         raise DataError(f"{what} is damaged: it is truncated, or not JSON ({problem}).") from None
     if not isinstance(found, dict):

@@ -1,7 +1,6 @@
 """A published model as a layer. The families and the hub are imported only when a network has one."""
 
 import json
-import os
 from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING, ClassVar, Self
 
@@ -53,10 +52,6 @@ class Pretrained(Composite, frozen=True, kw_only=True, tag="pretrained"):
         repository = Repository.open(self.model, self.revision)
         family = Publication.of(repository, self.ignore_fields).architecture(self.head)
         return replace(self, revision=repository.revision, architecture=family.to_json())
-
-    def without_path(self) -> Self:
-        """For a file that may be shared. Of a folder, only the name is left."""
-        return replace(self, model=os.path.basename(self.model) or "model") if os.path.isabs(self.model) else self
 
     @property
     def reads_ids(self) -> bool:

@@ -21,7 +21,7 @@ from trainctl.store.folder import RunFolder
 
 # The keys of `data` that name columns: those whose columns are always read, and the others.
 _READ = ("target", "text_columns", "id_columns", "order_by", "group")
-_DESCRIBING = ("features", "ignore", "categorical", "dates", "units")
+_DESCRIBING = ("features", "ignore", "categorical", "dates", "units", "censored")
 
 
 class Frames:
@@ -37,7 +37,7 @@ class Frames:
             return config
         for split in SPLITS:
             if hasattr(data.get(split), "columns"):
-                from trainctl.data.formats.table.frames import MemoryTable
+                from trainctl.data.sources.frames import MemoryTable
 
                 if data.get("source", "table") != "table":
                     raise ConfigError(f"data.{split} is a data frame, which needs source: table.")

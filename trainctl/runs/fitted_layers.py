@@ -10,8 +10,8 @@ from trainctl.core.errors import ConfigError
 from trainctl.core.examples import Column
 from trainctl.core.settings.convert import convert, to_plain
 from trainctl.data.dataset import Dataset
-from trainctl.data.layout import DEFAULT_INPUT
-from trainctl.data.preprocess.preprocessing import Preprocessing
+from trainctl.data.needs import DEFAULT_INPUT
+from trainctl.data.pipeline import Pipeline
 from trainctl.nn.layers import Layer
 from trainctl.nn.layers.wiring import input_names, layer_names
 from trainctl.nn.network import Network
@@ -20,7 +20,7 @@ _SAMPLED_VALUES = 2**23
 
 
 def fitted_layers(
-    layers: Sequence[Layer], dataset: Dataset, earlier: Preprocessing | None
+    layers: Sequence[Layer], dataset: Dataset, earlier: Pipeline | None
 ) -> tuple[tuple[Layer, ...], Dataset]:
     """The preprocessing keeps what they took, so that the `earlier` one of a resumed run or of init_from decides."""
     fitted, found, training = list(layers), {}, dataset.splits["train"]
@@ -41,8 +41,9 @@ def _sampled_rows(column: Column, examples: Array) -> Array:
     return rows if column.lengths is None else rows[np.arange(rows.shape[1]) < column.lengths[chosen, None]]
 
 
-def check_missing(network: Network, preprocessing: Preprocessing) -> None:
-    for node in network.nodes if preprocessing.layout.keep_missing and preprocessing.features else ():
+def check_missing(network: Network, preprocessing: Pipeline) -> None:
+    keeps_missing = any(getattr(feature, "keep_missing", False) for feature in preprocessing.features)
+    for node in network.nodes if keeps_missing else ():
         if DEFAULT_INPUT in node.inputs and not node.layer.takes_missing:
             raise ConfigError(
                 f"Layer {node.name} reads `data`, in which data.keep_missing leaves NaN for a missing number. Put a "

@@ -9,8 +9,8 @@ from trainctl.config import Config
 from trainctl.core.arrays import Array, first_not_finite
 from trainctl.core.errors import ConfigError, DataError, UsageError
 from trainctl.core.wording import listed, quoted
-from trainctl.data.preprocess.inherit import narrowed
-from trainctl.data.preprocess.preprocessing import Preprocessing
+from trainctl.data.inherit import narrowed
+from trainctl.data.pipeline import Pipeline
 from trainctl.nn.ensemble import of_member
 from trainctl.nn.layers.wiring import data_inputs, layer_names
 from trainctl.nn.lora import SUFFIXES, merged
@@ -39,7 +39,7 @@ def _source_model(path: Path) -> StoredModel | None:
     return described_task(path, metadata).member(0) if is_described else None
 
 
-def inherited_preprocessing(config: Config) -> Preprocessing | None:
+def inherited_preprocessing(config: Config) -> Pipeline | None:
     """None where the file has only tensors, or the config asks to refit."""
     if (init_from := config.init_from) is None or init_from.preprocessing == "refit":
         return None
@@ -64,7 +64,7 @@ def inherited_preprocessing(config: Config) -> Preprocessing | None:
 
 
 def inherited_scales(
-    config: Config, fitted: Preprocessing, inherited: Preprocessing | None
+    config: Config, fitted: Pipeline, inherited: Pipeline | None
 ) -> list[tuple[list[float], list[float]]] | None:
     """Where the targets' scales come with the weights: those of each member, in the run's units. Else None."""
     mean, std = fitted.target_mean, fitted.target_std

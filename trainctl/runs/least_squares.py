@@ -8,7 +8,7 @@ from trainctl.core.arrays import Array
 from trainctl.core.errors import ConfigError
 from trainctl.core.examples import Examples
 from trainctl.data.dataset import Dataset
-from trainctl.data.preprocess.preprocessing import Preprocessing
+from trainctl.data.pipeline import Pipeline
 from trainctl.nn.layers.base import Mode, Node
 from trainctl.nn.network import Network
 
@@ -27,9 +27,7 @@ def least_squares_tensors(network: Network, names: Collection[str], dataset: Dat
             if "weight" in node.tensors
             else False
         )
-        if not (
-            is_dense and labels and labels.shape == node.shape and dataset.preprocessing.layout.targets == "numbers"
-        ):
+        if not (is_dense and labels and labels.shape == node.shape and dataset.preprocessing.target_kind == "numbers"):
             raise ConfigError(
                 f"least_squares needs a dense layer with one output per numeric target, but {node.name} is not one.",
                 ("params",),
@@ -47,9 +45,9 @@ def least_squares_tensors(network: Network, names: Collection[str], dataset: Dat
     return {name: found[name] for name in names if name in found}
 
 
-def _is_read(stored: Preprocessing) -> list[bool]:
-    targets = {role.column for role in stored.layout.roles if role.is_label}
-    return [f.column in targets for f in stored.features for _ in range(f.width)] if stored.layout.history else [True]
+def _is_read(stored: Pipeline) -> list[bool]:
+    targets = {encoder.column for encoder in stored.target_encoders}
+    return [f.column in targets for f in stored.features for _ in range(f.width)] if stored.forecast else [True]
 
 
 def _values(network: Network, name: str, reader: Node, examples: Examples) -> list[Array]:

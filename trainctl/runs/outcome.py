@@ -16,7 +16,15 @@ _EVERY_SPLIT = (
     "data.tag_column",
     "data.forecast.horizon",
 )
-_HELD_OUT = ("data.train", "data.validation", "data.folds", "data.order_by", "data.split_seed", "data.limit")
+_HELD_OUT = (
+    "data.train",
+    "data.validation",
+    "data.folds",
+    "data.order_by",
+    "data.group",
+    "data.split_seed",
+    "data.limit",
+)
 _SCORED = {"train": _HELD_OUT, "validation": _HELD_OUT, "test": ("data.test", "data.test_limit")}
 
 

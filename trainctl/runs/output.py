@@ -11,10 +11,12 @@ from trainctl.config import Config, dump_config
 from trainctl.core.arrays import Array
 from trainctl.core.extras import require
 from trainctl.core.files import append_line, hand_down_permissions, replace_file, set_aside, writing
+from trainctl.data.identity import TrainedRows
 from trainctl.runs.data_frames import Frames, with_relative_frames
 from trainctl.runs.observer import RunResult
 from trainctl.runs.resuming import Change
 from trainctl.runs.sources import lands_on
+from trainctl.runs.trained_rows import ROWS_KIND
 from trainctl.store.checkpoints import Checkpoint, Checkpoints
 from trainctl.store.folder import (
     CONFIG,
@@ -29,6 +31,7 @@ from trainctl.store.folder import (
 )
 from trainctl.store.model_file import ModelWriter
 from trainctl.store.ownership import is_run_file
+from trainctl.store.tensor_file import write_tensors
 
 
 class Output:
@@ -39,13 +42,17 @@ class Output:
         self._models, self._cleanup = models, cleanup
         self._tensorboard: Any = None
 
-    def start(self, config: Config, checkpoint: Checkpoint, frames: Frames, fixed: dict[str, Array]) -> None:
+    def start(
+        self, config: Config, checkpoint: Checkpoint, frames: Frames, fixed: dict[str, Array], rows: TrainedRows | None
+    ) -> None:
         """The data and the checkpoint come first, so that whatever looks like a run can be resumed."""
         data = list(map(Path, config.data.paths))
         self.folder.remove_run(spared=[path for path in self.folder.files() if any(lands_on(path, s) for s in data)])
         frames.store(self.folder)
         self._checkpoints.save_frozen(fixed)
         self._checkpoints.save(checkpoint, fixed)
+        if rows:
+            write_tensors(self.folder.rows_file, ROWS_KIND, rows._asdict(), {})
         self._rewrite(config, checkpoint)
 
     def resume(

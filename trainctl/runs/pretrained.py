@@ -11,7 +11,7 @@ from msgspec.structs import replace
 from trainctl.config import Config, LoadedConfig
 from trainctl.core.errors import ConfigError, DataError
 from trainctl.data.dataset import Dataset
-from trainctl.data.layout import DataNeeds
+from trainctl.data.needs import DataNeeds
 from trainctl.nn.layers import Layer
 from trainctl.nn.layers.wiring import input_names, layer_names
 from trainctl.nn.network import Network

@@ -17,7 +17,8 @@ from trainctl.core.errors import ConfigError, DivergenceError, UsageError
 from trainctl.core.failures import PeerError
 from trainctl.core.settings.convert import to_plain
 from trainctl.data.dataset import Dataset
-from trainctl.data.preprocess.preprocessing import Preprocessing
+from trainctl.data.identity import TrainedRows
+from trainctl.data.pipeline import Pipeline
 from trainctl.pretrained.layer import has_pretrained
 from trainctl.runs import ranks, resuming
 from trainctl.runs.callbacks import Callback, Callbacks
@@ -35,8 +36,10 @@ from trainctl.runs.rules import Rules
 from trainctl.runs.setup import build_module, build_task, load_and_size
 from trainctl.runs.signals import Interrupted, Signals
 from trainctl.runs.sources import lands_on, source_paths
+from trainctl.runs.trained_rows import trained_rows
 from trainctl.store.checkpoints import Checkpoint, Checkpoints, Method, Position
 from trainctl.store.folder import BEFORE_REFIT, CONFIG, MODELS, OWN_FILES, RunFolder, find_run, new_run
+from trainctl.store.migrate import read_pipeline
 from trainctl.store.model_file import ModelWriter
 from trainctl.store.task import Task
 from trainctl.training.cluster import Cluster
@@ -66,7 +69,9 @@ class _Training:
         self.origin.config = to_plain(config)
         is_loaded = bool(config.init_from) or has_pretrained(config.network)
         with_weights = is_loaded or bool(Rules(config, self.plan.task.network).started_from_data())
-        output.start(config, self.members.start(self.origin, with_weights), frames, self.members.fixed)
+        output.start(
+            config, self.members.start(self.origin, with_weights), frames, self.members.fixed, self.plan.dataset.trained
+        )
 
 
 class Session:
@@ -180,8 +185,9 @@ class Session:
     def _new_training(self, loaded: LoadedConfig) -> _Training:
         config, cluster = loaded.config, self._cluster
         shared = cluster.share(msgspec.to_builtins(inherited_preprocessing(config) if self._leads else None))
-        inherited = msgspec.convert(shared, Preprocessing | None)
-        task, dataset, origin = self._load(loaded, inherited=inherited)
+        inherited = msgspec.convert(shared, Pipeline | None)
+        trained = ranks.share_tensors(cluster, rows._asdict() if self._leads and (rows := trained_rows(config)) else {})
+        task, dataset, origin = self._load(loaded, None, inherited, TrainedRows(**trained) if trained else None)
         scales = []
         if (folds := config.data.folds) and self._leads:
             kept = inherited_scales(config, task.preprocessing, inherited)
@@ -194,7 +200,7 @@ class Session:
     def _resumed_training(self, loaded: LoadedConfig, stored: Checkpoint) -> _Training:
         config = loaded.config
         resuming.check_same_replicas(stored, config, self._cluster.size * config.kvstore.contexts)
-        task, dataset, now = self._load(loaded, Preprocessing.from_json(stored.preprocessing))
+        task, dataset, now = self._load(loaded, read_pipeline(stored.preprocessing))
         resuming.check_same_data(stored, now.fingerprint)
         stored.config, stored.replicas = now.config, now.replicas
         return self._build(config, task, dataset, stored, is_new=False)
@@ -216,11 +222,15 @@ class Session:
             require_tensorboard()
 
     def _load(
-        self, loaded: LoadedConfig, stored: Preprocessing | None = None, inherited: Preprocessing | None = None
+        self,
+        loaded: LoadedConfig,
+        stored: Pipeline | None = None,
+        inherited: Pipeline | None = None,
+        trained: TrainedRows | None = None,
     ) -> tuple[Task, Dataset, Checkpoint]:
         """The checkpoint is that of a new run's start."""
         config = loaded.config
-        dataset, network = load_and_size(loaded, self._observer.downloading, stored, inherited)
+        dataset, network = load_and_size(loaded, self._observer.downloading, stored, inherited, trained)
         if stored is None and has_pretrained(network.layers):
             from trainctl.runs.pretrained import with_poolers
 
@@ -316,7 +326,12 @@ class Session:
 def _spare_sources(folder: RunFolder, loaded: LoadedConfig) -> None:
     """But a run may start again from its own config.yaml, which it rewrites, and from its frames, which stay."""
     restarts = loaded.files[-1:] and lands_on(folder.path / CONFIG, Path(loaded.files[-1]))
-    own = [*folder.checkpoints().values(), folder.frozen_file, *(folder.path / name for name in OWN_FILES)]
+    own = [
+        *folder.checkpoints().values(),
+        folder.frozen_file,
+        folder.rows_file,
+        *(folder.path / name for name in OWN_FILES),
+    ]
     for path in own + folder.refit.files():
         if any(lands_on(path, source) for source in source_paths(loaded)) and not (restarts and path.name == CONFIG):
             raise UsageError(f"This run reads {path}, and would replace it. Choose another --out.")

@@ -2,15 +2,15 @@
 
 from __future__ import annotations
 
-from contextlib import nullcontext
 from pathlib import Path
 from typing import TYPE_CHECKING
 
 from trainctl.config import Config, LoadedConfig
 from trainctl.core.errors import ConfigError
 from trainctl.data.dataset import Dataset
+from trainctl.data.identity import TrainedRows
 from trainctl.data.loading import load_dataset
-from trainctl.data.preprocess.preprocessing import Preprocessing
+from trainctl.data.pipeline import Pipeline
 from trainctl.nn.network import Network
 from trainctl.pretrained.layer import has_pretrained
 from trainctl.runs.fitted_layers import check_missing, fitted_layers
@@ -18,6 +18,8 @@ from trainctl.runs.init_from import inherited_preprocessing, initial_tensors
 from trainctl.runs.output_range import check_output_range
 from trainctl.runs.rules import Rules, adapters_of
 from trainctl.runs.sources import advising_on_moved_data
+from trainctl.runs.trained_rows import trained_rows
+from trainctl.store.migrate import load_as_stored
 from trainctl.store.task import Task, check_output, class_weights, data_needs
 from trainctl.training.metrics import default_metrics
 from trainctl.training.python_objects import PythonObjects, WithObjects
@@ -33,12 +35,19 @@ def prepare(loaded: LoadedConfig, progress: Progress | None = None) -> tuple[Dat
     """The data and the network of a new run. The run that `init_from` names need not exist yet."""
     start = loaded.config.init_from
     with loaded.locating():
-        inherited = inherited_preprocessing(loaded.config) if start and Path(start.path).exists() else None
-    return load_and_size(loaded, progress, None, inherited)
+        if not start or not Path(start.path).exists():
+            return load_and_size(loaded, progress, None, None)
+        return load_and_size(
+            loaded, progress, None, inherited_preprocessing(loaded.config), trained_rows(loaded.config)
+        )
 
 
 def load_and_size(
-    loaded: LoadedConfig, progress: Progress | None, stored: Preprocessing | None, inherited: Preprocessing | None
+    loaded: LoadedConfig,
+    progress: Progress | None,
+    stored: Pipeline | None,
+    inherited: Pipeline | None,
+    trained: TrainedRows | None = None,
 ) -> tuple[Dataset, Network]:
     """Load the data and size the network to it. Compiles nothing."""
     config = loaded.config
@@ -51,8 +60,11 @@ def load_and_size(
             layers = tuple(models.layers)
         needs = data_needs(layers, config.loss)
         needs = models.added_to(needs) if models else needs
-        with nullcontext() if stored is None else advising_on_moved_data(loaded):
-            dataset = load_dataset(config.data, needs, stored, progress=progress, inherited=inherited)
+        if stored is None:
+            dataset = load_dataset(config.data, needs, progress=progress, inherited=inherited, trained=trained)
+        else:
+            with advising_on_moved_data(loaded):
+                dataset = load_as_stored(config.data, needs, stored, progress=progress)
         dataset = models.kept_in(dataset) if models else dataset
         layers, dataset = fitted_layers(layers, dataset, stored or inherited)
         preprocessing = dataset.preprocessing

@@ -7,7 +7,7 @@ from pathlib import Path
 
 from trainctl.config import LoadedConfig
 from trainctl.core.errors import DataError
-from trainctl.data.formats.folders import is_picture
+from trainctl.data.sources.folders import is_image
 from trainctl.pretrained.layer import Pretrained
 from trainctl.store.folder import CONFIG, MODELS
 
@@ -38,7 +38,7 @@ def lands_on(output: Path, source: Path) -> bool:
     """Whether writing `output` would change what is read from `source`: a file, or a folder of pictures or arrays."""
     target = Path(os.path.realpath(output))
     if source.is_dir():
-        return (is_picture(target.name) or target.suffix == ".npy") and any(is_same(p, source) for p in target.parents)
+        return (is_image(target.name) or target.suffix == ".npy") and any(is_same(p, source) for p in target.parents)
     return is_same(target, source)
 
 

@@ -17,14 +17,17 @@ from trainctl.config import load_config
 from trainctl.config.loading import load_data_overrides
 from trainctl.core.errors import DataError, UsageError
 from trainctl.data.dataset import Dataset
-from trainctl.data.layout import reading_options
-from trainctl.data.loading import load_dataset
+from trainctl.data.encoders.classes import ClassEncoder
+from trainctl.data.encoders.indices import IndexEncoder
+from trainctl.data.needs import DEFAULT_INPUT
 from trainctl.data.new_data import Chunk, read_examples
-from trainctl.data.preprocess.preprocessing import Preprocessing
+from trainctl.data.pipeline import OUTPUT, Pipeline
 from trainctl.data.settings import SPLITS, as_names
+from trainctl.data.sources.base import Reading
 from trainctl.runs.refit import refit_data
 from trainctl.runs.sources import advising_on_moved_data
 from trainctl.store.folder import CONFIG, RunFolder
+from trainctl.store.migrate import load_as_stored
 from trainctl.store.model_file import StoredModel
 from trainctl.store.task import data_needs
 from trainctl.store.tensor_file import read_metadata
@@ -33,6 +36,7 @@ if TYPE_CHECKING:
     from trainctl.data.catalog import Progress
 
 _SPLIT_KEYS = (*SPLITS, "limit", "test_limit")
+_READING_KEYS = Reading.__struct_fields__[1 : Reading.__struct_fields__.index("usual_delimiter")]
 logger = logging.getLogger("trainctl")
 
 
@@ -72,7 +76,7 @@ def load_split(
     data = refit_data(loaded.config.data) if model.refit else loaded.config.data
     for split in [wanted] if wanted else reversed(SPLITS):
         with loaded.locating(), advising_on_moved_data(loaded):
-            dataset = load_dataset(data, needs, preprocessing, (split,), progress)
+            dataset = load_as_stored(data, needs, preprocessing, (split,), progress)
         if split in dataset.splits:
             is_share = split == "validation" and (bool(model.folds) or isinstance(loaded.config.data.validation, float))
             return StoredSplit(split, dataset, _change_notice(model, dataset, split, is_share))
@@ -101,44 +105,43 @@ def _change_notice(model: StoredModel, dataset: Dataset, split: str, is_share: b
 
 
 def _checkpoints_fingerprint(model: StoredModel) -> dict[str, str]:
-    """Models of format 1 have none of their own."""
+    """For a model that has none of its own."""
     for path in RunFolder(model.path.parent).checkpoints().values():
         with suppress(DataError, KeyError, msgspec.DecodeError):
             return msgspec.json.decode(read_metadata(path)["fingerprint"], type=dict[str, str])
     return {}
 
 
-def _file_keys(stored: Preprocessing) -> list[str]:
+def _file_keys(stored: Pipeline) -> list[str]:
     """The settings that say how a file is written. The others are fixed with the weights."""
-    keys = ["label_map", "encoding", "comment", "delimiter", "decimal", "columns", "missing_values", "sheet"]
-    keys += [] if stored.layout.history else ["target"]
-    keys += ["tag_column", "max_length", "scale", "day_first"]
-    return [*keys, "label_separator"] if stored.layout.label_separator else keys
+    keys = [*_READING_KEYS, "label_map", *["target"] * (not stored.forecast), "max_length", "scale"]
+    return [*keys, "label_separator"] if stored.has_label_sets else keys
 
 
-def _overridden(
-    stored: Preprocessing, overrides: Sequence[str], also: Sequence[str]
-) -> tuple[Preprocessing, list[str]]:
+def _overridden(stored: Pipeline, overrides: Sequence[str], also: Sequence[str]) -> tuple[Pipeline, list[str]]:
     """Also the keys that were set."""
     if not overrides:
         return stored, []
-    layout, allowed = stored.layout, [*_file_keys(stored), *also]
-    settings, keys = load_data_overrides(layout.format, overrides, allowed)
-    changes = {key: value for key, value in reading_options(settings).items() if key in keys}
-    if "label_map" in changes:
-        changes["label_map"] = layout.label_map | changes["label_map"]
-    if "label_separator" in changes:
-        changes["label_separator"] = settings.label_separator or layout.label_separator
-    if "scale" in keys:
-        changes["scale"] = 1.0 if settings.scale is None else settings.scale
-    if "tag_column" in keys:
-        from trainctl.data.formats.conll import tag_number
-
-        changes["tag_column"] = tag_number(settings.tag_column)
+    settings, keys = load_data_overrides(stored.format, overrides, [*_file_keys(stored), *also])
+    given, targets, encoders = Reading.of(settings), stored.target_encoders, dict(stored.encoders)
     if "target" in keys:
-        old, new = [role.column for role in layout.roles if role.is_label], as_names(settings.target)
-        if len(new) != len(old):
-            raise UsageError(f"--set data.target: name as many columns as the model has targets, {len(old)}.")
-        names = dict(zip(old, new, strict=True))
-        changes["roles"] = [replace(role, column=names.get(role.column, role.column)) for role in layout.roles]
-    return replace(stored, layout=replace(layout, **changes)), keys
+        if len(names := as_names(settings.target)) != len(targets):
+            raise UsageError(f"--set data.target: name as many columns as the model has targets, {len(targets)}.")
+        targets = [replace(found, column=name) for found, name in zip(targets, names, strict=True)]
+    if targets and isinstance(labels := targets[0], ClassEncoder | IndexEncoder):
+        label_map = labels.label_map | (settings.label_map or {})
+        if isinstance(labels, IndexEncoder) and not labels.are_indices(label_map):
+            raise UsageError("--set data.label_map: the model's classes are indices, so map labels to numbers.")
+        separator = {"separator": settings.label_separator} if settings.label_separator else {}
+        targets = [replace(labels, label_map=label_map, **separator)]
+    if "scale" in keys and DEFAULT_INPUT in encoders:
+        encoders[DEFAULT_INPUT] = replace(
+            encoders[DEFAULT_INPUT], factor=1.0 if settings.scale is None else settings.scale
+        )
+    return replace(
+        stored,
+        reading=replace(stored.reading, **{key: getattr(given, key) for key in keys if key in _READING_KEYS}),
+        encoders=encoders,
+        targets={OUTPUT: targets} if targets else {},
+        max_length=settings.max_length if "max_length" in keys else stored.max_length,
+    ), keys

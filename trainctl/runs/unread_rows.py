@@ -14,7 +14,7 @@ from trainctl.nn.layers.embedding import Embedding
 from trainctl.nn.module import Module
 from trainctl.nn.network import Network
 from trainctl.nn.objective import Objective
-from trainctl.nn.pretrained.layer import Pretrained
+from trainctl.pretrained.layer import Pretrained
 from trainctl.runs.rules import Rules, matching
 from trainctl.training.cluster import Cluster
 from trainctl.training.evaluation import Evaluator

@@ -6,9 +6,10 @@ import numpy as np
 
 from trainctl.core.arrays import Array
 from trainctl.core.errors import DataError
-from trainctl.data.formats.arrays import LABELS, LENGTHS, wanted_keys
-from trainctl.data.formats.idx import beside, open_pair
-from trainctl.data.formats.npz import open_arrays
+from trainctl.data.sources.arrays import LENGTHS
+from trainctl.data.sources.base import ARRAY, LABELS
+from trainctl.data.sources.idx import IdxPair, beside
+from trainctl.data.sources.npz import NumpyFiles
 from trainctl.runs.least_squares import MOST_INPUTS
 from trainctl.starter import recipes
 from trainctl.starter.draft import Draft, Layer
@@ -17,22 +18,21 @@ _FEW_VALUES = 20
 _MOST_MEASUREMENTS = 200  # wider vectors are likelier to be pixels or embeddings, which bins do not help
 
 
-def draft_for_idx(path: str) -> Draft:
-    with open_pair(files := beside(path), labels=True) as stored:
-        count, *dims = stored["x"].header.shape
-    data = {"source": "idx", "train": {"images": path, "labels": files.labels}}
-    draft = Draft("Classifies the examples of an IDX file.", data, _plain_layers())
+def draft_for_idx(draft: Draft) -> Draft:
+    files = beside(draft.data["train"])
+    draft.data["train"] = {"images": files.images, "labels": files.labels}
+    with IdxPair(files, draft.request()).opened() as stored:
+        count, *dims = stored[ARRAY].shape
+    draft.title, draft.layers = "Classifies the examples of an IDX file.", _plain_layers()
     return recipes.for_images(draft, dims[1], dims[2], count, "drawings") if len(dims) == 3 else draft
 
 
-def draft_for_arrays(path: str) -> Draft:
-    with open_arrays(path) as stored:
-        headers = {key: array.header for key, array in stored.items()}
-        wanted_keys(path, headers, {"x": None}, labels=True)
-        count, *dims = headers["x"].shape
-        x, y = stored["x"].take(max(2**22 * count // headers["x"].bytes, 1)), stored[LABELS].take(count)
-        ragged = LENGTHS in stored
-    draft = Draft("Learns y from x.", {"source": "npz", "train": path})
+def draft_for_arrays(draft: Draft) -> Draft:
+    draft.title, source = "Learns y from x.", NumpyFiles(path := draft.data["train"], draft.request())
+    with source.opened() as stored:
+        arrays = source.chosen(stored, [ARRAY, LABELS])
+        (count, *dims), ragged = arrays[ARRAY].shape, LENGTHS in arrays
+        x, y = arrays[ARRAY].take(2**20 // math.prod(dims) + 1), arrays[LABELS].take(count)
     if y.ndim > 1 and y.shape[1:2] == x.shape[1:2]:
         draft.per_step = (
             y.ndim == 3 or ragged or len(dims) == 2 or (x.dtype.kind in "iu" and _is_whole(y) and y.max() > 1)
@@ -42,8 +42,7 @@ def draft_for_arrays(path: str) -> Draft:
     if ragged:
         draft.set("buckets", "auto", "batches sequences of similar length together")
     if len(dims) == 1 and x.dtype.kind in "iu" and (ragged or draft.per_step):
-        with open_arrays(path) as stored:
-            ids = max(int(stored["x"].take(4096).max()) for _ in range(0, count, 4096)) + 1
+        ids = max(int(batch.columns[ARRAY].values.max()) for batch in source.batches([ARRAY])) + 1
         embedding = {"type": "embedding", "input_dim": ids, "output_dim": 64}
         phrases = [
             {"type": "dropout", "rate": 0.2},
@@ -124,7 +123,13 @@ def _choose_loss(draft: Draft, y: Array) -> None:
         if not _is_standard(y.reshape(-1, y.shape[-1] if has_columns else 1)):
             draft.set("standardize", True, "y is not on a scale of about 1")
     else:
-        if values[0] < -1 or (values[0] == -1 and 0 not in values and not draft.per_step):
+        is_open = values[0] == -1 and "label_map" not in draft.data and not draft.per_step
+        if is_open and 0 in values:
+            raise DataError(
+                f"{draft.data['train']}: 'y' has the label -1, which may be a class or mean unlabelled. For a class, "
+                'add --set "data.label_map={-1: minus}". For unlabelled, add --set "data.label_map={-1: -1}".'
+            )
+        if is_open or (values[0] < -1 and "label_map" not in draft.data):
             names = {str(int(value)): f"{int(value):+}" for value in values}
             draft.set("label_map", names, "names the classes, since the index -1 would mean unlabelled")
         if len(values) > 2 and not (are_indices and y.dtype.kind != "f"):

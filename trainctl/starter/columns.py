@@ -1,16 +1,16 @@
 """Judges what each column of a table is good for: by its content first, and by its name where that does not tell."""
 
-import re
 from collections import Counter
 from typing import Literal, NamedTuple
 
 import numpy as np
 
 from trainctl.core.wording import counted, listed
-from trainctl.data.dates import DayOrder, parse
-from trainctl.data.numbers import as_written
+from trainctl.data.dates import DayOrder
+from trainctl.data.numbers import numeral
+from trainctl.data.spelling import Missing
 from trainctl.starter.draft import lacks_spaces
-from trainctl.starter.profile import FEW_VALUES, MISSING, Profile
+from trainctl.starter.profile import FEW_VALUES, Profile, is_date, is_written_date
 from trainctl.starter.relations import Relation, Target
 
 _ID_WORDS = {"id", "uuid", "key", "index", "idx", "no", "nr", "row", "rownames", "unnamed", "serial"}
@@ -18,10 +18,7 @@ _CODE_WORDS = {"id", "zip", "zipcode", "postcode", "postal", "code", "sku"}
 _ENTITY_WORDS = {"user", "item", "customer", "product", "movie", "store", "shop", "userid", "itemid", "movieid"}
 _CLASS_WORDS = {"class", "label", "type", "category", "digit", "species", "group", "cluster"}
 _AMOUNT_WORDS = {"quality", "score", "rating", "stars", "count", "age", "grade", "price", "amount", "number", "num"}
-_TIME_WORDS = {"timestamp", "time", "date", "ts", "utc", "created"}
-_UNIX_TIME = re.compile(r"(1\d|[6-9])\d{8}(\d{3})?")  # in seconds or milliseconds
-_DIGITS_OF_A_DAY = re.compile(r"(19|20)\d{6}")
-_NUMBER_OR_VERSION = re.compile(r"[\d.]{,7}|\d+(\.\d+)?")
+_TIME_UNITS = {"year", "month", "week", "day", "hour", "time", "age"}
 _MOST_CATEGORIES = 200
 
 
@@ -41,10 +38,10 @@ def judge_feature(column: Profile, target: Target | None) -> Verdict:
         return Verdict("ignore", "the same in every row")
     if distinct == 1 and column.is_numeric:
         return Verdict("categorical", "a flag, which is set or empty")
-    if holds_dates(column):
-        if strays := [cell for cell in column.cells() if not _is_date(cell)][:3]:
+    if column.holds_dates:
+        if strays := [cell for cell in column.texts() if not is_date(cell) and not cell.isdecimal()][:3]:
             return Verdict("ignore", f"dates, mixed with {listed(strays)}; fix those, and list it under `dates`", False)
-        if (order := DayOrder().seeing(column.cells())).day_first and order.month_first:
+        if (order := DayOrder.of(column.texts())).day_first and order.month_first:
             found = listed([order.day_first, order.month_first])
             return Verdict("ignore", f"dates with the day first and with the month first, {found}", False)
         return Verdict("date", "a trend, and the position in the year, week and day")
@@ -72,7 +69,7 @@ def judge_feature(column: Profile, target: Target | None) -> Verdict:
 
 def last_resort(column: Profile) -> Verdict | None:
     """What a column that looks like an id can be used for, in a table that has nothing better."""
-    if column.distinct == 1 or column.is_nested or not column.filled or holds_dates(column):
+    if column.distinct == 1 or column.is_nested or not column.filled or column.holds_dates:
         return None
     if not column.is_numeric:
         return Verdict("text", "not ordinary text, but there is nothing else to learn from", False)
@@ -95,6 +92,11 @@ def _judge_whole_numbers(column: Profile, relation: Relation) -> Verdict:
         is_named = last_word in _ID_WORDS or column.name_words[:1] == ["unnamed"]
         if values[0] <= 1 and values[-1] - values[0] == column.rows - 1 and (rises or not relation.smooth):
             return Verdict("ignore", "a row number")
+        # In a file that is sorted by its target, a running number would give that away.
+        steps = np.diff(column.keys)
+        runs = (rises or (steps < 0).all()) and (steps == np.median(steps)).mean() > 0.6
+        if runs and not column.is_named(_TIME_UNITS):
+            return Verdict("ignore", "a running number")
         if relation.smooth and not is_named:
             return Verdict("feature")
         if relation.smooth and not rises:
@@ -144,12 +146,12 @@ def label_separator(target: Profile) -> str | None:
     return None
 
 
-def first_row_is_data(columns: list[Profile]) -> tuple[bool, bool]:
+def first_row_is_data(columns: list[Profile], missing: Missing) -> tuple[bool, bool]:
     """Also whether that is sure. Each column's name is held against its cells."""
     if len(columns) > 1 and all(column.name == str(place) for place, column in enumerate(columns)):  # as pandas has it
         return False, not all(column.is_numeric for column in columns)
-    named = [column for column in columns if not MISSING.among_numbers(column.name)]
-    written = [as_written(column.name, column.role.unit) for column in named if column.is_numeric]
+    named = [column for column in columns if not missing.among_numbers(column.name)]
+    written = [numeral(column.name, column.unit) for column in named if column.is_numeric]
     if not all(written):
         return False, True
     numbers = [min(number.values.values()) for number in written if number]
@@ -163,30 +165,11 @@ def first_row_is_data(columns: list[Profile]) -> tuple[bool, bool]:
 
 def _is_named_like_a_cell(column: Profile) -> bool | None:
     """None where the cells do not tell."""
-    if column.is_numeric and len(column.values) and (written := as_written(column.name, column.role.unit)):
+    if column.is_numeric and len(column.values) and (written := numeral(column.name, column.unit)):
         low, high = column.values[0], column.values[-1]
         reach = 3 * max(high - low, 1)
         return any(low - reach <= value <= high + reach for value in written.values.values())
-    if column.name in column.words or len(column.name.split()) > 5 or _is_written_date(column.name):
+    if column.name in column.words or len(column.name.split()) > 5 or is_written_date(column.name):
         return True
     is_text = sum(len(cell.split()) for cell in column.sample) >= 3 * len(column.sample) > 0
     return False if column.repeats >= 10 or (is_text and len(column.name.split()) < 3) else None
-
-
-def holds_dates(column: Profile) -> bool:
-    """Mostly. Bare numbers can be anything, so counts of seconds also need a name that says so."""
-    sample = column.sample[:: len(column.sample) // 100 + 1]
-    if column.is_named(_TIME_WORDS) and all(map(_UNIX_TIME.fullmatch, sample)):
-        return True
-    if all(_DIGITS_OF_A_DAY.fullmatch(cell) and _is_date(cell) for cell in sample):
-        return column.is_named(_TIME_WORDS) or column.distinct > FEW_VALUES
-    return 2 * sum(map(_is_written_date, sample)) > len(sample)
-
-
-def _is_written_date(cell: str) -> bool:
-    """No number, and no version such as 1.2.10."""
-    return not _NUMBER_OR_VERSION.fullmatch(cell) and _is_date(cell)
-
-
-def _is_date(cell: str) -> bool:
-    return len(cell) < 60 and bool(parse(cell, True) or parse(cell, False))

@@ -1,6 +1,5 @@
 """A config being written."""
 
-import json
 import logging
 import math
 import re
@@ -10,21 +9,22 @@ from typing import Any
 
 import numpy as np
 
+from trainctl.config.dumping import dump_line
 from trainctl.core.errors import DataError, UsageError
 from trainctl.core.settings.convert import convert
-from trainctl.core.settings.paths import readable
 from trainctl.core.system import forward_slashes
 from trainctl.core.wording import counted, listed
 from trainctl.data.dataset import Dataset
-from trainctl.data.layout import DEFAULT_INPUT, DataNeeds
+from trainctl.data.encoders.indices import IndexEncoder
+from trainctl.data.encoders.text import WORD_FEATURE
 from trainctl.data.loading import load_dataset
+from trainctl.data.needs import DEFAULT_INPUT, DataNeeds
 from trainctl.data.settings import SPLITS, DataSettings
-from trainctl.data.word_features import NAME
+from trainctl.data.sources.base import Reading, Request
 from trainctl.nn.layers.wiring import given_or_default_names
+from trainctl.pretrained.tokenizer import Tokenizer
 from trainctl.starter.estimate import Cost, time_note
 
-_PLAIN = re.compile(r"[A-Za-z_/][\w./-]*", re.ASCII)
-_YAML_WORDS = ("null", "true", "false", "yes", "no", "on", "off", "y", "n")
 _UNSPACED = re.compile("[\u0e00-\u0fff\u1000-\u109f\u1780-\u17ff\u3040-\u30ff\u3400-\u9fff]")  # Thai to Chinese
 _FEWEST_TO_HOLD_OUT = 10
 _METRICS = {"mse": ["rmse", "mae", "r2"], "sigmoid_cross_entropy": ["accuracy", "f1"]}
@@ -53,21 +53,6 @@ class Reasons(dict[str, str]):
     """A key's list of columns, each with the reason that it is there."""
 
 
-def flow(value: Any) -> str:
-    """Any value as YAML, on one line."""
-    if isinstance(value, dict):
-        return f"{{{', '.join(f'{flow(key)}: {flow(item)}' for key, item in value.items())}}}"
-    if isinstance(value, list):
-        return f"[{', '.join(map(flow, value))}]"
-    if not isinstance(value, str):
-        return json.dumps(value)
-    if _PLAIN.fullmatch(value) and value.lower() not in _YAML_WORDS:
-        return value
-    return "".join(
-        c if c.isprintable() else f"\\U{ord(c):08x}" for c in json.dumps(readable(value), ensure_ascii=False)
-    )
-
-
 def lacks_spaces(texts: list[str]) -> bool:
     """Whether they are mostly in a script that puts no spaces between its words."""
     joined = "".join("".join(texts).split())
@@ -88,7 +73,9 @@ class Draft:
     updates: int = 6000  # about how many to train for
     epoch_range: tuple[int, int] = (5, 200)
     stops_early: bool = True
+    refits: bool = False
     per_step: bool = False
+    tokenizers: dict[str, Tokenizer] = field(default_factory=dict)
     advice: str = ""
     has_output: bool = False  # among the layers
     # For text: rebuilds the layers, from a function of a text's input and a name that gives its layers to a vector.
@@ -118,9 +105,9 @@ class Draft:
             "network:",
             *_layer_lines(self.network()),
             *self._lines("loss", self.loss),
-            f"metrics: {flow(metrics)}",
+            f"metrics: {dump_line(metrics)}",
             *["params:"] * bool(self.rules),
-            *(f"  - {flow(rule)}  # {reason}" for rule, reason in self.rules),
+            *(f"  - {dump_line(rule)}  # {reason}" for rule, reason in self.rules),
             *training,
         ]
         return "\n".join(lines) + "\n"
@@ -131,7 +118,7 @@ class Draft:
     def training_lines(self, dataset: Dataset) -> tuple[list[str], str]:
         """Also how long that training will take."""
         members = self.data.get("folds", 1)
-        own = dataset.member(0) if members > 1 else dataset
+        own = dataset if dataset.fold_of is None else dataset.member(0)
         trained, scored = (len(own.splits.get(split, ())) for split in ("train", "validation"))
         batch = self.batch or (16 if trained < 500 else 32 if trained < 20_000 else 128)
         seconds = members * Cost.of(self.network(), dataset).epoch_seconds(trained, scored, batch)
@@ -150,14 +137,17 @@ class Draft:
             f"  batch_size: {batch}",
         ]
         if stops_early := self.stops_early and scored > 0 and epochs > 3:
-            stopping = flow({"metric": "validation_loss", "patience": max(epochs * 2 // 5, 3)})
+            stopping = dump_line({"metric": "validation_loss", "patience": max(epochs * 2 // 5, 3)})
             lines.append(f"  early_stopping: {stopping}  # keeps the best epoch")
-        return lines, time_note(epochs * seconds, stops_early)
+        return lines + self.refit_lines(scored), time_note(epochs * seconds, stops_early)
+
+    def refit_lines(self, scored: int) -> list[str]:
+        return ["  refit: true  # after validation, trains again on every row"] * bool(self.refits and scored)
 
     def _lines(self, key: str, value: Any) -> list[str]:
         if isinstance(value, Reasons):
-            return [f"{key}:", *(f"  - {flow(column)}  # {reason}" for column, reason in value.items())]
-        line = f"{key}: {flow(_portable(value) if key in SPLITS else value)}"
+            return [f"{key}:", *(f"  - {dump_line(column)}  # {reason}" for column, reason in value.items())]
+        line = f"{key}: {dump_line(_portable(value) if key in SPLITS else value)}"
         return [f"{line}  # {self.reasons[key]}" if key in self.reasons else line]
 
     def network(self) -> list[Layer]:
@@ -175,17 +165,26 @@ class Draft:
         ids = [name for layer, names in reads if layer["type"] == "embedding" for name in names]
         inputs = {*ids, *(DEFAULT_INPUT for _, names in reads if DEFAULT_INPUT in names)}
         is_sigmoid, per_step = self.loss == "sigmoid_cross_entropy", self.per_step
-        return DataNeeds(inputs, ids, "numbers" if self.loss == "mse" else "classes", is_sigmoid, lambda _: per_step)
+        return DataNeeds(
+            inputs, ids, "numbers" if self.loss == "mse" else "classes", is_sigmoid, lambda _: per_step, self.tokenizers
+        )
+
+    def settings(self, **more: Any) -> DataSettings:
+        data = {key: list(value) if isinstance(value, Reasons) else value for key, value in self.data.items()}
+        return convert(data | more, DataSettings, ("data",))
+
+    def request(self) -> Request:
+        """To look at the data, as far as it has been described."""
+        return Request(Reading.of(self.settings()))
 
     def loaded(self) -> Dataset:
         def load(**more: Any) -> Dataset:
-            data = {key: list(value) if isinstance(value, Reasons) else value for key, value in self.data.items()}
-            return load_dataset(convert(data | more, DataSettings, ("data",)), self._needs())
+            return load_dataset(self.settings(**more), self._needs())
 
         if "validation" in self.data:
             return load()
         try:
-            dataset = load(folds=self.folds) if self.folds else load(validation=0.2)
+            dataset = load(folds=self.folds) if self.folds and not self.refits else load(validation=0.2)
         except UsageError:
             dataset = load()
         examples = sum(dataset.sizes.values()) - dataset.sizes.get("test", 0)
@@ -194,7 +193,7 @@ class Draft:
             return load() if "validation" in dataset.splits else dataset
         if self.folds:
             self.set("folds", self.folds, "cross-validation: the model averages one network per fold")
-        else:
+        if self.refits or not self.folds:
             is_large = examples >= (2000 if "forecast" in self.data else 5000)
             self.set("validation", 0.1 if is_large else 0.2, "the fraction held out to evaluate the model")
         return dataset
@@ -211,23 +210,25 @@ def _layer_lines(layers: list[Layer]) -> Iterator[str]:
     """The first layer of each purpose says what it is for."""
     told = set[str]()
     for layer in layers:
-        feature = NAME.fullmatch(layer.get("inputs", [""])[0]) if layer["type"] == "embedding" else None
+        feature = WORD_FEATURE.fullmatch(layer.get("inputs", [""])[0]) if layer["type"] == "embedding" else None
         reason = _LAYER_REASONS.get(feature["feature"].rstrip("123456789") if feature else layer["type"], "")
-        yield f"  - {flow(layer if len(layer) > 1 else layer['type'])}" + f"  # {reason}" * (reason not in {*told, ""})
+        yield f"  - {dump_line(layer if len(layer) > 1 else layer['type'])}" + f"  # {reason}" * (
+            reason not in {*told, ""}
+        )
         told.add(reason)
 
 
 def _findings(dataset: Dataset) -> list[str]:
     stored, training = dataset.preprocessing, dataset.splits["train"]
     names, labels = stored.classes, training.labels
-    if stored.layout.index_labels and labels is not None and labels.shape.holds_ids:
+    if labels is not None and any(isinstance(encoder, IndexEncoder) for encoder in stored.target_encoders):
         names = [str(label) for label in np.unique(labels.padded(training.indices, fill=-1)) if label >= 0]
     if names is not None and len(names) < 2:
         raise DataError(
             f"{dataset.origins['train'].path} has {counted(len(names), 'class', 'classes')}: nothing to learn."
         )
     size = counted(sum(dataset.sizes.values()), "example")
-    kind = "labels, of which an example may have several" if stored.layout.label_separator else "classes"
+    kind = "labels, of which an example may have several" if stored.has_label_sets else "classes"
     return [f"Found {size}" + (f", and {len(names):,} {kind}: {listed(names, 30)}" if names else "") + "."]
 
 

@@ -4,7 +4,8 @@ import numpy as np
 
 from trainctl.core.errors import DataError
 from trainctl.core.wording import counted, listed, quoted
-from trainctl.starter.columns import Verdict, holds_dates
+from trainctl.data.infer_table import is_clock
+from trainctl.starter.columns import Verdict
 from trainctl.starter.draft import Draft
 from trainctl.starter.profile import Profile
 from trainctl.starter.recipes import for_series
@@ -22,12 +23,13 @@ def write_order(draft: Draft, columns: list[Profile], verdicts: dict[str, Verdic
     if dates:
         finest = max(dates, key=lambda column: column.distinct)
         hours = [name for name in parts if name.lower() in _PARTS_OF_A_TIME[-2:] and finest.repeats > 1]
+        hours = [column.name for column in columns if is_clock(column.sample) and finest.repeats > 1][:1] or hours
         draft.set("order_by", [finest.name, *hours] if hours else finest.name, "the last rows are used for validation")
     elif rising or parts:
         draft.data["order_by"] = rising[0] if rising else parts
         draft.doubt("order_by", f"there is no column of dates, so {listed(rising[:1] or parts)} is used as the time")
     else:
-        flawed = (c.name for c in columns if verdicts[c.name].use == "ignore" and holds_dates(c))
+        flawed = (c.name for c in columns if verdicts[c.name].use == "ignore" and c.holds_dates)
         found = "".join(f" {quoted(name)} has {verdicts[name].reason}." for name in flawed)
         raise DataError(
             f"{draft.data['train']} has no column that gives every row's time: dates, or increasing numbers. "

@@ -12,7 +12,8 @@ from trainctl.core.settings.paths import FolderOrName
 from trainctl.core.shapes import Shape
 from trainctl.core.system import forward_slashes
 from trainctl.data.dataset import Dataset
-from trainctl.data.layout import DEFAULT_INPUT
+from trainctl.data.encoders.text import TextEncoder
+from trainctl.data.needs import DEFAULT_INPUT
 from trainctl.data.order import longest_lengths
 from trainctl.nn.network import Network
 from trainctl.pretrained.families.architecture import Architecture, ImageArchitecture, TextArchitecture
@@ -23,6 +24,7 @@ from trainctl.pretrained.hub import Repository
 from trainctl.pretrained.layer import Pretrained
 from trainctl.pretrained.publication import Publication
 from trainctl.pretrained.sentences import POOLINGS, SentenceHead
+from trainctl.pretrained.tokenizer import Tokenizer
 from trainctl.starter.draft import Draft, Layer, unused
 from trainctl.starter.estimate import Cost, time_note
 
@@ -32,7 +34,7 @@ LANGUAGE_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 IMAGES = "microsoft/resnet-18"
 _OWN_VOCABULARY = ("tokens", "lowercase", "max_vocabulary", "max_length")
 _SMALL_SIDE = 64  # images below this are stretched to it, and not to the model's own size
-_SUBWORDS_PER_WORD, _CHARACTERS_PER_SUBWORD = 1.2, 3  # for the estimate of time
+_SUBWORDS_PER_WORD = 1.2  # for the estimate of time
 _UNIT_VECTOR_RATE = 10
 _FOREIGN_SHARE = 0.01  # of letters beyond ASCII
 
@@ -68,6 +70,7 @@ class FineTuning(Draft):
             f"  epochs: {epochs}",
             f"  batch_size: {self.batch}",
             f"  accumulation_steps: {self.accumulation_steps}",
+            *self.refit_lines(scored),
         ]
         return lines, time_note(epochs * self.cost.epoch_seconds(trained, scored, window), stops_early=False)
 
@@ -95,12 +98,13 @@ def fine_tuning(scratch: Draft, model: str) -> Draft:
         raise UsageError(f"--pretrained {chosen}: this data needs a model for {wanted}. Leave the name out to get one.")
     with _as_option():  # so that `train` accepts what is written
         if isinstance(family, TextArchitecture):
-            longest = publication.tokenizer(family, head=False, generates=source == "text").longest
+            tokenizer = publication.tokenizer(family, head=False, generates=source == "text")
         elif isinstance(family, ImageArchitecture):
             framing = publication.framing(family)
         sentence = publication.sentence_head() if scratch.with_encoder else None
     data = {key: value for key, value in scratch.data.items() if key not in (*_OWN_VOCABULARY, "shape")}
     draft = FineTuning(scratch.title, data, [], scratch.reasons, scratch.loss, per_step=scratch.per_step)
+    draft.refits = scratch.refits
     draft.dataset, draft.optimizer = dataset, {"learning_rate": 0.001}
     name = unused("trunk", {*data.get("text_columns", ()), *data.get("id_columns", ())})
     place = forward_slashes(os.path.abspath(chosen)) if os.path.isdir(chosen) else chosen
@@ -108,9 +112,9 @@ def fine_tuning(scratch: Draft, model: str) -> Draft:
     if are_images:
         _for_images(draft, trunk, family, framing, max(dataset.preprocessing.inputs["data"].dims[1:]))
     elif source == "text":
-        _for_running_text(draft, trunk, longest)
+        _for_running_text(draft, trunk, tokenizer)
     else:
-        _for_texts(draft, trunk, family, longest, sentence, scratch)
+        _for_texts(draft, trunk, family, tokenizer.longest, sentence, scratch)
     return draft
 
 
@@ -124,8 +128,8 @@ def _as_option() -> Iterator[None]:
 
 def _encoder_for(dataset: Dataset) -> str:
     stored = dataset.preprocessing
-    texts = (found for name, found in stored.vocabularies.items() if name not in stored.layout.word_features)
-    words = (word for found in texts if found.kind != "id" for word in found.tokens[:2000])
+    texts = (found for found in stored.encoders.values() if isinstance(found, TextEncoder) and not found.feature)
+    words = (word for found in texts for word in found.vocabulary[:2000])
     letters = list(filter(str.isalpha, "".join(words)))
     return MULTILINGUAL if sum(not letter.isascii() for letter in letters) > _FOREIGN_SHARE * len(letters) else ENGLISH
 
@@ -144,17 +148,18 @@ def _for_images(draft: FineTuning, trunk: Layer, family: Architecture, framing: 
         draft.size_up(trunk, Shape("image", framing.shape), passes=1)
 
 
-def _for_running_text(draft: FineTuning, trunk: Layer, longest: int) -> None:
+def _for_running_text(draft: FineTuning, trunk: Layer, tokenizer: Tokenizer) -> None:
     draft.title = "Adapts a language model to a text. `trainctl generate` then writes more of it."
     draft.layers, draft.has_output = [trunk | {"head": True}], True
-    draft.data["sequence_length"] = min(256, longest)
+    draft.data["sequence_length"] = min(256, tokenizer.longest)
     draft.rules = [
         ({"match": f"{trunk['name']}.*", "grad_req": "null"}, "frozen"),
         ({"match": f"{trunk['name']}.layers.*", "lora": {"rank": 8}}, "trains a small LoRA adapter on each matrix"),
     ]
     draft.optimizer, draft.batch, draft.accumulation_steps, draft.epoch_range = {"learning_rate": 0.0005}, 1, 4, (1, 1)
-    characters = draft.loaded().preprocessing.layout.sequence_length  # of an example, as it was loaded
-    draft.size_up(draft.layers[0], Shape("tokens", (min(characters // _CHARACTERS_PER_SUBWORD, longest),)), passes=2.2)
+    draft.tokenizers = {DEFAULT_INPUT: tokenizer}
+    draft.dataset = Draft.loaded(draft)  # an example is so many subwords, and not characters
+    draft.size_up(draft.layers[0], Shape("tokens", draft.dataset.preprocessing.inputs[DEFAULT_INPUT].dims), passes=2.2)
 
 
 def _for_texts(

@@ -5,64 +5,88 @@ import re
 from collections import Counter
 
 import numpy as np
+import pyarrow as pa
 
-from trainctl.data.formats.table.cells import Cells, select, texts, to_numpy
-from trainctl.data.formats.table.numeric import plain_numbers
-from trainctl.data.layout import MISSING_VALUES, Role
-from trainctl.data.numbers import Missing, number_in, surveyed
-from trainctl.data.spelling import NESTED
+from trainctl.data.cells import Cells, distinct, from_values, is_number
+from trainctl.data.dates import parse
+from trainctl.data.infer_table import number_style, sampled
+from trainctl.data.number_reader import number_in, plain_numbers
+from trainctl.data.numbers import BOUND, NumberStyle, numeral, shown_mark
+from trainctl.data.sources.tables import Table
+from trainctl.data.spelling import NESTED, cell_text
 
-MISSING = Missing(MISSING_VALUES)
 FEW_VALUES = 20
 _SAMPLED_CELLS = 2000
-_NUMBER = r"[-+]?\d[\d.,]*"
-_WITH_UNIT = re.compile(rf"{_NUMBER} ?([^\d\s.,:/+-]\D{{0,14}})|(\D{{1,4}}) {_NUMBER}")
+_TIME_WORDS = {"timestamp", "time", "date", "ts", "utc", "created"}
+_UNIX_TIME = re.compile(r"(1\d|[6-9])\d{8}(\d{3}){0,3}")  # in seconds, down to nanoseconds
+_DIGITS_OF_A_DAY = re.compile(r"(19|20)\d{6}")
+_NUMBER_OR_VERSION = re.compile(r"[\d.]{,7}|-?\d+(\.\d+)?")
 
 
 class Profile:
-    def __init__(self, name: str, cells: Cells) -> None:
-        found = cells.dictionary_encode("encode")
-        distinct, codes = found.dictionary, to_numpy(found.indices, np.int32)
-        self._distinct = distinct
-        others = np.flatnonzero(np.isnan(plain_numbers(distinct, ".")))
-        words = dict(zip(others.tolist(), map(str.strip, texts(select(distinct, others))), strict=True))
-        gaps = [code for code, word in words.items() if MISSING.among_numbers(word)]
-        self.name, self.rows, self.present = name, len(codes), ~np.isin(codes, gaps)
+    def __init__(self, name: str, cells: Cells, table: Table) -> None:
+        values, codes = distinct(cells)
+        plain = plain_numbers(from_values(values), ".")
+        words = {code: cell_text(values[code]).strip() for code in np.flatnonzero(np.isnan(plain)).tolist()}
+        gaps = [code for code, word in words.items() if table.missing.among_numbers(word)]
+        self.name, self.rows, self.present, self.cells = name, len(codes), ~np.isin(codes, gaps), cells
         self.name_words = re.findall(r"[^\W_]+", re.sub(r"(?<=[a-z])(?=[A-Z])", " ", name).lower())
         self.words = set(words.values())  # all cells but plain numbers
-        self.is_nested = any(word.startswith(NESTED) for word in words.values())
-        filled = np.flatnonzero(self.present)
-        self.filled = len(filled)
-        self.sample = [cell.strip() for cell in texts(select(cells, filled[:: len(filled) // _SAMPLED_CELLS + 1]))]
-        self.units = Counter(found[1] or found[2] for found in map(_WITH_UNIT.fullmatch, self.sample) if found)
-        unit, count = (self.units.most_common(1) or [("", 0)])[0]
-        is_usual = count >= 0.9 * len(self.sample) and len(set(self.sample)) > FEW_VALUES / 2
-        self.role, share = surveyed(Role(name, "number", unit=unit if is_usual else ""), self.sample)
-        has_placeholders = len(distinct) - len(words) > FEW_VALUES and len(words) - len(gaps) <= 3  # in most rows, even
-        self.is_numeric = share >= 0.5 or has_placeholders
+        self.is_nested = any(word.startswith(NESTED) for word in self.words)
+        self.filled = int(self.present.sum())
+        self.sample = [cell_text(cell).strip() for cell in sampled(cells, table.missing, _SAMPLED_CELLS)]
+        style = number_style(name, cells, table.missing, is_typed=table.delimiter is None)
+        has_placeholders = (
+            len(values) - len(words) > FEW_VALUES and 0 < len(words) - len(gaps) <= 3
+        )  # in most rows, even
+        self.is_numeric, self.unit = style is not None or has_placeholders, style.unit if style else ""
+        self.mark = table.request.reading.decimal or shown_mark([] if is_number(cells) else self.sample, self.unit)
+        self.is_censored = any(BOUND.match(word) and numeral(BOUND.sub("", word), self.unit) for word in self.words)
         self.strays: list[str] = []  # in a column of numbers
         self.keys = np.where(self.present, codes, np.nan)  # of each row: its number, or else its cell's code
         if self.is_numeric:
-            numbers = plain_numbers(distinct, mark := self.role.decimal or ".")
-            left = np.setdiff1d(np.flatnonzero(np.isnan(numbers)), gaps)
-            for code, cell in zip(left.tolist(), texts(select(distinct, left)), strict=True):
+            numbers = plain_numbers(from_values(values), self.mark or ".").copy()
+            for code in np.setdiff1d(np.flatnonzero(np.isnan(numbers)), gaps).tolist():
                 try:
-                    numbers[code] = number_in(cell, self.role, mark)
+                    numbers[code] = number_in(
+                        values[code], name, NumberStyle(self.unit, censored=True), self.mark or "."
+                    )
                 except ValueError:
-                    self.strays.append(cell.strip())
+                    self.strays.append(cell_text(values[code]).strip())
             self.keys = numbers[codes]
         self.values = np.unique(self.keys[~np.isnan(self.keys)])
         self.distinct = len(self.values) + len(self.strays)
         self.repeats = self.filled / max(self.distinct, 1)
-        self.is_whole = self.is_numeric and not self.role.unit and bool((self.values == np.floor(self.values)).all())
+        is_duration = not isinstance(cells, list) and pa.types.is_duration(cells.type)
+        is_plain = self.is_numeric and not (self.unit or is_duration or any(":" in cell for cell in self.sample))
+        self.is_whole = is_plain and bool((self.values == np.floor(self.values)).all())
         self.has_leading_zeros = self.is_whole and any(re.fullmatch(r"0\d+", cell) for cell in self.sample)
+        self._texts = [
+            value.strip() for value in values if isinstance(value, str) and not table.missing.among_numbers(value)
+        ]
 
-    def cells(self) -> list[str]:
-        """Each distinct one that is not missing."""
-        return [cell.strip() for cell in texts(self._distinct) if not MISSING.among_numbers(cell)]
+    def texts(self) -> list[str]:
+        """Each distinct cell of text that is not missing."""
+        return self._texts
 
     def is_named(self, words: set[str]) -> bool:
         return not words.isdisjoint(self.name_words)
+
+    @functools.cached_property
+    def units(self) -> Counter[str]:
+        return Counter(found.unit for found in map(numeral, self.sample) if found and found.unit)
+
+    @functools.cached_property
+    def holds_dates(self) -> bool:
+        """Mostly. Bare numbers can be anything, so counts of seconds also need a name that says so."""
+        sample = self.sample[:: len(self.sample) // 100 + 1]
+        if self.is_named(_TIME_WORDS) and all(map(_UNIX_TIME.fullmatch, sample)):
+            return True
+        if self.is_whole and self.is_named({"date"}) and not (self.values % 86_400_000).any() and self.distinct > 2:
+            return True  # days, as pandas writes them to JSON
+        if all(_DIGITS_OF_A_DAY.fullmatch(cell) and is_date(cell) for cell in sample):
+            return self.is_named(_TIME_WORDS) or self.distinct > FEW_VALUES
+        return 2 * sum(map(is_written_date, sample)) > len(sample)
 
     @functools.cached_property
     def sentinel(self) -> int | None:
@@ -72,4 +96,13 @@ class Profile:
         lowest, second, highest = self.values[[0, 1, -1]].tolist()
         stands_apart = lowest <= -9 and second > lowest / 4 and second - lowest > (highest - second) / 10
         recurs = np.count_nonzero(self.keys == lowest) >= 3
-        return int(lowest) if stands_apart and recurs and lowest.is_integer() and not self.role.unit else None
+        return int(lowest) if stands_apart and recurs and lowest.is_integer() and not self.unit else None
+
+
+def is_written_date(cell: str) -> bool:
+    """No number, and no version such as 1.2.10."""
+    return not _NUMBER_OR_VERSION.fullmatch(cell) and is_date(cell)
+
+
+def is_date(cell: str) -> bool:
+    return bool(parse(cell, True) or parse(cell, False))

@@ -4,7 +4,7 @@ import math
 from collections.abc import Sequence
 from typing import Literal
 
-from trainctl.data.layout import DEFAULT_INPUT
+from trainctl.data.needs import DEFAULT_INPUT
 from trainctl.starter.draft import Draft, Layer
 
 _WORD_FEATURES = ("pair", "prefix4", "suffix3")
@@ -37,7 +37,7 @@ def dense_layers(loss: str, count: int = 3) -> list[Layer]:
 def for_text(draft: Draft, texts: int, by_character: bool) -> None:
     if by_character:
         draft.set("tokens", "char", "the text is not in words with spaces between them")
-    draft.data |= {"lowercase": True, "max_vocabulary": 30000, "max_length": 400}
+    draft.data |= {"lowercase": True, "max_vocabulary": 30000}
     draft.folds, draft.optimizer, draft.batch = 5 * (texts < 20_000), {"learning_rate": 0.003}, None
     draft.updates, draft.epoch_range = 1000, (3, 30)
 

@@ -3,19 +3,26 @@
 import functools
 import itertools
 import logging
+import os
 from collections.abc import Sequence
 
-import pyarrow as pa
+import numpy as np
 
-from trainctl.core.errors import DataError
+from trainctl.config.dumping import dump_line
+from trainctl.core.arrays import Array
+from trainctl.core.errors import DataError, UsageError
 from trainctl.core.wording import counted, listed, quoted
+from trainctl.data.cells import joined
+from trainctl.data.dates import DayOrder, parse
+from trainctl.data.encoders.number import DateEncoder
 from trainctl.data.files import OLD_WORKBOOK, WORKBOOK, binary_kind
-from trainctl.data.formats.table.base import Table
-from trainctl.data.formats.table.grid import Grid
-from trainctl.data.formats.table.reader import open_table
-from trainctl.data.formats.table.roles import RENAMED_INPUT
-from trainctl.data.layout import DEFAULT_INPUT, MISSING_VALUES, Layout, Request
-from trainctl.data.numbers import CURRENCIES, TRUTHS, as_written
+from trainctl.data.infer_table import RENAMED_INPUT
+from trainctl.data.needs import DEFAULT_INPUT
+from trainctl.data.numbers import CURRENCIES, numeral
+from trainctl.data.sources.grid import LaidOutTable
+from trainctl.data.sources.table import open_table
+from trainctl.data.sources.tables import Table
+from trainctl.data.spelling import TRUTHS
 from trainctl.starter import recipes
 from trainctl.starter.columns import (
     Verdict,
@@ -25,23 +32,29 @@ from trainctl.starter.columns import (
     label_separator,
     last_resort,
 )
-from trainctl.starter.dates import write_day_order
-from trainctl.starter.draft import Draft, Encoder, Layer, Reasons, flow, lacks_spaces, unused
+from trainctl.starter.draft import Draft, Encoder, Layer, Reasons, lacks_spaces, unused
 from trainctl.starter.forecast import write_forecaster, write_order
+from trainctl.starter.held_out import find_group, write_drift
 from trainctl.starter.profile import FEW_VALUES, Profile
 from trainctl.starter.relations import Target
 
 _KEYS = {"ignore": "ignore", "categorical": "categorical", "id": "id_columns", "text": "text_columns", "date": "dates"}
+_GROUP_REASON = "rows with the same value stay in one split, so the score is that on new ones"
 log = logging.getLogger("trainctl")
 
 
-def draft_for_table(path: str, names: Sequence[str], horizon: int | None = None, loss: str | None = None) -> Draft:
-    """With a `horizon`, a forecast. Without a `loss`, the targets' content decides it."""
-    draft = Draft("", {"source": "table", "train": path})
-    table, profiles = _opened(draft, names)
+def draft_for_table(
+    draft: Draft, names: Sequence[str], horizon: int | None = None, loss: str | None = None, keeps_all: bool = False
+) -> Draft:
+    """With a `horizon`, a forecast. Without a `loss`, the targets decide it. `keeps_all` leaves no column out."""
+    path, (table, profiles) = draft.data["train"], _opened(draft, names)
+    if "group" in draft.data:
+        draft.set("group", profiles.pop(table.places_of([draft.data["group"]])[0]).name, _GROUP_REASON)
+        if draft.data["group"] in names or horizon:
+            raise UsageError("--group cannot name the target column, or be used with --forecast.")
     places = list(dict.fromkeys(table.places_of(names))) or [_likely_target(draft, profiles)]
     targets = [profiles.pop(place) for place in places]
-    draft.title = f"Predicts {', '.join(flow(target.name) for target in targets)} from a table."
+    draft.title = f"Predicts {', '.join(dump_line(target.name) for target in targets)} from a table."
     draft.data["target"] = [target.name for target in targets] if len(targets) > 1 else targets[0].name
     if loss or (horizon and all(target.is_numeric and (horizon > 1 or target.distinct > 2) for target in targets)):
         draft.loss = loss or "mse"
@@ -50,15 +63,29 @@ def draft_for_table(path: str, names: Sequence[str], horizon: int | None = None,
     relations = [Target(target, draft.loss == "mse") for target in targets]
     columns = list(profiles.values())
     verdicts = {column.name: judge_feature(column, relations[0]) for column in columns}
-    if horizon:
+    if keeps_all:
+        verdicts |= {
+            column.name: Verdict("feature")
+            for column in columns
+            if verdicts[column.name].use == "ignore" and column.distinct > 1
+        }
+    elif horizon:
         write_order(draft, columns, verdicts, horizon)
     elif all(verdict.use == "ignore" for verdict in verdicts.values()):
         verdicts |= {column.name: last_resort(column) or verdicts[column.name] for column in columns}
+    may_group = not (horizon or keeps_all or "group" in draft.data) and len(columns) > 1
+    if may_group and (group := find_group(columns, verdicts, relations[0])):
+        log.info("The rows come in groups by %s. To predict for these same ones, remove `group`.", quoted(group))
+        draft.set("group", group, _GROUP_REASON)
+        columns = [column for column in columns if column.name != group]
+        del verdicts[group]
     if not (used := [column for column in columns if verdicts[column.name].use != "ignore"]) and not horizon:
         found = "".join(f" {quoted(name)}: {verdict.reason}." for name, verdict in list(verdicts.items())[:10])
         raise DataError(f"{path} has no column to predict {quoted(targets[0].name)} from.{found}")
     _write_verdicts(draft, verdicts)
-    write_day_order(draft, [column for column in used if verdicts[column.name].use == "date"])
+    _write_day_order(draft, dates := [column for column in used if verdicts[column.name].use == "date"])
+    if not horizon and "group" not in draft.data:
+        write_drift(draft, dates, functools.partial(_timestamps, draft, table), relations[0])
     numeric = [column for column in used if column.is_numeric and verdicts[column.name].use == "feature"]
     written = [*numeric, *targets] if draft.loss == "mse" and not loss else numeric
     _write_units_and_gaps(draft, written, targets[0])
@@ -91,20 +118,18 @@ def _opened(draft: Draft, wanted: Sequence[str]) -> tuple[Table, dict[int, Profi
     path = draft.data["train"]
 
     def open_as_drafted() -> Table:
-        sheet, delimiter, columns = map(draft.data.get, ("sheet", "delimiter", "columns"))
-        layout = Layout(format="table", targets="classes", sheet=sheet, delimiter=delimiter, columns=columns)
-        return open_table(path, Request(layout, quiet=True), [] if columns else wanted)
+        return open_table(path, draft.request(), [] if "columns" in draft.data else wanted)
 
-    if binary_kind(path) in (WORKBOOK, OLD_WORKBOOK):
+    if "sheet" not in draft.data and os.path.isfile(path) and binary_kind(path) in (WORKBOOK, OLD_WORKBOOK):
         _choose_sheet(draft)
     table = open_as_drafted()
     if len(table.names) == 1 and table.delimiter:
         draft.data["delimiter"] = " "
         table = open_as_drafted()
     profiles = _profiles(table)
-    if not isinstance(table, Grid):
+    if not isinstance(table, LaidOutTable) or "columns" in draft.data:
         return table, profiles
-    is_data, is_sure = first_row_is_data(list(profiles.values()))
+    is_data, is_sure = first_row_is_data(list(profiles.values()), table.missing)
     if not set(wanted).isdisjoint(table.names):
         is_data, is_sure = False, not (is_data and is_sure)
     if not is_sure:
@@ -122,7 +147,7 @@ def _opened(draft: Draft, wanted: Sequence[str]) -> tuple[Table, dict[int, Profi
 
 def _choose_sheet(draft: Draft) -> None:
     """The first, unless it is no more than a cover."""
-    from trainctl.data.formats.table.workbook import sheet_sizes
+    from trainctl.data.sources.workbook import sheet_sizes
 
     if len(sizes := sheet_sizes(draft.data["train"])) > 1:
         draft.data["sheet"] = next(name for name, size in sizes.items() if 10 * size >= max(sizes.values()))
@@ -131,10 +156,10 @@ def _choose_sheet(draft: Draft) -> None:
 
 def _profiles(table: Table) -> dict[int, Profile]:
     places = [place for place, name in enumerate(table.names) if name]
-    if not places or not (blocks := [rows.columns for rows in table.blocks(places)]):
+    if not places or not (blocks := [columns for columns, _ in table.rows(places)]):
         raise DataError(f"{table.path} contains no examples.")
     columns = zip(places, zip(*blocks, strict=True), strict=True)
-    return {place: Profile(table.names[place], pa.concat_arrays(parts)) for place, parts in columns}
+    return {place: Profile(table.names[place], joined(parts), table) for place, parts in columns}
 
 
 def _likely_target(draft: Draft, profiles: dict[int, Profile]) -> int:
@@ -199,16 +224,18 @@ def _write_verdicts(draft: Draft, verdicts: dict[str, Verdict]) -> None:
 
 def _write_units_and_gaps(draft: Draft, numeric: list[Profile], target: Profile) -> None:
     """What stands beside the numbers, and which cells hold none."""
-    if units := {column.name: column.role.unit for column in numeric if column.role.unit}:
+    if units := {column.name: column.unit for column in numeric if column.unit}:
         draft.set("units", units, "written beside the numbers")
+    if censored := [column.name for column in numeric if column.is_censored]:
+        draft.set("censored", censored, "a reading such as >500 or <0.1 is taken as that number")
     # `missing_values` holds for every column, so a number that is ordinary in one cannot be listed.
     sentinels = {column.sentinel for column in numeric if column.sentinel}
     sentinels = {value for value in sentinels if all(c.sentinel == value or value not in c.values for c in numeric)}
     if strays := sorted({stray for column in numeric for stray in column.strays} | set(map(str, sentinels))):
-        draft.data["missing_values"] = [*MISSING_VALUES, *strays]
+        draft.data["missing_values"] = [*draft.request().reading.missing_values, *strays]
         found = listed(column.name for column in numeric if column.strays or column.sentinel in sentinels)
         draft.doubt("missing_values", f"{listed(strays, 5)} among the numbers of {found}: treated as missing values")
-    if draft.loss != "softmax_cross_entropy":
+    if draft.loss != "softmax_cross_entropy" or "label_map" in draft.data:
         return
     if target.distinct == 1 and target.filled < target.rows:
         draft.set("label_map", {"": f"not {target.sample[0]}"}, "a flag: an empty cell is the other class")
@@ -219,18 +246,42 @@ def _write_units_and_gaps(draft: Draft, numeric: list[Profile], target: Profile)
 
 
 def _write_decimal_mark(draft: Draft, numeric: list[Profile], delimiter: str | None) -> None:
-    """If no number shows it, and one such as 1,234 needs it."""
-    if any(column.role.decimal for column in numeric):
-        return
-    for column, cell in ((each, cell) for each in numeric for cell in each.sample[:200]):
-        if (written := as_written(cell, column.role.unit)) and written.is_unclear:
-            is_money, is_european = written.unit in tuple(CURRENCIES), delimiter == ";"
-            if is_money or is_european or "," in cell:
-                mark = "," if is_european or (is_money and "." in cell) else "."
-                draft.data["decimal"] = mark
-                doubt = f"{quoted(cell)} in {quoted(column.name)} is read as {written.values[mark]:g}"
-                draft.doubt("decimal", f"{doubt}; if that is wrong, set `decimal` to the other mark")
+    """If no number shows it, but a column has both 980 and 1,234. In any other doubt, loading stops."""
+    for column in numeric if not any(column.mark for column in numeric) else ():
+        found = [(cell, own) for cell in column.texts()[:2000] if (own := numeral(cell, column.unit))]
+        has_hundreds = any(not own.is_unclear and 100 <= abs(own.values.get(".", 0)) < 1000 for _, own in found)
+        for cell, own in (pair for pair in found if pair[1].is_unclear and has_hundreds):
+            if own.unit in CURRENCIES or (delimiter == ";") == ("." in cell):
+                draft.set(
+                    "decimal",
+                    "," if "." in cell else ".",
+                    f"{dump_line(cell)}, beside numbers in the hundreds, is in the thousands",
+                )
                 return
+
+
+def _write_day_order(draft: Draft, columns: list[Profile]) -> None:
+    """If a column does not show it, but another does, or only one order gives even steps. Otherwise loading stops."""
+    orders = [DayOrder.of(column.texts()) for column in columns]
+    shown = {order.shown for order in orders} - {None}
+    for column, order in zip(columns, orders, strict=True):
+        if order.shown is None and order.unclear and not order.dotted and "day_first" not in draft.data:
+            days = (
+                {date.toordinal() for cell in column.texts() if (date := parse(cell, first))} for first in (False, True)
+            )
+            by_month, by_day = (np.diff(sorted(own)).max(initial=1) for own in days)  # the longest steps
+            if len(shown) == 1:
+                draft.set("day_first", next(iter(shown)), "as the file's other dates show")
+            elif column.distinct > 12 and max(by_month, by_day) > 3 * min(by_month, by_day):
+                draft.set("day_first", bool(by_day < by_month), "only so are the dates evenly spaced")
+
+
+def _timestamps(draft: Draft, table: Table, column: Profile) -> Array:
+    table.request = draft.request()
+    encoder = DateEncoder(column=column.name)
+    return np.concatenate(
+        [encoder.read(cells[column.name], origin, table) for cells, origin in table.batches([column.name])]
+    )
 
 
 def _layers(loss: str, numbers: list[Layer], texts: list[str], ids: list[str], encoder: Encoder) -> list[Layer]:

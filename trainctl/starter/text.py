@@ -6,32 +6,40 @@ import re
 from collections import Counter
 
 from trainctl.core.errors import DataError
-from trainctl.data.formats.conll import cells_of, is_conllu
-from trainctl.data.formats.lines import PREFIXED
-from trainctl.data.formats.text_files import filled_lines, line_blocks, unix_ends
-from trainctl.data.layout import DEFAULT_INPUT, Layout, Request
+from trainctl.data.needs import DEFAULT_INPUT
 from trainctl.data.numbers import looks_numeric
+from trainctl.data.sources.conll import cells_of, is_conllu
+from trainctl.data.sources.lines import PREFIXED, LinesFile
 from trainctl.starter import recipes
 from trainctl.starter.draft import Draft, lacks_spaces
 
-_QUIETLY = Request(Layout(format="text", targets="classes"), quiet=True)
 _SAMPLED_BLOCKS = 16
 _SAMPLED_LINES = 1000
 _LONGEST_SENTENCES = 500  # on average, in words or characters
 _EVEN = 0.95
 _AMOUNT = re.compile(r"-?\d+(\.\d+)?", re.ASCII)
 _SPAN_TAG = re.compile(r"O|[BIES]-\S+")
-_BY_NAME = {".csv": "table", ".tsv": "table", ".jsonl": "table", ".conll": "conll", ".conllu": "conll"}
+_BY_NAME = {
+    ".csv": "table",
+    ".tsv": "table",
+    ".jsonl": "table",
+    ".json": "table",
+    ".conll": "conll",
+    ".conllu": "conll",
+}
 
 
-def _first_lines(path: str) -> list[str]:
-    blocks = itertools.islice(line_blocks(path, _QUIETLY, long_lines=True), _SAMPLED_BLOCKS)
-    return [line.strip() for line in unix_ends("".join(block.text for block in blocks)).split("\n")]
+def _first_lines(draft: Draft) -> list[str]:
+    blocks = LinesFile(draft.data["train"], draft.request()).file.blocks(long_lines=True)
+    return [
+        line.strip(" \t")
+        for line in "".join(block.text for block in itertools.islice(blocks, _SAMPLED_BLOCKS)).split("\n")
+    ]
 
 
-def text_format(path: str) -> str:
+def text_format(draft: Draft) -> str:
     """By its content, and only then by its name."""
-    lines = _first_lines(path)
+    path, lines = draft.data["train"], [line if line.strip() else "" for line in _first_lines(draft)]
     filled = [line for line in lines if line and not line.startswith("#")]
     if not any(lines):
         raise DataError(f"{path} is empty.")
@@ -57,7 +65,7 @@ def _is_conllu(lines: list[str]) -> bool:
 
 
 def _is_table(lines: list[str]) -> bool:
-    from trainctl.data.formats.table.delimited import DELIMITERS, csv_reader
+    from trainctl.data.sources.delimited import DELIMITERS, csv_reader
 
     for delimiter in (*DELIMITERS, " "):
         rows = list(csv_reader(lines, delimiter))
@@ -106,14 +114,12 @@ def _tag_place(lines: list[str]) -> int | None:
     return -1 if has_words and 2 * len(set(columns[-1])) <= max(len(rows), 20) else None
 
 
-def draft_for_text(path: str, format: str) -> Draft:
-    data = {"source": format, "train": path}
+def draft_for_text(draft: Draft) -> Draft:
+    path, format = draft.data["train"], draft.data["source"]
     if format == "text":
         size = 256 if os.path.getsize(path) > 128_000 else 128
-        layers = [{"type": "embedding", "output_dim": 32}, {"type": "lstm", "hidden_size": size}]
-        draft = Draft(
-            "Predicts each next character of a text. `trainctl generate` then writes more of it.", data, layers
-        )
+        draft.layers = [{"type": "embedding", "output_dim": 32}, {"type": "lstm", "hidden_size": size}]
+        draft.title = "Predicts each next character of a text. `trainctl generate` then writes more of it."
         draft.doubt("source", "no labels were found, so the file is treated as plain text")
         draft.data |= {"tokens": "char", "sequence_length": 64}
         draft.optimizer, draft.per_step = {"learning_rate": 0.005}, True
@@ -121,14 +127,18 @@ def draft_for_text(path: str, format: str) -> Draft:
         return draft
     if format == "conll":
         words = recipes.word_layers(DEFAULT_INPUT, "words", ("prefix3", "suffix2", "suffix3", "shape"))
-        draft = Draft("Gives each word a tag.", data | {"lowercase": True}, [*words, *recipes.tagging_layers()])
+        draft.title, draft.data["lowercase"], draft.layers = (
+            "Gives each word a tag.",
+            True,
+            [*words, *recipes.tagging_layers()],
+        )
         draft.optimizer, draft.per_step = {"learning_rate": 0.005}, True
         draft.updates, draft.epoch_range = 1200, (3, 40)
-        if _tag_place(_first_lines(path)) == 0:
+        if _tag_place(_first_lines(draft)) == 0:
             draft.set("tag_column", 1, "the tag comes before the word")
     else:
-        draft = Draft("Classifies texts.", data)
-        lines = [line for block in filled_lines(path, _QUIETLY) for _, line in block]
+        draft.title = "Classifies texts."
+        lines = [line for block in LinesFile(path, draft.request()).file.filled_lines() for _, line in block]
         by_character = lacks_spaces([PREFIXED.sub("", line) for line in lines[:500]])
         recipes.for_text(draft, len(lines), by_character)
         draft.with_encoder = lambda encoder: encoder(DEFAULT_INPUT, "text")

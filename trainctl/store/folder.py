@@ -25,10 +25,10 @@ MODELS = {"final": "model.safetensors", "best": "best.safetensors"}
 BEFORE_REFIT = "before_refit.safetensors"  # the model that the validation split was held out from
 CHECKPOINT_NAME = re.compile(r"checkpoint-(\d{1,18})\.safetensors")
 IMPORTED_FROM = "imported_from"  # in the metadata of a model that was not trained here
-FROZEN = "frozen.safetensors"  # beside the checkpoints
+FROZEN, ROWS = "frozen.safetensors", "rows.safetensors"  # beside the checkpoints
 OWN_FILES = (RESULT, RESUMES, CONFIG, BEFORE_REFIT, METRICS, *MODELS.values())  # removed so: the signs of a run last
 PARTIAL_NAME = re.compile(
-    rf"\.({'|'.join(map(re.escape, (*OWN_FILES, FROZEN)))}|{CHECKPOINT_NAME.pattern})\.\d+\.partial"
+    rf"\.({'|'.join(map(re.escape, (*OWN_FILES, FROZEN, ROWS)))}|{CHECKPOINT_NAME.pattern})\.\d+\.partial"
 )
 EVENTS_PREFIX, EVENTS_SUFFIX = "events.out.tfevents.", ".trainctl"
 
@@ -45,6 +45,10 @@ class RunFolder(msgspec.Struct, frozen=True):
     @property
     def frozen_file(self) -> Path:
         return self.checkpoint_folder / FROZEN
+
+    @property
+    def rows_file(self) -> Path:
+        return self.checkpoint_folder / ROWS
 
     @property
     def tensorboard_folder(self) -> Path:
@@ -68,7 +72,7 @@ class RunFolder(msgspec.Struct, frozen=True):
         return self.refit._own_files() + self._own_files()
 
     def _own_files(self) -> list[Path]:
-        paths = [*self.checkpoints().values(), self.frozen_file, *map(self.frame, SPLITS)]
+        paths = [*self.checkpoints().values(), self.frozen_file, self.rows_file, *map(self.frame, SPLITS)]
         paths += [self.path / name for name in OWN_FILES]
         return list(filter(os.path.lexists, paths))
 

@@ -20,7 +20,6 @@ from trainctl.core.errors import DataError, UsageError
 from trainctl.core.settings.base import NonNegative
 from trainctl.core.settings.convert import convert, to_plain
 from trainctl.core.settings.paths import without_folders
-from trainctl.data.preprocess.preprocessing import Preprocessing
 from trainctl.data.settings import Folds
 from trainctl.nn.ensemble import ensemble_of, of_member, rescaled
 from trainctl.nn.layers import Layer
@@ -29,6 +28,7 @@ from trainctl.nn.lora import Lora, merged
 from trainctl.nn.losses import Loss
 from trainctl.nn.network import Network
 from trainctl.store.folder import MODELS, RunFolder, find_run
+from trainctl.store.migrate import read_pipeline
 from trainctl.store.task import Task, in_member_units
 from trainctl.store.tensor_file import DamagedFileError, read_tensors, write_tensors
 from trainctl.training.metrics import Metric
@@ -183,7 +183,7 @@ def described_task(path: Path, metadata: dict[str, str]) -> StoredModel:
         return convert(msgspec.json.decode(metadata[key]), annotation, (key,))
 
     try:
-        preprocessing = Preprocessing.from_json(metadata["preprocessing"])
+        preprocessing = read_pipeline(metadata["preprocessing"])
         adapters = setting("adapters", dict[str, Lora]) if "adapters" in metadata else {}
         network = Network(setting("network", tuple[Layer, ...]), preprocessing.inputs, adapters=adapters)
         class_weights = setting("class_weights", tuple[NonNegative, ...] | None)

@@ -11,8 +11,8 @@ from trainctl.core.arrays import Array
 from trainctl.core.errors import ConfigError
 from trainctl.core.examples import NO_TARGET, Examples
 from trainctl.core.wording import counted, listed, quoted, suggestion
-from trainctl.data.layout import DataNeeds
-from trainctl.data.preprocess.preprocessing import Preprocessing
+from trainctl.data.needs import DataNeeds
+from trainctl.data.pipeline import Pipeline
 from trainctl.nn.layers.wiring import data_inputs
 from trainctl.nn.losses import Loss
 from trainctl.nn.network import Network
@@ -31,7 +31,7 @@ LABELS_PER_PASS = 1 << 20
 
 class Task(msgspec.Struct, frozen=True):
     network: Network
-    preprocessing: Preprocessing
+    preprocessing: Pipeline
     loss: Loss
     metrics: tuple[Metric, ...]
     class_weights: Array | None
@@ -61,7 +61,7 @@ class Task(msgspec.Struct, frozen=True):
         return {prefix + name: value for name, value in values.items()}
 
 
-def in_member_units(preprocessing: Preprocessing, scale: Rescale) -> Preprocessing:
+def in_member_units(preprocessing: Pipeline, scale: Rescale) -> Pipeline:
     """`scale` takes the member's output to the units of `preprocessing`."""
     mean, std = preprocessing.target_mean, preprocessing.target_std
     assert mean is not None and std is not None
@@ -79,10 +79,10 @@ def data_needs(layers: Sequence[Layer], loss: Loss) -> DataNeeds:
     )
 
 
-def check_output(network: Network, preprocessing: Preprocessing, loss: Loss) -> None:
+def check_output(network: Network, preprocessing: Pipeline, loss: Loss) -> None:
     """Where the data fixes the output's width, the last layer must have it."""
     names, wanted, last = preprocessing.class_names, preprocessing.output_size, network.nodes[-1]
-    read_as = preprocessing.layout.targets
+    read_as = preprocessing.target_kind
     if read_as != loss.targets and not (loss.yes_or_no and read_as == "numbers"):
         raise ConfigError(f"{loss.type_name} cannot be used with labels read as {read_as}.", ("loss",))
     if loss.targets == "none" or wanted is None or network.output.features == wanted:

@@ -12,8 +12,8 @@ import numpy as np
 from trainctl.core.arrays import Array
 from trainctl.core.errors import DataError, TrainctlError
 from trainctl.core.files import write_atomically
+from trainctl.store.migrate import FORMAT_VERSION, check_version
 
-FORMAT_VERSION = 2
 EXPORT_KIND = "transformers"
 HEADER_LIMIT = 100_000_000  # the safetensors library reads no longer header
 SLAB_BYTES = 1 << 20
@@ -105,11 +105,7 @@ def _check_format(path: Path, kind: str | None, metadata: dict[str, str]) -> Non
         )
     if version is None or not (version.isascii() and version.isdigit() and len(version) < 10 and int(version) > 0):
         raise DamagedFileError(path, "it has no valid format version")
-    if int(version) > FORMAT_VERSION:
-        raise DataError(
-            f"{path} has format version {version}, but this trainctl reads up to version {FORMAT_VERSION}. "
-            "Upgrade trainctl."
-        )
+    check_version(path, int(version))
     if kind == "model" and metadata.get("kind") == "checkpoint":
         raise DataError(f"{path} is a checkpoint, not a model. Name the run's folder, or its model.safetensors.")
     if kind == "model" and metadata.get("kind") == EXPORT_KIND:

@@ -12,7 +12,7 @@ from trainctl.core.errors import UsageError
 from trainctl.core.examples import Column, Examples
 from trainctl.core.shapes import Shape
 from trainctl.core.wording import quoted, suggestion
-from trainctl.data.layout import DEFAULT_INPUT
+from trainctl.data.needs import DEFAULT_INPUT
 from trainctl.inference.array_files import pad_to
 from trainctl.inference.batches import Batch, lengths_of, longest, with_free_lengths
 from trainctl.inference.targets import Targets
@@ -95,7 +95,7 @@ class Explainer:
         self.network = with_free_lengths(model.network)
         if question.step is not None and not self.network.output.has_steps:
             raise UsageError("--step is for models with an output at each step, but this one has one per example.")
-        self._question, self._texts = question, model.preprocessing.layout.word_features
+        self._question, self._texts = question, model.preprocessing.word_features
         self._sources: dict[str, tuple[str, Array | None]] = {}  # the copy's input → the data's, and any table
         shapes, layers, tensors = dict[str, Shape](), list[Layer](), Arrays()
         for name in self.network.live_inputs:

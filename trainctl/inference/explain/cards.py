@@ -8,7 +8,8 @@ import numpy as np
 
 from trainctl.core.arrays import Array
 from trainctl.core.wording import counted
-from trainctl.data.layout import DEFAULT_INPUT
+from trainctl.data.encoders.subwords import SubwordEncoder
+from trainctl.data.needs import DEFAULT_INPUT
 from trainctl.inference.explain.attribution import STEPS, Attributions, Question
 from trainctl.inference.explain.completeness import Completeness, error_text
 from trainctl.inference.targets import Targets, visible
@@ -163,14 +164,15 @@ class Curator:
             if shape.kind == "id":
                 yield stored.spelled(name, [int(_input(found, name, position))])[0]
             elif name == DEFAULT_INPUT and stored.features:
-                yield from stored.column_values(np.atleast_2d(_input(found, name, position))[-1]).values()
+                vector, row = np.atleast_2d(_input(found, name, position))[-1], found.batch.examples.indices[position]
+                yield from stored.column_values(vector, found.batch.origin, row).values()
             elif shape.kind == "vector":
                 yield from map("{:.4g}".format, _input(found, name, position))
 
     def _spread_panels(self, found: Attributions, position: int, scale: float) -> Iterator[Panel]:
         """One for each input that is spread over steps or pixels."""
         stored = self._model.preprocessing
-        inputs, vocabularies = {name: stored.inputs[name] for name in found.by_input}, stored.vocabularies
+        inputs = {name: stored.inputs[name] for name in found.by_input}
         for name, shape in inputs.items():
             values, weights = _input(found, name, position), found.by_input[name][position] * scale
             label = self._label(name) if len(inputs) > 1 else ""
@@ -180,15 +182,16 @@ class Curator:
                 caption = f"{counted(len(values), 'step')} across, {counted(shape.features, 'feature')} down"
                 yield HeatMap(label, caption, weights[: len(values)].T, None)
             elif shape.kind == "tokens":
-                kind = vocabularies[name].kind if name in vocabularies else None
-                written = None if kind == "piece" else (found.batch.tokens or {}).get(name)
+                are_subwords = isinstance(encoder := stored.encoders[name], SubwordEncoder)
+                written = None if are_subwords else (found.batch.tokens or {}).get(name)
                 tokens = list(written[position]) if written else stored.spelled(name, values.tolist())
-                yield Words(label, tokens, weights[: len(tokens)], "" if kind in ("char", "piece") else " ")
+                is_spaced = not are_subwords and getattr(encoder, "tokens", "") != "char"
+                yield Words(label, tokens, weights[: len(tokens)], " " * is_spaced)
 
     def _label(self, name: str) -> str:
         """A table's only text or id column is the input `data`, but is shown under its own name."""
-        roles = self._model.preprocessing.layout.roles
-        return next((role.column for role in roles if role.kind in ("text", "id") and role.input == name), name)
+        stored = self._model.preprocessing
+        return stored.encoders[name].column if stored.format == "table" and name in stored.encoders else name
 
     def _title(self, found: Attributions, position: int) -> str:
         batch, targets, outputs = found.batch, self._targets, found.outputs[position]

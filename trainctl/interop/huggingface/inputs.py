@@ -4,7 +4,9 @@ from contextlib import suppress
 from dataclasses import dataclass
 
 from trainctl.core.errors import ConfigError
-from trainctl.data.preprocess.preprocessing import Preprocessing
+from trainctl.data.encoders.array import ArrayEncoder
+from trainctl.data.encoders.subwords import SubwordEncoder
+from trainctl.data.pipeline import Pipeline
 from trainctl.pretrained.families.architecture import Architecture, ImageArchitecture, TextArchitecture
 from trainctl.pretrained.framing import Framing
 from trainctl.pretrained.hub import PREPROCESSOR, PROCESSOR, TOKENIZER, TOKENIZER_CONFIG
@@ -25,11 +27,12 @@ class Reading:
     scales_arrays: bool
 
 
-def reading_of(preprocessing: Preprocessing, source: str) -> Reading:
-    layout = preprocessing.layout
-    scales_arrays = layout.scale != 1 or bool(preprocessing.array_scales)
-    by_word = layout.format == "conll"
-    return Reading(layout.tokenizers.get(source), layout.max_length, by_word, layout.framing, scales_arrays)
+def reading_of(preprocessing: Pipeline, source: str) -> Reading:
+    encoder, max_length = preprocessing.encoders.get(source), preprocessing.max_length
+    if isinstance(encoder, ArrayEncoder):
+        return Reading(None, max_length, False, encoder.framing, encoder.factor != 1 or bool(encoder.scales))
+    tokenizer = encoder.tokenizer if isinstance(encoder, SubwordEncoder) else None
+    return Reading(tokenizer, max_length, preprocessing.format == "conll", None, False)
 
 
 def write_reading(reading: Reading, publication: Publication, family: Architecture) -> None:

@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
+from msgspec.structs import replace
 
 from trainctl.config import Config, load_config
 from trainctl.config.dumping import dump_briefly
@@ -17,9 +18,13 @@ from trainctl.core.machine import require_memory
 from trainctl.core.settings.convert import convert
 from trainctl.core.shapes import Shape
 from trainctl.core.wording import counted, listed
-from trainctl.data.formats.arrays import LABELS, Header, survey_arrays
-from trainctl.data.layout import DEFAULT_INPUT, common_layout
-from trainctl.data.preprocess.preprocessing import Preprocessing
+from trainctl.data.encoders.array import ArrayEncoder
+from trainctl.data.encoders.indices import IndexEncoder
+from trainctl.data.infer import infer
+from trainctl.data.needs import DEFAULT_INPUT
+from trainctl.data.pipeline import OUTPUT, Pipeline
+from trainctl.data.sources.arrays import MemoryArrays
+from trainctl.data.sources.base import ARRAY, LABELS, Reading, Request
 from trainctl.interop.mxnet.builder import MOST_VALUES
 from trainctl.interop.mxnet.params import Params, read_params
 from trainctl.interop.mxnet.symbol import Symbol, read_symbol
@@ -136,18 +141,19 @@ def _plain_config(translation: Translation, loss: str) -> dict[str, Any]:
     }
 
 
-def _preprocessing(config: Config, network: Network) -> Preprocessing:
+def _preprocessing(config: Config, network: Network) -> Pipeline:
     """As if it had been trained on an .npz of one example."""
     needs, output = data_needs(config.network, config.loss), network.output
     steps = output.dims[:1] if output.has_steps else ()
     width = output.features if output.has_steps else output.size
     is_one_label = config.loss.one_class or (config.loss.yes_or_no and width == 1)
-    headers = {
-        "x": Header((1, *network.inputs[DEFAULT_INPUT].dims), np.dtype(np.float32)),
-        LABELS: Header((1, *steps) if is_one_label else (1, *steps, width), np.dtype(np.float32)),
-    }
-    layout = survey_arrays(TRAINING_FILE, headers, common_layout(config.data, needs, "npz"), config.data, needs)
-    return Preprocessing(layout=layout, inputs=layout.arrays, output_size=width)
+    labels = np.zeros((1, *steps) if is_one_label else (1, *steps, width), np.float32)
+    arrays = {ARRAY: np.zeros((1, *network.inputs[DEFAULT_INPUT].dims), np.float32), LABELS: labels}
+    settings = replace(config.data, shape=config.data.shape or network.inputs[DEFAULT_INPUT].dims or None)
+    pipeline = infer(MemoryArrays(TRAINING_FILE, arrays, Request(Reading(format="npz"))), settings, needs)
+    targets = [replace(e, width=width) if isinstance(e, IndexEncoder) else e for e in pipeline.target_encoders]
+    inputs = {name: found.shape for name, found in pipeline.encoders.items() if isinstance(found, ArrayEncoder)}
+    return replace(pipeline, inputs=inputs, targets={OUTPUT: targets} if targets else {})
 
 
 def _refuse_extra_arrays(symbol: Symbol, params: Params, translation: Translation) -> None:

@@ -5,7 +5,7 @@ from typing import Annotated, NamedTuple
 import msgspec
 
 from trainctl.core.errors import DataError, UsageError
-from trainctl.core.text import decode
+from trainctl.core.text import encoding_of
 from trainctl.core.wording import listed, quoted, suggestion
 from trainctl.data.files import open_bytes
 from trainctl.interop.mxnet.params import FILE_MARK
@@ -83,7 +83,7 @@ def read_symbol(path: str) -> Symbol:
     if len(content) > MOST_BYTES:
         raise DataError(f"{path} is larger than {MOST_BYTES // 2**20} MiB, the limit for a symbol file.")
     try:
-        graph = msgspec.json.decode(decode(content).text, type=_WrittenGraph)
+        graph = msgspec.json.decode(content.decode(encoding_of(content)).lstrip("\ufeff"), type=_WrittenGraph)
     except (msgspec.DecodeError, UnicodeError, RecursionError) as problem:
         raise DataError(
             f"{path} is not an MXNet symbol file, or is damaged: {problem}. `save_checkpoint` and Gluon's `export` "

@@ -9,11 +9,13 @@ from trainctl.core.arrays import Array
 from trainctl.core.errors import UsageError
 from trainctl.core.extras import require
 from trainctl.core.shapes import Shape
+from trainctl.data.encoders.subwords import SubwordEncoder
 from trainctl.inference.batches import with_free_lengths
 from trainctl.inference.targets import Targets
 from trainctl.interop.onnx import attention, piecewise, tables  # noqa: F401  (they register their exporters)
 from trainctl.interop.onnx.builder import Builder, Padded
 from trainctl.interop.onnx.operations import EXPORTERS
+from trainctl.interop.onnx.recipe import recipe
 from trainctl.nn.lora import merged
 from trainctl.nn.network import Network
 from trainctl.store.model_file import StoredModel
@@ -26,16 +28,14 @@ _MOST_TENSOR_BYTES = 2_000_000_000  # a protobuf message holds 2 GiB
 
 def export_model(model: StoredModel) -> Any:
     """An onnx.ModelProto of the network, with all that is needed to feed it and read it in its metadata."""
-    reading = json.loads(model.preprocessing.to_json())
-    reading.pop("published", None)  # a pretrained model's own files, which may name its maker's folders
-    metadata = {"preprocessing": json.dumps(reading), "loss": model.loss.type_name}
+    stored = model.preprocessing
+    metadata = {"preprocessing": recipe(stored), "loss": model.loss.type_name}
     if (targets := Targets(model)).has_probabilities:
         metadata["class_names"] = json.dumps(targets.names)
-    # An .npz has one `lengths` for all its sequences; a table's text columns each have their own.
-    layout = model.preprocessing.layout
     # A tokenizer cuts its own texts, since it keeps their closing tokens.
-    most = None if layout.tokenizers else layout.max_length
-    return export_network(model.network, model.tensors, metadata, layout.format == "npz", layout.word_features, most)
+    most = None if any(isinstance(found, SubwordEncoder) for found in stored.encoders.values()) else stored.max_length
+    # An .npz has one `lengths` for all its sequences; a table's text columns each have their own.
+    return export_network(model.network, model.tensors, metadata, stored.format == "npz", stored.word_features, most)
 
 
 def export_network(

@@ -52,7 +52,7 @@ class Vit(ImageArchitecture, frozen=True, kw_only=True, tag="vit"):
     base_class: ClassVar[str] = "ViTModel"
     base_prefix: ClassVar[str] = "vit"
     implemented: ClassVar[Allowed] = {"qkv_bias": (True,), "is_causal": (False,), "hidden_act": tuple(ACTIVATIONS)}
-    harmless: ClassVar[frozenset[str]] = names("encoder_stride pooler_act pooler_output_size")
+    harmless: ClassVar[frozenset[str]] = names("encoder_stride pooler_act pooler_output_size vocab_size")
 
     def objection_to(self, shape: Shape) -> str | None:
         sides = pair(self.image_size)

@@ -1,0 +1,174 @@
+"""Held-out rows are independent of those trained on: no copies, no shared groups, no earlier training, no future."""
+
+import json
+from pathlib import Path
+
+import numpy as np
+import pandas as pd
+import pytest
+import yaml
+from data_helpers import NUMBERS, load, save, write
+from trained_runs import run_command
+
+import trainctl
+from trainctl.core.errors import ConfigError, UsageError
+from trainctl.data.splits import deal_folds
+from trainctl.starter import suggest_config
+
+ROWS = 150
+
+
+def noise(count=ROWS, seed=0):
+    random = np.random.default_rng(seed)
+    frame = pd.DataFrame(random.normal(size=(count, 6)).round(3)).add_prefix("c")
+    return frame.assign(y=random.choice(["a", "b"], count))
+
+
+def loaded(frame, **settings):
+    return load("table", write("d.csv", frame.to_csv(index=False)), **{"target": "y"} | settings)
+
+
+def sides(dataset):
+    """Each example's fold, or whether it is held out."""
+    if dataset.fold_of is not None:
+        return dataset.fold_of
+    return np.isin(np.arange(sum(dataset.sizes.values())), dataset.splits["validation"].indices)
+
+
+@pytest.mark.parametrize("split", [{"validation": 0.2}, {"folds": 5}])
+@pytest.mark.parametrize("source", ["table", "lines", "npz"])
+def test_copies_stay_on_one_side(source, split):
+    frame, originals = noise(), np.random.default_rng(1).permutation(np.arange(3 * ROWS) % ROWS)
+    texts = [" ".join(f"w{word}" for word in np.random.default_rng(row).integers(0, 50, 5)) for row in range(ROWS)]
+    if source == "table":
+        dataset = loaded(frame.iloc[originals].assign(id=range(3 * ROWS)), ignore="id", **split)
+    elif source == "lines":
+        dataset = load("lines", write("d.txt", "".join(f"{frame.y[n]} {texts[n]}\n" for n in originals)), **split)
+    else:
+        dataset = load("npz", save(x=frame.iloc[originals, :-1].to_numpy(), y=originals % 2), **split)
+    assert (pd.Series(sides(dataset)).groupby(originals).nunique() == 1).all()
+    assert np.mean(sides(dataset) == 1) == pytest.approx(0.2, abs=0.02)
+
+
+@pytest.mark.parametrize(("columns", "values"), [(3, 2), (1, 40), (2, 12)])
+def test_rows_that_are_equal_by_chance_are_dealt_like_any_others(columns, values):
+    frame = pd.DataFrame(np.random.default_rng(0).integers(0, values, (800, columns))).add_prefix("c")
+    dataset = loaded(frame.assign(y=frame.sum(axis=1) * 1.5), needs=NUMBERS, folds=5)
+    np.testing.assert_array_equal(dataset.fold_of, deal_folds(800, 5, 0, None))
+
+
+@pytest.mark.parametrize("split", [{"validation": 0.25}, {"folds": 4}])
+def test_a_group_stays_on_one_side_and_is_no_input(split):
+    frame = noise().assign(who=[f"p{row % 30}" if row % 50 else "" for row in range(ROWS)])
+    frame.iloc[2, :-1] = frame.iloc[1, :-1]  # a copy ties two groups together
+    dataset = loaded(frame, group="who", **split)
+    named = frame.who.replace("p2", "p1")[frame.who != ""]
+    assert (pd.Series(sides(dataset))[named.index].groupby(named).nunique() == 1).all()
+    assert "who" not in dataset.preprocessing.to_json()
+    with pytest.raises(ConfigError, match="too few groups"):
+        loaded(frame.assign(who="one"), group="who", **split)
+
+
+def visits(name, static=True, shared_target=True):
+    random = np.random.default_rng(0)
+    who, body = np.repeat(np.arange(60), 6), random.normal(size=(60, 3))
+    readings = body[who] * static + random.normal(0, 0.1, (360, 3))
+    target = random.normal(size=60)[who] * shared_target + random.normal(0, 0.5, 360)
+    return pd.DataFrame({name: who + 1, **dict(zip("uvw", readings.T.round(3), strict=True)), "y": target.round(2)})
+
+
+@pytest.mark.parametrize(
+    ("frame", "group"),
+    [
+        (visits("subject"), "subject"),
+        (visits("wer").assign(wer=lambda frame: "K-" + frame.wer.astype(str)), "wer"),
+        (visits("subject", static=False), None),
+        (visits("subject", shared_target=False), None),
+        (visits("store"), None),
+    ],
+)
+def test_init_finds_groups_that_the_other_columns_give_away(frame, group):
+    assert yaml.safe_load(suggest_config(write("d.csv", frame.to_csv(index=False))))["data"].get("group") == group
+
+
+def test_init_takes_a_group():
+    visits("store").to_csv("d.csv", index=False)
+    run_command("init", "--data", "d.csv", "--group", "Store")
+    assert yaml.safe_load(Path("config.yaml").read_text())["data"]["group"] == "store"
+    assert (
+        "has no column 'shop'"
+        in run_command("init", "--data", "d.csv", "--group", "shop", "--out", "b", status=2).stderr
+    )
+
+
+@pytest.mark.parametrize("drift", [0, 1])
+def test_init_holds_out_the_latest_rows_where_the_target_drifts(drift):
+    frame = noise(400).assign(
+        day=pd.date_range("2020-01-01", periods=400), y=lambda f: f.c0 + drift * np.arange(400) / 50
+    )
+    config = yaml.safe_load(suggest_config(write("d.csv", frame.sample(frac=1, random_state=0).to_csv(index=False))))
+    assert (config["data"].get("order_by"), config["train"].get("refit")) == (("day", True) if drift else (None, None))
+
+
+def test_rows_of_one_time_are_not_parted():
+    dataset = loaded(noise().assign(day=np.arange(ROWS) // 40), order_by="day", validation=0.1)
+    assert dataset.splits["validation"].indices.tolist() == list(range(120, ROWS))
+
+
+def config(**data):
+    network = [{"type": "dense", "units": 2}]
+    data = {"source": "table", "train": "d.csv", "target": "y", **data}
+    return {
+        "data": data,
+        "network": network,
+        "loss": "softmax_cross_entropy",
+        "optimizer": "sgd",
+        "train": {"epochs": 1},
+    }
+
+
+def validation_rows(run):
+    from trainctl.runs.stored_data import load_split
+    from trainctl.store.model_file import load_model
+
+    dataset = load_split(load_model(run), "validation", None).dataset
+    rows = pd.read_csv("d.csv").c0.to_numpy()
+    folds = [dataset.splits["validation"]] if dataset.fold_of is None else map(dataset.fold, range(3))
+    return [set(rows[examples.indices]) for examples in folds]
+
+
+@pytest.mark.parametrize("split", [{"validation": 0.2}, {"folds": 3}])
+def test_rows_that_init_froms_model_trained_on_never_become_validation(split):
+    (frame := noise(200))[:ROWS].to_csv("d.csv", index=False)
+    trainctl.train(config(**split), "base")
+    before, new = validation_rows("base"), set(frame.c0[ROWS:])
+    frame.sample(frac=1, random_state=0).to_csv("d.csv", index=False)
+    result = trainctl.train(config(**split, split_seed=5) | {"init_from": "base"}, "run")
+    Path("base/checkpoints/rows.safetensors").unlink()  # the new run no longer depends on it
+    for then, now in zip(before, validation_rows("run"), strict=True):
+        assert now & new and now <= then | new
+    scores = json.loads(run_command("eval", "run", "--json").stdout)
+    assert scores["loss"] == pytest.approx(result.record["validation_loss"], rel=1e-5)
+    with pytest.raises(UsageError, match=r"d\.csv has changed since that run trained on it"):
+        trainctl.train(config(**split) | {"init_from": "base"})
+
+
+def test_a_model_that_trained_on_every_row_leaves_none_to_validate_on():
+    noise().to_csv("d.csv", index=False)
+    trainctl.train(config(), "base")
+    for split in ({"validation": 0.2}, {"folds": 3}):
+        with pytest.raises(UsageError, match=f"has trained on {ROWS} of the {ROWS} examples"):
+            trainctl.train(config(**split) | {"init_from": "base"})
+
+
+def test_the_fingerprint_is_that_of_the_cells_in_any_form():
+    frame = noise()
+    frame[frame.columns[::-1]].to_parquet("d.parquet")
+    digests = loaded(frame).digests
+    assert load("table", "d.parquet", target="y").digests == digests
+    for changed in (
+        frame.assign(c0=-frame.c0, c1=-frame.c1),
+        frame[::-1],
+        frame.rename(columns={"c0": "c1", "c1": "c0"}),
+    ):
+        assert loaded(changed).digests["train inputs"] != digests["train inputs"]

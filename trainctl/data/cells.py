@@ -1,0 +1,154 @@
+"""A table's column: an Arrow array of one type, or a list of Python values where the types are mixed or nested.
+
+Arrays cross between NumPy and Arrow as buffers: pyarrow's own conversions import pandas wherever it is installed,
+which takes longer than reading most tables.
+"""
+
+from collections.abc import Iterable, Sequence
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from trainctl.core.arrays import Array
+from trainctl.data.batch import Strings
+from trainctl.data.spelling import cell_text
+
+Cells = Any
+_NONE = type(None)
+
+
+def from_texts(texts: Iterable[str]) -> Cells:
+    texts = list(texts)
+    content = "".join(texts).encode(errors="replace")  # JSON can spell half of a character
+    sizes = map(len, texts if content.isascii() else (text.encode(errors="replace") for text in texts))
+    offsets = np.zeros(len(texts) + 1, np.int32)
+    np.cumsum(np.fromiter(sizes, np.int32, len(texts)), out=offsets[1:])
+    return pa.Array.from_buffers(pa.string(), len(texts), [None, pa.py_buffer(offsets), pa.py_buffer(content)])
+
+
+def from_numpy(values: Array) -> Cells:
+    """Numbers or times. NaN and NaT are missing."""
+    known = np.packbits(values == values, bitorder="little")
+    content = np.ascontiguousarray(values).view(np.uint8)
+    return pa.Array.from_buffers(
+        pa.from_numpy_dtype(values.dtype), len(values), list(map(pa.py_buffer, (known, content)))
+    )
+
+
+def from_values(values: Sequence[Any]) -> Cells:
+    """None is missing."""
+    kinds = set(map(type, values))
+    if kinds <= {str, _NONE}:
+        return from_texts([value or "" for value in values] if _NONE in kinds else values)
+    if kinds <= {float, _NONE}:
+        return from_numpy(np.array(values, np.float64))
+    if kinds <= {int, float, _NONE} and all(abs(value) < 2**53 for value in values if type(value) is int):
+        return from_numpy(np.array(values, np.float64))
+    return list(values)
+
+
+def from_arrow(values: Any) -> Cells:
+    """Categories stay a dictionary array. Missing text becomes empty."""
+    values = values.combine_chunks() if isinstance(values, pa.ChunkedArray) else values
+    kind = values.type
+    if pa.types.is_dictionary(kind):
+        values = pa.DictionaryArray.from_arrays(values.indices.cast(pa.int32()), _plain(values.dictionary))
+        return values if len(values.dictionary) else from_texts([""] * len(values))
+    if pa.types.is_nested(kind) or isinstance(kind, pa.BaseExtensionType) or pa.types.is_null(kind):
+        return from_values(values.tolist())
+    values = _plain(values)
+    return values.fill_null(from_texts([""])[0]) if is_text(values) and values.null_count else values
+
+
+def _plain(values: Any) -> Any:
+    """In types that Arrow computes with, and that Python has without pandas."""
+    kind = values.type
+    if kind in (pa.large_string(), pa.string_view()):
+        return values.cast(pa.string())
+    if getattr(kind, "unit", "") == "ns":
+        coarse = pa.timestamp("us", kind.tz) if pa.types.is_timestamp(kind) else pa.duration("us")
+        return values.cast(pa.time64("us") if pa.types.is_time(kind) else coarse, safe=False)
+    return values.cast(pa.float32()) if kind == pa.float16() else values
+
+
+def joined(parts: Sequence[Cells]) -> Cells:
+    if len({getattr(part, "type", None) for part in parts}) == 1 and not isinstance(parts[0], list):
+        return pa.concat_arrays(parts)
+    return from_values([None if cell == "" else cell for part in parts for cell in python_values(part)])
+
+
+def is_text(cells: Cells) -> bool:
+    return not isinstance(cells, list) and bool(cells.type == pa.string())
+
+
+def is_category(cells: Cells) -> bool:
+    return isinstance(cells, pa.DictionaryArray)
+
+
+def is_number(cells: Cells) -> bool:
+    return not isinstance(cells, list) and bool(pa.types.is_integer(cells.type) or pa.types.is_floating(cells.type))
+
+
+def python_values(cells: Cells) -> list[Any]:
+    """A float32 stays one, so that 0.1 is named 0.1."""
+    if isinstance(cells, list):
+        return cells
+    return list(to_floats(cells).astype(np.float32)) if cells.type == pa.float32() else cells.tolist()
+
+
+def texts(cells: Cells) -> list[str]:
+    return cells.tolist() if is_text(cells) else list(map(cell_text, python_values(cells)))
+
+
+def distinct(cells: Cells) -> tuple[list[Any], Array]:
+    """Python's values, and each cell's index among them."""
+    if isinstance(cells, list):
+        places: dict[Any, tuple[int, Any]] = {}
+        codes = [places.setdefault((type(cell), cell_text(cell)), (len(places), cell))[0] for cell in cells]
+        return [cell for _, cell in places.values()], np.array(codes, np.int32)
+    found = (cells.dictionary_decode() if is_category(cells) else cells).dictionary_encode("encode")
+    return python_values(found.dictionary), to_numpy(found.indices, np.int32)
+
+
+def strings(cells: Cells) -> Strings:
+    """Each cell by the name that its CSV would give it."""
+    values, codes = distinct(cells)
+    return Strings(values if is_text(cells) else list(map(cell_text, values)), codes)
+
+
+def to_numpy(values: Any, dtype: Any) -> Array:
+    """Read-only. What stands at nulls is undefined."""
+    kind = pa.from_numpy_dtype(dtype)
+    values = values if values.type == kind else values.cast(kind, safe=False)
+    return np.frombuffer(values.buffers()[1], dtype, values.offset + len(values))[values.offset :]
+
+
+def to_floats(values: Any) -> Array:
+    """Float64, with NaN at nulls. It may be read-only."""
+    floats = to_numpy(values, np.float64)
+    return np.where(to_numpy(values.is_valid(), np.uint8), floats, np.nan) if values.null_count else floats
+
+
+def select(cells: Cells, rows: Array) -> Cells:
+    return [cells[row] for row in rows.tolist()] if isinstance(cells, list) else cells.take(from_numpy(rows))
+
+
+def spread(cells: Cells, count: int) -> Cells:
+    """Up to so many, from all over the column."""
+    return cells if len(cells) <= count else select(cells, np.arange(0, len(cells), len(cells) // count + 1))
+
+
+def rows_among(cells: Cells, values: Iterable[str]) -> Array:
+    """The rows whose text, trimmed, is among the values."""
+    return to_numpy(pc.indices_nonzero(pc.is_in(pc.utf8_trim_whitespace(cells), from_texts(values))), np.int64)
+
+
+def nulled(cells: Cells, values: Iterable[str]) -> Cells:
+    """Text, with null in place of these values."""
+    return only(cells, pc.invert(pc.is_in(cells, from_texts(values))))
+
+
+def only(cells: Cells, condition: Cells) -> Cells:
+    return pc.if_else(condition, cells, pa.nulls(1, pa.string())[0])

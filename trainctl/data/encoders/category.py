@@ -1,0 +1,174 @@
+"""A column of categories, one-hot; and a column of ids, for an embedding."""
+
+import functools
+import logging
+from typing import Any, Self
+
+import numpy as np
+from msgspec.structs import replace
+
+from trainctl.core.arrays import Array
+from trainctl.core.errors import DataError
+from trainctl.core.examples import Column
+from trainctl.core.wording import counted, listed, quoted
+from trainctl.data.batch import Origin, Strings
+from trainctl.data.dates import iso_date, parse
+from trainctl.data.encoders.base import Encoder, Fitting, Remarks
+from trainctl.data.encoders.text import commonest
+from trainctl.data.sources.base import Source
+from trainctl.data.spelling import (
+    NESTED,
+    TRUTHS,
+    by_value,
+    cell_text,
+    loose,
+    respellings,
+    sorted_names,
+    tidy,
+    unique_places,
+)
+
+UNSEEN = -1
+log = logging.getLogger("trainctl")
+
+
+def names_in(cells: Any, column: str, origin: Origin, source: Source, takes_lists: bool = False) -> Strings:
+    """A name for each cell, as it is written."""
+    if isinstance(cells, list):
+        names = Strings.of(map(cell_text, cells))
+    else:
+        from trainctl.data.cells import strings
+
+        names = strings(cells)
+    if (
+        isinstance(cells, list)
+        and source.names_truths_in_lower_case
+        and any(cell is True or cell is False for cell in cells)
+    ):
+        names = names.renamed(lambda name: name.lower() if name in ("True", "False") else name)
+    for code, name in enumerate(names.names if isinstance(cells, list) and not takes_lists else ()):
+        if name.startswith(NESTED):
+            where = origin[names.first_example_with(code)]
+            if source.request.reading.format == "lines":
+                raise DataError(
+                    f"{where} has several labels. To learn sets of labels, train with `loss: sigmoid_cross_entropy`."
+                )
+            raise DataError(
+                f"{where}, column {quoted(column)} contains a list or an object, not a number or text. Give each "
+                "value a column of its own, or list this one under `ignore`."
+            )
+    return names
+
+
+def places_by_value(names: list[str]) -> dict[str, int]:
+    """By `by_value`. If all are such as Y and N, True and 1 are one of them."""
+    are_truths = all(name.lower() in TRUTHS for name in names if name)
+    return unique_places(str(int(TRUTHS[name.lower()])) if are_truths and name else by_value(name) for name in names)
+
+
+class _Names(Encoder, frozen=True, kw_only=True):
+    def read(self, cells: Any, origin: Origin, source: Source) -> Strings:
+        """ "" is missing."""
+        is_missing = source.missing.among_words
+        return names_in(cells, self.column, origin, source).renamed(lambda cell: "" if is_missing(cell) else tidy(cell))
+
+
+class CategoryEncoder(_Names, frozen=True, kw_only=True, tag="category"):
+    categories: list[str] = []
+
+    @property
+    def width(self) -> int:
+        return len(self.categories)
+
+    def fit(self, values: Strings, fitting: Fitting) -> Self | None:
+        if all(iso_date(name) for name in values.names if name):
+            values = values.renamed(lambda name: iso_date(name) or "")
+        counts = values.counts(fitting.rows).tolist()
+        if slips := respellings(values.names, counts)[0]:
+            log.info("Column %s: %s read as %s.", quoted(self.column), listed(slips, 3), listed(slips.values(), 3))
+        names = {name for name, count in zip(values.names, counts, strict=True) if count and name not in slips}
+        if len(names) > max(50, len(fitting.rows) / 2):
+            log.warning(
+                "Column %s has %s in %s, too many to learn from. Consider `ignore`, `text_columns` or `id_columns`.",
+                *(quoted(self.column), counted(len(names), "distinct value"), counted(len(fitting.rows), "row")),
+            )
+        return None if names == {""} else replace(self, categories=sorted_names(names - {""}) + [""] * ("" in names))
+
+    @functools.cached_property
+    def _exact(self) -> dict[str, int]:
+        return {name: place for place, name in enumerate(self.categories)}
+
+    @functools.cached_property
+    def _near(self) -> tuple[dict[str, int], dict[str, int], dict[str, int]]:
+        """By a loose spelling, by value, and by date if all are dates."""
+        are_dates = all(iso_date(name) for name in self.categories if name)
+        dates = unique_places(iso_date(name) or "" for name in self.categories) if are_dates else {}
+        return unique_places(map(loose, self.categories)), places_by_value(self.categories), dates
+
+    def _place_of(self, name: str) -> int:
+        if name in self._exact:
+            return self._exact[name]
+        spelled, valued, dates = self._near
+        if dates and name:
+            return dates.get(iso_date(name) or "?", UNSEEN)
+        return spelled.get(loose(name), valued.get(by_value(name), UNSEEN))
+
+    def transform(self, values: Strings, origin: Origin, remarks: Remarks) -> Array:
+        """Each row's place among the categories, or UNSEEN."""
+        places = values.look_up(self._place_of)
+        if places.min() > UNSEEN:
+            return places
+        rows = np.flatnonzero(places == UNSEEN)
+        for code in np.unique(values.codes[rows]).tolist() if self._near[2] else ():
+            if not iso_date(name := values.names[code]) and (parse(name, True) or parse(name, False)):
+                raise DataError(
+                    f"{origin[values.first_example_with(code)]}, column {quoted(self.column)}: cannot tell which "
+                    f"date {quoted(name)} is. Write dates as the training data did, such as 2024-01-31."
+                )
+        first = quoted(name) if (name := values.names[values.codes[rows[0]]]) else "a missing value"
+        where, fate = f"{origin.path}, column {quoted(self.column)}", f"such as {first}, read as all zeros"
+        remarks.add(
+            self.column,
+            "unseen",
+            len(rows),
+            lambda n: f"{where}: {counted(n, 'row')} with a category not seen in training, {fate}.",
+        )
+        return places
+
+    def show(self, features: Array) -> str:
+        return (self.categories[int(features.argmax())] or "(missing)") if features.any() else "(unseen)"
+
+
+class IdEncoder(_Names, frozen=True, kw_only=True, tag="id"):
+    """`vocabulary[i]` has the id i. Id 0 stands for any other."""
+
+    vocabulary: list[str] = []
+
+    def fit(self, values: Strings, fitting: Fitting) -> Self:
+        return replace(self, vocabulary=commonest(values, fitting, usual_min_count=1))
+
+    @functools.cached_property
+    def _ids(self) -> dict[str, int]:
+        return {name: number for number, name in enumerate(self.vocabulary)}
+
+    @functools.cached_property
+    def _ids_by_value(self) -> dict[str, int]:
+        return places_by_value(self.vocabulary)
+
+    def transform(self, values: Strings, origin: Origin, remarks: Remarks) -> Column:
+        ids = values.look_up(lambda name: self._ids.get(name) or self._ids_by_value.get(by_value(name), 0))
+        where = f"{origin.path}, column {quoted(self.column)}"
+        if remarks.is_new_file:
+            remarks.add(
+                self.column,
+                "unseen",
+                (ids == 0).sum(),
+                lambda n: f"{where}: {counted(n, 'row')} with an id not seen in training.",
+            )
+        return values.as_column(ids, len(self.vocabulary))
+
+    def spelled(self, ids: list[int]) -> list[str]:
+        return [self.vocabulary[number] for number in ids]
+
+    def decode(self, ids: list[int]) -> str:
+        return " ".join(self.spelled(ids))

@@ -1,0 +1,71 @@
+"""The training values of a number: to standardise it, and to notice new ones in another unit."""
+
+from typing import Annotated
+
+import msgspec
+import numpy as np
+
+from trainctl.core.arrays import Array
+from trainctl.data.batch import Origin
+from trainctl.data.encoders.base import Remarks
+
+_SPANS_BEYOND = 5  # times the width of training's range
+_NO_FRACTION = 2
+_TIMES_SMALLER = 20
+_FEWEST_TO_JUDGE = 3
+
+
+class Scale(msgspec.Struct, frozen=True, omit_defaults=True):
+    mean: float = 0.0
+    std: Annotated[float, msgspec.Meta(gt=0)] = 1.0
+    extremes: tuple[float, float] | None = None
+    typical: float = 0.0  # the median size of the numbers that are not zero
+
+    @classmethod
+    def of(cls, values: Array) -> "Scale":
+        """A constant is only centred."""
+        low, high = float(values.min()), float(values.max())
+        sizes = np.abs(values[:: len(values) // 1000 + 1])
+        sizes = np.sort(sizes[sizes > 0])
+        mean = low if low == high else float(np.add.reduce(values) / len(values))
+        offsets = values - mean
+        std = float(np.sqrt(np.add.reduce(np.square(offsets, out=offsets)) / len(values))) or 1.0
+        return cls(mean, std, (low, high), float(sizes[len(sizes) // 2]) if len(sizes) else 0.0)
+
+    def watch(self, name: str, values: Array, origin: Origin, remarks: Remarks, examples: Array | None = None) -> None:
+        """`values` has a row for each of `examples`, by default for all. NaN is missing."""
+        if remarks.is_training_file:
+            return
+        values, counts, path = values.reshape(len(values), -1), remarks.counts, origin.path
+        trained = "{:.12g} to {:.12g}".format(*self.extremes) if self.extremes else f"mean {self.mean:g}"
+        doubt = f"({trained}). Is it in another unit?"
+        if (far := self._are_far(values)).any():
+            row, place = np.argwhere(far)[0]
+            first = f"{origin[int(row if examples is None else examples[row])]}, {name}: {values[row, place]:.12g}"
+            problem = f"far outside the training data's values {doubt}"
+            remarks.add(
+                name, "far", far.any(axis=1).sum(), lambda n: f"{first}{f' and {n - 1:,} more' * (n > 1)}: {problem}"
+            )
+        sizes, typical = np.abs(values), self.typical or max(abs(self.mean) - self.std, 0)
+        remarks.add(name, "known", np.count_nonzero(sizes >= 0))
+        remarks.add(name, "nonzero", np.count_nonzero(sizes > 0))
+        remarks.add(name, "usual", np.count_nonzero(sizes >= typical / _TIMES_SMALLER))
+
+        def of_whole_file(count: int) -> str:
+            if counts[name, "nonzero"] >= _FEWEST_TO_JUDGE and not counts[name, "usual"] and not counts[name, "far"]:
+                return f"{path}, {name}: every value is far smaller than the training data's {doubt}"
+            return f"{path}, {name}: every value is missing." * (
+                count >= _FEWEST_TO_JUDGE and not counts[name, "known"]
+            )
+
+        remarks.add(name, "examples", len(values), of_whole_file)
+
+    def _are_far(self, values: Array) -> Array:
+        low, high = self.extremes or (self.mean - 3 * self.std, self.mean + 3 * self.std)
+        reach = _SPANS_BEYOND * max(high - low, self.std)
+        far: Array = (values < low - reach) | (values > high + reach)
+        if low >= 0 and high <= 1:
+            far |= values > _NO_FRACTION
+        if low > high / 100 > 0:  # training never came near zero
+            far |= (values != 0) & (np.abs(values) < low / _SPANS_BEYOND)
+        return far

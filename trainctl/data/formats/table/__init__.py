@@ -1,1 +1,0 @@
-"""Tables in every form, as columns of cells. Only this package imports pyarrow."""

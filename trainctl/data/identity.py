@@ -1,0 +1,113 @@
+"""A 64-bit key for each row, from its values as they were read. Keys show changed data, copies, and rows trained on.
+
+They do not depend on what is fitted, on the file's format, or on the order of its columns.
+"""
+
+import hashlib
+from collections.abc import Mapping, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from trainctl.core.arrays import Array
+from trainctl.core.examples import Column
+from trainctl.data.batch import Strings
+from trainctl.data.order import mix
+from trainctl.data.spelling import column_keys
+
+_WORDS_AT_ONCE = 2**16
+_CHANCE = 0.01  # a row is a copy if its columns, drawn apart, would give it less often than this
+_WEIGHED_COLUMNS = 64
+FEW_REPEATS = 3
+
+
+class TrainedRows(NamedTuple):
+    """The rows that a model has learnt from."""
+
+    keys: Array  # uint64
+    folds: Array  # uint8: the fold that each was held out in, or splits.TRAINING
+
+
+def _key_of(name: str) -> int:
+    return int.from_bytes(hashlib.blake2b(name.encode(errors="replace"), digest_size=8).digest(), "little")
+
+
+def _odd(count: int) -> Array:
+    return mix(np.arange(1, count + 1, dtype=np.uint64) * np.uint64(0x9E3779B97F4A7C15)) | np.uint64(1)
+
+
+def row_keys(columns: Mapping[str, Any], count: int) -> Array:
+    keys, part = np.zeros(count, np.uint64), np.empty(count, np.uint64)
+    for name, values in columns.items():
+        words = values.view(np.uint64) if isinstance(values, np.ndarray) else _value_keys(values)[:count]
+        np.right_shift(words, np.uint64(32), out=part)  # a product alone would lose changes in the high bits
+        part ^= words
+        part *= np.uint64(_key_of(column_keys(name)[1]) | 1)
+        keys += part
+    return mix(keys)
+
+
+def _value_keys(values: Strings | Column) -> Array:
+    if isinstance(values, Strings):
+        steps, lengths = (
+            np.fromiter(map(_key_of, values.names), np.uint64, len(values.names))[values.codes],
+            values.lengths,
+        )
+        starts = None if lengths is None else np.cumsum(lengths) - lengths
+    else:
+        steps, lengths, starts = _array_keys(values.values), values.lengths, values.starts
+    if lengths is None or starts is None:
+        return steps
+    # Each step is weighed by its place in its sequence. Padding is left out.
+    places = np.arange(len(steps)) - np.repeat(starts, np.diff(starts, append=len(steps)))
+    sums = np.r_[np.uint64(0), np.cumsum(mix(steps + places.astype(np.uint64) * np.uint64(0x9E3779B97F4A7C15)))]
+    return sums[starts + lengths] - sums[starts]
+
+
+def _array_keys(values: Array) -> Array:
+    """In blocks, since a memory-mapped array may be larger than memory."""
+    rows = values.reshape(len(values), -1).view(np.uint8)
+    rows = rows.view(next(kind for kind in ("u8", "u4", "u2", "u1") if rows.shape[1] % int(kind[1]) == 0))
+    keys, weights, step = np.empty(len(rows), np.uint64), _odd(rows.shape[1]), _WORDS_AT_ONCE // rows.shape[1] + 1
+    for start in range(0, len(rows), step):
+        words = rows[start : start + step].astype(np.uint64, copy=False)
+        keys[start : start + step] = np.einsum("ij,j->i", words ^ (words >> np.uint64(32)), weights)
+    return keys
+
+
+def first_rows(keys: Array) -> tuple[Array, Array]:
+    """For each row, the first that has its key, and how many have it."""
+    _, firsts, kinds, counts = np.unique(keys, return_index=True, return_inverse=True, return_counts=True)
+    return firsts[kinds], counts[kinds]
+
+
+def copies(inputs: Array, labels: Array, columns: Sequence[Any]) -> Array | None:
+    """For each row, the first of those that it is a copy of; None if there are no copies. The arguments are keys.
+
+    Equal rows are not always copies: three columns of yes or no allow only eight kinds of row.
+    """
+    if np.diff(np.sort(inputs)).all():
+        return None
+    rows, (firsts, counts) = np.arange(len(inputs)), first_rows(inputs)
+    disagree = np.bincount(firsts, labels != labels[firsts], len(rows))[firsts] > 0
+    repeated = np.flatnonzero((counts > 1) & (counts <= max(len(rows) / 20, 5)) & (~disagree | (counts <= FEW_REPEATS)))
+    chances = np.log(len(rows)) + sum(_log_shares(values, len(rows))[repeated] for values in columns[:_WEIGHED_COLUMNS])
+    chances += _log_shares(labels, len(rows))[repeated] * ~disagree[repeated]
+    copied = repeated[chances < np.log(_CHANCE)]
+    rows[copied] = firsts[copied]
+    return rows if len(copied) else None
+
+
+def _log_shares(values: Any, count: int) -> Array:
+    """Of each row's value among the column's; for a text or an array, summed over its words or places."""
+    if isinstance(values, Strings):
+        words = values if values.lengths is None else values.split(lambda text: text.split() or [text])
+        shares = np.log(words.counts().clip(1) / len(words.codes))[words.codes]
+        return shares if words.lengths is None else np.add.reduceat(shares, np.cumsum(words.lengths) - words.lengths)
+    if not isinstance(values, Column):
+        return np.log(first_rows(values)[1] / count)
+    if values.shape.size > _WEIGHED_COLUMNS:
+        return np.full(count, -np.inf)
+    return sum(
+        (_log_shares(place, count) for place in values.padded(np.arange(count)).reshape(count, -1).T), np.zeros(count)
+    )

@@ -1,0 +1,284 @@
+"""Chooses a pipeline's encoders from the training data, for whatever a config leaves unset. None is fitted yet."""
+
+import math
+from collections.abc import Collection
+
+import numpy as np
+from msgspec.structs import replace
+
+from trainctl.core.errors import ConfigError, DataError
+from trainctl.core.shapes import Shape
+from trainctl.core.wording import counted
+from trainctl.data import pixels
+from trainctl.data.encoders.array import ArrayEncoder, TargetArrayEncoder
+from trainctl.data.encoders.classes import ClassEncoder
+from trainctl.data.encoders.image import ImageEncoder
+from trainctl.data.encoders.indices import IndexEncoder
+from trainctl.data.encoders.number import NumberEncoder
+from trainctl.data.encoders.subwords import SubwordEncoder
+from trainctl.data.encoders.text import WORD_FEATURE, TextEncoder
+from trainctl.data.needs import DEFAULT_INPUT, DataNeeds
+from trainctl.data.pipeline import OUTPUT, Input, Pipeline, Target
+from trainctl.data.settings import ARRAY_FORMATS, DataSettings, as_names
+from trainctl.data.sources.arrays import LENGTHS, Arrays
+from trainctl.data.sources.base import ARRAY, LABELS, TEXT, Source
+from trainctl.data.sources.conll import ConllFile, is_conllu
+from trainctl.data.sources.images import ImageFolder
+from trainctl.data.sources.lines import LinesFile
+from trainctl.pretrained.framing import Framing
+
+DEFAULT_SEQUENCE_LENGTH = 64
+
+
+def infer(source: Source, settings: DataSettings, needs: DataNeeds) -> Pipeline:
+    if settings.label_separator and not needs.multi_label:
+        raise ConfigError("gives sets of labels, which need `loss: sigmoid_cross_entropy`", ("data", "label_separator"))
+    pipeline = Pipeline(reading=source.request.reading, target_kind=needs.targets, max_length=settings.max_length)
+    label_map = dict(settings.label_map or {})
+    classes = ClassEncoder(
+        column=LABELS, label_map=label_map, separator=settings.label_separator, sigmoid=needs.multi_label
+    )
+    if settings.format in ARRAY_FORMATS:
+        found = (
+            _of_arrays(source, settings, needs, classes)
+            if isinstance(source, Arrays)
+            else _of_images(source, settings, needs, classes)
+        )
+        return _with(pipeline, *found)
+    if needs.tokenizers and needs.tokenizers.keys() >= set(needs.id_inputs):
+        for key in filter(lambda key: getattr(settings, key), ("lowercase", "max_vocabulary", "min_count")):
+            raise ConfigError("does not apply: the pretrained model has its own tokenizer. Remove it", ("data", key))
+    needs, word_features = _without_word_features(needs, settings)
+    if settings.format == "table":
+        from trainctl.data.infer_table import of_table
+
+        pipeline = of_table(source, settings, needs, pipeline, classes)
+    else:
+        pipeline = _of_text(source, settings, needs, pipeline, classes)
+    encoders = {name: _text_encoder(name, found, settings, needs) for name, found in pipeline.encoders.items()}
+    for name, text in word_features.items():
+        if not isinstance(words := encoders.get(text), TextEncoder):
+            raise ConfigError(
+                f"A layer reads {name!r}, but {text!r} is not a text input with its own vocabulary.", ("network",)
+            )
+        encoders[name] = replace(words, feature=name.rpartition(".")[2])
+    return replace(pipeline, encoders=encoders)
+
+
+def _with(pipeline: Pipeline, encoders: dict[str, Input], target: Target) -> Pipeline:
+    if pipeline.target_kind == "none":
+        return replace(pipeline, encoders=encoders)
+    kind = "numbers" if isinstance(target, NumberEncoder | TargetArrayEncoder) else "classes"
+    return replace(pipeline, encoders=encoders, targets={OUTPUT: [target]}, target_kind=kind)
+
+
+def _without_word_features(needs: DataNeeds, settings: DataSettings) -> tuple[DataNeeds, dict[str, str]]:
+    """The needs with each word feature's text in its place; and by word feature, that text's input."""
+    columns = {*as_names(settings.text_columns), *as_names(settings.id_columns)}
+    names = (name for name in needs.id_inputs if name not in columns and settings.format != "text")
+    texts = {name: found["text"] for name in names if (found := WORD_FEATURE.fullmatch(name))}
+
+    def as_texts(names: Collection[str]) -> list[str]:
+        return list(dict.fromkeys(texts.get(name, name) for name in names))
+
+    return replace(needs, inputs=as_texts(needs.inputs), id_inputs=as_texts(needs.id_inputs)), texts
+
+
+def _text_encoder(name: str, encoder: Input, settings: DataSettings, needs: DataNeeds) -> Input:
+    if not isinstance(encoder, TextEncoder):
+        return encoder
+    if tokenizer := needs.tokenizers.get(name):
+        form = "words" if settings.format == "conll" else "running" if settings.format == "text" else "texts"
+        return SubwordEncoder(column=encoder.column, tokenizer=tokenizer, form=form)  # type: ignore[arg-type]
+    return replace(encoder, tokens=settings.tokens or "word", lowercase=settings.lowercase)
+
+
+def _of_text(
+    source: Source, settings: DataSettings, needs: DataNeeds, pipeline: Pipeline, classes: ClassEncoder
+) -> Pipeline:
+    encoders: dict[str, Input] = {DEFAULT_INPUT: TextEncoder(column=TEXT)}
+    if isinstance(source, LinesFile):
+        pipeline = replace(pipeline, reading=replace(pipeline.reading, label_mark=source.label_mark))
+        if classes.sigmoid and not classes.separator and source.has_label_sets():
+            classes = replace(classes, separator=" ")
+        return _with(
+            pipeline, encoders, NumberEncoder(column=LABELS, scale=None) if needs.targets == "numbers" else classes
+        )
+    if isinstance(source, ConllFile):
+        if needs.targets == "numbers":
+            raise ConfigError("conll gives a tag for each word, which needs a cross-entropy loss", ("loss",))
+        if isinstance(settings.tag_column, str) and not is_conllu(source.sample):
+            raise ConfigError(
+                "only CoNLL-U has named columns. Give the column's number, from 1", ("data", "tag_column")
+            )
+        return _with(pipeline, encoders, replace(classes, per_step=True))
+    if needs.targets == "numbers" or needs.multi_label:
+        raise ConfigError("next-token prediction needs softmax_cross_entropy", ("loss",))
+    longest = tokenizer.longest if (tokenizer := needs.tokenizers.get(DEFAULT_INPUT)) else 2**31
+    if (settings.sequence_length or 0) > longest:
+        raise ConfigError(
+            f"must be at most {longest:,}, the pretrained model's longest input", ("data", "sequence_length")
+        )
+    return replace(
+        pipeline, encoders=encoders, sequence_length=settings.sequence_length or min(DEFAULT_SEQUENCE_LENGTH, longest)
+    )
+
+
+def _of_images(
+    source: Source, settings: DataSettings, needs: DataNeeds, classes: ClassEncoder
+) -> tuple[dict[str, Input], Target]:
+    assert isinstance(source, ImageFolder)
+    if needs.targets == "numbers":
+        raise ConfigError("the folders of an images source are classes, which need a cross-entropy loss", ("loss",))
+    if len(dims := settings.shape or ()) == 1 or (len(dims) == 3 and dims[0] not in (1, 3, 4)):
+        raise ConfigError("write [height, width], or [channels, height, width] with 1, 3 or 4", ("data", "shape"))
+    is_sized = len(dims) == 3 or bool(needs.framing)
+    files = source.listing[0][: settings.limit if len(dims) == 3 else None]
+    surveys = {file: pixels.survey(file) for file in files if not (is_sized and pixels.is_jpeg(file))}
+    style, shapes = pixels.style_for(surveys), [found.shape for found in surveys.values()]
+    if needs.framing:
+        return {DEFAULT_INPUT: replace(_framed(settings, needs.framing), style=style)}, classes
+    if not dims and (odd := next((place for place, shape in enumerate(shapes) if shape[1:] != shapes[0][1:]), 0)):
+        raise DataError(
+            f"{files[odd]} is {list(shapes[odd][1:])} pixels high and wide, and {files[0]} is "
+            f"{list(shapes[0][1:])}. Set `shape`, such as [64, 64], to resize them all."
+        )
+    shape = Shape("image", dims if is_sized else (max(shape[0] for shape in shapes), *(dims or shapes[0][1:])))
+    return {
+        DEFAULT_INPUT: ImageEncoder(column=ARRAY, shape=shape, factor=1 / 255, pixel_bytes=True, style=style)
+    }, classes
+
+
+def _framed(settings: DataSettings, framing: Framing) -> ImageEncoder:
+    """Arrays that such a model is given later are taken as they stand, so it has no scale of its own."""
+    if settings.scale is not None:
+        raise ConfigError("does not apply: the pretrained model says how its images are scaled", ("data", "scale"))
+    if settings.shape is not None:
+        if len(settings.shape) < 2 or settings.shape[:-2] not in ((), framing.shape[:1]):
+            channels = counted(framing.shape[0], "channel")
+            raise ConfigError(f"write [height, width]: the pretrained model reads {channels}", ("data", "shape"))
+        if not (framing := framing.stretched(*settings.shape[-2:])).is_sound:
+            raise ConfigError("is too large for an image", ("data", "shape"))
+    return ImageEncoder(column=ARRAY, shape=Shape("image", framing.shape), framing=framing)
+
+
+def _of_arrays(
+    source: Arrays, settings: DataSettings, needs: DataNeeds, classes: ClassEncoder
+) -> tuple[dict[str, Input], Target]:
+    if source.holds_pixels and set(needs.inputs) != {DEFAULT_INPUT}:
+        raise DataError(f"IDX files give one input, 'data', but the network reads {sorted(needs.inputs)}.")
+    names = sorted(needs.inputs, key=lambda name: (name != DEFAULT_INPUT, name))
+    columns = [ARRAY if name == DEFAULT_INPUT else name for name in names]
+    with source.opened() as stored:
+        arrays = source.chosen(stored, columns + [LABELS] * (needs.targets != "none"))
+        labels = arrays[LABELS].take(arrays[LABELS].shape[0]) if LABELS in arrays else np.zeros(1)
+    encoders = dict[str, ArrayEncoder]()
+    for name, column in zip(names, columns, strict=True):
+        # `lengths` describes the first input with steps, and any other that is padded to the same length.
+        steps, dims = _steps(encoders), arrays[column].shape[1:]
+        encoder = _of_array(
+            source, name, column, dims, arrays[column].dtype == np.uint8, LENGTHS in arrays, settings, needs
+        )
+        takes_lengths = encoder.shape.has_steps and steps in (None, encoder.shape.dims[0])
+        encoders[name] = replace(
+            encoder,
+            takes_lengths=takes_lengths,
+            shape=replace(encoder.shape, ragged=takes_lengths and LENGTHS in arrays),
+        )
+    if LENGTHS in arrays and _steps(encoders) is None:
+        raise DataError(f"{source.path} has `lengths`, but no input is a sequence, (N, T) or (N, T, F).")
+    if settings.scale is not None and (DEFAULT_INPUT not in encoders or encoders[DEFAULT_INPUT].shape.holds_ids):
+        raise ConfigError("`scale` applies to the numbers in x, which this network does not read", ("data", "scale"))
+    return dict(encoders), _of_labels(labels, encoders, needs, classes, source.path)
+
+
+def _steps(encoders: dict[str, ArrayEncoder]) -> int | None:
+    return next((found.shape.dims[0] for found in encoders.values() if found.shape.has_steps), None)
+
+
+def _of_array(
+    source: Source,
+    name: str,
+    column: str,
+    dims: tuple[int, ...],
+    are_bytes: bool,
+    has_lengths: bool,
+    settings: DataSettings,
+    needs: DataNeeds,
+) -> ArrayEncoder:
+    path, file_shape, is_x = source.path, None, name == DEFAULT_INPUT
+    if source.holds_pixels and needs.framing and are_bytes and len(dims) == 3 and dims[0] in (1, 3):
+        return _framed(settings, needs.framing)
+    if is_x and settings.shape is not None:
+        if math.prod(settings.shape) != math.prod(dims):
+            raise ConfigError(
+                f"an example of {path} has the shape {dims}, which cannot become {settings.shape}", ("data", "shape")
+            )
+        file_shape, dims = dims, settings.shape
+    if name in needs.id_inputs:
+        if len(dims) > 1:
+            raise DataError(f"{path}: an embedding reads {column!r}, so it must be (N,) or (N, T), not (N, {dims}).")
+        return ArrayEncoder(column=column, shape=Shape("tokens" if dims else "id", dims), file_shape=file_shape)
+    if len(dims) > 3:
+        raise DataError(f"{path}: an example of {column!r} has {len(dims)} axes, but the limit is three: (C, H, W).")
+    if len(dims) == 3 and dims[2] in (1, 3) and min(dims[:2]) > 4 and is_x and not file_shape:
+        raise DataError(
+            f"{path}: x would be read as {dims[0]} channels of {dims[1]} x {dims[2]} pixels. If its last axis is the "
+            f"colours, save x.transpose(0, 3, 1, 2). If not, confirm with `shape`: {list(dims)}."
+        )
+    shape = Shape.of_numbers((*dims, 1) if has_lengths and len(dims) == len(needs.inputs) == 1 else dims or (1,))
+    usual = 1 / 255 if source.holds_pixels and are_bytes else 1.0
+    if (
+        are_bytes
+        and is_x
+        and shape.kind == "image"
+        and settings.scale is None
+        and not (source.holds_pixels or settings.standardize)
+    ):
+        source.tell(
+            f"{path}: x contains bytes, which are not scaled. Set data.scale: 0.00392157 to scale them to [0, 1]."
+        )
+    framing = (
+        needs.framing if needs.framing and is_x and dims == needs.framing.shape and not settings.standardize else None
+    )
+    factor = usual if settings.scale is None or not is_x else settings.scale
+    kind = ImageEncoder if source.holds_pixels else ArrayEncoder
+    return kind(
+        column=column, shape=shape, file_shape=file_shape, factor=factor, pixel_bytes=are_bytes, framing=framing
+    )
+
+
+def _of_labels(
+    labels: np.ndarray, inputs: dict[str, ArrayEncoder], needs: DataNeeds, classes: ClassEncoder, path: str
+) -> Target:
+    dims, steps = labels.shape[1:], _steps(inputs)
+    are_named = labels.dtype.kind in "US" or not all(
+        name.removeprefix("-").isdecimal() for name in classes.label_map.values()
+    )
+    are_classes = needs.targets == "classes"
+    if are_classes and not needs.multi_label:
+        per_step = bool(dims) and (dims != (1,) or steps == 1)
+        if (
+            steps is None
+            and len(dims) == 1
+            and per_step
+            and labels.dtype.kind not in "US"
+            and ((labels[:100] != 0).sum(1) == 1).all()
+        ):
+            raise DataError(f"{path}: 'y' has the shape {labels.shape}, and looks one-hot. Save y.argmax(-1).")
+    else:
+        per_step = len(dims) == 2
+        if len(dims) == 1 and steps is not None and needs.output_has_steps is not None:
+            per_step = needs.output_has_steps({name: found.shape for name, found in inputs.items()})
+        are_shares = labels.dtype.kind == "f" and bool(((labels > 0) & (labels < 1)).any())
+        are_classes = are_classes and not are_shares and (len(dims) == per_step or (are_named and dims == (1,)))
+    if are_classes and are_named:
+        return replace(classes, per_step=per_step)
+    if are_classes:
+        return IndexEncoder(column=LABELS, label_map=classes.label_map, sigmoid=classes.sigmoid, per_step=per_step)
+    if len(dims) > 2:
+        raise DataError(f"{path}: this loss needs numbers in 'y', as (N,), (N, K) or (N, T, K), not {labels.shape}.")
+    shape = Shape.of_numbers((*dims, 1)[: 1 + per_step])
+    return TargetArrayEncoder(
+        column=LABELS, shape=shape, takes_lengths=per_step and dims[0] == steps, sigmoid=classes.sigmoid
+    )

@@ -1,0 +1,257 @@
+"""Chooses an encoder for each column of a table: by the config, then by the cells' type, then by their text."""
+
+import logging
+import re
+from collections import Counter
+from typing import Any
+
+import numpy as np
+from msgspec.structs import replace
+
+from trainctl.core.errors import ConfigError, DataError
+from trainctl.core.wording import counted, listed, quoted
+from trainctl.data.cells import Cells, is_category, is_number, is_text, python_values, select, spread, strings
+from trainctl.data.encoders.category import CategoryEncoder, IdEncoder
+from trainctl.data.encoders.classes import ClassEncoder
+from trainctl.data.encoders.number import DateEncoder, NumberEncoder
+from trainctl.data.encoders.scale import Scale
+from trainctl.data.encoders.text import TextEncoder
+from trainctl.data.forecast import Windows
+from trainctl.data.needs import DEFAULT_INPUT, DataNeeds
+from trainctl.data.number_reader import QUANTITIES
+from trainctl.data.numbers import BOUND, CURRENCIES, INFINITY, NumberStyle, is_unit_of, numeral, seconds_in
+from trainctl.data.pipeline import OUTPUT, Feature, Input, Pipeline, Target
+from trainctl.data.settings import DataSettings, as_names
+from trainctl.data.sources.base import Source
+from trainctl.data.sources.tables import Table
+from trainctl.data.spelling import Missing, by_value, cell_text
+
+_USES = ("target", "text_columns", "id_columns", "group", "ignore")  # each keeps a column out of the vector `data`
+_RIVALS = {  # each key that names columns, and the earlier keys that may not name the same one
+    **{key: _USES[: min(place, 3)] for place, key in enumerate(_USES)},
+    "categorical": ("text_columns", "id_columns", "group"),
+    "features": ("target", "group"),
+    "units": ("text_columns", "id_columns", "categorical"),
+    "censored": ("text_columns", "id_columns", "categorical"),
+    "dates": (*_USES, "categorical", "units"),
+    "order_by": ("target",),
+}
+RENAMED_INPUT = "data_column"  # a text or id column called data, beside the vector of that name
+_SAMPLED_CELLS = 200
+_FEWEST_AMOUNTS = 10  # that differ, for "74 bhp" to be a number and not a category
+_PLAIN = re.compile(r"(-?\d+(\.\d+)?(e[-+]?\d+)?\n)+", re.ASCII)
+_LONG_ID = re.compile(r"\d{17,}")  # a float64 would lose its last digits
+log = logging.getLogger("trainctl")
+
+
+def named_columns(settings: DataSettings) -> list[str]:
+    return [name for key in _RIVALS for name in _named_by(key, settings)]
+
+
+def number_style(name: str, cells: Cells, missing: Missing, is_typed: bool, unit: str = "") -> NumberStyle | None:
+    """How a column's numbers are written; None unless most cells are numbers. `is_typed` if its file has types."""
+    sample = sampled(cells, missing, 8 if is_number(cells) else _SAMPLED_CELLS)
+    if not unit and (is_category(cells) or (sample and all(_LONG_ID.fullmatch(str(cell)) for cell in sample))):
+        return None
+    if is_number(cells):
+        return NumberStyle(unit)
+    if is_text(cells) and not is_typed and _PLAIN.fullmatch("\n".join(sample) + "\n"):  # the usual case, quickly
+        return NumberStyle(unit)
+    words, units = Counter(cell for cell in sample if isinstance(cell, str)), Counter[str]()
+    units[""] = sum(isinstance(cell, QUANTITIES) and not isinstance(cell, bool | np.bool_) for cell in sample)
+    for word, count in words.items():
+        if found := numeral(BOUND.sub("", word), unit):
+            units[found.unit] += count
+        elif INFINITY.fullmatch(word.strip()) or (seconds_in(word) is not None and len(words) > _FEWEST_AMOUNTS):
+            units[""] += count
+    is_usual = len(words) > _FEWEST_AMOUNTS and 0.9 * len(sample)
+    numeric = {
+        own: count
+        for own, count in units.items()
+        if own in ("", "%", *CURRENCIES, unit) or is_unit_of(own, name) or (is_usual and count >= is_usual)
+    }
+    if not unit and (
+        2 * sum(numeric.values()) < max(len(sample), 1) or (is_typed and is_text(cells) and _are_codes(cells))
+    ):
+        return None
+    return NumberStyle(unit or max(filter(None, numeric), key=numeric.__getitem__, default=""))
+
+
+def sampled(cells: Cells, missing: Missing, count: int = _SAMPLED_CELLS) -> list[Any]:
+    """Some of the values that are not missing, from all over the column."""
+    some = python_values(spread(cells, count))
+    if is_text(cells) and missing.spellings.isdisjoint(some):
+        return some
+    if 2 * len(sample := [cell for cell in some if not missing.among_numbers(cell_text(cell))]) >= len(some):
+        return sample
+    return python_values(
+        spread(select(cells, np.flatnonzero(strings(cells).look_up(missing.among_numbers) == 0)), count)
+    )
+
+
+def _are_codes(cells: Cells) -> bool:
+    """Of text in a file that has a type for numbers. As numbers, 250.1 and 250.10 would be one, and 007 be 7."""
+    names = [name.strip() for name in strings(cells).names]
+    return len(set(map(by_value, names))) < len(set(names)) or any(re.fullmatch(r"0\d+", name) for name in names)
+
+
+def of_table(
+    table: Source, settings: DataSettings, needs: DataNeeds, pipeline: Pipeline, classes: ClassEncoder
+) -> Pipeline:
+    assert isinstance(table, Table)
+    chosen = _chosen_places(table, settings)
+    _check_targets(table, list(chosen["target"]), needs, settings)
+    taken = {place for key in _USES for place in chosen[key]}
+    candidates = range(len(table.names)) if settings.features is None else chosen["features"]
+    places = [
+        place for place in dict.fromkeys([*candidates, *chosen["dates"]]) if place not in taken and table.names[place]
+    ]
+    if settings.features is None and (unnamed := table.names.count("")):
+        log.info("%s: left out %s with no name.", table.path, counted(unnamed, "column"))
+    table.places_of([table.names[place] for place in places])  # refuses two columns of one name
+    are_numbers = needs.targets == "numbers" or len(chosen["target"]) > 1
+    undecided = [place for place in places if place not in chosen["categorical"] and place not in chosen["dates"]]
+    first = _first_cells(table, {*undecided, *chosen["order_by"], *(chosen["target"] if are_numbers else ())})
+
+    def as_numbers(place: int, is_forced: bool = False) -> NumberEncoder | None:
+        unit = (settings.units or {}).get(chosen["units"].get(place, ""), "").strip()
+        style = number_style(
+            table.names[place], first[place], table.missing, table.delimiter is None and not is_forced, unit
+        )
+        if style is None and not is_forced:
+            return None
+        style = replace(style or NumberStyle(), censored=place in chosen["censored"])
+        return NumberEncoder(column=table.names[place], style=style, keep_missing=settings.keep_missing)
+
+    def as_dates(place: int) -> DateEncoder:
+        return DateEncoder(column=table.names[place], keep_missing=settings.keep_missing)
+
+    def as_time(place: int) -> NumberEncoder | DateEncoder:
+        if is_clock(sampled(first[place], table.missing)):
+            return NumberEncoder(column=table.names[place], style=NumberStyle(clock=True))
+        return (place not in chosen["dates"] and as_numbers(place)) or as_dates(place)
+
+    order = {place: as_time(place) for place in chosen["order_by"]}
+    features = dict[int, Feature]()
+    for place in places:
+        if place in chosen["dates"]:
+            features[place] = as_dates(place)
+        elif (
+            place in chosen["categorical"]
+            or place in chosen["features"]
+            or not isinstance(order.get(place), DateEncoder)
+        ):
+            number = place in first and place not in chosen["categorical"] and (order.get(place) or as_numbers(place))
+            features[place] = (
+                number if isinstance(number, NumberEncoder) else CategoryEncoder(column=table.names[place])
+            )
+    targets = list[Target]()
+    for place in chosen["target"] if needs.targets != "none" else ():
+        if number := are_numbers and as_numbers(place, is_forced=True):
+            style = replace(number.style, holds="flags" if needs.multi_label else None)
+            scale = Scale() if settings.standardize_target and not needs.multi_label else None
+            targets.append(NumberEncoder(column=number.column, style=style, scale=scale, is_share=needs.multi_label))
+        else:
+            targets.append(replace(classes, column=table.names[place]))
+        if settings.forecast:  # which also learns from the targets' past
+            features[place] = number or CategoryEncoder(column=table.names[place])
+    encoders: list[tuple[str, Input]] = [
+        (name, TextEncoder(column=table.names[at])) for at, name in chosen["text_columns"].items()
+    ]
+    encoders += [(name, IdEncoder(column=table.names[at])) for at, name in chosen["id_columns"].items()]
+    vector, others = _as_network_reads(list(features.values()), encoders, needs, table.path)
+    return replace(
+        pipeline,
+        reading=replace(pipeline.reading, usual_delimiter=table.delimiter),
+        features=vector,
+        encoders=others,
+        targets={OUTPUT: targets} if targets else {},
+        target_kind="numbers" if are_numbers and targets else needs.targets,
+        order_by=list(order.values()),
+        forecast=settings.forecast and Windows(settings.forecast.history, settings.forecast.horizon),
+    )
+
+
+def is_clock(sample: list[Any]) -> bool:
+    """Whether these are times of day."""
+    return bool(sample) and all(
+        (seconds_in(cell_text(cell), is_clock=True) or 0) < 86_400 and ":" in cell_text(cell)[:3] for cell in sample
+    )
+
+
+def _named_by(key: str, settings: DataSettings) -> tuple[str, ...]:
+    return tuple(settings.units or ()) if key == "units" else as_names(getattr(settings, key))
+
+
+def _first_cells(table: Table, places: set[int]) -> dict[int, Cells]:
+    """For each column, its first batch that has any value."""
+    found, empty = {place: list[Any]() for place in places}, set(places)
+    for columns, _ in table.first_rows(list(found)) if found else ():
+        for place, cells in zip(found, columns, strict=True):
+            if place in empty:
+                found[place] = cells
+                empty -= {place} if sampled(cells, table.missing, 4) else set()
+        if not empty:
+            break
+    return found
+
+
+def _chosen_places(table: Table, settings: DataSettings) -> dict[str, dict[int, str]]:
+    """For each key, the columns that it names, with the names as the config has them."""
+    chosen: dict[str, dict[int, str]] = {}
+    for key, rivals in _RIVALS.items():
+        try:
+            chosen[key] = dict(zip(table.places_of(names := _named_by(key, settings)), names, strict=True))
+        except DataError as error:
+            raise ConfigError(str(error), ("data", key)) from None
+        for rival in rivals:
+            if both := chosen[key].keys() & chosen[rival].keys():
+                raise ConfigError(f"{quoted(table.names[min(both)])} is also listed under `{rival}`", ("data", key))
+    return chosen
+
+
+def _check_targets(table: Table, places: list[int], needs: DataNeeds, settings: DataSettings) -> None:
+    if needs.targets != "none" and not places:
+        raise ConfigError(f"name the label column with `target`. The file has {listed(table.names, 30)}", ("data",))
+    if len(places) > 1 and settings.label_separator:
+        raise ConfigError("works with one target column, but there are several", ("data", "label_separator"))
+    if needs.targets == "classes" and len(places) > 1 and not needs.multi_label:
+        advice = "For several, use sigmoid_cross_entropy or mse"
+        raise ConfigError(f"softmax_cross_entropy takes one target column. {advice}", ("data", "target"))
+    if settings.forecast and needs.targets == "none":
+        raise ConfigError("needs a loss that takes labels, such as mse", ("data", "forecast"))
+    if settings.forecast and settings.forecast.horizon > 1 and needs.targets == "classes" and len(places) == 1:
+        raise ConfigError(
+            "must be 1 for classes: only numbers can be forecast more than one row ahead",
+            ("data", "forecast", "horizon"),
+        )
+
+
+def _as_network_reads(
+    features: list[Feature], named: list[tuple[str, Input]], needs: DataNeeds, path: str
+) -> tuple[list[Feature], dict[str, Input]]:
+    """Names a lone input `data`, and drops those that no layer reads, so that new files need not have them."""
+    others = {RENAMED_INPUT if features and name == DEFAULT_INPUT else name: encoder for name, encoder in named}
+    if len(others) < len(named):
+        raise DataError(f"{path}: the columns 'data' and {quoted(RENAMED_INPUT)} would be one input. Rename one.")
+    if not features and not others:
+        raise DataError(f"{path} has no column to learn from, besides the target column.")
+    if not features and len(others) == 1 and named[0][0] not in needs.inputs:
+        return [], {DEFAULT_INPUT: named[0][1]}
+    if features and DEFAULT_INPUT in needs.id_inputs:
+        advice = "List the column that it should read under `text_columns` or `id_columns`"
+        if others:
+            advice = f"Give it `inputs: [{next(iter(others))}]`, or list those columns under `ignore`"
+        columns = listed(feature.column for feature in features)
+        raise ConfigError(f"an embedding reads `data`, the vector of the columns {columns}. {advice}", ("data",))
+    if not {*others, *[DEFAULT_INPUT] * bool(features)}.issuperset(needs.inputs):
+        return features, others  # the network will say which input is missing, and which there are
+    unread: list[Any] = [
+        *features * (DEFAULT_INPUT not in needs.inputs),
+        *(e for n, e in others.items() if n not in needs.inputs),
+    ]
+    if unread:
+        log.warning("No layer reads the columns %s, so they are left out.", listed(found.column for found in unread))
+    return features * (DEFAULT_INPUT in needs.inputs), {
+        name: found for name, found in others.items() if name in needs.inputs
+    }

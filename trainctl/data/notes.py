@@ -1,0 +1,82 @@
+"""What a run's header says about its data."""
+
+from collections.abc import Mapping
+
+import numpy as np
+
+from trainctl.core.examples import Column, Examples
+from trainctl.core.wording import counted, listed
+from trainctl.data.batch import membership
+from trainctl.data.encoders.array import ArrayEncoder
+from trainctl.data.encoders.category import CategoryEncoder, IdEncoder
+from trainctl.data.encoders.image import ImageEncoder
+from trainctl.data.encoders.number import DateEncoder, NumberEncoder
+from trainctl.data.encoders.subwords import SubwordEncoder
+from trainctl.data.needs import DEFAULT_INPUT
+from trainctl.data.pipeline import Pipeline
+
+_COLUMNS_SHOWN = 40
+
+
+def column_notes(stored: Pipeline) -> list[str]:
+    """Each column's treatment."""
+    notes, forecast = [], stored.forecast
+    if numeric := [feature for feature in stored.features if isinstance(feature, NumberEncoder)]:
+        filler = "the last known value" if forecast else "the mean"
+        gaps = "with missing values kept" if numeric[0].keep_missing else f"with {filler} for missing values"
+        notes.append(f"Standardised, {gaps}: {listed([feature.column for feature in numeric], _COLUMNS_SHOWN)}")
+    if one_hot := [
+        f"{found.column!r} ({found.width})" for found in stored.features if isinstance(found, CategoryEncoder)
+    ]:
+        notes.append(f"One-hot: {listed(one_hot, _COLUMNS_SHOWN, quotes=False)}")
+    for date in (feature for feature in stored.features if isinstance(feature, DateEncoder)):
+        notes.append(
+            f"Date: {date.column!r}, as a trend"
+            + f", and its position in the {', '.join(date.cycles)}" * bool(date.cycles)
+        )
+    for name, found in stored.tokens.items() if stored.format == "table" else ():
+        if name not in stored.word_features:
+            notes.append(
+                f"{'Ids' if isinstance(found, IdEncoder) else 'Text'}: {found.column!r}, as the input {name!r}"
+            )
+    if order := [found.column for found in stored.order_by]:
+        ahead = f"; {counted(forecast.history, 'row')} forecast the next {forecast.horizon:,}" if forecast else ""
+        notes.append(f"In order of {listed(order)}{ahead}")
+    if scaled := [name for name, found in stored.encoders.items() if isinstance(found, ArrayEncoder) and found.scales]:
+        notes.append(f"Standardised: each feature of {listed(scaled)}" + ", and y" * bool(stored.target_scales))
+    if isinstance(images := stored.encoders.get(DEFAULT_INPUT), ImageEncoder):
+        if images.style.range:
+            notes.append("Images of more than eight bits: {:g} is black, and {:g} white".format(*images.style.range))
+        if images.style.background < 255:
+            notes.append(
+                f"Transparent images are put on {'grey' if images.style.background else 'black'}, since some are white"
+            )
+        if framing := images.framing:
+            how = "stretched" if framing.resized == framing.shape[1:] else "resized and cropped"
+            notes.append("Images: {} to {} x {}, and normalised as the model says".format(how, *framing.shape[1:]))
+    if stored.format == "table" and stored.targets:
+        treatment = "standardised" if stored.target_scales else "not scaled"
+        if stored.classes:
+            count = len(stored.classes)
+            treatment = f"sets of {count:,} labels" if stored.has_label_sets else counted(count, "class", "classes")
+        notes.append(f"Target: {listed(found.column for found in stored.target_encoders)} ({treatment})")
+    return notes
+
+
+def vocabulary_notes(stored: Pipeline, splits: Mapping[str, Examples]) -> list[str]:
+    """Each vocabulary's size and unknown rates. Sequences must not have been cut yet."""
+    notes = []
+    for name, encoder in stored.tokens.items():
+        of_input = f" of {name!r}" if len(stored.inputs) > 1 else ""
+        if isinstance(encoder, SubwordEncoder):
+            notes.append(f"Tokenizer{of_input}: the model's own, with {encoder.tokenizer.size:,} tokens")
+            continue
+        rates = [f"{split} {_unknown_rate(found.inputs[name], found):.1%}" for split, found in splits.items()]
+        size = counted(len(encoder.vocabulary), "id" if isinstance(encoder, IdEncoder) else "token")
+        notes.append(f"Vocabulary{of_input}: {size}; unknown: {', '.join(rates)}")
+    return notes
+
+
+def _unknown_rate(column: Column, split: Examples) -> float:
+    chosen = membership(split.indices, len(column), column.lengths)
+    return float(np.count_nonzero((column.values[: len(chosen)] == 0) & chosen) / np.count_nonzero(chosen))

@@ -1,0 +1,311 @@
+"""The encoders of a model's columns. The model stores them, and all of its data goes through them."""
+
+from collections.abc import Iterator, Sequence
+from typing import Any, NamedTuple
+
+import msgspec
+import numpy as np
+from msgspec.structs import replace
+
+from trainctl.core.arrays import Array
+from trainctl.core.errors import DataError
+from trainctl.core.examples import Column, Examples
+from trainctl.core.settings.base import Count, Natural
+from trainctl.core.shapes import Shape
+from trainctl.core.wording import quoted
+from trainctl.data import limits
+from trainctl.data.batch import Batch, Origin, Strings
+from trainctl.data.encoders.array import ArrayEncoder, TargetArrayEncoder, is_sound
+from trainctl.data.encoders.base import Encoder, Remarks, require_sound
+from trainctl.data.encoders.category import UNSEEN, CategoryEncoder, IdEncoder
+from trainctl.data.encoders.classes import ClassEncoder
+from trainctl.data.encoders.image import ImageEncoder
+from trainctl.data.encoders.indices import IndexEncoder
+from trainctl.data.encoders.number import DateEncoder, NumberEncoder
+from trainctl.data.encoders.scale import Scale
+from trainctl.data.encoders.subwords import SubwordEncoder, Subwords
+from trainctl.data.encoders.text import TextEncoder
+from trainctl.data.forecast import Windows
+from trainctl.data.needs import DEFAULT_INPUT, TargetKind
+from trainctl.data.settings import ARRAY_FORMATS
+from trainctl.data.sources.base import Reading
+
+Feature = NumberEncoder | DateEncoder | CategoryEncoder
+TokenEncoder = TextEncoder | SubwordEncoder | IdEncoder
+Input = TokenEncoder | ArrayEncoder | ImageEncoder
+Target = NumberEncoder | ClassEncoder | IndexEncoder | TargetArrayEncoder
+OUTPUT = "output"
+IS_REAL = "real"  # a forecast's column that is false for the rows that stand in for absent steps
+_VALUES_AT_ONCE = 2**18  # of the vector `data`, so that they stay in cache while each column is written
+
+
+def slot(use: str, encoder: Encoder) -> str:
+    """The name of a column's values once they are read, as an input, a target or the order."""
+    return f"{use} {encoder.column}"
+
+
+class Encoded(NamedTuple):
+    examples: Examples
+    origin: Origin
+    subwords: dict[str, Subwords]  # by input
+
+
+class Pipeline(msgspec.Struct, frozen=True, kw_only=True, omit_defaults=True):
+    reading: Reading
+    features: list[Feature] = []  # a table's columns, in the order of the vector `data`
+    encoders: dict[str, Input] = {}  # by the name of each other input
+    targets: dict[str, list[Target]] = {}  # by output: one encoder of labels, or one for each column of numbers
+    target_kind: TargetKind = "none"
+    order_by: list[NumberEncoder | DateEncoder] = []
+    forecast: Windows | None = None
+    sequence_length: Natural = 0  # of running text, whose labels are its next tokens
+    max_length: Count | None = None
+    inputs: dict[str, Shape] = {}  # as the training file gave them
+    assignment: bytes = b""  # packed: each example's split or fold, where init_from's model had a say in it
+    published: dict[str, dict[str, str]] = {}  # by pretrained layer: its small files, but for a tokenizer held above
+    layer_settings: dict[str, dict[str, Any]] = {}  # by layer: what it took from training's values, such as bins' edges
+    begun_in: int | None = None  # the format that the run was migrated from
+
+    def to_json(self) -> str:
+        return msgspec.json.encode(self).decode()
+
+    @property
+    def format(self) -> str:
+        return self.reading.format
+
+    @property
+    def next_token(self) -> bool:
+        return self.format == "text"
+
+    @property
+    def target_encoders(self) -> list[Target]:
+        return self.targets.get(OUTPUT, [])
+
+    @property
+    def class_encoder(self) -> ClassEncoder | None:
+        return next((found for found in self.target_encoders if isinstance(found, ClassEncoder)), None)
+
+    @property
+    def tokens(self) -> dict[str, TokenEncoder]:
+        """The inputs that have a vocabulary."""
+        return {name: found for name, found in self.encoders.items() if not isinstance(found, ArrayEncoder)}
+
+    @property
+    def word_features(self) -> dict[str, str]:
+        """By such an input as data.pair: that of the text that it is made from."""
+        return {name: name.rpartition(".")[0] for name, found in self.encoders.items() if getattr(found, "feature", "")}
+
+    @property
+    def output_size(self) -> int | None:
+        if self.next_token:
+            return self.inputs[DEFAULT_INPUT].vocabulary
+        return sum(encoder.width for encoder in self.target_encoders) * self._horizon or None
+
+    @property
+    def classes(self) -> list[str] | None:
+        return next((getattr(found, "classes", None) for found in self.target_encoders), None)
+
+    @property
+    def has_label_sets(self) -> bool:
+        return bool(self.class_encoder and self.class_encoder.separator)
+
+    @property
+    def class_names(self) -> list[str] | None:
+        """None when labels are bare indices, sets or numbers."""
+        return self.token_names() if self.next_token else None if self.has_label_sets else self.classes
+
+    @property
+    def target_names(self) -> list[str] | None:
+        """A table's target columns; or the labels, where an example has a set of them."""
+        if self.has_label_sets or self.format != "table":
+            return self.classes if self.has_label_sets else None
+        columns, steps = [encoder.column for encoder in self.target_encoders], range(1, self._horizon + 1)
+        if len(steps) > 1:
+            return [
+                f"{column}_{step}" if len(columns) > 1 else str(step) for step in steps for column in columns
+            ] or None
+        return columns or None
+
+    @property
+    def target_scales(self) -> list[Scale]:
+        """For each output, if numeric targets are standardised."""
+        scales = (getattr(found, "scales", None) or [getattr(found, "scale", None)] for found in self.target_encoders)
+        return [scale for own in scales for scale in own if scale] * self._horizon
+
+    @property
+    def target_mean(self) -> Array | None:
+        return np.array([scale.mean for scale in self.target_scales]) if self.target_scales else None
+
+    @property
+    def target_std(self) -> Array | None:
+        return np.array([scale.std for scale in self.target_scales]) if self.target_scales else None
+
+    @property
+    def _horizon(self) -> int:
+        return self.forecast.horizon if self.forecast else 1
+
+    def with_target_scales(self, mean: Array, std: Array) -> "Pipeline":
+        scales = [
+            replace(old, mean=m, std=s)
+            for old, m, s in zip(self.target_scales, mean.tolist(), std.tolist(), strict=True)
+        ]
+        if self.format in ARRAY_FORMATS:
+            return replace(self, targets={OUTPUT: [replace(found, scales=scales) for found in self.target_encoders]})
+        return replace(
+            self,
+            targets={OUTPUT: [replace(e, scale=own) for e, own in zip(self.target_encoders, scales, strict=False)]},
+        )
+
+    def token_names(self, input: str = DEFAULT_INPUT) -> list[str] | None:
+        return self.tokens[input].vocabulary if input in self.tokens else None
+
+    def spelled(self, input: str, ids: list[int]) -> list[str]:
+        """Each token for people to read."""
+        return self.tokens[input].spelled(ids) if input in self.tokens else list(map(str, ids))
+
+    def column_values(self, vector: Array, origin: Origin | None = None, row: int = 0) -> dict[str, str]:
+        """One example's `data`, as the table's cells."""
+        parts = np.split(vector, np.cumsum([feature.width for feature in self.features]))
+        shown = {feature.column: feature.show(part) for feature, part in zip(self.features, parts, strict=False)}
+        exact = origin.exact.items() if origin else ()
+        return shown | {column: f"{values[row]:.0f}" for column, values in exact if not np.isnan(values[row])}
+
+    def slots(self, labels: bool = True) -> dict[str, Encoder]:
+        """Word features share their text's."""
+        uses: dict[str, Sequence[Encoder]] = {
+            "target": self.target_encoders * labels,
+            "input": [*self.features, *self.encoders.values()],
+            "order": self.order_by,
+        }
+        return {
+            slot(use, found): found
+            for use, encoders in uses.items()
+            for found in encoders
+            if not getattr(found, "feature", "")
+        }
+
+    def transform(self, batch: Batch, labels: bool, remarks: Remarks) -> Encoded:
+        """From a batch that has been read. `max_length` is not applied yet, but to subwords."""
+        inputs, subwords, origin = dict[str, Column](), dict[str, Subwords](), batch.origin
+        if self.features:
+            inputs[DEFAULT_INPUT] = self._vector(batch, remarks)
+            long = (found for found in self.features if isinstance(found, NumberEncoder) and found.loses_digits)
+            origin = replace(origin, exact={found.column: batch.columns[slot("input", found)] for found in long})
+        for name, encoder in self.encoders.items():
+            values = batch.columns[slot("input", encoder)]
+            if isinstance(encoder, SubwordEncoder):
+                subwords[name] = encoder.subwords(values, self.max_length)
+            inputs[name] = subwords[name].ids if name in subwords else encoder.transform(values, origin, remarks)
+        examples = Examples(inputs, None, np.arange(batch.size, dtype=np.int64))
+        if labels and self.next_token:
+            examples = replace(examples, labels=replace(text := inputs[DEFAULT_INPUT], values=text.values[1:]))
+        elif labels and self.targets:
+            examples = replace(examples, labels=self._labels(batch, subwords.get(DEFAULT_INPUT), remarks))
+        if self.forecast:
+            numbers = [
+                batch.columns[slot("target", found)]
+                for found in self.target_encoders * labels
+                if isinstance(found, NumberEncoder)
+            ]
+            is_known: Any = ~np.isnan(numbers).any(axis=0) if numbers else None
+            examples = self.forecast.examples(examples, is_known, batch.columns[IS_REAL], origin.path)
+        return Encoded(examples, origin, subwords)
+
+    def _vector(self, batch: Batch, remarks: Remarks) -> Column:
+        width, count = sum(feature.width for feature in self.features), batch.size
+        if count * width > _VALUES_AT_ONCE:
+            widest = max(self.features, key=lambda feature: feature.width).column
+            advice = f"The widest column is {quoted(widest)}; see `ignore`, `id_columns` and `limit`."
+            limits.check_fits(count * width * 4, f"{batch.origin.path}: {count:,} rows of {width:,} features", advice)
+        parts = [found.transform(batch.columns[slot("input", found)], batch.origin, remarks) for found in self.features]
+        matrix, step = np.zeros((count, width), np.float32), max(_VALUES_AT_ONCE // width, 1024)
+        for start in range(0, count, step):
+            rows, offset = matrix[start : start + step], 0
+            for feature, part in zip(self.features, parts, strict=True):
+                values = part[start : start + step]
+                if isinstance(feature, CategoryEncoder):  # an unseen category writes a zero to the column's first place
+                    rows.reshape(-1)[np.arange(offset, rows.size, width) + np.maximum(values, 0)] = values != UNSEEN
+                else:
+                    rows[:, offset : offset + feature.width] = values.reshape(len(rows), -1)
+                offset += feature.width
+        return Column(matrix, Shape("vector", (width,)))
+
+    def _labels(self, batch: Batch, subwords: Subwords | None, remarks: Remarks) -> Column:
+        pairs = [(encoder, batch.columns[slot("target", encoder)]) for encoder in self.target_encoders]
+        encoder, values = pairs[0]
+        if isinstance(encoder, NumberEncoder):
+            # A forecast's targets are watched as features.
+            columns: list[Any] = [
+                found.transform(own, batch.origin, Remarks(True) if self.forecast else remarks) for found, own in pairs
+            ]
+            return Column(np.stack(columns, axis=1), Shape("vector", (len(columns),)))
+        if isinstance(encoder, ClassEncoder) and isinstance(values, Strings):
+            if not encoder.separator and not self.forecast:
+                encoder.count_unlabelled(values, "_" if self.format == "conll" else "-1", batch.origin, remarks)
+            values = subwords.spread(values) if subwords and subwords.starts is not None else values
+        return encoder.transform(values, batch.origin, remarks)
+
+    def checked(self) -> "Pipeline":
+        """A model's file may be damaged. Each encoder has checked its own fields."""
+        try:
+            for what, is_consistent in self._checks():
+                require_sound(is_consistent, what)
+        except ValueError as problem:
+            raise DataError(f"The model's stored preprocessing is damaged: {problem}.") from None
+        return self
+
+    def _checks(self) -> Iterator[tuple[str, bool]]:
+        """Each may rely on the ones before it."""
+        is_table, are_arrays, shapes = self.format == "table", self.format in ARRAY_FORMATS, self.inputs
+        yield "inputs", bool(shapes) and list(shapes) == [*[DEFAULT_INPUT] * bool(self.features), *self.encoders]
+        yield "shapes", all(map(is_sound, shapes.values())) and self.next_token == bool(self.sequence_length)
+        yield (
+            "vocabularies",
+            all(e.width for e in self.features) and all(shapes[name].vocabulary for name in self.tokens),
+        )
+        yield "columns", is_table or not (self.features or self.order_by or self.forecast)
+        yield "columns", not self.forecast or bool(self.order_by and self.features and not self.encoders)
+        if self.features:
+            history = (self.forecast.history,) if self.forecast else ()
+            yield "columns", shapes[DEFAULT_INPUT].dims == (*history, sum(found.width for found in self.features))
+        for name, encoder in self.encoders.items():
+            if isinstance(encoder, ArrayEncoder):
+                yield (
+                    "shapes",
+                    are_arrays
+                    and (shapes[name].kind, shapes[name].features) == (encoder.shape.kind, encoder.shape.features),
+                )
+                continue
+            size = encoder.tokenizer.size if isinstance(encoder, SubwordEncoder) else len(encoder.vocabulary)
+            yield (
+                "vocabularies",
+                (shapes[name].kind, shapes[name].vocabulary)
+                == ("id" if isinstance(encoder, IdEncoder) else "tokens", size),
+            )
+            yield (
+                "columns",
+                is_table or (not are_arrays and encoder.column == "text" and not isinstance(encoder, IdEncoder)),
+            )
+        for name, text in self.word_features.items():
+            yield (
+                "inputs",
+                isinstance(found := self.encoders.get(text), TextEncoder)
+                and found.column == self.encoders[name].column,
+            )
+        kinds, columns = set(map(type, self.target_encoders)), [found.column for found in self.target_encoders]
+        numbers = {TargetArrayEncoder} if are_arrays else {NumberEncoder}
+        allowed: dict[str, list[Any]] = {
+            "none": [set()],
+            "numbers": [numbers],
+            "classes": [{ClassEncoder}, *[{IndexEncoder}] * are_arrays],
+        }
+        yield "targets", not kinds if self.next_token else kinds in allowed[self.target_kind]
+        yield "targets", all(found.width for found in self.target_encoders) and (is_table or columns in ([], ["y"]))
+        yield (
+            "targets",
+            len(columns) <= 1 or (kinds == {NumberEncoder} and len(self.target_scales) in (0, self.output_size)),
+        )
+        read = [
+            found.column for found in (*self.features, *self.encoders.values()) if not getattr(found, "feature", "")
+        ]
+        yield "columns", len(set(read)) == len(read)

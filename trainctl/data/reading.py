@@ -1,0 +1,173 @@
+"""Takes a source's batches through a pipeline's encoders, as far as values that need nothing fitted."""
+
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import numpy as np
+from msgspec.structs import replace
+
+from trainctl.core.arrays import Array
+from trainctl.core.errors import DataError
+from trainctl.core.threads import read_ahead
+from trainctl.core.wording import counted, quoted
+from trainctl.data.batch import Batch, Origin, Strings, StringsJoiner
+from trainctl.data.dates import DAY
+from trainctl.data.encoders.base import Encoder
+from trainctl.data.encoders.classes import MOST_UNSEEN, NO_LABEL, ClassEncoder
+from trainctl.data.encoders.number import DateEncoder, NumberEncoder
+from trainctl.data.encoders.subwords import SubwordEncoder
+from trainctl.data.encoders.text import TextEncoder
+from trainctl.data.forecast import carried_on, time_order
+from trainctl.data.needs import DEFAULT_INPUT
+from trainctl.data.pipeline import IS_REAL, Pipeline, slot
+from trainctl.data.sources.base import TEXT, Source
+
+
+def read_batches(
+    pipeline: Pipeline, source: Source, slots: dict[str, Encoder], keep: Sequence[str] = ()
+) -> Iterator[Batch]:
+    """With the values of `slots`, and the cells of `keep` in each origin. A row with no target value is skipped."""
+    if pipeline.next_token:
+        yield from _running_text(pipeline, source)
+        return
+    columns = list(
+        dict.fromkeys(
+            [
+                *(found.column for name, found in slots.items() if not name.startswith("target")),
+                *(found.column for found in slots.values()),
+                *keep,
+            ]
+        )
+    )
+    source.number_columns = list({found.column: 0 for found in slots.values() if isinstance(found, NumberEncoder)})
+    targets = {name: found for name, found in slots.items() if name.startswith("target")}
+    skipped = _Skipped(source) if pipeline.format == "table" and targets and not pipeline.forecast else None
+    batches = source.batches(columns)
+    for cells, origin in read_ahead(batches) if pipeline.format == "table" and source.is_file else batches:
+        values = {name: found.read(cells[found.column], origin, source) for name, found in targets.items()}
+        if skipped and len(rows := skipped.others(targets, values, origin)) < len(origin.lines):
+            if not len(rows):
+                continue
+            from trainctl.data.cells import select
+
+            cells, (values, origin) = (
+                {name: select(own, rows) for name, own in cells.items()},
+                Batch(values, origin).take(rows),
+            )
+        values |= {
+            name: found.read(cells[found.column], origin, source) for name, found in slots.items() if name not in values
+        }
+        if keep:
+            from trainctl.data.encoders.category import names_in
+
+            kept = {name: names_in(cells[name], name, origin, source).sequences() for name in keep}
+            origin = replace(origin, kept={name: [cell for (cell,) in own] for name, own in kept.items()})
+        yield Batch(values, origin)
+    if skipped:
+        skipped.tell()
+
+
+class _Skipped:
+    """A table's rows with no target value."""
+
+    def __init__(self, source: Source) -> None:
+        self._source, self._seen, self._count, self._partial, self._first_partial = source, 0, 0, 0, ""
+
+    def others(self, targets: dict[str, Encoder], values: dict[str, Any], origin: Origin) -> Array:
+        gaps = np.array(
+            [own.look_up(NO_LABEL.__eq__) > 0 if isinstance(own, Strings) else np.isnan(own) for own in values.values()]
+        )
+        for encoder, own in zip(targets.values(), values.values(), strict=True):
+            if isinstance(encoder, NumberEncoder) and encoder.is_share and (outside := (own < 0) | (own > 1)).any():
+                raise DataError(
+                    f"{origin[int(outside.argmax())]}, column {quoted(encoder.column)}: sigmoid_cross_entropy needs "
+                    f"targets from 0 to 1, not {own[outside][0]:g}."
+                )
+        lacking: Any = gaps.any(axis=0)
+        if (partial := lacking & ~gaps.all(axis=0)).any():
+            self._partial, self._first_partial = (
+                self._partial + int(partial.sum()),
+                self._first_partial or origin[int(partial.argmax())],
+            )
+        self._seen, self._count = self._seen + len(lacking), self._count + int(lacking.sum())
+        return np.flatnonzero(~lacking)
+
+    def tell(self) -> None:
+        request = self._source.request
+        if self._partial > MOST_UNSEEN * self._seen and not request.new_file and request.follows("doubts"):
+            raise DataError(
+                f"{self._first_partial}: {self._partial:,} of {self._seen:,} rows lack some target columns, "
+                "and would be lost. Train a model for each, with one column as `target`, or remove those rows."
+            )
+        if self._count:
+            self._source.tell(
+                f"{self._source.path}: skipped {counted(self._count, 'row')} with no value in the target column."
+            )
+
+
+def _running_text(pipeline: Pipeline, source: Source) -> Iterator[Batch]:
+    """In consecutive sequences, of which the last may be shorter. Each token's label is the one after it."""
+    encoder, length, request = pipeline.encoders[DEFAULT_INPUT], pipeline.sequence_length, source.request
+    assert isinstance(encoder, TextEncoder | SubwordEncoder)
+    joiner, held, done, ahead = StringsJoiner(), 0, 0, int(request.labels)  # the last token is only a label
+
+    def sequences(tokens: Strings, steps: int) -> Batch:
+        lengths = np.minimum(steps - np.arange(0, steps, length, dtype=np.int64), length)
+        values = Strings(tokens.names, tokens.codes[: steps + ahead], lengths)
+        return Batch({slot("input", encoder): values}, Origin.of_examples(source.path, len(lengths), done))
+
+    for batch in source.batches([TEXT]):
+        joiner.add(tokens := encoder.running(batch.columns[TEXT]))
+        held += len(tokens)
+        if request.new_file and (whole := (held - ahead) // length * length) > 0:
+            yield sequences(tokens := joiner.result(), whole)
+            joiner, held, done = StringsJoiner(), held - whole, done + whole // length
+            joiner.add(Strings.of(tokens.names[code] for code in tokens.codes[whole:].tolist()))
+    if held > ahead:
+        yield sequences(joiner.result(), held - ahead)
+
+
+def times_of(batch: Batch, pipeline: Pipeline) -> list[Array]:
+    return [batch.columns[slot("order", found)] for found in pipeline.order_by]
+
+
+def in_time_order(batch: Batch, pipeline: Pipeline, source: Source) -> Batch:
+    order = time_order(
+        {e.column: t for e, t in zip(pipeline.order_by, times_of(batch, pipeline), strict=True)}, batch.origin
+    )
+    if not (np.diff(order) < 0).any():
+        return batch
+    if not source.request.labels and source.request.new_file:
+        source.tell(
+            f"{source.path} is not sorted by time, but the forecasts are. Add the time column to them with --keep."
+        )
+    return batch.take(order)
+
+
+def as_series(batch: Batch, pipeline: Pipeline) -> Batch:
+    """A forecast's sorted rows, with missing values for each absent step. A missing input is the last known one."""
+    assert pipeline.forecast is not None
+    step = pipeline.forecast.step
+    positions = step.positions(times_of(batch, pipeline), batch.origin) if step else np.arange(batch.size)
+    everywhere = np.arange(positions[-1] + 1)
+    before = np.searchsorted(positions, everywhere, "right") - 1
+    is_real, known = positions[before] == everywhere, batch.columns
+    columns, origin = batch.take(before) if len(before) > batch.size else Batch(dict(known), batch.origin)
+    for name, encoder in pipeline.slots().items():
+        if name not in columns:
+            continue
+        if isinstance(encoder, ClassEncoder):
+            names, codes = (
+                [*columns[name].names, NO_LABEL],
+                np.where(is_real, columns[name].codes, len(columns[name].names)),
+            )
+            columns[name] = Strings(names, codes.astype(np.int32)).renamed(str)
+        elif isinstance(encoder, DateEncoder) and encoder.column == pipeline.order_by[0].column:
+            unit = DAY if not (known[name] % DAY).any() else 1
+            columns[name] = np.where(
+                is_real, columns[name], np.round(np.interp(everywhere, positions, known[name]) / unit) * unit
+            )
+        elif isinstance(encoder, NumberEncoder | DateEncoder):
+            values = np.where(is_real, columns[name], np.nan)
+            columns[name] = carried_on(values) if name.startswith("input") and not encoder.keep_missing else values
+    return Batch(columns | {IS_REAL: is_real}, origin)
