@@ -18,7 +18,7 @@ from trainctl.core.extras import require
 from trainctl.core.files import replace_file
 from trainctl.data.settings import MISSING_VALUES
 from trainctl.data.sources.frames import MemoryTable
-from trainctl.inference.model import Prediction, load
+from trainctl.inference.model import load
 from trainctl.runs.api import train
 from trainctl.runs.history import is_score
 from trainctl.starter.draft import Draft, unused
@@ -126,10 +126,6 @@ class _Estimator(BaseEstimator):  # type: ignore[misc]
             given += [f"network={dump_line(list(self.network))}", "data.keep_missing=false", "params=[]"]
         return [*given, *([self.overrides] if isinstance(self.overrides, str) else self.overrides)]
 
-    def _predict(self, X: Any) -> Prediction:
-        check_is_fitted(self, "config_")
-        return self._model.predict(self._columns(X, is_training=False))
-
 
 def _is_plain_name(label: str) -> bool:
     is_word = label.isalpha() and label.lower() not in map(str.lower, MISSING_VALUES)
@@ -157,7 +153,8 @@ class Classifier(ClassifierMixin, _Estimator):  # type: ignore[misc]
 
     def predict_proba(self, X: Any) -> Array:
         """In the order of `classes_`."""
-        probabilities = self._predict(X).probabilities
+        check_is_fitted(self, "config_")
+        probabilities = self._model.predict(self._columns(X, is_training=False)).probabilities
         assert probabilities is not None
         return probabilities[:, self._outputs]
 
@@ -180,7 +177,12 @@ class Regressor(RegressorMixin, _Estimator):  # type: ignore[misc]
         return self
 
     def predict(self, X: Any) -> Array:
-        return self._predict(X).predictions.astype(np.float64).reshape(-1, *self._target_shape)
+        check_is_fitted(self, "config_")
+        columns = self._columns(X, is_training=False)
+        # A lone row takes a kernel that rounds otherwise, and scikit-learn wants the same value alone as in a batch.
+        if (count := len(next(iter(columns.values())))) == 1:
+            columns = {name: [*values] * 2 for name, values in columns.items()}
+        return self._model.predict(columns).predictions[:count].astype(np.float64).reshape(-1, *self._target_shape)
 
     def __sklearn_tags__(self) -> Any:
         tags = super().__sklearn_tags__()

@@ -187,7 +187,7 @@ def test_two_digit_years_lie_close_together(first, format):
 
 def test_dates_without_a_clear_year_are_asked_about():
     years = pd.date_range("1925-01-15", periods=99, freq="YS").strftime("%d-%b-%y")
-    with pytest.raises(DataError, match="fill a century. Set `first_year`"):
+    with pytest.raises(DataError, match=r"fill a century\. Set `first_year`"):
         table(column(*years), dates="x")
     assert cells(table(column(*years), dates="x", first_year=1925), "x")[0] == "1926-01-01"
     with pytest.raises(DataError, match="'Jan-01' has no year"):

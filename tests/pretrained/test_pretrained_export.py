@@ -117,7 +117,7 @@ def test_what_would_predict_otherwise_is_refused_unless_the_layer_alone_is_wante
     train(table(0, 1, **data), *layers, **sections)
     assert cause in export(status=2)
     assert not Path("tuned").exists()
-    export("--layer", "trunk")
+    export("--layer", "fold1.trunk" if "folds" in data else "trunk")
     assert Path("tuned/model.safetensors").exists()
 
 

@@ -67,7 +67,7 @@ def test_a_classifier_learns_and_is_explained_by_piece(caplog):
     train(labelled_lines(), overrides=["train.epochs=12"])
     found = trainctl.load("run").predict(["very great", "so awful", "the \ud83d " * 20])
     assert found.predictions[:2].tolist() == ["good", "bad"]
-    assert "cut 1 text to 12 tokens" in caplog.text
+    assert "cut 1 sequence to the model's longest input, 12 tokens" in caplog.text
     Path("new.txt").write_text("playing so awful\n")
     run_command("explain", "run", "--data", "new.txt", "--out", "why.npz", "--steps", 200)
     assert np.load("why.npz")["attributions"].shape == (1, 7)
@@ -79,7 +79,7 @@ def test_a_classifier_learns_and_is_explained_by_piece(caplog):
 
 def test_predict_gives_a_layers_output():
     publish("bert")
-    train(labelled_lines(6))
+    train(labelled_lines(6) | {"labelled": True})
     found = {}
     for layer in ("trunk", "trunk.layers.1.norm2", "global_avg_pool1"):
         run_command("predict", "run", "--data", "lines.txt", "--layer", layer, "--out", "found.npz")
@@ -95,7 +95,7 @@ def test_predict_gives_a_layers_output():
 def test_a_published_heads_classes_keep_their_order():
     publish("bert", id2label={"0": "good", "1": "neutral", "2": "bad"})
     assert loaded(labelled_lines(), trunk(head=True)).preprocessing.classes == ["good", "neutral", "bad"]
-    with pytest.raises(UsageError, match="Remove `head`"):
+    with pytest.raises(UsageError, match="or remove `head`"):
         loaded(labelled_lines() | {"label_map": {"good": "fine"}}, trunk(head=True))
 
 

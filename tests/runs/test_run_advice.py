@@ -15,7 +15,6 @@ from trainctl.runs.evaluate import evaluate_run
 @pytest.mark.parametrize(
     ("shape", "settings", "advice"),
     [
-        ((9, 9, 3), {"scale": 1}, ["transpose"]),
         ((3, 9, 9), {}, ["bytes"]),
         ((9, 9, 3), {"scale": 1, "shape": [9, 9, 3]}, []),
     ],
@@ -23,7 +22,7 @@ from trainctl.runs.evaluate import evaluate_run
 def test_pictures_as_other_libraries_keep_them(caplog, shape, settings, advice):
     np.savez("pictures.npz", x=np.ones((10, *shape), np.uint8), y=np.arange(10) % 2)
     trainctl.train(classifier(data={"train": "pictures.npz", "test": None, **settings}, train={"epochs": 0}))
-    assert re.findall("transpose|bytes", caplog.text) == advice
+    assert re.findall("bytes", caplog.text) == advice
 
 
 @pytest.mark.parametrize(("rows", "warns"), [("1,2\n,\n3,4\n", True), ("1,2\n3,4\n,\n\n", False)])
@@ -61,19 +60,22 @@ def test_a_text_that_is_too_short_is_named_by_its_line():
             attempt()
 
 
-def test_first_words_that_look_like_labels_can_be_kept(caplog):
+def test_first_words_that_look_like_labels_can_be_kept():
     Path("train.txt").write_text("good good film\nbad bad film\n" * 3)
     network = [{"type": "embedding", "output_dim": 4}, "global_avg_pool", {"type": "dense", "units": 2}]
     config = classifier(network=network, train={"epochs": 0}) | {"data": {"source": "lines", "train": "train.txt"}}
     trainctl.train(config, "run")
     model = trainctl.load("run")
     Path("new.txt").write_text("good film\nbad film\n")
-    assert np.array_equal(model.predict(Path("new.txt")).outputs, model.predict(["film", "film"]).outputs)
-    assert "start each line with '__label__? '" in caplog.text
+    with pytest.raises(DataError, match="Set `labelled`"):
+        model.predict(Path("new.txt"))
+    for labelled, texts in (("true", ["film", "film"]), ("false", ["good film", "bad film"])):
+        found = model.predict(Path("new.txt"), overrides=[f"data.labelled={labelled}"])
+        assert np.array_equal(found.outputs, model.predict(texts).outputs)
     Path("new.txt").write_text("__label__? good film\n__label__? bad film\n")
     assert np.array_equal(model.predict(Path("new.txt")).outputs, model.predict(["good film", "bad film"]).outputs)
-    model.predict("new.txt")
-    assert "pathlib.Path" in caplog.text
+    with pytest.raises(UsageError, match=r"pathlib\.Path"):
+        model.predict("new.txt")
 
 
 @pytest.mark.parametrize(("warmup", "warns"), [(9, False), (10, True)])

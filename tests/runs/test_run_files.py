@@ -84,7 +84,7 @@ def test_every_changed_byte_and_every_cut_is_noticed():
 
 def test_a_newer_format_is_refused_by_name():
     write_tensors(PATH, "model", TENSORS, {"format_version": "99"})
-    with pytest.raises(DataError, match=r"format version 99, but this trainctl reads up to version 2"):
+    with pytest.raises(DataError, match=r"format version 99, but this trainctl reads up to version 3"):
         read_tensors(PATH, "model")
 
 

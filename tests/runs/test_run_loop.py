@@ -58,7 +58,7 @@ def test_the_folder_holds_what_the_manual_says():
     shapes = {"hidden.weight": (9, 6), "hidden.bias": (9,), "out.weight": (3, 9), "out.bias": (3,)}
     assert {name: tensor.shape for name, tensor in tensors("run").items()} == shapes
     with safe_open("run/model.safetensors", "numpy") as file:
-        assert file.metadata()["format_version"] == "2" and {"network", "preprocessing"} < file.metadata().keys()
+        assert file.metadata()["format_version"] == "3" and {"network", "preprocessing"} < file.metadata().keys()
 
 
 def test_the_stored_config_repeats_the_run():

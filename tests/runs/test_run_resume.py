@@ -214,7 +214,7 @@ def test_no_sound_checkpoint_is_an_error_and_never_a_restart(spoil):
 def test_a_newer_checkpoint_format_is_not_skipped_as_damage():
     train(classifier(train={"max_updates": 12}), "run")
     newest = checkpoints("run")[-1]
-    newest.write_bytes(newest.read_bytes().replace(b'"format_version":"2"', b'"format_version":"9"'))
+    newest.write_bytes(newest.read_bytes().replace(b'"format_version":"3"', b'"format_version":"9"'))
     with pytest.raises(DataError, match="format version 9"):
         resume()
 

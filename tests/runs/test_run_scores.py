@@ -10,7 +10,7 @@ import pandas as pd
 import pytest
 import trained_runs
 from small_runs import classifier, tensors
-from trained_runs import fruit, read_csv, run_command, sentences, write_csv
+from trained_runs import fruit, read_csv, run_command, sentences
 
 import trainctl
 from trainctl import TrainctlError, train
@@ -203,9 +203,10 @@ def test_each_label_of_a_set_has_its_scores():
 
 def test_kept_columns_and_a_carriage_return_in_a_class():
     rows = [row | {"kind": row["kind"].replace("pp", "p\rp"), "id": f"={n:03}"} for n, row in enumerate(fruit(30))]
-    train(tabular({"train": str(write_csv("train.csv", rows)), "ignore": "id"}), "run")
+    Path("train.json").write_text(json.dumps(rows))
+    train(tabular({"train": "train.json", "ignore": "id"}), "run")
     for out in ("a.csv", "a.jsonl", "a.npz"):
-        run_command("predict", "run", "--data", "train.csv", "--keep", "id", "--out", out)
+        run_command("predict", "run", "--data", "train.json", "--keep", "id", "--out", out)
     found, ids = read_csv("a.csv"), [row["id"] for row in rows]
     assert list(found[0])[:3] == ["id", "prediction", "p_ap\rple"] and [row["id"] for row in found] == [
         f"'{i}" for i in ids

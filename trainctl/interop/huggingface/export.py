@@ -35,7 +35,7 @@ def export_model(stored: StoredModel, only: str | None = None) -> Export:
     if stored.folds and only is None:
         raise UsageError(
             f"{stored.path} averages the output of {stored.folds} folds, which `transformers` cannot do. Train "
-            f"without data.folds, use --format onnx, or add --layer {name} to export the first fold's model."
+            f"without data.folds, use --format onnx, or add --layer fold1.{name} to export the first fold's model."
         )
     stored, only = stored.member_with(only)
     stored = stored.merged()

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from trainctl.core.errors import ConfigError
 from trainctl.data.encoders.array import ArrayEncoder
 from trainctl.data.encoders.subwords import SubwordEncoder
+from trainctl.data.needs import DEFAULT_INPUT
 from trainctl.data.pipeline import Pipeline
 from trainctl.pretrained.families.architecture import Architecture, ImageArchitecture, TextArchitecture
 from trainctl.pretrained.framing import Framing
@@ -28,7 +29,9 @@ class Reading:
 
 
 def reading_of(preprocessing: Pipeline, source: str) -> Reading:
-    encoder, max_length = preprocessing.encoders.get(source), preprocessing.max_length
+    """`source` may be a layer that the images pass first, such as a random flip."""
+    encoders, max_length = preprocessing.encoders, preprocessing.max_length
+    encoder = encoders.get(source) or encoders.get(DEFAULT_INPUT)
     if isinstance(encoder, ArrayEncoder):
         return Reading(None, max_length, False, encoder.framing, encoder.factor != 1 or bool(encoder.scales))
     tokenizer = encoder.tokenizer if isinstance(encoder, SubwordEncoder) else None
