@@ -7,8 +7,8 @@ from trainctl.core.errors import ConfigError
 from trainctl.core.examples import Column, Examples
 from trainctl.core.shapes import Shape
 from trainctl.data import splits
-from trainctl.data.order import epoch_order
 from trainctl.data.settings import DataSettings
+from trainctl.training.order import epoch_order
 
 LENGTHS = np.random.default_rng(0).integers(1, 41, 2000)
 COLUMN = Column.from_padded(np.zeros((2000, 40), np.int32), Shape("tokens", (40,), True), LENGTHS)
@@ -27,7 +27,7 @@ def test_each_example_comes_once(buckets, window):
 
 
 def hold_out(*arguments):
-    held = splits.hold_out(*arguments)
+    held = splits.draw_validation(*arguments)
     return np.flatnonzero(~held), np.flatnonzero(held)
 
 

@@ -79,7 +79,8 @@ def test_a_classifier_learns_and_is_explained_by_piece(caplog):
 
 def test_predict_gives_a_layers_output():
     publish("bert")
-    train(labelled_lines(6) | {"labelled": True})
+    train(labelled_lines(6))
+    Path("lines.txt").write_text("very great\nso awful\n")
     found = {}
     for layer in ("trunk", "trunk.layers.1.norm2", "global_avg_pool1"):
         run_command("predict", "run", "--data", "lines.txt", "--layer", layer, "--out", "found.npz")

@@ -70,3 +70,9 @@ class Examples(msgspec.Struct, frozen=True):
 
     def subset(self, indices: Array) -> "Examples":
         return replace(self, indices=np.ascontiguousarray(indices, np.int64))
+
+
+def longest_lengths(examples: Examples) -> Array | None:
+    """Each example's length, the longest of its inputs'; None without sequences."""
+    lengths = [column.lengths[examples.indices] for column in examples.inputs.values() if column.lengths is not None]
+    return np.max(lengths, axis=0) if lengths else None

@@ -96,11 +96,8 @@ class DateReader:
         local, offsets = self._times(cells, origin)
         if not self._has_clock and not np.isnan(offsets).all():
             # The largest offset is summer time, on which a midnight in winter stays on its day.
-            every = (
-                [offsets]
-                if not np.nansum(np.abs(offsets))
-                else [self._times(*part)[1] for part in self._whole_column()]
-            )
+            is_utc = not np.nansum(np.abs(offsets))
+            every = [offsets] if is_utc else [self._times(*part)[1] for part in self._whole_column()]
             found = np.unique(np.concatenate([part[~np.isnan(part)] for part in every]))
             self.style = replace(self.style, clock=int(found[-1]), several_offsets=len(found) > 1)
         self._has_clock |= not np.isnan(local).all()
@@ -152,12 +149,8 @@ class DateReader:
 
     def _settle_days(self) -> None:
         """The file's own cells decide, then training, then custom: points come with the day first."""
-        self._has_seen_days, request, style, days = (
-            True,
-            self._source.request,
-            self.style,
-            dict[str, tuple[Origin, int]](),
-        )
+        self._has_seen_days, request, style = True, self._source.request, self.style
+        days = dict[str, tuple[Origin, int]]()  # where each is first written
         for cells, origin in self._whole_column():
             values, codes = distinct(cells)
             for code, row in zip(*(part.tolist() for part in np.unique(codes, return_index=True)), strict=True):

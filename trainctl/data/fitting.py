@@ -62,11 +62,8 @@ def fit(pipeline: Pipeline, batch: Batch, whole: Batch, fitting: Fitting, kept: 
     targets = [fitted("target", found) for found in pipeline.target_encoders]
     for column in (column for column, found in features.items() if found is None):
         log.warning("%s: column %s has no value to train on, and is left out.", path, quoted(column))
-    if empty := [
-        old.column
-        for old, new in zip(pipeline.target_encoders, targets, strict=True)
-        if not new or not features.get(old.column, new)
-    ]:
+    pairs = zip(pipeline.target_encoders, targets, strict=True)
+    if empty := [old.column for old, new in pairs if not new or not features.get(old.column, new)]:
         raise DataError(f"{path}: the training rows have no value of {listed(empty)} to learn from.")
     if not any(features.values()) and not pipeline.encoders:
         raise DataError(f"{path} has no column to learn from.")

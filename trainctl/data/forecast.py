@@ -16,7 +16,7 @@ from trainctl.data.batch import Origin
 from trainctl.data.dates import DAY
 from trainctl.data.needs import DEFAULT_INPUT
 
-_BY_ROW = "To take the rows as consecutive whatever their times, set `step: row` in `forecast`."
+_BY_ROW = "To take the rows as consecutive whatever their times, train with `step: row` in `forecast`."
 _MOST_ABSENT = 10  # steps for each row
 _LONGEST_PERIOD = 7 * 24 * 60  # steps
 

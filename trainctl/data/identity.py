@@ -4,15 +4,15 @@ They do not depend on what is fitted, on the file's format, or on the order of i
 """
 
 import hashlib
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from trainctl.core.arrays import Array
 from trainctl.core.examples import Column
-from trainctl.data.batch import Strings
-from trainctl.data.order import mix
+from trainctl.core.shuffling import GOLDEN, mix
+from trainctl.data.batch import Batch, Strings
 from trainctl.data.spelling import column_keys
 
 _WORDS_AT_ONCE = 2**16
@@ -28,15 +28,29 @@ class TrainedRows(NamedTuple):
     folds: Array  # uint8: the fold that each was held out in, or splits.TRAINING
 
 
+class Keys(NamedTuple):
+    inputs: Array  # uint64, for each row
+    labels: Array
+
+    @classmethod
+    def of(cls, batch: Batch) -> "Keys":
+        return cls(_row_keys(batch, "input"), _row_keys(batch, "target"))
+
+    @property
+    def rows(self) -> Array:
+        return self.inputs + self.labels
+
+
 def _key_of(name: str) -> int:
     return int.from_bytes(hashlib.blake2b(name.encode(errors="replace"), digest_size=8).digest(), "little")
 
 
 def _odd(count: int) -> Array:
-    return mix(np.arange(1, count + 1, dtype=np.uint64) * np.uint64(0x9E3779B97F4A7C15)) | np.uint64(1)
+    return mix(np.arange(1, count + 1, dtype=np.uint64) * np.uint64(GOLDEN)) | np.uint64(1)
 
 
-def row_keys(columns: Mapping[str, Any], count: int) -> Array:
+def _row_keys(batch: Batch, use: str) -> Array:
+    count, columns = batch.size, {name: values for name, values in batch.columns.items() if name.startswith(use)}
     keys, part = np.zeros(count, np.uint64), np.empty(count, np.uint64)
     for name, values in columns.items():
         words = values.view(np.uint64) if isinstance(values, np.ndarray) else _value_keys(values)[:count]
@@ -49,10 +63,7 @@ def row_keys(columns: Mapping[str, Any], count: int) -> Array:
 
 def _value_keys(values: Strings | Column) -> Array:
     if isinstance(values, Strings):
-        steps, lengths = (
-            np.fromiter(map(_key_of, values.names), np.uint64, len(values.names))[values.codes],
-            values.lengths,
-        )
+        steps, lengths = np.fromiter(map(_key_of, values.names), np.uint64)[values.codes], values.lengths
         starts = None if lengths is None else np.cumsum(lengths) - lengths
     else:
         steps, lengths, starts = _array_keys(values.values), values.lengths, values.starts
@@ -60,7 +71,7 @@ def _value_keys(values: Strings | Column) -> Array:
         return steps
     # Each step is weighed by its place in its sequence. Padding is left out.
     places = np.arange(len(steps)) - np.repeat(starts, np.diff(starts, append=len(steps)))
-    sums = np.r_[np.uint64(0), np.cumsum(mix(steps + places.astype(np.uint64) * np.uint64(0x9E3779B97F4A7C15)))]
+    sums = np.r_[np.uint64(0), np.cumsum(mix(steps + places.astype(np.uint64) * np.uint64(GOLDEN)))]
     return sums[starts + lengths] - sums[starts]
 
 
@@ -81,11 +92,12 @@ def first_rows(keys: Array) -> tuple[Array, Array]:
     return firsts[kinds], counts[kinds]
 
 
-def copies(inputs: Array, labels: Array, columns: Sequence[Any]) -> Array | None:
-    """For each row, the first of those that it is a copy of; None if there are no copies. The arguments are keys.
+def copies(keys: Keys, columns: Sequence[Any]) -> Array | None:
+    """For each row, the first of those that it is a copy of; None if there are no copies.
 
     Equal rows are not always copies: three columns of yes or no allow only eight kinds of row.
     """
+    inputs, labels = keys
     if np.diff(np.sort(inputs)).all():
         return None
     rows, (firsts, counts) = np.arange(len(inputs)), first_rows(inputs)

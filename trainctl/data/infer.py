@@ -20,7 +20,7 @@ from trainctl.data.encoders.text import WORD_FEATURE, TextEncoder
 from trainctl.data.needs import DEFAULT_INPUT, DataNeeds
 from trainctl.data.pipeline import OUTPUT, Input, Pipeline, Target
 from trainctl.data.settings import ARRAY_FORMATS, DataSettings, as_names
-from trainctl.data.sources.arrays import LENGTHS, Arrays
+from trainctl.data.sources.arrays import LENGTHS, Arrays, StoredArray
 from trainctl.data.sources.base import ARRAY, LABELS, TEXT, Source
 from trainctl.data.sources.conll import ConllFile, is_conllu
 from trainctl.data.sources.images import ImageFolder
@@ -39,12 +39,9 @@ def infer(source: Source, settings: DataSettings, needs: DataNeeds) -> Pipeline:
         column=LABELS, label_map=label_map, separator=settings.label_separator, sigmoid=needs.multi_label
     )
     if settings.format in ARRAY_FORMATS:
-        found = (
-            _of_arrays(source, settings, needs, classes)
-            if isinstance(source, Arrays)
-            else _of_images(source, settings, needs, classes)
-        )
-        return _with(pipeline, *found)
+        if isinstance(source, Arrays):
+            return _with(pipeline, *_of_arrays(source, settings, needs, classes))
+        return _with(pipeline, *_of_images(source, settings, needs, classes))
     if needs.tokenizers and needs.tokenizers.keys() >= set(needs.id_inputs):
         for key in filter(lambda key: getattr(settings, key), ("lowercase", "max_vocabulary", "min_count")):
             raise ConfigError("does not apply: the pretrained model has its own tokenizer. Remove it", ("data", key))
@@ -144,9 +141,8 @@ def _of_images(
             f"{list(shapes[0][1:])}. Set `shape`, such as [64, 64], to resize them all."
         )
     shape = Shape("image", dims if is_sized else (max(shape[0] for shape in shapes), *(dims or shapes[0][1:])))
-    return {
-        DEFAULT_INPUT: ImageEncoder(column=ARRAY, shape=shape, factor=1 / 255, pixel_bytes=True, style=style)
-    }, classes
+    encoder = ImageEncoder(column=ARRAY, shape=shape, factor=1 / 255, pixel_bytes=True, style=style)
+    return {DEFAULT_INPUT: encoder}, classes
 
 
 def _framed(settings: DataSettings, framing: Framing) -> ImageEncoder:
@@ -175,16 +171,11 @@ def _of_arrays(
     encoders = dict[str, ArrayEncoder]()
     for name, column in zip(names, columns, strict=True):
         # `lengths` describes the first input with steps, and any other that is padded to the same length.
-        steps, dims = _steps(encoders), arrays[column].shape[1:]
-        encoder = _of_array(
-            source, name, column, dims, arrays[column].dtype == np.uint8, LENGTHS in arrays, settings, needs
-        )
+        steps = _steps(encoders)
+        encoder = _of_array(source, name, arrays[column], LENGTHS in arrays, settings, needs)
         takes_lengths = encoder.shape.has_steps and steps in (None, encoder.shape.dims[0])
-        encoders[name] = replace(
-            encoder,
-            takes_lengths=takes_lengths,
-            shape=replace(encoder.shape, ragged=takes_lengths and LENGTHS in arrays),
-        )
+        shape = replace(encoder.shape, ragged=takes_lengths and LENGTHS in arrays)
+        encoders[name] = replace(encoder, takes_lengths=takes_lengths, shape=shape)
     if LENGTHS in arrays and _steps(encoders) is None:
         raise DataError(f"{source.path} has `lengths`, but no input is a sequence, (N, T) or (N, T, F).")
     if settings.scale is not None and (DEFAULT_INPUT not in encoders or encoders[DEFAULT_INPUT].shape.holds_ids):
@@ -197,16 +188,10 @@ def _steps(encoders: dict[str, ArrayEncoder]) -> int | None:
 
 
 def _of_array(
-    source: Source,
-    name: str,
-    column: str,
-    dims: tuple[int, ...],
-    are_bytes: bool,
-    has_lengths: bool,
-    settings: DataSettings,
-    needs: DataNeeds,
+    source: Source, name: str, array: StoredArray, has_lengths: bool, settings: DataSettings, needs: DataNeeds
 ) -> ArrayEncoder:
     path, file_shape, is_x = source.path, None, name == DEFAULT_INPUT
+    column, dims, are_bytes = ARRAY if is_x else name, array.shape[1:], array.dtype == np.uint8
     if source.holds_pixels and needs.framing and are_bytes and len(dims) == 3 and dims[0] in (1, 3):
         return _framed(settings, needs.framing)
     if is_x and settings.shape is not None:
@@ -228,13 +213,8 @@ def _of_array(
         )
     shape = Shape.of_numbers((*dims, 1) if has_lengths and len(dims) == len(needs.inputs) == 1 else dims or (1,))
     usual = 1 / 255 if source.holds_pixels and are_bytes else 1.0
-    if (
-        are_bytes
-        and is_x
-        and shape.kind == "image"
-        and settings.scale is None
-        and not (source.holds_pixels or settings.standardize)
-    ):
+    is_scaled = settings.scale is not None or source.holds_pixels or settings.standardize
+    if are_bytes and is_x and shape.kind == "image" and not is_scaled:
         source.tell(
             f"{path}: x contains bytes, which are not scaled. Set data.scale: 0.00392157 to scale them to [0, 1]."
         )
@@ -252,19 +232,12 @@ def _of_labels(
     labels: np.ndarray, inputs: dict[str, ArrayEncoder], needs: DataNeeds, classes: ClassEncoder, path: str
 ) -> Target:
     dims, steps = labels.shape[1:], _steps(inputs)
-    are_named = labels.dtype.kind in "US" or not all(
-        name.removeprefix("-").isdecimal() for name in classes.label_map.values()
-    )
+    are_named = labels.dtype.kind in "US" or not IndexEncoder.are_indices(classes.label_map)
     are_classes = needs.targets == "classes"
     if are_classes and not needs.multi_label:
         per_step = bool(dims) and (dims != (1,) or steps == 1)
-        if (
-            steps is None
-            and len(dims) == 1
-            and per_step
-            and labels.dtype.kind not in "US"
-            and ((labels[:100] != 0).sum(1) == 1).all()
-        ):
+        are_vectors = steps is None and len(dims) == 1 and per_step and labels.dtype.kind not in "US"
+        if are_vectors and ((labels[:100] != 0).sum(1) == 1).all():
             raise DataError(f"{path}: 'y' has the shape {labels.shape}, and looks one-hot. Save y.argmax(-1).")
     else:
         per_step = len(dims) == 2

@@ -221,10 +221,8 @@ def _check_targets(table: Table, places: list[int], needs: DataNeeds, settings: 
     if settings.forecast and needs.targets == "none":
         raise ConfigError("needs a loss that takes labels, such as mse", ("data", "forecast"))
     if settings.forecast and settings.forecast.horizon > 1 and needs.targets == "classes" and len(places) == 1:
-        raise ConfigError(
-            "must be 1 for classes: only numbers can be forecast more than one row ahead",
-            ("data", "forecast", "horizon"),
-        )
+        problem = "must be 1 for classes: only numbers can be forecast more than one row ahead"
+        raise ConfigError(problem, ("data", "forecast", "horizon"))
 
 
 def _as_network_reads(
@@ -246,12 +244,9 @@ def _as_network_reads(
         raise ConfigError(f"an embedding reads `data`, the vector of the columns {columns}. {advice}", ("data",))
     if not {*others, *[DEFAULT_INPUT] * bool(features)}.issuperset(needs.inputs):
         return features, others  # the network will say which input is missing, and which there are
-    unread: list[Any] = [
-        *features * (DEFAULT_INPUT not in needs.inputs),
-        *(e for n, e in others.items() if n not in needs.inputs),
-    ]
+    reads_vector = DEFAULT_INPUT in needs.inputs
+    unread = [] if reads_vector else [feature.column for feature in features]
+    unread += [found.column for name, found in others.items() if name not in needs.inputs]
     if unread:
-        log.warning("No layer reads the columns %s, so they are left out.", listed(found.column for found in unread))
-    return features * (DEFAULT_INPUT in needs.inputs), {
-        name: found for name, found in others.items() if name in needs.inputs
-    }
+        log.warning("No layer reads the columns %s, so they are left out.", listed(unread))
+    return features if reads_vector else [], {name: found for name, found in others.items() if name in needs.inputs}

@@ -38,12 +38,9 @@ def narrowed(source: Pipeline, inputs: Mapping[str, str], labels: bool) -> Pipel
 def inherited_settings(settings: DataSettings, old: Pipeline) -> DataSettings:
     """Images keep their size, unless a pretrained model crops them."""
     images = old.encoders.get(DEFAULT_INPUT)
-    if (
-        settings.format != "images"
-        or settings.shape
-        or not isinstance(images, ArrayEncoder)
-        or images.shape.kind != "image"
-    ):
+    if settings.format != "images" or settings.shape:
+        return settings
+    if not isinstance(images, ArrayEncoder) or images.shape.kind != "image":
         return settings
     is_cropped = images.framing and images.framing.resized != images.shape.dims[1:]
     return settings if is_cropped else replace(settings, shape=images.shape.dims)
@@ -91,10 +88,8 @@ def _input(new: Input, old: Input, settings: DataSettings) -> Input | None:
         new, scales=old.scales, range=old.range, factor=old.factor if new.pixel_bytes == old.pixel_bytes else new.factor
     )
     if isinstance(old, ImageEncoder) and isinstance(new, ImageEncoder):
-        return replace(
-            new,
-            style=old.style if old.style.high_bytes else replace(old.style, range=old.style.range or new.style.range),
-        )
+        style = old.style if old.style.high_bytes else replace(old.style, range=old.style.range or new.style.range)
+        return replace(new, style=style)
     return new
 
 
@@ -120,10 +115,8 @@ def _same_columns(new: Sequence[Any], old: Sequence[Any]) -> list[Any]:
     """The old table's columns, in its order, in place of the new one's."""
     have, wanted = _by_column(new), _by_column(old)
     if absent := [encoder.column for key, encoder in wanted.items() if key not in have]:
-        raise ConfigError(
-            f"that model reads the columns {listed(absent)}, which this config does not give it. {REFIT}",
-            ("init_from",),
-        )
+        problem = f"that model reads the columns {listed(absent)}, which this config does not give it"
+        raise ConfigError(f"{problem}. {REFIT}", ("init_from",))
     if extra := [encoder.column for key, encoder in have.items() if key not in wanted]:
         logging.getLogger("trainctl").warning(
             "init_from's model does not read the columns %s, so they are left out.", listed(extra)

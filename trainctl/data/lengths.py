@@ -8,9 +8,8 @@ from msgspec.structs import replace
 
 from trainctl.core.arrays import Array
 from trainctl.core.errors import ConfigError
-from trainctl.core.examples import Column, Examples
+from trainctl.core.examples import Column, Examples, longest_lengths
 from trainctl.data.batch import Origin
-from trainctl.data.order import longest_lengths
 from trainctl.data.settings import DataSettings
 
 _AUTOMATIC_BUCKETS = 6

@@ -3,7 +3,6 @@
 import logging
 import zlib
 from collections.abc import Callable, Collection
-from typing import Any
 
 import numpy as np
 from msgspec.structs import replace
@@ -25,7 +24,8 @@ from trainctl.data.encoders.number import DateEncoder
 from trainctl.data.encoders.subwords import SubwordEncoder
 from trainctl.data.fitting import fit, with_spellings
 from trainctl.data.forecast import Step
-from trainctl.data.identity import FEW_REPEATS, TrainedRows, copies, first_rows, row_keys
+from trainctl.data.held_out import GROUP, classes_of, hold_out
+from trainctl.data.identity import Keys, TrainedRows
 from trainctl.data.inherit import inherit, inherited_settings
 from trainctl.data.lengths import choose_buckets, cut
 from trainctl.data.needs import DataNeeds
@@ -35,9 +35,8 @@ from trainctl.data.reading import as_series, in_time_order, read_batches, times_
 from trainctl.data.settings import SPLITS, DataSettings
 from trainctl.data.sources import open_source
 from trainctl.data.sources.base import Reading, Request, Source
-from trainctl.data.splits import TRAINING, assign, joined_groups
+from trainctl.data.splits import TRAINING
 
-_GROUP = "group"
 log = logging.getLogger("trainctl")
 
 
@@ -62,7 +61,7 @@ def load_dataset(
     loader, settings = _Loader(files, splits, adapt), files.settings
     if preprocessing is None:
         preprocessing = loader.fit(needs, inherited, trained)
-    elif "train" in splits or ((loader.fraction or settings.folds) and "validation" in splits):
+    elif "train" in splits or ((settings.validation_fraction or settings.folds) and "validation" in splits):
         loader.add("train", preprocessing)
     for name in SPLITS[1:]:
         if name in splits and files.has_files(name):
@@ -82,7 +81,6 @@ def load_dataset(
 class _Loader:
     def __init__(self, files: Resolved, splits: Collection[str], adapt: Callable[[Source], None] | None) -> None:
         self._files, self._settings, self._splits, self._adapt = files, files.settings, splits, adapt
-        self.fraction = files.settings.validation if isinstance(files.settings.validation, int | float) else 0.0
         self.found, self.origins, self.digests = dict[str, Examples](), dict[str, Origin](), dict[str, str]()
         self.notes, self.cuts = list[str](), list[str]()
         self.fold_of: Array | None = None
@@ -110,28 +108,26 @@ class _Loader:
             step = Step.of(times_of(whole, pipeline), isinstance(pipeline.order_by[0], DateEncoder), has_clock)
             pipeline = replace(pipeline, forecast=replace(pipeline.forecast, step=step))
         batch = self._limited(whole, pipeline, "train")
-        keys = _keys(batch)
-        assignment = self._assign(batch, keys, pipeline, trained)
-        if trained is not None and self.trained is not None and np.isin(keys[0] + keys[1], trained.keys).any():
+        keys = Keys.of(batch)
+        assignment = self._hold_out(batch, keys, pipeline, trained)
+        if trained is not None and np.isin(keys.rows, trained.keys).any():
             pipeline = replace(pipeline, assignment=zlib.compress(assignment.tobytes()))
-        parts = self._parts(assignment, batch.origin.path)
+        parts = self._parts(assignment)
         pipeline = fit(pipeline, batch, whole, Fitting(parts["train"], settings, source), kept)
         names, target = self._files.class_names, next(iter(pipeline.target_encoders), None)
         if names and isinstance(target, IndexEncoder) and target.width == len(names) and not settings.label_map:
             pipeline = replace(pipeline, targets={OUTPUT: [replace(target, classes=names)]})
         examples = self._transform("train", batch, keys, parts, pipeline, Remarks(is_training_file=not inherited))
-        return replace(
-            pipeline,
-            inputs={name: column.shape for name, column in cut(examples, pipeline.max_length)[0].inputs.items()},
-        )
+        shortened, _ = cut(examples, pipeline.max_length)
+        return replace(pipeline, inputs={name: column.shape for name, column in shortened.inputs.items()})
 
     def add(self, file: str, pipeline: Pipeline) -> None:
         request = Request(pipeline.reading, pipeline.target_kind != "none")
         source = self._open(file, request, [found.column for found in pipeline.slots().values()])
-        keys = _keys(batch := self._limited(self._read(source, pipeline, file), pipeline, file))
-        parts = {file: np.arange(batch.size)}
+        batch = self._limited(self._read(source, pipeline, file), pipeline, file)
+        keys, parts = Keys.of(batch), {file: np.arange(batch.size)}
         if file == "train":
-            parts = self._parts(self._assign(batch, keys, pipeline, None), batch.origin.path)
+            parts = self._parts(self._hold_out(batch, keys, pipeline, None))
         self._transform(file, batch, keys, parts, pipeline, Remarks(is_training_file=file == "train"))
 
     def _open(self, file: str, request: Request, wanted: list[str]) -> Source:
@@ -144,7 +140,7 @@ class _Loader:
     def _read(
         self, source: Source, pipeline: Pipeline, file: str, watch: Callable[[str, int], None] | None = None
     ) -> Batch:
-        group = {_GROUP: IdEncoder(column=self._settings.group)} if self._settings.group and file == "train" else {}
+        group = {GROUP: IdEncoder(column=self._settings.group)} if self._settings.group and file == "train" else {}
         if (batch := join(read_batches(pipeline, source, pipeline.slots() | group), watch)) is None:
             raise DataError(f"{source.path} contains no examples.")
         return in_time_order(batch, pipeline, source) if pipeline.order_by else batch
@@ -160,85 +156,20 @@ class _Loader:
             batch = batch.take(slice(0, limit))
         return as_series(batch, pipeline) if pipeline.forecast else batch
 
-    def _assign(
-        self, batch: Batch, keys: tuple[Array, Array], pipeline: Pipeline, trained: TrainedRows | None
-    ) -> Array:
-        """Each example's fold, as `splits.assign` gives it."""
-        count, folds, both = batch.size, self._settings.folds or 0, keys[0] + keys[1]
-        keeps_copies, rows = "copies" not in pipeline.reading.without, np.arange(batch.size)
-        if folds > count:
-            found = f"{batch.origin.path} has {counted(count, 'example')}"
-            raise ConfigError(f"{found}, too few for {folds} folds. Use fewer, or none.", ("data", "folds"))
-        if (
-            pipeline.assignment
-            and len(stored := np.frombuffer(zlib.decompress(pipeline.assignment), np.uint8)) == count
-        ):
-            return stored
-        known = None if trained is None else _folds_trained(both, trained, folds)
-        if not folds and not self.fraction:
-            assignment = np.full(count, TRAINING, np.uint8)
-        elif pipeline.next_token or (pipeline.order_by and not folds):  # consecutive parts, or the end
-            first = max(count - max(round(count * self.fraction), 1), 1)
-            if (
-                pipeline.order_by and keeps_copies and first < count and not pipeline.forecast
-            ):  # one time stays on one side
-                times = np.array(times_of(batch, pipeline))
-                first = int((times == times[:, first, None]).all(axis=0).argmax()) or first
-            if known is not None and not folds and (known >= 0).any():
-                first = max(first, int(np.flatnonzero(known >= 0)[-1]) + 1)
-            assignment = (rows * folds // count if folds else np.where(rows < first, TRAINING, 0)).astype(np.uint8)
-        else:
-            groups = self._groups(batch, keys) if keeps_copies else None
-            assignment = assign(
-                count, self.fraction, folds, self._settings.split_seed, _classes(batch, pipeline), groups, known
-            )
-        if (folds or self.fraction) and len(np.setdiff1d(np.arange(folds or 1), assignment)):
-            raise ConfigError(self._why_too_few(batch, known), ("data", "folds" if folds else "validation"))
-        learnt = rows if folds else np.flatnonzero(assignment == TRAINING)
-        before = trained or TrainedRows(both[:0], assignment[:0])
-        earlier = ~np.isin(before.keys, both[learnt]) if trained else slice(0)
-        self.trained = TrainedRows(
-            np.r_[both[learnt], before.keys[earlier]],
-            np.r_[assignment[learnt], np.full(len(before.keys[earlier]), TRAINING, np.uint8)],
-        )
+    def _hold_out(self, batch: Batch, keys: Keys, pipeline: Pipeline, trained: TrainedRows | None) -> Array:
+        assignment, notes, self.trained = hold_out(batch, keys, pipeline, self._settings, trained)
+        self.notes += notes
         return assignment
 
-    def _groups(self, batch: Batch, keys: tuple[Array, Array]) -> Array | None:
-        groups = copies(*keys, [values for name, values in batch.columns.items() if name.startswith("input")])
-        if groups is not None:
-            repeats = counted(int(np.count_nonzero(groups != np.arange(batch.size))), "example")
-            self.notes.append(f"Copies: {repeats} of others, each kept in the same split as those")
-        if (named := batch.columns.get(_GROUP)) is None:
-            return groups
-        members = np.where(named.look_up(bool), first_rows(named.codes)[0], np.arange(batch.size))
-        self.notes.append(f"Groups: {len(np.unique(members)):,} by {self._settings.group!r}, each kept in one split")
-        return members if groups is None else joined_groups(groups, members)
-
-    def _why_too_few(self, batch: Batch, known: Array | None) -> str:
-        path, key = batch.origin.path, "`folds`" if self._settings.folds else "`validation`"
-        if known is not None and (count := np.count_nonzero(known >= 0)):
-            return (
-                f"init_from's model has trained on {count:,} of the {batch.size:,} examples of {path}, which leaves "
-                f"too few to validate on. Give a `validation` file of other examples, or remove {key}."
-            )
-        kinds = "groups" if self._settings.group else "different examples"
-        return f"{path} has too few {kinds} to hold some out and still train on every class. Remove {key}."
-
-    def _parts(self, assignment: Array, path: str) -> dict[str, Array]:
+    def _parts(self, assignment: Array) -> dict[str, Array]:
         held = np.flatnonzero(assignment != TRAINING)
         if self._settings.folds:
             self.fold_of = assignment if "validation" in self._splits else None
             return {"train": np.arange(len(assignment)), "validation": held}
-        return {"train": np.flatnonzero(assignment == TRAINING)} | ({"validation": held} if self.fraction else {})
+        return {"train": np.flatnonzero(assignment == TRAINING)} | ({"validation": held} if len(held) else {})
 
     def _transform(
-        self,
-        file: str,
-        batch: Batch,
-        keys: tuple[Array, Array],
-        parts: dict[str, Array],
-        pipeline: Pipeline,
-        remarks: Remarks,
+        self, file: str, batch: Batch, keys: Keys, parts: dict[str, Array], pipeline: Pipeline, remarks: Remarks
     ) -> Examples:
         examples, origin, subwords = pipeline.transform(batch, pipeline.target_kind != "none", remarks)
         remarks.tell()
@@ -255,38 +186,10 @@ class _Loader:
                     "Give more rows, shorten `forecast`, or change `validation`."
                 )
             self.origins[name] = origin
-            for part, own in zip(("inputs", "labels"), keys[: 1 + (examples.labels is not None)], strict=False):
-                self.digests[f"{name} {part}"] = digest(own[rows] + rows.astype(np.uint64))
+            self.digests[f"{name} inputs"] = digest(keys.inputs[rows] + rows.astype(np.uint64))
+            if examples.labels is not None:
+                self.digests[f"{name} labels"] = digest(keys.labels[rows] + rows.astype(np.uint64))
         return examples
-
-
-def _keys(batch: Batch) -> tuple[Array, Array]:
-    """Of each row's inputs, and of its targets."""
-    inputs, targets = ({n: own for n, own in batch.columns.items() if n.startswith(use)} for use in ("input", "target"))
-    return row_keys(inputs, batch.size), row_keys(targets, batch.size)
-
-
-def _folds_trained(keys: Array, trained: TrainedRows, folds: int) -> Array:
-    """For `splits.assign`. A kind of row that is common may be equal to a trained one by chance."""
-    order = np.argsort(trained.keys)
-    places = order[np.searchsorted(trained.keys, keys, sorter=order).clip(max=len(order) - 1)]
-    counts = first_rows(keys)[1]
-    is_trained = (trained.keys[places] == keys) & (counts <= max(len(keys) / 100, FEW_REPEATS))
-    held_in = trained.folds[trained.folds != TRAINING]
-    # With as many folds, each member starts from the matching one. Otherwise all start from the first.
-    own = trained.folds[places].astype(np.int64)
-    if folds and held_in.max(initial=0) + 1 == folds:
-        return np.where(is_trained, own, -1)
-    return np.where(is_trained & (own != 0), TRAINING, -1)
-
-
-def _classes(batch: Batch, pipeline: Pipeline) -> Array | None:
-    """A number for each example's class; None unless an example has one class."""
-    for encoder in pipeline.target_encoders:
-        if isinstance(encoder, ClassEncoder | IndexEncoder) and not encoder.per_step and not pipeline.has_label_sets:
-            values = batch.columns[slot("target", encoder)]
-            return encoder.named(values).codes if isinstance(encoder, ClassEncoder) else values.values
-    return None
 
 
 def _lost_classes(batch: Batch, pipeline: Pipeline, limit: int) -> list[str]:
@@ -294,12 +197,9 @@ def _lost_classes(batch: Batch, pipeline: Pipeline, limit: int) -> list[str]:
         values: Strings = batch.columns[slot("target", encoder)]
         kept = set(encoder.classes_in(values[0:limit]))
         return [name for name in encoder.classes_in(values) if name not in kept]
-    classes: Any = _classes(batch, pipeline)
-    return (
-        []
-        if classes is None
-        else [str(label) for label in np.setdiff1d(classes, classes[:limit]) if label != NO_TARGET]
-    )
+    if (classes := classes_of(batch, pipeline)) is None:
+        return []
+    return [str(label) for label in np.setdiff1d(classes, classes[:limit]) if label != NO_TARGET]
 
 
 def _distinct_watch(pipeline: Pipeline, path: str) -> Callable[[str, int], None]:

@@ -69,10 +69,8 @@ def read_examples(
     if format == "images":
         if len(pipeline.encoders) > 1 or DEFAULT_INPUT not in pipeline.encoders:
             raise DataError(f"{path} contains images, but the model has other inputs.")
-        pipeline = replace(
-            pipeline,
-            encoders={DEFAULT_INPUT: ImageEncoder.like(pipeline.encoders[DEFAULT_INPUT], path, "scale" in given)},
-        )
+        images = ImageEncoder.like(pipeline.encoders[DEFAULT_INPUT], path, "scale" in given)
+        pipeline = replace(pipeline, encoders={DEFAULT_INPUT: images})
     request = replace(_request(pipeline, labels and pipeline.target_kind != "none"), given=given)
     source = open_source(format, place, request, [found.column for found in pipeline.slots().values()])
     for batch, encoded in _encoded(pipeline, source, _batches(pipeline, source, keep)):
@@ -92,6 +90,7 @@ def examples_from(data: Any, pipeline: Pipeline) -> Examples:
         raise UsageError(
             f"{quoted(data)} names a file. To read it, pass a pathlib.Path; to use it as text, pass a list."
         )
+    batches: Iterable[Batch] | None = None
     if pipeline.format in ARRAY_FORMATS:
         lone = next(iter(pipeline.encoders.values())).column if len(pipeline.encoders) == 1 else ARRAY
         arrays = data if isinstance(data, Mapping) else {ARRAY: data}
@@ -100,11 +99,8 @@ def examples_from(data: Any, pipeline: Pipeline) -> Examples:
         source = _table_of(data, pipeline, request)
     else:
         source = MemoryArrays(_IN_MEMORY, {}, request)
-        ((_, encoded),) = _encoded(
-            pipeline, source, [_texts_of([data] if isinstance(data, str) else data, pipeline, source)]
-        )
-        return encoded.examples
-    ((_, encoded),) = _encoded(pipeline, source, _batches(pipeline, source, is_whole=True))
+        batches = [_texts_of([data] if isinstance(data, str) else data, pipeline, source)]
+    ((_, encoded),) = _encoded(pipeline, source, batches or _batches(pipeline, source, is_whole=True))
     return encoded.examples
 
 
@@ -114,21 +110,15 @@ def _request(pipeline: Pipeline, labels: bool) -> Request:
     wordlike = known
     if isinstance(text, TextEncoder) and known and pipeline.format == "lines":
         wordlike = {name for name in known if all(text.ids_of(Strings.of([name])))}
-    sizes = (
-        sum(shape.size for shape in pipeline.inputs.values() if not shape.has_steps)
-        + len(known) * pipeline.has_label_sets
-    )
-    targets = [found.column for found in pipeline.target_encoders if not pipeline.forecast]
+    size = sum(shape.size for shape in pipeline.inputs.values() if not shape.has_steps)
     return Request(
         pipeline.reading,
         labels,
-        True,
-        (),
-        targets,
-        None if pipeline.target_kind == "numbers" else known,
-        wordlike,
-        None,
-        sizes,
+        new_file=True,
+        label_columns=[found.column for found in pipeline.target_encoders if not pipeline.forecast],
+        known_labels=None if pipeline.target_kind == "numbers" else known,
+        wordlike_labels=wordlike,
+        values_per_example=size + len(known) * pipeline.has_label_sets,
     )
 
 
@@ -203,9 +193,10 @@ def _recognise(path: str, pipeline: Pipeline) -> tuple[str, str | IdxFiles]:
 
 
 def _table_of(data: Any, pipeline: Pipeline, request: Request) -> Source:
-    from trainctl.data.sources.frames import MemoryTable
+    from trainctl.data.sources.frames import MemoryTable, collected
 
     columns = [found.column for name, found in pipeline.slots().items() if name.startswith("input")]
+    data = collected(data)
     if hasattr(data, "to_frame") and len(columns) == 1 and columns[0] not in getattr(data, "index", ()):
         data = {columns[0]: data}  # a Series is one row, unless the model reads just one column
     if not hasattr(data, "items") and not hasattr(data, "columns") and not hasattr(data, "__arrow_c_stream__"):

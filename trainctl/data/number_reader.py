@@ -152,18 +152,13 @@ class NumberReader:
             try:
                 if self._source.missing.among_numbers(cell_text(cell)):
                     continue
-                if (
-                    not self.mark
-                    and isinstance(cell, str)
-                    and (found := numeral(BOUND.sub("", cell), unit))
-                    and found.is_unclear
-                ):
+                found = None if self.mark or not isinstance(cell, str) else numeral(BOUND.sub("", cell), unit)
+                if found and found.is_unclear:
                     self.mark = self._unclear_mark(cell, found.unit in CURRENCIES, plain)
                 numbers[code] = number_in(cell, self._column, self._style, self.mark or ".")
             except ValueError as problem:
-                raise DataError(
-                    f"{cell_at(int(np.argmax(codes == code)), cell_text(cell).replace(NESTED, ' '))} {problem}."
-                ) from None
+                where = cell_at(int(np.argmax(codes == code)), cell_text(cell).replace(NESTED, " "))
+                raise DataError(f"{where} {problem}.") from None
         return numbers[codes]
 
     def _unclear_mark(self, cell: str, is_money: bool, plain: Array) -> Mark:
@@ -208,9 +203,8 @@ def _shown_marks(source: Source) -> dict[str, Mark]:
         for name in itertools.filterfalse(shown.__contains__, source.number_columns):
             cells = batch.columns[name]
             if is_text(cells):  # most cells that show nothing are told apart quickly
-                cells = cells.filter(
-                    pc.invert(pc.match_substring_regex(cells, r"^-?(\d*|[1-9]\d?\d?[.,]\d\d\d)$"))
-                ).tolist()
+                shows_nothing = pc.match_substring_regex(cells, r"^-?(\d*|[1-9]\d?\d?[.,]\d\d\d)$")
+                cells = cells.filter(pc.invert(shows_nothing)).tolist()
             if isinstance(cells, list) and (mark := shown_mark(cell for cell in cells if isinstance(cell, str))):
                 shown[name] = mark
     return shown

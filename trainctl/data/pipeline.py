@@ -1,6 +1,6 @@
 """The encoders of a model's columns. The model stores them, and all of its data goes through them."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import msgspec
@@ -8,15 +8,14 @@ import numpy as np
 from msgspec.structs import replace
 
 from trainctl.core.arrays import Array
-from trainctl.core.errors import DataError
 from trainctl.core.examples import Column, Examples
 from trainctl.core.settings.base import Count, Natural
 from trainctl.core.shapes import Shape
 from trainctl.core.wording import quoted
 from trainctl.data import limits
 from trainctl.data.batch import Batch, Origin, Strings
-from trainctl.data.encoders.array import ArrayEncoder, TargetArrayEncoder, is_sound
-from trainctl.data.encoders.base import Encoder, Remarks, require_sound
+from trainctl.data.encoders.array import ArrayEncoder, TargetArrayEncoder
+from trainctl.data.encoders.base import Encoder, Remarks
 from trainctl.data.encoders.category import UNSEEN, CategoryEncoder, IdEncoder
 from trainctl.data.encoders.classes import ClassEncoder
 from trainctl.data.encoders.image import ImageEncoder
@@ -244,68 +243,3 @@ class Pipeline(msgspec.Struct, frozen=True, kw_only=True, omit_defaults=True):
                 encoder.count_unlabelled(values, "_" if self.format == "conll" else "-1", batch.origin, remarks)
             values = subwords.spread(values) if subwords and subwords.starts is not None else values
         return encoder.transform(values, batch.origin, remarks)
-
-    def checked(self) -> "Pipeline":
-        """A model's file may be damaged. Each encoder has checked its own fields."""
-        try:
-            for what, is_consistent in self._checks():
-                require_sound(is_consistent, what)
-        except ValueError as problem:
-            raise DataError(f"The model's stored preprocessing is damaged: {problem}.") from None
-        return self
-
-    def _checks(self) -> Iterator[tuple[str, bool]]:
-        """Each may rely on the ones before it."""
-        is_table, are_arrays, shapes = self.format == "table", self.format in ARRAY_FORMATS, self.inputs
-        yield "inputs", bool(shapes) and list(shapes) == [*[DEFAULT_INPUT] * bool(self.features), *self.encoders]
-        yield "shapes", all(map(is_sound, shapes.values())) and self.next_token == bool(self.sequence_length)
-        yield (
-            "vocabularies",
-            all(e.width for e in self.features) and all(shapes[name].vocabulary for name in self.tokens),
-        )
-        yield "columns", is_table or not (self.features or self.order_by or self.forecast)
-        yield "columns", not self.forecast or bool(self.order_by and self.features and not self.encoders)
-        if self.features:
-            history = (self.forecast.history,) if self.forecast else ()
-            yield "columns", shapes[DEFAULT_INPUT].dims == (*history, sum(found.width for found in self.features))
-        for name, encoder in self.encoders.items():
-            if isinstance(encoder, ArrayEncoder):
-                yield (
-                    "shapes",
-                    are_arrays
-                    and (shapes[name].kind, shapes[name].features) == (encoder.shape.kind, encoder.shape.features),
-                )
-                continue
-            size = encoder.tokenizer.size if isinstance(encoder, SubwordEncoder) else len(encoder.vocabulary)
-            yield (
-                "vocabularies",
-                (shapes[name].kind, shapes[name].vocabulary)
-                == ("id" if isinstance(encoder, IdEncoder) else "tokens", size),
-            )
-            yield (
-                "columns",
-                is_table or (not are_arrays and encoder.column == "text" and not isinstance(encoder, IdEncoder)),
-            )
-        for name, text in self.word_features.items():
-            yield (
-                "inputs",
-                isinstance(found := self.encoders.get(text), TextEncoder)
-                and found.column == self.encoders[name].column,
-            )
-        kinds, columns = set(map(type, self.target_encoders)), [found.column for found in self.target_encoders]
-        numbers = {TargetArrayEncoder} if are_arrays else {NumberEncoder}
-        allowed: dict[str, list[Any]] = {
-            "none": [set()],
-            "numbers": [numbers],
-            "classes": [{ClassEncoder}, *[{IndexEncoder}] * are_arrays],
-        }
-        yield "targets", not kinds if self.next_token else kinds in allowed[self.target_kind]
-        yield "targets", all(found.width for found in self.target_encoders) and (is_table or columns in ([], ["y"]))
-        yield (
-            "targets",
-            len(columns) <= 1 or (kinds == {NumberEncoder} and len(self.target_scales) in (0, self.output_size)),
-        )
-        read = [
-            found.column for found in (*self.features, *self.encoders.values()) if not getattr(found, "feature", "")
-        ]
-        yield "columns", len(set(read)) == len(read)

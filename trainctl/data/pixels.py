@@ -86,9 +86,8 @@ def style_for(surveys: dict[str, Survey]) -> PixelStyle:
     """One scale for the training images, and a background on which their drawings show."""
     extremes = {path: found.extremes for path, found in surveys.items() if found.extremes}
     reaches = {path: max(-low, high) for path, (low, high) in extremes.items()}
-    if reaches and reaches[worst := max(reaches, key=reaches.__getitem__)] > max(
-        65535, 1000 * np.median([*reaches.values()])
-    ):
+    worst = max(reaches, key=reaches.__getitem__, default="")
+    if worst and reaches[worst] > max(65535, 1000 * np.median([*reaches.values()])):
         raise DataError(
             f"{worst} has values from {extremes[worst][0]:g} to {extremes[worst][1]:g}, on which scale the other "
             "images would be blank. If that marks missing pixels, save them as NaN."
@@ -145,10 +144,8 @@ def load_image(path: str, shape: tuple[int, ...] | None, style: PixelStyle) -> t
 
 def _on_background(path: str, image: Any, grey: int) -> Any:
     pillow = require("PIL.Image", "images")
-    opaque, (faintest, fullest) = (
-        pillow.alpha_composite(pillow.new("RGBA", image.size, (grey,) * 3), image),
-        image.getextrema()[3],
-    )
+    opaque = pillow.alpha_composite(pillow.new("RGBA", image.size, (grey,) * 3), image)
+    faintest, fullest = image.getextrema()[3]
     if fullest - faintest > 128 and all(high - low < 8 for low, high in opaque.getextrema()):
         raise DataError(
             f"{path} is transparent, and blank on the training images' background. Save it with one of its own."

@@ -13,6 +13,7 @@ from trainctl.core.wording import counted, quoted
 from trainctl.data.batch import Batch, Origin, Strings, StringsJoiner
 from trainctl.data.dates import DAY
 from trainctl.data.encoders.base import Encoder
+from trainctl.data.encoders.category import names_in
 from trainctl.data.encoders.classes import MOST_UNSEEN, NO_LABEL, ClassEncoder
 from trainctl.data.encoders.number import DateEncoder, NumberEncoder
 from trainctl.data.encoders.subwords import SubwordEncoder
@@ -30,17 +31,10 @@ def read_batches(
     if pipeline.next_token:
         yield from _running_text(pipeline, source)
         return
-    columns = list(
-        dict.fromkeys(
-            [
-                *(found.column for name, found in slots.items() if not name.startswith("target")),
-                *(found.column for found in slots.values()),
-                *keep,
-            ]
-        )
-    )
-    source.number_columns = list({found.column: 0 for found in slots.values() if isinstance(found, NumberEncoder)})
     targets = {name: found for name, found in slots.items() if name.startswith("target")}
+    others = {name: found for name, found in slots.items() if name not in targets}
+    columns = list(dict.fromkeys([*(found.column for found in (others | targets).values()), *keep]))
+    source.number_columns = list({found.column: 0 for found in slots.values() if isinstance(found, NumberEncoder)})
     skipped = _Skipped(source) if pipeline.format == "table" and targets and not pipeline.forecast else None
     batches = source.batches(columns)
     for cells, origin in read_ahead(batches) if pipeline.format == "table" and source.is_file else batches:
@@ -50,16 +44,10 @@ def read_batches(
                 continue
             from trainctl.data.cells import select
 
-            cells, (values, origin) = (
-                {name: select(own, rows) for name, own in cells.items()},
-                Batch(values, origin).take(rows),
-            )
-        values |= {
-            name: found.read(cells[found.column], origin, source) for name, found in slots.items() if name not in values
-        }
+            cells = {name: select(own, rows) for name, own in cells.items()}
+            values, origin = Batch(values, origin).take(rows)
+        values |= {name: found.read(cells[found.column], origin, source) for name, found in others.items()}
         if keep:
-            from trainctl.data.encoders.category import names_in
-
             kept = {name: names_in(cells[name], name, origin, source).sequences() for name in keep}
             origin = replace(origin, kept={name: [cell for (cell,) in own] for name, own in kept.items()})
         yield Batch(values, origin)
@@ -85,10 +73,8 @@ class _Skipped:
                 )
         lacking: Any = gaps.any(axis=0)
         if (partial := lacking & ~gaps.all(axis=0)).any():
-            self._partial, self._first_partial = (
-                self._partial + int(partial.sum()),
-                self._first_partial or origin[int(partial.argmax())],
-            )
+            self._partial += int(partial.sum())
+            self._first_partial = self._first_partial or origin[int(partial.argmax())]
         self._seen, self._count = self._seen + len(lacking), self._count + int(lacking.sum())
         return np.flatnonzero(~lacking)
 
@@ -157,10 +143,8 @@ def as_series(batch: Batch, pipeline: Pipeline) -> Batch:
         if name not in columns:
             continue
         if isinstance(encoder, ClassEncoder):
-            names, codes = (
-                [*columns[name].names, NO_LABEL],
-                np.where(is_real, columns[name].codes, len(columns[name].names)),
-            )
+            names = [*columns[name].names, NO_LABEL]
+            codes = np.where(is_real, columns[name].codes, len(names) - 1)
             columns[name] = Strings(names, codes.astype(np.int32)).renamed(str)
         elif isinstance(encoder, DateEncoder) and encoder.column == pipeline.order_by[0].column:
             unit = DAY if not (known[name] % DAY).any() else 1

@@ -163,6 +163,10 @@ class DataSettings(Settings, frozen=True, kw_only=True):
         return PRESET_FORMATS.get(self.source) or cast(Format, self.source)
 
     @property
+    def validation_fraction(self) -> float:
+        return self.validation if isinstance(self.validation, int | float) else 0.0
+
+    @property
     def separator(self) -> str | None:
         return "\t" if self.delimiter in ("tab", "\\t") else self.delimiter
 

@@ -1,9 +1,9 @@
-"""Which examples are held out: a validation split, or each one's fold. Rows that belong together stay together."""
+"""Seeded draws of a validation split or of folds, in proportion to the classes."""
 
 import numpy as np
 
 from trainctl.core.arrays import Array
-from trainctl.data.order import SPLIT, permutation
+from trainctl.core.shuffling import SPLIT, permutation
 
 TRAINING = 255  # in place of a fold: the example is never held out
 
@@ -34,7 +34,7 @@ def assign(
         elif share >= 0.9 and trained is not None:
             result[free] = 0
         else:
-            result[free] = np.where(hold_out(len(free), share, seed, own), 0, TRAINING)
+            result[free] = np.where(draw_validation(len(free), share, seed, own), 0, TRAINING)
     return result[groups].astype(np.uint8)
 
 
@@ -50,7 +50,7 @@ def joined_groups(one: Array, other: Array) -> Array:
             return groups
 
 
-def hold_out(count: int, fraction: float, seed: int, classes: Array | None) -> Array:
+def draw_validation(count: int, fraction: float, seed: int, classes: Array | None) -> Array:
     """Whether each is held out. Every class stays in training."""
     wanted = min(max(round(count * fraction), 1), count - 1)
     order = permutation(count, SPLIT, seed)

@@ -8,14 +8,14 @@ import numpy as np
 
 from trainctl.config import LoadedConfig
 from trainctl.core.arrays import Array
-from trainctl.core.examples import Examples
+from trainctl.core.examples import Examples, longest_lengths
 from trainctl.data.catalog import Progress
-from trainctl.data.order import epoch_order, longest_lengths
 from trainctl.ir.graph import Graph, Label
 from trainctl.ir.operations.attention import Attention, AttentionGradient
 from trainctl.nn.network import Network
 from trainctl.reports.stepper import build_stepper
 from trainctl.runs.setup import prepare
+from trainctl.training.order import epoch_order
 
 _CHUNK_SECONDS = 0.1  # between looks at the clock, and at Ctrl-C
 

@@ -36,7 +36,7 @@ class Frames:
         if not isinstance(config, Mapping) or not isinstance(data := config.get("data"), Mapping):
             return config
         for split in SPLITS:
-            if hasattr(data.get(split), "columns"):
+            if hasattr(data.get(split), "collect") or hasattr(data.get(split), "columns"):
                 from trainctl.data.sources.frames import MemoryTable
 
                 if data.get("source", "table") != "table":

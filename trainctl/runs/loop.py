@@ -10,7 +10,6 @@ from msgspec.structs import replace
 
 from trainctl.core.arrays import Array, first_not_finite
 from trainctl.core.errors import DataError, DivergenceError, UsageError, naming_examples
-from trainctl.data.order import epoch_order
 from trainctl.nn.ensemble import rescaled
 from trainctl.nn.module import Module
 from trainctl.runs.folds import Member
@@ -27,6 +26,7 @@ from trainctl.store.tensor_file import DamagedFileError
 from trainctl.training.cluster import Cluster
 from trainctl.training.evaluation import Evaluator
 from trainctl.training.optimizers import PythonRule
+from trainctl.training.order import epoch_order
 from trainctl.training.python_objects import PythonObjects
 from trainctl.training.stepper import Stepper
 from trainctl.training.tally import Tally

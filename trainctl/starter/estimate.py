@@ -4,11 +4,11 @@ import math
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
+from trainctl.core.examples import longest_lengths
 from trainctl.core.machine import available_cpus
 from trainctl.core.settings.convert import convert
 from trainctl.core.wording import counted
 from trainctl.data.dataset import Dataset
-from trainctl.data.order import longest_lengths
 from trainctl.nn.layers import Layer
 from trainctl.nn.network import Network
 from trainctl.runs.fitted_layers import fitted_layers

@@ -7,6 +7,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass, field
 
 from trainctl.core.errors import ConfigError, UsageError
+from trainctl.core.examples import longest_lengths
 from trainctl.core.settings.convert import convert
 from trainctl.core.settings.paths import FolderOrName
 from trainctl.core.shapes import Shape
@@ -14,7 +15,6 @@ from trainctl.core.system import forward_slashes
 from trainctl.data.dataset import Dataset
 from trainctl.data.encoders.text import TextEncoder
 from trainctl.data.needs import DEFAULT_INPUT
-from trainctl.data.order import longest_lengths
 from trainctl.nn.network import Network
 from trainctl.pretrained.families.architecture import Architecture, ImageArchitecture, TextArchitecture
 from trainctl.pretrained.families.decoder import Decoder

@@ -29,6 +29,7 @@ from trainctl.data.pipeline import OUTPUT, Pipeline
 from trainctl.data.settings import ARRAY_FORMATS, SPLITS, DataSettings
 from trainctl.data.sources.base import ARRAY, LABELS, TEXT, Source
 from trainctl.data.spelling import Missing, tidy
+from trainctl.store.pipeline_checks import check_pipeline
 
 FORMAT_VERSION = 3
 _LACKING = {
@@ -51,9 +52,11 @@ def check_version(path: Path, version: int) -> None:
 def read_pipeline(text: str | bytes) -> Pipeline:
     try:
         stored = msgspec.json.decode(text, type=Fields)
-        return msgspec.convert(_as_pipeline(stored) if "layout" in stored else stored, Pipeline).checked()
-    except (msgspec.DecodeError, UnicodeError, RecursionError, LookupError, TypeError, AttributeError) as error:
+        pipeline = msgspec.convert(_as_pipeline(stored) if "layout" in stored else stored, Pipeline)
+        check_pipeline(pipeline)
+    except (msgspec.DecodeError, ValueError, RecursionError, LookupError, TypeError, AttributeError) as error:
         raise DataError(f"The model's stored preprocessing is damaged: {error}.") from None
+    return pipeline
 
 
 def load_as_stored(
@@ -166,15 +169,8 @@ def _targets(old: Fields, roles: list[Fields], version: int) -> list[Fields]:
             key: new for key, new in common.pop("label_map", {}).items() if version > 1 or not is_missing(tidy(key))
         }
         common["column"] = roles[0]["column"] if roles else LABELS
-        return [
-            {
-                "kind": "classes",
-                "classes": old["classes"],
-                "separator": layout.get("label_separator"),
-                "label_map": renames,
-                **common,
-            }
-        ]
+        common |= {"separator": layout.get("label_separator"), "label_map": renames}
+        return [{"kind": "classes", "classes": old["classes"], **common}]
     if layout["format"] in ARRAY_FORMATS:
         steps = [_steps(layout)] if layout.get("per_step") else []
         shape = {"kind": "sequence" if steps else "vector", "dims": [*steps, old["output_size"]]}
@@ -216,11 +212,9 @@ def _round_as_then(pipeline: Pipeline, source: Source) -> None:
     def rounded(column: str, cells: Any) -> Any:
         if column in marks and getattr(cells, "type", None) == pa.float32():
             return cells.cast(pa.string()).cast(pa.float64())
-        return (
-            _in_eight_digit_steps(cells, marks[column] or ".")
-            if pipeline.begun_in == 1 and column in marks and is_text(cells)
-            else cells
-        )
+        if column in marks and pipeline.begun_in == 1 and is_text(cells):
+            return _in_eight_digit_steps(cells, marks[column] or ".")
+        return cells
 
     def batches(columns: Sequence[str]) -> Iterator[Batch]:
         for found, origin in as_today(columns):

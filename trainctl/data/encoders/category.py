@@ -72,6 +72,10 @@ class _Names(Encoder, frozen=True, kw_only=True):
         is_missing = source.missing.among_words
         return names_in(cells, self.column, origin, source).renamed(lambda cell: "" if is_missing(cell) else tidy(cell))
 
+    def _tell_of_unseen(self, count: Any, what: str, origin: Origin, remarks: Remarks) -> None:
+        where = f"{origin.path}, column {quoted(self.column)}"
+        remarks.add(self.column, "unseen", count, lambda n: f"{where}: {counted(n, 'row')} with {what}.")
+
 
 class CategoryEncoder(_Names, frozen=True, kw_only=True, tag="category"):
     categories: list[str] = []
@@ -126,13 +130,8 @@ class CategoryEncoder(_Names, frozen=True, kw_only=True, tag="category"):
                     f"date {quoted(name)} is. Write dates as the training data did, such as 2024-01-31."
                 )
         first = quoted(name) if (name := values.names[values.codes[rows[0]]]) else "a missing value"
-        where, fate = f"{origin.path}, column {quoted(self.column)}", f"such as {first}, read as all zeros"
-        remarks.add(
-            self.column,
-            "unseen",
-            len(rows),
-            lambda n: f"{where}: {counted(n, 'row')} with a category not seen in training, {fate}.",
-        )
+        what = f"a category not seen in training, such as {first}, read as all zeros"
+        self._tell_of_unseen(len(rows), what, origin, remarks)
         return places
 
     def show(self, features: Array) -> str:
@@ -157,14 +156,8 @@ class IdEncoder(_Names, frozen=True, kw_only=True, tag="id"):
 
     def transform(self, values: Strings, origin: Origin, remarks: Remarks) -> Column:
         ids = values.look_up(lambda name: self._ids.get(name) or self._ids_by_value.get(by_value(name), 0))
-        where = f"{origin.path}, column {quoted(self.column)}"
         if remarks.is_new_file:
-            remarks.add(
-                self.column,
-                "unseen",
-                (ids == 0).sum(),
-                lambda n: f"{where}: {counted(n, 'row')} with an id not seen in training.",
-            )
+            self._tell_of_unseen(np.count_nonzero(ids == 0), "an id not seen in training", origin, remarks)
         return values.as_column(ids, len(self.vocabulary))
 
     def spelled(self, ids: list[int]) -> list[str]:

@@ -34,10 +34,8 @@ def refuse(
 
 def check_finite(values: Array, lengths: Array | None, key: str, origin: Origin) -> None:
     if values.dtype.kind == "f":
-        wide, problem = (
-            values.dtype.itemsize > 4,
-            f"{key!r} must contain finite float32 numbers, with no NaN or infinity",
-        )
+        wide = values.dtype.itemsize > 4
+        problem = f"{key!r} must contain finite float32 numbers, with no NaN or infinity"
         refuse(
             values, lengths, lambda part: ~(np.abs(part) <= _LARGEST if wide else np.isfinite(part)), problem, origin
         )

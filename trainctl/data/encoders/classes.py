@@ -70,9 +70,8 @@ class ClassEncoder(Encoder, frozen=True, kw_only=True, tag="classes"):
         except UnicodeError:
             raise DataError(f"{origin.path}: 'y' contains text that is not valid Unicode.") from None
         no_target = str(NO_TARGET) if labels.dtype.kind == "i" and str(NO_TARGET) not in self.label_map else ""
-        return Strings(["" if name == no_target else name for name in names], codes.astype(np.int32), lengths).renamed(
-            tidy
-        )
+        names = ["" if name == no_target else name for name in names]
+        return Strings(names, codes.astype(np.int32), lengths).renamed(tidy)
 
     @functools.cached_property
     def _renames(self) -> dict[str, str]:
@@ -95,12 +94,8 @@ class ClassEncoder(Encoder, frozen=True, kw_only=True, tag="classes"):
         """With a `label_map` that also takes a slip, such as YES for yes, to the usual or the `known` spelling."""
         labels, pinned = self._single(values), self._renames
         if unused := sorted(pinned.keys() - {NO_LABEL, *labels.names}):
-            log.info(
-                "%s has no label %s, which label_map renames.%s",
-                origin.path,
-                listed(unused),
-                suggestion(unused[0], labels.names),
-            )
+            hint = suggestion(unused[0], labels.names)
+            log.info("%s has no label %s, which label_map renames.%s", origin.path, listed(unused), hint)
         slips, unclear = respellings(labels.names, labels.counts().tolist())
         usual = {loose(name): name for name in known}
         slips |= {name: usual[loose(name)] for name in labels.names if loose(name) in usual}
@@ -147,9 +142,8 @@ class ClassEncoder(Encoder, frozen=True, kw_only=True, tag="classes"):
 
     @functools.cached_property
     def _numbers(self) -> tuple[dict[str, int], dict[str, int]]:
-        return {name: number for number, name in enumerate(self.classes)} | {"": NO_TARGET}, places_by_value(
-            self.classes
-        )
+        exact = {name: number for number, name in enumerate(self.classes)} | {"": NO_TARGET}
+        return exact, places_by_value(self.classes)
 
     def transform(self, values: Strings, origin: Origin, remarks: Remarks) -> Column:
         labels, (exact, valued) = self.named(values), self._numbers
@@ -158,16 +152,9 @@ class ClassEncoder(Encoder, frozen=True, kw_only=True, tag="classes"):
         )
         remarks.add(self.column, "labelled", np.count_nonzero(numbers != NO_TARGET))
         if len(unseen := labels.codes[numbers == UNSEEN_CLASS]):
-            where, names = (
-                origin[labels.first_example_with(unseen[0])],
-                [labels.names[code] for code in np.unique(unseen)],
-            )
-            remarks.add(
-                self.column,
-                "unseen",
-                len(unseen),
-                lambda n: self._of_unseen(where, names, n, remarks.counts[self.column, "labelled"]),
-            )
+            where = origin[labels.first_example_with(unseen[0])]
+            names = [labels.names[code] for code in np.unique(unseen)]
+            remarks.add(self.column, "unseen", len(unseen), functools.partial(self._of_unseen, where, names, remarks))
         if not self.separator or labels.lengths is None:
             return labels.as_column(numbers)
         shape = len(labels), len(self.classes)
@@ -180,7 +167,8 @@ class ClassEncoder(Encoder, frozen=True, kw_only=True, tag="classes"):
         unlabelled = values.look_up(lambda name: not self._renames.get(name, name))
         tell_of_unlabelled(unlabelled.astype(bool), mark, origin, remarks)
 
-    def _of_unseen(self, where: str, names: list[str], count: int, total: int) -> str:
+    def _of_unseen(self, where: str, names: list[str], remarks: Remarks, count: int) -> str:
+        total = remarks.counts[self.column, "labelled"]
         share = f"{count:,} of {total:,} labels ({count / total:.1%})"
         found = f"{where}: {share} are not in the training data: {listed(names)}"
         if count > MOST_UNSEEN * total:

@@ -58,6 +58,8 @@ class IndexEncoder(Encoder, frozen=True, kw_only=True, tag="indices"):
         """The range is that of the whole file, whatever its `limit`."""
         labels = real_labels(values)
         low, high = int(labels.min()), int(labels.max())
+        if high == NO_TARGET:
+            raise DataError(f"{fitting.source.path}: 'y' has only -1, which means unlabelled.")
         if (low, high) == (NO_TARGET, 1) and labels.all() and str(NO_TARGET) not in self.label_map:
             raise DataError(
                 f"{fitting.source.path}: 'y' has only -1, which means unlabelled, and 1. {NAME_THE_CLASSES}"
@@ -98,9 +100,8 @@ def real_labels(labels: Column) -> Array:
 def tell_of_unlabelled(unlabelled: Array, mark: str, origin: Origin, remarks: Remarks) -> None:
     def message(count: int) -> str:
         found = f"{count:,} of {counted(remarks.counts['', 'labels'], 'label')} are {mark}"
-        return f"{origin.path}: {found}, which means unlabelled, so they are ignored." + f" {NAME_THE_CLASSES}" * (
-            mark == "-1"
-        )
+        advice = f" {NAME_THE_CLASSES}" if mark == "-1" else ""
+        return f"{origin.path}: {found}, which means unlabelled, so they are ignored.{advice}"
 
     remarks.add("", "labels", unlabelled.size)
     remarks.add("", "unlabelled", np.count_nonzero(unlabelled), message)

@@ -114,7 +114,8 @@ class DateEncoder(Encoder, frozen=True, kw_only=True, tag="date"):
         if np.isnan(features[0]) or (self.cycles and not features.any()) or not self.scale:
             return MISSING
         unit = DAY if "day" not in self.cycles else 60  # float32 is good for a minute in ten years
-        return written(round((self.scale.mean + float(features[0]) * self.scale.std) / unit) * unit)
+        clock = (self.scale.extremes or (0, 0))[0] % DAY if unit == DAY else 0  # which all training dates share
+        return written(round((self.scale.mean + float(features[0]) * self.scale.std - clock) / unit) * unit + clock)
 
 
 def _known(values: Array, rows: Array) -> Array:

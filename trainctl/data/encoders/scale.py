@@ -54,9 +54,8 @@ class Scale(msgspec.Struct, frozen=True, omit_defaults=True):
         def of_whole_file(count: int) -> str:
             if counts[name, "nonzero"] >= _FEWEST_TO_JUDGE and not counts[name, "usual"] and not counts[name, "far"]:
                 return f"{path}, {name}: every value is far smaller than the training data's {doubt}"
-            return f"{path}, {name}: every value is missing." * (
-                count >= _FEWEST_TO_JUDGE and not counts[name, "known"]
-            )
+            are_missing = count >= _FEWEST_TO_JUDGE and not counts[name, "known"]
+            return f"{path}, {name}: every value is missing." if are_missing else ""
 
         remarks.add(name, "examples", len(values), of_whole_file)
 

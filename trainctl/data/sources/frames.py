@@ -68,10 +68,8 @@ class ParquetTable(Table):
             size = size or max(_CELLS_PER_BLOCK // len(self.names) // (8 if self.request.new_file else 1), 4096)
             for batch in filter(len, batches(size, list(dict.fromkeys(field.name for field in fields)))):
                 batch.validate(full=True)  # Arrow reads text without checking that it is UTF-8
-                yield (
-                    [_stored(batch[field.name], field) for field in fields],
-                    Origin.of_examples(self.path, len(batch), done),
-                )
+                columns = [_stored(batch[field.name], field) for field in fields]
+                yield columns, Origin.of_examples(self.path, len(batch), done)
                 done += len(batch)
 
 
@@ -82,7 +80,7 @@ class MemoryTable(Table):
 
     def __init__(self, name: str, data: Any, request: Request | None = None) -> None:
         super().__init__(name, request or Request(Reading(format="table")))
-        index = getattr(data, "index", None)
+        index = getattr(data := collected(data), "index", None)
         if any(getattr(index, "names", ())):  # pandas' index is a column if it has a name, or holds times
             data = data.reset_index(allow_duplicates=True)
         elif hasattr(index, "year") and hasattr(data, "columns") and "index" not in data.columns:
@@ -111,12 +109,16 @@ class MemoryTable(Table):
         for name, cells in zip(self.names, map(_cells, self._columns), strict=True):
             if is_mixed := isinstance(cells, list):
                 cells = from_texts(msgspec.json.encode(cell, enc_hook=_plain_value).decode() for cell in cells)
+            elif _is_numbered(cells):
+                cells = cells.dictionary_decode().cast(pa.string()).dictionary_encode()
             fields.append(pa.field(name, cells.type, metadata=_MIXED if is_mixed else None))
-            columns.append(
-                cells.dictionary_decode().cast(pa.string()).dictionary_encode() if _is_numbered(cells) else cells
-            )
-            fields[-1] = fields[-1].with_type(columns[-1].type)
+            columns.append(cells)
         pyarrow.parquet.write_table(pa.table(columns, schema=pa.schema(fields, {FRAME_KEY: self.path})), path)
+
+
+def collected(data: Any) -> Any:
+    """A lazy frame, as Polars has, with its rows."""
+    return data.collect() if hasattr(type(data), "collect") else data
 
 
 def _is_numbered(cells: Cells) -> bool:

@@ -190,11 +190,8 @@ class LaidOutTable(Table):
 
 def _is_note(row: list[Any], above: list[Any]) -> bool:
     """One cell that says so, or has words below a number or a date."""
-    is_below_figures = (
-        bool(above)
-        and not re.search(r"[^\W\d]{4}", cell_text(above[0]))
-        and bool(re.search(r"\d", cell_text(above[0])))
-    )
+    first_above = cell_text(above[0]) if above else ""
+    is_below_figures = re.search(r"\d", first_above) and not re.search(r"[^\W\d]{4}", first_above)
     return is_blank(row[1:]) and bool(_NOTE.match(str(row[0])) or (is_below_figures and _WORDS.search(str(row[0]))))
 
 

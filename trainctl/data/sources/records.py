@@ -80,13 +80,8 @@ class JsonTable(Table):
         if len(self._keys) > known:
             fields = {f"field{place}": key for place, key in enumerate(self._keys)}
             with contextlib.suppress(ValueError):  # a key that msgspec cannot name
-                kind = msgspec.defstruct(
-                    "Record",
-                    [(field, Any, None) for field in fields],
-                    rename=fields,
-                    forbid_unknown_fields=True,
-                    gc=False,
-                )
+                optional = [(field, Any, None) for field in fields]
+                kind = msgspec.defstruct("Record", optional, rename=fields, forbid_unknown_fields=True, gc=False)
                 self._decoder = msgspec.json.Decoder(kind)
         return [from_values([record.get(key) for record in records]) for key in self._keys], origin
 

@@ -31,13 +31,14 @@ class Export:
 
 def export_model(stored: StoredModel, only: str | None = None) -> Export:
     """What the run predicts; or, if that has no form in `transformers`, the layer `only`. Adapters are merged."""
-    name, layer = _chosen(stored.member(0), only)
     if stored.folds and only is None:
+        name, _ = _chosen(stored.member(0), None)
         raise UsageError(
             f"{stored.path} averages the output of {stored.folds} folds, which `transformers` cannot do. Train "
             f"without data.folds, use --format onnx, or add --layer fold1.{name} to export the first fold's model."
         )
     stored, only = stored.member_with(only)
+    name, layer = _chosen(stored, only)
     stored = stored.merged()
     network, family, kept = stored.network, layer.family, stored.preprocessing.published.get(name, {})
     if CONFIG not in kept:

@@ -20,6 +20,7 @@ def recipe(pipeline: Pipeline) -> str:
     layout: dict[str, Any] = {
         "keep_missing": any(getattr(feature, "keep_missing", False) for feature in pipeline.features),
         "history": pipeline.forecast and pipeline.forecast.history,
+        "max_length": pipeline.max_length,
         "word_features": pipeline.word_features,
         "tokenizers": {name: e.tokenizer for name, e in pipeline.encoders.items() if isinstance(e, SubwordEncoder)},
     }
@@ -49,8 +50,10 @@ def _scale(column: str, scale: Scale) -> dict[str, Any]:
 def _feature(feature: Feature) -> dict[str, Any]:
     if isinstance(feature, CategoryEncoder):
         return {"column": feature.column, "categories": feature.categories}
-    cycles = {"cycles": feature.cycles} if isinstance(feature, DateEncoder) else {}
-    return _scale(feature.column, feature.scale or Scale()) | cycles
+    fields = _scale(feature.column, feature.scale or Scale())
+    if isinstance(feature, DateEncoder):
+        fields |= {"cycles": feature.cycles, "offset": feature.style.clock or 0}
+    return fields
 
 
 def _vocabulary(encoder: TokenEncoder) -> dict[str, Any]:

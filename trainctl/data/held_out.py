@@ -1,0 +1,119 @@
+"""Which of the training file's examples are held out, so that a validation score is one for new data."""
+
+import zlib
+from typing import NamedTuple
+
+import numpy as np
+
+from trainctl.core.arrays import Array
+from trainctl.core.errors import ConfigError
+from trainctl.core.wording import counted
+from trainctl.data.batch import Batch
+from trainctl.data.encoders.classes import ClassEncoder
+from trainctl.data.encoders.indices import IndexEncoder
+from trainctl.data.identity import FEW_REPEATS, Keys, TrainedRows, copies, first_rows
+from trainctl.data.pipeline import Pipeline, slot
+from trainctl.data.reading import times_of
+from trainctl.data.settings import DataSettings
+from trainctl.data.splits import TRAINING, assign, joined_groups
+
+GROUP = "group"  # the slot of the column that `group` names
+
+
+class HeldOut(NamedTuple):
+    assignment: Array  # each example's fold, as `splits.assign` gives it
+    notes: list[str]
+    trained: TrainedRows | None = None  # what the model will have learnt from
+
+
+def hold_out(
+    batch: Batch, keys: Keys, pipeline: Pipeline, settings: DataSettings, trained: TrainedRows | None
+) -> HeldOut:
+    """Rows that init_from's model has `trained` on are not held out."""
+    count, folds, fraction, notes = batch.size, settings.folds or 0, settings.validation_fraction, list[str]()
+    if folds > count:
+        found = f"{batch.origin.path} has {counted(count, 'example')}"
+        raise ConfigError(f"{found}, too few for {folds} folds. Use fewer, or none.", ("data", "folds"))
+    if pipeline.assignment and len(stored := np.frombuffer(zlib.decompress(pipeline.assignment), np.uint8)) == count:
+        return HeldOut(stored, notes)
+    known = None if trained is None else _folds_trained(keys.rows, trained, folds)
+    if not folds and not fraction:
+        assignment = np.full(count, TRAINING, np.uint8)
+    elif folds and pipeline.next_token:  # consecutive parts of the text
+        assignment = (np.arange(count) * folds // count).astype(np.uint8)
+    elif not folds and (pipeline.next_token or pipeline.order_by):
+        assignment = np.full(count, TRAINING, np.uint8)
+        assignment[_first_of_the_latest(batch, pipeline, fraction, known) :] = 0
+    else:
+        groups = None if "copies" in pipeline.reading.without else _groups(batch, keys, settings, notes)
+        assignment = assign(count, fraction, folds, settings.split_seed, classes_of(batch, pipeline), groups, known)
+    if (folds or fraction) and not np.bincount(assignment, minlength=TRAINING)[: folds or 1].all():
+        raise ConfigError(_why_too_few(batch, settings, known), ("data", "folds" if folds else "validation"))
+    learnt = slice(None) if folds else assignment == TRAINING
+    return HeldOut(assignment, notes, _with_earlier(TrainedRows(keys.rows[learnt], assignment[learnt]), trained))
+
+
+def classes_of(batch: Batch, pipeline: Pipeline) -> Array | None:
+    """A number for each example's class; None unless an example has one class."""
+    for encoder in pipeline.target_encoders:
+        if isinstance(encoder, ClassEncoder | IndexEncoder) and not encoder.per_step and not pipeline.has_label_sets:
+            values = batch.columns[slot("target", encoder)]
+            return encoder.named(values).codes if isinstance(encoder, ClassEncoder) else values.values
+    return None
+
+
+def _first_of_the_latest(batch: Batch, pipeline: Pipeline, fraction: float, known: Array | None) -> int:
+    first = max(batch.size - max(round(batch.size * fraction), 1), 1)
+    keeps_times_whole = pipeline.order_by and not pipeline.forecast and "copies" not in pipeline.reading.without
+    if keeps_times_whole and first < batch.size:
+        times = np.array(times_of(batch, pipeline))
+        first = int((times == times[:, first, None]).all(axis=0).argmax()) or first
+    if known is not None and (known >= 0).any():
+        first = max(first, int(np.flatnonzero(known >= 0)[-1]) + 1)
+    return first
+
+
+def _groups(batch: Batch, keys: Keys, settings: DataSettings, notes: list[str]) -> Array | None:
+    """For each row, the first of those that stay with it; None if each stands alone."""
+    rows = np.arange(batch.size)
+    groups = copies(keys, [values for name, values in batch.columns.items() if name.startswith("input")])
+    if groups is not None:
+        repeats = counted(int(np.count_nonzero(groups != rows)), "copy", "copies")
+        notes.append(f"Copies: {repeats} of other examples, each kept in its original's split")
+    if (named := batch.columns.get(GROUP)) is None:
+        return groups
+    members = np.where(named.look_up(bool), first_rows(named.codes)[0], rows)
+    notes.append(f"Groups: {len(np.unique(members)):,} by {settings.group!r}, each kept in one split")
+    return members if groups is None else joined_groups(groups, members)
+
+
+def _folds_trained(keys: Array, trained: TrainedRows, folds: int) -> Array:
+    """For `splits.assign`. A kind of row that is common may be equal to a trained one by chance."""
+    order = np.argsort(trained.keys)
+    places = order[np.searchsorted(trained.keys, keys, sorter=order).clip(max=len(order) - 1)]
+    counts = first_rows(keys)[1]
+    is_trained = (trained.keys[places] == keys) & (counts <= max(len(keys) / 100, FEW_REPEATS))
+    held_in = trained.folds[trained.folds != TRAINING]
+    # With as many folds, each member starts from the matching one. Otherwise all start from the first.
+    own = trained.folds[places].astype(np.int64)
+    if folds and held_in.max(initial=0) + 1 == folds:
+        return np.where(is_trained, own, -1)
+    return np.where(is_trained & (own != 0), TRAINING, -1)
+
+
+def _with_earlier(learnt: TrainedRows, earlier: TrainedRows | None) -> TrainedRows:
+    if earlier is None:
+        return learnt
+    others = earlier.keys[~np.isin(earlier.keys, learnt.keys)]
+    return TrainedRows(np.r_[learnt.keys, others], np.r_[learnt.folds, np.full(len(others), TRAINING, np.uint8)])
+
+
+def _why_too_few(batch: Batch, settings: DataSettings, known: Array | None) -> str:
+    path, key = batch.origin.path, "`folds`" if settings.folds else "`validation`"
+    if known is not None and (count := np.count_nonzero(known >= 0)):
+        return (
+            f"init_from's model has trained on {count:,} of the {batch.size:,} examples of {path}, which leaves "
+            f"too few to validate on. Give a `validation` file of other examples, or remove {key}."
+        )
+    kinds = "groups" if settings.group else "different examples"
+    return f"{path} has too few {kinds} to hold some out and still train on every class. Remove {key}."
