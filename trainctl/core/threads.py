@@ -1,6 +1,6 @@
 """A second thread for large data. NumPy and Arrow let go of the interpreter's lock while they work."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator
 from typing import TypeVar
 
 Item = TypeVar("Item")
@@ -17,13 +17,3 @@ def read_ahead(items: Iterator[Item]) -> Iterator[Item]:
             coming = pool.submit(next, items, None)
             yield item
             item = coming.result()
-
-
-def map_in_two(function: Callable[[Item], Result], items: Sequence[Item], size: int) -> list[Result]:
-    """`size` is the number of values that an item stands for."""
-    if size < 2**14:
-        return list(map(function, items))
-    from concurrent.futures import ThreadPoolExecutor
-
-    with ThreadPoolExecutor(2) as pool:
-        return list(pool.map(function, items))

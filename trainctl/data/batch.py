@@ -34,9 +34,16 @@ class Strings(msgspec.Struct, frozen=True):
         return cls(list(numbers), codes)
 
     @classmethod
-    def of_sequences(cls, sequences: Sequence[Sequence[str]]) -> Self:
-        lengths = np.fromiter(map(len, sequences), np.int64, len(sequences))
-        return replace(cls.of(itertools.chain.from_iterable(sequences)), lengths=lengths)
+    def of_sequences(cls, sequences: Iterable[Sequence[str]]) -> Self:
+        """Each is dropped before the next is made, so that they never fill the cache."""
+        lengths = list[int]()
+
+        def measured(sequence: Sequence[str]) -> Sequence[str]:
+            lengths.append(len(sequence))
+            return sequence
+
+        found = cls.of(itertools.chain.from_iterable(map(measured, sequences)))
+        return replace(found, lengths=np.array(lengths, np.int64))
 
     def __len__(self) -> int:
         return len(self.codes if self.lengths is None else self.lengths)
@@ -59,7 +66,7 @@ class Strings(msgspec.Struct, frozen=True):
 
     def split(self, parts_of: Callable[[str], Sequence[str]]) -> "Strings":
         """With a sequence for each string, or a longer one for each sequence. A distinct string is split once."""
-        parts = Strings.of_sequences(list(map(parts_of, self.names)))[self.codes]
+        parts = Strings.of_sequences(map(parts_of, self.names))[self.codes]
         if self.lengths is None or parts.lengths is None:
             return parts
         ends = np.r_[0, np.cumsum(parts.lengths)][np.cumsum(self.lengths)]

@@ -4,6 +4,7 @@ Arrays cross between NumPy and Arrow as buffers: pyarrow's own conversions impor
 which takes longer than reading most tables.
 """
 
+import functools
 from collections.abc import Iterable, Sequence
 from typing import Any
 
@@ -43,7 +44,7 @@ def from_values(values: Sequence[Any]) -> Cells:
     if kinds <= {str, _NONE}:
         return from_texts([value or "" for value in values] if _NONE in kinds else values)
     if kinds <= {float, _NONE}:
-        return from_numpy(np.array(values, np.float64))
+        return from_numpy(np.fromiter(values, np.float64, len(values)))
     if kinds <= {int, float, _NONE} and all(abs(value) < 2**53 for value in values if type(value) is int):
         return from_numpy(np.array(values, np.float64))
     return list(values)
@@ -137,12 +138,29 @@ def select(cells: Cells, rows: Array) -> Cells:
 
 def spread(cells: Cells, count: int) -> Cells:
     """Up to so many, from all over the column."""
-    return cells if len(cells) <= count else select(cells, np.arange(0, len(cells), len(cells) // count + 1))
+    if len(cells) <= count:
+        return cells
+    return cells[:: len(cells) // count + 1] if isinstance(cells, list) else cells.take(_spread_rows(len(cells), count))
 
 
-def rows_among(cells: Cells, values: Iterable[str]) -> Array:
+@functools.lru_cache(4)  # each column asks for the same
+def _spread_rows(length: int, count: int) -> Cells:
+    return from_numpy(np.arange(0, length, length // count + 1))
+
+
+def rows_among(cells: Cells, values: Sequence[str]) -> Array:
     """The rows whose text, trimmed, is among the values."""
-    return to_numpy(pc.indices_nonzero(pc.is_in(pc.utf8_trim_whitespace(cells), from_texts(values))), np.int64)
+    _, offsets, content = cells.buffers()
+    starts = np.frombuffer(offsets, np.int32, cells.offset + len(cells) + 1)[cells.offset :]
+    # Most are ruled out by their first byte, unless that could be a space.
+    could_start = np.ones(256, bool)
+    could_start[ord("!") : ord("~")] = False
+    could_start[[value.encode()[0] for value in values if value]] = True
+    firsts = np.frombuffer(content or b" ", np.uint8).take(starts[:-1], mode="clip")
+    if not len(rows := np.flatnonzero(could_start.take(firsts) | (starts[1:] == starts[:-1]))):
+        return rows
+    are_among = pc.is_in(pc.utf8_trim_whitespace(select(cells, rows)), from_texts(values))
+    return rows[to_numpy(are_among, np.uint8) > 0]
 
 
 def nulled(cells: Cells, values: Iterable[str]) -> Cells:

@@ -10,7 +10,18 @@ from msgspec.structs import replace
 
 from trainctl.core.errors import ConfigError, DataError
 from trainctl.core.wording import counted, listed, quoted
-from trainctl.data.cells import Cells, is_category, is_number, is_text, python_values, select, spread, strings
+from trainctl.data.cells import (
+    Cells,
+    is_category,
+    is_number,
+    is_text,
+    python_values,
+    select,
+    spread,
+    strings,
+    texts,
+    to_floats,
+)
 from trainctl.data.encoders.category import CategoryEncoder, IdEncoder
 from trainctl.data.encoders.classes import ClassEncoder
 from trainctl.data.encoders.number import DateEncoder, NumberEncoder
@@ -39,7 +50,6 @@ _RIVALS = {  # each key that names columns, and the earlier keys that may not na
 RENAMED_INPUT = "data_column"  # a text or id column called data, beside the vector of that name
 _SAMPLED_CELLS = 200
 _FEWEST_AMOUNTS = 10  # that differ, for "74 bhp" to be a number and not a category
-_PLAIN = re.compile(r"(-?\d+(\.\d+)?(e[-+]?\d+)?\n)+", re.ASCII)
 _LONG_ID = re.compile(r"\d{17,}")  # a float64 would lose its last digits
 log = logging.getLogger("trainctl")
 
@@ -50,12 +60,12 @@ def named_columns(settings: DataSettings) -> list[str]:
 
 def number_style(name: str, cells: Cells, missing: Missing, is_typed: bool, unit: str = "") -> NumberStyle | None:
     """How a column's numbers are written; None unless most cells are numbers. `is_typed` if its file has types."""
+    if is_text(cells) and not is_typed and _are_plain(spread(cells, _SAMPLED_CELLS)):  # the usual case, quickly
+        return NumberStyle(unit)
     sample = sampled(cells, missing, 8 if is_number(cells) else _SAMPLED_CELLS)
     if not unit and (is_category(cells) or (sample and all(_LONG_ID.fullmatch(str(cell)) for cell in sample))):
         return None
     if is_number(cells):
-        return NumberStyle(unit)
-    if is_text(cells) and not is_typed and _PLAIN.fullmatch("\n".join(sample) + "\n"):  # the usual case, quickly
         return NumberStyle(unit)
     words, units = Counter(cell for cell in sample if isinstance(cell, str)), Counter[str]()
     units[""] = sum(isinstance(cell, QUANTITIES) and not isinstance(cell, bool | np.bool_) for cell in sample)
@@ -89,6 +99,15 @@ def sampled(cells: Cells, missing: Missing, count: int = _SAMPLED_CELLS) -> list
     )
 
 
+def _are_plain(cells: Cells) -> bool:
+    """Whether all are numbers such as -12.5, which differ, as marks for missing ones would not, and are no long ids."""
+    try:
+        values = to_floats(cells.cast("float64"))
+    except ValueError:
+        return False
+    return bool(-1e15 < values.min() < values.max() < 1e15)
+
+
 def _are_codes(cells: Cells) -> bool:
     """Of text in a file that has a type for numbers. As numbers, 250.1 and 250.10 would be one, and 007 be 7."""
     names = [name.strip() for name in strings(cells).names]
@@ -111,7 +130,9 @@ def of_table(
     table.places_of([table.names[place] for place in places])  # refuses two columns of one name
     are_numbers = needs.targets == "numbers" or len(chosen["target"]) > 1
     undecided = [place for place in places if place not in chosen["categorical"] and place not in chosen["dates"]]
-    first = _first_cells(table, {*undecided, *chosen["order_by"], *(chosen["target"] if are_numbers else ())})
+    guessed = {*undecided, *chosen["order_by"], *(chosen["target"] if are_numbers else ())}
+    read = {*places, *chosen["order_by"], *(place for key in _USES if key != "ignore" for place in chosen[key])}
+    first = _first_cells(table, guessed, sorted(read))
 
     def as_numbers(place: int, is_forced: bool = False) -> NumberEncoder | None:
         unit = (settings.units or {}).get(chosen["units"].get(place, ""), "").strip()
@@ -183,14 +204,15 @@ def _named_by(key: str, settings: DataSettings) -> tuple[str, ...]:
     return tuple(settings.units or ()) if key == "units" else as_names(getattr(settings, key))
 
 
-def _first_cells(table: Table, places: set[int]) -> dict[int, Cells]:
-    """For each column, its first batch that has any value."""
+def _first_cells(table: Table, places: set[int], read: list[int]) -> dict[int, Cells]:
+    """For each of the `places`, its first batch that has any value. They are among those that will be `read`."""
     found, empty = {place: list[Any]() for place in places}, set(places)
-    for columns, _ in table.first_rows(list(found)) if found else ():
-        for place, cells in zip(found, columns, strict=True):
+    for columns, _ in table.first_rows(read) if found else ():
+        for place, cells in zip(read, columns, strict=True):
             if place in empty:
                 found[place] = cells
-                empty -= {place} if sampled(cells, table.missing, 4) else set()
+                if not table.missing.among_numbers(texts(cells[:1])[0]) or sampled(cells, table.missing):
+                    empty.remove(place)
         if not empty:
             break
     return found

@@ -42,6 +42,11 @@ def tokens_of(text: str, kind: TokenKind) -> Sequence[str]:
     return _ASCII_WORDS.findall(text) if text.isascii() else _words_of_any_script().findall(composed(text))
 
 
+def _words_in(unspaced: str) -> Sequence[str]:
+    is_one = unspaced.isascii() and (unspaced.isalnum() or len(unspaced) < 2)
+    return (unspaced,) if is_one else tokens_of(unspaced, "word")
+
+
 def texts_in(cells: Any, column: str, origin: Origin) -> list[str]:
     texts = [cell_text(cell).strip() for cell in (cells if isinstance(cells, list) else cells.tolist())]
     for row in (row for row, text in enumerate(texts) if text.startswith(NESTED)):
@@ -70,10 +75,10 @@ class TextEncoder(Encoder, frozen=True, kw_only=True, tag="text"):
         """A sequence needs a step, so an empty text is one unknown token."""
         if isinstance(cells, Strings):
             return cells
-        kind: TokenKind = "whitespace" if self.tokens == "word" else self.tokens
-        found = Strings.of_sequences([tokens_of(text, kind) or ("",) for text in texts_in(cells, self.column, origin)])
+        split = composed if self.tokens == "char" else str.split
+        found = Strings.of_sequences(split(text) or ("",) for text in texts_in(cells, self.column, origin))
         # Most of what stands between spaces recurs, so it is split further only once.
-        return found.split(lambda word: tokens_of(word, "word") or ("",)) if self.tokens == "word" else found
+        return found.split(_words_in) if self.tokens == "word" else found
 
     def running(self, text: str) -> Strings:
         return Strings.of(tokens_of(text, self.tokens))

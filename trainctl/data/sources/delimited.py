@@ -61,24 +61,21 @@ class DelimitedTable(LaidOutTable):
     def _all_rows(self, walk: Walk) -> Iterator[Rows]:
         size = limits.block_bytes(self._width, self.request.new_file)
         unfinished: list[Block] = []  # the start of a row whose quoted cell goes on in the next block
-        for first, text in self._file.blocks(size):
-            if first <= self._lines_above:
-                above = self._lines_above + 1 - first
-                first, text = self._lines_above + 1, "".join(text.split("\n", above)[above:])
+        for block in self._file.blocks(size, skipped_lines=self._lines_above):
             if unfinished:
-                first, text = unfinished[0].first_line, unfinished.pop().text + text
-            rows = None if walk.is_after_blank else self._parsed_by_arrow(Block(first, text))
-            yield rows or self._gathered(self._row_by_row(Block(first, text), unfinished), walk)
+                start = unfinished.pop()
+                block = Block(start.first_line, start.text + block.text, start.content + block.content)
+            rows = None if walk.is_after_blank else self._parsed_by_arrow(block)
+            yield rows or self._gathered(self._row_by_row(block, unfinished), walk)
         for block in unfinished:
             yield self._gathered(self._row_by_row(block, None), walk)
 
     def _parsed_by_arrow(self, block: Block) -> Rows | None:
         """None unless every line is one row of data."""
-        text, delimiter, comment = block.text, self.delimiter, self.request.reading.comment
+        (_, text, content), delimiter, comment = block, self.delimiter, self.request.reading.comment
         has_comment = comment and (text.startswith(comment) or any(space + comment in text for space in "\n \t"))
         if delimiter == " " or not delimiter.isascii() or has_comment:
             return None
-        content = text.encode()
         if (has_quotes := b'"' in content) and not _quotes_are_plain(content, delimiter):
             return None
         types = dict.fromkeys(map(str, range(self._width)), pa.string())
@@ -116,7 +113,7 @@ class DelimitedTable(LaidOutTable):
                 row, used = record
                 yield number, row
             elif unfinished is not None and len(rest := "".join(lines[at:])) <= limits.LINE_CHARACTERS:
-                unfinished.append(Block(number, rest))
+                unfinished.append(Block(number, rest, rest.encode()))
                 return
             else:
                 raise DataError(

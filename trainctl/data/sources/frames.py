@@ -20,7 +20,7 @@ from trainctl.data.sources.tables import Rows, Table
 from trainctl.data.spelling import cell_text
 
 _UNNAMED_INDEX = re.compile(r"__index_level_\d+__")
-_CELLS_PER_BLOCK = 2**20
+_CELLS_STREAMED, _CELLS_AT_ONCE = 2**17, 2**23
 _MIXED = {b"trainctl.cells": b"json"}  # marks a stored frame's column of several types
 # By pandas' name for a period: NumPy's unit, how many of those it lasts, and where period 0 starts.
 _PERIODS = {"Y": ("Y", 1, 0), "A": ("Y", 1, 0), "Q": ("M", 3, 0), "W": ("D", 7, -10), "min": ("m", 1, 0)}
@@ -59,13 +59,10 @@ class ParquetTable(Table):
         except (pa.ArrowException, OSError, UnicodeError, OverflowError) as error:
             raise DataError(f"{self._place} is a damaged or incomplete Parquet file or folder: {error}") from None
 
-    def first_rows(self, places: Sequence[int]) -> Iterator[Rows]:
-        return self.rows(places, size=4096)
-
-    def rows(self, places: Sequence[int], size: int = 0) -> Iterator[Rows]:
+    def rows(self, places: Sequence[int]) -> Iterator[Rows]:
         fields, done = [self._schema.field(place) for place in places], 0
         with self._opened() as (_, batches):
-            size = size or max(_CELLS_PER_BLOCK // len(self.names) // (8 if self.request.new_file else 1), 4096)
+            size = max((_CELLS_STREAMED if self.request.new_file else _CELLS_AT_ONCE) // len(self.names), 4096)
             for batch in filter(len, batches(size, list(dict.fromkeys(field.name for field in fields)))):
                 batch.validate(full=True)  # Arrow reads text without checking that it is UTF-8
                 columns = [_stored(batch[field.name], field) for field in fields]

@@ -10,6 +10,7 @@ import numpy as np
 
 from trainctl.core.errors import DataError
 from trainctl.core.wording import counted, quoted
+from trainctl.data import limits
 from trainctl.data.batch import Batch, Origin
 from trainctl.data.numbers import looks_numeric
 from trainctl.data.sources.base import LABELS, TEXT, LabelMark, Request, Source
@@ -54,7 +55,7 @@ class LinesFile(Source):
         if self._header_line:
             self.tell(f"{self.path}, line {self._header_line} is a header, and is skipped.", logging.INFO)
         is_labelled = request.labels or self._has_labels()
-        for lines in self.file.filled_lines():
+        for lines in self.file.filled_lines(limits.block_bytes(16, request.new_file)):
             rows = [
                 (n, *(self._cut(n, line) if is_labelled else ("", line))) for n, line in lines if n != self._header_line
             ]

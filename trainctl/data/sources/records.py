@@ -5,6 +5,7 @@ the position of a fault. Arrow's reader is no faster, and refuses a column of mi
 """
 
 import contextlib
+import itertools
 import json
 import re
 from collections.abc import Collection, Iterator, Sequence
@@ -16,7 +17,7 @@ import numpy as np
 from trainctl.core.errors import DataError
 from trainctl.data import limits
 from trainctl.data.batch import Origin
-from trainctl.data.cells import from_texts, from_values
+from trainctl.data.cells import Cells, from_texts, from_values
 from trainctl.data.sources.base import Request
 from trainctl.data.sources.tables import Rows, Table
 from trainctl.data.sources.text_files import TextFile
@@ -61,14 +62,24 @@ class JsonTable(Table):
             records = self._parsed(1, "".join(block.text for block in self._file.blocks(long_lines=True)))
             yield from [self._rows(records, Origin.of_examples(self.path, len(records)))] if records else ()
             return
-        for lines in self._file.filled_lines(limits.block_bytes(len(self._keys) or 8, self.request.new_file)):
-            origin = Origin(self.path, np.array([number for number, _ in lines]))
-            with contextlib.suppress(msgspec.DecodeError, RecursionError):
-                if self._decoder:
-                    records = [msgspec.structs.astuple(self._decoder.decode(text)) for _, text in lines]
-                    yield list(map(from_values, zip(*records, strict=True))), origin
-                    continue
-            yield self._rows([self._parsed(*line) for line in lines], origin)
+        for lines in self._file.filled_lines(limits.block_bytes(4, self.request.new_file)):
+            numbers, texts = zip(*lines, strict=True)
+            origin = Origin(self.path, np.array(numbers))
+            if (columns := self._decoded(texts)) is None:
+                columns = self._rows([self._parsed(*line) for line in lines], origin)[0]
+            yield columns, origin
+
+    def _decoded(self, lines: Sequence[str]) -> list[Cells] | None:
+        """None unless each line is a record of known keys."""
+        if self._decoder is None:
+            return None
+        try:
+            records = list(map(self._decoder.decode, lines))
+        except (msgspec.DecodeError, RecursionError):
+            return None
+        values = list(itertools.chain.from_iterable(map(msgspec.structs.astuple, records)))
+        width = len(values) // len(records)
+        return [from_values(values[place::width]) for place in range(width)]
 
     def _rows(self, records: list[Any], origin: Origin) -> Rows:
         known = len(self._keys)

@@ -27,24 +27,26 @@ Rows = tuple[list[Cells], Origin]
 class Table(Source):
     names: list[str]  # "" for a column with no name
     advice = ""  # for when it lacks a column
-    _begun: tuple[list[Rows], Iterator[Rows]] | None = None
+    _begun: tuple[dict[int, int], Iterator[Rows]] | None = None  # the places that `first_rows` read, and their rows
 
     @abstractmethod
     def rows(self, places: Sequence[int]) -> Iterator[Rows]:
         """The columns at these places, from the top."""
 
     def first_rows(self, places: Sequence[int]) -> Iterator[Rows]:
-        """For a look at the start. Reading then goes on from there, and parses nothing again."""
-        self._begun = held, rest = [], self.rows(range(len(self.names)))
+        """For a look at the start. Reading these columns then goes on from there, and parses nothing again."""
+        held, rest = list[Rows](), self.rows(places)
+        self._begun = {place: at for at, place in enumerate(places)}, itertools.chain(held, rest)
         for rows in rest:
             held.append(rows)
-            yield [rows[0][place] for place in places], rows[1]
+            yield rows
 
     def batches(self, columns: Sequence[str]) -> Iterator[Batch]:
         places, begun, self._begun = self.places_of(columns), self._begun, None
-        for cells, origin in itertools.chain(*begun) if begun else self.rows(places):
-            cells = [cells[place] for place in places] if begun else cells
-            yield Batch(dict(zip(columns, cells, strict=True)), origin)
+        if not begun or not begun[0].keys() >= set(places):
+            begun = {place: at for at, place in enumerate(places)}, self.rows(places)
+        for cells, origin in begun[1]:
+            yield Batch({name: cells[begun[0][place]] for name, place in zip(columns, places, strict=True)}, origin)
 
     @functools.cached_property
     def _places(self) -> dict[tuple[int, str], list[int]]:

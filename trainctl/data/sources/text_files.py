@@ -7,6 +7,8 @@ import os
 from collections.abc import Iterator
 from typing import NamedTuple
 
+import numpy as np
+
 from trainctl.core.errors import DataError
 from trainctl.core.text import USUAL_ENCODINGS, encoding_of
 from trainctl.data import limits
@@ -19,6 +21,7 @@ Lines = list[tuple[int, str]]  # each line's number, and its text without its en
 class Block(NamedTuple):
     first_line: int  # from 1
     text: str
+    content: bytes  # the text as UTF-8
 
 
 class TextFile:
@@ -45,12 +48,14 @@ class TextFile:
             return found
         return encoding_of(sample, [given] if request.binding("encoding") or not sample else ["utf-8", given])
 
-    def blocks(self, size: int = 0, long_lines: bool = False) -> Iterator[Block]:
+    def blocks(self, size: int = 0, long_lines: bool = False, skipped_lines: int = 0) -> Iterator[Block]:
         """Of about `size` characters, with every line end as \\n. With `long_lines`, one is cut, not refused."""
-        line, total, most = 1, 0, limits.LINE_CHARACTERS
-        with open_bytes(self.path) as content:
-            file = io.TextIOWrapper(content, self._encoding, "surrogateescape")
+        line, total, most = 1 + skipped_lines, 0, limits.LINE_CHARACTERS
+        with open_bytes(self.path) as binary:
+            file = io.TextIOWrapper(binary, self._encoding, "surrogateescape")
             try:
+                for _ in range(skipped_lines):
+                    file.readline()
                 while text := file.read(max(size, limits.BLOCK_BYTES)):
                     text += (rest := file.readline(most + 1))
                     if len(rest) > most and not long_lines:
@@ -61,33 +66,32 @@ class TextFile:
                             f"{self.path} unpacks to more than {limits.PACKING_RATIO} times its size, the limit for "
                             "gzipped text. If you trust the file, unpack it first."
                         )
-                    self._check(text, line)
                     # Files that were joined have a byte-order mark each, and DOS ends a file with \x1a.
-                    yield Block(line, text.replace("\ufeff", "").removesuffix("\x1a"))
-                    line += text.count("\n")
+                    yield (block := self._checked(line, text.replace("\ufeff", "").removesuffix("\x1a")))
+                    line += int(np.count_nonzero(np.frombuffer(block.content, np.uint8) == ord("\n")))
             except UnicodeError as error:
                 line += error.object.count("\n", 0, error.start) if isinstance(error, UnicodeEncodeError) else 0
                 where = f"{self.path}, line {line}"
                 raise DataError(f"{where} is not {self._encoding} text. Save it as UTF-8, or set `encoding`.") from None
 
-    def _check(self, text: str, line: int) -> None:
-        if not text.isascii():
-            text.encode()  # raises at the first byte that could not be decoded
+    def _checked(self, line: int, text: str) -> Block:
+        content = text.encode()  # raises at the first byte that could not be decoded
         if (at := text.find("\0")) >= 0:
             raise DataError(
                 f"{self.path}, line {line + text.count(chr(10), 0, at)} contains a NUL character. "
                 "Remove it; or, if this is UTF-16 with no byte-order mark, set `encoding: utf-16-le`."
             )
+        return Block(line, text, content)
 
     def start(self) -> str:
-        return next(self.blocks(long_lines=True), Block(1, "")).text
+        return next((block.text for block in self.blocks(long_lines=True)), "")
 
     def is_comment(self, line: str) -> bool:
         return self._comment is not None and line.lstrip().startswith(self._comment)
 
     def numbered_lines(self, size: int = 0) -> Iterator[Lines]:
         """Comment lines are left out."""
-        for first, text in self.blocks(size):
+        for first, text, _ in self.blocks(size):
             lines = enumerate(text.removesuffix("\n").split("\n"), first)
             yield [line for line in lines if not self.is_comment(line[1])] if self._comment else list(lines)
 
