@@ -23,6 +23,7 @@ from trainctl.runs.api import train
 from trainctl.runs.history import is_score
 from trainctl.starter.draft import Draft, unused
 from trainctl.starter.table import draft_for_table
+from trainctl.starter.writing import config_text
 from trainctl.store.folder import MODELS
 
 if not TYPE_CHECKING:
@@ -102,9 +103,10 @@ class _Estimator(BaseEstimator):  # type: ignore[misc]
         with tempfile.TemporaryDirectory(prefix="trainctl-") as folder:
             table, path = Path(folder, "table.parquet"), Path(folder, "config.yaml")
             MemoryTable("X", columns | dict(zip(names, targets, strict=True))).save(str(table))
-            draft = Draft("", {"source": "table", "train": str(table)})
+            draft = Draft({"source": "table", "train": str(table)})
             is_array = not hasattr(self, "feature_names_in_")  # no name can show that a column is an id
-            path.write_text(draft_for_table(draft, names, loss=loss, keeps_all=is_array).text(), "utf-8")
+            draft_for_table(draft, names, loss=loss, keeps_all=is_array)
+            path.write_text(config_text(draft, draft.load()), "utf-8")
             config = load_config(path, self._overrides()).config
             result = train(config, Path(folder, "run"))
             self._model_file = (result.run / MODELS["final"]).read_bytes()

@@ -60,14 +60,12 @@ def command(
         return
     if data and template:
         raise click.UsageError("Give a TEMPLATE or --data, not both.")
-    if targets and not data:
-        raise click.UsageError("--target names the column to predict, so it needs a table: give one with --data.")
-    if (group or overrides) and not data:
-        raise click.UsageError("--group and --set describe the data: give it with --data.")
-    if pretrained is not None and not data:
-        raise click.UsageError("--pretrained needs the text or the images to train on: give them with --data.")
-    if forecast and (not data or pretrained is not None):
-        raise click.UsageError("--forecast needs a table, given with --data, and no --pretrained.")
+    given = {"--target": targets, "--pretrained": pretrained is not None, "--forecast": forecast, "--group": group}
+    for option, is_given in (given | {"--set": overrides}).items():
+        if is_given and not data:
+            raise click.UsageError(f"{option} is for a config that is made for your data: give it with --data.")
+    if forecast and pretrained is not None:
+        raise click.UsageError("--forecast cannot be used with --pretrained.")
     refuse_existing(path)
     if data:
         from trainctl.config.dumping import dump_line

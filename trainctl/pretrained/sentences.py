@@ -55,6 +55,17 @@ class SentenceHead(msgspec.Struct, frozen=True):
         """Those that hold weights."""
         return [step.folder for step in self.steps if step]
 
+    @property
+    def gives_unit_vectors(self) -> bool:
+        return self.steps[-1:] == (None,)
+
+    @property
+    def layer_types(self) -> list[str]:
+        """Of layers that do the same with no settings or weights. Empty if there are none such."""
+        if self.folders or len(self.modes) > 1:
+            return []
+        return [POOLINGS[self.modes[0]]().type_name, *["l2_normalize"] * len(self.steps)]
+
     def layers(self, source: str) -> Sequence[Layer]:
         layers = [POOLINGS[mode](name=f"head.{mode}", inputs=(source,)) for mode in self.modes]
         if len(layers) > 1:

@@ -2,24 +2,31 @@
 
 import os
 from collections.abc import Sequence
-from typing import Any
 
 from trainctl.config.loading import load_data_overrides
 from trainctl.core.errors import UsageError
 from trainctl.core.settings.convert import to_plain
 from trainctl.core.settings.paths import readable
+from trainctl.core.system import forward_slashes
 from trainctl.core.wording import listed
 from trainctl.data.files import binary_kind, check_exists, open_bytes
 from trainctl.data.sources.folders import is_image, list_files
-from trainctl.starter.arrays import draft_for_arrays, draft_for_idx
+from trainctl.starter import arrays, images, text
 from trainctl.starter.draft import Draft
-from trainctl.starter.images import draft_for_images
-from trainctl.starter.text import draft_for_text, text_format
+from trainctl.starter.writing import config_text
 
 _SETTABLE = (
     *("encoding", "comment", "delimiter", "columns", "sheet", "missing_values", "decimal"),
     *("day_first", "first_year", "time_zone", "label_map", "group"),
 )
+_DRAFTERS = {
+    "npz": arrays.draft_for_arrays,
+    "idx": arrays.draft_for_idx,
+    "images": images.draft_for_images,
+    "text": text.draft_for_running_text,
+    "conll": text.draft_for_tags,
+    "lines": text.draft_for_lines,
+}
 
 
 def suggest_config(
@@ -35,44 +42,40 @@ def suggest_config(
     `overrides`, as for --set, settle what the data leaves ambiguous.
     """
     try:
-        return _config_for(_draft_for(os.fspath(path), list(map(readable, targets)), forecast, overrides), pretrained)
+        draft = _draft_for(forward_slashes(os.fspath(path)), list(map(readable, targets)), forecast, overrides)
+        if pretrained is not None:
+            from trainctl.starter.pretrained import fine_tuning_text
+
+            return fine_tuning_text(draft, pretrained)
+        could_tune = draft.data["source"] in ("images", "lines", "conll") or "text_columns" in draft.data
+        advice = "A pretrained model will probably do better: see `trainctl init --pretrained`." if could_tune else ""
+        return config_text(draft, draft.load(), advice=advice)
     except UsageError as error:
         if named := [key for key in _SETTABLE if f"`{key}" in str(error) or f"{key}: {{" in str(error)]:
             error.add_note(f"For init, that is --set data.{named[0]}=VALUE.")
         raise
 
 
-def _config_for(draft: Draft, pretrained: str | None) -> str:
-    if pretrained is None:
-        if draft.data["source"] in ("images", "lines", "conll") or "text_columns" in draft.data:
-            draft.advice = "A pretrained model will probably do better: see `trainctl init --pretrained`."
-        return draft.text()
-    from trainctl.starter.pretrained import fine_tuning
-
-    return fine_tuning(draft, pretrained).text()
-
-
 def _draft_for(path: str, targets: list[str], horizon: int | None, overrides: Sequence[str]) -> Draft:
-    given: dict[str, Any] = {}
+    draft = Draft({"source": "table", "train": path})
     if overrides:
         settings, keys = load_data_overrides("table", overrides, _SETTABLE)
-        given = {key: to_plain(getattr(settings, key)) for key in keys}
-    format = _format_of(path, bool(targets or horizon or "group" in given), given)
-    draft = Draft("", {"source": format, "train": path} | given)
-    if format == "table":
+        draft.data |= {key: to_plain(getattr(settings, key)) for key in keys}
+    source = draft.data["source"] = _source_of(draft, names_columns=bool(targets or horizon or "group" in draft.data))
+    if source == "table":
         from trainctl.starter.table import draft_for_table
 
-        return draft_for_table(draft, targets, horizon)
-    if targets or horizon:
+        draft_for_table(draft, targets, horizon)
+    elif targets or horizon:
         purpose = "--target names a column of" if targets else "--forecast is for"
-        raise UsageError(f"{purpose} a table, but {path} is read as {format}.")
-    return {"npz": draft_for_arrays, "idx": draft_for_idx, "images": draft_for_images}.get(format, draft_for_text)(
-        draft
-    )
+        raise UsageError(f"{purpose} a table, but {path} is read as {source}.")
+    else:
+        _DRAFTERS[source](draft)
+    return draft
 
 
-def _format_of(path: str, has_target: bool, given: dict[str, Any]) -> str:
-    check_exists(path)
+def _source_of(draft: Draft, names_columns: bool) -> str:
+    check_exists(path := draft.data["train"])
     if os.path.isdir(path):
         files = [os.path.relpath(file, path) for file in list_files(path)]
         if any(file.endswith(".npy") and not os.path.dirname(file) for file in files):
@@ -90,8 +93,4 @@ def _format_of(path: str, has_target: bool, given: dict[str, Any]) -> str:
         return "idx"
     if path.lower().endswith((".npz", ".npy")) or (start.startswith(b"PK") and b".npy" in start):
         return "npz"
-    return (
-        "table"
-        if has_target or binary_kind(path)
-        else text_format(Draft("", {"source": "table", "train": path} | given))
-    )
+    return "table" if names_columns or binary_kind(path) else text.text_format(draft)

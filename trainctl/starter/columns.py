@@ -9,15 +9,13 @@ from trainctl.core.wording import counted, listed
 from trainctl.data.dates import DayOrder
 from trainctl.data.numbers import numeral
 from trainctl.data.spelling import Missing
-from trainctl.starter.draft import lacks_spaces
 from trainctl.starter.profile import FEW_VALUES, Profile, is_date, is_written_date
+from trainctl.starter.recipes import lacks_spaces
 from trainctl.starter.relations import Relation, Target
 
 _ID_WORDS = {"id", "uuid", "key", "index", "idx", "no", "nr", "row", "rownames", "unnamed", "serial"}
 _CODE_WORDS = {"id", "zip", "zipcode", "postcode", "postal", "code", "sku"}
 _ENTITY_WORDS = {"user", "item", "customer", "product", "movie", "store", "shop", "userid", "itemid", "movieid"}
-_CLASS_WORDS = {"class", "label", "type", "category", "digit", "species", "group", "cluster"}
-_AMOUNT_WORDS = {"quality", "score", "rating", "stars", "count", "age", "grade", "price", "amount", "number", "num"}
 _TIME_UNITS = {"year", "month", "week", "day", "hour", "time", "age"}
 _MOST_CATEGORIES = 200
 
@@ -39,25 +37,23 @@ def judge_feature(column: Profile, target: Target | None) -> Verdict:
     if distinct == 1 and column.is_numeric:
         return Verdict("categorical", "a flag, which is set or empty")
     if column.holds_dates:
-        if strays := [cell for cell in column.texts() if not is_date(cell) and not cell.isdecimal()][:3]:
+        if strays := [cell for cell in column.texts if not is_date(cell) and not cell.isdecimal()][:3]:
             return Verdict("ignore", f"dates, mixed with {listed(strays)}; fix those, and list it under `dates`", False)
-        if (order := DayOrder.of(column.texts())).day_first and order.month_first:
+        if (order := DayOrder.of(column.texts)).day_first and order.month_first:
             found = listed([order.day_first, order.month_first])
             return Verdict("ignore", f"dates with the day first and with the month first, {found}", False)
         return Verdict("date", "a trend, and the position in the year, week and day")
     if column.is_numeric and len(column.strays) <= min(FEW_VALUES, len(column.values) / 2):
         relation = target.relation(column.keys) if target and column.is_whole else Relation(0, 0)
         return _judge_whole_numbers(column, relation) if column.is_whole else Verdict("feature")
-    if distinct > FEW_VALUES and 2 * column.units.total() > len(column.sample):
-        return Verdict("ignore", f"numbers in several units, {listed(column.units, 4)}; convert them to one", False)
+    units = Counter(found.unit for found in map(numeral, column.sample) if found and found.unit)
+    if distinct > FEW_VALUES and 2 * units.total() > len(column.sample):
+        return Verdict("ignore", f"numbers in several units, {listed(units, 4)}; convert them to one", False)
     length = sum(map(len, sample)) / 2 if lacks_spaces(sample) else sum(len(cell.split()) for cell in sample)
     if length >= 3 * len(sample) and distinct > FEW_VALUES and column.repeats < 4:
-        is_rare = 2 * column.filled < column.rows
-        return (
-            Verdict("ignore", f"free text, in only {counted(column.filled, 'row')}")
-            if is_rare
-            else Verdict("text", "free text")
-        )
+        if 2 * column.filled < column.rows:
+            return Verdict("ignore", f"free text, in only {counted(column.filled, 'row')}")
+        return Verdict("text", "free text")
     if (distinct <= FEW_VALUES and (column.repeats > 1 or distinct == 1)) or column.repeats >= 5:
         return _as_codes(column, "numbers and words" if column.is_numeric else "")
     if column.is_numeric:
@@ -86,7 +82,7 @@ def _as_codes(column: Profile, reason: str, is_sure: bool = True) -> Verdict:
 
 def _judge_whole_numbers(column: Profile, relation: Relation) -> Verdict:
     """Measurements bear on the target smoothly, ids value by value, and serial numbers not at all."""
-    values, last_word = column.values, "".join(column.name_words[-1:])
+    values, last_word = column.values, column.last_word
     if column.repeats < 1.02 and column.distinct > FEW_VALUES:
         rises = bool((np.diff(column.keys) >= 0).all())
         is_named = last_word in _ID_WORDS or column.name_words[:1] == ["unnamed"]
@@ -116,34 +112,6 @@ def _judge_whole_numbers(column: Profile, relation: Relation) -> Verdict:
     elif last_word in _ID_WORDS and column.distinct > FEW_VALUES and not relation.smooth:
         return Verdict("ignore", "rarely repeats, shows no effect, and is named like an id")
     return Verdict("feature")
-
-
-def holds_classes(target: Profile) -> tuple[bool, str]:
-    """Also a doubt, or "". Whole numbers that recur can be either."""
-    values, distinct = target.values, target.distinct
-    if not target.is_numeric or distinct <= 2 or len(target.strays) > len(values) / 2 or target.has_leading_zeros:
-        return True, ""
-    if not target.is_whole or target.repeats < 4:
-        return False, ""
-    are_indices = values[0] in (-1, 0, 1) and values[-1] - values[0] == len(values) - 1
-    if target.is_named(_CLASS_WORDS) or (are_indices and distinct <= FEW_VALUES and not target.is_named(_AMOUNT_WORDS)):
-        return True, "treated as classes; if they are quantities, use mse, and metrics: [rmse]"
-    advice = "treated as quantities; if they are classes, use softmax_cross_entropy, and metrics: [accuracy]"
-    return False, advice if are_indices or distinct <= FEW_VALUES else ""
-
-
-def label_separator(target: Profile) -> str | None:
-    """What joins a few labels into many different cells."""
-    if target.is_nested:
-        return "|"
-    if target.is_numeric:
-        return None
-    for separator in "|;,":
-        sets = {tuple(map(str.strip, cell.split(separator))) for cell in target.sample}
-        firsts, laters = {labels[0] for labels in sets}, {label for labels in sets for label in labels[1:]}
-        if firsts & laters and len(firsts | laters) < len(sets):
-            return separator
-    return None
 
 
 def first_row_is_data(columns: list[Profile], missing: Missing) -> tuple[bool, bool]:

@@ -17,7 +17,7 @@ _USUAL_HISTORY = 30
 def write_order(draft: Draft, columns: list[Profile], verdicts: dict[str, Verdict], horizon: int) -> None:
     """Also leaves out the columns that a forecast cannot read."""
     dates = [column for column in columns if verdicts[column.name].use == "date" and column.filled == column.rows]
-    numbers = [column for column in columns if column.is_numeric and not np.isnan(column.keys).any()]
+    numbers = [column for column in columns if column.is_numeric and column.is_complete]
     rising = [column.name for column in numbers if (np.diff(column.keys) > 0).all()]
     parts = [column.name for part in _PARTS_OF_A_TIME for column in numbers if column.name_words == [part]]
     if dates:
@@ -41,9 +41,8 @@ def write_order(draft: Draft, columns: list[Profile], verdicts: dict[str, Verdic
         verdicts[name] = Verdict("ignore", "text or ids, which a forecast does not read")
     rows = columns[0].rows
     history = max(min(max(_USUAL_HISTORY, 2 * horizon), rows // 8), 1)
-    draft.set(
-        "forecast", {"history": history, "horizon": horizon}, f"{counted(history, 'row')} forecast the next {horizon:,}"
-    )
+    reason = f"{counted(history, 'row')} forecast the next {horizon:,}"
+    draft.set("forecast", {"history": history, "horizon": horizon}, reason)
 
 
 def write_forecaster(draft: Draft, targets: list[Profile]) -> None:

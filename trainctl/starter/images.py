@@ -4,6 +4,7 @@ import os
 
 import numpy as np
 
+from trainctl.core.system import forward_slashes
 from trainctl.core.wording import listed, quoted
 from trainctl.data.pixels import survey
 from trainctl.data.sources.folders import entries, is_image, list_files, split_of, subfolders
@@ -16,7 +17,7 @@ _SMALLEST_PHOTO = 32
 _SAMPLED_IMAGES = 200
 
 
-def draft_for_images(draft: Draft) -> Draft:
+def draft_for_images(draft: Draft) -> None:
     draft.title, draft.data["train"] = "Classifies images, with one class per folder.", _inner(draft.data["train"])
     _find_splits(draft)
     files, _ = ImageFolder(draft.data["train"], draft.request()).listing
@@ -25,7 +26,7 @@ def draft_for_images(draft: Draft) -> Draft:
     height, width = (max(round(side), 1) for side in size * min(_LONGEST_SIDE / size.max(), 1))
     draft.set("shape", [int(shapes[:, 0].max()), height, width], "channels, height, width; images are resized")
     are_photos = shapes[:, 0].max() > 1 and size.min() >= _SMALLEST_PHOTO
-    return for_images(draft, height, width, len(files), "photos" if are_photos else "drawings")
+    for_images(draft, min(height, width), len(files), "photos" if are_photos else "drawings")
 
 
 def _filled(folder: str) -> list[str]:
@@ -35,9 +36,8 @@ def _filled(folder: str) -> list[str]:
 def _inner(folder: str) -> str:
     """Past folders that only wrap another, as archives leave them."""
     only = _filled(folder)
-    return (
-        _inner(only[0]) if len(only) == 1 and _filled(only[0]) and not any(map(is_image, entries(only[0]))) else folder
-    )
+    is_wrapper = len(only) == 1 and _filled(only[0]) and not any(map(is_image, entries(only[0])))
+    return _inner(only[0]) if is_wrapper else forward_slashes(folder)
 
 
 def _find_splits(draft: Draft) -> None:
@@ -55,9 +55,8 @@ def _find_splits(draft: Draft) -> None:
             return
         are_splits = len(folders) <= 3 and (sizes[training] >= 1.5 * sizes[nested[1]] or any(map(split_of, folders)))
         found = f"{listed(map(os.path.basename, nested))} have the same subfolders, so they may be splits or classes"
-        draft.doubt(
-            "train", f"{found}; treated as {'splits, with the largest to train on' if are_splits else 'classes'}"
-        )
+        choice = "splits, with the largest to train on" if are_splits else "classes"
+        draft.doubt("train", f"{found}; treated as {choice}")
         if not are_splits:
             return
     draft.data["train"] = _inner(training)

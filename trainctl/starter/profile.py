@@ -2,7 +2,6 @@
 
 import functools
 import re
-from collections import Counter
 
 import numpy as np
 import pyarrow as pa
@@ -29,52 +28,51 @@ class Profile:
         plain = plain_numbers(from_values(values), ".")
         words = {code: cell_text(values[code]).strip() for code in np.flatnonzero(np.isnan(plain)).tolist()}
         gaps = [code for code, word in words.items() if table.missing.among_numbers(word)]
-        self.name, self.rows, self.present, self.cells = name, len(codes), ~np.isin(codes, gaps), cells
+        self.name, self.rows, self.present = name, len(codes), ~np.isin(codes, gaps)
         self.name_words = re.findall(r"[^\W_]+", re.sub(r"(?<=[a-z])(?=[A-Z])", " ", name).lower())
-        self.words = set(words.values())  # all cells but plain numbers
-        self.is_nested = any(word.startswith(NESTED) for word in self.words)
+        self.last_word = "".join(self.name_words[-1:])
         self.filled = int(self.present.sum())
         self.sample = [cell_text(cell).strip() for cell in sampled(cells, table.missing, _SAMPLED_CELLS)]
+        self.words = set(words.values())  # all cells but plain numbers
+        self._values, self._missing = values, table.missing
+        self.is_nested = any(word.startswith(NESTED) for word in self.words)
+
         style = number_style(name, cells, table.missing, is_typed=table.delimiter is None)
-        has_placeholders = (
-            len(values) - len(words) > FEW_VALUES and 0 < len(words) - len(gaps) <= 3
-        )  # in most rows, even
+        # A few words, such as "-", may stand for no number in most of the rows.
+        has_placeholders = len(values) - len(words) > FEW_VALUES and 0 < len(words) - len(gaps) <= 3
         self.is_numeric, self.unit = style is not None or has_placeholders, style.unit if style else ""
         self.mark = table.request.reading.decimal or shown_mark([] if is_number(cells) else self.sample, self.unit)
-        self.is_censored = any(BOUND.match(word) and numeral(BOUND.sub("", word), self.unit) for word in self.words)
-        self.strays: list[str] = []  # in a column of numbers
+        self.strays: list[str] = []  # words in a column of numbers
         self.keys = np.where(self.present, codes, np.nan)  # of each row: its number, or else its cell's code
         if self.is_numeric:
-            numbers = plain_numbers(from_values(values), self.mark or ".").copy()
+            numbers = (plain_numbers(from_values(values), ",") if self.mark == "," else plain).copy()
+            style = NumberStyle(self.unit, censored=True)
             for code in np.setdiff1d(np.flatnonzero(np.isnan(numbers)), gaps).tolist():
                 try:
-                    numbers[code] = number_in(
-                        values[code], name, NumberStyle(self.unit, censored=True), self.mark or "."
-                    )
+                    numbers[code] = number_in(values[code], name, style, self.mark or ".")
                 except ValueError:
                     self.strays.append(cell_text(values[code]).strip())
             self.keys = numbers[codes]
+
         self.values = np.unique(self.keys[~np.isnan(self.keys)])
         self.distinct = len(self.values) + len(self.strays)
         self.repeats = self.filled / max(self.distinct, 1)
+        self.is_complete = not np.isnan(self.keys).any()
         is_duration = not isinstance(cells, list) and pa.types.is_duration(cells.type)
         is_plain = self.is_numeric and not (self.unit or is_duration or any(":" in cell for cell in self.sample))
         self.is_whole = is_plain and bool((self.values == np.floor(self.values)).all())
         self.has_leading_zeros = self.is_whole and any(re.fullmatch(r"0\d+", cell) for cell in self.sample)
-        self._texts = [
-            value.strip() for value in values if isinstance(value, str) and not table.missing.among_numbers(value)
-        ]
+        self.is_censored = any(BOUND.match(word) and numeral(BOUND.sub("", word), self.unit) for word in self.words)
 
+    @functools.cached_property
     def texts(self) -> list[str]:
         """Each distinct cell of text that is not missing."""
-        return self._texts
+        return [
+            cell.strip() for cell in self._values if isinstance(cell, str) and not self._missing.among_numbers(cell)
+        ]
 
     def is_named(self, words: set[str]) -> bool:
         return not words.isdisjoint(self.name_words)
-
-    @functools.cached_property
-    def units(self) -> Counter[str]:
-        return Counter(found.unit for found in map(numeral, self.sample) if found and found.unit)
 
     @functools.cached_property
     def holds_dates(self) -> bool:

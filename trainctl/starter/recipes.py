@@ -1,12 +1,14 @@
 """The layers and the training that suit each kind of data, by its size alone. benchmarks/tables.py scores the first."""
 
 import math
+import re
 from collections.abc import Sequence
 from typing import Literal
 
 from trainctl.data.needs import DEFAULT_INPUT
-from trainctl.starter.draft import Draft, Layer
+from trainctl.starter.draft import Draft, Layer, Training, unused
 
+_UNSPACED = re.compile("[\u0e00-\u0fff\u1000-\u109f\u1780-\u17ff\u3040-\u30ff\u3400-\u9fff]")  # Thai to Chinese
 _WORD_FEATURES = ("pair", "prefix4", "suffix3")
 _FEW_PHOTOS = 1000
 _SMALL_TABLE = 10_000  # rows
@@ -14,19 +16,22 @@ _MOST_ROWS_IN_FOLDS = 200_000  # beyond it, one network learns more in the same 
 
 
 def for_table(draft: Draft, rows: int) -> None:
-    draft.folds = 0 if rows > _MOST_ROWS_IN_FOLDS else 5 if rows > _SMALL_TABLE else 10
-    draft.optimizer = {"learning_rate": 0.0025, "beta2": 0.95, "wd": 1}
-    draft.batch = min(max(2 ** round(math.log2(rows / 100)), 32 if rows > 400 else 16), 256)
-    draft.updates, draft.epoch_range = 4000 if rows > _SMALL_TABLE else 2000, (8, 100)
+    folds = 0 if rows > _MOST_ROWS_IN_FOLDS else 5 if rows > _SMALL_TABLE else 10
+    batch = min(max(2 ** round(math.log2(rows / 100)), 32 if rows > 400 else 16), 256)
+    updates = 4000 if rows > _SMALL_TABLE else 2000
+    draft.training = Training(0.0025, updates, epochs=(8, 100), batch=batch, folds=folds, beta2=0.95, wd=1)
 
 
-def number_layers(draft: Draft, rows: int, columns: int, names: Sequence[str]) -> list[Layer]:
-    """For a vector of measurements. `names` are for the two layers."""
-    bins = {"type": "quantile_bins", "name": names[0], "inputs": [DEFAULT_INPUT], "bins": min(max(rows // 150, 4), 48)}
+def number_layers(draft: Draft, rows: int, columns: int) -> list[Layer]:
+    """For a vector of measurements."""
+    bins, importance = (unused(name, draft.input_columns) for name in ("bins", "importance"))
     decay = 0 if columns < 30 else 0.3 if columns < 100 else 1  # among few columns, it would cost their interactions
     reason = "finds the useful bins early" + ", and lets the others fade" * bool(decay)
-    draft.rules.append(({"match": f"{names[1]}.*", "lr_mult": 20, "wd_mult": decay}, reason))
-    return [bins, {"type": "scale", "name": names[1], "per_feature": True}]
+    draft.rules.append(({"match": f"{importance}.*", "lr_mult": 20, "wd_mult": decay}, reason))
+    return [
+        {"type": "quantile_bins", "name": bins, "inputs": [DEFAULT_INPUT], "bins": min(max(rows // 150, 4), 48)},
+        {"type": "scale", "name": importance, "per_feature": True},
+    ]
 
 
 def dense_layers(loss: str, count: int = 3) -> list[Layer]:
@@ -34,12 +39,17 @@ def dense_layers(loss: str, count: int = 3) -> list[Layer]:
     return [{"type": "dense", "units": 128, "activation": "relu" if loss == "mse" else "gelu"}] * count
 
 
+def lacks_spaces(texts: list[str]) -> bool:
+    """Whether they are mostly in a script that puts no spaces between its words."""
+    joined = "".join("".join(texts).split())
+    return 3 * len(_UNSPACED.findall(joined)) > len(joined)
+
+
 def for_text(draft: Draft, texts: int, by_character: bool) -> None:
     if by_character:
         draft.set("tokens", "char", "the text is not in words with spaces between them")
     draft.data |= {"lowercase": True, "max_vocabulary": 30000}
-    draft.folds, draft.optimizer, draft.batch = 5 * (texts < 20_000), {"learning_rate": 0.003}, None
-    draft.updates, draft.epoch_range = 1000, (3, 30)
+    draft.training = Training(updates=1000, epochs=(3, 30), folds=5 if texts < 20_000 else 0)
 
 
 def word_layers(text: str, name: str, features: Sequence[str]) -> list[Layer]:
@@ -76,7 +86,7 @@ def for_series(draft: Draft, linear_input: str | None, change: float) -> None:
     `change` is about what that model will miss, as a share of the target's spread.
     """
     draft.layers = [{"type": "gru", "inputs": [DEFAULT_INPUT], "hidden_size": 32}, {"type": "last_step"}]
-    draft.optimizer, draft.updates, draft.epoch_range = {"learning_rate": 0.005, "wd": 0.3}, 2500, (5, 40)
+    draft.training = Training(0.005, updates=2500, epochs=(5, 40), wd=0.3)
     if linear_input is None:
         return
     draft.layers += [
@@ -95,25 +105,20 @@ def for_series(draft: Draft, linear_input: str | None, change: float) -> None:
     ]
 
 
-def for_images(
-    draft: Draft, height: int, width: int, count: int, kind: Literal["photos", "drawings", "arrays"]
-) -> Draft:
+def for_images(draft: Draft, side: int, count: int, kind: Literal["photos", "drawings", "arrays"]) -> None:
     """A mirrored digit or letter has another meaning, and in an array even a pixel's place may have one."""
-    side, is_scarce = min(height, width), kind == "photos" and count < _FEW_PHOTOS
-    draft.layers = []
+    is_scarce = kind == "photos" and count < _FEW_PHOTOS
     if kind == "photos":
         draft.layers = [{"type": "random_flip"}, {"type": "random_crop", "padding": min(2, side - 1), "min_side": 0.5}]
     elif kind == "drawings" and side >= 24:
         draft.layers = [{"type": "random_crop", "padding": 1}]
     for block in range(min(max(math.ceil(math.log2(side / 4)), 1), 4)):
         channels = (8 if is_scarce else 16) * 2**block
-        draft.layers += [
-            {"type": "conv2d", "channels": channels, "kernel": 3, "padding": "same"},
-            {"type": "batch_norm"},
-        ]
-        draft.layers += [{"type": "max_pool2d", "size": 2}] * (side > 1) + [{"type": "activation", "function": "relu"}]
-    draft.layers += [{"type": "global_avg_pool"}] * (kind == "photos") + [{"type": "dropout", "rate": 0.2}]
-    draft.optimizer, draft.updates, draft.epoch_range = {"learning_rate": 0.005, "wd": 0.05}, 2000, (4, 60)
+        convolution = {"type": "conv2d", "channels": channels, "kernel": 3, "padding": "same"}
+        pooling = [{"type": "max_pool2d", "size": 2}] if side > 1 else []
+        draft.layers += [convolution, {"type": "batch_norm"}, *pooling, {"type": "activation", "function": "relu"}]
+    draft.training = Training(0.005, updates=2000, epochs=(4, 60), wd=0.05)
     if kind == "photos":  # the scores of a few augmented epochs jump about, and the last is as good as any
-        draft.folds, draft.stops_early, draft.epoch_range = 5 * is_scarce, False, (20, 60)
-    return draft
+        draft.layers.append({"type": "global_avg_pool"})
+        draft.training = draft.training._replace(epochs=(20, 60), folds=5 if is_scarce else 0, stops_early=False)
+    draft.layers.append({"type": "dropout", "rate": 0.2})

@@ -55,13 +55,12 @@ class Target:
 
     def summands(self, profiles: list[Profile]) -> list[str]:
         """The columns of numbers that the target is a weighted sum of, if it is one."""
-        numeric = [profile for profile in profiles if profile.is_numeric and not np.isnan(profile.keys).any()]
+        numeric = [profile for profile in profiles if profile.is_numeric and profile.is_complete]
         if self._amounts is None or not 2 <= len(numeric) <= min(len(self._rows) / 10, 200) or not self._amounts.std():
             return []
         columns = np.stack([*(profile.keys[self._rows] for profile in numeric), self._amounts], axis=1)
         columns = (columns - columns.mean(axis=0)) / columns.std(axis=0).clip(1e-300)
         weights = np.linalg.lstsq(columns[:, :-1], columns[:, -1])[0]
         is_exact = (columns[:, :-1] @ weights - columns[:, -1]).std() < 1e-3
-        return [
-            profile.name for profile, weight in zip(numeric, weights, strict=True) if is_exact and abs(weight) > 0.01
-        ]
+        weighty = [profile.name for profile, weight in zip(numeric, weights, strict=True) if abs(weight) > 0.01]
+        return weighty if is_exact else []

@@ -11,7 +11,7 @@ import numpy as np
 from trainctl.config.dumping import dump_line
 from trainctl.core.arrays import Array
 from trainctl.core.errors import DataError, UsageError
-from trainctl.core.wording import counted, listed, quoted
+from trainctl.core.wording import listed, quoted
 from trainctl.data.cells import joined
 from trainctl.data.dates import DayOrder, parse
 from trainctl.data.encoders.number import DateEncoder
@@ -22,21 +22,14 @@ from trainctl.data.numbers import CURRENCIES, numeral
 from trainctl.data.sources.grid import LaidOutTable
 from trainctl.data.sources.table import open_table
 from trainctl.data.sources.tables import Table
-from trainctl.data.spelling import TRUTHS
 from trainctl.starter import recipes
-from trainctl.starter.columns import (
-    Verdict,
-    first_row_is_data,
-    holds_classes,
-    judge_feature,
-    label_separator,
-    last_resort,
-)
-from trainctl.starter.draft import Draft, Encoder, Layer, Reasons, lacks_spaces, unused
+from trainctl.starter.columns import Verdict, first_row_is_data, judge_feature, last_resort
+from trainctl.starter.draft import Draft, Layer, TextLayers
 from trainctl.starter.forecast import write_forecaster, write_order
 from trainctl.starter.held_out import find_group, write_drift
-from trainctl.starter.profile import FEW_VALUES, Profile
+from trainctl.starter.profile import Profile
 from trainctl.starter.relations import Target
+from trainctl.starter.targets import choose_loss, likely_target
 
 _KEYS = {"ignore": "ignore", "categorical": "categorical", "id": "id_columns", "text": "text_columns", "date": "dates"}
 _GROUP_REASON = "rows with the same value stay in one split, so the score is that on new ones"
@@ -45,21 +38,21 @@ log = logging.getLogger("trainctl")
 
 def draft_for_table(
     draft: Draft, names: Sequence[str], horizon: int | None = None, loss: str | None = None, keeps_all: bool = False
-) -> Draft:
+) -> None:
     """With a `horizon`, a forecast. Without a `loss`, the targets decide it. `keeps_all` leaves no column out."""
     path, (table, profiles) = draft.data["train"], _opened(draft, names)
     if "group" in draft.data:
         draft.set("group", profiles.pop(table.places_of([draft.data["group"]])[0]).name, _GROUP_REASON)
         if draft.data["group"] in names or horizon:
             raise UsageError("--group cannot name the target column, or be used with --forecast.")
-    places = list(dict.fromkeys(table.places_of(names))) or [_likely_target(draft, profiles)]
+    places = list(dict.fromkeys(table.places_of(names))) or [likely_target(draft, profiles)]
     targets = [profiles.pop(place) for place in places]
     draft.title = f"Predicts {', '.join(dump_line(target.name) for target in targets)} from a table."
     draft.data["target"] = [target.name for target in targets] if len(targets) > 1 else targets[0].name
     if loss or (horizon and all(target.is_numeric and (horizon > 1 or target.distinct > 2) for target in targets)):
         draft.loss = loss or "mse"
     else:
-        _choose_loss(draft, targets)
+        choose_loss(draft, targets)
     relations = [Target(target, draft.loss == "mse") for target in targets]
     columns = list(profiles.values())
     verdicts = {column.name: judge_feature(column, relations[0]) for column in columns}
@@ -92,25 +85,27 @@ def draft_for_table(
     _write_decimal_mark(draft, written, table.delimiter)
     if horizon:
         write_forecaster(draft, targets)
-        return draft
+        return
     for target, relation in zip(targets, relations, strict=True):
         if leaks := [column.name for column in used if relation.is_given_away_by(column)] or relation.summands(numeric):
             found = f"{listed(leaks)} {'give' if len(leaks) > 1 else 'gives'} the target {quoted(target.name)} away"
             draft.doubt("target", f"{found}; list under `ignore` any column that will not be known when you predict")
-    texts, ids = (list(draft.data.get(key, ())) for key in ("text_columns", "id_columns"))
-    rows, has_vector, by_character = targets[0].rows, len(used) > len(texts) + len(ids), False
-    recipes.for_table(draft, rows)
+    _write_network(draft, used, verdicts, numeric)
+
+
+def _write_network(draft: Draft, used: list[Profile], verdicts: dict[str, Verdict], numeric: list[Profile]) -> None:
+    texts = [column for column in used if verdicts[column.name].use == "text"]
+    is_short = not any(verdicts[column.name].is_sure for column in texts)
+    by_character = is_short or any(recipes.lacks_spaces(column.sample) for column in texts)
     if texts:
-        is_short = not any(verdicts[name].is_sure for name in texts)
-        by_character = is_short or any(lacks_spaces(column.sample) for column in used if column.name in texts)
-        recipes.for_text(draft, rows, by_character)
-    if has_vector and any(column.filled < column.rows or column.strays or column.sentinel for column in numeric):
+        recipes.for_text(draft, used[0].rows, by_character)
+    else:
+        recipes.for_table(draft, used[0].rows)
+    if any(not column.is_complete or column.sentinel for column in numeric):
         draft.set("keep_missing", True, "a missing value may itself be informative")
-    layer_names = [unused(name, {*texts, *ids}) for name in ("bins", "importance")]
-    numbers = recipes.number_layers(draft, rows, len(used), layer_names) if has_vector else []
-    draft.with_encoder = functools.partial(_layers, draft.loss, numbers, texts, ids)
-    draft.layers = draft.with_encoder(functools.partial(recipes.text_layers, by_character=by_character))
-    return draft
+    numbers = recipes.number_layers(draft, used[0].rows, len(used)) if len(used) > len(draft.input_columns) else []
+    draft.with_text_layers = functools.partial(_layers, draft, numbers)
+    draft.layers = draft.with_text_layers(functools.partial(recipes.text_layers, by_character=by_character))
 
 
 def _opened(draft: Draft, wanted: Sequence[str]) -> tuple[Table, dict[int, Profile]]:
@@ -133,9 +128,8 @@ def _opened(draft: Draft, wanted: Sequence[str]) -> tuple[Table, dict[int, Profi
     if not set(wanted).isdisjoint(table.names):
         is_data, is_sure = False, not (is_data and is_sure)
     if not is_sure:
-        draft.doubt(
-            "train", f"the first row may be a header or data, and is treated as {'data' if is_data else 'a header'}"
-        )
+        choice = "data" if is_data else "a header"
+        draft.doubt("train", f"the first row may be a header or data, and is treated as {choice}")
     if is_data:
         names = [f"column{place + 1}" for place in range(len(table.names))]
         draft.set("columns", names, "the first row is like the others, so the file has no header")
@@ -162,61 +156,12 @@ def _profiles(table: Table) -> dict[int, Profile]:
     return {place: Profile(table.names[place], joined(parts), table) for place, parts in columns}
 
 
-def _likely_target(draft: Draft, profiles: dict[int, Profile]) -> int:
-    """A column that is named so, else the last that could be one. If that is a year, the first is likelier."""
-    named = [place for place, column in profiles.items() if column.name.lower() in ("target", "label", "class", "y")]
-    usable = [
-        place for place, column in profiles.items() if judge_feature(column, None).use in ("feature", "categorical")
-    ]
-    if usable and "year" in profiles[usable[-1]].name.lower():
-        usable.reverse()
-    place = (named or usable or list(profiles))[-1]
-    draft.reasons["target"] = "chosen by its name" if named else "a guess"
-    log.info(
-        "Using the column %s as the target (the column to predict). Choose another with --target.",
-        quoted(profiles[place].name),
-    )
-    return place
-
-
-def _choose_loss(draft: Draft, targets: list[Profile]) -> None:
-    path, first = draft.data["train"], targets[0]
-    if empty := [
-        target.name for target in targets if not target.filled or (target.is_numeric and not len(target.values))
-    ]:
-        raise DataError(f"{path}: the target column, {quoted(empty[0])}, is empty.")
-    if first.is_nested and first.rows == 1:
-        raise DataError(f"{path} is one object. Save an array of objects, as pandas does with orient='records'.")
-    if len(targets) > 1:
-        are_flags = all({cell.lower().removesuffix(".0") for cell in t.sample} <= {"0", "1", *TRUTHS} for t in targets)
-        if not are_flags and (named := [target.name for target in targets if not target.is_numeric]):
-            raise DataError(
-                f"{path}: several targets must all be numbers, or all yes or no. Train a separate model for "
-                f"{listed(named)}."
-            )
-        draft.loss = "sigmoid_cross_entropy" if are_flags else "mse"
-    elif separator := label_separator(first):
-        draft.loss = "sigmoid_cross_entropy"
-        draft.set("label_separator", separator, "a row may have several labels")
-    else:
-        are_classes, doubt = holds_classes(first)
-        if are_classes and first.distinct > FEW_VALUES and first.repeats < 1.5:
-            found = f"{counted(first.distinct, 'distinct value')} in {counted(first.filled, 'row')}"
-            raise DataError(
-                f"{path}: {quoted(first.name)} has {found}, so it cannot be predicted as classes or numbers. Choose "
-                "another column with --target."
-            )
-        draft.loss = draft.loss if are_classes else "mse"
-        if doubt:
-            draft.doubt("loss", f"{quoted(first.name)} has {first.distinct:,} distinct integers, {doubt}")
-
-
 def _write_verdicts(draft: Draft, verdicts: dict[str, Verdict]) -> None:
     for use, key in _KEYS.items():
         if chosen := {name: verdict.reason for name, verdict in verdicts.items() if verdict.use == use}:
-            draft.data[key] = Reasons(chosen)
-    if ignored := list(draft.data.get("ignore", {}).items()):
-        log.info("Left out: %s", "; ".join(f"{quoted(name)} ({reason})" for name, reason in ignored[:20]))
+            draft.set(key, list(chosen), list(chosen.values()))
+    if ignored := draft.data.get("ignore"):
+        log.info("Left out: %s", "; ".join(f"{quoted(name)} ({verdicts[name].reason})" for name in ignored[:20]))
     for name, verdict in verdicts.items():
         if not verdict.is_sure:
             log.warning("Check the column %s: %s.", quoted(name), verdict.reason)
@@ -248,53 +193,51 @@ def _write_units_and_gaps(draft: Draft, numeric: list[Profile], target: Profile)
 def _write_decimal_mark(draft: Draft, numeric: list[Profile], delimiter: str | None) -> None:
     """If no number shows it, but a column has both 980 and 1,234. In any other doubt, loading stops."""
     for column in numeric if not any(column.mark for column in numeric) else ():
-        found = [(cell, own) for cell in column.texts()[:2000] if (own := numeral(cell, column.unit))]
+        found = [(cell, own) for cell in column.texts[:2000] if (own := numeral(cell, column.unit))]
         has_hundreds = any(not own.is_unclear and 100 <= abs(own.values.get(".", 0)) < 1000 for _, own in found)
         for cell, own in (pair for pair in found if pair[1].is_unclear and has_hundreds):
             if own.unit in CURRENCIES or (delimiter == ";") == ("." in cell):
-                draft.set(
-                    "decimal",
-                    "," if "." in cell else ".",
-                    f"{dump_line(cell)}, beside numbers in the hundreds, is in the thousands",
-                )
+                reason = f"{dump_line(cell)}, beside numbers in the hundreds, is in the thousands"
+                draft.set("decimal", "," if "." in cell else ".", reason)
                 return
 
 
 def _write_day_order(draft: Draft, columns: list[Profile]) -> None:
     """If a column does not show it, but another does, or only one order gives even steps. Otherwise loading stops."""
-    orders = [DayOrder.of(column.texts()) for column in columns]
+    orders = [DayOrder.of(column.texts) for column in columns]
     shown = {order.shown for order in orders} - {None}
     for column, order in zip(columns, orders, strict=True):
         if order.shown is None and order.unclear and not order.dotted and "day_first" not in draft.data:
-            days = (
-                {date.toordinal() for cell in column.texts() if (date := parse(cell, first))} for first in (False, True)
-            )
-            by_month, by_day = (np.diff(sorted(own)).max(initial=1) for own in days)  # the longest steps
+            by_month, by_day = (_longest_step(column.texts, day_first) for day_first in (False, True))
             if len(shown) == 1:
                 draft.set("day_first", next(iter(shown)), "as the file's other dates show")
             elif column.distinct > 12 and max(by_month, by_day) > 3 * min(by_month, by_day):
                 draft.set("day_first", bool(by_day < by_month), "only so are the dates evenly spaced")
 
 
+def _longest_step(cells: list[str], day_first: bool) -> int:
+    days = {date.toordinal() for cell in cells if (date := parse(cell, day_first))}
+    return int(np.diff(sorted(days)).max(initial=1))
+
+
 def _timestamps(draft: Draft, table: Table, column: Profile) -> Array:
     table.request = draft.request()
-    encoder = DateEncoder(column=column.name)
-    return np.concatenate(
-        [encoder.read(cells[column.name], origin, table) for cells, origin in table.batches([column.name])]
-    )
+    encoder, batches = DateEncoder(column=column.name), table.batches([column.name])
+    return np.concatenate([encoder.read(cells[column.name], origin, table) for cells, origin in batches])
 
 
-def _layers(loss: str, numbers: list[Layer], texts: list[str], ids: list[str], encoder: Encoder) -> list[Layer]:
+def _layers(draft: Draft, numbers: list[Layer], text_layers: TextLayers) -> list[Layer]:
     """A branch for the numbers and for each text and id column, and the layers that read them all."""
-    branches = [numbers] * bool(numbers)
-    for number, column in enumerate([*texts, *ids], 1):
+    columns, texts, loss = draft.input_columns, draft.data.get("text_columns", ()), draft.loss
+    branches = [numbers] if numbers else []
+    for number, column in enumerate(columns, 1):
         source = RENAMED_INPUT if numbers and column == DEFAULT_INPUT else column
-        source = source if numbers or len(texts + ids) > 1 else DEFAULT_INPUT
+        source = source if numbers or len(columns) > 1 else DEFAULT_INPUT
         name = f"{'text' if column in texts else 'ids'}{number}"
-        while any(other.startswith(name) for other in texts + ids):
+        while any(other.startswith(name) for other in columns):
             name = f"my_{name}"
         embedding = {"type": "embedding", "name": name, "inputs": [source], "output_dim": 16}
-        branches.append(encoder(source, name) if column in texts else [embedding])
+        branches.append(text_layers(source, name) if column in texts else [embedding])
     if len(branches) == 1:
         return branches[0] if texts else [*branches[0], *recipes.dense_layers(loss)]
     joined = {"type": "concat", "inputs": [branch[-1]["name"] for branch in branches]}

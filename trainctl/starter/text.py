@@ -11,7 +11,7 @@ from trainctl.data.numbers import looks_numeric
 from trainctl.data.sources.conll import cells_of, is_conllu
 from trainctl.data.sources.lines import PREFIXED, LinesFile
 from trainctl.starter import recipes
-from trainctl.starter.draft import Draft, lacks_spaces
+from trainctl.starter.draft import Draft, Training
 
 _SAMPLED_BLOCKS = 16
 _SAMPLED_LINES = 1000
@@ -19,27 +19,18 @@ _LONGEST_SENTENCES = 500  # on average, in words or characters
 _EVEN = 0.95
 _AMOUNT = re.compile(r"-?\d+(\.\d+)?", re.ASCII)
 _SPAN_TAG = re.compile(r"O|[BIES]-\S+")
-_BY_NAME = {
-    ".csv": "table",
-    ".tsv": "table",
-    ".jsonl": "table",
-    ".json": "table",
-    ".conll": "conll",
-    ".conllu": "conll",
-}
+_BY_ENDING = dict.fromkeys((".csv", ".tsv", ".jsonl", ".json"), "table") | {".conll": "conll", ".conllu": "conll"}
 
 
 def _first_lines(draft: Draft) -> list[str]:
     blocks = LinesFile(draft.data["train"], draft.request()).file.blocks(long_lines=True)
-    return [
-        line.strip(" \t")
-        for line in "".join(block.text for block in itertools.islice(blocks, _SAMPLED_BLOCKS)).split("\n")
-    ]
+    text = "".join(block.text for block in itertools.islice(blocks, _SAMPLED_BLOCKS))
+    return [line.strip(" \t") if line.strip() else "" for line in text.split("\n")]
 
 
 def text_format(draft: Draft) -> str:
     """By its content, and only then by its name."""
-    path, lines = draft.data["train"], [line if line.strip() else "" for line in _first_lines(draft)]
+    path, lines = draft.data["train"], _first_lines(draft)
     filled = [line for line in lines if line and not line.startswith("#")]
     if not any(lines):
         raise DataError(f"{path} is empty.")
@@ -52,7 +43,7 @@ def text_format(draft: Draft) -> str:
     labels = [found[1] for found in map(PREFIXED.search, filled) if found]
     if 2 * sum("," not in label.rstrip(",") for label in labels) > len(filled):  # a comma would end a table's cell
         return "lines"
-    if named := _BY_NAME.get(os.path.splitext(path.lower().removesuffix(".gz"))[1]):
+    if named := _BY_ENDING.get(os.path.splitext(path.lower().removesuffix(".gz"))[1]):
         return named
     if _is_table(filled[:_SAMPLED_LINES]):
         return "table"
@@ -114,39 +105,34 @@ def _tag_place(lines: list[str]) -> int | None:
     return -1 if has_words and 2 * len(set(columns[-1])) <= max(len(rows), 20) else None
 
 
-def draft_for_text(draft: Draft) -> Draft:
-    path, format = draft.data["train"], draft.data["source"]
-    if format == "text":
-        size = 256 if os.path.getsize(path) > 128_000 else 128
-        draft.layers = [{"type": "embedding", "output_dim": 32}, {"type": "lstm", "hidden_size": size}]
-        draft.title = "Predicts each next character of a text. `trainctl generate` then writes more of it."
-        draft.doubt("source", "no labels were found, so the file is treated as plain text")
-        draft.data |= {"tokens": "char", "sequence_length": 64}
-        draft.optimizer, draft.per_step = {"learning_rate": 0.005}, True
-        draft.updates, draft.epoch_range = 1000, (1, 60)
-        return draft
-    if format == "conll":
-        words = recipes.word_layers(DEFAULT_INPUT, "words", ("prefix3", "suffix2", "suffix3", "shape"))
-        draft.title, draft.data["lowercase"], draft.layers = (
-            "Gives each word a tag.",
-            True,
-            [*words, *recipes.tagging_layers()],
-        )
-        draft.optimizer, draft.per_step = {"learning_rate": 0.005}, True
-        draft.updates, draft.epoch_range = 1200, (3, 40)
-        if _tag_place(_first_lines(draft)) == 0:
-            draft.set("tag_column", 1, "the tag comes before the word")
-    else:
-        draft.title = "Classifies texts."
-        lines = [line for block in LinesFile(path, draft.request()).file.filled_lines() for _, line in block]
-        by_character = lacks_spaces([PREFIXED.sub("", line) for line in lines[:500]])
-        recipes.for_text(draft, len(lines), by_character)
-        draft.with_encoder = lambda encoder: encoder(DEFAULT_INPUT, "text")
-        draft.layers = recipes.text_layers(DEFAULT_INPUT, "text", by_character)
-        if any(len(set(PREFIXED.findall(line))) > 1 for line in lines):
-            draft.loss, draft.reasons["loss"] = "sigmoid_cross_entropy", "a line may have several labels"
-        elif _start_with_amounts(lines):
-            draft.title, draft.loss = "Predicts a number for each text.", "mse"
-            draft.doubt("loss", "the numbers that start the lines are treated as quantities, not classes")
+def draft_for_running_text(draft: Draft) -> None:
+    size = 256 if os.path.getsize(draft.data["train"]) > 128_000 else 128
+    draft.title = "Predicts each next character of a text. `trainctl generate` then writes more of it."
+    draft.doubt("source", "no labels were found, so the file is treated as plain text")
+    draft.data |= {"tokens": "char", "sequence_length": 64}
+    draft.layers = [{"type": "embedding", "output_dim": 32}, {"type": "lstm", "hidden_size": size}]
+    draft.training = Training(0.005, updates=1000, epochs=(1, 60))
+
+
+def draft_for_tags(draft: Draft) -> None:
+    draft.title, draft.data["lowercase"] = "Gives each word a tag.", True
+    if _tag_place(_first_lines(draft)) == 0:
+        draft.set("tag_column", 1, "the tag comes before the word")
     draft.set("buckets", "auto", "batches texts of similar length together")
-    return draft
+    words = recipes.word_layers(DEFAULT_INPUT, "words", ("prefix3", "suffix2", "suffix3", "shape"))
+    draft.layers, draft.training = [*words, *recipes.tagging_layers()], Training(0.005, updates=1200, epochs=(3, 40))
+
+
+def draft_for_lines(draft: Draft) -> None:
+    draft.title, source = "Classifies texts.", LinesFile(draft.data["train"], draft.request())
+    lines = [line for block in source.file.filled_lines() for _, line in block]
+    by_character = recipes.lacks_spaces([PREFIXED.sub("", line) for line in lines[:500]])
+    recipes.for_text(draft, len(lines), by_character)
+    draft.set("buckets", "auto", "batches texts of similar length together")
+    draft.with_text_layers = lambda text_layers: text_layers(DEFAULT_INPUT, "text")
+    draft.layers = recipes.text_layers(DEFAULT_INPUT, "text", by_character)
+    if source.has_label_sets():
+        draft.loss, draft.reasons["loss"] = "sigmoid_cross_entropy", "a line may have several labels"
+    elif _start_with_amounts(lines):
+        draft.title, draft.loss = "Predicts a number for each text.", "mse"
+        draft.doubt("loss", "the numbers that start the lines are treated as quantities, not classes")

@@ -36,6 +36,7 @@ class Architecture(msgspec.Struct, frozen=True, kw_only=True, tag_field="model_t
     num_labels: Size = 2
 
     reads: ClassVar[Kind]
+    pooling: ClassVar[str] = "global_avg_pool"  # the type of layer that makes one vector of the trunk's output
     base_class: ClassVar[str]  # the class that has no head
     base_prefix: ClassVar[str]  # of the trunk's tensors, in a file that has a head
     heads: ClassVar[Mapping[str, Head]]  # by how a task class's name ends
@@ -175,6 +176,7 @@ class ImageArchitecture(Architecture, frozen=True, kw_only=True):
     num_channels: Size = 3
 
     reads: ClassVar[Kind] = "image"
+    reads_any_size: ClassVar[bool] = True
     heads: ClassVar[Mapping[str, Head]] = {"ForImageClassification": "classes"}
 
     def objection_to(self, shape: Shape) -> str | None:

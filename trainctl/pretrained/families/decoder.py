@@ -12,6 +12,7 @@ from trainctl.pretrained.families.architecture import Head, Names, TextArchitect
 class Decoder(TextArchitecture, frozen=True, kw_only=True):
     pad_token_id: int | None = None
 
+    pooling: ClassVar[str] = "last_step"
     output_weight: ClassVar[str] = "lm_head.weight"
     heads: ClassVar[Mapping[str, Head]] = {
         "LMHeadModel": "language model",

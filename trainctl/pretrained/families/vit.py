@@ -49,6 +49,8 @@ class Vit(ImageArchitecture, frozen=True, kw_only=True, tag="vit"):
     image_size: Sides = 224
     patch_size: Sides = 16
 
+    pooling: ClassVar[str] = "first_step"
+    reads_any_size: ClassVar[bool] = False
     base_class: ClassVar[str] = "ViTModel"
     base_prefix: ClassVar[str] = "vit"
     implemented: ClassVar[Allowed] = {"qkv_bias": (True,), "is_causal": (False,), "hidden_act": tuple(ACTIVATIONS)}

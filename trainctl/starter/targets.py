@@ -1,0 +1,86 @@
+"""Which column of a table to predict, and with which loss."""
+
+import logging
+
+from trainctl.core.errors import DataError
+from trainctl.core.wording import counted, listed, quoted
+from trainctl.data.spelling import TRUTHS
+from trainctl.starter.columns import judge_feature
+from trainctl.starter.draft import Draft
+from trainctl.starter.profile import FEW_VALUES, Profile
+
+_CLASS_WORDS = {"class", "label", "type", "category", "digit", "species", "group", "cluster"}
+_AMOUNT_WORDS = {"quality", "score", "rating", "stars", "count", "age", "grade", "price", "amount", "number", "num"}
+log = logging.getLogger("trainctl")
+
+
+def likely_target(draft: Draft, profiles: dict[int, Profile]) -> int:
+    """A column that is named so, else the last that could be one. If that is a year, the first is likelier."""
+    named = [place for place, column in profiles.items() if column.name.lower() in ("target", "label", "class", "y")]
+    uses = {place: judge_feature(column, None).use for place, column in profiles.items()}
+    usable = [place for place, use in uses.items() if use in ("feature", "categorical")]
+    if usable and "year" in profiles[usable[-1]].name.lower():
+        usable.reverse()
+    place = (named or usable or list(profiles))[-1]
+    draft.reasons["target"] = "chosen by its name" if named else "a guess"
+    name = quoted(profiles[place].name)
+    log.info("Using the column %s as the target (the column to predict). Choose another with --target.", name)
+    return place
+
+
+def choose_loss(draft: Draft, targets: list[Profile]) -> None:
+    path, first = draft.data["train"], targets[0]
+    if empty := [target.name for target in targets if not len(target.values)]:
+        raise DataError(f"{path}: the target column, {quoted(empty[0])}, is empty.")
+    if first.is_nested and first.rows == 1:
+        raise DataError(f"{path} is one object. Save an array of objects, as pandas does with orient='records'.")
+    if len(targets) > 1:
+        are_flags = all({cell.lower().removesuffix(".0") for cell in t.sample} <= {"0", "1", *TRUTHS} for t in targets)
+        if not are_flags and (named := [target.name for target in targets if not target.is_numeric]):
+            raise DataError(
+                f"{path}: several targets must all be numbers, or all yes or no. Train a separate model for "
+                f"{listed(named)}."
+            )
+        draft.loss = "sigmoid_cross_entropy" if are_flags else "mse"
+    elif separator := _label_separator(first):
+        draft.loss = "sigmoid_cross_entropy"
+        draft.set("label_separator", separator, "a row may have several labels")
+    else:
+        are_classes, doubt = _holds_classes(first)
+        if are_classes and first.distinct > FEW_VALUES and first.repeats < 1.5:
+            found = f"{counted(first.distinct, 'distinct value')} in {counted(first.filled, 'row')}"
+            raise DataError(
+                f"{path}: {quoted(first.name)} has {found}, so it cannot be predicted as classes or numbers. Choose "
+                "another column with --target."
+            )
+        draft.loss = draft.loss if are_classes else "mse"
+        if doubt:
+            draft.doubt("loss", f"{quoted(first.name)} has {first.distinct:,} distinct integers, {doubt}")
+
+
+def _holds_classes(target: Profile) -> tuple[bool, str]:
+    """Also a doubt, or "". Whole numbers that recur can be either."""
+    values, distinct = target.values, target.distinct
+    if not target.is_numeric or distinct <= 2 or len(target.strays) > len(values) / 2 or target.has_leading_zeros:
+        return True, ""
+    if not target.is_whole or target.repeats < 4:
+        return False, ""
+    are_indices = values[0] in (-1, 0, 1) and values[-1] - values[0] == len(values) - 1
+    if target.is_named(_CLASS_WORDS) or (are_indices and distinct <= FEW_VALUES and not target.is_named(_AMOUNT_WORDS)):
+        return True, "treated as classes; if they are quantities, use mse, and metrics: [rmse]"
+    advice = "treated as quantities; if they are classes, use softmax_cross_entropy, and metrics: [accuracy]"
+    return False, advice if are_indices or distinct <= FEW_VALUES else ""
+
+
+def _label_separator(target: Profile) -> str | None:
+    """What joins a few labels into many different cells."""
+    if target.is_nested:
+        return "|"
+    if target.is_numeric:
+        return None
+    for separator in "|;,":
+        sets = {tuple(map(str.strip, cell.split(separator))) for cell in target.sample}
+        firsts, laters = {labels[0] for labels in sets}, {label for labels in sets for label in labels[1:]}
+        if firsts & laters and len(firsts | laters) < len(sets):
+            return separator
+    return None

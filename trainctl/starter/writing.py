@@ -1,0 +1,170 @@
+"""A finished draft as commented YAML, with as many epochs as its size calls for and the time that they will take."""
+
+import logging
+import math
+from collections.abc import Iterator
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from trainctl.config.dumping import dump_line
+from trainctl.core.errors import DataError
+from trainctl.core.machine import available_cpus
+from trainctl.core.wording import counted, listed
+from trainctl.data.dataset import Dataset
+from trainctl.data.encoders.indices import IndexEncoder
+from trainctl.data.encoders.text import WORD_FEATURE
+from trainctl.data.order import longest_lengths
+from trainctl.nn.network import Network
+from trainctl.runs.fitted_layers import fitted_layers
+from trainctl.starter.draft import Draft, Layer
+
+# The rates of a recent x86-64 core, per second.
+_MULTIPLY_ADDS = 45e9
+_UPDATED_VALUES = 1.2e9
+_UPDATES = 30e3
+_USEFUL_CORES = 8
+_CORE_SECONDS = 25  # for all of a run's folds, as far as the fewest epochs allow
+_METRICS = {"mse": ["rmse", "mae", "r2"], "sigmoid_cross_entropy": ["accuracy", "f1"]}
+_LAYER_REASONS = {
+    "quantile_bins": "bins each number: sharp thresholds as in trees, and robust to outliers",
+    "scale": "a learned importance for each bin and category",
+    "pair": "each word with the one before it",
+    "prefix": "prefixes and suffixes help with unknown words",
+    "shape": "capitals, digits and punctuation",
+    "conv1d": "short phrases",
+    "gru": "reads the steps in order",
+    "lstm": "reads the steps in order",
+    "random_flip": "mirrors; remove it if left and right matter",
+    "random_crop": "a different crop in each epoch",
+    "dropout": "reduces overfitting",
+}
+log = logging.getLogger("trainctl")
+
+
+class Cost(NamedTuple):
+    example: float  # the multiply-adds of an average one's forward pass
+    trained_values: int
+    passes: float = 3  # as long as a forward pass: that, and the gradients of the inputs and of the weights
+
+    @classmethod
+    def of(cls, draft: Draft, dataset: Dataset) -> "Cost":
+        layers, _ = fitted_layers(draft.checked_network(), dataset, None)
+        network = Network(layers, dataset.preprocessing.inputs, dataset.preprocessing.output_size)
+        lengths = longest_lengths(dataset.splits["train"])
+        steps = [shape.dims[0] for shape in network.inputs.values() if shape.has_steps]
+        share = 1 if lengths is None or not steps else float(lengths.mean()) / max(steps)
+        return cls(network.work * share, sum(spec.size for spec in network.tensors.values() if not spec.sparse_grad))
+
+
+class _Line(NamedTuple):
+    """A value that is written on one line, or not at all if it is None."""
+
+    value: Any
+    comment: str = ""
+
+
+def config_text(draft: Draft, dataset: Dataset, cost: Cost | None = None, advice: str = "") -> str:
+    """What was found is logged too. Without a `cost`, it is that of the draft's network on this data."""
+    training, time = _training(draft, dataset, cost or Cost.of(draft, dataset))
+    found = list(filter(None, [_finding(dataset), time, advice]))
+    for line in [*dataset.notes, *found]:
+        log.info("%s", line)
+    config = {
+        "data": {key: _explained(value, draft.reasons.get(key, "")) for key, value in draft.data.items()},
+        "network": list(_explained_layers(draft.network())),
+        "loss": _Line(draft.loss, draft.reasons.get("loss", "")),
+        "metrics": _Line(_metrics(draft.loss, dataset)),
+        "params": [_Line(*rule) for rule in draft.rules],
+        **training,
+    }
+    return "".join(f"# {line}\n" for line in (draft.title, *found)) + "".join(_yaml_lines(config))
+
+
+def _yaml_lines(block: dict[str, Any] | list[Any], indent: str = "") -> Iterator[str]:
+    for key, item in block.items() if isinstance(block, dict) else enumerate(block):
+        start = f"{indent}{key}:" if isinstance(block, dict) else f"{indent}-"
+        if not isinstance(item, _Line) and item:
+            yield f"{start}\n"
+            yield from _yaml_lines(item, f"{indent}  ")
+        elif item and item.value is not None:
+            comment = f"  # {item.comment}" if item.comment else ""
+            yield f"{start} {dump_line(item.value)}{comment}\n"
+
+
+def _explained(value: Any, reason: str | list[str]) -> _Line | list[_Line]:
+    return list(map(_Line, value, reason)) if isinstance(reason, list) else _Line(value, reason)
+
+
+def _explained_layers(layers: list[Layer]) -> Iterator[_Line]:
+    """The first layer of each purpose says what it is for."""
+    told = set[str]()
+    for layer in layers:
+        feature = WORD_FEATURE.fullmatch(layer.get("inputs", [""])[0]) if layer["type"] == "embedding" else None
+        reason = _LAYER_REASONS.get(feature["feature"].rstrip("123456789") if feature else layer["type"], "")
+        yield _Line(layer if len(layer) > 1 else layer["type"], "" if reason in told else reason)
+        told.add(reason)
+
+
+def _metrics(loss: str, dataset: Dataset) -> list[str]:
+    if dataset.preprocessing.next_token:
+        return ["perplexity", "accuracy"]
+    are_tags = any(getattr(target, "per_step", False) for target in dataset.preprocessing.target_encoders)
+    return _METRICS.get(loss, ["accuracy"] if are_tags else ["accuracy", "macro_f1"])
+
+
+def _finding(dataset: Dataset) -> str:
+    stored, training = dataset.preprocessing, dataset.splits["train"]
+    names, labels = stored.classes, training.labels
+    if labels is not None and any(isinstance(encoder, IndexEncoder) for encoder in stored.target_encoders):
+        names = [str(label) for label in np.unique(labels.padded(training.indices, fill=-1)) if label >= 0]
+    if names is not None and len(names) < 2:
+        classes = counted(len(names), "class", "classes")
+        raise DataError(f"{dataset.origins['train'].path} has {classes}: nothing to learn.")
+    size = counted(sum(dataset.sizes.values()), "example")
+    kind = "labels, of which an example may have several" if stored.has_label_sets else "classes"
+    return f"Found {size}, and {len(names):,} {kind}: {listed(names, 30)}." if names else f"Found {size}."
+
+
+def _training(draft: Draft, dataset: Dataset, cost: Cost) -> tuple[dict[str, Any], str]:
+    """The sections `optimizer` and `train`, and a note on how long they will take."""
+    recipe, members = draft.training, draft.data.get("folds", 1)
+    own = dataset if dataset.fold_of is None else dataset.member(0)
+    trained, scored = (len(own.splits.get(split, ())) for split in ("train", "validation"))
+    batch = recipe.batch or (16 if trained < 500 else 32 if trained < 20_000 else 128)
+    updates = math.ceil(trained / (batch * (recipe.accumulation_steps or 1)))  # in an epoch
+    updating = updates * (1 / _UPDATES + cost.trained_values / _UPDATED_VALUES)
+    seconds = members * ((cost.passes * trained + scored) * cost.example / _MULTIPLY_ADDS + updating)
+    wanted = min(recipe.updates // updates, int(_CORE_SECONDS / seconds) if members > 1 else recipe.updates)
+    epochs = min(max(wanted, recipe.epochs[0]), recipe.epochs[1])
+    stops_early = recipe.stops_early and scored > 0 and epochs > 3
+    stopping = {"metric": "validation_loss", "patience": max(epochs * 2 // 5, 3)}
+    schedule = _Line("cosine", "lowers the rate to zero by the last epoch")
+    if recipe.warmup:
+        warmup = int(epochs * updates * recipe.warmup)
+        schedule = _Line({"type": "cosine", "warmup_updates": warmup}, "warms up, then decays to zero")
+    optimizer = {
+        "type": _Line("adamw"),
+        "learning_rate": _Line(recipe.learning_rate),
+        "beta2": _Line(recipe.beta2, "adapts quickly"),
+        "wd": _Line(recipe.wd, "weight decay, to reduce overfitting"),
+        "lr_scheduler": schedule,
+        "clip_global_norm": _Line(recipe.clip, "limits the effect of an extreme example"),
+    }
+    train = {
+        "epochs": _Line(epochs),
+        "batch_size": _Line(batch),
+        "accumulation_steps": _Line(recipe.accumulation_steps),
+        "early_stopping": _Line(stopping if stops_early else None, "keeps the best epoch"),
+        "refit": _Line(True if draft.refits and scored else None, "after validation, trains again on every row"),
+    }
+    return {"optimizer": optimizer, "train": train}, _time_note(epochs * seconds, stops_early)
+
+
+def _time_note(core_seconds: float, stops_early: bool) -> str:
+    cores = available_cpus()
+    seconds = 1 + core_seconds / min(cores, _USEFUL_CORES) ** 0.75
+    unit, length = ("s", 1) if seconds < 90 else ("min", 60) if seconds < 5400 else ("h", 3600)
+    rounded = float(f"{seconds / length:.1g}")
+    ending = ", or less if it stops early" if stops_early else ""
+    return f"Training should take about {rounded:.0f} {unit} on {counted(cores, 'core')}{ending}."
