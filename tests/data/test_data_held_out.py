@@ -82,13 +82,56 @@ def visits(name, static=True, shared_target=True):
     [
         (visits("subject"), "subject"),
         (visits("wer").assign(wer=lambda frame: "K-" + frame.wer.astype(str)), "wer"),
-        (visits("subject", static=False), None),
+        (visits("x1"), "x1"),
+        (visits("x1").assign(x1=lambda frame: [chr(97 + n % 26) * (2 + n // 26) for n in frame.x1]), "x1"),
+        (visits("x1", static=False).assign(y=lambda frame: frame.groupby("x1").y.transform("first")), "x1"),
+        (visits("x1", static=False), None),
+        (visits("x1").assign(x1=lambda frame: [f"{n} {['kmpl', 'km/kg'][n % 2]}" for n in frame.x1]), None),
+        (visits("x1").assign(x1=lambda frame: frame.groupby("x1").y.transform("mean").rank().astype(int)), None),
+        (visits("subject", static=False), "subject"),
         (visits("subject", shared_target=False), None),
         (visits("store"), None),
     ],
 )
-def test_init_finds_groups_that_the_other_columns_give_away(frame, group):
+def test_init_finds_groups_that_a_model_could_tell_apart(frame, group):
     assert yaml.safe_load(suggest_config(write("d.csv", frame.to_csv(index=False))))["data"].get("group") == group
+
+
+def started(frame):
+    return yaml.safe_load(suggest_config(write("d.csv", frame.to_csv(index=False))))["data"]
+
+
+def test_a_number_that_a_patient_keeps_is_no_code():
+    frame = visits("patient")
+    frame.insert(1, "height", np.random.default_rng(1).integers(150, 200, 61)[frame.patient])
+    data = started(frame)
+    assert (data["group"], data.get("categorical")) == ("patient", None)
+
+
+def test_copies_do_not_make_codes_groups_or_leaks_of_whole_numbers(caplog):
+    frame = pd.concat([(noise().drop(columns="y") * 1000).astype(int).assign(y=noise().y)] * 3)
+    frame.insert(0, "id", range(3 * ROWS))
+    data = started(frame)
+    assert data["ignore"] == ["id"] and not data.keys() & {"categorical", "id_columns", "group"}
+    assert "away" not in caplog.text
+
+
+@pytest.mark.parametrize(
+    ("name", "times", "is_time"),
+    [
+        ("period", [f"2020-{1 + row // 40:02}-01" for row in range(400)], True),
+        ("Year", 2020 + np.arange(400) // 100, True),
+        ("fiscal_year", 1990 + np.arange(400) // 20, True),
+        ("week", np.arange(400) // 4, True),
+        ("year_built", 1990 + np.arange(400) // 20, False),
+        ("month", 1 + np.arange(400) // 40, False),
+    ],
+)
+def test_init_finds_drift_over_few_dates_years_and_counted_weeks(name, times, is_time, caplog):
+    frame = noise(400).assign(**{name: times}).sample(frac=1, random_state=0)
+    assert "order_by" not in started(frame)
+    assert started(frame.assign(y=frame.c0 / 99 + frame.index / 50)).get("order_by") == (name if is_time else None)
+    assert not is_time or "away" not in caplog.text
 
 
 def test_init_takes_a_group():

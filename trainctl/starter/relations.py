@@ -24,8 +24,9 @@ class Relation(NamedTuple):
 
 
 class Target:
-    def __init__(self, profile: Profile, is_amount: bool) -> None:
-        rows = np.flatnonzero(~np.isnan(profile.keys))
+    def __init__(self, profile: Profile, is_amount: bool, counted: Array) -> None:
+        """`counted` is a mask of the rows that are independent of each other."""
+        rows = np.flatnonzero(counted & ~np.isnan(profile.keys))
         self._rows = rows[:: len(rows) // _MOST_ROWS + 1]
         self._amounts = profile.keys[self._rows] if is_amount else None
         _, codes, counts = np.unique(profile.keys[self._rows], return_inverse=True, return_counts=True)

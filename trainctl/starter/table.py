@@ -22,17 +22,15 @@ from trainctl.data.numbers import CURRENCIES, numeral
 from trainctl.data.sources.grid import LaidOutTable
 from trainctl.data.sources.table import open_table
 from trainctl.data.sources.tables import Table
-from trainctl.starter import recipes
+from trainctl.starter import held_out, recipes
 from trainctl.starter.columns import Verdict, first_row_is_data, judge_feature, last_resort
 from trainctl.starter.draft import Draft, Layer, TextLayers
 from trainctl.starter.forecast import write_forecaster, write_order
-from trainctl.starter.held_out import find_group, write_drift
 from trainctl.starter.profile import Profile
 from trainctl.starter.relations import Target
 from trainctl.starter.targets import choose_loss, likely_target
 
 _KEYS = {"ignore": "ignore", "categorical": "categorical", "id": "id_columns", "text": "text_columns", "date": "dates"}
-_GROUP_REASON = "rows with the same value stay in one split, so the score is that on new ones"
 log = logging.getLogger("trainctl")
 
 
@@ -41,9 +39,11 @@ def draft_for_table(
 ) -> None:
     """With a `horizon`, a forecast. Without a `loss`, the targets decide it. `keeps_all` leaves no column out."""
     path, (table, profiles) = draft.data["train"], _opened(draft, names)
+    independent, group = held_out.rows_without_copies(list(profiles.values())), None
     if "group" in draft.data:
-        draft.set("group", profiles.pop(table.places_of([draft.data["group"]])[0]).name, _GROUP_REASON)
-        if draft.data["group"] in names or horizon:
+        group = profiles.pop(table.places_of([draft.data["group"]])[0])
+        draft.set("group", group.name, held_out.GROUP_REASON)
+        if group.name in names or horizon:
             raise UsageError("--group cannot name the target column, or be used with --forecast.")
     places = list(dict.fromkeys(table.places_of(names))) or [likely_target(draft, profiles)]
     targets = [profiles.pop(place) for place in places]
@@ -53,7 +53,7 @@ def draft_for_table(
         draft.loss = loss or "mse"
     else:
         choose_loss(draft, targets)
-    relations = [Target(target, draft.loss == "mse") for target in targets]
+    relations = [Target(target, draft.loss == "mse", independent) for target in targets]
     columns = list(profiles.values())
     verdicts = {column.name: judge_feature(column, relations[0]) for column in columns}
     if keeps_all:
@@ -66,19 +66,20 @@ def draft_for_table(
         write_order(draft, columns, verdicts, horizon)
     elif all(verdict.use == "ignore" for verdict in verdicts.values()):
         verdicts |= {column.name: last_resort(column) or verdicts[column.name] for column in columns}
-    may_group = not (horizon or keeps_all or "group" in draft.data) and len(columns) > 1
-    if may_group and (group := find_group(columns, verdicts, relations[0])):
-        log.info("The rows come in groups by %s. To predict for these same ones, remove `group`.", quoted(group))
-        draft.set("group", group, _GROUP_REASON)
-        columns = [column for column in columns if column.name != group]
-        del verdicts[group]
+    if not (horizon or keeps_all or group) and len(columns) > 1:
+        group = held_out.find_group(draft, columns, verdicts, relations[0])
+    if group:
+        columns = [column for column in columns if column is not group]
+        verdicts = _judged_by_group(columns, verdicts, group, targets[0], draft.loss)
     if not (used := [column for column in columns if verdicts[column.name].use != "ignore"]) and not horizon:
         found = "".join(f" {quoted(name)}: {verdict.reason}." for name, verdict in list(verdicts.items())[:10])
         raise DataError(f"{path} has no column to predict {quoted(targets[0].name)} from.{found}")
     _write_verdicts(draft, verdicts)
     _write_day_order(draft, dates := [column for column in used if verdicts[column.name].use == "date"])
-    if not horizon and "group" not in draft.data:
-        write_drift(draft, dates, functools.partial(_timestamps, draft, table), relations[0])
+    if not (horizon or group):
+        times = {column: _timestamps(draft, table, column) for column in dates}
+        times |= {column: column.keys for column in used if held_out.counts_time(column)}
+        held_out.write_drift(draft, times, relations[0])
     numeric = [column for column in used if column.is_numeric and verdicts[column.name].use == "feature"]
     written = [*numeric, *targets] if draft.loss == "mse" and not loss else numeric
     _write_units_and_gaps(draft, written, targets[0])
@@ -86,11 +87,24 @@ def draft_for_table(
     if horizon:
         write_forecaster(draft, targets)
         return
+    suspects = [column for column in used if column.name != draft.data.get("order_by")]
     for target, relation in zip(targets, relations, strict=True):
-        if leaks := [column.name for column in used if relation.is_given_away_by(column)] or relation.summands(numeric):
+        if leaks := [c.name for c in suspects if relation.is_given_away_by(c)] or relation.summands(numeric):
             found = f"{listed(leaks)} {'give' if len(leaks) > 1 else 'gives'} the target {quoted(target.name)} away"
             draft.doubt("target", f"{found}; list under `ignore` any column that will not be known when you predict")
     _write_network(draft, used, verdicts, numeric)
+
+
+def _judged_by_group(
+    columns: list[Profile], verdicts: dict[str, Verdict], group: Profile, target: Profile, loss: str
+) -> dict[str, Verdict]:
+    """A number that a patient keeps, such as a height, seems a code until each patient is counted once."""
+    firsts = np.isin(np.arange(group.rows), np.unique(group.keys, return_index=True)[1])
+    once, judged = Target(target, loss == "mse", firsts), {column.name: verdicts[column.name] for column in columns}
+    for column in columns:
+        if verdicts[column.name].use in ("categorical", "id") and held_out.is_constant_within(group, column):
+            judged[column.name] = judge_feature(column, once)
+    return judged
 
 
 def _write_network(draft: Draft, used: list[Profile], verdicts: dict[str, Verdict], numeric: list[Profile]) -> None:
