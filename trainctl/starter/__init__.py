@@ -7,7 +7,6 @@ from trainctl.config.loading import load_data_overrides
 from trainctl.core.errors import UsageError
 from trainctl.core.settings.convert import to_plain
 from trainctl.core.settings.paths import readable
-from trainctl.core.system import forward_slashes
 from trainctl.core.wording import listed
 from trainctl.data.files import binary_kind, check_exists, open_bytes
 from trainctl.data.sources.folders import is_image, list_files
@@ -42,7 +41,7 @@ def suggest_config(
     `overrides`, as for --set, settle what the data leaves ambiguous.
     """
     try:
-        draft = _draft_for(forward_slashes(os.fspath(path)), list(map(readable, targets)), forecast, overrides)
+        draft = _draft_for(os.fspath(path), list(map(readable, targets)), forecast, overrides)
         if pretrained is not None:
             from trainctl.starter.pretrained import fine_tuning_text
 

@@ -6,7 +6,6 @@ import numpy as np
 
 from trainctl.core.arrays import Array
 from trainctl.core.errors import DataError
-from trainctl.core.system import forward_slashes
 from trainctl.data.sources.arrays import LENGTHS
 from trainctl.data.sources.base import ARRAY, LABELS
 from trainctl.data.sources.idx import IdxPair, beside
@@ -22,7 +21,7 @@ _PLAIN_LAYERS = ({"type": "dense", "units": 128, "activation": "relu"}, {"type":
 
 def draft_for_idx(draft: Draft) -> None:
     draft.title, files = "Classifies the examples of an IDX file.", beside(draft.data["train"])
-    draft.data["train"] = {"images": files.images, "labels": files.labels and forward_slashes(files.labels)}
+    draft.data["train"] = {"images": files.images, "labels": files.labels}
     with IdxPair(files, draft.request()).opened() as stored:
         count, *dims = stored[ARRAY].shape
     if len(dims) == 3:

@@ -4,7 +4,6 @@ import os
 
 import numpy as np
 
-from trainctl.core.system import forward_slashes
 from trainctl.core.wording import listed, quoted
 from trainctl.data.pixels import survey
 from trainctl.data.sources.folders import entries, is_image, list_files, split_of, subfolders
@@ -37,7 +36,7 @@ def _inner(folder: str) -> str:
     """Past folders that only wrap another, as archives leave them."""
     only = _filled(folder)
     is_wrapper = len(only) == 1 and _filled(only[0]) and not any(map(is_image, entries(only[0])))
-    return _inner(only[0]) if is_wrapper else forward_slashes(folder)
+    return _inner(only[0]) if is_wrapper else folder
 
 
 def _find_splits(draft: Draft) -> None:

@@ -10,11 +10,13 @@ import numpy as np
 from trainctl.config.dumping import dump_line
 from trainctl.core.errors import DataError
 from trainctl.core.machine import available_cpus
+from trainctl.core.system import forward_slashes
 from trainctl.core.wording import counted, listed
 from trainctl.data.dataset import Dataset
 from trainctl.data.encoders.indices import IndexEncoder
 from trainctl.data.encoders.text import WORD_FEATURE
 from trainctl.data.order import longest_lengths
+from trainctl.data.settings import SPLITS
 from trainctl.nn.network import Network
 from trainctl.runs.fitted_layers import fitted_layers
 from trainctl.starter.draft import Draft, Layer
@@ -70,8 +72,9 @@ def config_text(draft: Draft, dataset: Dataset, cost: Cost | None = None, advice
     found = list(filter(None, [_finding(dataset), time, advice]))
     for line in [*dataset.notes, *found]:
         log.info("%s", line)
+    data = {key: _portable(value) if key in SPLITS else value for key, value in draft.data.items()}
     config = {
-        "data": {key: _explained(value, draft.reasons.get(key, "")) for key, value in draft.data.items()},
+        "data": {key: _explained(value, draft.reasons.get(key, "")) for key, value in data.items()},
         "network": list(_explained_layers(draft.network())),
         "loss": _Line(draft.loss, draft.reasons.get("loss", "")),
         "metrics": _Line(_metrics(draft.loss, dataset)),
@@ -90,6 +93,13 @@ def _yaml_lines(block: dict[str, Any] | list[Any], indent: str = "") -> Iterator
         elif item and item.value is not None:
             comment = f"  # {item.comment}" if item.comment else ""
             yield f"{start} {dump_line(item.value)}{comment}\n"
+
+
+def _portable(place: Any) -> Any:
+    """A split's path, pair of paths or share."""
+    if isinstance(place, dict):
+        return {key: _portable(path) for key, path in place.items()}
+    return forward_slashes(place) if isinstance(place, str) else place
 
 
 def _explained(value: Any, reason: str | list[str]) -> _Line | list[_Line]:
