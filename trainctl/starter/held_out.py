@@ -7,8 +7,8 @@ import numpy as np
 
 from trainctl.core.arrays import Array
 from trainctl.core.errors import DataError
+from trainctl.core.shuffling import mix
 from trainctl.core.wording import quoted
-from trainctl.data.identity import first_rows, row_keys
 from trainctl.starter.columns import Verdict
 from trainctl.starter.draft import Draft
 from trainctl.starter.profile import FEW_VALUES, Profile
@@ -43,9 +43,11 @@ def rows_without_copies(columns: list[Profile]) -> Array:
     compared = [c for c in columns if c.repeats > 1 or (c.is_numeric and not c.is_whole)]  # a copy has its own id
     if sum(np.log(max(column.distinct, 1)) for column in compared) < np.log(1e4 * rows):  # rows may be equal by chance
         return np.ones(rows, bool)
-    keys = row_keys({str(place): column.keys for place, column in enumerate(compared)}, rows)
-    firsts, counts = first_rows(keys)
-    return (firsts == np.arange(rows)) | (counts > rows / 20)  # so common a row is no copy
+    hashes = np.zeros(rows, np.uint64)
+    for column in compared:
+        hashes = mix(hashes ^ column.keys.view(np.uint64))
+    _, firsts, kinds, counts = np.unique(hashes, return_index=True, return_inverse=True, return_counts=True)
+    return (firsts[kinds] == np.arange(rows)) | (counts[kinds] > rows / 20)  # so common a row is no copy
 
 
 def find_group(draft: Draft, columns: list[Profile], verdicts: dict[str, Verdict], target: Target) -> Profile | None:

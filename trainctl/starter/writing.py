@@ -9,13 +9,13 @@ import numpy as np
 
 from trainctl.config.dumping import dump_line
 from trainctl.core.errors import DataError
+from trainctl.core.examples import longest_lengths
 from trainctl.core.machine import available_cpus
 from trainctl.core.system import forward_slashes
 from trainctl.core.wording import counted, listed
 from trainctl.data.dataset import Dataset
 from trainctl.data.encoders.indices import IndexEncoder
 from trainctl.data.encoders.text import WORD_FEATURE
-from trainctl.data.order import longest_lengths
 from trainctl.data.settings import SPLITS
 from trainctl.nn.network import Network
 from trainctl.runs.fitted_layers import fitted_layers
