@@ -5,6 +5,7 @@ import itertools
 import logging
 import re
 from collections.abc import Iterator, Sequence
+from typing import Any
 
 import numpy as np
 
@@ -55,15 +56,17 @@ class LinesFile(Source):
         if self._header_line:
             self.tell(f"{self.path}, line {self._header_line} is a header, and is skipped.", logging.INFO)
         is_labelled = request.labels or self._has_labels()
-        for lines in self.file.filled_lines(limits.block_bytes(16, request.new_file)):
-            rows = [
-                (n, *(self._cut(n, line) if is_labelled else ("", line))) for n, line in lines if n != self._header_line
-            ]
-            if request.labels:
-                textless += [number for number, _, text in rows if not text]
-                rows = [row for row in rows if row[2]]
-            if rows:
-                numbers, labels, texts = map(list, zip(*rows, strict=True))
+        for lines in self.file.filled_lines(limits.BLOCK_BYTES * (4 if request.new_file else 64)):
+            numbers, labels, texts = list[int](), list[Any](), list[str]()
+            for number, line in lines[1:] if lines[0][0] == self._header_line else lines:
+                label, text = self._cut(number, line) if is_labelled else ("", line)
+                if text or not request.labels:
+                    numbers.append(number)
+                    labels.append(label)
+                    texts.append(text)
+                else:
+                    textless.append(number)
+            if numbers:
                 yield Batch({TEXT: texts, LABELS: labels}, Origin(self.path, np.array(numbers)))
         if textless:
             found = counted(len(textless), "line")
@@ -81,8 +84,8 @@ class LinesFile(Source):
             raise DataError(
                 f"{self.path}, line {number} has no {PREFIX}, as the other lines do. Add it, or remove the line."
             )
-        label, *rest = line.split("\t" if self.label_mark == "tab" and "\t" in line else None, 1)
-        return label, "".join(rest).lstrip()
+        parts = line.split("\t" if self.label_mark == "tab" and "\t" in line else None, 1)
+        return parts[0], parts[1].lstrip() if len(parts) > 1 else ""
 
     def _has_labels(self) -> bool:
         """Whether a file that needs no labels has them all the same. They must not be read as the first word."""
