@@ -215,3 +215,20 @@ def test_the_fingerprint_is_that_of_the_cells_in_any_form():
         frame.rename(columns={"c0": "c1", "c1": "c0"}),
     ):
         assert loaded(changed).digests["train inputs"] != digests["train inputs"]
+
+
+def test_users_who_rate_many_items_are_no_groups():
+    random = np.random.default_rng(0)
+    (user, item), (taste, worth) = random.integers(0, 60, (2, 3000)), random.normal(size=(2, 60))
+    frame = pd.DataFrame({"user": user + 1, "item": item + 1, "y": (2 * taste[user] + worth[item]).round(2)})
+    assert "group" not in yaml.safe_load(suggest_config(write("d.csv", frame.to_csv(index=False))))["data"]
+
+
+def test_init_can_be_told_that_a_series_goes_by_row():
+    days = pd.date_range("2024-01-01", periods=80).repeat([2] + [1] * 79)
+    path = write("d.csv", pd.DataFrame({"day": days, "y": np.sin(np.arange(81))}).to_csv(index=False))
+    with pytest.raises(UsageError, match="same time") as refusal:
+        suggest_config(path, ["y"], forecast=2)
+    assert refusal.value.__notes__ == ["For init, that is --set data.forecast.step=row."]
+    config = yaml.safe_load(suggest_config(path, ["y"], forecast=2, overrides=["data.forecast.step=row"]))
+    assert config["data"]["forecast"]["step"] == "row"

@@ -297,3 +297,20 @@ def test_an_image_gets_the_scale_of_the_arrays_that_were_trained_on(low, high):
             predicted(dataset, "white.png")
     else:
         np.testing.assert_allclose(predicted(dataset, "white.png"), high, rtol=1e-6)
+
+
+def test_dates_that_share_a_time_of_day_are_shown_with_it():
+    times = ["2024-01-31 14:30:00", "2024-02-05 14:30:00", "2024-03-09 14:30:00"]
+    assert cells(table(column(*times), dates="x"), "x") == times
+
+
+def test_a_lazy_frame_is_collected():
+    class Lazy:
+        def collect(self):
+            return pa.table({"x": [1.0, 2.0, 4.0], "y": ["a", "b", "a"]})
+
+    data = {"source": "table", "train": Lazy(), "target": "y"}
+    config = {"data": data, "network": [{"type": "dense", "units": 2}], "loss": "softmax_cross_entropy"}
+    trainctl.train(config | {"optimizer": "sgd", "train": {"epochs": 1}}, "run")
+    model = trainctl.load("run")
+    np.testing.assert_array_equal(model.predict(Lazy()).outputs, model.predict({"x": [1, 2, 4]}).outputs)

@@ -69,7 +69,7 @@ def load_data_overrides(
         data = tree.get("data")
         if list(tree) != ["data"] or not isinstance(data, Section) or not set(data) <= set(allowed):
             keys = ", ".join(f"data.{key}" for key in allowed)
-            raise LocatedError(f"--set {override[:80]}", f"a trained model's settings are fixed, except {keys}.")
+            raise LocatedError(f"--set {override[:80]}", f"only these keys can be set here: {keys}.")
     keys_set = list(tree["data"])
     for key, value in {"source": format, "train": {"images": "-"} if format == "idx" else "-"}.items():
         tree["data"].put(key, value, "")

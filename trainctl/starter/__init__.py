@@ -18,6 +18,7 @@ _SETTABLE = (
     *("encoding", "comment", "delimiter", "columns", "sheet", "missing_values", "decimal"),
     *("day_first", "first_year", "time_zone", "label_map", "group"),
 )
+_BY_ROW = "data.forecast.step=row"
 _DRAFTERS = {
     "npz": arrays.draft_for_arrays,
     "idx": arrays.draft_for_idx,
@@ -52,12 +53,15 @@ def suggest_config(
     except UsageError as error:
         if named := [key for key in _SETTABLE if f"`{key}" in str(error) or f"{key}: {{" in str(error)]:
             error.add_note(f"For init, that is --set data.{named[0]}=VALUE.")
+        elif "`step: row`" in str(error):
+            error.add_note(f"For init, that is --set {_BY_ROW}.")
         raise
 
 
 def _draft_for(path: str, targets: list[str], horizon: int | None, overrides: Sequence[str]) -> Draft:
     draft = Draft({"source": "table", "train": path})
-    if overrides:
+    by_row = bool(horizon) and _BY_ROW in overrides
+    if overrides := [override for override in overrides if override != _BY_ROW or not by_row]:
         settings, keys = load_data_overrides("table", overrides, _SETTABLE)
         draft.data |= {key: to_plain(getattr(settings, key)) for key in keys}
     source = draft.data["source"] = _source_of(draft, names_columns=bool(targets or horizon or "group" in draft.data))
@@ -65,6 +69,8 @@ def _draft_for(path: str, targets: list[str], horizon: int | None, overrides: Se
         from trainctl.starter.table import draft_for_table
 
         draft_for_table(draft, targets, horizon)
+        if by_row:
+            draft.data["forecast"]["step"] = "row"
     elif targets or horizon:
         purpose = "--target names a column of" if targets else "--forecast is for"
         raise UsageError(f"{purpose} a table, but {path} is read as {source}.")

@@ -56,6 +56,7 @@ def find_group(draft: Draft, columns: list[Profile], verdicts: dict[str, Verdict
     effects = {column: _group_effect(column, target) for column in plain}
     candidates = [column for column, effect in effects.items() if effect]
     features = [column for column in columns if verdicts[column.name].use in ("feature", "categorical")]
+    items = [c for c in columns if verdicts[c.name].use in ("id", "categorical") and c.distinct > FEW_VALUES]
     for column in sorted(candidates, key=lambda c: (not _holds_ids(c), not c.is_named(_INDIVIDUALS), -c.distinct)):
         is_sure, effect = _holds_ids(column), effects[column]
         # Users who each rate many items are what the model is for, and not a flaw of the split.
@@ -68,7 +69,8 @@ def find_group(draft: Draft, columns: list[Profile], verdicts: dict[str, Verdict
             is_group = False
         else:
             others = [other for other in features if other is not column]
-            is_group = (is_individual and effect > 0.5) or _is_given_away(column, others)
+            has_items = any(other is not column and _share(column.keys, other) < 0.5 for other in items)
+            is_group = (is_individual and effect > 0.5 and not has_items) or _is_given_away(column, others)
         if is_group:
             draft.set("group", column.name, GROUP_REASON)
             message = "The rows come in groups by %s. To predict for these same ones, remove `group`."
