@@ -16,6 +16,7 @@ from data_helpers import NUMBERS, cells, labels, load, predicted, save, stored, 
 from PIL import Image
 from trained_runs import run_command
 
+import trainctl
 from trainctl.core.errors import DataError, UsageError
 from trainctl.data.needs import DataNeeds
 from trainctl.data.new_data import examples_from, read_examples
