@@ -232,3 +232,53 @@ def test_init_can_be_told_that_a_series_goes_by_row():
     assert refusal.value.__notes__ == ["For init, that is --set data.forecast.step=row."]
     config = yaml.safe_load(suggest_config(path, ["y"], forecast=2, overrides=["data.forecast.step=row"]))
     assert config["data"]["forecast"]["step"] == "row"
+
+
+def sparse_first():
+    sparse = pd.DataFrame(np.random.default_rng(0).random((ROWS, 70)) < 0.01).astype(int).add_prefix("s")
+    return pd.concat([sparse.join(noise())] * 2), {}
+
+
+def one_label_differs():
+    return pd.concat([noise().assign(y=lambda frame: frame.y.map({"a": "b", "b": "a"})), *[noise()] * 4]), {}
+
+
+def oversampled():
+    return pd.concat([noise()[8:], *[noise()[:8]] * 20]), {}
+
+
+def in_other_cases():
+    texts = [" ".join(f"w{n}" for n in row) for row in np.random.default_rng(0).integers(0, 3000, (ROWS, 8))]
+    frame = pd.concat([noise().assign(t=texts), noise().assign(t=[text.upper() for text in texts])])
+    return frame, {"text_columns": "t", "features": [], "lowercase": True}
+
+
+def groups_in_other_cases():
+    visits = [noise().assign(g=[f"{letter}{n:03}" for n in range(ROWS)], c1=ord(letter)) for letter in "Pp"]
+    return pd.concat(visits), {"group": "g"}
+
+
+@pytest.mark.parametrize("make", [sparse_first, one_label_differs, oversampled, in_other_cases, groups_in_other_cases])
+def test_less_plain_copies_stay_on_one_side(make):
+    frame, settings = make()
+    held = sides(loaded(frame, validation=0.3, **settings))
+    assert held.any() and frame.assign(held=held).groupby(level=0).held.nunique().max() == 1
+
+
+def test_groups_that_init_froms_model_trained_on_never_become_validation():
+    (frame := noise().assign(g=range(ROWS))).to_csv("d.csv", index=False)
+    trainctl.train(config(validation=0.2, group="g"), "base")
+    (before,) = validation_rows("base")
+    frame.assign(c1=-frame.c1).rename(columns={"y": "label"})[::-1].to_csv("d.csv", index=False)
+    trainctl.train(config(validation=0.1, group="g", target="label") | {"init_from": "base"}, "run")
+    (after,) = validation_rows("run")
+    assert after and after <= before
+
+
+def test_a_validation_file_that_init_froms_model_trained_on_is_refused():
+    noise().to_csv("d.csv", index=False)
+    trainctl.train(config(), "base")
+    noise()[:40].rename(columns={"y": "label"}).to_csv("v.csv", index=False)
+    noise(seed=1).rename(columns={"y": "label"}).to_csv("d.csv", index=False)
+    with pytest.raises(UsageError, match="has trained on 40 of the 40 examples"):
+        trainctl.train(config(validation="v.csv", target="label") | {"init_from": "base"})

@@ -13,6 +13,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from trainctl.core.arrays import Array
+from trainctl.core.errors import DataError
 from trainctl.data.batch import Strings
 from trainctl.data.spelling import cell_text
 
@@ -96,7 +97,10 @@ def python_values(cells: Cells) -> list[Any]:
     """A float32 stays one, so that 0.1 is named 0.1."""
     if isinstance(cells, list):
         return cells
-    return list(to_floats(cells).astype(np.float32)) if cells.type == pa.float32() else cells.tolist()
+    try:
+        return list(to_floats(cells).astype(np.float32)) if cells.type == pa.float32() else cells.tolist()
+    except (OverflowError, ValueError) as error:
+        raise DataError(f"A column of the type {cells.type} cannot be read ({error}). Fix it, or remove it.") from None
 
 
 def texts(cells: Cells) -> list[str]:

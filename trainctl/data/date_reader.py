@@ -24,6 +24,7 @@ from trainctl.data.dates import (
     USUAL_FIRST_YEAR,
     DateStyle,
     DayOrder,
+    compact,
     day_part,
     first_year_of,
     lack_years,
@@ -36,7 +37,7 @@ Times = tuple[Array, Array]
 _MICROSECONDS = 10**6
 _COUNT = re.compile(r"-?\d{5,19}(\.\d+)?", re.ASCII)
 _SET_THE_ORDER = "Set `day_first` to true or false, or write the dates as 2024-01-31."
-_FEWEST_SECONDS, _MOST_SECONDS = 1e7, 1e10  # from 1970, for a count to be a date
+_FEWEST_SECONDS, _MOST_SECONDS = 1e8, 1e10  # from 1970, for a count to be a date
 
 
 def typed_times(cells: Cells) -> Times | None:
@@ -69,6 +70,10 @@ def _iso_times(cells: Cells) -> Times | None:
 
 def _counted(timestamps: Cells) -> Array:
     return to_floats(timestamps.cast(pa.int64()))
+
+
+def _microseconds(date: dt.datetime) -> float:
+    return (date.replace(tzinfo=None) - EPOCH) / dt.timedelta(microseconds=1)
 
 
 def _unix_times(counts: Array) -> Array:
@@ -136,12 +141,16 @@ class DateReader:
         )
         for code in np.flatnonzero(present).tolist():
             if date := _date_in(values[code], style):
-                local[code] = (date.replace(tzinfo=None) - EPOCH) / dt.timedelta(microseconds=1)
+                local[code] = _microseconds(date)
                 offsets[code] = np.nan if (offset := date.utcoffset()) is None else offset.total_seconds()
             elif values[code] == 0 or _COUNT.fullmatch(cell_text(values[code]).strip()):
                 counts[code] = float(values[code])
         are_counts = ~np.isnan(counts)
-        local[are_counts], offsets[are_counts] = _unix_times(counts[are_counts]), 0
+        dates = [compact(f"{count:.0f}") for count in counts[are_counts].tolist()]
+        if 2 * dates.count(None) < len(dates):  # few Unix times have such digits
+            local[are_counts] = [_microseconds(date) if date else np.nan for date in dates]
+        else:
+            local[are_counts], offsets[are_counts] = _unix_times(counts[are_counts]), 0
         if (unread := present & np.isnan(local)).any():
             text = cell_text(values[code := int(unread.argmax())])
             raise DataError(f"{origin.cell(int(np.argmax(codes == code)), self._column, text)} {self._problem(text)}")
@@ -178,7 +187,7 @@ class DateReader:
             this, others = ("month", "day") if day_first else ("day", "month")
             return f"has the {this} first, but the column is read with the {others} first. {_SET_THE_ORDER}"
         if cell.strip().replace(".", "", 1).isdecimal():
-            return "is a number, not a date. If a spreadsheet saved it, format the column as dates."
+            return "is a number, not a date. Write it like 2024-01-31; in a spreadsheet, format the column as dates."
         start, _, zone = cell.strip().rpartition(" ")
         if zone.isalpha() and ":" in start and parse(start, day_first):
             return f"names its time zone, {zone}. Write an offset such as +01:00 instead, or remove it."

@@ -16,6 +16,7 @@ DAY = 86_400
 EPOCH = dt.datetime(1970, 1, 1)
 USUAL_FIRST_YEAR = 1950
 _ISO_START = re.compile(r"\d{4}($|-)|\d{8}($|T)", re.ASCII)
+_COMPACT = re.compile(r"(19|20)\d\d[01]\d[0-3]\d(\d\d){1,3}", re.ASCII)
 _QUARTER = re.compile(r"(?P<a>\d{4})[- ]?Q(?P<q>[1-4])|Q(?P<r>[1-4])[- /]?(?P<b>\d{4})", re.ASCII)
 _DAY_AND_CLOCK = re.compile(r"(.*?)(?:(?:T|,? (?:at )?)(\d\d?:\d\d.*|\d\d? ?[ap]m))?", re.IGNORECASE)
 _EITHER_ORDER = re.compile(r"(\d\d?)([-/.]) ?(\d\d?)\2 ?(?:\d\d|\d{4})(?![\d/.-])", re.ASCII)
@@ -118,6 +119,14 @@ def _clock(text: str) -> dt.time | None:
     for format in _CLOCKS:
         with contextlib.suppress(ValueError):
             return dt.datetime.strptime(text, format).timetz()
+    return None
+
+
+def compact(digits: str) -> dt.datetime | None:
+    """Of 2024013114, 202401311430 or 20240131143000."""
+    if _COMPACT.fullmatch(digits):
+        with contextlib.suppress(ValueError):
+            return dt.datetime.fromisoformat(f"{digits[:8]}T{digits[8:]}")
     return None
 
 

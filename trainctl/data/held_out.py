@@ -11,10 +11,11 @@ from trainctl.core.wording import counted
 from trainctl.data.batch import Batch
 from trainctl.data.encoders.classes import ClassEncoder
 from trainctl.data.encoders.indices import IndexEncoder
-from trainctl.data.identity import FEW_REPEATS, Keys, TrainedRows, copies, first_rows
+from trainctl.data.identity import Keys, TrainedRows, are_rare, copies, first_rows, row_keys
 from trainctl.data.pipeline import Pipeline, slot
 from trainctl.data.reading import times_of
 from trainctl.data.settings import DataSettings
+from trainctl.data.spelling import loose
 from trainctl.data.splits import TRAINING, assign, joined_groups
 
 GROUP = "group"  # the slot of the column that `group` names
@@ -36,7 +37,8 @@ def hold_out(
         raise ConfigError(f"{found}, too few for {folds} folds. Use fewer, or none.", ("data", "folds"))
     if pipeline.assignment and len(stored := np.frombuffer(zlib.decompress(pipeline.assignment), np.uint8)) == count:
         return HeldOut(stored, notes)
-    known = None if trained is None else _folds_trained(keys.rows, trained, folds)
+    own = identities(batch, keys)
+    known = None if trained is None else _folds_trained(own, trained, folds)
     if not folds and not fraction:
         assignment = np.full(count, TRAINING, np.uint8)
     elif folds and pipeline.next_token:  # consecutive parts of the text
@@ -50,7 +52,23 @@ def hold_out(
     if (folds or fraction) and not np.bincount(assignment, minlength=TRAINING)[: folds or 1].all():
         raise ConfigError(_why_too_few(batch, settings, known), ("data", "folds" if folds else "validation"))
     learnt = slice(None) if folds else assignment == TRAINING
-    return HeldOut(assignment, notes, _with_earlier(TrainedRows(keys.rows[learnt], assignment[learnt]), trained))
+    rows = TrainedRows(own[:, learnt].ravel(), np.tile(assignment[learnt], len(own)))
+    return HeldOut(assignment, notes, _with_earlier(rows, trained))
+
+
+def identities(batch: Batch, keys: Keys) -> Array:
+    """(1 or 2, N): the keys of the rows, and of any groups that they are in."""
+    if (named := batch.columns.get(GROUP)) is None:
+        return keys.rows[None]
+    groups = row_keys({GROUP: named.renamed(loose)}, batch.size)
+    return np.stack([keys.rows, np.where(named.look_up(bool), groups, keys.rows)])
+
+
+def refuse_trained(batch: Batch, keys: Keys, trained: TrainedRows) -> None:
+    """A file of its own may share some rows with the training data, but not most."""
+    if 2 * (count := np.count_nonzero(_folds_trained(keys.rows[None], trained, 0) >= 0)) > batch.size:
+        found = f"{count:,} of the {batch.size:,} examples of {batch.origin.path}"
+        raise ConfigError(f"init_from's model has trained on {found}. Give other examples.", ("data", "validation"))
 
 
 def classes_of(batch: Batch, pipeline: Pipeline) -> Array | None:
@@ -82,23 +100,23 @@ def _groups(batch: Batch, keys: Keys, settings: DataSettings, notes: list[str]) 
         notes.append(f"Copies: {repeats} of other examples, each kept in its original's split")
     if (named := batch.columns.get(GROUP)) is None:
         return groups
-    members = np.where(named.look_up(bool), first_rows(named.codes)[0], rows)
+    members = np.where(named.look_up(bool), first_rows(named.renamed(loose).codes)[0], rows)
     notes.append(f"Groups: {len(np.unique(members)):,} by {settings.group!r}, each kept in one split")
     return members if groups is None else joined_groups(groups, members)
 
 
 def _folds_trained(keys: Array, trained: TrainedRows, folds: int) -> Array:
-    """For `splits.assign`. A kind of row that is common may be equal to a trained one by chance."""
+    """For `splits.assign`, from `identities`. A kind of row that is common may be equal to a trained one by chance."""
     order = np.argsort(trained.keys)
     places = order[np.searchsorted(trained.keys, keys, sorter=order).clip(max=len(order) - 1)]
-    counts = first_rows(keys)[1]
-    is_trained = (trained.keys[places] == keys) & (counts <= max(len(keys) / 100, FEW_REPEATS))
+    is_trained = trained.keys[places] == keys
+    is_trained[0] &= are_rare(first_rows(keys[0])[1])
     held_in = trained.folds[trained.folds != TRAINING]
     # With as many folds, each member starts from the matching one. Otherwise all start from the first.
     own = trained.folds[places].astype(np.int64)
     if folds and held_in.max(initial=0) + 1 == folds:
-        return np.where(is_trained, own, -1)
-    return np.where(is_trained & (own != 0), TRAINING, -1)
+        return np.where(is_trained, own, -1).max(axis=0)
+    return np.where(is_trained & (own != 0), TRAINING, -1).max(axis=0)
 
 
 def _with_earlier(learnt: TrainedRows, earlier: TrainedRows | None) -> TrainedRows:

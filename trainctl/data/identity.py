@@ -4,7 +4,7 @@ They do not depend on what is fitted, on the file's format, or on the order of i
 """
 
 import hashlib
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -13,12 +13,14 @@ from trainctl.core.arrays import Array
 from trainctl.core.examples import Column
 from trainctl.core.shuffling import GOLDEN, mix
 from trainctl.data.batch import Batch, Strings
+from trainctl.data.encoders.text import TextEncoder
+from trainctl.data.pipeline import Pipeline, slot
 from trainctl.data.spelling import column_keys
 
 _WORDS_AT_ONCE = 2**16
 _CHANCE = 0.01  # a row is a copy if its columns, drawn apart, would give it less often than this
-_WEIGHED_COLUMNS = 64
-FEW_REPEATS = 3
+_WEIGHED_VALUES = 64
+_FEW_REPEATS = 3
 
 
 class TrainedRows(NamedTuple):
@@ -33,8 +35,14 @@ class Keys(NamedTuple):
     labels: Array
 
     @classmethod
-    def of(cls, batch: Batch) -> "Keys":
-        return cls(_row_keys(batch, "input"), _row_keys(batch, "target"))
+    def of(cls, batch: Batch, pipeline: Pipeline) -> "Keys":
+        inputs, targets = dict[str, Any](), pipeline.target_encoders
+        for encoder in (*pipeline.features, *pipeline.encoders.values()):
+            values = batch.columns[slot("input", encoder)]
+            is_folded = isinstance(encoder, TextEncoder) and encoder.lowercase
+            inputs[encoder.column] = values.renamed(str.lower) if is_folded else values
+        labels = {str(place): batch.columns[slot("target", found)] for place, found in enumerate(targets)}
+        return cls(row_keys(inputs, batch.size), row_keys(labels, batch.size))
 
     @property
     def rows(self) -> Array:
@@ -49,8 +57,7 @@ def _odd(count: int) -> Array:
     return mix(np.arange(1, count + 1, dtype=np.uint64) * np.uint64(GOLDEN)) | np.uint64(1)
 
 
-def _row_keys(batch: Batch, use: str) -> Array:
-    count, columns = batch.size, {name: values for name, values in batch.columns.items() if name.startswith(use)}
+def row_keys(columns: Mapping[str, Any], count: int) -> Array:
     keys, part = np.zeros(count, np.uint64), np.empty(count, np.uint64)
     for name, values in columns.items():
         words = values.view(np.uint64) if isinstance(values, np.ndarray) else _value_keys(values)[:count]
@@ -92,6 +99,11 @@ def first_rows(keys: Array) -> tuple[Array, Array]:
     return firsts[kinds], counts[kinds]
 
 
+def are_rare(counts: Array) -> Array:
+    """For each row, from how many are equal to it. A commoner row is a usual case, such as all zeros."""
+    return counts <= max(len(counts) / 12, 5)
+
+
 def copies(keys: Keys, columns: Sequence[Any]) -> Array | None:
     """For each row, the first of those that it is a copy of; None if there are no copies.
 
@@ -101,10 +113,14 @@ def copies(keys: Keys, columns: Sequence[Any]) -> Array | None:
     if np.diff(np.sort(inputs)).all():
         return None
     rows, (firsts, counts) = np.arange(len(inputs)), first_rows(inputs)
-    disagree = np.bincount(firsts, labels != labels[firsts], len(rows))[firsts] > 0
-    repeated = np.flatnonzero((counts > 1) & (counts <= max(len(rows) / 20, 5)) & (~disagree | (counts <= FEW_REPEATS)))
-    chances = np.log(len(rows)) + sum(_log_shares(values, len(rows))[repeated] for values in columns[:_WEIGHED_COLUMNS])
-    chances += _log_shares(labels, len(rows))[repeated] * ~disagree[repeated]
+    agreeing = np.zeros(len(rows), np.int64)  # on the commonest label of each kind of row
+    np.maximum.at(agreeing, firsts, first_rows(keys.rows)[1])
+    mostly_agree = (agreeing[firsts] >= 0.75 * counts) | (counts <= _FEW_REPEATS)
+    repeated = np.flatnonzero((counts > 1) & are_rare(counts) & mostly_agree)
+    chances = np.log(len(rows)) + (_log_shares(labels, len(rows)) * (agreeing[firsts] == counts))[repeated]
+    for values in columns:
+        if (chances >= np.log(_CHANCE)).any():
+            chances += _log_shares(values, len(rows))[repeated]
     copied = repeated[chances < np.log(_CHANCE)]
     rows[copied] = firsts[copied]
     return rows if len(copied) else None
@@ -118,7 +134,7 @@ def _log_shares(values: Any, count: int) -> Array:
         return shares if words.lengths is None else np.add.reduceat(shares, np.cumsum(words.lengths) - words.lengths)
     if not isinstance(values, Column):
         return np.log(first_rows(values)[1] / count)
-    if values.shape.size > _WEIGHED_COLUMNS:
+    if values.shape.size > _WEIGHED_VALUES:
         return np.full(count, -np.inf)
     return sum(
         (_log_shares(place, count) for place in values.padded(np.arange(count)).reshape(count, -1).T), np.zeros(count)

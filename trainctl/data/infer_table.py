@@ -15,6 +15,7 @@ from trainctl.data.cells import (
     is_category,
     is_number,
     is_text,
+    joined,
     python_values,
     select,
     spread,
@@ -50,7 +51,7 @@ _RIVALS = {  # each key that names columns, and the earlier keys that may not na
 RENAMED_INPUT = "data_column"  # a text or id column called data, beside the vector of that name
 _SAMPLED_CELLS = 200
 _FEWEST_AMOUNTS = 10  # that differ, for "74 bhp" to be a number and not a category
-_LONG_ID = re.compile(r"\d{17,}")  # a float64 would lose its last digits
+_LONG_ID = re.compile(r"-?\d{17,}")  # a float64 would lose its last digits
 log = logging.getLogger("trainctl")
 
 
@@ -59,30 +60,33 @@ def named_columns(settings: DataSettings) -> list[str]:
 
 
 def number_style(name: str, cells: Cells, missing: Missing, is_typed: bool, unit: str = "") -> NumberStyle | None:
-    """How a column's numbers are written; None unless most cells are numbers. `is_typed` if its file has types."""
+    """How a column's numbers are written; None if it holds none. `is_typed` if its file has types."""
     if is_text(cells) and not is_typed and _are_plain(spread(cells, _SAMPLED_CELLS)):  # the usual case, quickly
         return NumberStyle(unit)
     sample = sampled(cells, missing, 8 if is_number(cells) else _SAMPLED_CELLS)
-    if not unit and (is_category(cells) or (sample and all(_LONG_ID.fullmatch(str(cell)) for cell in sample))):
+    long_ids = sum(bool(_LONG_ID.fullmatch(str(cell))) for cell in sample)
+    if not unit and (is_category(cells) or 4 * long_ids > len(sample)):
         return None
     if is_number(cells):
         return NumberStyle(unit)
-    words, units = Counter(cell for cell in sample if isinstance(cell, str)), Counter[str]()
+    words, units, others = Counter(cell for cell in sample if isinstance(cell, str)), Counter[str](), 0
     units[""] = sum(isinstance(cell, QUANTITIES) and not isinstance(cell, bool | np.bool_) for cell in sample)
+    are_many = len(words) > _FEWEST_AMOUNTS  # a few such as <30 are bands
     for word, count in words.items():
-        if found := numeral(BOUND.sub("", word), unit):
+        if found := numeral(BOUND.sub("", word) if are_many else word, unit):
             units[found.unit] += count
-        elif INFINITY.fullmatch(word.strip()) or (seconds_in(word) is not None and len(words) > _FEWEST_AMOUNTS):
+        elif INFINITY.fullmatch(word.strip()) or (are_many and seconds_in(word) is not None):
             units[""] += count
-    is_usual = len(words) > _FEWEST_AMOUNTS and 0.9 * len(sample)
+        else:
+            others += 1
     numeric = {
         own: count
         for own, count in units.items()
-        if own in ("", "%", *CURRENCIES, unit) or is_unit_of(own, name) or (is_usual and count >= is_usual)
+        if own in ("", "%", *CURRENCIES, unit) or is_unit_of(own, name) or (are_many and count >= 0.9 * len(sample))
     }
-    if not unit and (
-        2 * sum(numeric.values()) < max(len(sample), 1) or (is_typed and is_text(cells) and _are_codes(cells))
-    ):
+    has_placeholder = are_many and others == 1 and len(numeric) == len(units)  # such as -, however common
+    are_numbers = has_placeholder or 2 * sum(numeric.values()) >= max(len(sample), 1)
+    if not unit and (not are_numbers or (is_typed and is_text(cells) and _are_codes(cells))):
         return None
     return NumberStyle(unit or max(filter(None, numeric), key=numeric.__getitem__, default=""))
 
@@ -111,7 +115,10 @@ def _are_plain(cells: Cells) -> bool:
 def _are_codes(cells: Cells) -> bool:
     """Of text in a file that has a type for numbers. As numbers, 250.1 and 250.10 would be one, and 007 be 7."""
     names = [name.strip() for name in strings(cells).names]
-    return len(set(map(by_value, names))) < len(set(names)) or any(re.fullmatch(r"0\d+", name) for name in names)
+    would_merge = (
+        len(set(map(by_value, names))) < len(set(names)) <= max(len(cells) / 3, _FEWEST_AMOUNTS)
+    )  # amounts recur less
+    return would_merge or any(re.fullmatch(r"0\d+", name) for name in names)
 
 
 def of_table(
@@ -135,6 +142,7 @@ def of_table(
     first = _first_cells(table, guessed, sorted(read))
 
     def as_numbers(place: int, is_forced: bool = False) -> NumberEncoder | None:
+        is_forced |= place in chosen["censored"]
         unit = (settings.units or {}).get(chosen["units"].get(place, ""), "").strip()
         style = number_style(
             table.names[place], first[place], table.missing, table.delimiter is None and not is_forced, unit
@@ -205,17 +213,24 @@ def _named_by(key: str, settings: DataSettings) -> tuple[str, ...]:
 
 
 def _first_cells(table: Table, places: set[int], read: list[int]) -> dict[int, Cells]:
-    """For each of the `places`, its first batch that has any value. They are among those that will be `read`."""
-    found, empty = {place: list[Any]() for place in places}, set(places)
+    """Of each of the `places`, as far as they show its kind. They are among those that will be `read`."""
+    found, unclear = {place: list[Any]() for place in places}, set(places)
     for columns, _ in table.first_rows(read) if found else ():
         for place, cells in zip(read, columns, strict=True):
-            if place in empty:
-                found[place] = cells
-                if not table.missing.among_numbers(texts(cells[:1])[0]) or sampled(cells, table.missing):
-                    empty.remove(place)
-        if not empty:
+            if place in unclear:
+                found[place] = joined([spread(found[place], _SAMPLED_CELLS), cells]) if len(found[place]) else cells
+                unclear -= {place} if _show_their_kind(found[place], table.missing) else set()
+        if not unclear:
             break
     return found
+
+
+def _show_their_kind(cells: Cells, missing: Missing) -> bool:
+    """One value does not, nor do a few numbers beside what may be a placeholder."""
+    if len({cell for cell in texts(cells[:3]) if not missing.among_numbers(cell)}) > 1:
+        return True
+    values = set(map(cell_text, sampled(cells, missing)))
+    return len(values) > (_FEWEST_AMOUNTS if sum(not numeral(value) for value in values) == 1 else 1)
 
 
 def _chosen_places(table: Table, settings: DataSettings) -> dict[str, dict[int, str]]:

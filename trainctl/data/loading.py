@@ -24,7 +24,7 @@ from trainctl.data.encoders.number import DateEncoder
 from trainctl.data.encoders.subwords import SubwordEncoder
 from trainctl.data.fitting import fit, with_spellings
 from trainctl.data.forecast import Step
-from trainctl.data.held_out import GROUP, classes_of, hold_out
+from trainctl.data.held_out import GROUP, classes_of, hold_out, identities, refuse_trained
 from trainctl.data.identity import Keys, TrainedRows
 from trainctl.data.inherit import inherit, inherited_settings
 from trainctl.data.lengths import choose_buckets, cut
@@ -65,7 +65,7 @@ def load_dataset(
         loader.add("train", preprocessing)
     for name in SPLITS[1:]:
         if name in splits and files.has_files(name):
-            loader.add(name, preprocessing)
+            loader.add(name, preprocessing, trained if name == "validation" else None)
     found, most = loader.found, preprocessing.max_length
     notes = [*loader.notes, *column_notes(preprocessing), *vocabulary_notes(preprocessing, found), *loader.cuts]
     for name, examples in found.items():
@@ -107,10 +107,10 @@ class _Loader:
             has_clock = getattr(pipeline.order_by[-1].style, "clock", None) is True
             step = Step.of(times_of(whole, pipeline), isinstance(pipeline.order_by[0], DateEncoder), has_clock)
             pipeline = replace(pipeline, forecast=replace(pipeline.forecast, step=step))
-        batch = self._limited(whole, pipeline, "train")
-        keys = Keys.of(batch)
+        batch = self._limited(whole, pipeline, source, "train")
+        keys = Keys.of(batch, pipeline)
         assignment = self._hold_out(batch, keys, pipeline, trained)
-        if trained is not None and np.isin(keys.rows, trained.keys).any():
+        if trained is not None and np.isin(identities(batch, keys), trained.keys).any():
             pipeline = replace(pipeline, assignment=zlib.compress(assignment.tobytes()))
         parts = self._parts(assignment)
         pipeline = fit(pipeline, batch, whole, Fitting(parts["train"], settings, source), kept)
@@ -121,11 +121,13 @@ class _Loader:
         shortened, _ = cut(examples, pipeline.max_length)
         return replace(pipeline, inputs={name: column.shape for name, column in shortened.inputs.items()})
 
-    def add(self, file: str, pipeline: Pipeline) -> None:
+    def add(self, file: str, pipeline: Pipeline, trained: TrainedRows | None = None) -> None:
         request = Request(pipeline.reading, pipeline.target_kind != "none")
         source = self._open(file, request, [found.column for found in pipeline.slots().values()])
-        batch = self._limited(self._read(source, pipeline, file), pipeline, file)
-        keys, parts = Keys.of(batch), {file: np.arange(batch.size)}
+        batch = self._limited(self._read(source, pipeline, file), pipeline, source, file)
+        keys, parts = Keys.of(batch, pipeline), {file: np.arange(batch.size)}
+        if trained is not None:
+            refuse_trained(batch, keys, trained)
         if file == "train":
             parts = self._parts(self._hold_out(batch, keys, pipeline, None))
         self._transform(file, batch, keys, parts, pipeline, Remarks(is_training_file=file == "train"))
@@ -145,7 +147,7 @@ class _Loader:
             raise DataError(f"{source.path} contains no examples.")
         return in_time_order(batch, pipeline, source) if pipeline.order_by else batch
 
-    def _limited(self, batch: Batch, pipeline: Pipeline, file: str) -> Batch:
+    def _limited(self, batch: Batch, pipeline: Pipeline, source: Source, file: str) -> Batch:
         if (limit := self._files.limit(file)) is not None and limit < batch.size:
             if lost := _lost_classes(batch, pipeline, limit):
                 log.warning(
@@ -154,7 +156,7 @@ class _Loader:
                     *(counted(len(lost), "class", "classes"), listed(lost)),
                 )
             batch = batch.take(slice(0, limit))
-        return as_series(batch, pipeline) if pipeline.forecast else batch
+        return as_series(batch, pipeline, source) if pipeline.forecast else batch
 
     def _hold_out(self, batch: Batch, keys: Keys, pipeline: Pipeline, trained: TrainedRows | None) -> Array:
         assignment, notes, self.trained = hold_out(batch, keys, pipeline, self._settings, trained)

@@ -128,7 +128,7 @@ def _batches(pipeline: Pipeline, source: Source, keep: Sequence[str] = (), is_wh
     batches = read_batches(pipeline, source, slots, keep)
     if pipeline.forecast:
         if batch := join(batches):
-            yield as_series(in_time_order(batch, pipeline, source), pipeline)
+            yield as_series(in_time_order(batch, pipeline, source), pipeline, source)
         return
     step = limits.examples_per_block(source.request.values_per_example)
     for batch in batches:

@@ -33,6 +33,7 @@ from trainctl.data.numbers import (
     INFINITY,
     LARGEST,
     NumberStyle,
+    Numeral,
     is_unit_of,
     numeral,
     seconds_in,
@@ -48,6 +49,12 @@ NESTED_ADVICE = (
 QUANTITIES = (int, float, decimal.Decimal, np.number, dt.timedelta, dt.time)
 _FIRST_LOOK = 8  # cells that usually show the decimal mark
 _MULTIPLIERS = ("k", "K", "M", "B", "mn", "bn")
+_LARGEST_SHARE = 2  # a column with no larger number holds fractions, and not percentages
+_AMONG_FRACTIONS = "is a percentage, in a column of fractions such as 0.12. Write it as a fraction too"
+_UNCLEAR = (
+    'has a separator that could mean decimals or thousands. Give the decimal mark, as `decimal: "."` or '
+    '`decimal: ","`, or write the numbers unambiguously, as in 1234 or 1.2340'
+)
 _TOO_LARGE = "is too large to compute with. Fix it, or add it to `missing_values`"
 
 
@@ -106,7 +113,7 @@ def number_in(cell: Any, column: str, style: NumberStyle, mark: Mark) -> float:
     if found is None:
         raise ValueError("is not a number, in a column of numbers. Fix it, or add it to `missing_values`")
     if found.unit == "%" != style.unit and style.holds in ("fractions", "flags"):
-        raise ValueError("is a percentage, in a column of fractions such as 0.12. Write it as a fraction too")
+        raise ValueError(_AMONG_FRACTIONS)
     implied = not style.unit and (found.unit in CURRENCIES or is_unit_of(found.unit, column))
     if found.unit not in ("", style.unit) and not implied:
         have = f"are in {style.unit!r}" if style.unit else "have no unit"
@@ -121,8 +128,11 @@ def number_in(cell: Any, column: str, style: NumberStyle, mark: Mark) -> float:
 class NumberReader:
     """For one column of one file. The first text that needs a decimal mark settles it for all."""
 
-    def __init__(self, column: str, style: NumberStyle, source: Source) -> None:
+    def __init__(self, column: str, style: NumberStyle, source: Source, trained: tuple[float, float] | None) -> None:
+        """`trained` are the extremes of the training values."""
         self._column, self._style, self._source = column, style, source
+        self._largest = trained and max(map(abs, trained))  # until it is fitted, of the plain numbers so far
+        self._is_fitted, self._currency = trained is not None, ""
         self.mark: Mark | None = source.request.binding("decimal")
 
     def read(self, cells: Cells, origin: Origin) -> Array:
@@ -132,6 +142,8 @@ class NumberReader:
         if self.mark is None and is_text(cells):
             self.mark = shown_mark(cells[:_FIRST_LOOK].tolist(), style.unit)
         values = plain_numbers(cells, self.mark, missing.spellings)
+        if not self._is_fitted and "%" not in style.unit and is_unit_of("%", self._column):
+            self._largest = float(np.nanmax(np.abs(values), initial=self._largest or 0))
         if len(rows := np.flatnonzero(np.isnan(values))):
             values = values.copy()
             values[rows] = self._others(
@@ -154,14 +166,25 @@ class NumberReader:
                     continue
                 found = None if self.mark or not isinstance(cell, str) else numeral(BOUND.sub("", cell), unit)
                 if found and found.is_unclear:
-                    self.mark = self._unclear_mark(cell, found.unit in CURRENCIES, plain)
+                    self.mark = self._unclear_mark(cell, found, plain)
                 numbers[code] = number_in(cell, self._column, self._style, self.mark or ".")
+                if isinstance(cell, str) and not unit and (found := numeral(cell)) and found.unit:
+                    self._check_unit(found.unit)
             except ValueError as problem:
                 where = cell_at(int(np.argmax(codes == code)), cell_text(cell).replace(NESTED, " "))
                 raise DataError(f"{where} {problem}.") from None
         return numbers[codes]
 
-    def _unclear_mark(self, cell: str, is_money: bool, plain: Array) -> Mark:
+    def _check_unit(self, unit: str) -> None:
+        """In a column whose other numbers have none."""
+        if unit == "%" and self._largest and self._largest <= _LARGEST_SHARE:
+            raise ValueError(_AMONG_FRACTIONS)
+        if unit in CURRENCIES:
+            if self._currency not in ("", unit):
+                raise ValueError(f"has the unit {unit!r}, but others have {self._currency!r}. Convert them to one")
+            self._currency = unit
+
+    def _unclear_mark(self, cell: str, found: Numeral, plain: Array) -> Mark:
         """For a cell such as 1,234: the rest of the column decides, then the file's other columns, then training."""
         source, style, reading = self._source, self._style, self._source.request.reading
         shown = source.shown_marks = _shown_marks(source) if source.shown_marks is None else source.shown_marks
@@ -171,22 +194,23 @@ class NumberReader:
             mark = style.decimal or reading.decimal
         # Three decimals are odd for money, for counts, and beside whole numbers that could lack a thousand.
         has_hundreds = bool(((np.abs(plain) >= 100) & (np.abs(plain) < 1000)).any())
-        is_odd = is_money or style.holds == "whole numbers" or (has_hundreds and not mark)
+        is_odd = found.unit in CURRENCIES or style.holds == "whole numbers" or (has_hundreds and not mark)
+        sizes = sorted(map(abs, found.values.values()))
+        if mark and mark not in cell and self._is_fitted and sizes[1] > 10 * (self._largest or 0) >= 5 * sizes[0]:
+            raise ValueError(_UNCLEAR)  # only as decimals would it be like the training values
         if mark and (mark not in cell or not is_odd or not source.request.new_file):
             return mark
         if "." in cell and not source.request.follows("doubts"):
             return "."
-        if not mark and "." in cell and not is_odd and (source.delimiter == "," or reading.format == "lines"):
+        if not mark and "." in cell and not is_odd and (source.delimiter == "," or source.usually_has_points):
             return "."
-        raise ValueError(
-            'has a separator that could mean decimals or thousands. Give the decimal mark, as `decimal: "."` or '
-            '`decimal: ","`, or write the numbers unambiguously, as in 1234 or 1.2340'
-        )
+        raise ValueError(_UNCLEAR)
 
     def _refuse_other_scale(self, cells: Cells, values: Array, origin: Origin) -> None:
         """A spreadsheet saves 12% as 0.12, and 45k as 45000, once the cell loses its format."""
         unit, sizes = self._style.unit, np.abs(values)
-        rows = np.flatnonzero((sizes > 0) & (sizes < 1) if unit == "%" else sizes >= 1000)
+        could_be_shares = np.nanmax(sizes, initial=0) * 50 < (self._largest or 0)  # all of them, by training's range
+        rows = np.flatnonzero((sizes > 0) & ((sizes < 1) | could_be_shares) if unit == "%" else sizes >= 1000)
         for row, cell in zip(rows.tolist(), map(cell_text, python_values(select(cells, rows))), strict=True):
             if unit not in cell:
                 doubt = f"{values[row]:g}% or {100 * values[row]:g}%" if unit == "%" else "in that unit or have no unit"

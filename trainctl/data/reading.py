@@ -130,7 +130,7 @@ def in_time_order(batch: Batch, pipeline: Pipeline, source: Source) -> Batch:
     return batch.take(order)
 
 
-def as_series(batch: Batch, pipeline: Pipeline) -> Batch:
+def as_series(batch: Batch, pipeline: Pipeline, source: Source) -> Batch:
     """A forecast's sorted rows, with missing values for each absent step. A missing input is the last known one."""
     assert pipeline.forecast is not None
     step = pipeline.forecast.step
@@ -138,6 +138,11 @@ def as_series(batch: Batch, pipeline: Pipeline) -> Batch:
     everywhere = np.arange(positions[-1] + 1)
     before = np.searchsorted(positions, everywhere, "right") - 1
     is_real, known = positions[before] == everywhere, batch.columns
+    history, request = pipeline.forecast.history, source.request
+    if request.new_file and not request.labels and 2 * (absent := np.count_nonzero(~is_real[-history:])) > history:
+        raise DataError(f"{source.path} lacks {absent:,} of the last {history:,} steps, which the forecast reads.")
+    if len(before) > batch.size:
+        source.tell(f"{source.path}: {counted(len(before) - batch.size, 'absent step')}, read as missing values.")
     columns, origin = batch.take(before) if len(before) > batch.size else Batch(dict(known), batch.origin)
     for name, encoder in pipeline.slots().items():
         if name not in columns:

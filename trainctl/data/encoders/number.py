@@ -33,7 +33,9 @@ class NumberEncoder(Encoder, frozen=True, kw_only=True, tag="number"):
         if (key := ("number", self.column)) not in source.readers:
             from trainctl.data.number_reader import NumberReader
 
-            source.readers[key] = NumberReader(self.column, self.style, source)
+            source.readers[key] = NumberReader(
+                self.column, self.style, source, (self.scale and self.scale.extremes) or None
+            )
         return source.readers[key].read(cells, origin)
 
     def fit(self, values: Array, fitting: Fitting) -> Self | None:

@@ -100,6 +100,7 @@ class Source(ABC):
     delimiter: str | None = None
     is_file = True
     names_truths_in_lower_case = False
+    usually_has_points = False  # as decimal marks, since programs write the format
     holds_pixels = False  # its bytes are images, not values that the user has prepared
 
     def __init__(self, path: str, request: Request) -> None:

@@ -111,7 +111,7 @@ class DelimitedTable(LaidOutTable):
                 yield number, line.split(self.delimiter)
             elif record := self._quoted_row(lines, at, number, is_last=unfinished is None):
                 row, used = record
-                yield number, row
+                yield number, [None] if row == [""] and self._width == 1 else row  # "" is a missing value, and no gap
             elif unfinished is not None and len(rest := "".join(lines[at:])) <= limits.LINE_CHARACTERS:
                 unfinished.append(Block(number, rest, rest.encode()))
                 return

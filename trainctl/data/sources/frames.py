@@ -1,6 +1,7 @@
 """Tables whose columns have types: Parquet files and folders, and data frames and other values from Python."""
 
 import contextlib
+import functools
 import json
 import os
 import re
@@ -13,7 +14,7 @@ import pyarrow as pa
 
 from trainctl.core.errors import DataError
 from trainctl.data.batch import Origin
-from trainctl.data.cells import Cells, from_arrow, from_numpy, from_texts, from_values, to_floats
+from trainctl.data.cells import Cells, from_arrow, from_numpy, from_texts, from_values, is_number, to_floats
 from trainctl.data.files import FRAME_KEY, open_bytes
 from trainctl.data.sources.base import Reading, Request
 from trainctl.data.sources.tables import Rows, Table
@@ -29,6 +30,8 @@ _PERIODS |= {unit: (unit, 1, 0) for unit in ("M", "D", "h", "s")}
 
 class ParquetTable(Table):
     """A folder's files are read in the order of their paths. One such as year=2024/ adds a column."""
+
+    usually_has_points = True
 
     def __init__(self, path: str, request: Request) -> None:
         self._place = path
@@ -47,8 +50,12 @@ class ParquetTable(Table):
                 import pyarrow.dataset as arrow
 
                 found = arrow.dataset(self._place, format="parquet", partitioning="hive")
-                schemas = [found.schema, *(part.physical_schema for part in found.get_fragments())]
-                found = found.replace_schema(pa.unify_schemas(schemas, promote_options="permissive"))
+                schemas = [part.physical_schema for part in found.get_fragments()] or [found.schema]
+                stored = pa.unify_schemas(schemas, promote_options="permissive")
+                # A folder's name is text, so that zip=01234 keeps its zero.
+                keys = pa.schema([(name, pa.string()) for name in found.schema.names if name not in stored.names])
+                parts = arrow.partitioning(keys, flavor="hive")
+                found = arrow.dataset(self._place, pa.unify_schemas([stored, keys]), "parquet", partitioning=parts)
                 yield found.schema, lambda size, names: found.to_batches(columns=names, batch_size=size)
                 return
             import pyarrow.parquet
@@ -65,15 +72,27 @@ class ParquetTable(Table):
             size = max((_CELLS_STREAMED if self.request.new_file else _CELLS_AT_ONCE) // len(self.names), 4096)
             for batch in filter(len, batches(size, list(dict.fromkeys(field.name for field in fields)))):
                 batch.validate(full=True)  # Arrow reads text without checking that it is UTF-8
-                columns = [_stored(batch[field.name], field) for field in fields]
+                columns = [self._cells(batch[field.name], field) for field in fields]
                 yield columns, Origin.of_examples(self.path, len(batch), done)
                 done += len(batch)
+
+    @functools.cached_property
+    def _categoricals(self) -> set[str]:
+        """Parquet keeps only categories of text as such, but pandas notes the others."""
+        with contextlib.suppress(ValueError, LookupError, TypeError):
+            notes = self._schema.pandas_metadata["columns"]
+            return {note["field_name"] for note in notes if note["pandas_type"] == "categorical"}
+        return set()
+
+    def _cells(self, values: Any, field: Any) -> Cells:
+        cells = _stored(values, field)
+        return cells.dictionary_encode() if field.name in self._categoricals and is_number(cells) else cells
 
 
 class MemoryTable(Table):
     """A data frame, a dict of columns, one row as a dict, or a list of such rows."""
 
-    is_file = False
+    is_file, usually_has_points = False, True
 
     def __init__(self, name: str, data: Any, request: Request | None = None) -> None:
         super().__init__(name, request or Request(Reading(format="table")))
@@ -104,8 +123,8 @@ class MemoryTable(Table):
 
         fields, columns = [], []
         for name, cells in zip(self.names, map(_cells, self._columns), strict=True):
-            if is_mixed := isinstance(cells, list):
-                cells = from_texts(msgspec.json.encode(cell, enc_hook=_plain_value).decode() for cell in cells)
+            if is_mixed := isinstance(cells := _of_one_type(cells), list):
+                cells = from_texts(_JSON.encode(cell).decode() for cell in cells)
             elif _is_numbered(cells):
                 cells = cells.dictionary_decode().cast(pa.string()).dictionary_encode()
             fields.append(pa.field(name, cells.type, metadata=_MIXED if is_mixed else None))
@@ -118,13 +137,25 @@ def collected(data: Any) -> Any:
     return data.collect() if hasattr(type(data), "collect") else data
 
 
+def _of_one_type(cells: Cells) -> Cells:
+    """Python's decimals, durations and the like as Arrow's, which Parquet keeps."""
+    if isinstance(cells, list) and len({type(cell) for cell in cells if cell_text(cell)}) == 1:
+        with contextlib.suppress(pa.ArrowException, OverflowError):
+            if not pa.types.is_nested((typed := pa.array(cells, from_pandas=True)).type):
+                return cells if getattr(typed.type, "tz", None) else typed  # each may have an offset of its own
+    return cells
+
+
 def _is_numbered(cells: Cells) -> bool:
     """Parquet keeps only categories of text as categories."""
-    return isinstance(cells, pa.DictionaryArray) and pa.types.is_integer(cells.type.value_type)
+    return isinstance(cells, pa.DictionaryArray) and is_number(cells.dictionary)
 
 
 def _plain_value(cell: Any) -> Any:
     return cell.tolist() if isinstance(cell, np.generic | np.ndarray) else cell_text(cell)
+
+
+_JSON = msgspec.json.Encoder(enc_hook=_plain_value, decimal_format="number")
 
 
 def _named_index(names: list[str], types: list[Any]) -> list[str]:

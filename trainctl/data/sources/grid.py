@@ -24,8 +24,10 @@ from trainctl.data.spelling import cell_text, column_keys, composed
 _SAMPLED_ROWS = 100
 _HEADER_WITHIN = 50
 _TOTAL = re.compile(r"(grand )?totals?:?|sum:?|summe|gesamt|totaal|totale", re.IGNORECASE)
+_MAYBE_TOTAL = re.compile(r"all|overall|totals? .{1,30}", re.IGNORECASE)
+_STATISTIC = re.compile(r"(average|avg|mean|median|min|max|count):?", re.IGNORECASE)
 _NOTE = re.compile(r"[*©]|(sources?|notes?|quelle)\b.{,20}:", re.IGNORECASE)
-_WORDS = re.compile(r"[^\W\d]{2,}\W* [^\W\d]{2}")
+_WORDS = re.compile(r"[^\W\d]{2,}\W* [^\W\d]{2}\S* \S")  # more than a name has
 
 NumberedRows = Iterable[tuple[int, list[Any]]]
 
@@ -113,9 +115,9 @@ class LaidOutTable(Table):
             self.tell(f"{self.path}: skipped {counted(self._titles, 'row')} above the table.", logging.INFO)
         walk, last_line = Walk(), 0
         for columns, origin in self._all_rows(walk):
-            if len(origin.lines) and self._is_totals(texts(columns[0][-1:])[0], origin):
-                self.tell(f"{origin[-1]} is a row of totals, and is skipped.", logging.INFO)
-                columns, origin = [column[:-1] for column in columns], replace(origin, lines=origin.lines[:-1])
+            if count := self._rows_of_totals(columns, origin):
+                self.tell(f"{origin[-count]} is a row of totals, and is skipped.", logging.INFO)
+                columns, origin = [column[:-count] for column in columns], replace(origin, lines=origin.lines[:-count])
             if len(origin.lines):
                 last_line = origin.lines[-1]
                 yield [columns[place] for place in places], origin
@@ -168,24 +170,29 @@ class LaidOutTable(Table):
             advice = f"It ends before column {quoted(self.names[len(row)])}; `comment` skips lines that are not data."
         raise DataError(f"{self.path}, line {number} has {counted(len(row), 'cell')}, not {self._width}. {advice}")
 
-    def _is_totals(self, first_cell: str, origin: Origin) -> bool:
-        """Whether a batch ends with the table's last row, and a number in that is the sum of those above it."""
-        if not _TOTAL.fullmatch(first_cell.strip()):
-            return False
-        sums, last, count = np.zeros((self._width, 2)), list[Any](), 0
-        for columns, rows in self._all_rows(Walk()):
+    def _rows_of_totals(self, columns: list[Any], origin: Origin) -> int:
+        """How many of a batch's rows end the table as a row of sums, and such rows as means below it."""
+        firsts, is_new = [cell.strip() for cell in texts(columns[0][-5:])], self.request.follows("summed totals")
+        count = 1 + is_new * len(list(itertools.takewhile(_STATISTIC.fullmatch, reversed(firsts))))
+        if count > len(firsts):
+            return 0
+        is_named = bool(_TOTAL.fullmatch(firsts[-count]))
+        is_unnamed = not firsts[-count] and len(firsts) > count and all(firsts[:-count])
+        if not is_named and not (is_new and (is_unnamed or _MAYBE_TOTAL.fullmatch(firsts[-count]))):
+            return 0
+        line, sums, above = origin.lines[-count], np.zeros((self._width, 2)), 0
+        for batch, rows in self._all_rows(Walk()):
             if len(rows.lines) and rows.lines[-1] > origin.lines[-1]:
-                return False
-            values = list(map(python_values, columns))
-            sums += [np.nansum([*map(_amounts, column), (0, 0)], axis=0) for column in values]
-            last, count = [column[-1] for column in values] if len(rows.lines) else last, count + len(rows.lines)
-        totals = [
-            (_amounts(cell), total) for cell, total in zip(last[1:], sums[1:], strict=True) if cell_text(cell).strip()
-        ]
-        are_numbers = all(not np.isnan(amounts).all() for amounts, _ in totals)
-        # `sums` includes the row itself. A sum that is shown may be rounded.
-        is_sum = any(a and math.isclose(2 * a, b, rel_tol=1e-3) for pair in totals for a, b in zip(*pair, strict=True))
-        return count > 2 and are_numbers and (is_sum or (bool(totals) and not self.request.follows("summed totals")))
+                return 0
+            above += (own := int(np.count_nonzero(rows.lines < line)))
+            sums += [np.nansum([*map(_amounts, python_values(cells[:own])), (0, 0)], axis=0) for cells in batch]
+        cells = [cell_text(python_values(column[-count:])[0]).strip() for column in columns]
+        filled = [at for at, cell in enumerate(cells) if at and cell.strip("-\u2013") and not _TOTAL.fullmatch(cell)]
+        amounts = np.array([_amounts(cells[at]) for at in filled]).reshape(-1, 2)
+        if above < 2 or not filled or np.isnan(amounts).all(axis=1).any():
+            return 0
+        are_sums = (np.isclose(amounts, sums[filled], rtol=2e-3, atol=0) & (amounts != 0)).any(axis=1)  # or rounded
+        return count * bool((are_sums.any() or not is_new) if is_named else are_sums.all())
 
 
 def _is_note(row: list[Any], above: list[Any]) -> bool:

@@ -27,6 +27,8 @@ _BEYOND_CHANCE = 20  # different lines that all start with a label
 class LinesFile(Source):
     """A line with several prefixed labels has a list of them."""
 
+    usually_has_points = True
+
     def __init__(self, path: str, request: Request) -> None:
         super().__init__(path, request)
         self.file = TextFile(self)

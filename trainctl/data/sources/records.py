@@ -33,7 +33,7 @@ _FAULTS = {  # by the text around the position
 
 
 class JsonTable(Table):
-    names_truths_in_lower_case = True
+    names_truths_in_lower_case = usually_has_points = True
 
     def __init__(self, path: str, request: Request, wanted: Collection[str]) -> None:
         super().__init__(path, request)

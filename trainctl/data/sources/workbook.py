@@ -32,6 +32,18 @@ class WorkbookTable(LaidOutTable):
             self.path = f"{path}, sheet {quoted(name)}"
             self.advice = f" Set `sheet` to choose among {listed(shown)}."
         self.find_header(FirstRows(self._numbered(), [*wanted, *(request.reading.columns or ())]))
+        self._take_subheadings()
+
+    def _take_subheadings(self) -> None:
+        """Below a heading that is merged over columns. Their names have both, as in `before width`."""
+        left, header = (self._sheet.start or (0, 0))[1], self._lines_above - 1
+        spans = [range(a - left, b + 1 - left) for (row, a), (end, b) in self._merged if row == end == header and a < b]
+        below = next(itertools.islice(self._numbered(), header + 1, None), (0, []))[1] if spans else []
+        places = {place: span[0] for span in spans for place in span if 0 <= span[0] <= place < len(below)}
+        if places and all(isinstance(below[place], str) and below[place].strip() for place in places):
+            names = {place: f"{self.names[first]} {below[place].strip()}".strip() for place, first in places.items()}
+            self.names = [names.get(place, name) for place, name in enumerate(self.names)]
+            self._lines_above += 1
 
     def _numbered(self) -> NumberedRows:
         return enumerate(self._sheet.iter_rows() if self._sheet.start else (), 1)
