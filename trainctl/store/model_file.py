@@ -5,6 +5,7 @@ from __future__ import annotations
 import json
 import logging
 import os
+import re
 from collections.abc import Sequence
 from contextlib import suppress
 from functools import cached_property
@@ -16,11 +17,11 @@ import numpy as np
 from msgspec.structs import replace
 
 from trainctl.core.arrays import Array
-from trainctl.core.errors import DataError, UsageError
+from trainctl.core.errors import DataError, TrainctlError, UsageError
 from trainctl.core.settings.base import NonNegative
 from trainctl.core.settings.convert import convert, to_plain
 from trainctl.core.settings.paths import without_folders
-from trainctl.data.settings import Folds
+from trainctl.data.settings import Folds, as_names
 from trainctl.nn.ensemble import ensemble_of, of_member, rescaled
 from trainctl.nn.layers import Layer
 from trainctl.nn.layers.piecewise import Rescale
@@ -34,6 +35,7 @@ from trainctl.store.tensor_file import DamagedFileError, read_tensors, write_ten
 from trainctl.training.metrics import Metric
 
 if TYPE_CHECKING:
+    from trainctl.data.pipeline import Pipeline
     from trainctl.nn.module import Module
 
 _PATH_KEYS = ("_name_or_path", "name_or_path", "tokenizer_file", "special_tokens_map_file", "vocab_file", "merges_file")
@@ -116,7 +118,7 @@ class ModelWriter:
         settings |= {"adapters": task.network.adapters} if task.network.adapters else {}
         settings |= {key: value for key, value in self._optional.items() if value}
         described = {key: json.dumps(to_plain(value)) for key, value in settings.items()}
-        preprocessing = task.preprocessing
+        preprocessing = _with_columns(task.preprocessing, _shareable_columns(task.preprocessing))
         if published := preprocessing.published:
             kept = {
                 layer: {name: _without_paths(text) for name, text in files.items()}
@@ -128,6 +130,27 @@ class ModelWriter:
     def write(self, path: Path, tensors: dict[str, Array], epoch: int, updates: int, **notes: str) -> None:
         metadata = {"epoch": str(epoch), "updates": str(updates), **self._description, **notes}
         write_tensors(path, "model", tensors, metadata)
+
+
+def _with_columns(pipeline: Pipeline, columns: list[str] | None) -> Pipeline:
+    return replace(pipeline, reading=replace(pipeline.reading, columns=columns))
+
+
+def _shareable_columns(pipeline: Pipeline) -> list[str] | None:
+    """Those that are not read keep only their places. They share a name, as a header is known by most of the names."""
+    read, names = {encoder.column for encoder in pipeline.slots().values()}, pipeline.reading.columns
+    neutral = "unused_" if "unused" in read else "unused"
+    return names and [name if name in read or re.fullmatch(r"column\d+", name) else neutral for name in names]
+
+
+def _with_own_columns(pipeline: Pipeline, folder: RunFolder) -> Pipeline:
+    """Beside its run's config, a model knows every column's name again, for `group` and --keep."""
+    if pipeline.reading.columns:
+        with suppress(TrainctlError, OSError):
+            named = _with_columns(pipeline, list(as_names(folder.config().data.columns)))
+            if _shareable_columns(named) == pipeline.reading.columns:
+                return named
+    return pipeline
 
 
 def _without_paths(text: str) -> str:
@@ -183,7 +206,7 @@ def described_task(path: Path, metadata: dict[str, str]) -> StoredModel:
         return convert(msgspec.json.decode(metadata[key]), annotation, (key,))
 
     try:
-        preprocessing = read_pipeline(metadata["preprocessing"])
+        preprocessing = _with_own_columns(read_pipeline(metadata["preprocessing"]), RunFolder(path.parent))
         adapters = setting("adapters", dict[str, Lora]) if "adapters" in metadata else {}
         network = Network(setting("network", tuple[Layer, ...]), preprocessing.inputs, adapters=adapters)
         class_weights = setting("class_weights", tuple[NonNegative, ...] | None)
