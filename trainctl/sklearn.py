@@ -101,18 +101,32 @@ class _Estimator(BaseEstimator):  # type: ignore[misc]
         check_consistent_length(next(iter(columns.values())), *targets)
         names = [unused(f"y{number}" if len(targets) > 1 else "y", set(columns)) for number in range(len(targets))]
         with tempfile.TemporaryDirectory(prefix="trainctl-") as folder:
-            table, path = Path(folder, "table.parquet"), Path(folder, "config.yaml")
-            MemoryTable("X", columns | dict(zip(names, targets, strict=True))).save(str(table))
-            draft = Draft({"source": "table", "train": str(table)})
-            is_array = not hasattr(self, "feature_names_in_")  # no name can show that a column is an id
-            draft_for_table(draft, names, loss=loss, keeps_all=is_array)
-            path.write_text(config_text(draft, draft.load()), "utf-8")
-            config = load_config(path, self._overrides()).config
-            result = train(config, Path(folder, "run"))
+            table, path = str(Path(folder, "table.parquet")), Path(folder, "config.yaml")
+            try:
+                draft = self._draft(table, columns | dict(zip(names, targets, strict=True)), names, loss)
+                path.write_text(config_text(draft, draft.load()), "utf-8")
+                config = load_config(path, self._overrides()).config
+                result = train(config, Path(folder, "run"))
+            except UsageError as error:
+                error.args = (str(error).replace(table, "X"),)
+                raise
             self._model_file = (result.run / MODELS["final"]).read_bytes()
             self._model = load(result.run, threads=self._threads())
         self.config_ = dump_config(shareable(config))
         self.scores_ = {name: value for name, value in result.record.items() if is_score(name)}
+
+    def _draft(self, table: str, columns: dict[str, Any], targets: list[str], loss: str) -> Draft:
+        """Also saves the table."""
+        MemoryTable("X", columns).save(table)
+        draft = Draft({"source": "table", "train": table})
+        is_array = not hasattr(self, "feature_names_in_")  # no name can show that a column is an id
+        draft_for_table(draft, targets, loss=loss, keeps_all=is_array)
+        if draft.times is not None and np.isnan(draft.times).any():  # rows with no date go first, to be trained on
+            order, times = unused("order", set(columns)), np.nan_to_num(draft.times, nan=np.nanmin(draft.times))
+            MemoryTable("X", columns | {order: times}).save(table)
+            draft.set("ignore", [*draft.data.get("ignore", ()), order], "")
+            draft.data["order_by"] = order
+        return draft
 
     def _overrides(self) -> list[str]:
         state = self.random_state

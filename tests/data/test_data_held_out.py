@@ -89,7 +89,8 @@ def visits(name, static=True, shared_target=True):
         (visits("x1").assign(x1=lambda frame: [f"{n} {['kmpl', 'km/kg'][n % 2]}" for n in frame.x1]), None),
         (visits("x1").assign(x1=lambda frame: frame.groupby("x1").y.transform("mean").rank().astype(int)), None),
         (visits("subject", static=False), "subject"),
-        (visits("subject", shared_target=False), None),
+        (visits("subject", shared_target=False), "subject"),
+        (visits("subject", static=False, shared_target=False), None),
         (visits("store"), None),
     ],
 )

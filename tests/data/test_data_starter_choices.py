@@ -59,7 +59,7 @@ def from_columns(*targets, **columns):
         ("power", [" bhp", *(f"{x} bhp" for x in X[1:])], 0, "number"),
         ("speed", ["unknown", *(f"{x} km/h" for x in X[1:])], 0, "number"),
         ("fee", [f"USD {n:,}" for n in SERIALS], 0, "number"),
-        ("size", ["about 3", "-", *X[2:]], 0, "number"),
+        ("size", ["unsure", "-", *X[2:]], 0, "number"),
         ("size", np.where(CODES > 9, "-", X.astype(str)), 0, "number"),
         ("use", [f"{x} {['kmpl', 'km/kg'][n % 2]}" for n, x in enumerate(X)], 0, None),
         ("note", [f"今天的外卖{n}感觉味道" for n in SERIALS], 0, "text"),
@@ -155,9 +155,9 @@ def test_a_column_that_is_named_after_one_of_its_values(caplog):
 
 
 def test_a_number_that_stands_for_no_reading(caplog):
-    _, fitted = from_columns(ozone=np.where(CODES > 35, -200, SERIALS // 30), x=X, target=KINDS)
-    assert fitted.features[0].scale.extremes[0] == 20 and "'-200' among the numbers of 'ozone'" in caplog.text
-    config, _ = from_columns(ozone=np.where(CODES > 35, -200, CODES), balance=np.arange(ROWS) % 900 - 400, target=KINDS)
+    _, fitted = from_columns(ozone=np.where(CODES > 35, -99, SERIALS // 30), x=X, target=KINDS)
+    assert fitted.features[0].scale.extremes[0] == 20 and "'-99' among the numbers of 'ozone'" in caplog.text
+    config, _ = from_columns(ozone=np.where(CODES > 35, -99, CODES), balance=np.arange(ROWS) % 900 - 400, target=KINDS)
     assert config.data.missing_values is None
 
 

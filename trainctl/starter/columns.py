@@ -36,8 +36,12 @@ def judge_feature(column: Profile, target: Target | None) -> Verdict:
         return Verdict("ignore", "the same in every row")
     if distinct == 1 and column.is_numeric:
         return Verdict("categorical", "a flag, which is set or empty")
+    if column.has_bands:
+        return Verdict("categorical", "bands, and not exact numbers")
     if column.holds_dates:
-        if strays := [cell for cell in column.texts if not is_date(cell) and not cell.isdecimal()][:3]:
+        if strays := [cell for cell in column.texts if not is_date(cell) and not cell.replace(".", "", 1).isdecimal()][
+            :3
+        ]:
             return Verdict("ignore", f"dates, mixed with {listed(strays)}; fix those, and list it under `dates`", False)
         if (order := DayOrder.of(column.texts)).day_first and order.month_first:
             found = listed([order.day_first, order.month_first])
@@ -91,7 +95,7 @@ def _judge_whole_numbers(column: Profile, relation: Relation) -> Verdict:
         # In a file that is sorted by its target, a running number would give that away.
         steps = np.diff(column.keys)
         runs = (rises or (steps < 0).all()) and (steps == np.median(steps)).mean() > 0.6
-        if runs and not column.is_named(_TIME_UNITS):
+        if runs and (is_named or abs(np.median(steps)) == 1) and not column.is_named(_TIME_UNITS):
             return Verdict("ignore", "a running number")
         if relation.smooth and not is_named:
             return Verdict("feature")

@@ -2,22 +2,23 @@
 
 import logging
 import re
+from typing import NamedTuple
 
 import numpy as np
 
 from trainctl.core.arrays import Array
-from trainctl.core.errors import DataError
 from trainctl.core.shuffling import mix
-from trainctl.core.wording import quoted
+from trainctl.core.wording import listed, quoted
 from trainctl.starter.columns import Verdict
 from trainctl.starter.draft import Draft
 from trainctl.starter.profile import FEW_VALUES, Profile
 from trainctl.starter.relations import Target
 
-_INDIVIDUALS = set(
-    "patient subject participant person individual speaker writer author student pupil child driver player respondent "  # noqa: SIM905
-    "donor animal mouse rat cow dog bird plant specimen family household session trial recording video case pid "
-    "user customer client employee account device machine engine unit batch group".split()
+_PEOPLE = {"patient", "subject", "participant", "person", "individual", "speaker", "respondent", "donor", "volunteer"}
+_INDIVIDUALS = _PEOPLE | set(  # these may also name an ordinary category, or a count
+    "writer author student pupil child driver player animal mouse rat cow dog bird plant specimen family household "  # noqa: SIM905
+    "session trial recording video case pid user customer client employee account device machine engine unit batch "
+    "group".split()
 )
 _ID_ENDINGS = {"no", "nr", "number", "code", "name"}
 _RECURRING = set(  # new rows will mostly have values that training had
@@ -25,16 +26,32 @@ _RECURRING = set(  # new rows will mostly have values that training had
     "district neighborhood neighbourhood brand make model category type".split()
 )
 _NOT_WHEN_RECORDED = {"birth", "birthday", "born", "dob", "built", "founded", "expiry", "expires", "due"}
-_YEAR_WORDS = {"year", "yr", "fy", "jahr", "jaar", "anno", "año", "année"}
-_OF_THE_RECORD = {"fiscal", "calendar", "sale", "sold", "order", "report", "survey", "of"}  # as in year_of_sale
+_YEAR_WORDS = {"year", "yr", "fy", "jahr", "jaar", "anno", "año", "année", "date", "time"}
+_OF_THE_RECORD = {
+    "fiscal",
+    "calendar",
+    "sale",
+    "sold",
+    "order",
+    "report",
+    "survey",
+    "decimal",
+    "of",
+}  # as in year_of_sale
 _CYCLES = {"day": 366, "week": 53, "month": 12, "quarter": 4}  # the most of each in a year
+_FEWEST_INDIVIDUALS = 5
 _FEWEST_GROUPS = 8
 _FEWEST_UNNAMED_GROUPS = 30  # fewer are likelier to be an ordinary category
-GROUP_REASON = "rows with the same value stay in one split, so the score is that on new ones"
 _COMPARED_ROWS = 1500
 _PERIODS = 8
 _DRIFT = 0.1  # the share of the target's variance that lies between periods
 log = logging.getLogger("trainctl")
+
+
+class Drift(NamedTuple):
+    names: list[str]  # of the columns that give the time
+    times: Array
+    share: float  # of all the target's variance; 0 if the drift shows only within each of several series
 
 
 def rows_without_copies(columns: list[Profile]) -> Array:
@@ -50,17 +67,17 @@ def rows_without_copies(columns: list[Profile]) -> Array:
     return (firsts[kinds] == np.arange(rows)) | (counts[kinds] > rows / 20)  # so common a row is no copy
 
 
-def find_group(draft: Draft, columns: list[Profile], verdicts: dict[str, Verdict], target: Target) -> Profile | None:
-    """A column of ids whose rows share their target, and which a model could tell apart. Writes it as `group`."""
+def find_group(columns: list[Profile], verdicts: dict[str, Verdict], target: Target) -> Profile | None:
+    """A column of ids whose rows a model could tell apart, and would gain by it."""
     plain = [column for column in columns if _is_plain(verdicts[column.name])]
     effects = {column: _group_effect(column, target) for column in plain}
-    candidates = [column for column, effect in effects.items() if effect]
+    candidates = [column for column, effect in effects.items() if effect or _names_individuals(column)]
     features = [column for column in columns if verdicts[column.name].use in ("feature", "categorical")]
     items = [c for c in columns if verdicts[c.name].use in ("id", "categorical") and c.distinct > FEW_VALUES]
     for column in sorted(candidates, key=lambda c: (not _holds_ids(c), not c.is_named(_INDIVIDUALS), -c.distinct)):
         is_sure, effect = _holds_ids(column), effects[column]
         # Users who each rate many items are what the model is for, and not a flaw of the split.
-        rivals = [other for other in candidates if other.distinct > FEW_VALUES and (_holds_ids(other) or not is_sure)]
+        rivals = [c for c in candidates if effects[c] and c.distinct > FEW_VALUES and (_holds_ids(c) or not is_sure)]
         is_crossed = any(_share(column.keys, other) < 0.5 for other in rivals)
         is_individual = is_sure and column.is_named(_INDIVIDUALS)
         if effect > 0.95 and (is_individual or column.distinct >= FEW_VALUES):
@@ -70,11 +87,11 @@ def find_group(draft: Draft, columns: list[Profile], verdicts: dict[str, Verdict
         else:
             others = [other for other in features if other is not column]
             has_items = any(other is not column and _share(column.keys, other) < 0.5 for other in items)
-            is_group = (is_individual and effect > 0.5 and not has_items) or _is_given_away(column, others)
+            if is_individual and not has_items:
+                is_group = effect > 0.5 or _is_given_away(column, others) or _has_own_slopes(column, others, target)
+            else:
+                is_group = effect > 0 and _is_given_away(column, others)
         if is_group:
-            draft.set("group", column.name, GROUP_REASON)
-            message = "The rows come in groups by %s. To predict for these same ones, remove `group`."
-            log.log(logging.INFO if is_sure else logging.WARNING, message, quoted(column.name))
             return column
     return None
 
@@ -87,7 +104,8 @@ def _is_plain(verdict: Verdict) -> bool:
 def _group_effect(column: Profile, target: Target) -> float:
     """The share of the target's variance that lies between its values; 0 if they cannot be ids of groups."""
     is_measured = column.is_numeric and not column.is_whole
-    if is_measured or column.repeats < 1.5 or column.distinct < _FEWEST_GROUPS or column.is_named(_RECURRING):
+    are_few = column.distinct < _FEWEST_GROUPS and not _names_individuals(column)
+    if is_measured or are_few or column.repeats < 1.5 or column.is_named(_RECURRING):
         return 0
     if _holds_ids(column):
         return target.relation(column.keys).own
@@ -105,6 +123,19 @@ def _holds_ids(column: Profile) -> bool:
     if column.last_word in _ID_ENDINGS and column.is_named(_INDIVIDUALS):
         return True
     return not column.is_numeric and all(re.fullmatch(r"\S*\d\S*", cell) for cell in column.sample)
+
+
+def _names_individuals(column: Profile) -> bool:
+    """Beyond doubt, as subject and device_id do, and age_group does not. Each must recur."""
+    words = set(column.name_words) - _ID_ENDINGS
+    is_named = column.is_named(_INDIVIDUALS) if column.last_word == "id" else bool(words) and words <= _PEOPLE
+    return is_named and column.distinct >= _FEWEST_INDIVIDUALS and column.repeats >= 1.5
+
+
+def _has_own_slopes(group: Profile, others: list[Profile], target: Target) -> bool:
+    """Whether another column bears on the target differently from one group to the next."""
+    within = target.within(group.keys)
+    return any(within.slope(other).relation(group.keys).own > 0.05 for other in others[:30])
 
 
 def is_constant_within(group: Profile, column: Profile) -> bool:
@@ -141,31 +172,77 @@ def _is_given_away(group: Profile, others: list[Profile]) -> bool:
     return bool(found > max(0.25, 3 * is_same.mean()))
 
 
-def counts_time(column: Profile) -> bool:
-    """Whether its numbers are the years of the rows, or count the days or weeks since a start."""
-    if not (column.is_whole and column.is_complete):
-        return False
-    if column.is_named(_YEAR_WORDS) and set(column.name_words) <= _YEAR_WORDS | _OF_THE_RECORD:
-        return bool(column.values[0] >= 1800 and column.values[-1] <= 2200)
-    if cycle := _CYCLES.get(" ".join(column.name_words)):
+def counted_times(columns: list[Profile]) -> dict[tuple[Profile, ...], Array]:
+    """The times that numbers give. A year is followed by its month and day, if those have columns."""
+    numbers = [column for column in columns if column.is_numeric and len(column.values) and not column.strays]
+    parts = tuple(c for part in ("month", "day") for c in numbers if c.name_words == [part] and c.is_complete)
+    parts = parts if parts and parts[0].last_word == "month" else ()
+    orders = [(c, *parts) if _holds_years(c) and c.is_whole else (c,) for c in numbers if _counts_time(c)]
+    return {order: np.sum([c.keys / 100**place for place, c in enumerate(order)], axis=0) for order in orders}
+
+
+def _holds_years(column: Profile) -> bool:
+    is_named = column.is_named(_YEAR_WORDS) and set(column.name_words) <= _YEAR_WORDS | _OF_THE_RECORD
+    return is_named and bool(column.values[0] >= 1800 and column.values[-1] <= 2200)
+
+
+def _counts_time(column: Profile) -> bool:
+    """Whether its numbers are years, or months such as 202401, or count the days or weeks since a start."""
+    if cycle := column.is_whole and _CYCLES.get(" ".join(column.name_words)):
         never_falls = column.distinct > FEW_VALUES and (np.diff(column.keys) >= 0).all()
         return bool(never_falls or column.values[-1] > cycle)
-    return False
+    years, months = np.divmod(column.values, 100)
+    return _holds_years(column) or bool(years[0] >= 1900 and years[-1] < 2100 and np.isin(months, range(1, 13)).all())
 
 
-def write_drift(draft: Draft, times_of: dict[Profile, Array], target: Target) -> None:
-    """If the target moves with a column of times, the score must come from later rows than those trained on."""
-    for column, times in times_of.items():
-        if column.is_named(_NOT_WHEN_RECORDED) or column.distinct < 3:
+def find_drift(
+    times_of: dict[tuple[Profile, ...], Array], labels: list[Profile], targets: list[Target]
+) -> Drift | None:
+    """A time with which a target moves, in all rows or in each of the series that the `labels` tell apart."""
+    for order, times in sorted(times_of.items(), key=lambda pair: np.isnan(pair[1]).any()):
+        if order[0].is_named(_NOT_WHEN_RECORDED) or len(np.unique(times)) < 3:
             continue
         periods = np.searchsorted(np.nanquantile(times, np.linspace(0, 1, _PERIODS + 1)[1:-1]), times)
-        if target.relation(periods.astype(float)).own < _DRIFT:
-            continue
-        if column.filled < column.rows:
-            raise DataError(
-                f"{draft.data['train']}: the target drifts with {quoted(column.name)}, so validation must take the "
-                f"latest rows, but {column.rows - column.filled:,} have no date. Fill them in, or remove those rows."
+        for target in targets:
+            series, share = (
+                _series([c for c in labels if c not in order], target, len(times)),
+                target.relation(periods).own,
             )
-        draft.set("order_by", column.name, "the target drifts with it, so the latest rows are held out")
-        draft.refits = True
-        return
+            if max(share, target.within(series).relation(series * _PERIODS + periods).own) >= _DRIFT:
+                return Drift([column.name for column in order], times, share)
+    return None
+
+
+def _series(labels: list[Profile], target: Target, rows: int) -> Array:
+    """A number for each combination of the labels that set the target's level, such as shop and product."""
+    series, effects = np.zeros(rows, int), {column: target.relation(column.keys).own for column in labels}
+    for column in sorted((c for c in labels if effects[c] >= _DRIFT), key=lambda c: -effects[c])[:2]:
+        finer = np.unique(series * rows + np.unique(column.keys, return_inverse=True)[1], return_inverse=True)[1]
+        series = finer if finer.max() < rows / (2 * _PERIODS) else series
+    return series
+
+
+def write_split(draft: Draft, group: Profile | None, drift: Drift | None, target: Target) -> Profile | None:
+    """Writes `group` or `order_by`, whichever flatters less. Returns the group if that is written."""
+    is_given = "group" in draft.data
+    if group and drift:
+        ranks = np.searchsorted(np.sort(drift.times), drift.times)
+        groups = np.unique(group.keys, return_inverse=True)[1]
+        spread = ranks - (np.bincount(groups, ranks) / np.bincount(groups))[groups]
+        follows_time = 50 * spread.var() < ranks.var()  # so the latest rows are of new groups, too
+        by_time = not is_given and (follows_time or drift.share > target.relation(group.keys).own)
+        if not (by_time and follows_time):
+            found = f"The rows come in groups by {quoted(group.name)}, and the target drifts with {listed(drift.names)}"
+            scored, other = ("later rows", "new groups") if by_time else ("new groups", "later rows")
+            log.warning("%s. The score is that on %s, and may be worse on %s.", found, scored, other)
+        group = None if by_time else group
+    if group:
+        draft.set("group", group.name, "rows with the same value stay in one split, so the score is that on new ones")
+        if not is_given:
+            message = "The rows come in groups by %s. To predict for these same ones, remove `group`."
+            log.log(logging.INFO if _holds_ids(group) else logging.WARNING, message, quoted(group.name))
+    elif drift:
+        order = drift.names if len(drift.names) > 1 else drift.names[0]
+        draft.set("order_by", order, "the target drifts with it, so the latest rows are held out")
+        draft.times = drift.times
+    return group

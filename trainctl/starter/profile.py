@@ -16,10 +16,13 @@ from trainctl.data.spelling import NESTED, cell_text
 
 FEW_VALUES = 20
 _SAMPLED_CELLS = 2000
-_TIME_WORDS = {"timestamp", "time", "date", "ts", "utc", "created"}
-_UNIX_TIME = re.compile(r"(1\d|[6-9])\d{8}(\d{3}){0,3}")  # in seconds, down to nanoseconds
+_RECURS = 3  # rows, for a cell to be no slip
+_TIME_WORDS = {"timestamp", "time", "date", "ts", "utc", "created", "epoch", "unix"}
+_UNIX_TIME = re.compile(r"(1\d|[6-9])\d{8}(\d{3}){0,3}(\.\d+)?")  # in seconds, down to nanoseconds
 _DIGITS_OF_A_DAY = re.compile(r"(19|20)\d{6}")
 _NUMBER_OR_VERSION = re.compile(r"[\d.]{,7}|-?\d+(\.\d+)?")
+_SENTINEL = re.compile(r"-1|-9+|999+")
+_HAS_DIGIT = re.compile(r"(?!#).*\d")  # but for a spreadsheet's #DIV/0!
 
 
 class Profile:
@@ -53,6 +56,14 @@ class Profile:
                 except ValueError:
                     self.strays.append(cell_text(values[code]).strip())
             self.keys = numbers[codes]
+        bounds = [word for word in self.words if BOUND.match(word) and numeral(BOUND.sub("", word), self.unit)]
+        self.amounts = list(filter(_HAS_DIGIT.match, self.strays))  # strays such as 560+, which are not missing
+        self.is_censored, self.has_bands = bool(bounds), False
+        if self.is_numeric and len(values) - len(gaps) <= FEW_VALUES / 2:
+            bands = [code for code, word in words.items() if word in bounds or word in self.amounts]
+            self.has_bands = bool(np.isin(codes, bands).sum() >= _RECURS)
+        if self.has_bands:  # as in 0, 1, 2, 3+
+            self.is_numeric, self.strays, self.keys = False, [], np.where(self.present, codes, np.nan)
 
         self.values = np.unique(self.keys[~np.isnan(self.keys)])
         self.distinct = len(self.values) + len(self.strays)
@@ -62,7 +73,6 @@ class Profile:
         is_plain = self.is_numeric and not (self.unit or is_duration or any(":" in cell for cell in self.sample))
         self.is_whole = is_plain and bool((self.values == np.floor(self.values)).all())
         self.has_leading_zeros = self.is_whole and any(re.fullmatch(r"0\d+", cell) for cell in self.sample)
-        self.is_censored = any(BOUND.match(word) and numeral(BOUND.sub("", word), self.unit) for word in self.words)
 
     @functools.cached_property
     def texts(self) -> list[str]:
@@ -88,13 +98,15 @@ class Profile:
 
     @functools.cached_property
     def sentinel(self) -> int | None:
-        """A number such as -999 that recurs far below the others, as instruments write for no reading."""
-        if not self.is_numeric or len(self.values) <= FEW_VALUES / 2:
+        """A number such as -999 that recurs far from the others, as is customary for no reading."""
+        if not self.is_numeric or self.unit or len(self.values) <= FEW_VALUES / 2:
             return None
-        lowest, second, highest = self.values[[0, 1, -1]].tolist()
-        stands_apart = lowest <= -9 and second > lowest / 4 and second - lowest > (highest - second) / 10
-        recurs = np.count_nonzero(self.keys == lowest) >= 3
-        return int(lowest) if stands_apart and recurs and lowest.is_integer() and not self.unit else None
+        for end, nearest in self.values[[[0, 1], [-1, -2]]].tolist():
+            is_apart = abs(end - nearest) > 5 * np.median(np.diff(self.values))
+            is_customary = end.is_integer() and _SENTINEL.fullmatch(str(int(end)))
+            if is_customary and is_apart and nearest / end < 0.25 and (self.keys == end).sum() >= _RECURS:
+                return int(end)
+        return None
 
 
 def is_written_date(cell: str) -> bool:

@@ -1,5 +1,6 @@
 """How columns bear on the target. Each figure estimates the share of the target's variance that a column explains."""
 
+import copy
 from typing import NamedTuple
 
 import numpy as np
@@ -34,8 +35,23 @@ class Target:
             columns = (np.cumsum(counts) - counts / 2)[codes, None]
         else:
             columns = (codes[:, None] == np.argsort(-counts)[:_COMMONEST_CLASSES]).astype(float)
-        columns -= columns.mean(axis=0)
-        self._columns = columns / (np.sqrt(np.square(columns).sum(axis=1).mean()) or 1)  # (rows, k), of mean square 1
+        self._columns = _standardised(columns)  # (rows, k)
+
+    def within(self, keys: Array) -> "Target":
+        """How the target differs from its mean among the rows with the same key."""
+        _, groups, sizes = np.unique(keys[self._rows], return_inverse=True, return_counts=True)
+        means = np.stack([np.bincount(groups, column) / sizes for column in self._columns.T], axis=1)
+        return self._with((self._columns - means[groups]).round(9))
+
+    def slope(self, profile: Profile) -> "Target":
+        """Its mean over some rows is how the target rises with the column among them."""
+        ranks = np.searchsorted(profile.values, profile.keys[self._rows])
+        return self._with(self._columns * (ranks - ranks.mean())[:, None])
+
+    def _with(self, columns: Array) -> "Target":
+        other = copy.copy(self)
+        other._columns = _standardised(columns)
+        return other
 
     def relation(self, keys: Array) -> Relation:
         _, groups, sizes = np.unique(keys[self._rows], return_inverse=True, return_counts=True)
@@ -65,3 +81,8 @@ class Target:
         is_exact = (columns[:, :-1] @ weights - columns[:, -1]).std() < 1e-3
         weighty = [profile.name for profile, weight in zip(numeric, weights, strict=True) if abs(weight) > 0.01]
         return weighty if is_exact else []
+
+
+def _standardised(columns: Array) -> Array:
+    columns = columns - columns.mean(axis=0)
+    return columns / (np.sqrt(np.square(columns).sum(axis=1).mean()) or 1)

@@ -19,6 +19,7 @@ from trainctl.data.files import OLD_WORKBOOK, WORKBOOK, binary_kind
 from trainctl.data.infer_table import RENAMED_INPUT
 from trainctl.data.needs import DEFAULT_INPUT
 from trainctl.data.numbers import CURRENCIES, numeral
+from trainctl.data.settings import as_names
 from trainctl.data.sources.grid import LaidOutTable
 from trainctl.data.sources.table import open_table
 from trainctl.data.sources.tables import Table
@@ -37,12 +38,14 @@ log = logging.getLogger("trainctl")
 def draft_for_table(
     draft: Draft, names: Sequence[str], horizon: int | None = None, loss: str | None = None, keeps_all: bool = False
 ) -> None:
-    """With a `horizon`, a forecast. Without a `loss`, the targets decide it. `keeps_all` leaves no column out."""
+    """With a `horizon`, a forecast. Without a `loss`, the targets decide it. `keeps_all` leaves no column out.
+
+    An estimator gives the `loss`. Its user has chosen the columns, so only a name makes an id of numbers.
+    """
     path, (table, profiles) = draft.data["train"], _opened(draft, names)
     independent, group = held_out.rows_without_copies(list(profiles.values())), None
     if "group" in draft.data:
         group = profiles.pop(table.places_of([draft.data["group"]])[0])
-        draft.set("group", group.name, held_out.GROUP_REASON)
         if group.name in names or horizon:
             raise UsageError("--group cannot name the target column, or be used with --forecast.")
     places = list(dict.fromkeys(table.places_of(names))) or [likely_target(draft, profiles)]
@@ -56,18 +59,24 @@ def draft_for_table(
     relations = [Target(target, draft.loss == "mse", independent) for target in targets]
     columns = list(profiles.values())
     verdicts = {column.name: judge_feature(column, relations[0]) for column in columns}
-    if keeps_all:
-        verdicts |= {
-            column.name: Verdict("feature")
-            for column in columns
-            if verdicts[column.name].use == "ignore" and column.distinct > 1
-        }
-    elif horizon:
+    if loss:
+        kept = (c for c in columns if keeps_all or (c.is_numeric and not c.has_leading_zeros and last_resort(c)))
+        verdicts |= {c.name: Verdict("feature") for c in kept if verdicts[c.name].use == "ignore" and c.distinct > 1}
+    if horizon:
         write_order(draft, columns, verdicts, horizon)
     elif all(verdict.use == "ignore" for verdict in verdicts.values()):
         verdicts |= {column.name: last_resort(column) or verdicts[column.name] for column in columns}
+    _write_day_order(draft, dates := [column for column in columns if verdicts[column.name].use == "date"])
     if not (horizon or keeps_all or group) and len(columns) > 1:
-        group = held_out.find_group(draft, columns, verdicts, relations[0])
+        group = held_out.find_group(columns, verdicts, relations[0])
+    if not horizon:
+        times: dict[tuple[Profile, ...], Array] = {(column,): _timestamps(draft, table, column) for column in dates}
+        times |= held_out.counted_times([column for column in columns if column not in dates])
+        uses = {column: verdicts[column.name].use for column in columns}
+        labels = [
+            c for c, use in uses.items() if use in ("categorical", "id") or (use == "feature" and not c.is_numeric)
+        ]
+        group = held_out.write_split(draft, group, held_out.find_drift(times, labels, relations), relations[0])
     if group:
         columns = [column for column in columns if column is not group]
         verdicts = _judged_by_group(columns, verdicts, group, targets[0], draft.loss)
@@ -75,24 +84,21 @@ def draft_for_table(
         found = "".join(f" {quoted(name)}: {verdict.reason}." for name, verdict in list(verdicts.items())[:10])
         raise DataError(f"{path} has no column to predict {quoted(targets[0].name)} from.{found}")
     _write_verdicts(draft, verdicts)
-    _write_day_order(draft, dates := [column for column in used if verdicts[column.name].use == "date"])
-    if not (horizon or group):
-        times = {column: _timestamps(draft, table, column) for column in dates}
-        times |= {column: column.keys for column in used if held_out.counts_time(column)}
-        held_out.write_drift(draft, times, relations[0])
     numeric = [column for column in used if column.is_numeric and verdicts[column.name].use == "feature"]
     written = [*numeric, *targets] if draft.loss == "mse" and not loss else numeric
-    _write_units_and_gaps(draft, written, targets[0])
+    _write_units_and_gaps(draft, written, targets, [*used, *targets, *filter(None, [group])])
     _write_decimal_mark(draft, written, table.delimiter)
     if horizon:
         write_forecaster(draft, targets)
         return
-    suspects = [column for column in used if column.name != draft.data.get("order_by")]
+    suspects = [column for column in used if column.name not in as_names(draft.data.get("order_by"))]
     for target, relation in zip(targets, relations, strict=True):
         if leaks := [c.name for c in suspects if relation.is_given_away_by(c)] or relation.summands(numeric):
             found = f"{listed(leaks)} {'give' if len(leaks) > 1 else 'gives'} the target {quoted(target.name)} away"
             draft.doubt("target", f"{found}; list under `ignore` any column that will not be known when you predict")
     _write_network(draft, used, verdicts, numeric)
+    if group and group.distinct > 1:
+        draft.training = draft.training._replace(folds=min(draft.training.folds, group.distinct))
 
 
 def _judged_by_group(
@@ -181,22 +187,29 @@ def _write_verdicts(draft: Draft, verdicts: dict[str, Verdict]) -> None:
             log.warning("Check the column %s: %s.", quoted(name), verdict.reason)
 
 
-def _write_units_and_gaps(draft: Draft, numeric: list[Profile], target: Profile) -> None:
+def _write_units_and_gaps(draft: Draft, numeric: list[Profile], targets: list[Profile], read: list[Profile]) -> None:
     """What stands beside the numbers, and which cells hold none."""
+    for column in (column for column in numeric if column.amounts):
+        raise DataError(
+            f"{draft.data['train']}: column {quoted(column.name)} has {listed(column.amounts, 5)} among its numbers. "
+            "Write each like the other numbers, or as a bound such as >500. If it means no value, list it under "
+            "`missing_values`."
+        )
     if units := {column.name: column.unit for column in numeric if column.unit}:
         draft.set("units", units, "written beside the numbers")
     if censored := [column.name for column in numeric if column.is_censored]:
         draft.set("censored", censored, "a reading such as >500 or <0.1 is taken as that number")
     # `missing_values` holds for every column, so a number that is ordinary in one cannot be listed.
-    sentinels = {column.sentinel for column in numeric if column.sentinel}
-    sentinels = {value for value in sentinels if all(c.sentinel == value or value not in c.values for c in numeric)}
+    # In a target, -1 may well be an outcome, such as a stake that is lost.
+    own = {c: c.sentinel for c in numeric if c.sentinel and (c.sentinel != -1 or c not in targets)}
+    sentinels = {n for n in own.values() if all(own.get(c) == n or n not in c.values for c in read if c.is_numeric)}
     if strays := sorted({stray for column in numeric for stray in column.strays} | set(map(str, sentinels))):
         draft.data["missing_values"] = [*draft.request().reading.missing_values, *strays]
         found = listed(column.name for column in numeric if column.strays or column.sentinel in sentinels)
         draft.doubt("missing_values", f"{listed(strays, 5)} among the numbers of {found}: treated as missing values")
     if draft.loss != "softmax_cross_entropy" or "label_map" in draft.data:
         return
-    if target.distinct == 1 and target.filled < target.rows:
+    if (target := targets[0]).distinct == 1 and target.filled < target.rows:
         draft.set("label_map", {"": f"not {target.sample[0]}"}, "a flag: an empty cell is the other class")
     elif not target.is_numeric:
         are_codes = all(cell.isupper() and len(cell) <= 5 for cell in target.sample)  # as NA is beside EU and APAC
