@@ -180,3 +180,11 @@ def test_a_report_names_no_group_unread_column_or_starting_run():
     run_command("report", "run", "--out", "r.html")
     page = Path("r.html").read_text("utf-8")
     assert "kept_col" in page and not any(name in page for name in ("mrn_col", "unread_col", "alice"))
+
+
+def test_a_lone_model_of_one_column_knows_a_header():
+    (frame := pd.DataFrame({"hiv": KINDS, "x": X, "y": TREND})).to_csv("d.csv", index=False, header=False)
+    trainctl.train(config(columns=list(frame), ignore=["hiv"]), "run")
+    frame[["hiv", "x"]].to_csv("new.csv", index=False)
+    model = trainctl.load(shutil.copy("run/model.safetensors", "m.safetensors"))
+    np.testing.assert_allclose(model.predict(Path("new.csv")).outputs, model.predict(frame).outputs, rtol=1e-5)

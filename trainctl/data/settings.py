@@ -26,6 +26,7 @@ Names = str | tuple[str, ...]
 
 ARRAY_FORMATS = ("npz", "idx", "images")
 CONLLU_COLUMNS = ("ID", "FORM", "LEMMA", "UPOS", "XPOS", "FEATS", "HEAD", "DEPREL", "DEPS", "MISC")
+UNUSED = "unused"  # in a model file, the name of each of `columns` that is not read
 MISSING_VALUES = ("", "NA", "N/A", "NaN", "null", "?")
 PRESET_FORMATS: dict[str, Format] = {
     "mnist": "idx",

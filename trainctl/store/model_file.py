@@ -21,7 +21,7 @@ from trainctl.core.errors import DataError, TrainctlError, UsageError
 from trainctl.core.settings.base import NonNegative
 from trainctl.core.settings.convert import convert, to_plain
 from trainctl.core.settings.paths import without_folders
-from trainctl.data.settings import Folds, as_names
+from trainctl.data.settings import UNUSED, Folds, as_names
 from trainctl.nn.ensemble import ensemble_of, of_member, rescaled
 from trainctl.nn.layers import Layer
 from trainctl.nn.layers.piecewise import Rescale
@@ -139,7 +139,7 @@ def _with_columns(pipeline: Pipeline, columns: list[str] | None) -> Pipeline:
 def _shareable_columns(pipeline: Pipeline) -> list[str] | None:
     """Those that are not read keep only their places. They share a name, as a header is known by most of the names."""
     read, names = {encoder.column for encoder in pipeline.slots().values()}, pipeline.reading.columns
-    neutral = "unused_" if "unused" in read else "unused"
+    neutral = f"{UNUSED}_" if UNUSED in read else UNUSED
     return names and [name if name in read or re.fullmatch(r"column\d+", name) else neutral for name in names]
 
 

@@ -18,6 +18,7 @@ from trainctl.data import limits
 from trainctl.data.batch import Origin
 from trainctl.data.cells import from_values, python_values, texts
 from trainctl.data.numbers import looks_numeric, numeral
+from trainctl.data.settings import UNUSED
 from trainctl.data.sources.tables import Rows, Table
 from trainctl.data.spelling import cell_text, column_keys, composed
 
@@ -58,7 +59,7 @@ class FirstRows:
             if self.matches[place] == len(keys) and len(row) >= self.width and all(row):
                 break
         self.most_matches = max(self.matches, default=0)
-        self.has_names = self.most_matches >= max(len(keys) / 2, 1)
+        self.has_names = self.most_matches >= max(len(keys - {UNUSED}) / 2, 1)
 
     def header(self) -> int:
         filled = [sum(map(bool, map(str.strip, row))) for row in self.rows]
