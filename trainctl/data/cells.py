@@ -4,6 +4,8 @@ Arrays cross between NumPy and Arrow as buffers: pyarrow's own conversions impor
 which takes longer than reading most tables.
 """
 
+import array
+import contextlib
 import functools
 from collections.abc import Iterable, Sequence
 from typing import Any
@@ -41,11 +43,13 @@ def from_numpy(values: Array) -> Cells:
 
 def from_values(values: Sequence[Any]) -> Cells:
     """None is missing."""
+    if values and type(values[0]) is float:
+        with contextlib.suppress(TypeError, OverflowError):  # the usual case, quickly
+            if not (np.abs(floats := np.frombuffer(array.array("d", values))) >= 2**53).any():
+                return from_numpy(floats)
     kinds = set(map(type, values))
     if kinds <= {str, _NONE}:
         return from_texts([value or "" for value in values] if _NONE in kinds else values)
-    if kinds <= {float, _NONE}:
-        return from_numpy(np.fromiter(values, np.float64, len(values)))
     if kinds <= {int, float, _NONE} and all(abs(value) < 2**53 for value in values if type(value) is int):
         return from_numpy(np.array(values, np.float64))
     return list(values)

@@ -4,7 +4,7 @@ They do not depend on what is fitted, on the file's format, or on the order of i
 """
 
 import hashlib
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -49,8 +49,9 @@ class Keys(NamedTuple):
         return self.inputs + self.labels
 
 
-def _key_of(name: str) -> int:
-    return int.from_bytes(hashlib.blake2b(name.encode(errors="replace"), digest_size=8).digest(), "little")
+def _keys_of(names: Iterable[str]) -> Array:
+    digests = [hashlib.blake2s(name.encode("utf-8", "replace")).digest() for name in names]
+    return np.frombuffer(b"".join(digests), "<u8")[::4]
 
 
 def _odd(count: int) -> Array:
@@ -63,14 +64,14 @@ def row_keys(columns: Mapping[str, Any], count: int) -> Array:
         words = values.view(np.uint64) if isinstance(values, np.ndarray) else _value_keys(values)[:count]
         np.right_shift(words, np.uint64(32), out=part)  # a product alone would lose changes in the high bits
         part ^= words
-        part *= np.uint64(_key_of(column_keys(name)[1]) | 1)
+        part *= _keys_of([column_keys(name)[1]]) | np.uint64(1)
         keys += part
     return mix(keys)
 
 
 def _value_keys(values: Strings | Column) -> Array:
     if isinstance(values, Strings):
-        steps, lengths = np.fromiter(map(_key_of, values.names), np.uint64)[values.codes], values.lengths
+        steps, lengths = _keys_of(values.names).take(values.codes), values.lengths
         starts = None if lengths is None else np.cumsum(lengths) - lengths
     else:
         steps, lengths, starts = _array_keys(values.values), values.lengths, values.starts

@@ -48,8 +48,8 @@ def _words_in(unspaced: str) -> Sequence[str]:
 
 
 def texts_in(cells: Any, column: str, origin: Origin) -> list[str]:
-    texts = [cell_text(cell).strip() for cell in (cells if isinstance(cells, list) else cells.tolist())]
-    for row in (row for row, text in enumerate(texts) if text.startswith(NESTED)):
+    texts = list(map(str.strip, map(cell_text, cells if isinstance(cells, list) else cells.tolist())))
+    for row in [row for row, text in enumerate(texts) if text[:1] == NESTED]:
         raise DataError(f"{origin[row]}, column {quoted(column)} contains a list or an object, not text.")
     return texts
 
@@ -85,9 +85,7 @@ class TextEncoder(Encoder, frozen=True, kw_only=True, tag="text"):
 
     def fit(self, values: Strings, fitting: Fitting) -> Self:
         usual_min_count = 1 if self.tokens == "char" else 2
-        return replace(
-            self, vocabulary=commonest(self._featured(values).renamed(self._spelling), fitting, usual_min_count)
-        )
+        return replace(self, vocabulary=commonest(self._respelled(self._featured(values)), fitting, usual_min_count))
 
     @functools.cached_property
     def _ids(self) -> dict[str, int]:
@@ -97,8 +95,8 @@ class TextEncoder(Encoder, frozen=True, kw_only=True, tag="text"):
         return values.as_column(self.ids_of(self._featured(values)), len(self.vocabulary))
 
     def ids_of(self, tokens: Strings) -> Any:
-        ids, spelling = self._ids, self._spelling
-        return tokens.look_up(lambda token: ids.get(spelling(token), 0))
+        ids = self._ids
+        return self._respelled(tokens).look_up(lambda token: ids.get(token, 0))
 
     def spelled(self, ids: Iterable[int]) -> list[str]:
         return [self.vocabulary[number] if 0 <= number < len(self.vocabulary) else UNKNOWN for number in ids]
@@ -107,6 +105,9 @@ class TextEncoder(Encoder, frozen=True, kw_only=True, tag="text"):
         if self.tokens == "char":
             return "".join("\ufffd" if token == UNKNOWN else token for token in self.spelled(ids))
         return " ".join(self.spelled(ids))
+
+    def _respelled(self, tokens: Strings) -> Strings:
+        return tokens.renamed(self._spelling) if self.lowercase or not "".join(tokens.names).isascii() else tokens
 
     def _spelling(self, token: str) -> str:
         if not token.isascii() and self.tokens != "char":

@@ -2,7 +2,6 @@
 
 import itertools
 import logging
-import math
 import re
 from abc import abstractmethod
 from collections import Counter
@@ -16,17 +15,15 @@ from trainctl.core.errors import DataError
 from trainctl.core.wording import counted, quoted
 from trainctl.data import limits
 from trainctl.data.batch import Origin
-from trainctl.data.cells import from_values, python_values, texts
-from trainctl.data.numbers import looks_numeric, numeral
+from trainctl.data.cells import from_values
+from trainctl.data.numbers import looks_numeric
 from trainctl.data.settings import UNUSED
 from trainctl.data.sources.tables import Rows, Table
+from trainctl.data.sources.totals import rows_of_totals
 from trainctl.data.spelling import cell_text, column_keys, composed
 
 _SAMPLED_ROWS = 100
 _HEADER_WITHIN = 50
-_TOTAL = re.compile(r"(grand )?totals?:?|sum:?|summe|gesamt|totaal|totale", re.IGNORECASE)
-_MAYBE_TOTAL = re.compile(r"all|overall|totals? .{1,30}", re.IGNORECASE)
-_STATISTIC = re.compile(r"(average|avg|mean|median|min|max|count):?", re.IGNORECASE)
 _NOTE = re.compile(r"[*©]|(sources?|notes?|quelle)\b.{,20}:", re.IGNORECASE)
 _WORDS = re.compile(r"[^\W\d]{2,}\W* [^\W\d]{2}\S* \S")  # more than a name has
 
@@ -114,9 +111,12 @@ class LaidOutTable(Table):
     def rows(self, places: Sequence[int]) -> Iterator[Rows]:
         if self._titles:
             self.tell(f"{self.path}: skipped {counted(self._titles, 'row')} above the table.", logging.INFO)
-        walk, last_line = Walk(), 0
-        for columns, origin in self._all_rows(walk):
-            if count := self._rows_of_totals(columns, origin):
+        walk, last_line, by_sums = Walk(), 0, self.request.follows("summed totals")
+        batches = (rows for rows in self._all_rows(walk) if len(rows[1].lines))
+        for rows, following in itertools.pairwise(itertools.chain(batches, [None])):
+            assert rows is not None
+            columns, origin = rows
+            if following is None and (count := rows_of_totals(rows, lambda: self._all_rows(Walk()), by_sums)):
                 self.tell(f"{origin[-count]} is a row of totals, and is skipped.", logging.INFO)
                 columns, origin = [column[:-count] for column in columns], replace(origin, lines=origin.lines[:-count])
             if len(origin.lines):
@@ -171,41 +171,9 @@ class LaidOutTable(Table):
             advice = f"It ends before column {quoted(self.names[len(row)])}; `comment` skips lines that are not data."
         raise DataError(f"{self.path}, line {number} has {counted(len(row), 'cell')}, not {self._width}. {advice}")
 
-    def _rows_of_totals(self, columns: list[Any], origin: Origin) -> int:
-        """How many of a batch's rows end the table as a row of sums, and such rows as means below it."""
-        firsts, is_new = [cell.strip() for cell in texts(columns[0][-5:])], self.request.follows("summed totals")
-        count = 1 + is_new * len(list(itertools.takewhile(_STATISTIC.fullmatch, reversed(firsts))))
-        if count > len(firsts):
-            return 0
-        is_named = bool(_TOTAL.fullmatch(firsts[-count]))
-        is_unnamed = not firsts[-count] and len(firsts) > count and all(firsts[:-count])
-        if not is_named and not (is_new and (is_unnamed or _MAYBE_TOTAL.fullmatch(firsts[-count]))):
-            return 0
-        line, sums, above = origin.lines[-count], np.zeros((self._width, 2)), 0
-        for batch, rows in self._all_rows(Walk()):
-            if len(rows.lines) and rows.lines[-1] > origin.lines[-1]:
-                return 0
-            above += (own := int(np.count_nonzero(rows.lines < line)))
-            sums += [np.nansum([*map(_amounts, python_values(cells[:own])), (0, 0)], axis=0) for cells in batch]
-        cells = [cell_text(python_values(column[-count:])[0]).strip() for column in columns]
-        filled = [at for at, cell in enumerate(cells) if at and cell.strip("-\u2013") and not _TOTAL.fullmatch(cell)]
-        amounts = np.array([_amounts(cells[at]) for at in filled]).reshape(-1, 2)
-        if above < 2 or not filled or np.isnan(amounts).all(axis=1).any():
-            return 0
-        are_sums = (np.isclose(amounts, sums[filled], rtol=2e-3, atol=0) & (amounts != 0)).any(axis=1)  # or rounded
-        return count * bool((are_sums.any() or not is_new) if is_named else are_sums.all())
-
 
 def _is_note(row: list[Any], above: list[Any]) -> bool:
     """One cell that says so, or has words below a number or a date."""
     first_above = cell_text(above[0]) if above else ""
     is_below_figures = re.search(r"\d", first_above) and not re.search(r"[^\W\d]{4}", first_above)
     return is_blank(row[1:]) and bool(_NOTE.match(str(row[0])) or (is_below_figures and _WORDS.search(str(row[0]))))
-
-
-def _amounts(cell: Any) -> tuple[float, float]:
-    """With either decimal mark."""
-    if type(cell) in (int, float):
-        return cell, cell
-    values = found.values if isinstance(cell, str) and (found := numeral(cell)) else {}
-    return values.get(".", math.nan), values.get(",", math.nan)
