@@ -4,7 +4,7 @@ They do not depend on what is fitted, on the file's format, or on the order of i
 """
 
 import hashlib
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -70,17 +70,28 @@ def row_keys(columns: Mapping[str, Any], count: int) -> Array:
 
 
 def _value_keys(values: Strings | Column) -> Array:
-    if isinstance(values, Strings):
-        steps, lengths = _keys_of(values.names).take(values.codes), values.lengths
-        starts = None if lengths is None else np.cumsum(lengths) - lengths
-    else:
-        steps, lengths, starts = _array_keys(values.values), values.lengths, values.starts
-    if lengths is None or starts is None:
-        return steps
-    # Each step is weighed by its place in its sequence. Padding is left out.
-    places = np.arange(len(steps)) - np.repeat(starts, np.diff(starts, append=len(steps)))
-    sums = np.r_[np.uint64(0), np.cumsum(mix(steps + places.astype(np.uint64) * np.uint64(GOLDEN)))]
-    return sums[starts + lengths] - sums[starts]
+    if not isinstance(values, Strings):
+        if values.lengths is None or values.starts is None:
+            return _array_keys(values.values)
+        return _sequence_keys(lambda steps: _array_keys(values.values[steps]), values.starts, values.lengths)
+    names = _keys_of(values.names)
+    if values.lengths is None:
+        return names.take(values.codes)
+    starts = np.cumsum(values.lengths) - values.lengths
+    return _sequence_keys(lambda steps: names.take(values.codes[steps]), starts, values.lengths)
+
+
+def _sequence_keys(keys_of: Callable[[slice], Array], starts: Array, lengths: Array) -> Array:
+    """Each step is weighed by its place in its sequence. Padding is left out."""
+    keys, count = np.empty(len(starts), np.uint64), _WORDS_AT_ONCE // max(int(lengths.mean()), 1) + 1
+    for first in range(0, len(starts), count):
+        own = slice(first, first + count)
+        begins, ends = starts[own] - starts[first], starts[own] - starts[first] + lengths[own]
+        steps = keys_of(slice(starts[first], starts[first] + ends[-1]))
+        places = np.arange(len(steps)) - np.repeat(begins, np.diff(begins, append=len(steps)))
+        sums = np.r_[np.uint64(0), np.cumsum(mix(steps + places.astype(np.uint64) * np.uint64(GOLDEN)))]
+        keys[own] = sums[ends] - sums[begins]
+    return keys
 
 
 def _array_keys(values: Array) -> Array:
@@ -114,29 +125,31 @@ def copies(keys: Keys, columns: Sequence[Any]) -> Array | None:
     if np.diff(np.sort(inputs)).all():
         return None
     rows, (firsts, counts) = np.arange(len(inputs)), first_rows(inputs)
-    agreeing = np.zeros(len(rows), np.int64)  # on the commonest label of each kind of row
-    np.maximum.at(agreeing, firsts, first_rows(keys.rows)[1])
-    mostly_agree = (agreeing[firsts] >= 0.75 * counts) | (counts <= _FEW_REPEATS)
-    repeated = np.flatnonzero((counts > 1) & are_rare(counts) & mostly_agree)
-    chances = np.log(len(rows)) + (_log_shares(labels, len(rows)) * (agreeing[firsts] == counts))[repeated]
+    agreeing = counts.copy()  # at the first row of each kind: on its commonest label
+    if len(mixed := np.flatnonzero(np.bincount(firsts, labels != labels[firsts], len(rows))[firsts])):
+        agreeing[mixed] = 0
+        np.maximum.at(agreeing, firsts[mixed], first_rows(keys.rows[mixed])[1])
+    mostly_agree = (agreeing >= 0.75 * counts) | (counts <= _FEW_REPEATS)
+    repeated = np.flatnonzero((firsts == rows) & (counts > 1) & are_rare(counts) & mostly_agree)
+    chances = np.log(len(rows)) + _log_shares(labels, repeated) * (agreeing == counts)[repeated]
     for values in columns:
         if (chances >= np.log(_CHANCE)).any():
-            chances += _log_shares(values, len(rows))[repeated]
-    copied = repeated[chances < np.log(_CHANCE)]
-    rows[copied] = firsts[copied]
-    return rows if len(copied) else None
+            chances += _log_shares(values, repeated)
+    is_copied = np.zeros(len(rows), bool)
+    is_copied[repeated[chances < np.log(_CHANCE)]] = True
+    return np.where(is_copied[firsts], firsts, rows) if is_copied.any() else None
 
 
-def _log_shares(values: Any, count: int) -> Array:
-    """Of each row's value among the column's; for a text or an array, summed over its words or places."""
+def _log_shares(values: Any, rows: Array) -> Array:
+    """Of these rows' values among the column's; for a text or an array, summed over its words or places."""
     if isinstance(values, Strings):
         words = values if values.lengths is None else values.split(lambda text: text.split() or [text])
-        shares = np.log(words.counts().clip(1) / len(words.codes))[words.codes]
-        return shares if words.lengths is None else np.add.reduceat(shares, np.cumsum(words.lengths) - words.lengths)
+        shares = np.log(words.counts().clip(1) / len(words.codes))[(own := words[rows]).codes]
+        return shares if own.lengths is None else np.add.reduceat(shares, np.cumsum(own.lengths) - own.lengths)
     if not isinstance(values, Column):
-        return np.log(first_rows(values)[1] / count)
+        ordered, own = np.sort(values), values[rows]
+        return np.log((np.searchsorted(ordered, own, "right") - np.searchsorted(ordered, own)) / len(values))
     if values.shape.size > _WEIGHED_VALUES:
-        return np.full(count, -np.inf)
-    return sum(
-        (_log_shares(place, count) for place in values.padded(np.arange(count)).reshape(count, -1).T), np.zeros(count)
-    )
+        return np.full(len(rows), -np.inf)
+    places = values.padded(np.arange(len(values))).reshape(len(values), -1).T
+    return sum((_log_shares(place, rows) for place in places), np.zeros(len(rows)))
