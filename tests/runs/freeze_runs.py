@@ -1,4 +1,4 @@
-"""Freezes a small stopped run of each kind as format_N_NAME, with whichever trainctl Python imports.
+"""Freezes a small stopped run of each kind as format_N_NAME.
 
 Run `python tests/runs/freeze_runs.py [NAME...]` once for each new format version N. It never replaces a folder,
 because the folders stand for the runs that users already have.
@@ -28,11 +28,7 @@ import tiny_models  # noqa: E402
 from frozen_runs import observe  # noqa: E402
 
 import trainctl  # noqa: E402
-
-try:
-    from trainctl.store.tensor_file import read_tensors, write_tensors
-except ImportError:  # where the trainctl that writes format 2 has them
-    from trainctl.runs.tensor_file import read_tensors, write_tensors
+from trainctl.store.tensor_file import read_tensors, write_tensors  # noqa: E402
 
 # Each case writes its data, with labelled new data named new*, and returns its config's sections.
 CASES = {}
@@ -96,7 +92,7 @@ def csv(random):
         OUT,
     ]
     columns = {"dates": ["seen", "built"], "text_columns": ["note"], "id_columns": ["shop"]}
-    return {"data": data | columns, "network": network}
+    return {"data": data | columns | {"time_zone": "Europe/Oslo"}, "network": network}
 
 
 @case
