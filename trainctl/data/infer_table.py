@@ -115,9 +115,8 @@ def _are_plain(cells: Cells) -> bool:
 def _are_codes(cells: Cells) -> bool:
     """Of text in a file that has a type for numbers. As numbers, 250.1 and 250.10 would be one, and 007 be 7."""
     names = [name.strip() for name in strings(cells).names]
-    would_merge = (
-        len(set(map(by_value, names))) < len(set(names)) <= max(len(cells) / 3, _FEWEST_AMOUNTS)
-    )  # amounts recur less
+    do_recur = len(set(names)) <= max(len(cells) / 3, _FEWEST_AMOUNTS)  # more than amounts do
+    would_merge = do_recur and len(set(map(by_value, names))) < len(set(names))
     return would_merge or any(re.fullmatch(r"0\d+", name) for name in names)
 
 

@@ -41,11 +41,8 @@ from trainctl.data.numbers import (
 )
 from trainctl.data.settings import Mark
 from trainctl.data.sources.base import Source
-from trainctl.data.spelling import NESTED, TRUTHS, cell_text
+from trainctl.data.spelling import NESTED, NESTED_ADVICE, TRUTHS, cell_text
 
-NESTED_ADVICE = (
-    "a list or an object, not a number or text. Give each value a column of its own, or list this one under `ignore`"
-)
 QUANTITIES = (int, float, decimal.Decimal, np.number, dt.timedelta, dt.time)
 _FIRST_LOOK = 8  # cells that usually show the decimal mark
 _MULTIPLIERS = ("k", "K", "M", "B", "mn", "bn")
@@ -133,6 +130,7 @@ class NumberReader:
         self._column, self._style, self._source = column, style, source
         self._largest = trained and max(map(abs, trained))  # until it is fitted, of the plain numbers so far
         self._is_fitted, self._currency = trained is not None, ""
+        self._may_hold_shares = not self._is_fitted and "%" not in style.unit and is_unit_of("%", column)
         self.mark: Mark | None = source.request.binding("decimal")
 
     def read(self, cells: Cells, origin: Origin) -> Array:
@@ -142,7 +140,7 @@ class NumberReader:
         if self.mark is None and is_text(cells):
             self.mark = shown_mark(cells[:_FIRST_LOOK].tolist(), style.unit)
         values = plain_numbers(cells, self.mark, missing.spellings)
-        if not self._is_fitted and "%" not in style.unit and is_unit_of("%", self._column):
+        if self._may_hold_shares:
             self._largest = float(np.nanmax(np.abs(values), initial=self._largest or 0))
         if len(rows := np.flatnonzero(np.isnan(values))):
             values = values.copy()

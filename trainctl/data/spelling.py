@@ -10,6 +10,9 @@ from typing import Any
 import numpy as np
 
 NESTED = "\0"  # starts a cell that holds a list or an object, and stands between its items
+NESTED_ADVICE = (
+    "a list or an object, not a number or text. Give each value a column of its own, or list this one under `ignore`"
+)
 _WHOLE_NUMBER = re.compile(r"(-?\d+)(?:\.0+|,00?)", re.ASCII)
 _SCIENTIFIC = re.compile(r"-?\d(?:\.\d+)?[eE]\+0\d", re.ASCII)
 _DECIMAL_COMMA = re.compile(r"-?\d+,\d+", re.ASCII)
@@ -114,6 +117,21 @@ def column_keys(name: str) -> tuple[str, str]:
     """A column's name without its case, and then also without what stands between its words."""
     key = unicodedata.normalize("NFKC", name).strip().casefold()
     return key, re.sub(r"[\s_-]+", "", key) or key
+
+
+class ColumnFinder:
+    """The exact name wins over one in another case, and that over one with other marks between its words."""
+
+    def __init__(self, names: Iterable[str]) -> None:
+        self._places = defaultdict[tuple[int, str], list[int]](list)
+        for place, name in enumerate(names):
+            for key in enumerate((name, *column_keys(name))):
+                self._places[key].append(place)
+
+    def places(self, name: str) -> list[int]:
+        """Of the columns that fit best; empty if none does."""
+        keys = () if (0, name) in self._places else column_keys(name)
+        return next((self._places[key] for key in enumerate((name, *keys)) if key in self._places), [])
 
 
 def are_headings(text: str, label: str) -> bool:

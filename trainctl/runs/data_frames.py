@@ -14,7 +14,7 @@ from trainctl.config.sharing import without_columns
 from trainctl.core.errors import ConfigError, UsageError
 from trainctl.core.files import write_atomically, writing
 from trainctl.data.settings import SPLITS, DataSettings, as_names
-from trainctl.data.spelling import column_keys
+from trainctl.data.spelling import ColumnFinder
 from trainctl.nn.layers.wiring import DEFAULT_INPUT, data_inputs
 from trainctl.runs.sources import lands_on
 from trainctl.store.folder import RunFolder
@@ -60,9 +60,14 @@ class Frames:
             names = table.column_names
             read = _read_columns(names, loaded.config) if trained_on is None else _columns_called(trained_on, names)
             if split == "train":
-                if not all(_columns_called([name], names) for name in _named(data, (*_READ, *_DESCRIBING))):
+                finder = ColumnFinder(names)
+                if not all(map(finder.places, _named(data, (*_READ, *_DESCRIBING)))):
                     return loaded  # the reader will say which column is missing, and which there are
-                unread = [name for name in _named(data, _DESCRIBING) if not _columns_called([name], names) & read]
+                unread = [
+                    name
+                    for name in _named(data, _DESCRIBING)
+                    if read.isdisjoint(names[at] for at in finder.places(name))
+                ]
                 trained_on = read
             if read:
                 pyarrow.parquet.write_table(
@@ -104,16 +109,8 @@ def _named(data: DataSettings, keys: Iterable[str]) -> list[str]:
 
 
 def _columns_called(wanted: Iterable[str], names: list[str]) -> set[str]:
-    """As a table's reader finds them: by the exact name, else in any case, else with any marks between the words."""
-
-    def spellings(name: str) -> tuple[str, ...]:
-        return name, *column_keys(name)
-
-    known: dict[tuple[int, str], set[str]] = {}
-    for name in names:
-        for spelling in enumerate(spellings(name)):
-            known.setdefault(spelling, set()).add(name)
-    return set().union(*(next((known[s] for s in enumerate(spellings(name)) if s in known), ()) for name in wanted))
+    finder = ColumnFinder(names)
+    return {names[place] for name in wanted for place in finder.places(name)}
 
 
 def with_relative_frames(config: Config, folder: RunFolder) -> Config:

@@ -18,6 +18,7 @@ from trainctl.data.encoders.text import commonest
 from trainctl.data.sources.base import Source
 from trainctl.data.spelling import (
     NESTED,
+    NESTED_ADVICE,
     TRUTHS,
     by_value,
     cell_text,
@@ -53,10 +54,7 @@ def names_in(cells: Any, column: str, origin: Origin, source: Source, takes_list
                 raise DataError(
                     f"{where} has several labels. To learn sets of labels, train with `loss: sigmoid_cross_entropy`."
                 )
-            raise DataError(
-                f"{where}, column {quoted(column)} contains a list or an object, not a number or text. Give each "
-                "value a column of its own, or list this one under `ignore`."
-            )
+            raise DataError(f"{where}, column {quoted(column)} contains {NESTED_ADVICE}.")
     return names
 
 

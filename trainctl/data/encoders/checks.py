@@ -6,11 +6,12 @@ import numpy as np
 
 from trainctl.core.arrays import Array
 from trainctl.core.errors import DataError
+from trainctl.data import limits
 from trainctl.data.batch import Origin
 
 _CHECKED_AT_ONCE = 2**20  # values
 _LARGEST = float(np.finfo(np.float32).max)
-_LARGEST_INDEX = 2**31 - 2
+_LARGEST_INDEX = limits.CLASS_INDICES - 1
 
 
 def native(values: Array) -> Array:

@@ -4,7 +4,6 @@ import functools
 import itertools
 import re
 from abc import abstractmethod
-from collections import defaultdict
 from collections.abc import Iterator, Sequence
 
 from trainctl.core.errors import DataError
@@ -12,7 +11,7 @@ from trainctl.core.wording import listed, noun_for, quoted, suggestion
 from trainctl.data.batch import Batch, Origin
 from trainctl.data.cells import Cells
 from trainctl.data.sources.base import Source
-from trainctl.data.spelling import column_keys
+from trainctl.data.spelling import ColumnFinder
 
 _NO_TABLE = {  # by how the first line starts
     "<!doctype html": "a web page; download the raw file instead",
@@ -49,29 +48,18 @@ class Table(Source):
             yield Batch({name: cells[begun[0][place]] for name, place in zip(columns, places, strict=True)}, origin)
 
     @functools.cached_property
-    def _places(self) -> dict[tuple[int, str], list[int]]:
-        places = defaultdict(list)
-        for place, name in enumerate(self.names):
-            for key in enumerate((name, *column_keys(name))):
-                places[key].append(place)
-        return places
+    def _finder(self) -> ColumnFinder:
+        return ColumnFinder(self.names)
 
     def places_of(self, names: Sequence[str]) -> list[int]:
-        absent = [
-            name for name in names if (0, name) not in self._places and (2, column_keys(name)[1]) not in self._places
-        ]
-        if absent:
+        found = {name: self._finder.places(name) for name in names}
+        if absent := [name for name in names if not found[name]]:
             raise self._lacks(absent)
-        return list(map(self._place_of, names))
-
-    def _place_of(self, name: str) -> int:
-        """The exact name wins over one in another case, and that over one with other marks between its words."""
-        keys = column_keys(name) if (0, name) not in self._places else ()
-        places = next(self._places[key] for key in enumerate((name, *keys)) if key in self._places)
-        if len(places) > 1:
-            numbers = " and ".join(str(place + 1) for place in places[:2])
-            raise DataError(f"{self.path}: columns {numbers} are both called {quoted(name)}. Rename one.")
-        return places[0]
+        for name, places in found.items():
+            if len(places) > 1:
+                numbers = " and ".join(str(place + 1) for place in places[:2])
+                raise DataError(f"{self.path}: columns {numbers} are both called {quoted(name)}. Rename one.")
+        return [found[name][0] for name in names]
 
     def _lacks(self, absent: list[str]) -> DataError:
         first = self.names[0].casefold()
