@@ -26,8 +26,8 @@ from trainctl.backend.update.update import Update
 from trainctl.backend.workspace import Workspace
 from trainctl.core.errors import UsageError
 from trainctl.core.examples import Column
-from trainctl.ir.graph import Graph, Operation
-from trainctl.ir.operations.data import Pause
+from trainctl.ir.graph import Graph, Operation, Value
+from trainctl.ir.operations.data import Output, Pause
 from trainctl.ir.operations.lookup import LookupGradient
 
 
@@ -39,29 +39,43 @@ def compile_graph(
     workspace: Workspace,
     scores: Scores | None = None,
     update: Update | None = None,
+    watched: Mapping[str, Value] | None = None,
 ) -> Executable:
     """A program that runs the graph on each micro-batch of a window, then any `update`, and so on.
 
     If the graph has a Pause, it runs one micro-batch up to there. Nothing is allocated or compiled until it is linked.
+    Those of the `watched` values that the rewrites leave become Outputs, so the kernels are the same as without them.
     """
     graph = graph.pruned()
     if arithmetic_for(graph.precision) == "float32":
         graph.precision = "float32"
     lanes = choose_lanes(graph, workload)
     rewritten, applied = rewrite(graph, RewriteContext(lanes, tensors), switches.current().rewrites_off)
-    job = Job(rewritten, lanes, tensors, workspace, Ports(columns), scores)
+    job = Job(_with_outputs(rewritten, watched or {}), lanes, tensors, workspace, Ports(columns), scores)
     lowered, later = _lower(job)
     if later is None:
         for lane in job.members:
             lane.repeat_if(lane.more)
     if update is not None:
         update.lower(job.threads, job.gradients, scores)
+    elif watched:
+        job.gradients.sum_spares(job.threads)
     executable = Executable(job, lowered, _place(job), workload.threads)
     executable.rewrites, executable.later = applied, later or []
     executable.other_kernels = functools.partial(_kernels_for_other_sizes, graph, tensors, columns, scores)
     if update is not None:
         update.program = executable.program
     return executable
+
+
+def _with_outputs(graph: Graph, values: Mapping[str, Value]) -> Graph:
+    """Each follows its value at once, before any kernel can overwrite that."""
+    changes: dict[Operation, list[Operation]] = {}
+    for name, value in values.items():
+        if graph.readers(value):
+            producer = graph.producer(value)
+            changes.setdefault(producer, [producer]).append(Output(name, value, label=producer.label))
+    return graph.replaced(changes)
 
 
 def compile_continuation(

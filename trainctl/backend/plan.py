@@ -1,10 +1,14 @@
-"""What a program will do, as plain data, for `trainctl summary --plan`."""
+"""What a program will do, as plain data, for `trainctl summary --plan` and for naming kernels."""
 
+from collections.abc import Collection, Iterable
 from typing import TypedDict
 
 from trainctl.backend.executable import Executable
 from trainctl.backend.runtime.steps import Barrier, Call, Step
 from trainctl.backend.switches import Sharing
+from trainctl.ir.graph import Label, Operation
+
+_LOCATE = "sharing.locate"  # comes before each call that threads divide
 
 
 class PlannedOperation(TypedDict):
@@ -37,15 +41,12 @@ def describe(executable: Executable) -> ProgramPlan:
                 phase=operation.label[1],
                 operation=type(operation).__name__ + " + ReLU" * getattr(operation, "relu", False),
                 result=", ".join(results),
-                steps=[name for name in map(_name, steps) if name != "sharing.locate"],
+                steps=[name for name in map(_name, steps) if name != _LOCATE],
             )
         )
-    calls = [step for step in job.threads[0].items if isinstance(step, Call)]
     for phase in ("summing", "update"):
-        if kernels := dict.fromkeys(call.kernel.name for call in calls if call.label == ("optimizer", phase)):
-            operations.append(
-                PlannedOperation(layer="optimizer", phase=phase, operation="", result="", steps=[*kernels])
-            )
+        if kernels := kernels_under(executable, ("optimizer", phase)):
+            operations.append(PlannedOperation(layer="optimizer", phase=phase, operation="", result="", steps=kernels))
     return ProgramPlan(
         sharing="operations" if job.lanes.threads_each > 1 else "examples",
         threads=executable.program.threads,
@@ -56,6 +57,19 @@ def describe(executable: Executable) -> ProgramPlan:
         unshared_buffer_bytes=executable.placement.unshared,
         gradient_bytes=job.gradients.dense_bytes,
     )
+
+
+def kernels_under(executable: Executable, label: Label) -> list[str]:
+    return _kernels(step for step in executable.job.threads[0].items if isinstance(step, Call) and step.label == label)
+
+
+def kernels_of(executable: Executable, operations: Collection[Operation]) -> list[str]:
+    return _kernels(step for operation, steps in executable.lowered if operation in operations for step in steps)
+
+
+def _kernels(steps: Iterable[Step]) -> list[str]:
+    names = (step.kernel.name for step in steps if isinstance(step, Call))
+    return list(dict.fromkeys(name for name in names if name != _LOCATE))
 
 
 def _name(step: Step) -> str:

@@ -8,12 +8,10 @@ from typing import TYPE_CHECKING
 import click
 
 from trainctl.cli.options import json_option, set_option
-from trainctl.core.errors import TrainctlError, UsageError, naming_examples
+from trainctl.core.errors import UsageError
 
 if TYPE_CHECKING:
-    from trainctl.data.catalog import Progress
-    from trainctl.gradcheck.case import Case
-    from trainctl.gradcheck.report import ModeName
+    from trainctl.gradcheck.report import ModeName, Report
 
 _MODES: dict[str, tuple[ModeName, ...]] = {"train": ("train",), "eval": ("eval",), "both": ("train", "eval")}
 
@@ -40,72 +38,44 @@ def command(
     overrides: tuple[str, ...],
     as_json: bool,
 ) -> None:
-    """Check gradients against float64 finite differences, for each grad_req. Exits with 1 if one is wrong.
+    """Check that training computes what it should, against float64. Exits with 1 if anything is wrong.
 
-    A config's network is checked at random weights, and a run's at its trained ones, down to one real micro-batch.
+    A config or run makes some of its own updates, and each layer's gradients are compared with finite differences.
     With no argument, every layer type and loss is checked.
     """
-    from trainctl.core.machine import available_cpus
     from trainctl.ui.console import print_json
     from trainctl.ui.status import StatusLine
 
-    with StatusLine() as status:
-        cases, notes = _cases(target, only, overrides, status.downloading)
-
-        from trainctl.gradcheck.report import check_cases
-        from trainctl.ui.grad_check import print_report
-
-        jobs = jobs or (1 if target or only else min(available_cpus(), 8))
-        report = check_cases(cases, _MODES[mode], seed, lambda name, done: status.show("Checking", done, [name]), jobs)
-    report["notes"][:0] = notes
-    if as_json:
-        print_json(report)
-    else:
-        print_report(report, by_operator=target is None and not only)
-    if not report["passed"]:
-        raise click.exceptions.Exit(1)
-
-
-def _cases(
-    target: str | None, only: tuple[str, ...], overrides: tuple[str, ...], progress: Progress
-) -> tuple[list[Case], list[str]]:
     is_run = target is not None and (Path(target).is_dir() or Path(target).suffix == ".safetensors")
     if overrides and (target is None or is_run):
         raise UsageError("--set changes a config. Name one, as in `trainctl grad-check config.yaml --set …`.")
-    if target is None:
-        from trainctl.gradcheck.library import library_cases
-
-        return library_cases(only), []
-    if only:
+    if only and target is not None:
         raise UsageError("--only selects a built-in layer type or loss, so it cannot be used with a config or run.")
+    with StatusLine() as status:
 
-    return _run_cases(target, progress) if is_run else _config_cases(target, overrides, progress)
+        def progress(name: str, done: float) -> None:
+            status.show("Checking", done, [name])
 
+        report: Report | None
+        if target is None:
+            from trainctl.core.machine import available_cpus
+            from trainctl.gradcheck.library import library_cases
+            from trainctl.gradcheck.report import check_cases
 
-def _config_cases(path: str, overrides: tuple[str, ...], progress: Progress) -> tuple[list[Case], list[str]]:
-    from trainctl.config import load_config
-    from trainctl.gradcheck.user_network import Training, user_cases
-    from trainctl.runs.setup import build_task, prepare
+            jobs = jobs or (1 if only else min(available_cpus(), 8))
+            report = check_cases(library_cases(only), _MODES[mode], seed, progress, jobs)
+        else:
+            from trainctl.gradcheck.target import Options, check_config, check_run
 
-    loaded = load_config(path, overrides)
-    dataset, network = prepare(loaded, progress)
-    with loaded.locating(), naming_examples(dataset.origins["train"].__getitem__):
-        training = Training.of(loaded.config).on(dataset.splits["train"], network)
-        return user_cases(build_task(loaded.config, dataset, network), {}, training)
+            options = Options(_MODES[mode], seed, jobs or 1, progress, status.downloading)
+            report = check_run(target, options) if is_run else check_config(target, overrides, options)
+    if report is None:  # rank 0 reports for all
+        return
+    if as_json:
+        print_json(report)
+    else:
+        from trainctl.ui.grad_check import print_report
 
-
-def _run_cases(path: str, progress: Progress) -> tuple[list[Case], list[str]]:
-    """A model can be checked without its data, and even without its config."""
-    from trainctl.gradcheck.user_network import Training, user_cases
-    from trainctl.runs.stored_data import load_split
-    from trainctl.store.folder import RunFolder
-    from trainctl.store.model_file import load_model
-
-    model, training, missing = load_model(path), Training(), []
-    try:
-        training = Training.of(RunFolder(model.path.parent).config())
-        training = training.on(load_split(model, "train", progress).dataset.splits["train"], model.network)
-    except TrainctlError as problem:
-        missing = [f"The micro-batch is random, since the run's own data cannot be read. {problem}"]
-    cases, notes = user_cases(model, model.tensors, training)
-    return cases, missing + notes
+        print_report(report, by_operator=target is None and not only)
+    if not report["passed"]:
+        raise click.exceptions.Exit(1)

@@ -5,9 +5,9 @@ from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 import numpy as np
+from msgspec.structs import replace
 
 from trainctl.core.arrays import Array
-from trainctl.core.examples import Column
 from trainctl.core.settings.convert import convert
 from trainctl.core.shapes import Shape
 from trainctl.core.wording import counted
@@ -17,8 +17,10 @@ from trainctl.nn.layers import Layer
 from trainctl.nn.layers.wiring import DEFAULT_INPUT
 from trainctl.nn.losses import Loss
 from trainctl.nn.network import Network
+from trainctl.store.task import Task
 
 TOLERANCE = 1e-4
+SHOULD_SHOW = 0.01  # a check that an error of this size could pass does not count
 NETWORK = "network"  # the operator of a case that is about no one layer or loss
 
 
@@ -69,8 +71,6 @@ class Case:
     values: tuple[Values, ...] = (ORDINARY,)
     workers: tuple[Workers, ...] = threads(3, 1, 2)
     tensors: Mapping[str, Array] = field(default_factory=dict)  # those that are not given are drawn
-    inputs: Mapping[str, Column] = field(default_factory=dict)  # likewise
-    input_gradients: bool = True
     tolerance: float = TOLERANCE
     precision: Precision = "float32"  # bfloat16 needs coarse values and one layer, so that it rounds nothing away
 
@@ -89,6 +89,14 @@ def label_forms(loss: Loss, output: Shape) -> list[int]:
     counts = (max(output.features, 2), 1) if loss.targets == "classes" and output.kind != "image" else ()
     forms = [classes for classes in counts if takes_label(loss, output, np.array(classes - 1))][:1]
     return forms + [0] * takes_label(loss, output, np.zeros(output.dims[output.has_steps :], np.float32))
+
+
+def loss_by_index(task: Task) -> Loss:
+    """A reference knows classes by index, where a config has names or `balanced`."""
+    if task.class_weights is None:
+        return task.loss
+    weights = {str(index): float(weight) for index, weight in enumerate(task.class_weights)}
+    return replace(task.loss, class_weight=weights)
 
 
 def loss_cases(loss: Loss, output: Shape, name: str) -> list[Case]:

@@ -79,7 +79,7 @@ class Comparison:
         yield from truth.judge_gradients(gradients)
 
     def findings(self, tuned: Tuned, train: bool, every_request: bool) -> Iterator[tuple[GradReq, Finding]]:
-        written = tuned.run(self._batch, train, self._every("write"), self._filled(0.0), self._case.input_gradients)
+        written = tuned.run(self._batch, train, self._every("write"), self._filled(0.0), True)
         requests: dict[GradReq, Iterator[Finding]] = {"write": self._write(written, train)}
         if every_request:
             requests["write"] = itertools.chain(requests["write"], self._write_again(tuned, train, written))
@@ -99,7 +99,7 @@ class Comparison:
             yield exactly(f"{name}, which the pass changed", train and case.network.tensors[name].is_statistic)
 
     def _write_again(self, tuned: Tuned, train: bool, written: Outcome) -> Iterator[Finding]:
-        again = tuned.run(self._batch, train, self._every("write"), self._filled(math.nan), self._case.input_gradients)
+        again = tuned.run(self._batch, train, self._every("write"), self._filled(math.nan), True)
         for name, gradient in again.gradients.items():
             same = np.array_equal(gradient, written.gradients[name], equal_nan=True)
             yield exactly(f"the gradient of {name}, written a second time over NaN", same)
@@ -110,8 +110,7 @@ class Comparison:
         old, cuts = self._old_gradients(truth), [False] if truth.reference.couples_examples else [False, True]
         for in_parts in cuts:
             how = f"summed over {MICRO_BATCHES} micro-batches" if in_parts else "added to an old one"
-            input_gradients = in_parts and self._case.input_gradients
-            added = tuned.run(self._batch, train, self._every("add"), old, input_gradients, in_parts)
+            added = tuned.run(self._batch, train, self._every("add"), old, in_parts, in_parts)
             yield truth.judge_outputs(added.outputs)
             new = {name: total - old.get(name, 0) for name, total in added.gradients.items()}
             yield from (found._replace(what=f"{found.what}, {how}") for found in truth.judge_gradients(new))
@@ -133,7 +132,7 @@ class Comparison:
         choices = {frozenset(names[: len(names) // 2]): False, frozenset(names[1::2]): False} if len(names) > 1 else {}
         for frozen, inputs in (choices | {frozenset(names[::2]): True, frozenset(names): True}).items():
             requests: dict[str, GradReq] = {name: "null" if name in frozen else "write" for name in names}
-            outcome = tuned.run(self._batch, train, requests, old, inputs and self._case.input_gradients)
+            outcome = tuned.run(self._batch, train, requests, old, inputs)
             for name in sorted(frozen):
                 yield exactly(f"the gradient of the frozen {name}", np.array_equal(outcome.gradients[name], old[name]))
             yield from self._judge(outcome, train, frozen)

@@ -36,6 +36,8 @@ SOME_ROWS = _past(constants.SUM_ROWS, constants.MERGED_ROWS, constants.DEPTHWISE
 # Steps of a sequence that fill every block of attention, and that go past two of each.
 WHOLE_STEPS = math.lcm(constants.QUERY_BLOCK, constants.KEY_BLOCK)
 SOME_STEPS = _past(constants.QUERY_BLOCK, constants.KEY_BLOCK)
+# The blocks into which a sequence's steps are cut: by attention, as vectors, and as a product's rows.
+STEP_BLOCKS = constants.KEY_BLOCK, constants.QUERY_BLOCK, 16, constants.TILE_ROWS
 # Vectors in a batch, or steps in a sequence.
 MANY_ROWS = _past(
     constants.BLOCK_DEPTH,

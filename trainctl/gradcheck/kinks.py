@@ -10,7 +10,7 @@ import numpy as np
 
 from trainctl.core.arrays import Array
 
-_NEAR = 1e-5  # of the values' typical size: about a hundred float32 roundings
+NEAR = 1e-5  # of the values' typical size: about a hundred float32 roundings
 
 
 class Choosing:
@@ -61,7 +61,7 @@ class Locating(Choosing):
         """The branches on the far side of each near kink. An exact zero or tie is one in float32 too."""
         usual = float(np.median([size for _, _, size in self._kinks] or 0))  # a lone value says nothing of its terms
         return [
-            np.where((distance > 0) & (distance < _NEAR * max(size, usual)), other, taken)
+            np.where((distance > 0) & (distance < NEAR * max(size, usual)), other, taken)
             for taken, (other, distance, size) in zip(self.taken, self._kinks, strict=True)
         ]
 

@@ -8,7 +8,7 @@ import numpy as np
 
 from trainctl.core.arrays import Array
 from trainctl.core.errors import DataError
-from trainctl.core.examples import NO_TARGET, Column
+from trainctl.core.examples import NO_TARGET
 from trainctl.core.shapes import Shape
 from trainctl.gradcheck.case import ORDINARY, Case, Values
 from trainctl.nn.layers.tensors import TensorSpec
@@ -60,7 +60,7 @@ def draw_point(
 
     def draw_input(name: str, size: int) -> Array:
         if network.inputs[name].holds_ids:
-            return random.integers(id_limit(network, name), size=size)
+            return random.integers(_id_limit(network, name), size=size)
         return (normal(size, values.inputs) + values.mean) * (random.random(size, np.float32) >= values.zeros)
 
     def draw_tensor(spec: TensorSpec) -> Array:
@@ -71,14 +71,10 @@ def draw_point(
         by_fan_in = math.prod(spec.shape[1:]) ** -0.5
         return normal(spec.shape, {"embedding": 1.0, "zeros": 0.3}.get(spec.initial, by_fan_in))
 
-    if case.inputs:
-        lengths = {name: column.lengths for name, column in case.inputs.items() if column.lengths is not None}
-        inputs = {name: _examples_of(column) for name, column in case.inputs.items()}
-    else:
-        lengths, inputs = lengths or _draw_lengths(network, count, random), {}
-        for name in network.live_inputs:
-            sizes = _sizes(network.inputs[name], lengths.get(name), count)
-            inputs[name] = cut(draw_input(name, sum(map(math.prod, sizes))), sizes)
+    lengths, inputs = lengths or _draw_lengths(network, count, random), {}
+    for name in network.live_inputs:
+        sizes = _sizes(network.inputs[name], lengths.get(name), count)
+        inputs[name] = cut(draw_input(name, sum(map(math.prod, sizes))), sizes)
     tensors = {
         name: case.tensors[name] if name in case.tensors else draw_tensor(spec)
         for name, spec in network.tensors.items()
@@ -102,7 +98,7 @@ def draw_point(
     )
 
 
-def id_limit(network: Network, name: str) -> int:
+def _id_limit(network: Network, name: str) -> int:
     """The rows of the shortest table that this input's ids index."""
     readers = [node for node in network.live_nodes if name in node.inputs]
     return min(node.layer.id_count for node in readers)
@@ -116,13 +112,6 @@ def cut(flat: Array, sizes: list[tuple[int, ...]]) -> list[Array]:
     """The reverse of `joined`, as views."""
     ends = np.cumsum([0, *map(math.prod, sizes)]).tolist()
     return [flat[start:end].reshape(size) for start, end, size in zip(ends, ends[1:], sizes, strict=False)]
-
-
-def _examples_of(column: Column) -> list[Array]:
-    padded = column.padded(np.arange(len(column))).astype(np.int64 if column.shape.holds_ids else np.float32)
-    if column.lengths is None:
-        return [np.asarray(example) for example in padded]
-    return [example[:length] for example, length in zip(padded, column.lengths, strict=True)]
 
 
 def _sizes(shape: Shape, lengths: Array | None, count: int) -> list[tuple[int, ...]]:

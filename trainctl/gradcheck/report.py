@@ -9,13 +9,13 @@ from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import BrokenExecutor, ProcessPoolExecutor
 from contextlib import contextmanager
-from typing import Any, Literal, TypedDict
+from typing import Any, Literal, NotRequired, TypedDict
 
 import numpy as np
 
 from trainctl.core.errors import TrainctlError
 from trainctl.core.settings.base import GradReq
-from trainctl.gradcheck.case import Case
+from trainctl.gradcheck.case import SHOULD_SHOW, Case
 from trainctl.gradcheck.comparison import Comparison
 from trainctl.gradcheck.point import draw_point
 from trainctl.gradcheck.truth import DIRECTIONS, Finding
@@ -33,11 +33,16 @@ class Check(TypedDict):
     tolerance: float
     worst: str  # what has that error
     sampled: bool
-    passed: bool
+    precision: str
+    passed: bool | None  # None: too noisy to tell
+    # Of an update: what was compared; and where a failure lies.
+    part: NotRequired[str]
+    layers: NotRequired[list[str]]
+    kernels: NotRequired[list[str]]
 
 
 class Report(TypedDict):
-    passed: bool
+    passed: bool  # none has failed
     checks: list[Check]
     notes: list[str]
 
@@ -60,7 +65,12 @@ def check_cases(
             checks, notes = checks + found, notes + noted
     if any(check["sampled"] for check in checks):
         notes.append(f"Gradients are sampled along {DIRECTIONS} random directions, each through all of their elements.")
-    return Report(passed=all(check["passed"] for check in checks), checks=checks, notes=list(dict.fromkeys(notes)))
+    return report_of(checks, notes)
+
+
+def report_of(checks: list[Check], notes: list[str]) -> Report:
+    passed = all(check["passed"] is not False for check in checks)
+    return Report(passed=passed, checks=checks, notes=list(dict.fromkeys(notes)))
 
 
 @contextmanager
@@ -115,8 +125,14 @@ def _check_case(case: Case, modes: Sequence[ModeName], seed: int) -> tuple[list[
 
 
 def _verdict(case: Case, mode: ModeName, request: GradReq, findings: list[Finding], sampled: bool) -> Check:
-    """Of the largest error that is not allowed, or else of the largest."""
-    worst = max(findings, key=lambda finding: (finding.error > case.tolerance + finding.allowance, finding.error))
+    """Of the largest error that is not allowed, or that is too noisy to tell, or else of the largest."""
+
+    def rank(finding: Finding) -> tuple[bool, bool, float]:
+        tolerance = case.tolerance + finding.allowance
+        return finding.error > tolerance, finding.error + tolerance >= SHOULD_SHOW, finding.error
+
+    worst = max(findings, key=rank)
+    fails, is_noisy, _ = rank(worst)
     tolerance = case.tolerance + worst.allowance
     return Check(
         name=case.name,
@@ -127,5 +143,6 @@ def _verdict(case: Case, mode: ModeName, request: GradReq, findings: list[Findin
         tolerance=tolerance,
         worst=worst.what,
         sampled=sampled,
-        passed=worst.error <= tolerance,
+        precision=case.precision,
+        passed=None if is_noisy and not fails else not fails,
     )

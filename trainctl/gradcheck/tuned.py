@@ -37,7 +37,7 @@ class Batch:
 
     def __init__(self, case: Case, point: Point) -> None:
         self.point = point
-        columns = dict(case.inputs) or {name: _column(x, case.network.inputs[name]) for name, x in point.inputs.items()}
+        columns = {name: _column(x, case.network.inputs[name]) for name, x in point.inputs.items()}
         self.examples = Examples(columns, None, np.arange(len(point), dtype=np.int64))
         self.targets = np.stack(point.targets) if point.output_lengths is None else _padded(point.targets)
 

@@ -20,6 +20,6 @@ def differentiate(graph: Graph, output: Value, dy: Value) -> dict[Value, Value]:
     return gradients
 
 
-def differentiate_loss(graph: Graph, loss: LossOperation) -> None:
+def differentiate_loss(graph: Graph, loss: LossOperation) -> dict[Value, Value]:
     graph.label = (loss.label[0], "backward")
-    differentiate(graph, loss.z, graph.add(LossGradient(loss.saved, y=loss.z.like())))
+    return differentiate(graph, loss.z, graph.add(LossGradient(loss.saved, y=loss.z.like())))

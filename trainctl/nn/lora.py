@@ -7,6 +7,7 @@ from trainctl.core.settings.base import Count, Positive, Settings
 from trainctl.nn.layers.tensors import TensorSpec
 
 SUFFIXES = ".lora_a", ".lora_b"  # after the matrix's own name
+FACTOR = ".lora_factor"  # how a layer's reference is told of alpha / rank
 
 
 class Lora(Settings, frozen=True, kw_only=True):

@@ -14,7 +14,7 @@ from trainctl.core.settings.base import Choice, NonNegative, Positive
 from trainctl.core.shapes import Kind
 from trainctl.ir.graph import Value
 from trainctl.ir.operations.losses import LossOperation, RegressionLoss, SigmoidLoss, SoftmaxLoss, SumLoss
-from trainctl.nn.layers.activation import sigmoid
+from trainctl.nn.layers.activation import log_sum_exp, sigmoid
 from trainctl.nn.layers.base import NUMBERS, SEQUENCE, VECTOR, Mode, Sample
 
 Targets = Literal["classes", "numbers", "none"]
@@ -86,13 +86,13 @@ class SoftmaxCrossEntropy(Loss, tag="softmax_cross_entropy", frozen=True, kw_onl
 
     def probabilities(self, outputs: Array) -> Array:
         powers = np.exp(outputs - outputs.max(axis=-1, keepdims=True))
-        return np.asarray(powers / powers.sum(axis=-1, keepdims=True))
+        return powers / powers.sum(axis=-1, keepdims=True)
 
     def reference_targets(self, outputs: Array, answers: Array, mode: Mode) -> Array:
         by_index = self.class_weight if isinstance(self.class_weight, dict) else {}
         weights = np.array([by_index.get(str(index), 1.0) for index in answers.argmax(1)])
         wanted = answers * (1 - self.label_smoothing) + self.label_smoothing / outputs.shape[1]
-        return np.asarray(weights * (wanted * (np.logaddexp.reduce(outputs, 1, keepdims=True) - outputs)).sum(1))
+        return weights * (wanted * (log_sum_exp(outputs, 1) - outputs)).sum(1)
 
 
 class SigmoidCrossEntropy(Loss, tag="sigmoid_cross_entropy", frozen=True, kw_only=True):
@@ -112,7 +112,7 @@ class SigmoidCrossEntropy(Loss, tag="sigmoid_cross_entropy", frozen=True, kw_onl
         return sigmoid(outputs if outputs.shape[-1] > 1 else np.concatenate([-outputs, outputs], axis=-1))
 
     def reference_targets(self, outputs: Array, answers: Array, mode: Mode) -> Array:
-        return np.asarray((np.logaddexp(0, outputs) - outputs * answers).mean(1))
+        return (np.logaddexp(0, outputs) - outputs * answers).mean(1)
 
 
 class MSE(Loss, tag="mse", frozen=True, kw_only=True):
@@ -122,7 +122,7 @@ class MSE(Loss, tag="mse", frozen=True, kw_only=True):
         return RegressionLoss(z, labels, "mse")
 
     def reference_targets(self, outputs: Array, answers: Array, mode: Mode) -> Array:
-        return np.asarray(((outputs - answers) ** 2).mean(1))
+        return ((outputs - answers) ** 2).mean(1)
 
 
 class MAE(Loss, tag="mae", frozen=True, kw_only=True):
@@ -133,7 +133,7 @@ class MAE(Loss, tag="mae", frozen=True, kw_only=True):
 
     def reference_targets(self, outputs: Array, answers: Array, mode: Mode) -> Array:
         error = outputs - answers
-        return np.asarray((error * mode.is_positive(error) - error * mode.is_positive(-error)).mean(1))
+        return (error * mode.is_positive(error) - error * mode.is_positive(-error)).mean(1)
 
 
 class Huber(Loss, tag="huber", frozen=True, kw_only=True):
@@ -150,7 +150,7 @@ class Huber(Loss, tag="huber", frozen=True, kw_only=True):
 
     def reference_targets(self, outputs: Array, answers: Array, mode: Mode) -> Array:
         distance, delta = np.abs(outputs - answers), self.delta
-        return np.asarray(np.where(distance <= delta, distance**2 / 2, delta * (distance - delta / 2)).mean(1))
+        return np.where(distance <= delta, distance**2 / 2, delta * (distance - delta / 2)).mean(1)
 
 
 class OutputSum(Loss, tag="output_sum", frozen=True, kw_only=True):
@@ -162,4 +162,4 @@ class OutputSum(Loss, tag="output_sum", frozen=True, kw_only=True):
         return SumLoss(z)
 
     def reference(self, outputs: Array, labels: Array, mode: Mode) -> Array:
-        return np.asarray(outputs.sum(1))
+        return outputs.sum(1)

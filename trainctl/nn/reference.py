@@ -2,19 +2,27 @@
 
 from collections.abc import Mapping, Sequence
 
+import numpy as np
+
 from trainctl.core.arrays import Array
-from trainctl.nn.layers.base import Mode
-from trainctl.nn.lora import merged
+from trainctl.nn.layers.base import Arrays, Mode, Node
+from trainctl.nn.lora import FACTOR
 from trainctl.nn.network import Network
 
 
+def own_tensors(network: Network, node: Node, tensors: Arrays) -> dict[str, Array]:
+    """From stored names to the layer's own, with the factor of each adapter."""
+    own = {local: tensors[stored] for local, stored in node.tensors.items() if stored in tensors}
+    adapters = {local: network.adapters[stored] for local, stored in node.tensors.items() if stored in network.adapters}
+    return own | {local + FACTOR: np.array(lora.factor) for local, lora in adapters.items()}
+
+
 def reference_forward(
-    network: Network, tensors: Mapping[str, Array], inputs: Mapping[str, Sequence[Array]], mode: Mode
+    network: Network, tensors: Arrays, inputs: Mapping[str, Sequence[Array]], mode: Mode
 ) -> list[Array]:
     """`tensors` go by their stored names. `inputs[name][i]` is example i, and so is the result's i-th array."""
-    values, tensors = dict(inputs), merged(tensors, network.adapters)
+    values = dict(inputs)
     for node in network.live_nodes:
         batch = list(zip(*(values[name] for name in node.inputs), strict=True))
-        own = {local: tensors[stored] for local, stored in node.tensors.items() if stored in tensors}
-        values[node.name] = node.layer.reference(node, batch, own, mode)
+        values[node.name] = node.layer.reference(node, batch, own_tensors(network, node, tensors), mode)
     return list(values[network.nodes[-1].name])

@@ -8,8 +8,10 @@ from typing import NamedTuple
 import numpy as np
 from msgspec.structs import replace
 
+from trainctl.config import Config
 from trainctl.core.arrays import Array, first_not_finite
 from trainctl.core.errors import DataError, DivergenceError, UsageError, naming_examples
+from trainctl.data.dataset import Dataset
 from trainctl.nn.ensemble import rescaled
 from trainctl.nn.module import Module
 from trainctl.runs.folds import Member
@@ -30,6 +32,7 @@ from trainctl.training.order import epoch_order
 from trainctl.training.python_objects import PythonObjects
 from trainctl.training.stepper import Stepper
 from trainctl.training.tally import Tally
+from trainctl.training.trainer import Trainer
 
 CHUNK_SECONDS = 0.15  # of compiled training between looks at the progress
 CHUNK_GROWTH = 8
@@ -40,6 +43,18 @@ LOWER_THE_RATE = "Lower optimizer.learning_rate, or set optimizer.clip_global_no
 class Pause(NamedTuple):
     record: Record | None = None  # of the epoch that has just ended
     wants_checkpoint: bool = False
+
+
+class Machinery(NamedTuple):
+    """What makes a loop's updates, for `grad-check` to drive."""
+
+    config: Config
+    task: Task
+    dataset: Dataset
+    module: Module
+    rules: Rules
+    trainer: Trainer
+    stepper: Stepper
 
 
 class Loop:
@@ -84,6 +99,11 @@ class Loop:
         self._observer, self._signals = Observer(), Signals()
         self._is_time_to_save: Callable[[], bool] = lambda: False  # by this rank's clock
         self._save_is_due = False  # by rank 0's
+
+    @property
+    def machinery(self) -> Machinery:
+        parts = self.module, self._rules, self._trainer, self._stepper
+        return Machinery(self._config, self._own_task, self._dataset, *parts)
 
     def compile(self) -> None:
         if self.status is None:

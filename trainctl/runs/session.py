@@ -47,6 +47,7 @@ from trainctl.training.metrics import default_metrics
 from trainctl.training.python_objects import PythonObjects
 
 if TYPE_CHECKING:
+    from trainctl.runs.loop import Machinery
     from trainctl.runs.members import Members
 
 _SMALL_BATCH_WORK = 100_000_000  # multiply-adds, below which threads gain more by taking a member each
@@ -149,6 +150,19 @@ class Session:
         result, refits = self._train(training, output)
         del training
         return self._conclude(loaded, result, refits, output)
+
+    def rehearsal(self, loaded: LoadedConfig, stored: Checkpoint | None = None) -> Machinery:
+        """That of a new run's first member, or of a `stored` one's. Nothing is written."""
+        if stored is None and has_pretrained(loaded.config.network):
+            from trainctl.runs.pretrained import pinned
+
+            loaded = pinned(loaded)
+        ranks.check_same_config(self._cluster, loaded.config)
+        ranks.check_kvstore(loaded.config, self._cluster)
+        self._cleanup.enter_context(loaded.locating())
+        loaded = replace(loaded, config=first_config(loaded.config))
+        training = self._new_training(loaded) if stored is None else self._resumed_training(loaded, stored)
+        return training.members.loops[0].machinery
 
     def _conclude(self, loaded: LoadedConfig, result: RunResult, refits: bool, output: Output | None) -> RunResult:
         if refits:

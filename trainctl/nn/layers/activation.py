@@ -1,5 +1,6 @@
 """Activation functions, alone or as the last part of another layer."""
 
+import functools
 import math
 from collections.abc import Callable, Sequence
 from typing import ClassVar, Literal, get_args
@@ -27,18 +28,44 @@ from trainctl.nn.layers.base import (
 )
 
 OptionalFunction = Literal["none", Function] | None
+_ERF_GRID, _ERF_END = 256, 6  # points for each unit, up to where erf is 1 in float64
 
 
 def sigmoid(x: Array) -> Array:
-    return np.asarray(np.exp(-np.logaddexp(0, -x)))
+    return np.exp(-np.logaddexp(0, -x))
+
+
+def log_sum_exp(x: Array, axis: int) -> Array:
+    """It keeps the axis. Any shift gives the same sum, so this one is rounded, and has no gradient."""
+    shift = np.ceil(x).max(axis, keepdims=True)
+    return np.log(np.exp(x - shift).sum(axis, keepdims=True)) + shift
+
+
+def softmax(x: Array, axis: int) -> Array:
+    powers = np.exp(x - np.ceil(x).max(axis, keepdims=True))
+    return powers / powers.sum(axis, keepdims=True)
+
+
+@functools.cache
+def _erf_table() -> Array:
+    return np.array([math.erf(place / _ERF_GRID) for place in range(_ERF_END * _ERF_GRID + 1)])
+
+
+def _erf(x: Array) -> Array:
+    """Within 1e-14, by Taylor's series from the nearest point of a table. math.erf on each element is far slower."""
+    places = np.rint(x * _ERF_GRID)
+    a = places / _ERF_GRID
+    h, known = x - a, np.sign(a) * _erf_table()[np.fmin(abs(places), _ERF_END * _ERF_GRID).astype(int)]
+    slope = 2 / math.sqrt(math.pi) * np.exp(-a * a)
+    return known + slope * h * (1 + h * (-a + h * ((2 * a * a - 1) / 3 + h * (a * (3 - 2 * a * a) / 6))))
 
 
 _ELEMENTWISE: dict[str, Callable[[Array], Array]] = {
     "sigmoid": sigmoid,
     "tanh": np.tanh,
     "softplus": lambda x: np.logaddexp(0, x),
-    "gelu": lambda x: x * (1 + np.vectorize(math.erf)(x / math.sqrt(2))) / 2,
-    "gelu_tanh": lambda x: x * (1 + np.tanh(math.sqrt(2 / math.pi) * (x + GELU_CUBIC * x**3))) / 2,
+    "gelu": lambda x: x * (1 + _erf(x / math.sqrt(2))) / 2,
+    "gelu_tanh": lambda x: x * (1 + np.tanh(math.sqrt(2 / math.pi) * (x + GELU_CUBIC * x * x * x))) / 2,
     "silu": lambda x: x * sigmoid(x),
 }
 
@@ -47,7 +74,7 @@ def reference_activation(function: OptionalFunction, x: Array, axis: int, mode: 
     if function is None or function == "none":
         return x
     if function == "softmax":
-        return np.asarray(np.exp(x - np.logaddexp.reduce(x, axis, keepdims=True)))
+        return softmax(x, axis)
     if function in ("relu", "leaky_relu"):
         return np.where(mode.is_positive(x), x, x * (LEAKY_SLOPE if function == "leaky_relu" else 0))
     return _ELEMENTWISE[function](x)

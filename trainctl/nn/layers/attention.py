@@ -1,5 +1,6 @@
 """Self-attention over an example's real steps."""
 
+import functools
 import math
 from collections.abc import Sequence
 from typing import ClassVar
@@ -13,10 +14,13 @@ from trainctl.core.shapes import Kind, Shape
 from trainctl.ir.graph import Graph, Value
 from trainctl.ir.operations import attention
 from trainctl.ir.operations.attention import Heads
-from trainctl.nn.layers.base import SEQUENCE, Arrays, Layer, LayerWeights, Mode, Node, Sample
-from trainctl.nn.layers.dense import matrix_spec, project
+from trainctl.nn.layers.activation import softmax
+from trainctl.nn.layers.base import SEQUENCE, Arrays, Layer, LayerWeights, Mode, Node, Sample, by_rows
+from trainctl.nn.layers.dense import matrix_spec, project, reference_project
 from trainctl.nn.layers.dropout import reference_dropout
 from trainctl.nn.layers.tensors import TensorSpec
+
+_SCORES_AT_ONCE = 2**18  # in the reference
 
 
 class Attention(Layer, frozen=True, kw_only=True, tag="attention"):
@@ -85,29 +89,39 @@ class Attention(Layer, frozen=True, kw_only=True, tag="attention"):
         return project(graph, mixed, weights["out_proj.weight"], weights.get("out_proj.bias"))
 
     def reference(self, node: Node, batch: Sequence[Sequence[Array]], tensors: Arrays, mode: Mode) -> list[Array]:
-        heads, results = self._heads(node.shape.features), []
-        for position, (x,) in enumerate(batch):
-            stacked = x @ tensors["in_proj_weight"].T + tensors.get("in_proj_bias", 0)
-            by_head = stacked.reshape(len(x), -1, heads.size).swapaxes(0, 1)  # (heads, steps, size)
-            q, k, v = np.split(by_head, [heads.count, heads.count + heads.kv_count])
-            k, v = (np.repeat(part, heads.count // heads.kv_count, axis=0) for part in (k, v))
-            if self.rotary:
-                q, k = _turned(q, self.rotary), _turned(k, self.rotary)
-            scores = k @ q.swapaxes(1, 2) / math.sqrt(heads.size)  # (heads, keys, queries)
+        stacked = by_rows(
+            [x for (x,) in batch], lambda x: reference_project(x, tensors, "in_proj_weight", "in_proj_bias", mode)
+        )
+        mixed = [self._mixed(node, each, place, mode) for place, each in enumerate(stacked)]
+        return by_rows(mixed, lambda x: reference_project(x, tensors, "out_proj.weight", "out_proj.bias", mode))
+
+    def _mixed(self, node: Node, stacked: Array, place: int, mode: Mode) -> Array:
+        """For the example at this `place` in the batch, in blocks of queries."""
+        heads, steps = self._heads(node.shape.features), len(stacked)
+        by_head = stacked.reshape(steps, -1, heads.size).swapaxes(0, 1)  # (heads, steps, size)
+        q, k, v = np.split(by_head, [heads.count, heads.count + heads.kv_count])
+        k, v = (np.repeat(part, heads.count // heads.kv_count, axis=0) for part in (k, v))
+        if self.rotary:
+            q, k = _turned(q, self.rotary), _turned(k, self.rotary)
+
+        def attend(queries: Array, q: Array, k: Array, v: Array) -> Array:
+            scores = k @ (q[:, queries] / math.sqrt(heads.size)).swapaxes(1, 2)  # (heads, keys, queries)
             if self.causal:
-                scores[:, np.tri(len(x), k=-1, dtype=bool)] = -np.inf
-            shares = np.exp(scores - scores.max(1, keepdims=True))
-            shares /= shares.sum(1, keepdims=True)
+                scores = np.where(np.arange(steps)[:, None] > queries, -np.inf, scores)
+            shares = softmax(scores, 1)
             if self.dropout:
-                shares = reference_dropout(shares, self.dropout, node.name, mode.examples[position], mode)
-            mixed = (shares.swapaxes(1, 2) @ v).swapaxes(0, 1).reshape(x.shape)
-            results.append(mixed @ tensors["out_proj.weight"].T + tensors.get("out_proj.bias", 0))
-        return results
+                positions = np.arange(heads.count * steps).reshape(-1, steps, 1) * steps + queries
+                shares = reference_dropout(shares, self.dropout, node.name, mode.examples[place], mode, positions)
+            return shares.swapaxes(1, 2) @ v
+
+        blocks = np.array_split(np.arange(steps), min(steps, -(-heads.count * steps**2 // _SCORES_AT_ONCE)))
+        parts = [mode.recomputed(functools.partial(attend, queries), q, k, v) for queries in blocks]
+        return np.concatenate(parts, axis=1).swapaxes(0, 1).reshape(steps, -1)
 
 
 def _turned(x: Array, base: float) -> Array:
-    """(heads, steps, size). Each pair is a complex number."""
+    """(heads, steps, size). Feature i and feature i + size / 2 are a point in a plane."""
     _, steps, size = x.shape
     angles = np.arange(steps)[:, None] * base ** (-np.arange(0, size, 2) / size)
-    pairs = (x[..., : size // 2] + 1j * x[..., size // 2 :]) * np.exp(1j * angles)
-    return np.concatenate([pairs.real, pairs.imag], axis=-1)
+    (first, second), cos, sin = np.split(x, 2, axis=-1), np.cos(angles), np.sin(angles)
+    return np.concatenate([first * cos - second * sin, first * sin + second * cos], axis=-1)

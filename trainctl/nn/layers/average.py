@@ -12,6 +12,7 @@ from trainctl.ir.graph import Graph, Value
 from trainctl.ir.operations.average import MeanProbability
 from trainctl.ir.operations.elementwise import Add, Times
 from trainctl.ir.operations.shapes import Concat
+from trainctl.nn.layers.activation import log_sum_exp
 from trainctl.nn.layers.base import (
     IMAGE,
     SEQUENCE,
@@ -53,10 +54,10 @@ class Average(Layer, frozen=True, kw_only=True, tag="average"):
         return graph.add(Times(total, 1 / len(inputs)))
 
     def reference_example(self, node: Node, inputs: Sequence[Array], tensors: Arrays, mode: Mode) -> Array:
-        x, log_sum = np.array(inputs), np.logaddexp.reduce
+        x = np.stack(inputs)
         if self.of == "softmax":
-            logarithms = [each - log_sum(each, feature_axis(node.shape), keepdims=True) for each in x]
-            return np.asarray(log_sum(logarithms) - np.log(len(x)))
+            logarithms = np.stack([each - log_sum_exp(each, feature_axis(node.shape)) for each in inputs])
+            return log_sum_exp(logarithms, 0)[0] - np.log(len(x))
         if self.of == "sigmoid":
-            return np.asarray(log_sum(-np.logaddexp(0, -x)) - log_sum(-np.logaddexp(0, x)))
-        return np.asarray(x.mean(axis=0))
+            return (log_sum_exp(-np.logaddexp(0, -x), 0) - log_sum_exp(-np.logaddexp(0, x), 0))[0]
+        return x.mean(axis=0)

@@ -1,10 +1,12 @@
 """What every layer provides: settings, a shape rule, tensors, its operations, and a plain NumPy version."""
 
+import operator
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, ClassVar, Self
 
 import msgspec
+import numpy as np
 
 from trainctl.core.arrays import Array
 from trainctl.core.errors import ConfigError
@@ -44,6 +46,10 @@ class Sample(msgspec.Struct, frozen=True):
     inputs: tuple[Shape, ...]
 
 
+def _times_transposed(x: Array, weight: Array, stepwise: bool = False) -> Array:
+    return x @ weight.swapaxes(-1, -2)
+
+
 @dataclass
 class Mode:
     """What a plain forward pass depends on, beyond inputs and tensors."""
@@ -57,6 +63,10 @@ class Mode:
     # Every kink goes through one of these two, so that `grad-check` can hold its branch while it takes differences.
     is_positive: Callable[[Array], Array] = lambda x: x > 0
     argmax: Callable[[Array], Array] = lambda candidates: candidates.argmax(0)
+    # x · weightᵀ, which bfloat16 rounds. Of a recurrent state's product, `stepwise`, it rounds the weight's gradient.
+    multiply: Callable[..., Array] = _times_transposed
+    # Calls a function of arrays, whose temporaries are too large to keep for a backward pass.
+    recomputed: Callable[..., Array] = operator.call
 
 
 class Layer(Choice, frozen=True, kw_only=True):
@@ -140,6 +150,17 @@ class Layer(Choice, frozen=True, kw_only=True):
 
     def reference_example(self, node: Node, inputs: Sequence[Array], tensors: Arrays, mode: Mode) -> Array:
         raise NotImplementedError
+
+    def reference_statistics(self, node: Node, batch: Sequence[Sequence[Array]], tensors: Arrays, mode: Mode) -> Arrays:
+        """The running statistics that this pass moves, after it."""
+        return {}
+
+
+def by_rows(examples: Sequence[Array], function: Callable[[Array], Array]) -> list[Array]:
+    """Applies a function of (rows, features) to all the vectors or steps at once, which is quicker than one by one."""
+    if examples[0].ndim == 1:
+        return list(function(np.stack(examples)))
+    return np.split(function(np.concatenate(examples)), np.cumsum([len(x) for x in examples[:-1]], dtype=int))
 
 
 def feature_axis(shape: Shape) -> int:

@@ -14,6 +14,8 @@ from trainctl.ir.operations import norms
 from trainctl.nn.layers.base import IMAGE, VECTOR, Arrays, Layer, LayerWeights, Mode, Node, Sample, along_features
 from trainctl.nn.layers.tensors import TensorSpec
 
+_RUNNING = ("running_mean", "running_var")
+
 
 class BatchNorm(Layer, frozen=True, kw_only=True, tag="batch_norm"):
     """Standardises each feature over the micro-batch in training, and by running statistics otherwise."""
@@ -42,12 +44,20 @@ class BatchNorm(Layer, frozen=True, kw_only=True, tag="batch_norm"):
         from_batch = graph.train_mode and not (weight.frozen and bias.frozen)
         return graph.add(norms.BatchNorm(inputs[0], weight, bias, *running, self.momentum, self.epsilon, from_batch))
 
+    def _batch_statistics(self, node: Node, x: Array, mode: Mode) -> tuple[Array, ...]:
+        """The mean and the variance, unless it uses the running ones."""
+        if not mode.train or {node.tensors["weight"], node.tensors["bias"]} <= mode.frozen:
+            return ()
+        others = (0, *range(2, x.ndim))
+        return x.mean(others), x.var(others)
+
+    def reference_statistics(self, node: Node, batch: Sequence[Sequence[Array]], tensors: Arrays, mode: Mode) -> Arrays:
+        found = zip(_RUNNING, self._batch_statistics(node, np.stack([x for (x,) in batch]), mode), strict=False)
+        return {name: self.momentum * tensors[name] + (1 - self.momentum) * new for name, new in found}
+
     def reference(self, node: Node, batch: Sequence[Sequence[Array]], tensors: Arrays, mode: Mode) -> list[Array]:
         x = np.stack([inputs[0] for inputs in batch])
-        mean, variance = tensors["running_mean"], tensors["running_var"]
-        if mode.train and not {node.tensors["weight"], node.tensors["bias"]} <= mode.frozen:
-            others = (0, *range(2, x.ndim))
-            mean, variance = x.mean(others), x.var(others)
+        mean, variance = self._batch_statistics(node, x, mode) or (tensors[name] for name in _RUNNING)
         mean, variance, weight, bias = (
             along_features(values, node.shape) for values in (mean, variance, tensors["weight"], tensors["bias"])
         )

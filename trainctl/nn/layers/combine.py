@@ -56,7 +56,7 @@ class Add(_Elementwise, frozen=True, kw_only=True, tag="add"):
         return functools.reduce(lambda left, right: graph.add(elementwise.Add(left, right)), inputs)
 
     def reference_example(self, node: Node, inputs: Sequence[Array], tensors: Arrays, mode: Mode) -> Array:
-        return np.asarray(np.sum(inputs, axis=0))
+        return functools.reduce(np.add, inputs)
 
 
 class Multiply(_Elementwise, frozen=True, kw_only=True, tag="multiply"):
@@ -66,7 +66,7 @@ class Multiply(_Elementwise, frozen=True, kw_only=True, tag="multiply"):
         return functools.reduce(lambda left, right: graph.add(elementwise.Multiply(left, right)), inputs)
 
     def reference_example(self, node: Node, inputs: Sequence[Array], tensors: Arrays, mode: Mode) -> Array:
-        return np.asarray(np.prod(inputs, axis=0))
+        return functools.reduce(np.multiply, inputs)
 
 
 class Concat(Layer, frozen=True, kw_only=True, tag="concat"):

@@ -13,7 +13,7 @@ from trainctl.ir.graph import Graph, Value
 from trainctl.ir.operations.convolution import Convolution
 from trainctl.ir.sliding_window import SlidingWindow
 from trainctl.nn.layers.activation import OptionalFunction, activate, reference_activation
-from trainctl.nn.layers.base import IMAGE, SEQUENCE, Arrays, Layer, LayerWeights, Mode, Node, Sample
+from trainctl.nn.layers.base import IMAGE, SEQUENCE, Arrays, Layer, LayerWeights, Mode, Node, Sample, feature_axis
 from trainctl.nn.layers.sliding import (
     Margins,
     Sizes,
@@ -83,10 +83,11 @@ class _Convolution(Layer, frozen=True, kw_only=True):
     def reference_example(self, node: Node, inputs: Sequence[Array], tensors: Arrays, mode: Mode) -> Array:
         patches = np.stack(list(seen_through(self.window, as_image(inputs[0]), 0)), axis=1)  # (channels, places, H, W)
         filters = tensors["weight"].reshape(self.groups, self.channels // self.groups, -1)
-        y = (filters @ patches.reshape(self.groups, filters.shape[2], -1)).reshape(self.channels, *patches.shape[2:])
+        by_pixel = mode.multiply(patches.reshape(self.groups, filters.shape[2], -1).swapaxes(1, 2), filters)
+        y = by_pixel.swapaxes(1, 2).reshape(self.channels, *patches.shape[2:])
         if self.use_bias:
             y = y + tensors["bias"][:, None, None]
-        return like_input(reference_activation(self.activation, y, 0, mode), inputs[0])
+        return reference_activation(self.activation, like_input(y, inputs[0]), feature_axis(node.shape), mode)
 
 
 class Conv2d(_Convolution, frozen=True, kw_only=True, tag="conv2d"):

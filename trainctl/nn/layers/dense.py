@@ -14,8 +14,9 @@ from trainctl.ir.operations.elementwise import Add, Times
 from trainctl.ir.operations.product import Product
 from trainctl.ir.operations.shapes import Reshape
 from trainctl.nn.layers.activation import OptionalFunction, activate, reference_activation
-from trainctl.nn.layers.base import IMAGE, SEQUENCE, VECTOR, Arrays, Layer, LayerWeights, Mode, Node, Sample
+from trainctl.nn.layers.base import IMAGE, SEQUENCE, VECTOR, Arrays, Layer, LayerWeights, Mode, Node, Sample, by_rows
 from trainctl.nn.layers.tensors import TensorSpec
+from trainctl.nn.lora import FACTOR, SUFFIXES
 
 
 def _flat(shape: Shape) -> Shape:
@@ -33,6 +34,12 @@ def project(graph: Graph, x: Value, weight: Weight, bias: Weight | None) -> Valu
         return y
     narrow = graph.add(Times(graph.add(Product(x, adapter.a)), adapter.factor))
     return graph.add(Add(y, graph.add(Product(narrow, adapter.b))))
+
+
+def reference_project(x: Array, tensors: Arrays, weight: str, bias: str, mode: Mode) -> Array:
+    y = mode.multiply(x, tensors[weight]) + tensors.get(bias, 0)
+    a, b = (tensors.get(weight + suffix) for suffix in SUFFIXES)
+    return y if a is None else y + mode.multiply(mode.multiply(x, a) * tensors[weight + FACTOR], b)
 
 
 class Dense(Layer, frozen=True, kw_only=True, tag="dense"):
@@ -74,6 +81,10 @@ class Dense(Layer, frozen=True, kw_only=True, tag="dense"):
             x = graph.add(Reshape(x, y=Value(_flat(x.shape))))
         return activate(graph, project(graph, x, weights["weight"], weights.get("bias")), self.activation)
 
-    def reference_example(self, node: Node, inputs: Sequence[Array], tensors: Arrays, mode: Mode) -> Array:
-        x = inputs[0].ravel() if node.input_shapes[0].kind == "image" else inputs[0]
-        return reference_activation(self.activation, x @ tensors["weight"].T + tensors.get("bias", 0), -1, mode)
+    def reference(self, node: Node, batch: Sequence[Sequence[Array]], tensors: Arrays, mode: Mode) -> list[Array]:
+        def layer(x: Array) -> Array:
+            return reference_activation(
+                self.activation, reference_project(x, tensors, "weight", "bias", mode), -1, mode
+            )
+
+        return by_rows([x.reshape(-1) if node.input_shapes[0].kind == "image" else x for (x,) in batch], layer)

@@ -31,13 +31,15 @@ def example_key(mode: Mode, place: int, example: int) -> int:
     return key
 
 
-def reference_dropout(x: Array, rate: float, place: str, example: int, mode: Mode) -> Array:
-    """For an example whose features come last."""
+def reference_dropout(
+    x: Array, rate: float, place: str, example: int, mode: Mode, positions: Array | None = None
+) -> Array:
+    """For an example whose features come last. `positions` are those of its values, if it is only a part."""
     if not mode.train:
         return x
     key = example_key(mode, zlib.crc32(place.encode()), example)
     first, second, third = np.array(POSITION_MIXERS, np.uint32)
-    bits = np.arange(x.size, dtype=np.uint32) * first + np.uint32(key % 2**32)
+    bits = (np.arange(x.size) if positions is None else positions).astype(np.uint32) * first + np.uint32(key % 2**32)
     bits = (bits ^ bits >> 16) * second ^ np.uint32(key >> 32)
     bits = (bits ^ bits >> 15) * third
     dropped = (bits >> 8).reshape(x.shape) * 2.0**-24 < np.float32(rate)

@@ -29,4 +29,4 @@ class L2Normalize(Layer, frozen=True, kw_only=True, tag="l2_normalize"):
 
     def reference_example(self, node: Node, inputs: Sequence[Array], tensors: Arrays, mode: Mode) -> Array:
         squares = np.square(inputs[0]).sum(feature_axis(node.shape), keepdims=True)
-        return np.asarray(inputs[0] / np.sqrt(squares + self.epsilon))
+        return inputs[0] / np.sqrt(squares + self.epsilon)

@@ -48,4 +48,4 @@ class LayerNorm(Layer, frozen=True, kw_only=True, tag="layer_norm"):
         x, axis = inputs[0], feature_axis(node.shape)
         standard = (x - x.mean(axis, keepdims=True)) / np.sqrt(x.var(axis, keepdims=True) + self.epsilon)
         weight, bias = (along_features(tensors[name], node.shape) for name in ("weight", "bias"))
-        return np.asarray(standard * weight + bias)
+        return standard * weight + bias

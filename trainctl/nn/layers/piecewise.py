@@ -114,4 +114,4 @@ class Rescale(_Elementwise, frozen=True, kw_only=True, tag="rescale"):
 
     def reference_example(self, node: Node, inputs: Sequence[Array], tensors: Arrays, mode: Mode) -> Array:
         factor, offset = (along_features(np.array(_numbers(each)), node.shape) for each in (self.factor, self.offset))
-        return np.asarray(inputs[0] * factor + offset)
+        return inputs[0] * factor + offset

@@ -30,8 +30,8 @@ from trainctl.nn.layers.sliding import (
 def _reduce(reduction: str, candidates: Array, mode: Mode) -> Array:
     """Over the first axis."""
     if reduction == "avg":
-        return np.asarray(candidates.mean(0))
-    return np.asarray(np.take_along_axis(candidates, mode.argmax(candidates)[None], 0)[0])
+        return candidates.mean(0)
+    return np.take_along_axis(candidates, mode.argmax(candidates)[None], 0)[0]
 
 
 class _SlidingPool(Layer, frozen=True, kw_only=True):
@@ -82,7 +82,7 @@ class _SlidingPool(Layer, frozen=True, kw_only=True):
         patches = seen_through(window, x, 0 if self.reduction == "avg" else -np.inf)
         y = _reduce(self.reduction, np.stack(list(patches)), mode)
         if self.counted:  # divide by the share of each window that counts
-            counts = np.pad(np.ones_like(x[:1]), ((0, 0), *zip(self.counted, self.counted, strict=True)), "edge")
+            counts = np.pad(np.ones((1, *x.shape[1:])), ((0, 0), *zip(self.counted, self.counted, strict=True)), "edge")
             before, after = (tuple(np.subtract(side, self.counted).tolist()) for side in (window.before, window.after))
             y = y / np.mean(list(seen_through(replace(window, before=before, after=after), counts, 0)), axis=0)
         return like_input(y, inputs[0])

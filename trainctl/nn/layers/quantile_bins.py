@@ -15,7 +15,7 @@ from trainctl.core.shapes import Kind, Shape
 from trainctl.ir.constants import SOFT_LIMIT
 from trainctl.ir.graph import Graph, Value
 from trainctl.ir.operations.bins import Bins, BinTable
-from trainctl.nn.layers.base import Arrays, Layer, LayerWeights, Mode, Node, Sample
+from trainctl.nn.layers.base import Arrays, Layer, LayerWeights, Mode, Node, Sample, by_rows
 
 Edge = Annotated[float, msgspec.Meta(ge=-1e30, le=1e30)]
 _UNIT_RAMP = (0.0, 1.0)
@@ -115,15 +115,18 @@ class QuantileBins(Layer, frozen=True, kw_only=True, tag="quantile_bins"):
     def build(self, graph: Graph, node: Node, inputs: Sequence[Value], weights: LayerWeights) -> Value:
         return graph.add(Bins(inputs[0], self._table()))
 
-    def reference_example(self, node: Node, inputs: Sequence[Array], tensors: Arrays, mode: Mode) -> Array:
-        ramps, copies, missing = [], [], np.isnan(inputs[0])
+    def reference(self, node: Node, batch: Sequence[Sequence[Array]], tensors: Arrays, mode: Mode) -> list[Array]:
+        return by_rows([x for (x,) in batch], lambda rows: self._reference_rows(rows, mode))
+
+    def _reference_rows(self, rows: Array, mode: Mode) -> Array:
+        ramps, copies, missing = [], [], np.isnan(rows)
         for feature, edges, median in self._features():
-            x, lows, highs = np.where(missing, median, inputs[0])[..., feature, None], edges[:-1], edges[1:]
+            x, lows, highs = np.where(missing[:, feature], median, rows[:, feature])[:, None], edges[:-1], edges[1:]
             clipped = np.where(mode.is_positive(x - highs), highs, np.where(mode.is_positive(x - lows), x, lows))
             ramps.append((clipped - np.clip(median, lows, highs)) / (highs - lows))
             if len(edges) > 2:
                 copies.append((z := (x - median) * _gain(edges)) / np.hypot(1, z / SOFT_LIMIT))
-        return np.concatenate([*ramps, *copies, missing[..., list(self.flagged)]], axis=-1)
+        return np.concatenate([*ramps, *copies, missing[:, list(self.flagged)]], axis=-1)
 
 
 def _gain(edges: Array) -> float:

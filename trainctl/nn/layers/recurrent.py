@@ -85,31 +85,39 @@ class Recurrent(Layer, frozen=True, kw_only=True):
         return x
 
     def reference_step(self, from_input: Array, from_state: Array, state: State, mode: Mode) -> State:
+        """The gates' two shares are (examples, gates × size), and each part of the state is (examples, size)."""
         raise NotImplementedError
 
-    def _reference_direction(self, x: Array, tensors: Sequence[Array], state: State, mode: Mode) -> Array:
+    def _reference_direction(self, xs: list[Array], tensors: Sequence[Array], state: State, mode: Mode) -> list[Array]:
+        """Each step takes the examples that have not yet ended."""
         input_weight, state_weight, input_bias, state_bias = tensors
-        outputs = []
-        for projected in x @ input_weight.T + input_bias:
-            state = self.reference_step(projected, state_weight @ state[0] + state_bias, state, mode)
+        lengths = np.array([len(x) for x in xs])
+        starts, going, rows, outputs = np.cumsum(lengths) - lengths, np.arange(len(xs)), [], []
+        projected = mode.multiply(np.concatenate(xs), input_weight) + input_bias
+        for step in range(lengths.max()):
+            if not (left := lengths[going] > step).all():
+                going, state = going[left], tuple(part[left] for part in state)
+            rows.append(starts[going] + step)
+            from_state = mode.multiply(state[0], state_weight, stepwise=True) + state_bias
+            state = self.reference_step(projected[rows[-1]], from_state, state, mode)
             outputs.append(state[0])
-        return np.stack(outputs)
+        return np.split(np.concatenate(outputs)[np.argsort(np.concatenate(rows))], starts[1:])
 
     def reference(self, node: Node, batch: Sequence[Sequence[Array]], tensors: Arrays, mode: Mode) -> list[Array]:
-        initial, results = mode.initial_state.get(node.name, tuple(map(np.zeros, self.state_shapes(len(batch))))), []
-        for position, (x,) in enumerate(batch):
-            for level in range(self.num_layers):
-                if level:
-                    x = reference_dropout(x, self.dropout, f"{node.name}.{level}", mode.examples[position], mode)
-                halves = []
-                for direction, suffix in enumerate(self.directions):
-                    own = [tensors[f"{name}_l{level}{suffix}"] for name in _TENSORS]
-                    state = tuple(part[level * len(self.directions) + direction, position] for part in initial)
-                    order = slice(None, None, -1 if direction else 1)
-                    halves.append(self._reference_direction(x[order], own, state, mode)[order])
-                x = np.concatenate(halves, axis=1)
-            results.append(x)
-        return results
+        initial = mode.initial_state.get(node.name, tuple(map(np.zeros, self.state_shapes(len(batch)))))
+        xs = [x for (x,) in batch]
+        for level in range(self.num_layers):
+            if level:
+                place = f"{node.name}.{level}"
+                xs = [reference_dropout(x, self.dropout, place, mode.examples[i], mode) for i, x in enumerate(xs)]
+            halves = []
+            for direction, suffix in enumerate(self.directions):
+                own = [tensors[f"{name}_l{level}{suffix}"] for name in _TENSORS]
+                state = tuple(part[level * len(self.directions) + direction].astype(np.float64) for part in initial)
+                order = slice(None, None, -1 if direction else 1)
+                halves.append([y[order] for y in self._reference_direction([x[order] for x in xs], own, state, mode)])
+            xs = [np.concatenate(both, axis=1) for both in zip(*halves, strict=True)]
+        return xs
 
 
 class LSTM(Recurrent, frozen=True, kw_only=True, tag="lstm"):
@@ -119,7 +127,7 @@ class LSTM(Recurrent, frozen=True, kw_only=True, tag="lstm"):
     state_parts: ClassVar[int] = 2
 
     def reference_step(self, from_input: Array, from_state: Array, state: State, mode: Mode) -> State:
-        admit, forget, candidate, emit = (from_input + from_state).reshape(4, -1)
+        admit, forget, candidate, emit = np.split(from_input + from_state, 4, axis=1)
         memory = sigmoid(forget) * state[1] + sigmoid(admit) * np.tanh(candidate)
         return sigmoid(emit) * np.tanh(memory), memory
 
@@ -130,9 +138,9 @@ class GRU(Recurrent, frozen=True, kw_only=True, tag="gru"):
     gates: ClassVar[int] = 3
 
     def reference_step(self, from_input: Array, from_state: Array, state: State, mode: Mode) -> State:
-        from_input, from_state = from_input.reshape(3, -1), from_state.reshape(3, -1)
-        reset, keep = sigmoid(from_input[:2] + from_state[:2])
-        return ((1 - keep) * np.tanh(from_input[2] + reset * from_state[2]) + keep * state[0],)
+        x, h = np.split(from_input, 3, axis=1), np.split(from_state, 3, axis=1)
+        reset, keep = sigmoid(x[0] + h[0]), sigmoid(x[1] + h[1])
+        return ((1 - keep) * np.tanh(x[2] + reset * h[2]) + keep * state[0],)
 
 
 class RNN(Recurrent, frozen=True, kw_only=True, tag="rnn"):

@@ -45,4 +45,4 @@ class RMSNorm(Layer, frozen=True, kw_only=True, tag="rms_norm"):
 
     def reference_example(self, node: Node, inputs: Sequence[Array], tensors: Arrays, mode: Mode) -> Array:
         squares = np.square(inputs[0]).mean(feature_axis(node.shape), keepdims=True)
-        return np.asarray(inputs[0] / np.sqrt(squares + self.epsilon) * along_features(tensors["weight"], node.shape))
+        return inputs[0] / np.sqrt(squares + self.epsilon) * along_features(tensors["weight"], node.shape)

@@ -1,0 +1,1 @@
+"""The check of a config's own updates: its program, on its data, against float64."""

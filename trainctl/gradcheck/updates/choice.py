@@ -1,0 +1,52 @@
+"""Which of a run's updates are checked."""
+
+from typing import NamedTuple
+
+import numpy as np
+
+from trainctl.core.arrays import Array
+from trainctl.core.examples import Examples, longest_lengths
+from trainctl.gradcheck.engine import STEP_BLOCKS
+from trainctl.runs.loop import Machinery
+
+FIRST_UPDATES = 3
+_MOST_AWKWARD_WINDOWS = 3
+
+
+class Chosen(NamedTuple):
+    number: int  # of the window in the run, from 0
+    reason: str = ""
+    examples: Array | None = None  # in place of the window's own
+
+
+def chosen_windows(machinery: Machinery) -> list[Chosen]:
+    """In their order."""
+    train, examples, per_epoch = machinery.config.train, machinery.dataset.splits["train"], machinery.stepper.windows
+    total = max(1, min(train.epochs * per_epoch, train.max_updates or np.iinfo(int).max))
+    reasons = {total // 2: "halfway"}
+    reasons |= {
+        (epoch - 1) * per_epoch: f"under the params of epoch {epoch}" for epoch in machinery.rules.turning_epochs
+    }
+    reasons |= dict.fromkeys(range(FIRST_UPDATES), "")
+    if per_epoch > 1 and len(examples) % train.window:
+        reasons[per_epoch - 1] = "the short last window"
+    chosen = [Chosen(number, reason) for number, reason in sorted(reasons.items()) if number < total]
+    # Last, and at the rate of halfway: after them the weights are not the run's own.
+    made_up = _by_length(examples, train.window) if per_epoch > 1 else []
+    return chosen + [Chosen(total // 2, reason, indices) for reason, indices in made_up]
+
+
+def _by_length(examples: Examples, window: int) -> list[tuple[str, Array]]:
+    """A window of the longest examples, which fills every buffer; and windows of many lengths, the awkward ones first."""
+    lengths = longest_lengths(examples)
+    if lengths is None or lengths.min() == lengths.max():
+        return []
+    distinct, firsts = np.unique(lengths, return_index=True)
+    edges = [np.flatnonzero(distinct % block == rest % block) for rest in (1, 0, -1) for block in STEP_BLOCKS]
+    awkward = list(dict.fromkeys([0, *(int(places[-1]) for places in edges if len(places))]))
+    count = window * min(-(-len(awkward) // window), _MOST_AWKWARD_WINDOWS, len(examples) // window)
+    spread = np.linspace(0, len(distinct) - 1, count).astype(int)
+    places = list(dict.fromkeys([*firsts[awkward], *firsts[spread], *range(count)]))[:count]
+    windows = examples.indices[places].reshape(-1, window)
+    longest = examples.indices[np.argsort(lengths, kind="stable")[-window:]]
+    return [*(("awkward lengths", each) for each in windows), ("the longest examples", longest)]

@@ -1,0 +1,151 @@
+"""Compares how an update has moved each tensor and the optimizer's state with how it should have."""
+
+import math
+from collections.abc import Iterator, Mapping
+from typing import NamedTuple
+
+import numpy as np
+
+from trainctl.core.arrays import Array
+from trainctl.gradcheck.case import SHOULD_SHOW, TOLERANCE
+from trainctl.gradcheck.updates.findings import Finding, Part, Size
+from trainctl.gradcheck.updates.rules import plain_rule
+from trainctl.gradcheck.updates.window import Window
+from trainctl.nn.parameter import Parameter
+from trainctl.training.optimizers import Optimizer
+
+_VALUES_AT_ONCE = 2**15
+_ROUNDING = 2.0**-23  # two of float32's, at most
+_FLUSHED = 2.0**-125  # the kernels keep no subnormal state
+_BENDS = 3  # between two gradients a step may go further than at either, as Adam's does
+
+
+class Snapshot(NamedTuple):
+    tensors: Mapping[str, Array]
+    trainer: Mapping[str, Array]  # its state_dict
+
+
+class Change:
+    """How far an array, which comes in pieces, has ended outside of where it may be; relative to its movement."""
+
+    def __init__(self) -> None:
+        self._moved, self._outside, self._would_be_outside = Size(), Size(), Size()
+
+    def add(self, before: Array, expected: Array, actual: Array, slack: Array | float = 0.0) -> None:
+        moved, rounding = abs(expected - before), _ROUNDING * np.maximum(abs(before), abs(expected)) + _FLUSHED
+        slack = slack + rounding * (moved > 0)
+        self._moved.add(moved)
+        self._outside.add(np.maximum(abs(actual - expected) - slack, 0))
+        self._would_be_outside.add(np.maximum(SHOULD_SHOW * moved - slack, 0))
+
+    def finding(self, part: Part, what: str, should_show: bool = True) -> Finding:
+        is_noisy = (
+            should_show and self._moved.largest > 0 and self._would_be_outside.relative_to(self._moved) <= TOLERANCE
+        )
+        return Finding(part, what, self._outside.relative_to(self._moved), is_noisy=is_noisy)
+
+
+class Movement:
+    """Of one update. `threshold` is that of compression."""
+
+    def __init__(
+        self,
+        optimizer: Optimizer,
+        threshold: float | None,
+        rate: float,
+        window: Window,
+        before: Snapshot,
+        after: Snapshot,
+    ) -> None:
+        self._optimizer, self._rate, self._window, self._before, self._after = optimizer, rate, window, before, after
+        self._residuals: dict[str, Finding] = {}
+        self._sums, self._doubts = {}, dict(window.doubts)
+        for name, shares in window.gradients.items() if window.targets else ():
+            if threshold and name not in window.rows:
+                shares, self._doubts[name] = self._sent(name, shares, threshold), 0.0
+            self._sums[name] = shares[0] if len(shares) == 1 else shares.sum(0, np.float64)
+        self._factor = optimizer.rescale_grad / max(window.targets, 1)
+        squares = (np.einsum("i,i", flat, flat, dtype=np.float64) for flat in map(np.ravel, self._sums.values()))
+        if optimizer.clip_global_norm and (norm := abs(self._factor) * math.sqrt(sum(squares))):
+            self._factor *= min(1, optimizer.clip_global_norm / norm)
+
+    def _sent(self, name: str, shares: Array, threshold: float) -> Array:
+        """By each replica. For a value on the threshold, the residual shows which side the kernel took."""
+        key, doubt = f"{name}.residual", self._window.doubts[name] + _ROUNDING * threshold
+        before, after = self._before.trainer.get(key, np.zeros(shares.shape)), self._after.trainer[key]
+        total = before.astype(np.float64) + shares
+        is_sent = np.where(
+            abs(abs(total) - threshold) <= doubt, abs(total - after) > threshold / 2, abs(total) >= threshold
+        )
+        sent, change = np.sign(total) * threshold * is_sent, Change()
+        change.add(before, total - sent, after, doubt)
+        self._residuals[name] = change.finding("state", f"the residual of {name}", name not in self._window.cancelled)
+        return sent
+
+    def findings(self, name: str, parameter: Parameter | None) -> Iterator[Finding]:
+        """Of one tensor. A running statistic is no `parameter`."""
+        before, after = self._before.tensors[name], self._after.tensors[name]
+        if parameter is None:
+            # A mean is summed from values as large as their spread, however small it is itself.
+            spread = np.sqrt(self._window.statistics.get(name.removesuffix("mean") + "var", 0.0))
+            (change := Change()).add(before, self._window.statistics[name], after, _ROUNDING * spread)
+            yield change.finding("state", name, should_show=False)
+            return
+        counts = [int(side.trainer[f"{name}.count"][0]) for side in (self._before, self._after)]
+        yield _exactly("state", f"the count of updates of {name}", counts[1] - counts[0] == (name in self._sums))
+        if name in self._sums:
+            yield from self._updated(name, parameter, counts[0] + 1)
+        else:
+            yield _exactly("movement", f"{name}, which should not move", np.array_equal(before, after))
+        if name in self._residuals:
+            yield self._residuals[name]
+
+    def _updated(self, name: str, parameter: Parameter, count: int) -> Iterator[Finding]:
+        optimizer, sums, rows = self._optimizer, self._sums[name], self._window.rows.get(name)
+        lr, decay = self._rate * parameter.lr_mult, optimizer.wd * parameter.wd_mult
+        keys, zeros = [f"{name}.{state}" for state in optimizer.stored_states], np.broadcast_to(0.0, parameter.shape)
+        before, after = (
+            [side.tensors[name], *(side.trainer.get(key, zeros) for key in keys)]
+            for side in (self._before, self._after)
+        )
+        if rows is not None and optimizer.lazy_update:
+            moved = [np.flatnonzero((old != new).any(1)) for old, new in zip(before, after, strict=True)]
+            yield _exactly("movement", f"the unused rows of {name}", np.isin(np.concatenate(moved), rows).all())
+            before, after = ([values[rows] for values in side] for side in (before, after))
+        elif rows is not None:
+            sums = np.zeros(parameter.shape, np.float32)
+            sums[rows] = self._sums[name]
+
+        # A row or a column of zeros had no terms, and so is the same in any order.
+        columns_have_terms = sums.any(0) if sums.ndim > 1 else sums.any()
+        changes, limit = [Change() for _ in before], optimizer.clip_gradient or math.inf
+        step = max(1, _VALUES_AT_ONCE * len(sums) // sums.size)
+        for part in (slice(first, first + step) for first in range(0, len(sums), step)):
+            w, first, second = [*(values[part].astype(np.float64) for values in before), 0.0, 0.0][:3]
+            g = sums[part].astype(np.float64)
+            has_terms = columns_have_terms & (g.any(tuple(range(1, g.ndim)), keepdims=True) if g.ndim > 1 else True)
+            doubt = self._doubts[name] * (has_terms | (name in self._window.cancelled))
+            expected, low, high = (
+                plain_rule(
+                    optimizer.type_name,
+                    optimizer,
+                    w,
+                    np.clip(each * self._factor, -limit, limit),
+                    (first, second),
+                    lr,
+                    decay,
+                    count,
+                )
+                for each in (g, g - doubt, g + doubt)
+            )
+            for i, change in enumerate(changes):
+                slack = _BENDS * np.maximum(abs(low[i] - expected[i]), abs(high[i] - expected[i]))
+                change.add(before[i][part], expected[i], after[i][part], slack)
+        should_show = name not in self._window.cancelled
+        yield changes[0].finding("movement", f"the movement of {name}", should_show)
+        for state, change in zip(optimizer.stored_states, changes[1:], strict=True):
+            yield change.finding("state", f"the optimizer's {state} of {name}", should_show)
+
+
+def _exactly(part: Part, what: str, holds: bool | np.bool_) -> Finding:
+    return Finding(part, what, 0.0 if holds else math.inf)

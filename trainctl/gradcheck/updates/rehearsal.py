@@ -1,0 +1,194 @@
+"""Drives a run's own machinery through the chosen updates, and compares each with the reference."""
+
+import math
+import zlib
+from collections.abc import Callable, Iterator
+
+import numpy as np
+
+from trainctl.core.arrays import Array
+from trainctl.core.errors import DivergenceError
+from trainctl.core.machine import require_memory
+from trainctl.gradcheck.case import loss_by_index
+from trainctl.gradcheck.updates.choice import FIRST_UPDATES, Chosen, chosen_windows
+from trainctl.gradcheck.updates.findings import Finding
+from trainctl.gradcheck.updates.micro_batch import VALUES_AT_ONCE
+from trainctl.gradcheck.updates.movement import Movement, Snapshot
+from trainctl.gradcheck.updates.twin import Twin
+from trainctl.gradcheck.updates.window import Window
+from trainctl.ir.operations.data import READING
+from trainctl.runs.loop import Machinery
+from trainctl.runs.setup import apply_rules
+from trainctl.training.order import epoch_order
+
+# Between the chosen updates the run trains as usual, up to so many multiply-adds of forward passes, or windows.
+_FREE_WORK, _FREE_WINDOWS = 4_000_000_000, 1000
+_OPTIMIZER = ("optimizer", "summing"), ("optimizer", "update")
+_SMALLEST_LOSS = 0.1  # for each target: a smaller loss is the difference of larger numbers, and rounds as they do
+_BYTES_PER_TRACED = 100  # for each value that a layer reads or gives: the temporaries of its reference
+
+
+class Rehearsal:
+    """Every rank has one, and all find the same of the layers. Each checks the movement of its own weights."""
+
+    def __init__(self, machinery: Machinery) -> None:
+        self._machinery = machinery
+        self._config, task, dataset, self._module, _, self._trainer, self._stepper = machinery
+        self._loss, self._examples = loss_by_index(task), dataset.splits["train"]
+        self._size = min(self._config.train.window, len(self._examples))  # of a window
+        self._free = min(_FREE_WORK // (self._size * self._module.network.work), _FREE_WINDOWS)
+        self._free *= not self._trainer.updates  # a stored run has gone its way
+        self._next, self._twin = 0, None  # the window at which the run stands
+        self.precision = "float32"  # as it really runs
+        _check_memory(machinery)
+
+    def updates(self, progress: Callable[[str, float], None]) -> Iterator[tuple[str, list[Finding]]]:
+        """Each one's title and findings. It ends after the first that fails, as later ones would only repeat that."""
+        chosen, together = chosen_windows(self._machinery), min(FIRST_UPDATES, self._stepper.windows)
+        start: Snapshot | None = self._snapshot()
+        for place, each in enumerate(chosen):
+            title = f"update {each.number + 1:,}" * (each.examples is None)
+            title = ", ".join(filter(None, [title, each.reason]))
+            progress(title, place / len(chosen))
+            try:
+                findings = self._check(each)
+                if start and each.number + 1 >= together:
+                    findings += self._repeat_at_once(start, together) if each.number + 1 == together else []
+                    start = None
+            except DivergenceError as problem:
+                findings = [Finding("movement", str(problem).removesuffix("."), math.inf)]
+            yield title, findings
+            if self._fails(findings):
+                return
+
+    def _fails(self, findings: list[Finding]) -> bool:
+        """On any rank."""
+        return any(self._trainer.cluster.gather_json(any(finding.fails for finding in findings)))
+
+    def _begin(self, number: int, examples: Array | None = None) -> tuple[int, Array, Array]:
+        """Puts the stepper before that window of the run. Returns the epoch, its order, and the window's examples."""
+        config, (epoch, window) = self._config, divmod(number, self._stepper.windows)
+        apply_rules(self._module, self._machinery.rules, epoch := epoch + 1)
+        buckets = self._machinery.dataset.buckets
+        order = epoch_order(self._examples, config.seed, epoch, config.train.window, config.train.shuffle, buckets)
+        if examples is not None:
+            order, window = np.concatenate([examples, order[~np.isin(order, examples)]]), 0
+        self._stepper.begin_epoch(epoch, order, window)
+        return epoch, order, order[window * self._size :][: self._size]
+
+    def _go_to(self, number: int) -> None:
+        """By training, while that is cheap. Then only the counts of updates go on, which set the rate."""
+        while count := min(number - self._next, self._free, self._stepper.windows - self._next % self._stepper.windows):
+            if count < 0:
+                break
+            self._begin(self._next)
+            self._stepper.run(count)
+            self._next, self._free = self._next + count, self._free - count
+        if number != self._next or self._trainer.updates > number:
+            for state in (state for state in self._trainer.states if not state.parameter.is_frozen):
+                state.count += max(number - self._next, 0)
+            self._trainer.updates, self._free = number, 0
+        self._next = number + 1
+
+    def _check(self, chosen: Chosen) -> list[Finding]:
+        self._go_to(chosen.number)
+        epoch, order, indices = self._begin(chosen.number, chosen.examples)
+        twin, real = self._current_twin(), self._module.state_dict(copy=False)
+        twin.module.load_state_dict(real)
+        window = Window(twin, self._loss, indices, self._config.train.batch_size, epoch)
+        before = Snapshot(twin.module.state_dict(copy=False) | window.statistics, self._trainer.state_dict())
+        findings = list(window.findings())
+        if self._fails(findings):
+            return findings
+        rate = self._rate(self._trainer.updates + 1)
+        self._stepper.run(1)
+        after, compression = Snapshot(real, self._trainer.state_dict(copy=False)), self._config.kvstore.compression
+        findings += self._of_the_loop(twin, window, order)
+        movement = Movement(self._config.optimizer, compression and compression.threshold, rate, window, before, after)
+        owners = {name: node.name for node in self._module.network.nodes[::-1] for name in node.tensors.values()}
+        for name, layer in owners.items():
+            parameter = self._module.parameters.get(name)
+            for finding in movement.findings(name, parameter):
+                labels = _OPTIMIZER if parameter else [(layer, "forward")]
+                findings.append(finding._replace(layers=[layer], kernels=twin.kernels_under(*labels) * finding.fails))
+        return findings
+
+    def _current_twin(self) -> Twin:
+        if self._twin is None or self._twin.trained != self._stepper.compiled().graph.trained:
+            self._twin = None  # so that there are never two
+            self._twin = Twin(self._machinery)
+            self.precision = self._twin.precision
+        return self._twin
+
+    def _rate(self, update: int) -> float:
+        optimizer, total = self._config.optimizer, self._config.train.epochs * self._stepper.windows
+        if optimizer.lr_scheduler is None:
+            return optimizer.learning_rate
+        return float(optimizer.lr_scheduler.rates(optimizer.learning_rate, np.array([update]), total)[0])
+
+    def _of_the_loop(self, twin: Twin, window: Window, order: Array) -> Iterator[Finding]:
+        """The twin is handed each micro-batch, but the program must find them."""
+        tally, kernels = self._stepper.tally(), twin.kernels_under(READING, ("loss", "forward"), _OPTIMIZER[0])
+        is_whole = np.array_equal(np.sort(order), np.sort(self._examples.indices))
+        yield Finding("outputs", "the epoch's order of the examples", 0.0 if is_whole else math.inf)
+        for what, actual, expected in (
+            ("number of targets", tally.targets, window.targets),
+            ("loss", tally.loss_sum, window.loss),
+        ):
+            error = abs(actual - expected) / max(abs(expected), window.targets * _SMALLEST_LOSS, 1e-30)
+            yield Finding("outputs", f"the window's {what}", error, layers=["loss"], kernels=kernels)
+
+    def _repeat_at_once(self, start: Snapshot, count: int) -> list[Finding]:
+        """Training makes many updates in one call, and they must give the same bits as these did one by one."""
+        one_by_one = self._checksums()
+        self._module.load_state_dict(start.tensors, strict=False)
+        self._trainer.load_state_dict(start.trainer)
+        self._trainer.updates = 0
+        self._begin(0)
+        self._stepper.run(count)
+        kernels = self._current_twin().kernels_under(READING, *_OPTIMIZER)
+        return [
+            Finding(
+                "movement",
+                f"{name}, after these updates again in one call",
+                math.inf,
+                layers=[name.rpartition(".")[0]],
+                kernels=kernels,
+            )
+            for name, checksum in self._checksums().items()
+            if checksum != one_by_one[name]
+        ]
+
+    def _changing(self) -> dict[str, Array]:
+        module, trained = self._module, self._machinery.rules.ever_trained()
+        tensors = module.state_dict(copy=False)
+        return {name: values for name, values in tensors.items() if name in trained or name not in module.parameters}
+
+    def _snapshot(self) -> Snapshot:
+        return Snapshot({name: values.copy() for name, values in self._changing().items()}, self._trainer.state_dict())
+
+    def _checksums(self) -> dict[str, int]:
+        return {name: zlib.crc32(values.ravel("K")) for name, values in self._changing().items()}
+
+
+def _check_memory(machinery: Machinery) -> None:
+    """Beyond what the training itself has taken."""
+    network, config = machinery.module.network, machinery.config
+    batch, trained = (
+        min(config.train.batch_size, len(machinery.dataset.splits["train"])),
+        machinery.rules.ever_trained(),
+    )
+    # The twin's weights; the first ones, the optimizer's state before and after, and three gradients.
+    copies = 2 * len(config.optimizer.stored_states) + 4
+    tensors = sum(4 * spec.size * (1 + copies * (name in trained)) for name, spec in network.tensors.items())
+    require_memory(tensors, "Checking this network's updates", "Check a narrower one with --set, or use --mode eval.")
+    # Each layer's output and its gradient: in the twin's buffers, as it shows them, and in float64 where fused away.
+    values = 24 * batch * sum(node.shape.size for node in network.live_nodes)
+    sizes = [
+        (batch if node.layer.uses_batch_statistics else 1)
+        * sum(shape.size for shape in (node.shape, *node.input_shapes))
+        for node in network.live_nodes
+    ]
+    layer = _BYTES_PER_TRACED * max(*sizes, VALUES_AT_ONCE)
+    advice = "Check it with a smaller train.batch_size or shorter examples, with --set; or use --mode eval."
+    require_memory(tensors + values + layer, f"Checking micro-batches of {batch:,}", advice)

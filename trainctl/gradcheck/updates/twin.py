@@ -1,0 +1,156 @@
+"""A copy of the training program that shows what each layer gives and gets back. The program itself is not touched."""
+
+from collections.abc import Mapping
+from typing import NamedTuple
+
+import numpy as np
+
+from trainctl.backend.compiler import compile_graph
+from trainctl.backend.lanes import Workload
+from trainctl.backend.plan import kernels_of, kernels_under
+from trainctl.backend.workspace import Workspace
+from trainctl.core.arrays import Array
+from trainctl.core.examples import Examples
+from trainctl.gradcheck.point import cut
+from trainctl.ir.gradients import differentiate_loss
+from trainctl.ir.graph import Operation, Value
+from trainctl.ir.operations.data import READING, Output
+from trainctl.ir.operations.elementwise import Activation
+from trainctl.nn.checks import checked_inputs
+from trainctl.nn.module import Module
+from trainctl.nn.sparse import RowSparse
+from trainctl.runs.loop import Machinery
+from trainctl.training.scoreboard import Scoreboard
+
+
+class Subject(NamedTuple):
+    """Something that a pass computes."""
+
+    kind: str  # one of those below
+    name: str  # of the layer, or of the tensor
+
+
+OUTPUT, OUTPUT_GRADIENT, GRADIENT = "the output of", "the gradient of the output of", "the gradient of"
+
+
+class Watched(NamedTuple):
+    """Of one micro-batch. A value that a rewrite has fused away is absent."""
+
+    values: dict[Subject, list[Array]]  # for each example
+    gradients: dict[str, Array]  # (replicas, *shape). Of a sparse one, only the rows that were asked for
+    strays: list[str]  # sparse gradients that have other rows too
+
+
+class Twin:
+    """For the parameters as they are frozen now. It has weights of its own, and makes no update."""
+
+    def __init__(self, machinery: Machinery) -> None:
+        real, self._real = machinery.module, machinery.stepper.compiled()
+        self._cluster, self.trained, network = machinery.trainer.cluster, self._real.graph.trained, real.network
+        self._by_replica = machinery.config.kvstore.compression is not None
+        self.frozen = frozenset(name for name, parameter in real.parameters.items() if parameter.is_frozen)
+        self.module = Module(network, contexts=real.context_count, seed=real.seed, init=None)
+        self.module.bind({name: "add" if name in self.trained else "null" for name in real.parameters})
+        self.examples: Examples
+        self.examples, lengths = checked_inputs(network, machinery.dataset.splits["train"])
+        scoreboard = Scoreboard(machinery.task.objective(), self.examples, lengths, details=False)
+
+        graph, outputs, output = network.forward(True, self.frozen)
+        gradients = differentiate_loss(graph, scoreboard.add_loss(graph, output))
+        graph.trained, graph.precision = self.trained, real.precision
+        self._outputs = outputs = {node.name: outputs[node.name] for node in network.live_nodes}
+        self.ends_in_relu = {name for name, value in outputs.items() if _is_relu(graph.producer(value))}
+        values = {Subject(OUTPUT, name): value for name, value in outputs.items()}
+        values |= {Subject(OUTPUT_GRADIENT, name): gradients[y] for name, y in outputs.items() if y in gradients}
+
+        lanes = self._real.executable.job.lanes
+        resources = Workload(lanes, lanes, machinery.stepper.threads), Workspace(), scoreboard.scores
+        watched = {str(subject): value for subject, value in values.items()}
+        self._program = compile_graph(graph, self.module.tensors, scoreboard.columns, *resources, watched=watched)
+        scoreboard.connect(self._program)
+        self._graph = self._program.job.graph
+        shown = {operation.name for operation in self._graph.operations if isinstance(operation, Output)}
+        self._values = {subject: value for subject, value in values.items() if str(subject) in shown}
+        self.precision = self._graph.precision
+        self.rounded = {
+            name
+            for name in outputs
+            if any(kernel.startswith("bfloat16.") for kernel in kernels_under(self._program, (name, "forward")))
+        }
+
+    def run(self, indices: Array, epoch: int, rows: Mapping[str, Array]) -> Watched:
+        """On one micro-batch, on all ranks. `rows` are those to return of each sparse gradient, in ascending order."""
+        flats, values = [], {}
+        for subject in self._values:
+            value = self._outputs[subject.name]
+            lengths = self._rows(value, indices)
+            flats.append(np.zeros(lengths.sum() * value.width, np.float32))
+            self._program.write_to(str(subject), flats[-1], np.cumsum(lengths) - lengths)
+            values[subject] = _examples_in(flats[-1], value, lengths)
+        self._program.start(indices, len(indices), len(indices), 0, self.module.seed, epoch)
+        self._program.run()
+        for flat in flats:
+            self._cluster.sum(flat)  # each example is on one rank
+        gradients, strays = {}, []
+        for name, parameter in self.module.parameters.items():
+            if name in self.trained:
+                own = parameter.list_grad()
+                if name in rows:
+                    strays += [name] * any(not np.isin(part.indices, rows[name]).all() for part in own)
+                    own = [_some_rows(part, rows[name]) for part in own]
+                gradients[name] = self._of_all_ranks(own)
+                parameter.zero_grad()
+        return Watched(values, gradients, strays)
+
+    def _rows(self, value: Value, indices: Array) -> Array:
+        if value.lengths is None:
+            return np.full(len(indices), value.rows_per_example)
+        lengths = self.examples.inputs[value.lengths.source].lengths
+        assert lengths is not None
+        lengths = lengths[indices]
+        for margin, stride in value.lengths.windows:
+            lengths = (lengths + margin) // stride + 1
+        return lengths
+
+    def _of_all_ranks(self, by_context: list[Array]) -> Array:
+        """Summed as one replica's, unless each is compressed by itself."""
+        if self._by_replica:
+            return np.concatenate(self._cluster.gather_all(np.stack(by_context)))
+        self._cluster.sum(total := np.array(sum(by_context[1:], by_context[0]), order="C"))
+        return total[None]
+
+    def makers(self, subject: Subject) -> tuple[list[str], list[str]]:
+        """The layers and the kernels that compute it from the other things that are watched."""
+        graph, known = self._graph, set(self._values.values())
+        if subject.kind == GRADIENT:
+            found = [each for each in graph.operations if subject.name in (weight.name for weight in each.adds_to)]
+        else:
+            found = [graph.producer(self._values[subject])]
+        for operation in found:
+            earlier = {graph.producer(item) for item in operation.inputs if item not in known}
+            phases = operation.label[1], READING[1] if subject.kind == OUTPUT else None
+            found += [each for each in earlier.difference(found) if each.label[1] in phases or each.label[0] == "loss"]
+        layers = (operation.label[0] for operation in graph.operations if operation in found)
+        return list(dict.fromkeys(layers)), kernels_of(self._program, found)
+
+    def kernels_under(self, *labels: tuple[str, str]) -> list[str]:
+        """Those of the real program."""
+        return [kernel for label in labels for kernel in kernels_under(self._real.executable, label)]
+
+
+def _is_relu(operation: Operation) -> bool:
+    return isinstance(operation, Activation) and operation.function in ("relu", "leaky_relu")
+
+
+def _examples_in(flat: Array, value: Value, lengths: Array) -> list[Array]:
+    """As views, in a reference's layout: an image's rows are its pixels."""
+    dims = value.shape.dims
+    if value.shape.kind == "image":
+        return list(flat.reshape(-1, *dims[1:], dims[0]).transpose(0, 3, 1, 2))
+    return cut(flat, [(length, value.width) if value.shape.has_steps else dims for length in lengths.tolist()])
+
+
+def _some_rows(gradient: RowSparse, rows: Array) -> Array:
+    chosen, wanted = np.zeros((len(rows), gradient.shape[1]), np.float32), np.isin(gradient.indices, rows)
+    chosen[np.searchsorted(rows, gradient.indices[wanted])] = gradient.data[wanted]
+    return chosen
