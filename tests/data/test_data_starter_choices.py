@@ -295,3 +295,10 @@ def test_labels_in_arrays(y, loss, outputs, caplog):
 def test_what_cannot_train_gets_no_config(content, message):
     with pytest.raises(UsageError, match=message):
         suggest_config(write("d.csv", content))
+
+
+@pytest.mark.parametrize(("copies", "exempt"), [(0, 0), (ROWS // 4, 2), (3 * ROWS, 3)])
+def test_folds_are_exempt_from_early_stopping_as_rows_are_copies(copies, exempt):
+    rows = np.arange(ROWS + copies) % ROWS
+    config, _ = from_columns("y", x=X[rows], noise=NOISE[rows], z=np.roll(X, 1)[rows], y=(X + NOISE).round(2)[rows])
+    assert (config.data.folds, config.train.exempt_folds) == (10, exempt)

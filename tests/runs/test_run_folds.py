@@ -25,7 +25,7 @@ from trained_runs import run_command
 
 import trainctl
 from trainctl.config import load_config
-from trainctl.core.errors import ConfigError, DataError
+from trainctl.core.errors import ConfigError, DataError, UsageError
 from trainctl.data.splits import deal_folds
 from trainctl.runs import members
 from trainctl.runs.observer import Observer
@@ -189,6 +189,25 @@ def test_other_folds_than_trainings_are_not_scored(change):
     else:
         Path("run/config.yaml").write_text(Path("run/config.yaml").read_text().replace(*change.split(">")))
     assert "has changed since training" in run_command("eval", "run", "--split", "validation", status=2).stderr
+
+
+def test_an_exempt_fold_keeps_its_last_epoch_also_when_resumed():
+    def weights(run, stopping, *overrides):
+        config = folded(optimizer={"type": "adam", "learning_rate": 0.3}, train={"epochs": 12})
+        trainctl.train(config, run, [f"train.early_stopping={stopping}", *overrides])
+        return [tensors(run)[f"fold{number}.out.weight"] for number in (1, 2, 3)]
+
+    last, best = weights("last", "null"), weights("best", "{patience: 12}")
+    assert not any(map(np.array_equal, last, best))
+    exempt = weights("exempt", "{patience: 1, exempt_folds: 1}")
+    assert all(map(np.array_equal, exempt, [last[0], *best[1:]]))
+    weights("cut", "{patience: 1, exempt_folds: 1}", f"train.max_updates={result('exempt')['updates'] // 2 + 1}")
+    with pytest.raises(UsageError, match="exempt_folds"):
+        trainctl.train(None, "cut", ["train.early_stopping.exempt_folds=2"], resume=True)
+    trainctl.train(None, "cut", resume=True)
+    assert largest_difference("cut", "exempt") == 0
+    with pytest.raises(ConfigError, match=r"less than data\.folds"):
+        load_config(folded(), ["train.early_stopping.exempt_folds=3"])
 
 
 def test_set_swaps_folds_and_validation():

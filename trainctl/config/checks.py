@@ -24,6 +24,8 @@ def check_config(config: Config) -> None:
 
 def _check_held_out(config: Config) -> None:
     data, key = config.data, ("data", "folds")
+    if config.train.exempt_folds >= (data.folds or 1):
+        raise ConfigError("must be less than data.folds.", ("train", "early_stopping", "exempt_folds"))
     if config.train.refit:
         if not (data.validation and isinstance(data.validation, int | float)):
             raise ConfigError(

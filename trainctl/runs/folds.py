@@ -51,6 +51,8 @@ def members_of(config: Config, task: Task, dataset: Dataset, origin: Checkpoint)
         start = origin.member(fold) if origin.members else origin
         seeded = replace(config, seed=(config.seed * MOST_FOLDS + fold) % 2**63)  # no member of another seed's has it
         members.append(Member(fold, seeded, own, data, start, history(start), scale))
+    for member in members[: config.train.exempt_folds]:
+        member.history.is_exempt = True
     for member in members if origin.method.blind_folds else ():
         member.history.others = [other.history for other in members if other is not member]
     return members

@@ -26,6 +26,7 @@ class History:
         self.records = list(records)
         self.best: Record = {}
         self.others: list[History] = []
+        self.is_exempt = False  # its latest epoch counts as its best
         self._judged, self._best_score = 0, -math.inf
         self._stopping = config.train.early_stopping
         self._watched = watched_metric(config)
@@ -45,7 +46,9 @@ class History:
         before, ended = self.best, min(len(each.records) for each in (self, *self.others))
         for index in range(self._judged, ended):
             mean = self._mean([each.records[index] for each in self.others or [self]])
-            if mean is not None and self._sign * mean > self._best_score:
+            if self.is_exempt:
+                self.best = self.records[index]
+            elif mean is not None and self._sign * mean > self._best_score:
                 self.best, self._best_score = self.records[index], self._sign * mean
         self._judged = ended
         return self.best is not before

@@ -142,6 +142,8 @@ def _honoured_changes(checkpoint: Checkpoint, stored: Config, config: Config) ->
             f"Cannot resume with a change of train.early_stopping.metric from {watched_metric(stored)} to "
             f"{watched_metric(config)}: the weights of only one best epoch are kept. {START_NEW_RUN}"
         )
+    if train.exempt_folds != stored.train.exempt_folds:
+        raise UsageError(f"Cannot resume with a change of train.early_stopping.exempt_folds. {START_NEW_RUN}")
     if train.epochs < (begun := position.epochs + bool(position.windows)):
         raise ConfigError(f"cannot be {train.epochs}: the run has already reached epoch {begun}.", ("train", "epochs"))
     if train.max_updates is not None and train.max_updates < position.updates:

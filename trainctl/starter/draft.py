@@ -39,6 +39,7 @@ class Training(NamedTuple):
     warmup: float | None = None  # a share of the updates
     clip: int = 5
     stops_early: bool = True
+    copies: float = 0  # the share of the rows that repeat an earlier one
 
 
 @dataclass

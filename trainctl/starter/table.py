@@ -97,6 +97,7 @@ def draft_for_table(
             found = f"{listed(leaks)} {'give' if len(leaks) > 1 else 'gives'} the target {quoted(target.name)} away"
             draft.doubt("target", f"{found}; list under `ignore` any column that will not be known when you predict")
     _write_network(draft, used, verdicts, numeric)
+    draft.training = draft.training._replace(copies=0 if group else 1 - independent.mean())
     if group and group.distinct > 1:
         draft.training = draft.training._replace(folds=min(draft.training.folds, group.distinct))
 

@@ -149,6 +149,10 @@ def _training(draft: Draft, dataset: Dataset, cost: Cost) -> tuple[dict[str, Any
     epochs = min(max(wanted, recipe.epochs[0]), recipe.epochs[1])
     stops_early = recipe.stops_early and scored > 0 and epochs > 3
     stopping = {"metric": "validation_loss", "patience": max(epochs * 2 // 5, 3)}
+    kept = "keeps the best epoch"
+    if exempt := min(round(recipe.copies * members), members // 3):
+        stopping["exempt_folds"] = exempt
+        kept += f"; {recipe.copies:.0%} of the rows are copies, so exempt folds go on, and learn rows that may recur"
     schedule = _Line("cosine", "lowers the rate to zero by the last epoch")
     if recipe.warmup:
         warmup = int(epochs * updates * recipe.warmup)
@@ -165,10 +169,10 @@ def _training(draft: Draft, dataset: Dataset, cost: Cost) -> tuple[dict[str, Any
         "epochs": _Line(epochs),
         "batch_size": _Line(batch),
         "accumulation_steps": _Line(recipe.accumulation_steps),
-        "early_stopping": _Line(stopping if stops_early else None, "keeps the best epoch"),
+        "early_stopping": _Line(stopping if stops_early else None, kept),
         "refit": _Line(True if draft.refits and scored else None, "after validation, trains again on every row"),
     }
-    return {"optimizer": optimizer, "train": train}, _time_note(epochs * seconds, stops_early)
+    return {"optimizer": optimizer, "train": train}, _time_note(epochs * seconds, stops_early and not exempt)
 
 
 def _time_note(core_seconds: float, stops_early: bool) -> str:

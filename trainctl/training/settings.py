@@ -18,6 +18,7 @@ class EarlyStopping(Settings, frozen=True, kw_only=True):
 
     metric: str = "validation_loss"
     patience: Natural = 3
+    exempt_folds: Natural | None = None  # so many members keep their last epoch
 
 
 class TrainSettings(Settings, frozen=True, kw_only=True):
@@ -41,6 +42,10 @@ class TrainSettings(Settings, frozen=True, kw_only=True):
     @property
     def window(self) -> int:
         return self.batch_size * self.accumulation_steps
+
+    @property
+    def exempt_folds(self) -> int:
+        return (self.early_stopping and self.early_stopping.exempt_folds) or 0
 
     @property
     def default_grad_req(self) -> GradReq:

@@ -113,6 +113,8 @@ class TrainingDisplay(StatusLine, Observer):
             ending += f" The model was trained again, {how}, on the training and validation splits together."
         elif folds and not self._had_ended:
             kept = ", each at the epoch that was best for the others" if self._plan.config.train.early_stopping else ""
+            if exempt := self._plan.config.train.exempt_folds:
+                kept = f": {exempt} at the last epoch, and the rest each at the one that was best for the others"
             ending += f" The model averages {folds} folds{kept}."
         elif result.best_epoch and not self._had_ended:
             kept = ", whose weights the model has" if self._plan.config.train.early_stopping else ""
