@@ -67,6 +67,12 @@ def kernels_of(executable: Executable, operations: Collection[Operation]) -> lis
     return _kernels(step for operation, steps in executable.lowered if operation in operations for step in steps)
 
 
+def layers_that_round(executable: Executable) -> set[str]:
+    """The operands of their products, to bfloat16."""
+    calls = (step for step in executable.job.threads[0].items if isinstance(step, Call))
+    return {call.label[0] for call in calls if call.kernel.name.startswith("bfloat16.")}
+
+
 def _kernels(steps: Iterable[Step]) -> list[str]:
     names = (step.kernel.name for step in steps if isinstance(step, Call))
     return list(dict.fromkeys(name for name in names if name != _LOCATE))

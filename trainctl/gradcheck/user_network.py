@@ -54,7 +54,8 @@ def user_cases(task: Task, trained: Mapping[str, Array], config: Config | None) 
 
     train = config.train if config else TrainSettings()
     workers = (Workers(train.threads or available_cpus(), config.kvstore.contexts if config else 1),)
-    parts = [_layer_alone(network, node, tensors) for node in network.live_nodes]
+    alike = _alike(network, tensors)
+    parts = [_layer_alone(network, nodes, tensors) for nodes in alike]
     parts += loss_cases(loss_by_index(task), network.output, f"loss ({task.loss.type_name})")
     values = ORDINARY, MOSTLY_ZEROS, TIES, LARGE
     parts = [
@@ -62,7 +63,7 @@ def user_cases(task: Task, trained: Mapping[str, Array], config: Config | None) 
         for case in parts
     ]
     # A norm with almost no epsilon, as BERT's, all but jumps at a row of equal values, where differences show nothing.
-    for place, node in enumerate(network.live_nodes):
+    for place, (node, *_) in enumerate(alike):
         if getattr(node.layer, "epsilon", 1) < _SMOOTH_EPSILON:
             parts[place] = replace(parts[place], values=(ORDINARY, LARGE))
     types = ", ".join(dict.fromkeys(node.layer.type_name for node in network.live_nodes))
@@ -108,7 +109,18 @@ def _with_short_tables(network: Network) -> Network:
     return Network(layers, inputs, adapters=network.adapters, from_nodes=True)
 
 
-def _layer_alone(whole: Network, node: Node, tensors: Mapping[str, Array]) -> Case:
+def _alike(network: Network, tensors: Mapping[str, Array]) -> list[list[Node]]:
+    """Layers of the same settings and shapes, such as a repeated block's, are one case if their weights are drawn."""
+    groups: dict[str, list[Node]] = {}
+    for node in network.live_nodes:
+        settings = replace_settings(node.layer, name=None, inputs=None, share=None)
+        own = [name if name in tensors else network.adapters.get(name) for name in node.tensors.values()]
+        groups.setdefault(repr((settings, node.input_shapes, own)), []).append(node)
+    return list(groups.values())
+
+
+def _layer_alone(whole: Network, alike: list[Node], tensors: Mapping[str, Array]) -> Case:
+    node, others = alike[0], f" and {len(alike) - 1} more" * (len(alike) > 1)
     names, kind = input_names(len(node.inputs)), node.layer.type_name
     layer = replace_settings(node.layer, inputs=names, share=None)
     adapters = {
@@ -116,4 +128,4 @@ def _layer_alone(whole: Network, node: Node, tensors: Mapping[str, Array]) -> Ca
     }
     network = Network([layer], dict(zip(names, node.input_shapes, strict=True)), adapters=adapters, from_nodes=True)
     own = {f"{node.name}.{local}": tensors[stored] for local, stored in node.tensors.items() if stored in tensors}
-    return Case(f"{node.name} ({kind})", kind, network, tensors=own)
+    return Case(f"{node.name}{others} ({kind})", kind, network, tensors=own)

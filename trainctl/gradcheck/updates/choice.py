@@ -37,7 +37,7 @@ def chosen_windows(machinery: Machinery) -> list[Chosen]:
 
 
 def _by_length(examples: Examples, window: int) -> list[tuple[str, Array]]:
-    """A window of the longest examples, which fills every buffer; and windows of many lengths, the awkward ones first."""
+    """Windows of many lengths, the awkward ones first; and one of the longest examples, which fills every buffer."""
     lengths = longest_lengths(examples)
     if lengths is None or lengths.min() == lengths.max():
         return []

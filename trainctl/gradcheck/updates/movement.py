@@ -101,14 +101,14 @@ class Movement:
             yield self._residuals[name]
 
     def _updated(self, name: str, parameter: Parameter, count: int) -> Iterator[Finding]:
-        optimizer, sums, rows = self._optimizer, self._sums[name], self._window.rows.get(name)
-        lr, decay = self._rate * parameter.lr_mult, optimizer.wd * parameter.wd_mult
-        keys, zeros = [f"{name}.{state}" for state in optimizer.stored_states], np.broadcast_to(0.0, parameter.shape)
+        """`before` and `after` list the weights and then each state."""
+        states, sums, rows = self._optimizer.stored_states, self._sums[name], self._window.rows.get(name)
+        zeros = np.broadcast_to(0.0, parameter.shape)
         before, after = (
-            [side.tensors[name], *(side.trainer.get(key, zeros) for key in keys)]
+            [side.tensors[name], *(side.trainer.get(f"{name}.{state}", zeros) for state in states)]
             for side in (self._before, self._after)
         )
-        if rows is not None and optimizer.lazy_update:
+        if rows is not None and self._optimizer.lazy_update:
             moved = [np.flatnonzero((old != new).any(1)) for old, new in zip(before, after, strict=True)]
             yield _exactly("movement", f"the unused rows of {name}", np.isin(np.concatenate(moved), rows).all())
             before, after = ([values[rows] for values in side] for side in (before, after))
@@ -116,35 +116,34 @@ class Movement:
             sums = np.zeros(parameter.shape, np.float32)
             sums[rows] = self._sums[name]
 
-        # A row or a column of zeros had no terms, and so is the same in any order.
-        columns_have_terms = sums.any(0) if sums.ndim > 1 else sums.any()
-        changes, limit = [Change() for _ in before], optimizer.clip_gradient or math.inf
-        step = max(1, _VALUES_AT_ONCE * len(sums) // sums.size)
-        for part in (slice(first, first + step) for first in range(0, len(sums), step)):
-            w, first, second = [*(values[part].astype(np.float64) for values in before), 0.0, 0.0][:3]
-            g = sums[part].astype(np.float64)
-            has_terms = columns_have_terms & (g.any(tuple(range(1, g.ndim)), keepdims=True) if g.ndim > 1 else True)
-            doubt = self._doubts[name] * (has_terms | (name in self._window.cancelled))
-            expected, low, high = (
-                plain_rule(
-                    optimizer.type_name,
-                    optimizer,
-                    w,
-                    np.clip(each * self._factor, -limit, limit),
-                    (first, second),
-                    lr,
-                    decay,
-                    count,
-                )
-                for each in (g, g - doubt, g + doubt)
-            )
+        changes, is_cancelled = [Change() for _ in before], name in self._window.cancelled
+        for part, has_terms in _in_parts(sums):
+            old, g = [values[part].astype(np.float64) for values in before], sums[part].astype(np.float64)
+            doubt = self._doubts[name] * (has_terms | is_cancelled)
+            expected, low, high = (self._apply(parameter, count, old, each) for each in (g, g - doubt, g + doubt))
             for i, change in enumerate(changes):
                 slack = _BENDS * np.maximum(abs(low[i] - expected[i]), abs(high[i] - expected[i]))
-                change.add(before[i][part], expected[i], after[i][part], slack)
-        should_show = name not in self._window.cancelled
-        yield changes[0].finding("movement", f"the movement of {name}", should_show)
-        for state, change in zip(optimizer.stored_states, changes[1:], strict=True):
-            yield change.finding("state", f"the optimizer's {state} of {name}", should_show)
+                change.add(old[i], expected[i], after[i][part], slack)
+        yield changes[0].finding("movement", f"the movement of {name}", not is_cancelled)
+        for state, change in zip(states, changes[1:], strict=True):
+            yield change.finding("state", f"the optimizer's {state} of {name}", not is_cancelled)
+
+    def _apply(self, parameter: Parameter, count: int, old: list[Array], sums: Array) -> tuple[Array, ...]:
+        optimizer, limit = self._optimizer, self._optimizer.clip_gradient or math.inf
+        w, first, second = [*old, np.zeros(()), np.zeros(())][:3]
+        g, lr, decay = sums * self._factor, self._rate * parameter.lr_mult, optimizer.wd * parameter.wd_mult
+        return plain_rule(optimizer.type_name, optimizer, w, g.clip(-limit, limit), (first, second), lr, decay, count)
+
+
+def _in_parts(gradient: Array) -> Iterator[tuple[slice, Array]]:
+    """Some rows at a time, and which of their elements had terms. A row or column of zeros is the same in any order."""
+    if gradient.ndim == 1:
+        yield slice(None), np.asarray(gradient.any())
+        return
+    columns, step = gradient.any(0), max(1, _VALUES_AT_ONCE * len(gradient) // gradient.size)
+    for first in range(0, len(gradient), step):
+        part = slice(first, first + step)
+        yield part, np.asarray(columns & gradient[part].any(tuple(range(1, gradient.ndim)), keepdims=True))
 
 
 def _exactly(part: Part, what: str, holds: bool | np.bool_) -> Finding:

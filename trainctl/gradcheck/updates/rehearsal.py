@@ -38,7 +38,8 @@ class Rehearsal:
         self._size = min(self._config.train.window, len(self._examples))  # of a window
         self._free = min(_FREE_WORK // (self._size * self._module.network.work), _FREE_WINDOWS)
         self._free *= not self._trainer.updates  # a stored run has gone its way
-        self._next, self._twin = 0, None  # the window at which the run stands
+        self._next = 0  # the window at which the run stands
+        self._twin: Twin | None = None
         self.precision = "float32"  # as it really runs
         _check_memory(machinery)
 
@@ -104,7 +105,9 @@ class Rehearsal:
         self._stepper.run(1)
         after, compression = Snapshot(real, self._trainer.state_dict(copy=False)), self._config.kvstore.compression
         findings += self._of_the_loop(twin, window, order)
-        movement = Movement(self._config.optimizer, compression and compression.threshold, rate, window, before, after)
+        movement = Movement(
+            self._config.optimizer, compression.threshold if compression else None, rate, window, before, after
+        )
         owners = {name: node.name for node in self._module.network.nodes[::-1] for name in node.tensors.values()}
         for name, layer in owners.items():
             parameter = self._module.parameters.get(name)
@@ -168,7 +171,7 @@ class Rehearsal:
         return Snapshot({name: values.copy() for name, values in self._changing().items()}, self._trainer.state_dict())
 
     def _checksums(self) -> dict[str, int]:
-        return {name: zlib.crc32(values.ravel("K")) for name, values in self._changing().items()}
+        return {name: zlib.crc32(values.ravel("K").data) for name, values in self._changing().items()}
 
 
 def _check_memory(machinery: Machinery) -> None:

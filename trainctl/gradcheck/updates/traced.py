@@ -1,5 +1,6 @@
 """Gradients of plain NumPy code, so that a layer's reference needs no backward pass of its own."""
 
+import itertools
 import math
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any
@@ -64,7 +65,7 @@ class Tape:
         """Adds to the gradients of the arrays that the results came from, and forgets everything between."""
         for result, gradient in zip(results, gradients, strict=True):
             if is_wanted(result):
-                result.add(gradient)
+                result.add(gradient.astype(np.float64))
         while self._steps:
             result, back = self._steps.pop()
             if result.gradient is not None:
@@ -78,10 +79,21 @@ class Traced(NDArrayOperatorsMixin):
         self.value, self.tape, self.is_wanted = value, tape, is_wanted
         self.shape, self.ndim, self.size = value.shape, value.ndim, value.size
         self.gradient: Array | None = None
+        self._owns_gradient = False
 
-    def add(self, part: Array, index: Any = ...) -> None:
+    def add(self, part: Array) -> None:
+        """The first part is only borrowed: most results have no other."""
         if self.gradient is None:
-            self.gradient = np.zeros(self.shape)
+            self.gradient = part
+        elif self._owns_gradient:
+            self.gradient += part
+        else:
+            self.gradient, self._owns_gradient = np.add(self.gradient, part, dtype=np.float64), True
+
+    def _add_at(self, index: Any, part: Array) -> None:
+        if self.gradient is None or not self._owns_gradient:
+            self.gradient = np.zeros(self.shape) if self.gradient is None else np.array(self.gradient, np.float64)
+            self._owns_gradient = True
         parts = index if isinstance(index, tuple) else (index,)
         if any(isinstance(each, np.ndarray | list) and np.unique(each).size < np.size(each) for each in parts):
             np.add.at(self.gradient, index, part)  # slow, but it counts a repeated place each time
@@ -120,7 +132,7 @@ class Traced(NDArrayOperatorsMixin):
     def __getitem__(self, index: Any) -> "Traced":
         """Only now are a table's rows widened, so that no float64 copy of it is needed."""
         chosen = np.asarray(self.value[index], np.float64)
-        return self.tape.record(chosen, [self], lambda g: self.add(self.tape.blurred(g), index))
+        return self.tape.record(chosen, [self], lambda g: self._add_at(index, self.tape.blurred(g)))
 
     def reshape(self, *shape: Any) -> "Traced":
         return self.tape.derive(self.value.reshape(*shape), (self, lambda g: g.reshape(self.shape)))
@@ -218,7 +230,9 @@ def _stack(tape: Tape, parts: Sequence[Any], axis: int = 0) -> Traced:
 
 
 def _split(tape: Tape, x: Traced, cuts: Any, axis: int = 0) -> list[Traced]:
-    return [x[_along(axis % x.ndim, slice(own[0], own[-1] + 1))] for own in np.split(np.arange(x.shape[axis]), cuts)]
+    size = x.shape[axis]
+    edges = range(0, size + 1, size // cuts) if isinstance(cuts, int) else [0, *cuts, size]
+    return [x[_along(axis % x.ndim, slice(*ends))] for ends in itertools.pairwise(edges)]
 
 
 def _where(tape: Tape, condition: Array, a: Any, b: Any) -> Traced:
@@ -232,7 +246,7 @@ def _pad(tape: Tape, x: Traced, margins: Sequence[tuple[int, int]], constant_val
 
 
 def _take_along_axis(tape: Tape, x: Traced, indices: Array, axis: int) -> Traced:
-    places = list(np.indices(indices.shape, sparse=True))
+    places: list[Array] = list(np.indices(indices.shape, sparse=True))
     places[axis] = indices
     return x[tuple(places)]
 

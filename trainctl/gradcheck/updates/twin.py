@@ -7,7 +7,7 @@ import numpy as np
 
 from trainctl.backend.compiler import compile_graph
 from trainctl.backend.lanes import Workload
-from trainctl.backend.plan import kernels_of, kernels_under
+from trainctl.backend.plan import kernels_of, kernels_under, layers_that_round
 from trainctl.backend.workspace import Workspace
 from trainctl.core.arrays import Array
 from trainctl.core.examples import Examples
@@ -72,11 +72,7 @@ class Twin:
         shown = {operation.name for operation in self._graph.operations if isinstance(operation, Output)}
         self._values = {subject: value for subject, value in values.items() if str(subject) in shown}
         self.precision = self._graph.precision
-        self.rounded = {
-            name
-            for name in outputs
-            if any(kernel.startswith("bfloat16.") for kernel in kernels_under(self._program, (name, "forward")))
-        }
+        self.rounded = layers_that_round(self._program)
 
     def run(self, indices: Array, epoch: int, rows: Mapping[str, Array]) -> Watched:
         """On one micro-batch, on all ranks. `rows` are those to return of each sparse gradient, in ascending order."""
