@@ -10,7 +10,7 @@ from pathlib import Path
 import numpy as np
 
 CONFIGS = Path(__file__).resolve().parent / "configs"
-SAMPLE = CONFIGS.parent.parent / "datasets" / "mnist-sample"
+SAMPLE = CONFIGS.parent.parent / "trainctl" / "datasets" / "mnist-sample"
 
 
 def digits(count: int) -> dict[str, np.ndarray]:

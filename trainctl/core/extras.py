@@ -28,6 +28,6 @@ def _without_clone(extra: str) -> str:
 
 
 def shipped_folder(name: Literal["configs", "datasets"]) -> Path:
-    """A wheel carries these inside the package; a checkout has them beside it."""
+    """A wheel carries these inside the package; a checkout has the configs beside it."""
     package = Path(__file__).parents[1]
     return package / name if (package / name).is_dir() else package.parent / name

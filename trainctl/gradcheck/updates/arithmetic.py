@@ -1,7 +1,7 @@
 """Where float64 and the kernels could part by far more than a rounding: at a kink, and in rounding to bfloat16.
 
 The reference is given the kernels' own inputs, so it mostly decides as they do. A value that it must compute first may
-lie too near an edge to tell. A tape that jitters takes the far side of each such edge, to show what that could change.
+lie too near an edge to tell. A tape that `crosses` takes the far side of each such edge.
 """
 
 from collections.abc import Sequence
@@ -20,14 +20,14 @@ class Sides:
     """Of a layer's kinks. If it ends in a ReLU, its `outputs` show which side the kernel took."""
 
     def __init__(self, tape: Tape, outputs: Sequence[Array] | None) -> None:
-        self._jitters, self._taken = tape.random is not None, joined(list(outputs)) > 0 if outputs else np.zeros(0)
+        self._crosses, self._taken = tape.crosses, joined(list(outputs)) > 0 if outputs else np.zeros(0)
 
     def is_positive(self, traced: Traced) -> Array:
         x = value_of(traced)
         taken, self._taken = self._taken[: x.size], self._taken[x.size :]
         if taken.size == x.size:
             return np.where(abs(x) < NEAR * rms(x), taken.reshape(x.shape), x > 0)
-        return (x > 0) ^ ((abs(x) < NEAR * rms(x)) & _is_computed(x)) if self._jitters else x > 0
+        return (x > 0) ^ ((abs(x) < NEAR * rms(x)) & _is_computed(x)) if self._crosses else x > 0
 
 
 def argmax(candidates: Traced) -> Array:
@@ -39,7 +39,7 @@ def rounding_product(x: Traced, weight: Traced, stepwise: bool = False) -> Trace
     """`Mode.multiply`, with the operands of all three passes rounded to bfloat16."""
 
     def rounded(values: Array) -> Array:
-        if weight.tape.random is None:
+        if not weight.tape.crosses:
             return _bfloat16(values)
         reach = _NEAR_A_STEP * (abs(values) + rms(values)) * _is_computed(values)
         below, above = _bfloat16(values - reach), _bfloat16(values + reach)

@@ -35,10 +35,10 @@ class MicroBatch:
         epoch: int,
         watched: Mapping[Subject, Batch],
         statistics: dict[str, Array],
-        random: np.random.Generator | None = None,
+        tape: Tape,
     ) -> None:
         self._twin, self._loss, self._indices, self._epoch, self._watched = twin, loss, indices, epoch, watched
-        self._network, self._statistics, self._tape = twin.module.network, statistics, Tape(random)
+        self._network, self._statistics, self._tape = twin.module.network, statistics, tape
         self._values: dict[str, Batch] = {name: read(column, indices) for name, column in twin.examples.inputs.items()}
         self._gradients: dict[str, list[Any]] = {}  # of the layers' outputs, as far as their readers have added to them
         self._wanted: set[str] = set()  # the layers that have a trained tensor, or read one that has

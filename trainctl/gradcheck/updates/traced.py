@@ -1,7 +1,6 @@
 """Gradients of plain NumPy code, so that a layer's reference needs no backward pass of its own."""
 
 import itertools
-import math
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any
 
@@ -12,7 +11,7 @@ from trainctl.core.arrays import Array
 from trainctl.core.errors import TrainctlError
 
 Back = Callable[[Array], Array]  # from a result's gradient to an operand's
-_JITTER = 1e-6  # relative: about ten float32 roundings
+_JITTER = 2e-6  # relative, and at most: some tens of float32 roundings
 
 # For each operand: its gradient, from the result's g, the result y and the operands.
 _SLOPES: dict[np.ufunc, tuple[Callable[..., Array], ...]] = {
@@ -36,16 +35,20 @@ _FLAT = {np.less, np.less_equal, np.greater, np.greater_equal, np.equal, np.isna
 
 
 class Tape:
-    """The results that have a gradient, in order. With `random`, all arithmetic is a little off, as in float32."""
+    """The results that have a gradient, in order.
 
-    def __init__(self, random: np.random.Generator | None = None) -> None:
-        self.random = random
+    To show what float32 could do: with `random`, all arithmetic is a little off; and one that `crosses` takes the far
+    side of every near edge.
+    """
+
+    def __init__(self, random: np.random.Generator | None = None, crosses: bool = False) -> None:
+        self.random, self.crosses = random, crosses
         self._steps: list[tuple[Traced, Callable[[Array], None]]] = []
 
     def blurred(self, x: Any) -> Any:
         if self.random is None or not isinstance(x, np.ndarray):
             return x
-        return x + x * ((self.random.random(x.shape, np.float32) - 0.5) * (math.sqrt(12) * _JITTER))
+        return x * self.random.uniform(1 - _JITTER, 1 + _JITTER, x.shape)
 
     def record(self, value: Array, operands: Iterable[Any], back: Callable[[Array], None]) -> "Traced":
         result = Traced(value, self, any(map(is_wanted, operands)))
@@ -180,7 +183,7 @@ def recomputed(function: Callable[..., Traced], *operands: Traced) -> Traced:
     tape = operands[0].tape
 
     def back(g: Array) -> None:
-        inner = Tape(tape.random)
+        inner = Tape(tape.random, tape.crosses)
         copies = [Traced(operand.value, inner, operand.is_wanted) for operand in operands]
         inner.backward([function(*copies)], [g])
         for operand, copy in zip(operands, copies, strict=True):

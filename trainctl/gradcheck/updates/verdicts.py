@@ -3,6 +3,8 @@
 from collections.abc import Callable
 from typing import get_args
 
+import numpy as np
+
 from trainctl.core.wording import listed
 from trainctl.gradcheck.case import Workers
 from trainctl.gradcheck.report import Check, Report, report_of
@@ -13,6 +15,7 @@ from trainctl.runs.loop import Machinery
 UPDATE = "update"  # the operator of these checks
 
 
+@np.errstate(all="ignore")  # a NaN or an overflow is reported as a failed check
 def check_updates(machinery: Machinery, progress: Callable[[str, float], None]) -> Report:
     """A check for each update and part. All ranks must call it, and all get the same report."""
     rehearsal, cluster, checks = Rehearsal(machinery), machinery.trainer.cluster, list[Check]()

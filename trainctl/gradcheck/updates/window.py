@@ -9,10 +9,11 @@ from trainctl.gradcheck.case import SHOULD_SHOW, TOLERANCE
 from trainctl.gradcheck.point import joined
 from trainctl.gradcheck.updates.findings import Finding, Size
 from trainctl.gradcheck.updates.micro_batch import Batch, MicroBatch, read
+from trainctl.gradcheck.updates.traced import Tape
 from trainctl.gradcheck.updates.twin import GRADIENT, OUTPUT, Subject, Twin, Watched
 from trainctl.nn.losses import Loss
 
-_JITTERED_PASSES, _SAFETY = 3, 3
+_SAFETY = 3
 _CANCELLED = 3  # a tolerance beyond this is of a gradient that is far smaller than the rounding of its terms
 _REORDERED = 3e-7  # of a gradient's largest element: the least by which the order of a sum is taken to matter
 
@@ -52,7 +53,7 @@ class Window:
 
     def _compare(self, indices: Array, watched: Watched) -> Iterator[Finding]:
         before = dict(self.statistics)
-        reference = MicroBatch(self._twin, self._loss, indices, self._epoch, watched.values, self.statistics)
+        reference = MicroBatch(self._twin, self._loss, indices, self._epoch, watched.values, self.statistics, Tape())
         sizes, suspects = {}, {}
         for subject, expected in self._expected(reference):
             actual = [watched.gradients[subject.name].sum(0)] if subject.kind == GRADIENT else watched.values[subject]
@@ -63,12 +64,12 @@ class Window:
 
         # What rounding can do comes from the reference alone. It is only worked out as far as some error needs it.
         tolerances = dict.fromkeys(sizes, TOLERANCE)
-        for seed in range(_JITTERED_PASSES):
+        random = np.random.default_rng(0)
+        for tape in (Tape(random), Tape(crosses=True), Tape(random), Tape(random)):
             if all(sizes[subject][1].relative_to(sizes[subject][0]) <= tolerances[subject] for subject in suspects):
                 break
-            random = np.random.default_rng(seed)
-            jittered = MicroBatch(self._twin, self._loss, indices, self._epoch, watched.values, dict(before), random)
-            for subject, values in self._expected(jittered):
+            disturbed = MicroBatch(self._twin, self._loss, indices, self._epoch, watched.values, dict(before), tape)
+            for subject, values in self._expected(disturbed):
                 if subject in suspects:
                     noise = _distance(values, suspects[subject]).relative_to(sizes[subject][0])
                     tolerances[subject] = max(tolerances[subject], TOLERANCE + _SAFETY * np.nan_to_num(noise, posinf=0))
@@ -83,10 +84,13 @@ class Window:
     def _finding(self, subject: Subject, whole: Size, off: Size, tolerance: float) -> Finding:
         error = off.relative_to(whole)
         if subject.kind == GRADIENT:
-            self.doubts[subject.name] += max(2 * off.largest, (tolerance - TOLERANCE + _REORDERED) * whole.largest)
+            doubt = max(2 * off.largest, (tolerance - TOLERANCE + _REORDERED) * whole.largest)
             if tolerance > max(_CANCELLED, error):
                 self.cancelled.add(subject.name)
                 error, tolerance = 0.0, TOLERANCE
+            elif self._twin.rounded:  # the reference may round otherwise, but the program rounds as its twin does
+                doubt = min(doubt, TOLERANCE * whole.largest)
+            self.doubts[subject.name] += doubt
         is_noisy = error + tolerance >= SHOULD_SHOW
         found = Finding(
             "outputs" if subject.kind == OUTPUT else "gradients", " ".join(subject), error, tolerance, is_noisy
