@@ -1,6 +1,10 @@
-"""The update rules of docs/optimizers.md, in float64 NumPy."""
+"""The updates of docs/optimizers.md, in float64 NumPy, by the rules that grad-check uses."""
+
+from types import SimpleNamespace
 
 import numpy as np
+
+from trainctl.gradcheck.updates.rules import plain_rule
 
 DEFAULTS = {
     "sgd": {"learning_rate": 0.01, "momentum": 0},
@@ -11,27 +15,6 @@ DEFAULTS = {
     "rmsprop": {"learning_rate": 0.001, "rho": 0.9, "epsilon": 1e-8},
     "adadelta": {"learning_rate": 1, "rho": 0.9, "epsilon": 1e-5},
 }
-
-
-def _rule(name, settings, w, g, first, second, lr, decay, t):
-    d, momentum, rho, epsilon = g + decay * w, *map(settings.get, ("momentum", "rho", "epsilon"))
-    if name in ("sgd", "nag"):
-        first = momentum * first - lr * d
-        return w + (first if name == "sgd" else momentum * first - lr * d), first, second
-    if name in ("adam", "adamw"):
-        w, d = (w, d) if name == "adam" else (w - lr * decay * w, g)
-        beta1, beta2 = settings["beta1"], settings["beta2"]
-        first, second = beta1 * first + (1 - beta1) * d, beta2 * second + (1 - beta2) * d**2
-        return w - lr * np.sqrt(1 - beta2**t) / (1 - beta1**t) * first / (np.sqrt(second) + epsilon), first, second
-    if name == "adagrad":
-        first = first + g**2
-        return w - lr * (g / np.sqrt(first + epsilon) + decay * w), first, second
-    if name == "rmsprop":
-        first = rho * first + (1 - rho) * d**2
-        return w - lr * d / np.sqrt(first + epsilon), first, second
-    first = rho * first + (1 - rho) * g**2
-    u = g * np.sqrt(second + epsilon) / np.sqrt(first + epsilon)
-    return w - lr * (u + decay * w), first, rho * second + (1 - rho) * u**2
 
 
 class PlainTrainer:
@@ -53,6 +36,13 @@ class PlainTrainer:
             self.counts[key] += 1
             lr, decay = settings["learning_rate"] * self.lr_mult[key], settings.get("wd", 0) * self.wd_mult[key]
             part, w, (first, second) = (rows or {}).get(key, slice(None)), self.weights[key], self.states[key]
-            w[part], first[part], second[part] = _rule(
-                self.name, settings, w[part], g[part], first[part], second[part], lr, decay, self.counts[key]
+            w[part], first[part], second[part] = plain_rule(
+                self.name,
+                SimpleNamespace(**settings),
+                w[part],
+                g[part],
+                (first[part], second[part]),
+                lr,
+                decay,
+                self.counts[key],
             )

@@ -64,6 +64,12 @@ def test_train_eval_predict_and_explain(case):
             assert_close(np.load(f"{method}.npz")["attributions"], expected[method], 2e-3)
 
 
+@pytest.mark.parametrize("case", CASES, ids=lambda case: case.name)
+def test_grad_check_passes_what_is_right(case):
+    report = json.loads(trainctl("grad-check", case / "config.yaml", "--mode", "train", "--json"))
+    assert {check["passed"] for check in report["checks"] if check["operator"] == "update"} == {True}
+
+
 @pytest.mark.parametrize("layout", LAYOUTS)
 @pytest.mark.parametrize("case", [case for case in CASES if "kvstore" not in case.name], ids=lambda case: case.name)
 def test_the_layout_changes_nothing(case, layout):

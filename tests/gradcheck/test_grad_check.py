@@ -17,7 +17,7 @@ from trainctl.backend.lowering.rules import _RULES
 from trainctl.backend.rewrites import REWRITES
 from trainctl.cli.main import main
 from trainctl.core.errors import DivergenceError
-from trainctl.gradcheck import engine, user_network
+from trainctl.gradcheck import engine
 from trainctl.nn.layers import Layer
 from trainctl.nn.layers.scale import Scale
 from trainctl.nn.losses import Loss
@@ -30,7 +30,7 @@ SMALL = [
     {"type": "dropout", "name": "drop", "rate": 0.3},
     {"type": "dense", "name": "last", "units": 3},
 ]
-WHOLE, MICRO_BATCH = "whole network (dense, dropout)", "a micro-batch of 6 on 1 thread (dense, dropout)"
+WHOLE = "whole network (dense, dropout)"
 
 
 def run(*arguments, status=0):
@@ -46,7 +46,7 @@ def checked(*arguments, status=0):
 
 
 def failures(*arguments):
-    return [check for check in checked(*arguments, status=1)["checks"] if not check["passed"]]
+    return [check for check in checked(*arguments, status=1)["checks"] if check["passed"] is False]
 
 
 def values(checks, key):
@@ -91,6 +91,7 @@ def test_the_whole_library_passes_and_reaches_every_path(monkeypatch):
     checks = checked("--jobs", "1")["checks"]
     assert set(ran) == {*REWRITES, *_RULES}, "Add a case that reaches the rewrite or operation."
     assert chosen == {False, True}
+    assert values(checks, "passed") == {True}
     assert values(checks, "operator") == {*Layer.members(), *Loss.members(), "network"}
     for name in values(checks, "name"):
         own = [(check["mode"], check["grad_req"]) for check in checks if check["name"] == name]
@@ -105,6 +106,7 @@ def test_the_whole_library_passes_and_reaches_every_path(monkeypatch):
         "tolerance",
         "worst",
         "sampled",
+        "precision",
         "passed",
     }
     assert 0 < np.quantile([check["max_error"] for check in checks], 0.98) < 2e-5  # well inside the tolerance
@@ -120,10 +122,10 @@ def test_a_wrong_backward_is_caught_and_placed(monkeypatch):
             parameter.grad[0] *= 2
 
     after_backward(monkeypatch, fault)
-    assert values(failures(config()), "name") == {"last (dense)", WHOLE, MICRO_BATCH}
+    assert values(failures(config()), "name") == {"last (dense)", WHOLE}
     shown = run("grad-check", "config.yaml", status=1).stdout
     assert "FAILED last (dense), train mode, write: the gradient of last.bias" in shown
-    assert "of 36 checks failed" in shown
+    assert "of 34 checks failed" in shown
 
 
 def test_a_fault_at_one_point_alone_fails(monkeypatch):
@@ -139,48 +141,19 @@ def test_a_fault_at_one_point_alone_fails(monkeypatch):
 
 
 def test_a_fault_of_the_training_loop_alone_is_caught(monkeypatch):
-    begin = engine.Stepper.begin_epoch
-    monkeypatch.setattr(engine.Stepper, "begin_epoch", lambda stepper, epoch, order: begin(stepper, epoch + 1, order))
-    (failed,) = failures(config())  # its dropout masks are another epoch's
-    assert failed["name"] == MICRO_BATCH and "as the training loop applies it" in failed["worst"]
-
-
-@pytest.mark.parametrize("target", ["config.yaml", "run"])
-def test_the_micro_batch_has_the_real_examples_sizes_and_threads(target, monkeypatch):
-    x, lengths = np.random.default_rng(0).integers(256, size=(30, 90, 2), dtype=np.uint8), np.full(30, 4)
-    lengths[13] = 90
-    config(["global_avg_pool", {"type": "dense", "units": 3}], x=x, y=np.arange(30) % 3, lengths=lengths)
-    settings = ["--set", "train.batch_size=9", "--set", "train.threads=4", "--set", "kvstore.contexts=2"]
-    if target == "run":
-        run("train", "config.yaml", "--out", "run", *settings)
-    seen, forward = [], Module.forward
-    monkeypatch.setattr(Module, "forward", lambda *given, **options: seen.append(given) or forward(*given, **options))
-    checks = checked(target, *(settings if target != "run" else []))["checks"]
-    assert checks[-1]["name"].startswith("a micro-batch of 9 on 4 threads in 2 contexts")
-    module, examples = seen[-1]
-    assert (module.threads, module.context_count, len(examples)) == (4, 2, 9)
-    assert examples.inputs["data"].values.dtype == np.uint8
-    np.testing.assert_array_equal(examples.inputs["data"].padded(examples.indices)[-1], x[13])
-
-
-def test_a_training_loop_that_diverges_is_a_failed_check(monkeypatch):
     def diverge(stepper, windows):
         raise DivergenceError("NaN")
 
     monkeypatch.setattr(engine.Stepper, "run", diverge)
-    assert values(failures(config()), "max_error") == {None}
-
-
-def test_a_micro_batch_shrinks_to_fit_the_memory(monkeypatch):
-    monkeypatch.setattr(user_network, "available_memory", lambda: 4000)
-    assert "memory for 2 of a micro-batch's 6 examples" in checked(config())["notes"][0]
+    failed = failures("--only", "mse")
+    assert all("as the training loop applies it" in worst for worst in values(failed, "worst"))
 
 
 def test_a_model_file_alone_is_checked():
     run("train", config(), "--out", "run")
     Path("run/model.safetensors").rename("model.safetensors")
     Path("config.yaml").unlink()
-    assert checked("model.safetensors")["checks"][-1]["name"].startswith("a micro-batch of 32")
+    assert checked("model.safetensors")["checks"][-1]["name"] == WHOLE
 
 
 def test_a_gradient_that_is_a_thousandth_too_large_is_caught(monkeypatch):
@@ -258,7 +231,7 @@ def test_a_loss_that_ignores_its_class_weights_is_caught(monkeypatch):
     path = config(loss={"type": "softmax_cross_entropy", "class_weight": "balanced"}, y=np.array([0, 0, 0, 0, 1, 2]))
     checked(path)
     monkeypatch.setattr(Objective, "for_module", lambda loss, output: Objective(loss, output))
-    assert values(failures(path), "name") == {"loss (softmax_cross_entropy)", MICRO_BATCH}
+    assert values(failures(path), "name") == {"loss (softmax_cross_entropy)"}
 
 
 def test_a_layer_without_samples_is_an_error(monkeypatch):
@@ -278,7 +251,7 @@ def test_a_run_is_checked_at_its_own_weights_without_its_data(monkeypatch):
     monkeypatch.setattr(Module, "load_state_dict", watched)
     found = checked("run", "--mode", "eval")
     assert values(found["checks"], "mode") == {"eval"} and WHOLE in values(found["checks"], "name")
-    assert "The micro-batch is random" in found["notes"][0] and "data.npz" in found["notes"][0]
+    assert all(words in checked("run")["notes"][-1] for words in ("The updates are not checked", "data.npz"))
     np.testing.assert_array_equal(loaded["last.weight"], load_file("run/model.safetensors")["last.weight"])
 
 
@@ -291,9 +264,16 @@ def test_a_text_network_with_a_huge_table_a_wide_window_and_an_unused_layer():
         {"type": "dense", "units": 3},
     ]
     path = config(network, x=np.arange(48).reshape(6, 8), lengths=np.array([5, 6, 7, 8, 8, 8]))
-    shown = run("grad-check", path, "--set", "train.ignore_stale_grad=true").stdout
-    assert "[red]words.weight is sampled: only the first 1,000 of its 1,000,000,000 rows" in shown
+    shown = run("grad-check", path, "--set", "train.ignore_stale_grad=true", "--mode", "eval").stdout
+    assert "[red]words.weight is sampled: differences are taken in the first 1,000 of its 1,000,000,000 rows" in shown
     assert "spare is not checked" in shown and "checks passed" in shown
+
+
+def test_layers_that_are_alike_are_one_case_until_they_are_trained():
+    path = config([*({"type": "dense", "name": name, "units": 4} for name in "abc"), {"type": "dense", "units": 3}])
+    assert "a and 2 more (dense)" in values(checked(path)["checks"], "name")
+    run("train", path, "--out", "run")
+    assert {"a (dense)", "b (dense)", "c (dense)"} < values(checked("run")["checks"], "name")
 
 
 @pytest.mark.parametrize(

@@ -49,9 +49,9 @@ def check_near_a_kink(monkeypatch, distance):
     return found
 
 
-def test_rounding_that_tips_a_kink_is_allowed_for_at_the_same_point(monkeypatch):
+def test_rounding_that_tips_a_kink_is_neither_a_failure_nor_a_pass(monkeypatch):
     found = check_near_a_kink(monkeypatch, 0)
-    assert found["passed"] and "rounding alone" in found["notes"][0]
+    assert found["passed"] and {check["passed"] for check in found["checks"]} == {None}  # too noisy to count
     assert all(1e-4 < check["max_error"] < check["tolerance"] for check in found["checks"])
 
 

@@ -4,10 +4,7 @@ from collections.abc import Mapping
 
 from trainctl.core.arrays import Array
 from trainctl.core.settings.base import Count, Positive, Settings
-from trainctl.nn.layers.tensors import TensorSpec
-
-SUFFIXES = ".lora_a", ".lora_b"  # after the matrix's own name
-FACTOR = ".lora_factor"  # how a layer's reference is told of alpha / rank
+from trainctl.nn.layers.tensors import ADAPTER_SUFFIXES, TensorSpec
 
 
 class Lora(Settings, frozen=True, kw_only=True):
@@ -24,13 +21,13 @@ class Lora(Settings, frozen=True, kw_only=True):
         """By suffix. B starts at zero, so that the network starts as it was."""
         outputs, inputs = matrix.shape
         specs = TensorSpec((self.rank, inputs), "adapter", (1, 0)), TensorSpec((outputs, self.rank), "zeros", (1, 0))
-        return dict(zip(SUFFIXES, specs, strict=True))
+        return dict(zip(ADAPTER_SUFFIXES, specs, strict=True))
 
 
 def merged(tensors: Mapping[str, Array], adapters: Mapping[str, Lora]) -> dict[str, Array]:
     """The tensors of the same network without adapters. Only the adapted matrices are copies."""
     result = dict(tensors)
     for name, lora in adapters.items():
-        a, b = (result.pop(name + suffix) for suffix in SUFFIXES)
+        a, b = (result.pop(name + suffix) for suffix in ADAPTER_SUFFIXES)
         result[name] = result[name] + lora.factor * b @ a
     return result

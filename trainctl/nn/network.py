@@ -17,7 +17,7 @@ from trainctl.ir.operations.data import READING, Input
 from trainctl.nn.layers import Layer
 from trainctl.nn.layers.base import Node
 from trainctl.nn.layers.composite import Composite, SavedWeights
-from trainctl.nn.layers.tensors import TensorSpec
+from trainctl.nn.layers.tensors import ADAPTER_SUFFIXES, TensorSpec
 from trainctl.nn.layers.wiring import (
     BLOCK_INPUT,
     DEFAULT_INPUT,
@@ -26,7 +26,7 @@ from trainctl.nn.layers.wiring import (
     input_names,
     layer_names,
 )
-from trainctl.nn.lora import SUFFIXES, Lora
+from trainctl.nn.lora import Lora
 
 MOST_NODES = 20_000
 _ADVICE = {
@@ -249,7 +249,7 @@ class Network:
     def _weight(self, name: str, frozen: Collection[str]) -> Weight:
         adapter = None
         if name in self.adapters:
-            a, b = (self._weight(name + suffix, frozen) for suffix in SUFFIXES)
+            a, b = (self._weight(name + suffix, frozen) for suffix in ADAPTER_SUFFIXES)
             adapter = Adapter(a, b, self.adapters[name].factor)
         return Weight(name, self.tensors[name].shape, name in frozen, adapter)
 

@@ -6,7 +6,7 @@ import numpy as np
 
 from trainctl.core.arrays import Array
 from trainctl.nn.layers.base import Arrays, Mode, Node
-from trainctl.nn.lora import FACTOR
+from trainctl.nn.layers.tensors import ADAPTER_FACTOR
 from trainctl.nn.network import Network
 
 
@@ -14,7 +14,7 @@ def own_tensors(network: Network, node: Node, tensors: Arrays) -> dict[str, Arra
     """From stored names to the layer's own, with the factor of each adapter."""
     own = {local: tensors[stored] for local, stored in node.tensors.items() if stored in tensors}
     adapters = {local: network.adapters[stored] for local, stored in node.tensors.items() if stored in network.adapters}
-    return own | {local + FACTOR: np.array(lora.factor) for local, lora in adapters.items()}
+    return own | {local + ADAPTER_FACTOR: np.array(lora.factor) for local, lora in adapters.items()}
 
 
 def reference_forward(

@@ -15,8 +15,7 @@ from trainctl.core.arrays import Array, first_not_finite
 from trainctl.core.errors import ConfigError, DataError
 from trainctl.core.extras import require
 from trainctl.core.wording import listed
-from trainctl.nn.layers.tensors import TensorSpec
-from trainctl.nn.lora import SUFFIXES
+from trainctl.nn.layers.tensors import ADAPTER_SUFFIXES, TensorSpec
 from trainctl.nn.renaming import Source
 from trainctl.pretrained.families.architecture import Architecture
 from trainctl.pretrained.hub import CONFIG, Repository
@@ -35,7 +34,7 @@ class _Stored(NamedTuple):
 
 def own_tensors(names: Collection[str], layer: str) -> list[str]:
     """A pretrained layer's tensors that its file has: not its adapters, and not those that it shares."""
-    return [name for name in names if name.startswith(f"{layer}.") and not name.endswith(SUFFIXES)]
+    return [name for name in names if name.startswith(f"{layer}.") and not name.endswith(ADAPTER_SUFFIXES)]
 
 
 class PublishedWeights:

@@ -12,8 +12,9 @@ from trainctl.core.wording import listed, quoted
 from trainctl.data.inherit import narrowed
 from trainctl.data.pipeline import Pipeline
 from trainctl.nn.ensemble import of_member
+from trainctl.nn.layers.tensors import ADAPTER_SUFFIXES
 from trainctl.nn.layers.wiring import data_inputs, layer_names
-from trainctl.nn.lora import SUFFIXES, merged
+from trainctl.nn.lora import merged
 from trainctl.nn.network import Network
 from trainctl.nn.torch_state import BATCH_COUNTER, by_own_names
 from trainctl.runs.changed_layers import check_same_layers
@@ -114,7 +115,7 @@ def initial_tensors(
             f"{quoted(glob)} matches none of the network's tensors: {listed(network.tensors, quotes=False)}.",
             (*KEY, "match"),
         )
-    for pair in ({name + suffix for suffix in SUFFIXES} for name in network.adapters):
+    for pair in ({name + suffix for suffix in ADAPTER_SUFFIXES} for name in network.adapters):
         if pair.isdisjoint(stored):  # they start fresh
             wanted = [name for name in wanted if name not in pair]
     try:
@@ -131,7 +132,7 @@ def initial_tensors(
     faults = {"Missing from the file": missing, "Extra in the file": extra, "With a different shape": misshapen}
     if any(faults.values()):
         found = " ".join(f"{fault}: {listed(names, quotes=False)}." for fault, names in faults.items() if names)
-        if any(name.endswith(SUFFIXES) for name in extra + [entry.split()[0] for entry in misshapen]):
+        if any(name.endswith(ADAPTER_SUFFIXES) for name in extra + [entry.split()[0] for entry in misshapen]):
             found += " It has LoRA adapters: to keep training them, repeat its `lora` rules."
         raise ConfigError(
             f"{path} does not fit the network. {found} To take only some tensors, write "
@@ -150,9 +151,11 @@ def initial_tensors(
 def _with_adapters_carried_over(stored: dict[str, Array], old: Network, new: Network, glob: str) -> dict[str, Array]:
     """So that each loaded matrix starts as the W + (alpha / rank)·B·A that it was."""
     taken = set(matching(stored, glob))
-    left_behind = {name: lora for name, lora in old.adapters.items() if taken.isdisjoint(name + s for s in SUFFIXES)}
+    left_behind = {
+        name: lora for name, lora in old.adapters.items() if taken.isdisjoint(name + s for s in ADAPTER_SUFFIXES)
+    }
     stored = merged(stored, {name: lora for name, lora in left_behind.items() if name in taken})
     for name in (old.adapters.keys() & new.adapters.keys()) - left_behind.keys():
-        b = name + SUFFIXES[1]
+        b = name + ADAPTER_SUFFIXES[1]
         stored[b] = stored[b] * (old.adapters[name].factor / new.adapters[name].factor)
     return stored

@@ -9,7 +9,8 @@ from trainctl.core.errors import ConfigError, StaleGradientError
 from trainctl.core.settings.base import GradReq
 from trainctl.core.wording import listed, quoted, suggestion
 from trainctl.nn.initializers import Initializer
-from trainctl.nn.lora import SUFFIXES, Lora
+from trainctl.nn.layers.tensors import ADAPTER_SUFFIXES
+from trainctl.nn.lora import Lora
 from trainctl.nn.network import Network
 
 
@@ -24,10 +25,12 @@ class Rules:
         self._config, self._network = config, network
         self._names = [name for name, spec in network.tensors.items() if not spec.is_statistic]
         self._matches: list[list[str]] = []
-        unmade = {name + suffix for name in network.adapters for suffix in SUFFIXES}  # until their rule has come
+        unmade = {
+            name + suffix for name in network.adapters for suffix in ADAPTER_SUFFIXES
+        }  # until their rule has come
         for index, rule in enumerate(config.params):
             self._matches.append(self._matched(index, unmade))
-            unmade -= {name + suffix for name in self._matches[-1] for suffix in SUFFIXES if rule.lora}
+            unmade -= {name + suffix for name in self._matches[-1] for suffix in ADAPTER_SUFFIXES if rule.lora}
         edges = {edge for rule in config.params for edge in (rule.from_epoch or 1, (rule.until_epoch or 0) + 1)}
         self.turning_epochs = sorted(epoch for epoch in edges | {1} if epoch <= max(config.train.epochs, 1))
         if config.train.accumulation_steps > 1:

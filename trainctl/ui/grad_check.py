@@ -16,7 +16,8 @@ _VERDICTS = {True: ("ok", "green"), False: ("FAIL", "bold red"), None: ("unsure"
 def print_report(report: Report, by_operator: bool) -> None:
     """`by_operator` gives each layer type or loss one row, with the worst of its cases."""
     checks = report["checks"]
-    out.print(_table("finite differences", [check for check in checks if "part" not in check], by_operator))
+    if differences := [check for check in checks if "part" not in check]:
+        out.print(_table("finite differences", differences, by_operator))
     if updates := [check for check in checks if "part" in check]:
         out.print(_table("training's own updates", updates, False))
     for note in report["notes"]:

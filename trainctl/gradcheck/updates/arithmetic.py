@@ -38,6 +38,9 @@ def argmax(candidates: Traced) -> Array:
 def rounding_product(x: Traced, weight: Traced, stepwise: bool = False) -> Traced:
     """`Mode.multiply`, with the operands of all three passes rounded to bfloat16."""
 
+    if x.ndim == 1:
+        return rounding_product(x[None], weight, stepwise)[0]
+
     def rounded(values: Array) -> Array:
         if not weight.tape.crosses:
             return _bfloat16(values)

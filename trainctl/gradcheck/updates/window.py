@@ -14,6 +14,7 @@ from trainctl.gradcheck.updates.twin import GRADIENT, OUTPUT, Subject, Twin, Wat
 from trainctl.nn.losses import Loss
 
 _SAFETY = 3
+_DIVERGED = 1e19  # its square overflows
 _CANCELLED = 3  # a tolerance beyond this is of a gradient that is far smaller than the rounding of its terms
 _REORDERED = 3e-7  # of a gradient's largest element: the least by which the order of a sum is taken to matter
 
@@ -97,6 +98,8 @@ class Window:
         )
         if not found.fails:
             return found
+        if whole.largest > _DIVERGED:  # which is no kernel's fault
+            return found._replace(what=f"training has diverged: {found.what} is too large for float32", error=np.inf)
         layers, kernels = self._twin.makers(subject)
         return found._replace(layers=layers, kernels=kernels)
 

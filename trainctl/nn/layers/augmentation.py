@@ -117,6 +117,6 @@ class RandomErase(Augmentation, frozen=True, kw_only=True, tag="random_erase"):
             return image
         tall, wide = (1 + draw(axis, most) for axis, most in enumerate(_sides(image.shape, self.max_side)))
         top, left = draw(2, image.shape[1] - tall + 1), draw(3, image.shape[2] - wide + 1)
-        erased = image.copy()
-        erased[:, top : top + tall, left : left + wide] = 0
-        return erased
+        erased = np.zeros(image.shape[1:], bool)
+        erased[top : top + tall, left : left + wide] = True
+        return np.where(erased, 0, image)

@@ -15,8 +15,7 @@ from trainctl.ir.operations.product import Product
 from trainctl.ir.operations.shapes import Reshape
 from trainctl.nn.layers.activation import OptionalFunction, activate, reference_activation
 from trainctl.nn.layers.base import IMAGE, SEQUENCE, VECTOR, Arrays, Layer, LayerWeights, Mode, Node, Sample, by_rows
-from trainctl.nn.layers.tensors import TensorSpec
-from trainctl.nn.lora import FACTOR, SUFFIXES
+from trainctl.nn.layers.tensors import ADAPTER_FACTOR, ADAPTER_SUFFIXES, TensorSpec
 
 
 def _flat(shape: Shape) -> Shape:
@@ -38,8 +37,8 @@ def project(graph: Graph, x: Value, weight: Weight, bias: Weight | None) -> Valu
 
 def reference_project(x: Array, tensors: Arrays, weight: str, bias: str, mode: Mode) -> Array:
     y = mode.multiply(x, tensors[weight]) + tensors.get(bias, 0)
-    a, b = (tensors.get(weight + suffix) for suffix in SUFFIXES)
-    return y if a is None else y + mode.multiply(mode.multiply(x, a) * tensors[weight + FACTOR], b)
+    a, b = (tensors.get(weight + suffix) for suffix in ADAPTER_SUFFIXES)
+    return y if a is None else y + mode.multiply(mode.multiply(x, a) * tensors[weight + ADAPTER_FACTOR], b)
 
 
 class Dense(Layer, frozen=True, kw_only=True, tag="dense"):

@@ -5,6 +5,9 @@ from typing import Literal
 
 import msgspec
 
+ADAPTER_SUFFIXES = ".lora_a", ".lora_b"  # after the matrix's own name
+ADAPTER_FACTOR = ".lora_factor"  # how a layer's reference is told of alpha / rank
+
 
 class TensorSpec(msgspec.Struct, frozen=True):
     shape: tuple[int, ...]  # as torch.nn has it, and as it is stored in files
