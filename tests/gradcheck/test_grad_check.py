@@ -57,7 +57,7 @@ def config(network=SMALL, loss="softmax_cross_entropy", **arrays):
     arrays = {"x": np.random.default_rng(0).normal(size=(6, 4)), "y": np.arange(6) % 3} | arrays
     np.savez("data.npz", **arrays)
     settings = {"data": {"source": "npz", "train": "data.npz"}, "network": network, "loss": loss, "optimizer": "sgd"}
-    Path("config.yaml").write_text(yaml.safe_dump(settings | {"train": {"epochs": 1, "threads": 1}}))
+    Path("config.yaml").write_text(yaml.safe_dump(settings | {"train": {"epochs": 1, "batch_size": 6, "threads": 1}}))
     return "config.yaml"
 
 

@@ -22,6 +22,10 @@ from trainctl.gradcheck.report import report_of
 from trainctl.gradcheck.updates import choice
 from trainctl.ir.operations.product import BiasGradient
 from trainctl.nn.layers.batch_norm import BatchNorm
+from trainctl.nn.lora import Lora
+from trainctl.training import order
+from trainctl.training.schedules import Factor
+from trainctl.training.settings import ParamRule
 from trainctl.training.stepper import Stepper
 
 MLP = [
@@ -81,7 +85,7 @@ def first_failure(path):
 
 def test_the_updates_that_are_chosen():
     thawing = [{"match": "first.*", "grad_req": "null", "until_epoch": 3}]
-    later = ["update 5, the short last window", "update 11, halfway", "update 16, under the params of epoch 4"]
+    later = ["update 5, the short last window", "update 16, under the params of epoch 4", "update 20, late in the run"]
     assert titles(passed(config(params=thawing))) == [*FIRST, *later]
     assert titles(passed(config(train={"max_updates": 2}))) == FIRST[:2]
 
@@ -144,11 +148,11 @@ def test_a_wrong_gradient_names_its_update_layer_and_kernel(monkeypatch):
     assert "elementwise.add_column_sums" in failed["kernels"] and "matmul.multiply" not in failed["kernels"]
 
 
-def test_masks_of_the_wrong_epoch_are_caught_in_the_second(monkeypatch):
+def test_masks_of_the_wrong_epoch_are_caught(monkeypatch):
     start = Executable.start
     monkeypatch.setattr(Executable, "start", lambda *given: start(*given[:-1], 1))
     failed = first_failure(config())
-    assert (failed["name"], failed["part"], failed["layers"]) == ("update 11, halfway", "outputs", ["drop"])
+    assert (failed["name"], failed["part"], failed["layers"]) == ("update 20, late in the run", "outputs", ["drop"])
 
 
 def test_a_dropped_micro_batch_is_caught(monkeypatch):
@@ -171,7 +175,29 @@ def test_a_rate_that_is_a_hundredth_too_high_is_caught(optimizer, monkeypatch):
 def test_a_schedule_that_stands_still_within_one_call_is_caught(monkeypatch):
     real = Update.run
     monkeypatch.setattr(Update, "run", lambda update, rates, *rest: real(update, rates[:1].repeat(len(rates)), *rest))
-    assert "again in one call" in first_failure(config(optimizer={"type": "sgd", "lr_scheduler": "cosine"}))["worst"]
+    assert "again, in one call" in first_failure(config(optimizer={"type": "sgd", "lr_scheduler": "cosine"}))["worst"]
+
+
+@pytest.mark.parametrize(
+    ("owner", "name", "fault", "what"),
+    [
+        (Factor, "_after_warmup", lambda own, base, n, total: base * 0.5 ** (n > 18), "the learning rate of update 18"),
+        (ParamRule, "applies_in", lambda rule, epoch: True, "what `params` makes of last.bias"),
+        (Lora, "factor", 1.0, "the gradient of first.weight.lora_b"),
+        (order, "permutation", lambda count, *keys: np.arange(count), "the shuffling of each epoch"),
+    ],
+)
+def test_the_reference_reads_the_config_for_itself(owner, name, fault, what, monkeypatch):
+    params = [
+        {"match": "first.weight", "lora": {"rank": 2, "alpha": 3}},
+        {"match": "last.bias", "lr_mult": 3, "from_epoch": 2},
+    ]
+    path = config(
+        optimizer={"type": "sgd", "lr_scheduler": {"type": "factor", "every": 17, "factor": 0.5}}, params=params
+    )
+    passed(path)
+    monkeypatch.setattr(owner, name, fault)
+    assert first_failure(path)["worst"] == what
 
 
 def test_a_gradient_that_is_left_behind_is_caught_in_the_next_update(monkeypatch):

@@ -39,6 +39,7 @@ class Check(TypedDict):
     part: NotRequired[str]
     layers: NotRequired[list[str]]
     kernels: NotRequired[list[str]]
+    cause: NotRequired[str]
 
 
 class Report(TypedDict):

@@ -14,7 +14,8 @@ def own_tensors(network: Network, node: Node, tensors: Arrays) -> dict[str, Arra
     """From stored names to the layer's own, with the factor of each adapter."""
     own = {local: tensors[stored] for local, stored in node.tensors.items() if stored in tensors}
     adapters = {local: network.adapters[stored] for local, stored in node.tensors.items() if stored in network.adapters}
-    return own | {local + ADAPTER_FACTOR: np.array(lora.factor) for local, lora in adapters.items()}
+    alphas = {local: 2 * lora.rank if lora.alpha is None else lora.alpha for local, lora in adapters.items()}
+    return own | {local + ADAPTER_FACTOR: np.array(alphas[local] / adapters[local].rank) for local in adapters}
 
 
 def reference_forward(

@@ -141,10 +141,14 @@ class Trainer(Lockable):
     def _rates(self, first: int, count: int) -> Array:
         if self._function_rates is not None:
             return self._function_rates.rates(first, count)
+        return self.scheduled_rates(np.arange(first, first + count))
+
+    def scheduled_rates(self, updates: Array) -> Array:
+        """By the optimizer's own schedule, for updates that count from 1."""
         schedule = self._optimizer.lr_scheduler
         if schedule is None:
-            return np.full(count, self.learning_rate)
-        return schedule.rates(self.learning_rate, np.arange(first, first + count), self.total_updates)
+            return np.full(len(updates), self.learning_rate)
+        return schedule.rates(self.learning_rate, updates, self.total_updates)
 
     @property
     def current_rate(self) -> float:

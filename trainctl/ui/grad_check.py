@@ -23,7 +23,7 @@ def print_report(report: Report, by_operator: bool) -> None:
     for note in report["notes"]:
         out.print(plain(note, "dim"))
     passed, failed, noisy = ([check for check in checks if check["passed"] is each] for each in (True, False, None))
-    for check in failed[:_LISTED_FAILURES]:
+    for check in sorted(failed, key=lambda check: "part" not in check)[:_LISTED_FAILURES]:
         out.print(Text.assemble(("FAILED ", "bold red"), plain(_failure(check))))
     largest = f"The largest relative error is {max((check['max_error'] for check in passed), default=0):.1e}."
     if failed:
@@ -70,6 +70,7 @@ def _failure(check: Check) -> str:
     how = "wrong" if math.isinf(error) else f"off by {error:.1e}, with a tolerance of {check['tolerance']:.0e}"
     if "part" not in check:
         return f"{check['name']}, {check['mode']} mode, {check['grad_req']}: {check['worst']}: {how}."
+    cause = f" {check['cause']}." if check["cause"] else ""
     places = {"Layer": check["layers"], "Kernel": check["kernels"]}
     where = "".join(f" {word}{'s' * (len(names) > 1)}: {', '.join(names)}." for word, names in places.items() if names)
-    return f"{check['name']}: {check['worst']}: {how}.{where}"
+    return f"{check['name']}: {check['worst']}: {how}.{cause}{where}"

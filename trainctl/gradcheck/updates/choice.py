@@ -7,10 +7,12 @@ import numpy as np
 from trainctl.core.arrays import Array
 from trainctl.core.examples import Examples, longest_lengths
 from trainctl.gradcheck.engine import STEP_BLOCKS
+from trainctl.gradcheck.updates.rules import plain_rates
 from trainctl.runs.loop import Machinery
 
 FIRST_UPDATES = 3
 _MOST_AWKWARD_WINDOWS = 3
+_MOST_SAMPLED = 100_000
 
 
 class Chosen(NamedTuple):
@@ -19,11 +21,25 @@ class Chosen(NamedTuple):
     examples: Array | None = None  # in place of the window's own
 
 
+def _total(machinery: Machinery) -> int:
+    train = machinery.config.train
+    return max(1, min(train.epochs * machinery.stepper.windows, train.max_updates or np.iinfo(int).max))
+
+
+def sampled_updates(machinery: Machinery) -> Array:
+    """Their numbers, from 1: all of the run's, or some of a very long one's."""
+    return np.arange(1, (total := _total(machinery)) + 1, 1 + total // _MOST_SAMPLED)
+
+
 def chosen_windows(machinery: Machinery) -> list[Chosen]:
     """In their order."""
     train, examples, per_epoch = machinery.config.train, machinery.dataset.splits["train"], machinery.stepper.windows
-    total = max(1, min(train.epochs * per_epoch, train.max_updates or np.iinfo(int).max))
-    reasons = {total // 2: "halfway"}
+    total = _total(machinery)
+    # Late, but at a rate that still moves the weights well beyond their rounding.
+    numbers = sampled_updates(machinery)
+    rates = plain_rates(machinery.config, numbers, per_epoch)
+    late = int(numbers[rates >= rates.max() / 4][-1]) - 1
+    reasons = {late: "late in the run"}
     reasons |= {
         (epoch - 1) * per_epoch: f"under the params of epoch {epoch}" for epoch in machinery.rules.turning_epochs
     }
@@ -31,9 +47,9 @@ def chosen_windows(machinery: Machinery) -> list[Chosen]:
     if per_epoch > 1 and len(examples) % train.window:
         reasons[per_epoch - 1] = "the short last window"
     chosen = [Chosen(number, reason) for number, reason in sorted(reasons.items()) if number < total]
-    # Last, and at the rate of halfway: after them the weights are not the run's own.
+    # Last, and at the late rate: after them the weights are not the run's own.
     made_up = _by_length(examples, train.window) if per_epoch > 1 else []
-    return chosen + [Chosen(total // 2, reason, indices) for reason, indices in made_up]
+    return chosen + [Chosen(late, reason, indices) for reason, indices in made_up]
 
 
 def _by_length(examples: Examples, window: int) -> list[tuple[str, Array]]:

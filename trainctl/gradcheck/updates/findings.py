@@ -21,10 +21,15 @@ class Finding(NamedTuple):
     is_noisy: bool = False  # an error of 1% could pass
     layers: Sequence[str] = ()
     kernels: Sequence[str] = ()
+    cause: str = ""  # what a failure means
 
     @property
     def fails(self) -> bool:
         return self.error > self.tolerance
+
+
+def exactly(part: Part, what: str, holds: bool | np.bool_) -> Finding:
+    return Finding(part, what, 0.0 if holds else math.inf)
 
 
 class Size:

@@ -6,13 +6,13 @@ from typing import NamedTuple
 
 import numpy as np
 
+from trainctl.config import Config
 from trainctl.core.arrays import Array
 from trainctl.gradcheck.case import SHOULD_SHOW, TOLERANCE
-from trainctl.gradcheck.updates.findings import Finding, Part, Size
+from trainctl.gradcheck.updates.findings import Finding, Part, Size, exactly
 from trainctl.gradcheck.updates.rules import plain_rule
 from trainctl.gradcheck.updates.window import Window
 from trainctl.nn.parameter import Parameter
-from trainctl.training.optimizers import Optimizer
 
 _VALUES_AT_ONCE = 2**15
 _ROUNDING = 2.0**-23  # two of float32's, at most
@@ -46,23 +46,16 @@ class Change:
 
 
 class Movement:
-    """Of one update. `threshold` is that of compression."""
+    """Of one update, at the scheduled `rate`."""
 
-    def __init__(
-        self,
-        optimizer: Optimizer,
-        threshold: float | None,
-        rate: float,
-        window: Window,
-        before: Snapshot,
-        after: Snapshot,
-    ) -> None:
+    def __init__(self, config: Config, rate: float, window: Window, before: Snapshot, after: Snapshot) -> None:
+        optimizer, compression = config.optimizer, config.kvstore.compression
         self._optimizer, self._rate, self._window, self._before, self._after = optimizer, rate, window, before, after
         self._residuals: dict[str, Finding] = {}
         self._sums, self._doubts = {}, dict(window.doubts)
         for name, shares in window.gradients.items() if window.targets else ():
-            if threshold and name not in window.rows:
-                shares, self._doubts[name] = self._sent(name, shares, threshold), 0.0
+            if compression and name not in window.rows:
+                shares, self._doubts[name] = self._sent(name, shares, compression.threshold), 0.0
             self._sums[name] = shares[0] if len(shares) == 1 else shares.sum(0, np.float64)
         self._factor = optimizer.rescale_grad / max(window.targets, 1)
         squares = (np.einsum("i,i", flat, flat, dtype=np.float64) for flat in map(np.ravel, self._sums.values()))
@@ -92,11 +85,11 @@ class Movement:
             yield change.finding("state", name, should_show=False)
             return
         counts = [int(side.trainer[f"{name}.count"][0]) for side in (self._before, self._after)]
-        yield _exactly("state", f"the count of updates of {name}", counts[1] - counts[0] == (name in self._sums))
+        yield exactly("state", f"the count of updates of {name}", counts[1] - counts[0] == (name in self._sums))
         if name in self._sums:
             yield from self._updated(name, parameter, counts[0] + 1)
         else:
-            yield _exactly("movement", f"{name}, which should not move", np.array_equal(before, after))
+            yield exactly("movement", f"{name}, which should not move", np.array_equal(before, after))
         if name in self._residuals:
             yield self._residuals[name]
 
@@ -110,7 +103,7 @@ class Movement:
         )
         if rows is not None and self._optimizer.lazy_update:
             moved = [np.flatnonzero((old != new).any(1)) for old, new in zip(before, after, strict=True)]
-            yield _exactly("movement", f"the unused rows of {name}", np.isin(np.concatenate(moved), rows).all())
+            yield exactly("movement", f"the unused rows of {name}", np.isin(np.concatenate(moved), rows).all())
             before, after = ([values[rows] for values in side] for side in (before, after))
         elif rows is not None:
             sums = np.zeros(parameter.shape, np.float32)
@@ -144,7 +137,3 @@ def _in_parts(gradient: Array) -> Iterator[tuple[slice, Array]]:
     for first in range(0, len(gradient), step):
         part = slice(first, first + step)
         yield part, np.asarray(columns & gradient[part].any(tuple(range(1, gradient.ndim)), keepdims=True))
-
-
-def _exactly(part: Part, what: str, holds: bool | np.bool_) -> Finding:
-    return Finding(part, what, 0.0 if holds else math.inf)

@@ -10,20 +10,20 @@ from trainctl.core.arrays import Array
 from trainctl.core.errors import DivergenceError
 from trainctl.core.machine import require_memory
 from trainctl.gradcheck.case import loss_by_index
+from trainctl.gradcheck.updates import plans
 from trainctl.gradcheck.updates.choice import FIRST_UPDATES, Chosen, chosen_windows
 from trainctl.gradcheck.updates.findings import Finding
 from trainctl.gradcheck.updates.micro_batch import VALUES_AT_ONCE
 from trainctl.gradcheck.updates.movement import Movement, Snapshot
+from trainctl.gradcheck.updates.rules import plain_rates
 from trainctl.gradcheck.updates.twin import Twin
 from trainctl.gradcheck.updates.window import Window
 from trainctl.ir.operations.data import READING
 from trainctl.runs.loop import Machinery
 from trainctl.runs.setup import apply_rules
-from trainctl.training.order import epoch_order
 
 # Between the chosen updates the run trains as usual, up to so many multiply-adds of forward passes, or windows.
 _FREE_WORK, _FREE_WINDOWS = 4_000_000_000, 1000
-_OPTIMIZER = ("optimizer", "summing"), ("optimizer", "update")
 _SMALLEST_LOSS = 0.1  # for each target: a smaller loss is the difference of larger numbers, and rounds as they do
 _BYTES_PER_TRACED = 100  # for each value that a layer reads or gives: the temporaries of its reference
 
@@ -45,16 +45,19 @@ class Rehearsal:
 
     def updates(self, progress: Callable[[str, float], None]) -> Iterator[tuple[str, list[Finding]]]:
         """Each one's title and findings. It ends after the first that fails, as later ones would only repeat that."""
-        chosen, together = chosen_windows(self._machinery), min(FIRST_UPDATES, self._stepper.windows)
+        chosen = chosen_windows(self._machinery)
+        together = sum(
+            each.number < min(FIRST_UPDATES, self._stepper.windows) for each in chosen if each.examples is None
+        )
         start: Snapshot | None = self._snapshot()
         for place, each in enumerate(chosen):
             title = f"update {each.number + 1:,}" * (each.examples is None)
             title = ", ".join(filter(None, [title, each.reason]))
             progress(title, place / len(chosen))
             try:
-                findings = self._check(each)
-                if start and each.number + 1 >= together:
-                    findings += self._repeat_at_once(start, together) if each.number + 1 == together else []
+                findings = [*(() if place else plans.of_the_run(self._machinery)), *self._check(each)]
+                if start and place + 1 == together:
+                    findings += [] if self._fails(findings) else self._repeat_at_once(start, together)
                     start = None
             except DivergenceError as problem:
                 findings = [Finding("movement", str(problem).removesuffix("."), math.inf)]
@@ -68,10 +71,9 @@ class Rehearsal:
 
     def _begin(self, number: int, examples: Array | None = None) -> tuple[int, Array, Array]:
         """Puts the stepper before that window of the run. Returns the epoch, its order, and the window's examples."""
-        config, (epoch, window) = self._config, divmod(number, self._stepper.windows)
+        epoch, window = divmod(number, self._stepper.windows)
         apply_rules(self._module, self._machinery.rules, epoch := epoch + 1)
-        buckets = self._machinery.dataset.buckets
-        order = epoch_order(self._examples, config.seed, epoch, config.train.window, config.train.shuffle, buckets)
+        order = plans.order_of(self._machinery, epoch)
         if examples is not None:
             order, window = np.concatenate([examples, order[~np.isin(order, examples)]]), 0
         self._stepper.begin_epoch(epoch, order, window)
@@ -79,9 +81,8 @@ class Rehearsal:
 
     def _go_to(self, number: int) -> None:
         """By training, while that is cheap. Then only the counts of updates go on, which set the rate."""
-        while count := min(number - self._next, self._free, self._stepper.windows - self._next % self._stepper.windows):
-            if count < 0:
-                break
+        windows = self._stepper.windows
+        while (count := min(number - self._next, self._free, windows - self._next % windows)) > 0:
             self._begin(self._next)
             self._stepper.run(count)
             self._next, self._free = self._next + count, self._free - count
@@ -98,23 +99,16 @@ class Rehearsal:
         twin.module.load_state_dict(real)
         window = Window(twin, self._loss, indices, self._config.train.batch_size, epoch)
         before = Snapshot(twin.module.state_dict(copy=False) | window.statistics, self._trainer.state_dict())
-        findings = list(window.findings())
+        findings = [*plans.of_an_epoch(self._machinery, epoch, order), *window.findings()]
         if self._fails(findings):
             return findings
-        rate = self._rate(self._trainer.updates + 1)
+        rate = plain_rates(self._config, np.array([self._trainer.updates + 1]), self._stepper.windows).item()
         self._stepper.run(1)
-        after, compression = Snapshot(real, self._trainer.state_dict(copy=False)), self._config.kvstore.compression
-        findings += self._of_the_loop(twin, window, order)
-        movement = Movement(
-            self._config.optimizer, compression.threshold if compression else None, rate, window, before, after
-        )
-        owners = {name: node.name for node in self._module.network.nodes[::-1] for name in node.tensors.values()}
-        for name, layer in owners.items():
-            parameter = self._module.parameters.get(name)
-            for finding in movement.findings(name, parameter):
-                labels = _OPTIMIZER if parameter else [(layer, "forward")]
-                findings.append(finding._replace(layers=[layer], kernels=twin.kernels_under(*labels) * finding.fails))
-        return findings
+        findings += self._of_the_micro_batches(twin, window)
+        if self._fails(findings):
+            return findings
+        after = Snapshot(real, self._trainer.state_dict(copy=False))
+        return [*findings, *self._of_the_tensors(twin, Movement(self._config, rate, window, before, after))]
 
     def _current_twin(self) -> Twin:
         if self._twin is None or self._twin.trained != self._stepper.compiled().graph.trained:
@@ -123,23 +117,40 @@ class Rehearsal:
             self.precision = self._twin.precision
         return self._twin
 
-    def _rate(self, update: int) -> float:
-        optimizer, total = self._config.optimizer, self._config.train.epochs * self._stepper.windows
-        if optimizer.lr_scheduler is None:
-            return optimizer.learning_rate
-        return float(optimizer.lr_scheduler.rates(optimizer.learning_rate, np.array([update]), total)[0])
-
-    def _of_the_loop(self, twin: Twin, window: Window, order: Array) -> Iterator[Finding]:
-        """The twin is handed each micro-batch, but the program must find them."""
-        tally, kernels = self._stepper.tally(), twin.kernels_under(READING, ("loss", "forward"), _OPTIMIZER[0])
-        is_whole = np.array_equal(np.sort(order), np.sort(self._examples.indices))
-        yield Finding("outputs", "the epoch's order of the examples", 0.0 if is_whole else math.inf)
-        for what, actual, expected in (
-            ("number of targets", tally.targets, window.targets),
-            ("loss", tally.loss_sum, window.loss),
-        ):
+    def _of_the_micro_batches(self, twin: Twin, window: Window) -> Iterator[Finding]:
+        """The twin is handed each one, but the program must find them."""
+        tally, kernels = self._stepper.tally(), twin.kernels_under(READING, ("loss", "forward"))
+        cause = "Each layer is right, so the program read other examples, or summed their losses wrongly"
+        totals = {"number of targets": (tally.targets, window.targets), "loss": (tally.loss_sum, window.loss)}
+        for what, (actual, expected) in totals.items():
             error = abs(actual - expected) / max(abs(expected), window.targets * _SMALLEST_LOSS, 1e-30)
-            yield Finding("outputs", f"the window's {what}", error, layers=["loss"], kernels=kernels)
+            yield Finding(
+                "outputs", f"the window's {what}", error, layers=["data", "loss"], kernels=kernels, cause=cause
+            )
+
+    def _of_the_tensors(self, twin: Twin, movement: Movement) -> Iterator[Finding]:
+        optimizer, store, ranks = self._config.optimizer, self._config.kvstore, self._trainer.cluster.size
+        steps = {
+            "summing it": True,
+            "the exchange between ranks": ranks > 1,
+            "compression": store.compression,
+            "clipping": optimizer.clip_global_norm or optimizer.clip_gradient,
+        }
+        cause = f"Its gradient is right, so the fault is in {', '.join(filter(steps.get, steps))} or the optimizer"
+        owners = {name: node.name for node in self._module.network.nodes[::-1] for name in node.tensors.values()}
+        for name, layer in owners.items():
+            parameter = self._module.parameters.get(name)
+            for finding in movement.findings(name, parameter):
+                if not finding.fails:
+                    yield finding
+                elif parameter is None:
+                    yield finding._replace(layers=[layer], kernels=twin.kernels_under((layer, "forward")))
+                elif finding.what.startswith("the count"):
+                    yield finding._replace(layers=[layer])
+                else:
+                    yield finding._replace(
+                        layers=[layer], kernels=twin.update_kernels(parameter.is_sparse), cause=cause
+                    )
 
     def _repeat_at_once(self, start: Snapshot, count: int) -> list[Finding]:
         """Training makes many updates in one call, and they must give the same bits as these did one by one."""
@@ -149,17 +160,14 @@ class Rehearsal:
         self._trainer.updates = 0
         self._begin(0)
         self._stepper.run(count)
-        kernels = self._current_twin().kernels_under(READING, *_OPTIMIZER)
+        twin, changed = self._current_twin(), dict(self._checksums().items() - one_by_one.items())
+        found = Finding("movement", "the same updates again, in one call", math.inf if changed else 0.0)
         return [
-            Finding(
-                "movement",
-                f"{name}, after these updates again in one call",
-                math.inf,
-                layers=[name.rpartition(".")[0]],
-                kernels=kernels,
+            found._replace(
+                layers=sorted({name.rpartition(".")[0] for name in changed})[:3],
+                kernels=[*twin.kernels_under(READING), *twin.update_kernels(False)],
+                cause="Something is carried wrongly from one update to the next, or threads race",
             )
-            for name, checksum in self._checksums().items()
-            if checksum != one_by_one[name]
         ]
 
     def _changing(self) -> dict[str, Array]:

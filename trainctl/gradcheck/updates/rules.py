@@ -1,10 +1,14 @@
-"""The optimizers as the manual gives them, in float64, written apart from the formulas that kernels are made of."""
+"""The optimizers, schedules and `params` as the manual gives them, in float64. Training uses none of this code."""
 
+from fnmatch import fnmatchcase
 from typing import Any
 
 import numpy as np
 
+from trainctl.config import Config
 from trainctl.core.arrays import Array
+from trainctl.nn.layers.tensors import ADAPTER_SUFFIXES
+from trainctl.nn.network import Network
 
 
 def plain_rule(
@@ -32,3 +36,36 @@ def plain_rule(
     first = rho * first + (1 - rho) * g**2
     u = g * np.sqrt(second + epsilon) / np.sqrt(first + epsilon)
     return w - lr * (u + decay * w), first, rho * second + (1 - rho) * u**2
+
+
+def plain_rates(config: Config, n: Array, windows: int) -> Array:
+    """Of the updates `n`, from 1. An epoch has so many `windows`."""
+    base = config.optimizer.learning_rate
+    schedule: Any = config.optimizer.lr_scheduler
+    if schedule is None:
+        return np.full(n.shape, base)
+    warmup, begin, rates = schedule.warmup_updates, schedule.warmup_begin_lr, np.full(n.shape, base)
+    if schedule.type_name == "factor":
+        rates = np.maximum(schedule.stop_factor_lr, base * schedule.factor ** ((n - 1) // schedule.every))
+    elif schedule.type_name == "multi_factor":
+        rates = base * schedule.factor ** (np.array(schedule.milestones) < n[:, None]).sum(1)
+    elif schedule.type_name != "constant":
+        total = schedule.total_updates or config.train.epochs * windows
+        p = (n.clip(warmup, total) - warmup) / (total - warmup) if total > warmup else 0 * n
+        share = (1 - p) ** schedule.power if schedule.type_name == "poly" else (1 + np.cos(np.pi * p)) / 2
+        rates = schedule.final_lr + (base - schedule.final_lr) * share
+    return np.where(n < warmup, begin + (base - begin) * n / max(warmup, 1), rates)
+
+
+def plain_treatment(config: Config, network: Network, name: str, epoch: int) -> tuple[bool, float, float]:
+    """Whether a parameter is frozen, its lr_mult and its wd_mult."""
+    matrix = name.rpartition(".")[0] if name.endswith(ADAPTER_SUFFIXES) else name
+    found: dict[str, Any] = {"grad_req": config.train.grad_req, "lr_mult": 1.0, "wd_mult": 1.0}
+    exists = matrix == name
+    for rule in config.params:
+        if exists and fnmatchcase(name, rule.match) and (rule.from_epoch or 1) <= epoch <= (rule.until_epoch or epoch):
+            found |= {key: value for key in found if (value := getattr(rule, key)) is not None}
+        if rule.lora and matrix in network.adapters and fnmatchcase(matrix, rule.match):
+            exists = True  # an adapter, from here on
+            found |= {"grad_req": "null"} if matrix == name else {}
+    return found["grad_req"] == "null", found["lr_mult"], found["wd_mult"]

@@ -133,6 +133,16 @@ class Twin:
         """Those of the real program."""
         return [kernel for label in labels for kernel in kernels_under(self._real.executable, label)]
 
+    def update_kernels(self, is_sparse: bool) -> list[str]:
+        """Those of the real program that sum and apply this kind of gradient."""
+        kernels = self.kernels_under(("optimizer", "summing"), ("optimizer", "update"))
+        own = [kernel for kernel in kernels if kernel not in ("sums.add_threads", "sums.vote")]  # of the scores
+        return [
+            k
+            for k in dict.fromkeys(own)
+            if k == "sums.decide" or k.startswith(("rows.", "optimizers.sparse")) == is_sparse
+        ]
+
 
 def _is_relu(operation: Operation) -> bool:
     return isinstance(operation, Activation) and operation.function in ("relu", "leaky_relu")

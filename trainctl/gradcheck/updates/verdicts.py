@@ -41,8 +41,9 @@ def check_updates(machinery: Machinery, progress: Callable[[str, float], None]) 
                         precision=rehearsal.precision,
                         passed=False if failures else None if worst.is_noisy else True,
                         part=part,
-                        layers=list(worst.layers),
-                        kernels=list(worst.kernels),
+                        layers=list(worst.layers) if failures else [],
+                        kernels=list(worst.kernels) if failures else [],
+                        cause=worst.cause if failures else "",
                     )
                 )
     notes = [_how_it_ran(machinery, rehearsal.precision)]

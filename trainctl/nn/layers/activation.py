@@ -9,7 +9,6 @@ import numpy as np
 
 from trainctl.core.arrays import Array
 from trainctl.core.errors import ConfigError
-from trainctl.ir.constants import GELU_CUBIC, LEAKY_SLOPE
 from trainctl.ir.graph import Graph, Value
 from trainctl.ir.operations import elementwise
 from trainctl.ir.operations.elementwise import Function
@@ -65,7 +64,7 @@ _ELEMENTWISE: dict[str, Callable[[Array], Array]] = {
     "tanh": np.tanh,
     "softplus": lambda x: np.logaddexp(0, x),
     "gelu": lambda x: x * (1 + _erf(x / math.sqrt(2))) / 2,
-    "gelu_tanh": lambda x: x * (1 + np.tanh(math.sqrt(2 / math.pi) * (x + GELU_CUBIC * x * x * x))) / 2,
+    "gelu_tanh": lambda x: x * (1 + np.tanh(math.sqrt(2 / math.pi) * (x + 0.044715 * x * x * x))) / 2,
     "silu": lambda x: x * sigmoid(x),
 }
 
@@ -76,7 +75,7 @@ def reference_activation(function: OptionalFunction, x: Array, axis: int, mode: 
     if function == "softmax":
         return softmax(x, axis)
     if function in ("relu", "leaky_relu"):
-        return np.where(mode.is_positive(x), x, x * (LEAKY_SLOPE if function == "leaky_relu" else 0))
+        return np.where(mode.is_positive(x), x, x * (0.01 if function == "leaky_relu" else 0))
     return _ELEMENTWISE[function](x)
 
 
