@@ -1,5 +1,6 @@
 """scikit-learn estimators that train what `trainctl init` would write for the same table."""
 
+import errno
 import os
 import tempfile
 from collections.abc import Sequence
@@ -15,7 +16,7 @@ from trainctl.config.sharing import shareable
 from trainctl.core.arrays import Array
 from trainctl.core.errors import UsageError
 from trainctl.core.extras import require
-from trainctl.core.files import replace_file
+from trainctl.core.files import replace_file, write_atomically
 from trainctl.data.settings import MISSING_VALUES
 from trainctl.data.sources.frames import MemoryTable
 from trainctl.inference.model import load
@@ -54,7 +55,9 @@ class _Estimator(BaseEstimator):  # type: ignore[misc]
     def save(self, path: str | os.PathLike[str]) -> None:
         """As a model file, for `trainctl.load` and the commands."""
         check_is_fitted(self)
-        with open(path, "xb") as file:
+        if os.path.lexists(path):
+            raise FileExistsError(errno.EEXIST, os.strerror(errno.EEXIST), os.fspath(path))
+        with write_atomically(path) as file:
             file.write(self._model_file)
 
     def __sklearn_tags__(self) -> Any:

@@ -3,7 +3,6 @@
 import errno
 import gzip
 import hashlib
-import io
 import json
 import os
 import shutil
@@ -15,6 +14,7 @@ from types import SimpleNamespace
 import pytest
 from trained_runs import fruit, run_command, write_csv
 
+from trainctl import TrainctlError
 from trainctl.config import load_config, templates
 from trainctl.core import system
 from trainctl.core.checksums import Published
@@ -28,6 +28,7 @@ from trainctl.store.folder import RunFolder
 
 @pytest.fixture
 def windows(monkeypatch):
+    monkeypatch.setitem(sys.modules, "msvcrt", SimpleNamespace(locking=lambda *_: None, LK_NBLCK=2))
     monkeypatch.setattr(system, "sys", SimpleNamespace(platform="win32"))
 
 
@@ -91,16 +92,18 @@ def test_a_closed_pipe_ends_results_but_not_work(command, said):
 
 
 def test_half_a_starter_config_is_closed_before_it_is_removed(monkeypatch):
-    class OnFullDisk(io.FileIO):
-        def write(self, _):
-            raise OSError(errno.ENOSPC, "No space left")
+    def unlink(path, missing_ok=False):
+        assert not any(os.path.realpath(entry) == str(path) for entry in Path("/proc/self/fd").iterdir())
+        os.unlink(path)
 
-    file, was_closed = OnFullDisk("half.yaml", "w"), []
-    with monkeypatch.context() as patch, pytest.raises(OSError, match="No space"):
-        patch.setattr(Path, "open", lambda *_: file)
-        patch.setattr(Path, "unlink", lambda _: was_closed.append(file.closed))
+    def sync(_):
+        raise OSError(errno.ENOSPC, "No space left")
+
+    monkeypatch.setattr(Path, "unlink", unlink)
+    monkeypatch.setattr(os, "fsync", sync)
+    with pytest.raises(TrainctlError, match="disk is full"):
         templates.write_starter("", Path("config.yaml"))
-    assert was_closed == [True]
+    assert not os.listdir()
 
 
 def test_a_download_waits_for_a_scanner_to_close_it(windows, monkeypatch):

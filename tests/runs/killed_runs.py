@@ -37,7 +37,7 @@ def die_at(fatal_moment, last_step, run):
 
     def slabs(tensors, original=tensor_file._slabs):
         for index, slab in enumerate(original(tensors)):
-            if index == 2 and any(run.rglob("*.partial")):
+            if index == 2 and any(run.rglob(".*.safetensors.*")):
                 step("writing")
             yield slab
 

@@ -33,7 +33,7 @@ def test_sigkill_at_seeded_moments_changes_no_bit():
     assert killed.returncode == 0, killed.stderr
     assert set(killed.stdout.split()) == {"training", "writing", "syncing", "renaming", "removing"}
     assert_same_bits("run", "unbroken")
-    assert not list(Path("run").rglob("*.partial"))
+    assert [path.name for path in Path("run").rglob(".*")] == [".lock"]
 
 
 @pytest.mark.parametrize(("number", "status"), [(signal.SIGINT, 130), (signal.SIGTERM, 143)])
@@ -92,6 +92,50 @@ def test_a_second_ctrl_c_exits_even_from_compiled_code():
             assert process.wait(PATIENCE) == 130
         finally:
             process.kill()
+
+
+WITH_A_POOL = """
+import multiprocessing, os, signal, sys, time, trainctl
+from trainctl.runs import signals
+
+fork, kept = multiprocessing.get_context("fork"), []
+
+def in_a_pool(record):
+    with fork.Pool(2) as pool:  # which ends by sending SIGTERM to its workers
+        assert pool.apply(signal.getsignal, [signal.SIGTERM]) == signal.SIG_DFL
+    with fork.Pool(2):  # and here before they have begun
+        pass
+
+def in_a_pool_that_stays(record):
+    kept.append(fork.Pool(1))
+    kept[-1].apply(abs, [1])
+
+def in_a_pool_that_gets_the_signal_too(record):
+    signals.CALLBACK_SECONDS = 0.05
+    with fork.Pool(1) as pool:
+        pool.apply(os.killpg, [0, signal.SIGTERM])
+
+try:
+    print(trainctl.train("config.yaml", "run", callbacks=[globals()[sys.argv[1]]]).status)
+except KeyboardInterrupt as stop:
+    print(stop)
+print(trainctl.train(out="run", resume=True).status)
+"""
+
+
+@pytest.mark.parametrize(
+    ("callback", "said"),
+    [
+        ("in_a_pool", "finished"),
+        ("in_a_pool_that_stays", "finished"),
+        ("in_a_pool_that_gets_the_signal_too", "Interrupted, and saved"),
+    ],
+)
+def test_forked_workers_have_neither_the_runs_signals_nor_its_lock(callback, said):
+    train(write_config(classifier()), "unbroken")
+    done = run_process(sys.executable, "-c", WITH_A_POOL, callback, start_new_session=True)
+    assert done.stdout.startswith(said) and done.stdout.endswith("\nfinished\n"), done.stderr
+    assert_same_bits("run", "unbroken")
 
 
 def test_training_works_off_the_main_thread():

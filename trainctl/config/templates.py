@@ -1,14 +1,14 @@
 """Starter configs: the examples that ship with trainctl, and the files that go beside a copy of one."""
 
-import contextlib
 import json
+import os
 from pathlib import Path
 
 from trainctl.config.json_schema import config_schema
 from trainctl.core.errors import UsageError
 from trainctl.core.extras import shipped_folder
+from trainctl.core.files import change_together, clear_up, replace_file
 from trainctl.core.settings.suggestions import suggest
-from trainctl.core.system import once_closed
 from trainctl.core.wording import quoted
 
 SCHEMA_FILE = "trainctl.schema.json"
@@ -35,32 +35,23 @@ def schema_text() -> str:
 
 
 def refuse_existing(path: Path) -> None:
-    if path.exists() or path.is_symlink():
+    clear_up(path.parent)
+    if os.path.lexists(path):
         raise UsageError(f"{path} already exists, and init never overwrites. Move it, or name another file with --out.")
 
 
 def write_starter(text: str, path: Path) -> list[Path]:
     """Write a config, its schema, and any shipped weights that it names. Returns the files that were new."""
     refuse_existing(path)
-    path.parent.mkdir(parents=True, exist_ok=True)
-    _create(path, f"# yaml-language-server: $schema=./{SCHEMA_FILE}\n{text}".encode(errors="backslashreplace"))
     companions = {SCHEMA_FILE: schema_text().encode()}
     for weights in shipped_folder("configs").glob("*.safetensors"):
         if weights.name in text:
             companions[weights.name] = weights.read_bytes()
-    written = [path]
-    for name, content in companions.items():
-        with contextlib.suppress(FileExistsError):
-            _create(path.parent / name, content)
-            written.append(path.parent / name)
-    return written
-
-
-def _create(path: Path, content: bytes) -> None:
-    file = path.open("xb")
-    try:
-        with file:
-            file.write(content)
-    except OSError:
-        once_closed(path.unlink)  # half a file would block the next attempt
-        raise
+    files = {path.parent / name: content for name, content in companions.items()}
+    files = {other: content for other, content in files.items() if other != path and not os.path.lexists(other)}
+    config = f"# yaml-language-server: $schema=./{SCHEMA_FILE}\n{text}".encode(errors="backslashreplace")
+    with change_together(path.parent) as change:
+        for other, content in (files | {path: config}).items():
+            replace_file(other, content, change.write)
+        refuse_existing(path)
+    return [path, *files]

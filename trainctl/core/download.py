@@ -15,7 +15,7 @@ import urllib3
 
 from trainctl.core.checksums import Published
 from trainctl.core.errors import TrainctlError
-from trainctl.core.files import remove_partial_files, set_aside, write_atomically, writing
+from trainctl.core.files import set_aside, write_atomically, writing
 
 TIMEOUT_SECONDS = 20.0  # to connect, and for each read
 SLOWEST_BYTES_PER_SECOND = 2000  # on average, once the first time-out has passed
@@ -60,7 +60,6 @@ def download(urls: Sequence[str], target: Path, published: Published, progress: 
     with held:
         if published.matches(target):  # another process fetched it meanwhile
             return
-        remove_partial_files(target)
         for url in urls:
             try:
                 with write_atomically(target, make_way=set_aside) as file:

@@ -1,18 +1,26 @@
-"""Writing files so that a crash or a full disk never leaves half of one."""
+"""Writing files all or nothing: under an error, a signal, a kill, a power cut or a full disk.
+
+A file is written under a hidden name and renamed. Several are renamed under a journal, by which they can be put back.
+A writer holds a lock on its hidden file or journal, so whoever finds one unlocked knows that its writer was killed.
+"""
 
 import errno
-import glob
 import itertools
+import json
 import logging
 import os
+import re
+import sys
+import time
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager, suppress
+from contextlib import AbstractContextManager, ExitStack, contextmanager, suppress
 from pathlib import Path
-from typing import BinaryIO
+from typing import Any, BinaryIO
 
 from trainctl.core.errors import TrainctlError
 from trainctl.core.permissions import PRIVATE, Permissions, grant, permissions_of
-from trainctl.core.system import once_closed
+from trainctl.core.signals import not_inherited, unwinding_before_the_end
+from trainctl.core.system import once_closed, try_lock
 
 ADVICE = {
     errno.ENOSPC: "the disk is full. Free some space",
@@ -22,6 +30,11 @@ ADVICE = {
     errno.EROFS: "the file system is read-only. Choose a folder that you may write to",
     errno.ENOENT: "its folder does not exist",
 }
+_NAME_CHARACTERS = 50  # of a file's, in its partial file's, which must fit the file system too
+_PARTIAL = re.compile(r"\.(.+?)\.\d+(\.trainctl)?\.partial", re.DOTALL)  # earlier versions' lack the mark
+_JOURNAL = re.compile(r"\.\d+\.trainctl\.journal")
+_STALE_SECONDS = 24 * 3600  # some file systems' locks hold on one machine only
+Writer = Callable[[Path], AbstractContextManager[BinaryIO]]
 _handed_down: dict[Path, Permissions] = {}  # by the path of a file that is yet to be written
 
 
@@ -54,40 +67,194 @@ def write_atomically(
                 yield file
             return
         target = path.resolve()
-        # Not named after the process: threads share its id, and so can processes in containers.
-        partial = target.with_name(f".{target.name}.{int.from_bytes(os.urandom(4))}.partial")
-        permissions = _permissions_for(target)
-        mode = PRIVATE if permissions else 0o666
-        try:
-            with open(partial, "xb", opener=lambda name, flags: os.open(name, flags, mode)) as file:
-                if permissions:
-                    grant(file.fileno(), permissions)
-                yield file
-                if sync and not file.closed:
-                    file.flush()
-                    os.fsync(file.fileno())
+        name, permissions = target.name[:_NAME_CHARACTERS], _permissions_for(target)
+        clear_up(target.parent, lambda other: sync and other == name)  # many may write a cache's file at once
+        with _hidden_file(target.parent, f".{name}.", ".trainctl.partial", permissions) as file:
+            yield file
+            _close(file, sync)
             if make_way:
                 make_way(target)
-            once_closed(lambda: partial.replace(target))
-        except BaseException:
-            with suppress(OSError):
-                partial.unlink()
-            raise
+            once_closed(lambda: Path(file.name).replace(target))
         _handed_down.pop(target, None)
         if sync:
             _sync_folder(target.parent)
 
 
-def replace_file(path: Path, content: bytes) -> None:
-    with write_atomically(path) as file:
+def replace_file(path: Path, content: bytes, write: Writer = write_atomically) -> None:
+    with write(path) as file:
         file.write(content)
 
 
-def remove_partial_files(path: Path) -> None:
-    """Those that killed writers of `path` left. The caller must hold a lock that keeps other writers out."""
-    with writing(path):
-        for partial in path.parent.glob(f".{glob.escape(path.name)}.*.partial"):
-            partial.unlink()
+class FileChange:
+    """Files to write and to remove. None is touched until all are written.
+
+    The old files then go, those to `remove` first, and the new ones come in the order that they were written.
+    """
+
+    def __init__(self, journal: BinaryIO) -> None:
+        self._file, self._journal = journal, _Journal(Path(journal.name))
+        self._removed: dict[Path, None] = {}
+        self._written: dict[Path, None] = {}
+
+    def remove(self, path: Path) -> None:
+        """A link is not followed, here or by a later `write`."""
+        self._removed[_place(path)] = None
+
+    @contextmanager
+    def write(self, path: Path) -> Iterator[BinaryIO]:
+        """Like `write_atomically`. It also makes the file's folder."""
+        with writing(path):
+            target = _place(path) if _place(path) in self._removed else path.resolve()
+            for folder in _absent(target.parent):
+                self._note("folder", folder)
+                folder.mkdir()
+            self._note("written", target)
+            with _create(self._journal.beside(target, "new"), _permissions_for(target)) as file:
+                yield file
+                _close(file, sync=True)
+        self._written[target] = None
+
+    def staged(self, path: Path) -> Path:
+        """Where a file that has been written waits."""
+        return self._journal.beside(_place(path) if _place(path) in self._written else path.resolve(), "new")
+
+    def _commit(self) -> None:
+        journal, old = self._journal, list(filter(os.path.lexists, self._removed | self._written))
+        for path in old:
+            if path.is_dir() and not path.is_symlink():
+                raise TrainctlError(f"Cannot write {path}: it is a folder.")
+            self._note("old", path)
+        for path in self._written:
+            self._note("new", path, _identity(journal.beside(path, "new")))
+        os.fsync(self._file.fileno())
+        for path in old:
+            _move(path, journal.beside(path, "old"))
+        for path in self._written:
+            _move(journal.beside(path, "new"), path)
+        for folder in {path.parent for path in (*old, *self._written)}:
+            _sync_folder(folder)
+        self._note("done", journal.path)
+        with suppress(OSError):  # the change is made
+            os.fsync(self._file.fileno())
+
+    def _note(self, step: str, path: Path, identity: list[int] | None = None) -> None:
+        """Before the step is taken. Paths are relative, since the folder may be moved after a kill."""
+        folder = self._journal.path.parent
+        name = path.relative_to(folder) if path.is_relative_to(folder) else path
+        line = json.dumps([step, str(name), identity]).encode() + b"\n"
+        while line:  # unbuffered, so that nothing is left to write after a failure
+            line = line[os.write(self._file.fileno(), line) :]
+
+
+@contextmanager
+def change_together(folder: Path) -> Iterator[FileChange]:
+    """A change to the files in a folder, made only if the block ends without an error.
+
+    A kill while they are being renamed is undone by the next `clear_up`, which readers must call too.
+    """
+    with unwinding_before_the_end(), writing(folder), ExitStack() as stack:
+        for absent in _absent(folder):
+            stack.callback(_remove_if_empty, absent)
+            absent.mkdir(exist_ok=True)
+        clear_up(folder)
+        file = stack.enter_context(_hidden_file(folder.resolve(), ".", ".trainctl.journal", None))
+        stack.callback(_Journal(Path(file.name)).settle, file)
+        yield (change := FileChange(file))
+        change._commit()
+
+
+class _Journal:
+    def __init__(self, path: Path) -> None:
+        self.path = path
+
+    def beside(self, path: Path, kind: str) -> Path:
+        return path.with_name(f".{path.name}.{self.path.name.split('.')[1]}.{kind}")
+
+    def settle(self, file: BinaryIO) -> None:
+        """Ends a change that was made, and undoes any other. If this is cut short, it can be done again."""
+        steps: list[Any] = []
+        os.lseek(file.fileno(), 0, os.SEEK_SET)
+        with open(file.fileno(), "rb", closefd=False) as lines, suppress(ValueError):  # the last may be cut off
+            steps.extend(map(json.loads, lines))
+        is_done = bool(steps) and steps[-1][0] == "done"
+        for step, name, identity in reversed(steps):
+            path = self.path.parent / name
+            if step == "new" and not is_done and _identity(path) == identity:  # so nobody has edited it since
+                _remove(path)
+            elif step == "old" and os.path.lexists(old := self.beside(path, "old")):
+                _remove(old) if is_done or os.path.lexists(path) else _move(old, path)
+            elif step == "written":
+                _remove(self.beside(path, "new"))
+            elif step == "folder":
+                _remove_if_empty(path)
+        os.ftruncate(file.fileno(), 0)
+
+
+def clear_up(folder: Path, is_ours: Callable[[str], object] = lambda name: False) -> None:
+    """Undoes what killed writers left in a folder. A partial file goes if its name `is_ours` to write, or it is old."""
+    with suppress(OSError):
+        names = [name for name in os.listdir(folder) if name.endswith((".partial", ".journal"))]
+        for path in map(folder.joinpath, names):
+            with suppress(OSError, ValueError, TypeError, LookupError):  # it has gone, or is not what it seems
+                status, partial = path.lstat(), _PARTIAL.fullmatch(path.name)
+                is_stale = time.time() - status.st_mtime > _STALE_SECONDS
+                if partial and (is_ours(partial[1]) or (partial[2] and is_stale)):
+                    _remove_if_abandoned(path, lambda _: None)
+                elif _JOURNAL.fullmatch(path.name) and (sys.platform == "win32" or status.st_uid == os.geteuid()):
+                    _remove_if_abandoned(path, _Journal(path).settle)
+
+
+def _remove_if_abandoned(path: Path, settle: Callable[[BinaryIO], None]) -> None:
+    if path.is_file() and not path.is_symlink():
+        with open(path, "r+b" if os.access(path, os.W_OK) else "rb") as file:
+            if not _lock(file.fileno()):
+                return
+            settle(file)
+            if sys.platform == "win32":
+                file.close()
+            path.unlink()
+
+
+@contextmanager
+def _hidden_file(folder: Path, prefix: str, suffix: str, permissions: Permissions | None) -> Iterator[BinaryIO]:
+    """A new file, locked even after it is closed, and removed at the end. Only a journal that is not settled stays."""
+    is_journal = suffix.endswith(".journal")
+    with unwinding_before_the_end():
+        while True:
+            # Not named after the process: threads share its id, and so can processes in containers.
+            path = folder / f"{prefix}{int.from_bytes(os.urandom(4))}{suffix}"
+            try:
+                with _create(path, permissions) as file, ExitStack() as stack:
+                    is_held = sys.platform == "win32" and not is_journal  # where nobody can remove an open file
+                    if not is_held:
+                        is_held = _lock(stack.enter_context(_own_descriptor(os.dup(file.fileno()))))
+                    if is_held and path.exists():  # or else `clear_up` came between
+                        yield file
+                        return
+            finally:
+                with suppress(OSError):
+                    if not (is_journal and path.stat().st_size):
+                        path.unlink()
+
+
+@contextmanager
+def _own_descriptor(descriptor: int) -> Iterator[int]:
+    """Closes it at the end. A forked child gets none, or it would keep the file's lock for as long as it lives."""
+
+    def let_go() -> None:
+        os.dup2(blank := os.open(os.devnull, os.O_RDWR), descriptor, inheritable=False)
+        os.close(blank)
+
+    try:
+        with not_inherited(let_go):
+            yield descriptor
+    finally:
+        os.close(descriptor)
+
+
+def lock_file(path: Path) -> AbstractContextManager[int]:
+    """Opens it for `try_lock`."""
+    return _own_descriptor(os.open(path, os.O_RDWR | os.O_CREAT, 0o666))
 
 
 def hand_down_permissions(old: Path, new: Path | None = None) -> None:
@@ -123,6 +290,54 @@ def append_line(path: Path, line: bytes) -> None:
             raise
 
 
+def _create(path: Path, permissions: Permissions | None) -> BinaryIO:
+    def opener(name: str, flags: int) -> int:
+        descriptor = os.open(name, flags, PRIVATE if permissions else 0o666)
+        if permissions:
+            grant(descriptor, permissions)
+        return descriptor
+
+    return open(path, "x+b", opener=opener)
+
+
+def _close(file: BinaryIO, sync: bool) -> None:
+    if sync and not file.closed:
+        file.flush()
+        os.fsync(file.fileno())
+    file.close()
+
+
+def _lock(descriptor: int) -> bool:
+    with suppress(OSError):  # a file system without locks
+        return try_lock(descriptor)
+    return True
+
+
+def _move(source: Path, target: Path) -> None:
+    once_closed(lambda: source.replace(target))
+
+
+def _remove(path: Path) -> None:
+    once_closed(lambda: path.unlink(missing_ok=True))
+
+
+def _remove_if_empty(folder: Path) -> None:
+    with suppress(OSError):
+        folder.rmdir()
+
+
+def _absent(folder: Path) -> list[Path]:
+    """It and those above it that do not exist, from the top."""
+    return [path for path in (*reversed(folder.parents), folder) if not path.exists()]
+
+
+def _identity(path: Path) -> list[int] | None:
+    with suppress(OSError):
+        status = path.lstat()
+        return [status.st_ino, status.st_size, status.st_mtime_ns]
+    return None
+
+
 def _permissions_for(path: Path) -> Permissions | None:
     return permissions_of(path) or _handed_down.get(_place(path))
 
@@ -135,7 +350,8 @@ def _concerns(name: str, path: Path) -> bool:
     """Whether a failed call was about `path`, and not about some file that the caller was reading meanwhile."""
     folder = Path(os.path.realpath(name))
     target = Path(os.path.realpath(path))
-    return folder == target or folder in target.parents or target in folder.parents or name.endswith(".partial")
+    is_hidden = name.endswith((".partial", ".new", ".old"))
+    return folder == target or folder in target.parents or target in folder.parents or is_hidden
 
 
 def _sync_folder(folder: Path) -> None:

@@ -12,6 +12,7 @@ import shlex
 import signal
 import stat
 import sys
+import threading
 import time
 from collections.abc import Callable
 from typing import Any, TypeVar
@@ -179,6 +180,14 @@ def try_lock(descriptor: int) -> bool:
     except (BlockingIOError, PermissionError):
         return False
     return True
+
+
+def interrupt_main_thread() -> None:
+    """With SIGTERM, which also ends a wait of that thread's, except on Windows."""
+    if sys.platform == "win32":
+        signal.raise_signal(signal.SIGTERM)
+    else:
+        signal.pthread_kill(threading.main_thread().ident or 0, signal.SIGTERM)
 
 
 def once_closed(change: Callable[[], Result]) -> Result:

@@ -9,6 +9,7 @@ from typing import Any
 
 from trainctl.config import Config, LoadedConfig, load_config
 from trainctl.core.errors import UsageError
+from trainctl.core.files import clear_up
 from trainctl.runs import python_objects, ranks
 from trainctl.runs.callbacks import Callback
 from trainctl.runs.data_frames import Frames
@@ -42,6 +43,8 @@ def train(
     """
     overrides = [overrides] if isinstance(overrides, str) else list(overrides)
     folder, signals = None if out is None else Path(out), Signals()
+    if folder:
+        clear_up(folder)  # the config may be in it
     with ExitStack() as cleanup:
         config, naming, objects = python_objects.taken_from(config, optimizer, lr_scheduler, resume)
         overrides, frames = [*naming, *overrides], Frames(cleanup)

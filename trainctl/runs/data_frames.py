@@ -12,7 +12,7 @@ from msgspec.structs import replace
 from trainctl.config import Config, LoadedConfig
 from trainctl.config.sharing import without_columns
 from trainctl.core.errors import ConfigError, UsageError
-from trainctl.core.files import write_atomically, writing
+from trainctl.core.files import FileChange
 from trainctl.data.settings import SPLITS, DataSettings, as_names
 from trainctl.data.spelling import ColumnFinder
 from trainctl.nn.layers.wiring import DEFAULT_INPUT, data_inputs
@@ -84,11 +84,9 @@ class Frames:
                 raise UsageError(f"This run reads {path}, and would store a data frame there. Choose another --out.")
         return replace(config, data=replace(config.data, **{s: str(folder.frame(s).resolve()) for s in used}))
 
-    def store(self, folder: RunFolder) -> None:
+    def store(self, folder: RunFolder, change: FileChange) -> None:
         for split, waiting in self._waiting.items():
-            with writing(folder.frame(split)):
-                folder.frame(split).parent.mkdir(exist_ok=True)
-            with write_atomically(folder.frame(split)) as target, waiting.open("rb") as source:
+            with change.write(folder.frame(split)) as target, waiting.open("rb") as source:
                 shutil.copyfileobj(source, target)
 
 

@@ -10,7 +10,15 @@ from typing import Any
 from trainctl.config import Config, dump_config
 from trainctl.core.arrays import Array
 from trainctl.core.extras import require
-from trainctl.core.files import append_line, hand_down_permissions, replace_file, set_aside, writing
+from trainctl.core.files import (
+    FileChange,
+    append_line,
+    change_together,
+    hand_down_permissions,
+    replace_file,
+    set_aside,
+    writing,
+)
 from trainctl.data.identity import TrainedRows
 from trainctl.runs.data_frames import Frames, with_relative_frames
 from trainctl.runs.observer import RunResult
@@ -45,15 +53,18 @@ class Output:
     def start(
         self, config: Config, checkpoint: Checkpoint, frames: Frames, fixed: dict[str, Array], rows: TrainedRows | None
     ) -> None:
-        """The data and the checkpoint come first, so that whatever looks like a run can be resumed."""
-        data = list(map(Path, config.data.paths))
-        self.folder.remove_run(spared=[path for path in self.folder.files() if any(lands_on(path, s) for s in data)])
-        frames.store(self.folder)
-        self._checkpoints.save_frozen(fixed)
-        self._checkpoints.save(checkpoint, fixed)
-        if rows:
-            write_tensors(self.folder.rows_file, ROWS_KIND, rows._asdict(), {})
-        self._rewrite(config, checkpoint)
+        """An earlier run in the folder stays whole until this one can be resumed."""
+        data, folder = list(map(Path, config.data.paths)), self.folder
+        spared = [path for path in folder.files() if any(lands_on(path, source) for source in data)]
+        with change_together(folder.path) as change:
+            folder.remove_run(change, spared)
+            frames.store(folder, change)
+            self._checkpoints.start(checkpoint, fixed, change)
+            if rows:
+                write_tensors(folder.rows_file, ROWS_KIND, rows._asdict(), {}, change.write)
+            replace_file(folder.path / METRICS, checkpoint.records, change.write)
+            self._write_config(config, change)
+        self._begin(config, checkpoint)
 
     def resume(
         self, config: Config, checkpoint: Checkpoint, changes: Sequence[Change], threads: int, ranks: int
@@ -63,10 +74,6 @@ class Output:
             is_replaced = path.parent == self.folder.path and (path.name != CONFIG or not self._has_config(config))
             if is_replaced and not is_run_file(path):
                 set_aside(path)
-        with writing(self.folder.path):
-            for name in (RESULT, *([] if checkpoint.records else [MODELS["best"]])):
-                hand_down_permissions(self.folder.path / name)
-                (self.folder.path / name).unlink(missing_ok=True)
         entry = {
             "time": datetime.now(UTC).isoformat(timespec="seconds"),
             "epochs": checkpoint.position.epochs,
@@ -75,8 +82,17 @@ class Output:
             "ranks": ranks,
             "changes": {change.key: [change.before, change.after] for change in changes},
         }
-        append_line(self.folder.path / RESUMES, json.dumps(entry).encode() + b"\n")
-        self._rewrite(config, checkpoint)
+        folder = self.folder.path
+        with change_together(folder) as change:
+            for name in (RESULT, *([] if checkpoint.records else [MODELS["best"]])):
+                hand_down_permissions(folder / name)
+                change.remove(folder / name)
+            earlier = (folder / RESUMES).read_bytes() if (folder / RESUMES).exists() else b""
+            replace_file(folder / RESUMES, earlier + json.dumps(entry).encode() + b"\n", change.write)
+            replace_file(folder / METRICS, checkpoint.records, change.write)
+            if not self._has_config(config):
+                self._write_config(config, change)
+        self._begin(config, checkpoint)
 
     def add_record(self, record: Record) -> None:
         append_line(self.folder.path / METRICS, record_lines([record]))
@@ -97,14 +113,12 @@ class Output:
         """Then the file is left alone, with any notes that its owner has added."""
         return (self.folder.path / CONFIG).exists() and self.folder.config() == config
 
-    def _write_config(self, config: Config) -> None:
-        if not self._has_config(config):
-            replace_file(self.folder.path / CONFIG, dump_config(with_relative_frames(config, self.folder)).encode())
+    def _write_config(self, config: Config, change: FileChange) -> None:
+        text = dump_config(with_relative_frames(config, self.folder))
+        replace_file(self.folder.path / CONFIG, text.encode(), change.write)
 
-    def _rewrite(self, config: Config, checkpoint: Checkpoint) -> None:
-        self.folder.remove_partial_files()
-        replace_file(self.folder.path / METRICS, checkpoint.records)
-        self._write_config(config)
+    def _begin(self, config: Config, checkpoint: Checkpoint) -> None:
+        self.folder.tidy()
         if config.train.tensorboard:
             self.folder.remove_events()
             logs = self.folder.tensorboard_folder.absolute()  # never taken for a URL
@@ -129,14 +143,12 @@ class RefitOutput(Output):
     def __init__(self, run: RunFolder, checkpoints: Checkpoints, models: ModelWriter, cleanup: ExitStack) -> None:
         super().__init__(run.refit, checkpoints, models, cleanup)
         self._run = run
-        with writing(self.folder.path):
-            self.folder.path.mkdir(exist_ok=True)
 
     def write_model(self, file: str, tensors: dict[str, Array], epoch: int, updates: int) -> None:
         if file == MODELS["final"]:
             self._models.write(self._run.path / file, tensors, epoch, updates)
 
-    def _write_config(self, config: Config) -> None:
+    def _write_config(self, config: Config, change: FileChange) -> None:
         pass
 
 

@@ -15,6 +15,7 @@ from msgspec.structs import replace
 from trainctl.config import Config, LoadedConfig, load_config
 from trainctl.core.errors import ConfigError, DivergenceError, UsageError
 from trainctl.core.failures import PeerError
+from trainctl.core.files import change_together
 from trainctl.core.settings.convert import to_plain
 from trainctl.data.dataset import Dataset
 from trainctl.data.identity import TrainedRows
@@ -87,7 +88,7 @@ class Session:
         objects: PythonObjects | None = None,
         callbacks: Sequence[Callback] = (),
     ) -> None:
-        self._objects, self._callbacks = objects or PythonObjects(), Callbacks(callbacks, cluster)
+        self._objects, self._callbacks = objects or PythonObjects(), Callbacks(callbacks, cluster, signals)
         self._cluster, self._signals, self._cleanup, self._scores_test = cluster, signals, cleanup, scores_test
         self._leads = cluster.rank == 0
         self._observer = observer if self._leads else Observer()
@@ -144,7 +145,9 @@ class Session:
             output = Output(folder, checkpoints, training.model_writer(), self._cleanup)
             output.resume(config, stored, changes, training.plan.threads, cluster.size)
             if config.train.refit and training.members.status is None:  # the refit followed from an earlier end
-                folder.refit.remove_run(spared=())
+                with change_together(folder.path) as change:
+                    folder.refit.remove_run(change)
+                folder.tidy()
         training.plan = replace(training.plan, run=Path(path), changes=[str(change) for change in changes])
         result, refits = self._train(training, output)
         del training
@@ -168,7 +171,7 @@ class Session:
         """It goes on from its own checkpoint, if it has one for as many epochs."""
         config, folder, output = loaded.config, RunFolder(run).refit, None
         checkpoints = Checkpoints(folder)
-        stored = resuming.refit_checkpoint(config, checkpoints) if self._leads else None
+        stored = resuming.refit_checkpoint(config, checkpoints) if self._leads and folder.holds_run() else None
         if self._cluster.share(stored is not None):
             training = self._resumed_training(loaded, ranks.share_checkpoint(self._cluster, stored))
         else:

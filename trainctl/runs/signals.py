@@ -6,12 +6,14 @@ import socket
 import threading
 import time
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from types import FrameType
 
-from trainctl.core.system import STOP_SIGNALS
+from trainctl.core.signals import can_handle_signals, handling, not_inherited
+from trainctl.core.system import STOP_SIGNALS, interrupt_main_thread
 
 ECHO_SECONDS = 0.02  # `timeout` and some launchers deliver one signal twice: to the process, then to its group
+CALLBACK_SECONDS = 5.0  # for a callback to return after a signal, which may have killed workers that it waits for
 
 
 class Interrupted(KeyboardInterrupt):
@@ -31,6 +33,7 @@ class Signals:
     def __init__(self) -> None:
         self.received = 0
         self.stop: Callable[[], None] | None = None
+        self._in_callback = self._is_overdue = False
 
     def defer_to(self, stop: Callable[[], None]) -> None:
         if self.received:  # its exception was swallowed, as happens inside the compiler's callbacks
@@ -40,7 +43,7 @@ class Signals:
     @contextmanager
     def watching(self) -> Iterator[None]:
         """Python runs handlers only between bytecodes, and training sits in compiled code. So a thread listens too."""
-        if threading.current_thread() is not threading.main_thread():
+        if not can_handle_signals():
             yield
             return
         reader, writer = socket.socketpair()  # Windows takes no pipe for this
@@ -48,33 +51,51 @@ class Signals:
         writer.setblocking(False)
         watcher = threading.Thread(target=self._watch, args=(reader,), name="trainctl-signals", daemon=True)
         watcher.start()
-        earlier_wakeup = signal.set_wakeup_fd(writer.fileno(), warn_on_full_buffer=False)
-        earlier = {number: signal.signal(number, self._handle) for number in STOP_SIGNALS}
+        with reader, writer, ExitStack() as stack:
+            stack.callback(watcher.join)
+            stack.callback(writer.send, b"\0")  # a forked child may hold the socket open, so closing it is not enough
+            earlier = signal.set_wakeup_fd(writer.fileno(), warn_on_full_buffer=False)
+            stack.callback(signal.set_wakeup_fd, earlier)
+            with not_inherited(lambda: signal.set_wakeup_fd(earlier)), handling(STOP_SIGNALS, self._handle):
+                yield
+
+    @contextmanager
+    def calling_back(self) -> Iterator[None]:
+        """The block is left, with no error, if it goes on for long after a signal."""
         try:
-            yield
-        finally:
-            for number, handler in earlier.items():
-                signal.signal(number, signal.SIG_DFL if handler is None else handler)
-            signal.set_wakeup_fd(earlier_wakeup)
-            writer.send(b"\0")  # a forked child may hold the socket open, so closing it is not enough
-            watcher.join()
-            writer.close()
-            reader.close()
+            self._in_callback = True
+            try:
+                yield
+            finally:
+                self._in_callback = False
+        except Interrupted:
+            if not self._is_overdue:
+                raise
 
     def _handle(self, number: int, frame: FrameType | None) -> None:
         self.received = self.received or number
-        if self.stop is None:
+        if self.stop is None or (self._in_callback and self._is_overdue):
+            self._in_callback = False
             raise Interrupted(number)
 
     def _watch(self, reader: socket.socket) -> None:
         first: float | None = None
-        while number := reader.recv(1)[0]:
+        while True:
+            try:
+                if not (number := reader.recv(1)[0]):
+                    return
+            except TimeoutError:
+                if self._in_callback:
+                    self._is_overdue = True
+                    interrupt_main_thread()
+                continue
             if number not in STOP_SIGNALS:
                 continue
             if first is None:
                 first = time.monotonic()
                 self.received = self.received or number
+                reader.settimeout(CALLBACK_SECONDS)
                 if self.stop is not None:
                     self.stop()
             elif number == signal.SIGINT and time.monotonic() - first > ECHO_SECONDS:
-                os._exit(128 + number)  # safe, since every file is replaced whole
+                os._exit(128 + number)  # safe, since files are written all or nothing

@@ -16,7 +16,7 @@ from msgspec.structs import replace
 
 from trainctl.core.arrays import Array
 from trainctl.core.errors import DataError
-from trainctl.core.files import hand_down_permissions, writing
+from trainctl.core.files import FileChange, hand_down_permissions, writing
 from trainctl.nn.ensemble import joined, of_member
 from trainctl.store.folder import CONFIG, MODELS, Record, RunFolder, parse_record, record_lines
 from trainctl.store.ownership import is_run_file
@@ -179,28 +179,23 @@ class Checkpoints:
         self._frozen, self._frozen_checksum = frozenset(frozen), checkpoint.frozen
         checkpoint.model, checkpoint.best = frozen | checkpoint.model, frozen | checkpoint.best
 
-    def save_frozen(self, fixed: dict[str, Array]) -> None:
-        """Before a run's first checkpoint."""
+    def start(self, checkpoint: Checkpoint, fixed: dict[str, Array], change: FileChange) -> None:
+        """A run's first checkpoint, as part of a change that removes any others."""
         if sum(tensor.nbytes for tensor in fixed.values()) >= FROZEN_BYTES:
-            with writing(self._folder.checkpoint_folder):
-                self._folder.checkpoint_folder.mkdir(exist_ok=True)
-            write_tensors(self._folder.frozen_file, "frozen", fixed, {})
-            self._frozen, self._frozen_checksum = frozenset(fixed), read_metadata(self._folder.frozen_file)["checksum"]
+            write_tensors(path := self._folder.frozen_file, "frozen", fixed, {}, change.write)
+            self._frozen, self._frozen_checksum = frozenset(fixed), read_metadata(change.staged(path))["checksum"]
+        path, file = self._path(START), self._packed(checkpoint, fixed)
+        hand_down_permissions(self._folder.path / MODELS["final"], path)
+        write_tensors(path, "checkpoint", file.tensors, file.metadata, change.write)
 
     def save(self, checkpoint: Checkpoint, fixed: Collection[str] = ()) -> None:
         """Older files go only once the new one is whole, and the sound one before it stays.
 
         The `fixed` tensors are as they were at the run's start.
         """
-        stored = self._frozen.intersection(fixed)
-        model, best = (
-            {name: tensor for name, tensor in group.items() if name not in stored}
-            for group in (checkpoint.model, checkpoint.best)
-        )
-        checkpoint = replace(checkpoint, model=model, best=best, frozen=self._frozen_checksum if stored else "")
         earlier, folder = self._folder.checkpoints(), self._folder.checkpoint_folder
-        number = max(earlier) + 1 if earlier else START
-        path, file = folder / f"checkpoint-{number:06d}.safetensors", checkpoint.pack()
+        number = max(earlier, default=START) + 1
+        path, file = self._path(number), self._packed(checkpoint, fixed)
         with writing(folder):
             folder.mkdir(exist_ok=True)
         hand_down_permissions(earlier[number - 1] if earlier else self._folder.path / MODELS["final"], path)
@@ -210,4 +205,15 @@ class Checkpoints:
                 if older != self._sound and is_run_file(older):
                     with suppress(PermissionError):  # it may be open on Windows. The next save tries again
                         older.unlink(missing_ok=True)
-        self._sound = None if number == START else path
+        self._sound = path
+
+    def _path(self, number: int) -> Path:
+        return self._folder.checkpoint_folder / f"checkpoint-{number:06d}.safetensors"
+
+    def _packed(self, checkpoint: Checkpoint, fixed: Collection[str]) -> TensorFile:
+        stored = self._frozen.intersection(fixed)
+        model, best = (
+            {name: tensor for name, tensor in group.items() if name not in stored}
+            for group in (checkpoint.model, checkpoint.best)
+        )
+        return replace(checkpoint, model=model, best=best, frozen=self._frozen_checksum if stored else "").pack()

@@ -5,7 +5,7 @@ import os
 import re
 import time
 from collections.abc import Collection, Iterable, Iterator
-from contextlib import contextmanager, suppress
+from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
@@ -13,7 +13,7 @@ import msgspec
 
 from trainctl.config import Config, load_config
 from trainctl.core.errors import DataError, TrainctlError, UsageError
-from trainctl.core.files import hand_down_permissions, writing
+from trainctl.core.files import FileChange, clear_up, hand_down_permissions, lock_file, writing
 from trainctl.core.system import shell_words, try_lock
 from trainctl.data.settings import SPLITS
 from trainctl.store.ownership import is_run_file
@@ -27,9 +27,6 @@ CHECKPOINT_NAME = re.compile(r"checkpoint-(\d{1,18})\.safetensors")
 IMPORTED_FROM = "imported_from"  # in the metadata of a model that was not trained here
 FROZEN, ROWS = "frozen.safetensors", "rows.safetensors"  # beside the checkpoints
 OWN_FILES = (RESULT, RESUMES, CONFIG, BEFORE_REFIT, METRICS, *MODELS.values())  # removed so: the signs of a run last
-PARTIAL_NAME = re.compile(
-    rf"\.({'|'.join(map(re.escape, (*OWN_FILES, FROZEN, ROWS)))}|{CHECKPOINT_NAME.pattern})\.\d+\.partial"
-)
 EVENTS_PREFIX, EVENTS_SUFFIX = "events.out.tfevents.", ".trainctl"
 
 Record = dict[str, Any]
@@ -105,6 +102,7 @@ class RunFolder(msgspec.Struct, frozen=True):
 
     def holds_run(self) -> bool:
         """Whether there is a run to read. A config.yaml alone is no sign of one: users have their own."""
+        clear_up(self.path)
         return bool(self.checkpoints()) or any((self.path / name).exists() for name in (METRICS, *MODELS.values()))
 
     def is_imported(self) -> bool:
@@ -119,6 +117,7 @@ class RunFolder(msgspec.Struct, frozen=True):
         """Only a model or a checkpoint proves a run, and then each other file must be trainctl's too."""
         if self.path.exists() and not self.path.is_dir():
             raise UsageError(f"{self.path} is a file. --out names the folder to write the run in.")
+        clear_up(self.path)
         files = self.files()
         foreign = [path for path in files if not is_run_file(path)]
         is_run = any(path.suffix in (".safetensors", ".parquet") and path not in foreign for path in files)
@@ -142,10 +141,10 @@ class RunFolder(msgspec.Struct, frozen=True):
     @contextmanager
     def lock(self) -> Iterator[None]:
         """Keep other writers out. The system releases the lock however the process ends."""
-        with writing(self.path):
-            self.path.mkdir(parents=True, exist_ok=True)
-            descriptor = os.open(self.path / ".lock", os.O_RDWR | os.O_CREAT, 0o666)
-        try:
+        with ExitStack() as stack:
+            with writing(self.path):
+                self.path.mkdir(parents=True, exist_ok=True)
+                descriptor = stack.enter_context(lock_file(self.path / ".lock"))
             try:
                 is_ours = try_lock(descriptor)
             except OSError as problem:
@@ -158,36 +157,30 @@ class RunFolder(msgspec.Struct, frozen=True):
                     "Wait for it, stop it, or choose another --out."
                 )
             yield
-        finally:
-            os.close(descriptor)
 
-    def remove_run(self, spared: Collection[Path]) -> None:
+    def remove_run(self, change: FileChange, spared: Collection[Path] = ()) -> None:
         """After `check_free`. The checkpoints go first, so that no mixture can be resumed, and the models last."""
-        with writing(self.path):
-            for path in self.files():
-                if path not in spared:
-                    hand_down_permissions(path)
-                    path.unlink()
-        self.remove_events()
-        self.refit.remove_events()
-        with suppress(OSError):
-            self.refit.checkpoint_folder.rmdir()
-            self.refit.path.rmdir()
+        for path in (*self._events(), *self.refit._events(), *self.files()):
+            if path not in spared:
+                hand_down_permissions(path)
+                change.remove(path)
 
     def remove_events(self) -> None:
         with writing(self.path):
-            for path in _entries(self.tensorboard_folder):
-                if path.name.startswith(EVENTS_PREFIX) and path.name.endswith(EVENTS_SUFFIX):
-                    path.unlink()
-        with suppress(OSError):
-            self.tensorboard_folder.rmdir()
+            for path in self._events():
+                path.unlink()
 
-    def remove_partial_files(self) -> None:
-        """Those that a killed writer left. Only the lock's holder may call this."""
-        with writing(self.path):
-            for path in (*_entries(self.path), *_entries(self.checkpoint_folder)):
-                if PARTIAL_NAME.fullmatch(path.name):
-                    path.unlink()
+    def _events(self) -> list[Path]:
+        paths = _entries(self.tensorboard_folder)
+        return [path for path in paths if path.name.startswith(EVENTS_PREFIX) and path.name.endswith(EVENTS_SUFFIX)]
+
+    def tidy(self) -> None:
+        """Removes what a killed writer left, and empty folders. Only the lock's holder may call this."""
+        for run in (self.refit, self):
+            for folder in (run.tensorboard_folder, run.checkpoint_folder, run.path):
+                clear_up(folder, lambda name: name in (*OWN_FILES, FROZEN, ROWS) or CHECKPOINT_NAME.fullmatch(name))
+                with suppress(OSError):
+                    folder.rmdir()
 
 
 def find_run(path: str | os.PathLike[str] | None = None) -> RunFolder:

@@ -18,6 +18,7 @@ from msgspec.structs import replace
 
 from trainctl.core.arrays import Array
 from trainctl.core.errors import DataError, TrainctlError, UsageError
+from trainctl.core.files import Writer, write_atomically
 from trainctl.core.settings.base import NonNegative
 from trainctl.core.settings.convert import convert, to_plain
 from trainctl.core.settings.paths import without_folders
@@ -127,9 +128,17 @@ class ModelWriter:
             preprocessing = replace(preprocessing, published=kept)
         return described | {"preprocessing": preprocessing.to_json()}
 
-    def write(self, path: Path, tensors: dict[str, Array], epoch: int, updates: int, **notes: str) -> None:
+    def write(
+        self,
+        path: Path,
+        tensors: dict[str, Array],
+        epoch: int,
+        updates: int,
+        write: Writer = write_atomically,
+        **notes: str,
+    ) -> None:
         metadata = {"epoch": str(epoch), "updates": str(updates), **self._description, **notes}
-        write_tensors(path, "model", tensors, metadata)
+        write_tensors(path, "model", tensors, metadata, write)
 
 
 def _with_columns(pipeline: Pipeline, columns: list[str] | None) -> Pipeline:

@@ -5,12 +5,13 @@ import hashlib
 import json
 import os
 import re
-from collections.abc import Callable, Collection, Iterator
+from collections.abc import Callable, Collection, Iterator, Mapping
 from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import BinaryIO
 
 from trainctl.config.dumping import is_dumped_config
+from trainctl.core.errors import TrainctlError
 from trainctl.core.files import set_aside, write_atomically
 from trainctl.core.machine import user_folder
 from trainctl.data.files import FRAME_KEY
@@ -64,7 +65,7 @@ def is_result_file(path: Path, kept: Collection[str] = ()) -> bool:
         if suffix not in _RESULT_NAMES:
             return _start(path).startswith(_PAGE)
         names = [name for name in _names_in(path) if name not in kept and name.lstrip("'") not in kept]
-        return bool(re.fullmatch(_RESULT_NAMES[suffix], "\0".join(names))) or _is_remembered(path)
+        return bool(re.fullmatch(_RESULT_NAMES[suffix], "\0".join(names)) or _remembered_digest(path))
 
     return _holds(path, lambda: not path.stat().st_size or check())
 
@@ -74,20 +75,26 @@ def result_file(path: Path, overwrite: bool) -> Iterator[BinaryIO]:
     """For tables and arrays, which have no room for a mark. Their digests are remembered in the user's cache."""
 
     def make_way(old: Path) -> None:
-        if not overwrite and old.is_file() and old.stat().st_size and not _is_remembered(old):
+        remembered = _remembered_digest(old)
+        if not overwrite and old.is_file() and old.stat().st_size and not remembered:
             set_aside(old)
+        with suppress(OSError, TrainctlError):  # the next result then sets this one aside
+            if note := _digest_note(path):  # of both files, since a kill may leave either
+                note.parent.mkdir(parents=True, exist_ok=True)
+                with write_atomically(note, sync=False) as digests:
+                    digests.write(f"{_digest(Path(file.name))} {remembered}".encode())
 
     with write_atomically(path, make_way) as file:
         yield file
-    with suppress(OSError):  # the next result then sets this one aside
-        if path.is_file() and (note := _digest_note(path)):
-            note.parent.mkdir(parents=True, exist_ok=True)
-            note.write_bytes(_digest(path).encode())
 
 
-def _is_remembered(path: Path) -> bool:
-    note = _digest_note(path)
-    return note is not None and _holds(note, lambda: note.read_bytes() == _digest(path).encode())
+def _remembered_digest(path: Path) -> str:
+    """Empty unless the file is as `result_file` left it."""
+    with suppress(OSError, ValueError):
+        digests = note.read_text("ascii").split() if (note := _digest_note(path)) else []
+        if digests and (digest := _digest(path)) in digests:
+            return digest
+    return ""
 
 
 def _digest_note(path: Path) -> Path | None:
@@ -95,8 +102,8 @@ def _digest_note(path: Path) -> Path | None:
     return cache and cache / "results" / hashlib.sha256(os.fsencode(os.path.realpath(path))).hexdigest()
 
 
-def export_list(folder: Path, names: Collection[str]) -> bytes:
-    return json.dumps({"sha256": {name: _digest(folder / name) for name in names}}, indent=2).encode() + b"\n"
+def export_list(files: Mapping[str, Path]) -> bytes:
+    return json.dumps({"sha256": {name: _digest(path) for name, path in files.items()}}, indent=2).encode() + b"\n"
 
 
 def exported_files(folder: Path, names: Collection[str]) -> list[str]:

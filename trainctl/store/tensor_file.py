@@ -11,7 +11,7 @@ import numpy as np
 
 from trainctl.core.arrays import Array
 from trainctl.core.errors import DataError, TrainctlError
-from trainctl.core.files import write_atomically
+from trainctl.core.files import Writer, write_atomically
 from trainctl.store.migrate import FORMAT_VERSION, check_version
 
 EXPORT_KIND = "transformers"
@@ -32,7 +32,9 @@ class TensorFile(msgspec.Struct, frozen=True):
     metadata: dict[str, str]
 
 
-def write_tensors(path: Path, kind: str, tensors: Mapping[str, Array], metadata: Mapping[str, str]) -> None:
+def write_tensors(
+    path: Path, kind: str, tensors: Mapping[str, Array], metadata: Mapping[str, str], write: Writer = write_atomically
+) -> None:
     """The library would copy every view whole and order the metadata at random. This streams, to repeatable bytes."""
     metadata = {"format_version": str(FORMAT_VERSION), "kind": kind, **metadata}
     tensors = _in_file_order(tensors)
@@ -43,7 +45,7 @@ def write_tensors(path: Path, kind: str, tensors: Mapping[str, Array], metadata:
             f"file has room for {HEADER_LIMIT // 10**6} MB. Lower data.max_vocabulary."
         )
     checksum = _layout_checksum(tensors, metadata)
-    with write_atomically(path) as file:
+    with write(path) as file:
         file.write(blank)
         for slab in _slabs(tensors):
             checksum = zlib.crc32(slab, checksum)

@@ -13,7 +13,7 @@ from trainctl.config.dumping import dump_briefly
 from trainctl.config.yaml_reader import MAX_FILE_BYTES, read_text
 from trainctl.core.arrays import Array, first_not_finite
 from trainctl.core.errors import ConfigError, DataError, UsageError
-from trainctl.core.files import replace_file
+from trainctl.core.files import change_together, replace_file
 from trainctl.core.machine import require_memory
 from trainctl.core.settings.convert import convert
 from trainctl.core.shapes import Shape
@@ -66,10 +66,12 @@ def import_model(
     model = read_model(symbol, params, dims, output, loss, ignore_extra)
     with folder.lock():
         folder.check_free(overwrite)
-        folder.remove_run(spared=())
-        folder.remove_partial_files()
-        ModelWriter(model.task, {}).write(out / MODELS["final"], model.tensors, 0, 0, **{IMPORTED_FROM: "mxnet"})
-        replace_file(out / CONFIG, model.config.encode())
+        with change_together(out) as change:
+            folder.remove_run(change)
+            replace_file(out / CONFIG, model.config.encode(), change.write)
+            writer = ModelWriter(model.task, {})
+            writer.write(out / MODELS["final"], model.tensors, 0, 0, change.write, **{IMPORTED_FROM: "mxnet"})
+        folder.tidy()
     return model
 
 
