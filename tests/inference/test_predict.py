@@ -238,3 +238,31 @@ def test_predict_takes_batches_at_least_as_large_as_evals(monkeypatch, threads):
     evaluate_run(run, threads=threads)
     trainctl.load(run, threads=threads).predict(x)
     assert sizes[0] == sizes[1] == 8 * threads
+
+
+@pytest.mark.parametrize("command", ["predict", "explain"])
+@pytest.mark.parametrize("long_every", [10, 150])
+def test_short_sentences_are_not_padded_to_a_long_one(command, long_every, monkeypatch):
+    def forward(module, examples, real=trainctl.Module.forward):
+        outputs = real(module, examples)
+        steps.append((outputs[..., 0].size, module.output_lengths.sum()))
+        return outputs
+
+    words = [["good", "film"] * (1 if at % long_every else 500) for at in range(1, 200)]
+    Path("new.conll").write_text("\n".join("".join(f"{word}\n" for word in own) for own in words))
+    run, steps = trained_runs.tagger(), []
+    monkeypatch.setattr(trainctl.Module, "forward", forward)
+    run_command(command, run, "--data", "new.conll", "--out", "out.npz", *["--steps", 2] * (command == "explain"))
+    padded, real = np.sum(steps, axis=0)
+    assert padded < 7 * real and len(steps) < len(words) / 2
+    if command == "explain":
+        assert np.load("out.npz")["attributions"].shape == (199, 1000)
+        return
+    model = trainctl.load(run)
+    whole, alone = model.predict(words), [model.predict([own]) for own in (words[0], words[149])]
+    np.testing.assert_array_equal(np.load("out.npz")["outputs"], whole.outputs)
+    for at, own in zip((0, 149), alone, strict=True):
+        length = len(words[at])
+        np.testing.assert_allclose(whole.probabilities[at, :length], own.probabilities[0], atol=1e-6)
+        assert whole.predictions[at].tolist() == [*own.predictions[0], *[None] * (1000 - length)]
+        assert not whole.probabilities[at, length:].any()

@@ -107,7 +107,7 @@ def command(
         elif path is not None:
             with array_file(path, overwrite) as arrays:
                 for found in results:
-                    arrays.append(found.arrays())
+                    arrays.append(*found.arrays())
     if curator is not None:
         exhibit = curator.exhibit(source, completeness)
         _draw(exhibit, path, suffix)

@@ -44,8 +44,8 @@ def command(
     from trainctl.cli.destinations import check_destination
     from trainctl.inference.array_files import array_file
     from trainctl.inference.layer_output import up_to_layer
-    from trainctl.inference.model import Model, stream_predictions
-    from trainctl.inference.prediction_files import csv_text, json_lines, prediction_arrays
+    from trainctl.inference.model import Model, stream_outputs, stream_predictions
+    from trainctl.inference.prediction_files import csv_text, json_lines, with_kept_columns
     from trainctl.inference.targets import Targets
     from trainctl.runs.stored_data import read_new_file
     from trainctl.store.model_file import load_model
@@ -61,18 +61,17 @@ def command(
     stored = load_model(run, weights)
     chunks = read_new_file(data, stored, False, overrides, list(dict.fromkeys(keep)))
     stored = stored if layer is None else up_to_layer(stored, layer)
-    results = stream_predictions(Model(stored, threads), chunks)
-    as_text = json_lines if form == "jsonl" else csv_text
+    model, as_text = Model(stored, threads), json_lines if form == "jsonl" else csv_text
     if path is None:
-        print_pieces(as_text(Targets(stored), results))
+        print_pieces(as_text(Targets(stored), stream_predictions(model, chunks)))
         return
     with ExampleCounter("Predicting") as counter:
-        results = counter.counting(results, lambda result: len(result[0].examples))
         if form == "npz":
             with array_file(path, overwrite) as arrays:
-                for batch, prediction in results:
-                    arrays.append(prediction_arrays(batch, prediction))
+                for batch, found, dims in counter.counting(stream_outputs(model, chunks), lambda r: len(r[0].examples)):
+                    arrays.append(with_kept_columns(batch, found), {"outputs": dims})
         else:
+            results = counter.counting(stream_predictions(model, chunks), lambda result: len(result[0].examples))
             with result_file(path, overwrite) as file:
                 file.writelines(text.encode(errors="backslashreplace") for text in as_text(Targets(stored), results))
     counter.announce("prediction", path)

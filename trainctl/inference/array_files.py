@@ -22,9 +22,9 @@ class _Spool:
         self._dims = first.shape[1:]
         self._examples = self._batches = 0
 
-    def append(self, batch: Array) -> None:
+    def append(self, batch: Array, dims: tuple[int, ...]) -> None:
         np.save(self._file, batch, allow_pickle=False)
-        self._dims = tuple(map(max, self._dims, batch.shape[1:]))
+        self._dims = tuple(map(max, self._dims, dims))
         self._dtype = np.promote_types(self._dtype, batch.dtype)  # text is as wide as its longest
         self._examples += len(batch)
         self._batches += 1
@@ -48,13 +48,14 @@ class ArrayFile:
         self._stack = stack
         self._spools: dict[str, _Spool] = {}
 
-    def append(self, arrays: dict[str, Array]) -> None:
+    def append(self, arrays: dict[str, Array], dims: dict[str, tuple[int, ...]] | None = None) -> None:
+        """`dims` are those that some arrays' examples are to be padded to, at the least."""
         for name, batch in arrays.items():
             if name not in self._spools:
                 # Beside the result rather than in /tmp, which is often held in memory.
                 file = self._stack.enter_context(tempfile.TemporaryFile(dir=self._folder))  # noqa: SIM115
                 self._spools[name] = _Spool(file, batch)
-            self._spools[name].append(batch)
+            self._spools[name].append(batch, (dims or {}).get(name, batch.shape[1:]))
 
     def copy_to(self, file: IO[bytes]) -> None:
         with zipfile.ZipFile(file, "w") as archive:

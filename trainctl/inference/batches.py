@@ -1,5 +1,6 @@
 """Fitting a stored network to new examples: of any length that it can take, and a bounded number at a time."""
 
+import functools
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 
@@ -8,10 +9,12 @@ from msgspec.structs import replace
 
 from trainctl.core.arrays import Array
 from trainctl.core.errors import ConfigError, ExampleError
-from trainctl.core.examples import Examples
+from trainctl.core.examples import Examples, longest_lengths
 from trainctl.data.new_data import Chunk
 from trainctl.nn.checks import first_unknown_id
 from trainctl.nn.network import Network
+
+_MOST_PADDING, _FREE_STEPS = 4, 2048  # a batch, once padded, has at most so many times its real steps, plus these
 
 
 @dataclass(frozen=True)
@@ -42,12 +45,11 @@ def batches(
     network: Network, chunks: Iterator[Chunk], capacity: Callable[[int], int], limit: int | None = None
 ) -> Iterator[Batch]:
     """The first `limit` examples, checked against the network, in order. `capacity` is how many of a length fit."""
-    done = 0
+    done, capacity = 0, functools.cache(capacity)
     for chunk in chunks:
         indices = chunk.examples.indices[: None if limit is None else limit - done]
-        size = capacity(longest(chunk.examples.subset(indices)))
-        for start in range(0, len(indices), size):
-            part = slice(start, min(start + size, len(indices)))
+        lengths = longest_lengths(chunk.examples.subset(indices))
+        for part in _parts(np.ones(len(indices), np.int64) if lengths is None else lengths, capacity):
             examples = Examples(chunk.examples.inputs, None, indices[part])
             with chunk.naming_examples():
                 _check(network, examples)
@@ -56,6 +58,20 @@ def batches(
             done += len(examples)
         if done == limit:
             return
+
+
+def _parts(lengths: Array, capacity: Callable[[int], int]) -> Iterator[slice]:
+    """Results are padded to a batch's longest example, so a long one shares its batch with few short ones."""
+    start = 0
+    while start < len(lengths):
+        steps = lengths[start : start + capacity(int(lengths[start]))]
+        counts, widths = np.arange(1, len(steps) + 1), np.maximum.accumulate(steps)
+        distinct, places = np.unique(widths, return_inverse=True)
+        fits = counts <= np.array([capacity(width) for width in distinct.tolist()])[places]
+        fits &= counts * widths <= _MOST_PADDING * np.cumsum(steps) + _FREE_STEPS
+        size = int(np.flatnonzero(fits)[-1]) + 1
+        yield slice(start, start + size)
+        start += size
 
 
 def _check(network: Network, examples: Examples) -> None:

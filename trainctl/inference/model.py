@@ -15,7 +15,6 @@ from trainctl.core.errors import UsageError
 from trainctl.core.examples import Examples
 from trainctl.core.machine import available_cpus
 from trainctl.data.new_data import WORD_STARTS, Chunk, examples_from
-from trainctl.inference.array_files import pad_to
 from trainctl.inference.batches import Batch, batches, with_free_lengths
 from trainctl.inference.targets import Targets
 from trainctl.nn.batch_size import bounded_batch, forward_batch
@@ -68,11 +67,14 @@ class Model:
             raise UsageError("`overrides` say how a file is read. Give the file as a pathlib.Path.")
         else:
             chunks = iter([Chunk(examples_from(data, preprocessing), None, None, None)])
-        parts = [prediction for _, prediction in stream_predictions(self, chunks)]
-        dims = max(part.outputs.shape[1:] for part in parts)
-        outputs = np.concatenate([pad_to(part.outputs, dims) for part in parts])
-        steps = [part.lengths for part in parts if part.lengths is not None]
-        return self._interpret(outputs, np.concatenate(steps) if steps else None)
+        parts = [(batch.examples, *self._forward(batch.examples)) for batch in self._batches(chunks)]
+        dims = max(self._padded_dims(examples, outputs) for examples, outputs, _ in parts)
+        whole, done = np.zeros((sum(len(examples) for examples, _, _ in parts), *dims), np.float32), 0
+        for _, outputs, _ in parts:
+            whole[done : done + len(outputs), : outputs.shape[1]] = outputs
+            done += len(outputs)
+        steps = [lengths for _, _, lengths in parts if lengths is not None]
+        return self._interpret(whole, np.concatenate(steps) if steps else None)
 
     @cached_property
     def _module(self) -> "Module":
@@ -83,31 +85,45 @@ class Model:
         threads = self._module.threads or available_cpus()
         return max(forward_batch(self._network, threads, steps), bounded_batch(self._network, steps))
 
-    def _run(self, examples: Examples) -> Prediction:
+    def _batches(self, chunks: Iterator[Chunk]) -> Iterator[Batch]:
+        return batches(self._network, chunks, self._capacity)
+
+    def _forward(self, examples: Examples) -> tuple[Array, Array | None]:
+        """The outputs, padded to the longest of these, and their lengths."""
         module = self._module
         with module.lock:  # so that the lengths are this pass's, when Python threads share the model
             outputs = module.forward(examples)
             lengths = np.array(module.output_lengths) if self._targets.per_step else None
-        if lengths is None:
-            return self._interpret(outputs, None)
-        if starts := examples.inputs.get(WORD_STARTS):
-            return self._interpret(*_by_word(outputs, starts.padded(examples.indices)))
-        # As wide as the input's own padding makes it, whichever examples share the batch.
+        if lengths is not None and (starts := examples.inputs.get(WORD_STARTS)):
+            return _by_word(outputs, starts.padded(examples.indices))
+        return outputs, lengths
+
+    def _padded_dims(self, examples: Examples, outputs: Array) -> tuple[int, ...]:
+        """Of one output in an array of all: as wide as the input's own padding makes it, whatever the batch."""
+        if not self._targets.per_step or WORD_STARTS in examples.inputs:
+            return outputs.shape[1:]
         padded = {name: column.shape.dims[0] for name, column in examples.inputs.items() if column.shape.has_steps}
-        steps = max(self._network.output_steps(padded), outputs.shape[1])
-        return self._interpret(pad_to(outputs, (steps, outputs.shape[2])), lengths)
+        return max(self._network.output_steps(padded), outputs.shape[1]), outputs.shape[2]
 
     def _interpret(self, outputs: Array, lengths: Array | None) -> Prediction:
         targets = self._targets
-        scores = outputs.reshape(len(outputs), -1) if lengths is None else outputs
+        real = None if lengths is None else np.arange(outputs.shape[1]) < lengths[:, None]
+        scores = outputs.reshape(len(outputs), -1) if real is None else outputs[real]
         predictions = np.array(targets.predictions(scores))
         probabilities = targets.probabilities(scores) if targets.has_probabilities else None
-        if lengths is not None:
-            padding = np.arange(outputs.shape[1]) >= lengths[:, None]
-            predictions[padding] = None if predictions.dtype == object else -1 if targets.has_classes else 0
-            if probabilities is not None:
-                probabilities[padding] = 0
+        if real is not None:
+            blank = None if predictions.dtype == object else -1 if targets.has_classes else 0
+            predictions = _spread(predictions, real, blank)
+            probabilities = None if probabilities is None else _spread(probabilities, real, 0)
         return Prediction(predictions, probabilities, outputs, lengths)
+
+
+def _spread(values: Array, real: Array, blank: int | None) -> Array:
+    """From (real steps, ...) to (examples, steps, ...). Zeros that are never written take no memory."""
+    shape = real.shape + values.shape[1:]
+    padded = np.zeros(shape, values.dtype) if blank == 0 else np.full(shape, blank, values.dtype)
+    padded[real] = values
+    return padded
 
 
 def _by_word(outputs: Array, starts: Array) -> tuple[Array, Array]:
@@ -124,5 +140,14 @@ def load(run: str | os.PathLike[str] | None = None, *, weights: str = "final", t
 
 
 def stream_predictions(model: Model, chunks: Iterator[Chunk]) -> Iterator[tuple[Batch, Prediction]]:
-    for batch in batches(model._network, chunks, model._capacity):
-        yield batch, model._run(batch.examples)
+    """Each batch is padded to its own longest example."""
+    for batch in model._batches(chunks):
+        yield batch, model._interpret(*model._forward(batch.examples))
+
+
+def stream_outputs(model: Model, chunks: Iterator[Chunk]) -> Iterator[tuple[Batch, dict[str, Array], tuple[int, ...]]]:
+    """The raw `outputs` and any `lengths`, and the shape that an array of all outputs gives each."""
+    for batch in model._batches(chunks):
+        outputs, lengths = model._forward(batch.examples)
+        arrays = {"outputs": outputs} | ({} if lengths is None else {"lengths": lengths})
+        yield batch, arrays, model._padded_dims(batch.examples, outputs)

@@ -130,8 +130,7 @@ def _by_name(targets: Targets, rows: Array) -> list[dict[str, float | None]]:
     return [dict(zip(targets.names, row, strict=True)) for row in zip(*map(_rounded, rows.T), strict=True)]
 
 
-def prediction_arrays(batch: Batch, prediction: Prediction) -> dict[str, Array]:
-    arrays = {"outputs": prediction.outputs} | ({} if prediction.lengths is None else {"lengths": prediction.lengths})
+def with_kept_columns(batch: Batch, arrays: dict[str, Array]) -> dict[str, Array]:
     return arrays | {name: np.array(cells) for name, cells in _kept(batch, arrays).items()}
 
 

@@ -59,14 +59,14 @@ class Attributions:
         allowed = LARGE_SHARE * np.max([np.abs(self.change), *largest], axis=0) + _ROUNDING
         return np.asarray(~(np.abs(self.delta) <= allowed))
 
-    def arrays(self) -> Arrays:
-        """For an .npz: padded as the inputs were. `attributions` is of `data`, or else of the first input."""
+    def arrays(self) -> tuple[Arrays, dict[str, tuple[int, ...]]]:
+        """For an .npz, with the shapes that the inputs were padded to. `attributions` is of `data`, or the first."""
         main = DEFAULT_INPUT if DEFAULT_INPUT in self.by_input else next(iter(self.by_input))
-        arrays = {"target": self.target, "delta": self.delta.astype(np.float32)}
+        arrays, dims = {"target": self.target, "delta": self.delta.astype(np.float32)}, {}
         for name, values in self.by_input.items():
             key = "attributions" if name == main else f"attributions_{name}"
-            arrays[key] = pad_to(values, self.batch.examples.inputs[name].shape.dims)
-        return arrays
+            arrays[key], dims[key] = values, self.batch.examples.inputs[name].shape.dims
+        return arrays, dims
 
 
 def output_index(targets: Targets, target: str) -> int:
