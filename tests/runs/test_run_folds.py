@@ -27,7 +27,7 @@ import trainctl
 from trainctl.config import load_config
 from trainctl.core.errors import ConfigError, DataError
 from trainctl.data.splits import deal_folds
-from trainctl.runs import members
+from trainctl.runs import saving
 from trainctl.runs.observer import Observer
 from trainctl.runs.setup import prepare
 
@@ -161,7 +161,7 @@ def test_a_long_run_saves_as_it_goes(monkeypatch):
             if record["epoch"] == 2:
                 raise RuntimeError
 
-    monkeypatch.setattr(members, "ENSEMBLE_SAVE_SECONDS", 0)
+    monkeypatch.setattr(saving, "ENSEMBLE_SECONDS", 0)
     with pytest.raises(RuntimeError):
         trainctl.train(folded(), "run", observer=Failing())
     assert "after update 16" in run_command("train", "--resume", "run").stderr

@@ -17,7 +17,7 @@ from trainctl.backend import precision
 from trainctl.backend.jit.target import Target
 from trainctl.backend.switches import switched
 from trainctl.core.errors import DivergenceError, UsageError
-from trainctl.runs import loop, members
+from trainctl.runs import loop, saving
 from trainctl.runs.api import train
 from trainctl.runs.evaluate import evaluate_run
 from trainctl.runs.observer import Observer
@@ -142,7 +142,7 @@ def test_checkpoints_by_time_come_inside_epochs_and_change_no_bit(data, monkeypa
 
     train(classifier(data=data), "plain")
     monkeypatch.setattr(loop, "CHUNK_SECONDS", 0)
-    monkeypatch.setattr(members, "time", SimpleNamespace(monotonic=lambda: now[0]))
+    monkeypatch.setattr(saving, "time", SimpleNamespace(monotonic=lambda: now[0]))
     monkeypatch.setattr(Output, "save", lambda *arguments: saves.append(now[0]) or save(*arguments))
     train(classifier(data=data, train={"checkpoint_every": 0, "checkpoint_seconds": 200}), "run", observer=Clock())
     *gaps, last = np.diff([0, *saves])

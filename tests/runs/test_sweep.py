@@ -1,7 +1,9 @@
 """`trainctl sweep`."""
 
+import errno
 import json
 import math
+import os
 import signal
 import subprocess
 import sys
@@ -12,6 +14,7 @@ from launchers import MPIEXEC
 from small_runs import (
     PATIENCE,
     TRAINCTL,
+    checkpoints,
     classifier,
     largest_difference,
     records,
@@ -133,8 +136,33 @@ def test_a_diverged_or_impossible_trial_is_recorded_and_the_search_goes_on():
     assert found["best"] == {"optimizer": {"type": "sgd", "learning_rate": 0.1}, "network.out.units": 3}
 
 
-def test_no_trial_begins_after_the_time():
-    assert len(sweep(*GRID, "--time", 1e-9)["trials"]) == 1
+def test_the_time_stops_a_running_trial_which_more_time_continues():
+    assert "a longer --time" in sweep("--try", "seed=1,2", "--time", 1e-9, status=1)
+    assert "a longer --time" in sweep("--try", "seed=1,2", "--time", 1e-9, status=1)
+    assert [trial["status"] for trial in sweep("--try", "seed=1,2", "--time", "inf")["trials"]] == ["finished"] * 2
+
+
+@pytest.mark.parametrize("launch", [[], pytest.param([MPIEXEC, "-n", 2], marks=pytest.mark.ranks)])
+def test_a_trial_without_end_is_saved_when_the_time_is_up(launch):
+    assert sweep("--try", "train.epochs=1,10000000", "--trials", 1, "--time", 60)["best"] == {"train.epochs": 1}
+    seconds = json.loads(Path("sweep/sweep.json").read_text())["seconds"] + 1
+    words = ["--try", "train.epochs=1,10000000", "--time", seconds, "--out", "sweep", "--json"]
+    done = run_process(*launch, *TRAINCTL, "sweep", "config.yaml", *words)
+    assert [trial["status"] for trial in json.loads(done.stdout)["trials"]] == ["finished", "unfinished"]
+    assert checkpoints("sweep/trial-002")
+
+
+@pytest.mark.parametrize("syncs_that_succeed", [0, 3, 15, 30])
+def test_a_full_disk_gives_advice_on_the_sweep(monkeypatch, syncs_that_succeed):
+    def sync(_, room=iter(range(syncs_that_succeed))):  # noqa: B008
+        if next(room, None) is None:
+            raise OSError(errno.ENOSPC, "No space left")
+
+    with monkeypatch.context() as patch:
+        patch.setattr(os, "fsync", sync)
+        said = " ".join(sweep(*GRID, status=1).split())
+    assert "disk is full" in said and "Run the same command" in said and "--resume" not in said
+    assert [trial["status"] for trial in sweep(*GRID)["trials"]] == ["finished"] * 4
 
 
 @pytest.mark.parametrize(

@@ -25,7 +25,7 @@ from trainctl.cli.options import json_option, set_option, threads_option
     "seconds",
     type=click.FloatRange(0, min_open=True),
     metavar="SECONDS",
-    help="Do not start new trials after this long.",
+    help="Stop after this long, and save the trials that are running.",
 )
 @click.option(
     "--metric", metavar="NAME", help="The metric to rank by. Default: the early stopping metric, or validation_loss."

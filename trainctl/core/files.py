@@ -35,6 +35,7 @@ _PARTIAL = re.compile(r"\.(.+?)\.\d+(\.trainctl)?\.partial", re.DOTALL)  # earli
 _JOURNAL = re.compile(r"\.\d+\.trainctl\.journal")
 _STALE_SECONDS = 24 * 3600  # some file systems' locks hold on one machine only
 Writer = Callable[[Path], AbstractContextManager[BinaryIO]]
+_in_use: set[str] = set()  # the names of this process's hidden files, for file systems without locks
 _handed_down: dict[Path, Permissions] = {}  # by the path of a file that is yet to be written
 
 
@@ -205,7 +206,7 @@ def clear_up(folder: Path, is_ours: Callable[[str], object] = lambda name: False
 
 
 def _remove_if_abandoned(path: Path, settle: Callable[[BinaryIO], None]) -> None:
-    if path.is_file() and not path.is_symlink():
+    if path.name not in _in_use and path.is_file() and not path.is_symlink():
         with open(path, "r+b" if os.access(path, os.W_OK) else "rb") as file:
             if not _lock(file.fileno()):
                 return
@@ -224,6 +225,7 @@ def _hidden_file(folder: Path, prefix: str, suffix: str, permissions: Permission
             # Not named after the process: threads share its id, and so can processes in containers.
             path = folder / f"{prefix}{int.from_bytes(os.urandom(4))}{suffix}"
             try:
+                _in_use.add(path.name)
                 with _create(path, permissions) as file, ExitStack() as stack:
                     is_held = sys.platform == "win32" and not is_journal  # where nobody can remove an open file
                     if not is_held:
@@ -232,6 +234,7 @@ def _hidden_file(folder: Path, prefix: str, suffix: str, permissions: Permission
                         yield file
                         return
             finally:
+                _in_use.discard(path.name)
                 with suppress(OSError):
                     if not (is_journal and path.stat().st_size):
                         path.unlink()

@@ -8,7 +8,7 @@ from trainctl.config import Config
 from trainctl.core.errors import ConfigError
 from trainctl.core.settings.suggestions import meant_choice
 from trainctl.core.wording import quoted
-from trainctl.store.folder import Record
+from trainctl.store.folder import Record, record_lines
 from trainctl.training.metrics import Metric, by_name
 
 DEFAULT_WATCHED = "validation_loss"
@@ -27,6 +27,7 @@ class History:
         self.best: Record = {}
         self.others: list[History] = []
         self._judged, self._best_score = 0, -math.inf
+        self._lines, self._lined = b"", 0
         self._stopping = config.train.early_stopping
         self._watched = watched_metric(config)
         self._sign = improvement_sign(self._watched, metrics)
@@ -39,6 +40,11 @@ class History:
     def out_of_patience(self) -> bool:
         waited = min(each._judged - each.best.get("epoch", 0) for each in (self, *self.others))
         return self._stopping is not None and waited >= max(self._stopping.patience, 1)
+
+    def lines(self) -> bytes:
+        """As metrics.jsonl has them. Each record is encoded once."""
+        self._lines, self._lined = self._lines + record_lines(self.records[self._lined :]), len(self.records)
+        return self._lines
 
     def judge(self) -> bool:
         """Whether there is a new best epoch among those not yet judged. A tie is no improvement."""

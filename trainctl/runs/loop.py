@@ -19,7 +19,7 @@ from trainctl.runs.setup import apply_rules, build_trainer
 from trainctl.runs.signals import Signals
 from trainctl.runs.unread_rows import UnreadRows
 from trainctl.store.checkpoints import Checkpoint, Position
-from trainctl.store.folder import Record, record_lines
+from trainctl.store.folder import Record
 from trainctl.store.model_file import check_tensors
 from trainctl.store.task import Task
 from trainctl.store.tensor_file import DamagedFileError
@@ -241,12 +241,18 @@ class Loop:
         return replace(
             origin,
             position=self.position,
-            records=record_lines(self.history.records),
+            records=self.history.lines(),
             model=self.fixed | self._changing_weights(),
             best=self.fixed | self.best if self.history.best and not self._at_best() else {},
             trainer=self._trainer.state_dict(copy=False),
             tally=self._tally.to_arrays() if self._tally and self.position.windows else {},
         )
+
+    @property
+    def checkpoint_bytes(self) -> int:
+        """Roughly: the weights that change, the best of them, and the optimizer's state."""
+        copies = 1 + bool(self._validation) + len(self._config.optimizer.stored_states)
+        return copies * sum(tensor.nbytes for tensor in self._unfixed().values())
 
     def _at_best(self) -> bool:
         return not self.position.windows and self.history.best.get("epoch") == self.position.epochs

@@ -1,7 +1,6 @@
 """A run's networks in training, and what they write. Without `data.folds` there is one member, and no ensemble."""
 
 import threading
-import time
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 
@@ -19,6 +18,7 @@ from trainctl.runs.history import is_score, mean_by_epoch, mean_score
 from trainctl.runs.loop import Loop, Pause
 from trainctl.runs.observer import Observer, Status
 from trainctl.runs.output import Output
+from trainctl.runs.saving import SaveClock
 from trainctl.runs.signals import Signals
 from trainctl.store.checkpoints import Checkpoint, Position
 from trainctl.store.folder import MODELS, Record
@@ -26,8 +26,6 @@ from trainctl.store.task import Task
 from trainctl.training.cluster import Cluster
 from trainctl.training.evaluation import Evaluator
 from trainctl.training.tally import Tally
-
-ENSEMBLE_SAVE_SECONDS = 2.0  # by default: a small table's epoch takes less time than writing every member's state
 
 
 class Members:
@@ -46,7 +44,7 @@ class Members:
         self._config, self._task, self._dataset, self._cluster = config, task, dataset, cluster
         self.loops, self._at_once, self._is_ensemble = loops, at_once, config.data.folds is not None
         self.threads = at_once * loops[0].threads
-        self._saved, self._saved_at = self._positions(), time.monotonic()
+        self._saved = self._positions()
         self._must_save = bool(config.train.refit)  # a config that changes during the refit is recorded here too
         self._best_written: list[int] = []
         self._output: Output | None = None
@@ -108,9 +106,11 @@ class Members:
     ) -> None:
         """Train to the end, a signal or a callback's stop, and save."""
         self._origin, self._output = origin, output
+        size = sum(loop.checkpoint_bytes for loop in self.loops)
+        self._clock = SaveClock(self._config.train, self._cluster, self._is_ensemble, size, self.epochs)
         self._write_best()
         progress = _Together(observer, self.loops) if self._is_ensemble else observer
-        training = {loop: loop.train(progress, signals, self._is_time_to_save) for loop in self.loops}
+        training = {loop: loop.train(progress, signals, self._clock.is_time) for loop in self.loops}
         with _mapping(self._at_once) as each:
             while not (self.signal or callbacks.stop) and (behind := self._next()):
                 pauses = list(each(lambda epochs: next(epochs, Pause()), [training[loop] for loop in behind]))
@@ -158,10 +158,6 @@ class Members:
         epoch = min((loop.position.epochs for loop in awaited), default=0)
         return [loop for loop in going if loop.position.epochs == epoch]
 
-    def _is_time_to_save(self) -> bool:
-        seconds = self._config.train.checkpoint_seconds
-        return seconds is not None and time.monotonic() - self._saved_at >= seconds
-
     def _positions(self) -> list[Position]:
         return [loop.position for loop in self.loops]
 
@@ -177,26 +173,26 @@ class Members:
         if self._output:
             for record in records:
                 self._output.add_record(record)
-        is_hasty = self._is_ensemble and self._config.train.checkpoint_every is None
-        has_waited = time.monotonic() - self._saved_at >= ENSEMBLE_SAVE_SECONDS or self._is_time_to_save()
-        if not is_hasty or self._cluster.share(has_waited):  # ranks must decide alike, and their clocks differ
+        if self._clock.allows(self.epochs):
             self._write_best()
             if any(pause.wants_checkpoint for pause in pauses):
                 self._save()
         if records and not self._is_ensemble:
             return records[0]
         if records and all(loop.status or loop.position.epochs >= records[0]["epoch"] for loop in self.loops):
-            return mean_by_epoch(self._records(), records[0]["epoch"])[0]
+            epoch, histories = records[0]["epoch"], (loop.history.records for loop in self.loops)
+            return mean_by_epoch([own[min(epoch, len(own)) - 1] for own in histories if own], epoch)[0]
         return None
 
     def _save(self) -> None:
         self._write_best()
         if self._saved == (positions := self._positions()) and not self._must_save:
             return
-        states = [loop.checkpoint(self._origin) for loop in self.loops]
-        if self._output:
-            self._output.save(Checkpoint.of_members(states) if self._is_ensemble else states[0], self.fixed)
-        self._saved, self._saved_at, self._must_save = positions, time.monotonic(), False
+        with self._clock.saving(self.epochs):
+            states = [loop.checkpoint(self._origin) for loop in self.loops]
+            if self._output:
+                self._output.save(Checkpoint.of_members(states) if self._is_ensemble else states[0], self.fixed)
+        self._saved, self._must_save = positions, False
 
     def _write_best(self) -> None:
         best = [loop.history.best for loop in self.loops]

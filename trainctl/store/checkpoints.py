@@ -3,6 +3,7 @@
 The exception is a large amount of weights that the run never trains. Those are written once, to a file of their own.
 """
 
+import itertools
 import json
 import logging
 from collections.abc import Collection, Sequence
@@ -64,8 +65,8 @@ class Checkpoint(msgspec.Struct):
     @classmethod
     def of_members(cls, members: Sequence["Checkpoint"]) -> "Checkpoint":
         positions = [member.position for member in members]
-        records = sorted((r for member in members for r in member.parsed_records()), key=lambda record: record["epoch"])
-        whole = replace(members[0], records=record_lines(records), members=positions)
+        epochs = itertools.zip_longest(*(member.records.splitlines(True) for member in members), fillvalue=b"")
+        whole = replace(members[0], records=b"".join(map(b"".join, epochs)), members=positions)
         whole.position = max(positions, key=lambda at: (at.epochs + bool(at.windows), at.updates))
         for group in GROUPS:
             setattr(whole, group, joined([getattr(member, group) for member in members]))

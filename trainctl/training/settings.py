@@ -32,7 +32,7 @@ class TrainSettings(Settings, frozen=True, kw_only=True):
     threads: Workers | None = None
     max_updates: Natural | None = None
     checkpoint_every: Natural | None = None  # None: at each epoch's end
-    checkpoint_seconds: Positive | None = None
+    checkpoint_seconds: Positive | None = None  # None: as often as costs little
     early_stopping: EarlyStopping | None = None
     refit: bool | None = None  # then train again, on the training and validation examples together
     tensorboard: bool = False

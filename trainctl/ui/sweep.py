@@ -65,6 +65,8 @@ def show_ranking(result: SweepResult) -> None:
     out.print("", table)
     if len(ranked) > _MOST_ROWS:
         out.print(plain(f"and {len(ranked) - _MOST_ROWS:,} more", "dim"))
+    if stopped := sum(trial.status == "unfinished" for trial in ranked):
+        out.print(plain(f"The time ran out in {counted(stopped, 'trial')}. To continue, raise --time.", "dim"))
     run = str(result.folder / result.best.name)
     settings = shell_words(*(word for setting in result.best.overrides for word in ("--set", setting)))
     out.print(plain(f"\nThe best is {run}: {settings}"), soft_wrap=True)

@@ -2,6 +2,7 @@
 
 import hashlib
 import json
+import math
 import time
 from collections.abc import Sequence
 from contextlib import ExitStack
@@ -27,6 +28,7 @@ from trainctl.runs.sweep.trials import Trials
 from trainctl.store.folder import RUNS, Record, RunFolder
 
 USUAL_TRIALS = 20  # of a search with a range
+_CONTINUE = "Run the same command to continue."
 _TRAINING_ROWS = ("data.train", "data.limit", "data.split_seed", "data.order_by", "data.group")
 
 
@@ -37,7 +39,7 @@ class Request:
     overrides: Sequence[str] = ()
     out: Path | None = None
     trials: int | None = None
-    seconds: float | None = None  # after which no trial begins
+    seconds: float | None = None  # summed over restarts. Trials that are running then are saved
     metric: str | None = None
     parallel: int | None = None
 
@@ -97,12 +99,17 @@ def sweep(request: Request, observer: SweepObserver) -> SweepResult | None:
         at_once = 1 if cluster.size > 1 else min(request.parallel or cores, search.most or cores)
         observer.began(folder, record, search.most, at_once * cluster.size)
         trials = Trials(request.load, folder, record.metric, max(1, cores // at_once), signals)
-        if cluster.size > 1:
-            trials.on_ranks(cluster, search.begin, search.end)
-        else:
-            trials.on_threads(at_once, search.begin, search.end, observer.advanced)
+        try:
+            with trials.within(cluster.share(search.seconds_left)):
+                if cluster.size > 1:
+                    trials.on_ranks(cluster, search.begin, search.end)
+                else:
+                    trials.on_threads(at_once, search.begin, search.end, observer.advanced)
+        except (TrainctlError, OSError, MemoryError) as error:
+            error.__notes__ = [f"The sweep in {folder} is intact. {_CONTINUE}"]  # in place of advice on one trial
+            raise
         if signals.received:
-            raise Interrupted(signals.received, "Interrupted, and saved. Run the same command to continue.")
+            raise Interrupted(signals.received, f"Interrupted, and saved. {_CONTINUE}")
         signals.stop = None
         if cluster.rank:
             return None
@@ -202,12 +209,17 @@ class _Search:
         if space.is_grid:
             self.most = min(request.trials or space.grid_size, space.grid_size)
 
+    @property
+    def seconds_left(self) -> float:
+        return (self._seconds or math.inf) - (time.monotonic() - self._started)
+
     def begin(self) -> Trial | None:
         record, trials = self._record, self._record.trials
+        if trials and self.seconds_left <= 0:
+            return None
         if self._waiting:
             return self._waiting.pop(0)
-        is_late = self._seconds is not None and time.monotonic() - self._started >= self._seconds
-        if (trials and is_late) or (self.most and len(trials) >= self.most):
+        if self.most and len(trials) >= self.most:
             return None
         tried = [(trial.choice, None if trial.status == "unfinished" else record.loss(trial)) for trial in trials]
         trials.append(Trial(f"trial-{len(trials) + 1:03}", self._space.next_choice(tried)))
@@ -227,6 +239,11 @@ class _Search:
 
 def _result(folder: Path, record: SweepRecord, has_test: bool, threads: int) -> SweepResult:
     best = record.ranked()[0]
+    if best.score is None and any(trial.status == "unfinished" for trial in record.trials):
+        raise TrainctlError(
+            f"The time was up before any trial gave a score. They are saved in {folder}: to continue, run the same "
+            "command with a longer --time."
+        )
     if best.score is None:
         raise TrainctlError(f"No trial gave a score. The first, {best.name}: {best.problem}")
     test = evaluate_run(folder / best.name, "test", threads=threads).metrics if has_test else {}

@@ -1,10 +1,12 @@
 """Running trials side by side: on one machine's threads, or one on each rank."""
 
 import logging
+import threading
 from collections.abc import Callable, Iterator
 from concurrent.futures import FIRST_COMPLETED, Future, ThreadPoolExecutor, wait
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
+from signal import SIGINT
 
 import msgspec
 from msgspec.structs import replace
@@ -24,7 +26,7 @@ _TICK_SECONDS = 0.5
 
 
 class Trials:
-    """A signal stops and saves every trial that is running, which then stays unfinished."""
+    """A signal, or the end of the time, stops and saves every trial that is running, which then stays unfinished."""
 
     def __init__(
         self, load: Callable[[list[str]], LoadedConfig], folder: Path, metric: str, threads: int, signals: Signals
@@ -32,7 +34,19 @@ class Trials:
         self._load, self._folder, self._metric, self._threads = load, folder, metric, threads
         self._signals = signals
         self._running: list[Signals] = []
+        self._is_stopped = False
         signals.defer_to(self._stop)
+
+    @contextmanager
+    def within(self, seconds: float) -> Iterator[None]:
+        """The caller must begin no trial after that."""
+        timer = threading.Timer(min(threading.TIMEOUT_MAX, seconds), self._stop)
+        self._is_stopped |= seconds <= 0
+        timer.start()
+        try:
+            yield
+        finally:
+            timer.cancel()
 
     def on_threads(
         self, at_once: int, begin: Callable[[], Trial | None], end: Callable[[Trial], None], tick: Callable[[], None]
@@ -66,16 +80,18 @@ class Trials:
         self._signals.received = signal
 
     def _stop(self) -> None:
+        self._is_stopped = True
         for own in list(self._running):
-            own.received = self._signals.received or 2
+            own.received = self._signals.received or SIGINT
             if own.stop:
                 own.stop()
 
     def _run(self, trial: Trial) -> Trial:
         folder, own, threads = RunFolder(self._folder / trial.name), Signals(), f"train.threads={self._threads}"
         self._running.append(own)
-        own.received = self._signals.received
         try:
+            if self._is_stopped:
+                return trial
             with ExitStack() as cleanup:
                 session = Session(Cluster.alone(), Observer(), own, cleanup, scores_test=False)
                 if folder.holds_run():
