@@ -9,6 +9,7 @@ import platform
 import tempfile
 from pathlib import Path
 
+import estimates
 import inference
 import scaling
 import sharing
@@ -30,6 +31,9 @@ TABLES = {
     "sizes": scaling.sizes,
     "one_example": sharing.one_example,
     "memory": sharing.memory,
+    "estimates": estimates.training,
+    "loading": estimates.loading,
+    "saving": estimates.saving,
     "lengths": transformers_memory.lengths,
     "lora": transformers_memory.lora,
 }

@@ -24,7 +24,7 @@ def _message_and_status(error: BaseException) -> tuple[str, int]:
     if isinstance(error, KeyboardInterrupt):
         return str(error) or "Interrupted.", getattr(error, "exit_code", 130)
     if isinstance(error, MemoryError) or getattr(error, "errno", None) == errno.ENOMEM:
-        return "Out of memory. Lower train.batch_size and raise train.accumulation_steps, or use a smaller network.", 1
+        return "Out of memory. Close other programs, allow this one more, or use a smaller network or less data.", 1
     if isinstance(error, OSError):
         wrong_path = isinstance(error, FileNotFoundError | IsADirectoryError | NotADirectoryError | FileExistsError)
         cause = error.strerror or str(error)

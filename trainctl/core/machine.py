@@ -31,6 +31,17 @@ def usable_cpus(cores: set[int]) -> int:
 
 def available_memory() -> int:
     """The bytes that this process can still allocate, under the system's, the cgroups' and its own limits."""
+    own = system.address_space_limits().items()
+    left = [limit - _table(PROC / "self/status").get(counter, 0) for counter, limit in own]
+    return max(0, min([_common_memory(), *left]))
+
+
+def memory_share(processes: int) -> int:
+    """What each of so many processes on this host can allocate, if all do."""
+    return available_memory() if processes == 1 else min(available_memory(), max(0, _common_memory()) // processes)
+
+
+def _common_memory() -> int:
     limits = [_free_memory()]
     for group in _cgroups("memory"):
         # Past memory.high a process is not killed, but all but stopped.
@@ -39,19 +50,25 @@ def available_memory() -> int:
             usage = _table(group / "memory.stat")  # page cache is given back on demand, but shared memory is not
             held = ("anon", "shmem") if "anon" in usage else ("total_rss", "total_shmem")
             limits.append(min(allowed) - sum(usage.get(kind, 0) for kind in held))
-    for counter, limit in system.address_space_limits().items():
-        limits.append(limit - _table(PROC / "self/status").get(counter, 0))
-    return max(0, min(limits))
+    return min(limits)
+
+
+def fits(size: int, available: int | None = None) -> bool:
+    return size <= _NEGLIGIBLE_BYTES or size <= (available_memory() if available is None else available)
 
 
 def require_memory(size: int, what: str, advice: str, error: type[UsageError] = UsageError) -> None:
     """Refuses `size` bytes before they are allocated."""
-    if size > _NEGLIGIBLE_BYTES and size > (available := available_memory()):
-        needed, free = _readable(min(size, _BEYOND_ANY_MACHINE)), _readable(available)
-        raise error(f"{what} would take about {needed} of memory, and {free} is free. {advice}")
+    if not fits(size):
+        raise error(shortage(size, what, available_memory(), advice))
 
 
-def _readable(size: float) -> str:
+def shortage(size: int, what: str, available: int, advice: str) -> str:
+    return f"{what} would take about {readable(size)} of memory, and {readable(available)} is free. {advice}"
+
+
+def readable(size: float) -> str:
+    size = min(size, _BEYOND_ANY_MACHINE)
     for unit in ("MiB", "GiB", "TiB"):
         if size < 1 << 30 or unit == "TiB":
             break

@@ -1,7 +1,11 @@
 """What data may ask of the machine. docs/limits.md lists these limits."""
 
+import time
+from collections.abc import Iterator
+from typing import TypeVar
+
+from trainctl.core import machine
 from trainctl.core.errors import DataError
-from trainctl.core.machine import require_memory
 
 LINE_CHARACTERS = 10_000_000  # also for one table row
 SENTENCE_WORDS = 100_000
@@ -13,10 +17,23 @@ IMAGE_PIXELS = 150_000_000
 UNPACKED_TEXT_BYTES = 64 * 2**20  # gzipped text may pass this size only if it is packed no tighter than the ratio
 PACKING_RATIO = 200
 BLOCK_BYTES = 2**17  # of text, read at a time
+LESS_DATA = "Use a part of the file, or read fewer columns of a table, with `ignore` or `features`."
+WATCH_SECONDS = 0.1
+Item = TypeVar("Item")
 
 
 def check_fits(size: int, what: str, advice: str) -> None:
-    require_memory(size, what, advice, DataError)
+    machine.require_memory(size, what, advice, DataError)
+
+
+def while_it_fits(batches: Iterator[Item], path: str) -> Iterator[Item]:
+    """For a file that is held whole, whose distinct strings no sample can foresee. Encoding it takes memory too."""
+    free, looked = None, time.monotonic()
+    for batch in batches:
+        yield batch
+        if time.monotonic() - looked >= WATCH_SECONDS:
+            free, looked = free or machine.available_memory(), time.monotonic()
+            check_fits((free - machine.available_memory()) // 2, f"Loading the rest of {path}", LESS_DATA)
 
 
 def examples_per_block(values: int) -> int:

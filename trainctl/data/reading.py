@@ -10,6 +10,7 @@ from trainctl.core.arrays import Array
 from trainctl.core.errors import DataError
 from trainctl.core.threads import read_ahead
 from trainctl.core.wording import counted, quoted
+from trainctl.data import limits
 from trainctl.data.batch import Batch, Origin, Strings, StringsJoiner
 from trainctl.data.dates import DAY
 from trainctl.data.encoders.base import Encoder
@@ -37,6 +38,7 @@ def read_batches(
     source.number_columns = list({found.column: 0 for found in slots.values() if isinstance(found, NumberEncoder)})
     skipped = _Skipped(source) if pipeline.format == "table" and targets and not pipeline.forecast else None
     batches = source.batches(columns)
+    batches = batches if source.request.new_file else limits.while_it_fits(batches, source.path)
     for cells, origin in read_ahead(batches) if pipeline.format == "table" and source.is_file else batches:
         values = {name: found.read(cells[found.column], origin, source) for name, found in targets.items()}
         if skipped and len(rows := skipped.others(targets, values, origin)) < len(origin.lines):

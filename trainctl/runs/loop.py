@@ -236,6 +236,13 @@ class Loop:
             raise DivergenceError(f"{name} is NaN or infinite after update {self.position.updates:,}. {LOWER_THE_RATE}")
         return weights
 
+    def buffer_bytes(self, *others: Evaluator) -> int:
+        """What its programs will work in, with others that share its workspace. They take none of it yet."""
+        programs = [evaluator.program() for evaluator in (self._validation, *others) if evaluator]
+        programs += [self._stepper.compiled().executable] if self.status is None else []
+        sizes = [program.placement.sizes for program in programs]
+        return sum(max(own.get(arena, 0) for own in sizes) for arena in self.workspace.arenas.values()) if sizes else 0
+
     def checkpoint(self, origin: Checkpoint) -> Checkpoint:
         """All ranks must call it. Its tensors are views, good until training goes on."""
         return replace(

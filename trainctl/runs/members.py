@@ -90,6 +90,10 @@ class Members:
     def fixed(self) -> dict[str, Array]:
         return self._of_all(lambda loop: loop.fixed)
 
+    def buffer_bytes(self) -> int:
+        first, *others = self.loops
+        return first.buffer_bytes(*filter(None, [self._test])) + sum(loop.buffer_bytes() for loop in others)
+
     def start(self, origin: Checkpoint, with_weights: bool) -> Checkpoint:
         weights = self._of_all(lambda loop: loop.module.state_dict(copy=False)) if with_weights else {}
         return replace(origin, model=weights, members=self._positions() if self._is_ensemble else [])

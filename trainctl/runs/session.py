@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import gc
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass
 from pathlib import Path
@@ -49,6 +49,7 @@ from trainctl.training.python_objects import PythonObjects
 
 if TYPE_CHECKING:
     from trainctl.runs.members import Members
+    from trainctl.runs.memory import Budget
 
 _SMALL_BATCH_WORK = 100_000_000  # multiply-adds, below which threads gain more by taking a member each
 
@@ -92,6 +93,8 @@ class Session:
         self._cluster, self._signals, self._cleanup, self._scores_test = cluster, signals, cleanup, scores_test
         self._leads = cluster.rank == 0
         self._observer = observer if self._leads else Observer()
+        self._refit_folds: int | None = None
+        self.wait_for_memory: Callable[[int], None] = lambda size: None  # where other runs share the process
 
     def start(self, loaded: LoadedConfig, out: Path | None, overwrite: bool, frames: Frames) -> RunResult:
         if has_pretrained(loaded.config.network):
@@ -216,7 +219,7 @@ class Session:
     def _check_before_loading(self, loaded: LoadedConfig, call: str) -> None:
         """`call` shows how to give the Python objects that the config names."""
         self._cleanup.enter_context(loaded.locating())  # from here to the run's end
-        config = loaded.config
+        config, self._refit_folds = loaded.config, loaded.config.data.folds
         self._objects.check_against(config.optimizer, f"Call {call}.")
         ranks.check_kvstore(config, self._cluster)
         metrics = default_metrics(config.loss, config.data.format == "text")
@@ -255,17 +258,11 @@ class Session:
         """`origin` gives up its tensors."""
         from trainctl.runs.loop import Loop
         from trainctl.runs.members import Members
-        from trainctl.training.memory import check_memory
 
         cluster, network, folds, contexts = self._cluster, task.network, config.data.folds, config.kvstore.contexts
         threads = ranks.threads_per_rank(cluster, config.train.threads)
-        batch = min(config.train.batch_size, len(dataset.splits["train"]))
-        side_by_side = folds and cluster.size * contexts == 1 and network.work * batch < _SMALL_BATCH_WORK
-        calls_user = any(given is not None for given in self._objects)  # whose code need not be thread-safe
-        at_once = min(threads, folds or 1) if side_by_side and not calls_user else 1
-        trained, share = Rules(config, network).ever_trained(), max(1, -(-batch // cluster.size))
-        sizes = dataset.splits["train"], share, threads // at_once, contexts, folds or 1
-        check_memory(network, trained, config.optimizer, *sizes)
+        at_once, trained = self._at_once(config, task, dataset, threads), Rules(config, network).ever_trained()
+        budget = self._checked_budget(config, task, dataset, origin, threads)
         loops, from_data = [], Rules(config, network).started_from_data()
         for member in members_of(config, task, dataset, origin):
             initial = least_squares_tensors(network, from_data, member.dataset) if is_new and self._leads else {}
@@ -279,9 +276,10 @@ class Session:
             del initial
             loops.append(Loop(member, task, module, cluster, self._objects))
         origin.model, origin.best, origin.trainer = {}, {}, {}
+        members = Members(config, task, dataset, cluster, loops, at_once, rescales(origin.method))
+        budget.check_compiled(members.buffer_bytes())
         for loop in loops:  # whether one has more to do depends on them all
             loop.compile()
-        members = Members(config, task, dataset, cluster, loops, at_once, rescales(origin.method))
         cluster.barrier()  # every rank is ready, before anything is overwritten
         self._signals.defer_to(members.request_stop)
         parameters = module.parameters
@@ -290,6 +288,31 @@ class Session:
         windows = max(loop.windows for loop in loops)
         plan = Plan(config, task, dataset, members.threads, cluster.size, windows, frozen, sparse, at_once)
         return _Training(members, origin, plan if is_new else replace(plan, resumed_at=origin.position))
+
+    def _at_once(self, config: Config, task: Task, dataset: Dataset, threads: int) -> int:
+        """How many members train side by side."""
+        batch = min(config.train.batch_size, len(dataset.splits["train"]))
+        is_small = self._cluster.size * config.kvstore.contexts == 1 and task.network.work * batch < _SMALL_BATCH_WORK
+        calls_user = any(given is not None for given in self._objects)  # whose code need not be thread-safe
+        return min(threads, config.data.folds or 1) if is_small and not calls_user else 1
+
+    def _checked_budget(self, config: Config, task: Task, dataset: Dataset, origin: Checkpoint, threads: int) -> Budget:
+        """An ensemble that a refit makes is checked now too, and not only after the first training."""
+        from trainctl.runs.memory import Budget
+
+        def budget_of(own: Config) -> Budget:
+            each = threads // self._at_once(own, task, dataset, threads)
+            return Budget(own, task.network, dataset, origin, self._cluster, each)
+
+        budgets = {"Training": budget_of(config)}
+        if config.train.refit and self._refit_folds:
+            budgets["The refit"] = budget_of(
+                replace(config, data=replace(config.data, validation=None, folds=self._refit_folds))
+            )
+        self.wait_for_memory(budgets["Training"].size)
+        for what, budget in budgets.items():
+            budget.check(what)
+        return budgets["Training"]
 
     def _train(self, training: _Training, output: Output | None) -> tuple[RunResult, bool]:
         """Also whether a refit follows."""

@@ -13,6 +13,7 @@ from trainctl.data.loading import load_dataset
 from trainctl.data.pipeline import Pipeline
 from trainctl.nn.network import Network
 from trainctl.pretrained.layer import has_pretrained
+from trainctl.runs.data_size import within_memory
 from trainctl.runs.fitted_layers import check_missing, fitted_layers
 from trainctl.runs.init_from import inherited_preprocessing, initial_tensors
 from trainctl.runs.output_range import check_output_range
@@ -60,11 +61,12 @@ def load_and_size(
             layers = tuple(models.layers)
         needs = data_needs(layers, config.loss)
         needs = models.added_to(needs) if models else needs
-        if stored is None:
-            dataset = load_dataset(config.data, needs, progress=progress, inherited=inherited, trained=trained)
-        else:
-            with advising_on_moved_data(loaded):
-                dataset = load_as_stored(config.data, needs, stored, progress=progress)
+        with within_memory(config.data):
+            if stored is None:
+                dataset = load_dataset(config.data, needs, progress=progress, inherited=inherited, trained=trained)
+            else:
+                with advising_on_moved_data(loaded):
+                    dataset = load_as_stored(config.data, needs, stored, progress=progress)
         dataset = models.kept_in(dataset) if models else dataset
         layers, dataset = fitted_layers(layers, dataset, stored or inherited)
         preprocessing = dataset.preprocessing

@@ -24,6 +24,7 @@ from trainctl.data.new_data import Chunk, read_examples
 from trainctl.data.pipeline import OUTPUT, Pipeline
 from trainctl.data.settings import SPLITS, as_names
 from trainctl.data.sources.base import Reading
+from trainctl.runs.data_size import within_memory
 from trainctl.runs.refit import refit_data
 from trainctl.runs.sources import advising_on_moved_data
 from trainctl.store.folder import CONFIG, RunFolder
@@ -75,7 +76,7 @@ def load_split(
         raise UsageError(f"{path.parent} was imported, so it has no data of its own. Give a file with --data.")
     data = refit_data(loaded.config.data) if model.refit else loaded.config.data
     for split in [wanted] if wanted else reversed(SPLITS):
-        with loaded.locating(), advising_on_moved_data(loaded):
+        with loaded.locating(), advising_on_moved_data(loaded), within_memory(data, (split,)):
             dataset = load_as_stored(data, needs, preprocessing, (split,), progress)
         if split in dataset.splits:
             is_share = split == "validation" and (bool(model.folds) or isinstance(loaded.config.data.validation, float))

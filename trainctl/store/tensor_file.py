@@ -12,6 +12,7 @@ import numpy as np
 from trainctl.core.arrays import Array
 from trainctl.core.errors import DataError, TrainctlError
 from trainctl.core.files import Writer, write_atomically
+from trainctl.core.machine import require_memory
 from trainctl.store.migrate import FORMAT_VERSION, check_version
 
 EXPORT_KIND = "transformers"
@@ -69,6 +70,7 @@ def read_tensors(path: Path, kind: str | None = None) -> TensorFile:
 
     if not path.is_file():
         raise DataError(f"{path} is not a file." if path.exists() else f"{path} does not exist.")
+    require_memory(path.stat().st_size, f"Reading {path}", "Use a machine or a job with more memory.")
     try:
         path.open("rb").close()  # the library reports every failure to open as a missing file
         with safe_open(path, framework="numpy") as file:

@@ -51,7 +51,7 @@ class Evaluator:
         own_lengths = None if lengths is None else lengths[mine]
         self._scoreboard = Scoreboard(self._objective, self._examples, own_lengths, self._details)
 
-    def _program(self) -> Executable:
+    def program(self) -> Executable:
         module, scoreboard = self._module, self._scoreboard
         workload = Workload.of(self._examples, self._batch, 1, self._threads, rounded=True)
         key = workload, [(column.values.dtype, column.shape.kind) for column in scoreboard.columns.values()]
@@ -73,7 +73,7 @@ class Evaluator:
     def run(self) -> Tally:
         """All ranks must call it."""
         indices, cut_short = self._examples.indices, np.zeros(1)
-        program, sums = self._program(), self._scoreboard.begin()
+        program, sums = self.program(), self._scoreboard.begin()
         for position in range(0, len(indices), self._window):
             if self._stop_requested:
                 cut_short[0] = 1

@@ -1,54 +1,61 @@
-"""An estimate of a run's memory, made before anything is allocated. Linking later checks the buffers' exact size."""
+"""An estimate of the memory that training one network takes, made before anything is allocated."""
 
 from collections.abc import Collection
+from typing import NamedTuple
 
 from trainctl.backend.lanes import Workload
 from trainctl.backend.sharing import choose_lanes
-from trainctl.backend.workspace import SMALLER_BATCH
-from trainctl.core.examples import Examples
-from trainctl.core.machine import require_memory
 from trainctl.ir.gradients import differentiate_loss
 from trainctl.ir.graph import Value
 from trainctl.ir.operations.losses import SumLoss
 from trainctl.nn.network import Network
 from trainctl.training.optimizers import Optimizer
-
-_SMALLER_NETWORK = "That is for its weights alone: choose a smaller model, or make its largest layers smaller."
-_TRAIN_FEWER = (
-    "Frozen weights need no gradient or state, so train fewer weights: a `params` rule can freeze them with "
-    "grad_req: null, or adapt them with lora: {rank: 8}."
-)
-_SHORTER_EXAMPLES = "Make the examples smaller, with data.max_length, data.sequence_length or data.shape."
+from trainctl.training.settings import KVStoreSettings
 
 
-def check_memory(
+class Footprint(NamedTuple):
+    """Bytes, in one process."""
+
+    weights: int
+    changing: int  # the weights that are trained, and the running statistics
+    update: int  # a gradient, the optimizer's state, and what ranks need to sum and to save them
+    spare_gradients: int  # of the other threads and contexts
+    buffers: int  # of a micro-batch. The compiled program has the exact size
+
+
+def footprint(
     network: Network,
     trained: Collection[str],
     optimizer: Optimizer,
-    examples: Examples,
-    batch_size: int,
-    threads: int,
-    contexts: int,
-    members: int = 1,
-) -> None:
-    """`batch_size` is this process's share. A frozen tensor has no gradient or state."""
+    kvstore: KVStoreSettings,
+    workload: Workload,
+    ranks: int,
+) -> Footprint:
+    """A frozen tensor has no gradient or state."""
     graph, _, output = network.forward(True, network.tensors.keys() - trained)
     graph.add(loss := SumLoss(output))
     forward = {operation.y for operation in graph.operations}
     differentiate_loss(graph, loss)
     graph.trained = frozenset(trained)
     graph = graph.pruned()
-    lanes = choose_lanes(graph, Workload.of(examples, batch_size, contexts, threads))
+    lanes = choose_lanes(graph, workload)
 
-    states = len(optimizer.stored_states)
-    copies = {name: states + lanes.total * (not network.tensors[name].sparse_grad) for name in trained}
-    tensors = members * sum(4 * spec.size * (1 + copies.get(name, 0)) for name, spec in network.tensors.items())
-    advice = "Make its largest layers smaller, set sparse_grad on large embeddings, or use fewer threads or contexts."
-    advice += " Every fold has a network of its own." * (members > 1)
-    require_memory(sum(4 * spec.size for spec in network.tensors.values()), "The network", _SMALLER_NETWORK)
-    require_memory(tensors, "The network, with its gradients and optimizer state,", f"{advice} {_TRAIN_FEWER}")
+    sizes = {name: 4 * spec.size for name, spec in network.tensors.items()}
+    learning = sum(sizes[name] for name in trained)
+    statistics = sum(sizes[name] for name, spec in network.tensors.items() if spec.is_statistic)
+    gradient = sum(sizes[name] for name in trained if not network.tensors[name].sparse_grad)
+    state, largest = len(optimizer.stored_states) * learning, max((sizes[name] for name in trained), default=0)
+    if ranks > 1 and kvstore.update_on_kvstore and state:  # its shard; and for a save, the whole and a gathered tensor
+        state += state // ranks + largest
+    if kvstore.compression:  # each context's residual; and for a save, all replicas' and a stacked tensor
+        state += kvstore.contexts * (1 + ranks) * (gradient + largest)
+    summing = (ranks > 1) * 2 * gradient  # a flat copy, and the others' parts
+
+    def value_bytes(value: Value) -> int:
+        return 4 * lanes.total * lanes.capacity.rows(value) * value.width
+
     read_later = {item for operation in graph.operations if operation.y not in forward for item in operation.inputs}
-    kept = [value for value in read_later if isinstance(value, Value) and value in forward]
-    values = members * sum(4 * lanes.total * lanes.capacity.rows(value) * value.width for value in kept)
-    advice = SMALLER_BATCH if batch_size > 1 else f"{_SHORTER_EXAMPLES} {_TRAIN_FEWER}"
-    require_memory(tensors + values, f"Training on micro-batches of {batch_size:,}", advice)
+    kept = [value_bytes(value) for value in read_later if isinstance(value, Value) and value in forward]
+    buffers = sum(kept) + max(kept, default=0)  # and a gradient on its way back
+    update = gradient + state + summing
+    return Footprint(sum(sizes.values()), learning + statistics, update, gradient * (lanes.total - 1), buffers)

@@ -3,6 +3,7 @@
 import math
 import time
 
+from msgspec.structs import replace
 from rich.text import Text
 
 from trainctl.core.system import shell_words
@@ -37,7 +38,10 @@ class TrainingDisplay(StatusLine, Observer):
 
     def began(self, plan: Plan) -> None:
         self.clear()
-        self._plan, self._started, self.was_used, self._columns = plan, time.monotonic(), True, None
+        self._started, self.was_used, self._columns = time.monotonic(), True, None
+        # Without the examples, which would otherwise stay in memory while a refit loads its own.
+        self._plan = replace(plan, dataset=replace(plan.dataset, splits={}, origins={}, trained=None))
+        self._examples = len(plan.dataset.splits["train"])
         if not plan.is_refit:
             self._run_started = self._started
         self._position = plan.resumed_at or Position()
@@ -48,7 +52,7 @@ class TrainingDisplay(StatusLine, Observer):
 
     def advanced(self, position: Position, loss: float | None) -> None:
         self._position, plan = position, self._plan
-        train, examples = plan.config.train, len(plan.dataset.splits["train"])
+        train, examples = plan.config.train, self._examples
         done = position.epochs * plan.windows + position.windows
         left = train.epochs * plan.windows - done
         if train.max_updates is not None:

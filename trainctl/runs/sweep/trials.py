@@ -13,6 +13,7 @@ from msgspec.structs import replace
 
 from trainctl.config import LoadedConfig
 from trainctl.core.errors import DivergenceError, UsageError
+from trainctl.core.machine import fits
 from trainctl.runs.data_frames import Frames
 from trainctl.runs.observer import Observer
 from trainctl.runs.outcome import outcome
@@ -34,7 +35,7 @@ class Trials:
         self._load, self._folder, self._metric, self._threads = load, folder, metric, threads
         self._signals = signals
         self._running: list[Signals] = []
-        self._is_stopped = False
+        self._is_stopped, self._room = False, _Room()
         signals.defer_to(self._stop)
 
     @contextmanager
@@ -94,6 +95,7 @@ class Trials:
                 return trial
             with ExitStack() as cleanup:
                 session = Session(Cluster.alone(), Observer(), own, cleanup, scores_test=False)
+                session.wait_for_memory = cleanup.enter_context(self._room.claim())
                 if folder.holds_run():
                     session.resume(folder.path, [threads])
                 else:
@@ -110,6 +112,34 @@ class Trials:
         if score is None:
             return replace(trial, status="failed", problem=f"The run recorded no {self._metric}.")
         return replace(trial, status="finished", score=score)
+
+
+class _Room:
+    """Trials that fit in memory alone, but not side by side, take turns."""
+
+    def __init__(self) -> None:
+        self._changed, self._claims = threading.Condition(), dict[object, int]()
+
+    @contextmanager
+    def claim(self) -> Iterator[Callable[[int], None]]:
+        """A function that returns once so many bytes are this trial's."""
+        trial = object()
+
+        def give_up() -> None:
+            with self._changed:
+                self._claims.pop(trial, None)
+                self._changed.notify_all()
+
+        def wait_for(size: int) -> None:
+            give_up()
+            with self._changed:  # the others may not have taken theirs yet
+                self._changed.wait_for(lambda: not self._claims or fits(size + sum(self._claims.values())))
+                self._claims[trial] = size
+
+        try:
+            yield wait_for
+        finally:
+            give_up()
 
 
 @contextmanager

@@ -1,0 +1,115 @@
+"""The memory that loading tables and texts takes, estimated from their first rows and checked before they are read."""
+
+import itertools
+import os
+import re
+import zipfile
+from collections.abc import Collection, Iterator
+from contextlib import contextmanager, suppress
+from pathlib import Path
+
+from trainctl.core import machine
+from trainctl.core.errors import DataError, UsageError
+from trainctl.data import limits
+from trainctl.data.files import OLD_WORKBOOK, PARQUET, WORKBOOK, binary_kind, open_bytes
+from trainctl.data.settings import ARRAY_FORMATS, SPLITS, DataSettings, as_names
+from trainctl.data.sources import open_source
+from trainctl.data.sources.base import Reading, Request
+
+# Bytes at the peak of loading, as benchmarks/estimates.py measures them.
+_PER_VALUE = 18  # a cell or a token
+_PER_JSON_BYTE = 5  # of an array, which is parsed at once
+_PER_WORKBOOK_BYTE = 2  # unpacked
+_KEPT_SHARE = 0.25  # of a file's peak, while the next is loaded
+_SAMPLE_BYTES, _SAMPLE_CELLS = 1 << 20, 1000
+
+
+@contextmanager
+def within_memory(settings: DataSettings, splits: Collection[str] = SPLITS) -> Iterator[None]:
+    """Around loading those splits. Arrays and images are checked as their shapes are read."""
+    is_split_off = "validation" in splits and not isinstance(settings.validation, str)
+    paths = [path for key, path in settings.paths_by_key.items() if key in splits or (key == "train" and is_split_off)]
+    advice = limits.LESS_DATA
+    if settings.format not in ARRAY_FORMATS and paths:
+        *others, (size, largest) = sorted((loading_bytes(settings, path), path) for path in paths)
+        size += int(_KEPT_SHARE * sum(other for other, _ in others))
+        limits.check_fits(size, f"Loading {largest}", advice)
+    try:
+        yield
+    except MemoryError:
+        raise DataError(f"There is not enough memory to load the data. {advice}") from None
+
+
+def loading_bytes(settings: DataSettings, path: str, is_wanted: bool = False) -> int:
+    """0 for a file with a fault, which loading it will name; and unless it `is_wanted`, for one that surely fits."""
+    with suppress(UsageError, OSError, zipfile.BadZipFile):
+        size = sum(file.stat().st_size for file in (Path(path), *Path(path).rglob("*")) if file.is_file())
+        kind = PARQUET if os.path.isdir(path) else binary_kind(path)
+        if kind is None:
+            return _of_text(settings, path, size, is_wanted)
+        if kind == PARQUET and settings.format == "table":
+            return _of_parquet(settings, path, is_wanted)
+        if kind == WORKBOOK:
+            with zipfile.ZipFile(path) as archive:
+                parts = sorted(part.file_size for part in archive.infolist() if part.filename.endswith(("xml", "bin")))
+            return _PER_WORKBOOK_BYTE * sum(parts[-2:])  # a sheet and its strings
+        return _PER_WORKBOOK_BYTE * size * (kind == OLD_WORKBOOK)
+    return 0
+
+
+def _surely_fits(values: float, is_wanted: bool) -> bool:
+    return not is_wanted and machine.fits(int(_PER_VALUE * values))
+
+
+def _of_text(settings: DataSettings, path: str, size: int, is_wanted: bool) -> int:
+    with open_bytes(path) as file:
+        sample = file.read(_SAMPLE_BYTES)
+        packed = file.fileobj.tell() if hasattr(file, "fileobj") else len(sample)
+    scale = size / max(packed, 1)
+    if _surely_fits(scale * len(sample), is_wanted):
+        return 0
+    text = sample.replace(b"\0", b"").decode(errors="replace").lstrip("\ufeff\ufffd \t\r\n")
+    lines = sum(bool(line.strip()) for line in text.splitlines())
+    if settings.format == "conll":
+        values = 2.0 * lines
+    elif settings.format != "table":
+        values = _tokens(settings, text)
+    elif re.match(r"\[\s*\{", text):
+        return int(_PER_JSON_BYTE * scale * len(sample))
+    elif text.startswith("{"):  # every key is read
+        values = text.count('":') + _tokens(settings, text) * bool(settings.text_columns)
+    else:
+        values = (text.count("\n") or lines) * _values_per_line(settings, path)
+    return int(_PER_VALUE * scale * values)
+
+
+def _of_parquet(settings: DataSettings, path: str, is_wanted: bool) -> int:
+    import pyarrow.parquet
+
+    files = [file for file in (Path(path), *Path(path).rglob("[!._]*")) if file.is_file()]
+    with suppress(pyarrow.ArrowException):
+        found = [pyarrow.parquet.read_metadata(file) for file in files]
+        if settings.text_columns or not _surely_fits(sum(own.num_rows * own.num_columns for own in found), is_wanted):
+            return int(_PER_VALUE * sum(own.num_rows for own in found) * _values_per_line(settings, path))
+    return 0
+
+
+def _values_per_line(settings: DataSettings, path: str) -> float:
+    """Of the columns that a table's run reads. A row may span several lines."""
+    from trainctl.data.cells import texts
+    from trainctl.data.infer_table import named_columns
+    from trainctl.data.sources.tables import Table
+
+    table = open_source("table", path, Request(Reading.of(settings), new_file=True, given=Reading.__struct_fields__))
+    assert isinstance(table, Table)
+    ignored, worded = (table.places_of(as_names(names)) for names in (settings.ignore, settings.text_columns))
+    columns = len(table.names) - len(ignored) if settings.features is None else len(set(named_columns(settings)))
+    for cells, origin in itertools.islice(table.rows(worded or [0]), 1):
+        samples = [texts(own[:_SAMPLE_CELLS]) for own in cells[: len(worded)]]
+        tokens = sum(_tokens(settings, " ".join(sample)) / len(sample) for sample in samples)
+        return float((columns + tokens) * len(origin.lines) / (origin.lines[-1] - origin.lines[0] + 1))
+    return 0.0
+
+
+def _tokens(settings: DataSettings, text: str) -> int:
+    return len(text if settings.tokens == "char" else text.split())
