@@ -84,7 +84,7 @@ def loading(bench: Bench) -> None:
 
 def saving(bench: Bench) -> None:
     run(sys.executable, __file__, "write_arrays", bench.scratch)
-    rows = (run(sys.executable, __file__, "save", bench.scratch, *sizes).json for sizes in ((256, 35), (2500, 80)))
+    rows = (run(sys.executable, __file__, "save", bench.scratch, *sizes).json for sizes in ((256, 35), (4000, 170)))
     print_table(("parameters", "saves by time", "each takes", "of the time"), rows)
 
 

@@ -138,6 +138,7 @@ def test_a_command_does_all_or_nothing(name, fault):
     for _ in attempts:
         if fault == "full disk":
             assert files(hidden=True) in (before, after)
+            assert files(hidden=True) or not os.listdir()
         was_whole = files(hidden=False) == after
         if fault == "kill":
             for folder in ("run", "a", "a/tuned"):

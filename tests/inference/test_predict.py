@@ -266,3 +266,11 @@ def test_short_sentences_are_not_padded_to_a_long_one(command, long_every, monke
         np.testing.assert_allclose(whole.probabilities[at, :length], own.probabilities[0], atol=1e-6)
         assert whole.predictions[at].tolist() == [*own.predictions[0], *[None] * (1000 - length)]
         assert not whole.probabilities[at, length:].any()
+
+
+def test_a_result_that_is_mostly_padding_is_an_ordinary_array():
+    model = trainctl.load(trained_runs.tagger())
+    found, alone = model.predict([["good"]] * 299 + [["good"] * 4000]), model.predict([["good"]])
+    for array, wanted in ((found.outputs, alone.outputs), (found.probabilities, alone.probabilities)):
+        assert array.shape[:2] == (300, 4000) and array.flags.writeable and not array[:-1, 1:].any()
+        np.testing.assert_allclose(array[:, :1], np.repeat(wanted, 300, axis=0), atol=1e-6)

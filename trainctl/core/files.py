@@ -154,14 +154,22 @@ def change_together(folder: Path) -> Iterator[FileChange]:
     A kill while they are being renamed is undone by the next `clear_up`, which readers must call too.
     """
     with unwinding_before_the_end(), writing(folder), ExitStack() as stack:
-        for absent in _absent(folder):
-            stack.callback(_remove_if_empty, absent)
-            absent.mkdir(exist_ok=True)
+        stack.enter_context(made_if_used(folder))
         clear_up(folder)
         file = stack.enter_context(_hidden_file(folder.resolve(), ".", ".trainctl.journal", None))
         stack.callback(_Journal(Path(file.name)).settle, file)
         yield (change := FileChange(file))
         change._commit()
+
+
+@contextmanager
+def made_if_used(folder: Path) -> Iterator[None]:
+    """Makes it and those above it. They go again if the block leaves them empty."""
+    with ExitStack() as stack:
+        for absent in _absent(folder):
+            stack.callback(remove_if_empty, absent)
+            absent.mkdir(exist_ok=True)
+        yield
 
 
 class _Journal:
@@ -183,11 +191,15 @@ class _Journal:
             if step == "new" and not is_done and _identity(path) == identity:  # so nobody has edited it since
                 _remove(path)
             elif step == "old" and os.path.lexists(old := self.beside(path, "old")):
-                _remove(old) if is_done or os.path.lexists(path) else _move(old, path)
+                if is_done:
+                    _remove(old)
+                else:
+                    set_aside(path)
+                    _move(old, path)
             elif step == "written":
                 _remove(self.beside(path, "new"))
             elif step == "folder":
-                _remove_if_empty(path)
+                remove_if_empty(path)
         os.ftruncate(file.fileno(), 0)
 
 
@@ -196,7 +208,7 @@ def clear_up(folder: Path, is_ours: Callable[[str], object] = lambda name: False
     with suppress(OSError):
         names = [name for name in os.listdir(folder) if name.endswith((".partial", ".journal"))]
         for path in map(folder.joinpath, names):
-            with suppress(OSError, ValueError, TypeError, LookupError):  # it has gone, or is not what it seems
+            with suppress(OSError, TrainctlError, ValueError, TypeError, LookupError):  # gone, or not what it seems
                 status, partial = path.lstat(), _PARTIAL.fullmatch(path.name)
                 is_stale = time.time() - status.st_mtime > _STALE_SECONDS
                 if partial and (is_ours(partial[1]) or (partial[2] and is_stale)):
@@ -324,7 +336,7 @@ def _remove(path: Path) -> None:
     once_closed(lambda: path.unlink(missing_ok=True))
 
 
-def _remove_if_empty(folder: Path) -> None:
+def remove_if_empty(folder: Path) -> None:
     with suppress(OSError):
         folder.rmdir()
 

@@ -143,6 +143,15 @@ def map_pages(size: int) -> mmap.mmap:
         raise MemoryError(f"Unable to allocate {size:,} bytes") from None
 
 
+def map_small_pages(size: int) -> mmap.mmap:
+    """Like `map_pages`, for zeros of which few will be written."""
+    pages = map_pages(size)
+    if sys.platform == "linux":
+        with contextlib.suppress(OSError):
+            pages.madvise(mmap.MADV_NOHUGEPAGE)
+    return pages
+
+
 def map_huge_pages(size: int) -> memoryview:
     """Like `map_pages`, in pages of 2 MiB where a program may simply ask for them."""
     if sys.platform != "linux":

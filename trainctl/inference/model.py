@@ -1,5 +1,6 @@
 """A trained model, ready to predict."""
 
+import math
 import os
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
@@ -14,6 +15,7 @@ from trainctl.core.arrays import Array
 from trainctl.core.errors import UsageError
 from trainctl.core.examples import Examples
 from trainctl.core.machine import available_cpus
+from trainctl.core.system import HUGE_PAGE, map_small_pages
 from trainctl.data.new_data import WORD_STARTS, Chunk, examples_from
 from trainctl.inference.batches import Batch, batches, with_free_lengths
 from trainctl.inference.targets import Targets
@@ -69,7 +71,8 @@ class Model:
             chunks = iter([Chunk(examples_from(data, preprocessing), None, None, None)])
         parts = [(batch.examples, *self._forward(batch.examples)) for batch in self._batches(chunks)]
         dims = max(self._padded_dims(examples, outputs) for examples, outputs, _ in parts)
-        whole, done = np.zeros((sum(len(examples) for examples, _, _ in parts), *dims), np.float32), 0
+        count, filled = sum(len(outputs) for _, outputs, _ in parts), sum(outputs.size for _, outputs, _ in parts)
+        whole, done = _zeros((count, *dims), np.dtype(np.float32), filled), 0
         for _, outputs, _ in parts:
             whole[done : done + len(outputs), : outputs.shape[1]] = outputs
             done += len(outputs)
@@ -119,11 +122,19 @@ class Model:
 
 
 def _spread(values: Array, real: Array, blank: int | None) -> Array:
-    """From (real steps, ...) to (examples, steps, ...). Zeros that are never written take no memory."""
+    """From (real steps, ...) to (examples, steps, ...)."""
     shape = real.shape + values.shape[1:]
-    padded = np.zeros(shape, values.dtype) if blank == 0 else np.full(shape, blank, values.dtype)
+    padded = _zeros(shape, values.dtype, values.size) if blank == 0 else np.full(shape, blank, values.dtype)
     padded[real] = values
     return padded
+
+
+def _zeros(shape: tuple[int, ...], dtype: np.dtype[Any], filled: int) -> Array:
+    """Where so few values will be `filled` in that most are padding, that takes no memory. NumPy's huge pages would."""
+    size = math.prod(shape)
+    if size < max(8 * filled, HUGE_PAGE):
+        return np.zeros(shape, dtype)
+    return np.frombuffer(map_small_pages(size * dtype.itemsize), dtype).reshape(shape)
 
 
 def _by_word(outputs: Array, starts: Array) -> tuple[Array, Array]:

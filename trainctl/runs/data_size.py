@@ -17,7 +17,7 @@ from trainctl.data.sources import open_source
 from trainctl.data.sources.base import Reading, Request
 
 # Bytes at the peak of loading, as benchmarks/estimates.py measures them.
-_PER_VALUE = 18  # a cell or a token
+_PER_CELL, _PER_TOKEN = 24, 11
 _PER_JSON_BYTE = 5  # of an array, which is parsed at once
 _PER_WORKBOOK_BYTE = 2  # unpacked
 _KEPT_SHARE = 0.25  # of a file's peak, while the next is loaded
@@ -58,7 +58,7 @@ def loading_bytes(settings: DataSettings, path: str, is_wanted: bool = False) ->
 
 
 def _surely_fits(values: float, is_wanted: bool) -> bool:
-    return not is_wanted and machine.fits(int(_PER_VALUE * values))
+    return not is_wanted and machine.fits(int(_PER_CELL * values))
 
 
 def _of_text(settings: DataSettings, path: str, size: int, is_wanted: bool) -> int:
@@ -71,16 +71,14 @@ def _of_text(settings: DataSettings, path: str, size: int, is_wanted: bool) -> i
     text = sample.replace(b"\0", b"").decode(errors="replace").lstrip("\ufeff\ufffd \t\r\n")
     lines = sum(bool(line.strip()) for line in text.splitlines())
     if settings.format == "conll":
-        values = 2.0 * lines
-    elif settings.format != "table":
-        values = _tokens(settings, text)
-    elif re.match(r"\[\s*\{", text):
-        return int(_PER_JSON_BYTE * scale * len(sample))
-    elif text.startswith("{"):  # every key is read
-        values = text.count('":') + _tokens(settings, text) * bool(settings.text_columns)
-    else:
-        values = (text.count("\n") or lines) * _values_per_line(settings, path)
-    return int(_PER_VALUE * scale * values)
+        return int(scale * 2 * _PER_TOKEN * lines)
+    if settings.format != "table":
+        return int(scale * _of_tokens(settings, text))
+    if re.match(r"\[\s*\{", text):
+        return int(scale * _PER_JSON_BYTE * len(sample))
+    if text.startswith("{"):  # every key is read
+        return int(scale * (_PER_CELL * text.count('":') + _of_tokens(settings, text) * bool(settings.text_columns)))
+    return int(scale * (text.count("\n") or lines) * _of_a_line(settings, path))
 
 
 def _of_parquet(settings: DataSettings, path: str, is_wanted: bool) -> int:
@@ -90,11 +88,11 @@ def _of_parquet(settings: DataSettings, path: str, is_wanted: bool) -> int:
     with suppress(pyarrow.ArrowException):
         found = [pyarrow.parquet.read_metadata(file) for file in files]
         if settings.text_columns or not _surely_fits(sum(own.num_rows * own.num_columns for own in found), is_wanted):
-            return int(_PER_VALUE * sum(own.num_rows for own in found) * _values_per_line(settings, path))
+            return int(sum(own.num_rows for own in found) * _of_a_line(settings, path))
     return 0
 
 
-def _values_per_line(settings: DataSettings, path: str) -> float:
+def _of_a_line(settings: DataSettings, path: str) -> float:
     """Of the columns that a table's run reads. A row may span several lines."""
     from trainctl.data.cells import texts
     from trainctl.data.infer_table import named_columns
@@ -106,10 +104,10 @@ def _values_per_line(settings: DataSettings, path: str) -> float:
     columns = len(table.names) - len(ignored) if settings.features is None else len(set(named_columns(settings)))
     for cells, origin in itertools.islice(table.rows(worded or [0]), 1):
         samples = [texts(own[:_SAMPLE_CELLS]) for own in cells[: len(worded)]]
-        tokens = sum(_tokens(settings, " ".join(sample)) / len(sample) for sample in samples)
-        return float((columns + tokens) * len(origin.lines) / (origin.lines[-1] - origin.lines[0] + 1))
+        tokens = sum(_of_tokens(settings, " ".join(sample)) / len(sample) for sample in samples)
+        return float((_PER_CELL * columns + tokens) * len(origin.lines) / (origin.lines[-1] - origin.lines[0] + 1))
     return 0.0
 
 
-def _tokens(settings: DataSettings, text: str) -> int:
-    return len(text if settings.tokens == "char" else text.split())
+def _of_tokens(settings: DataSettings, text: str) -> int:
+    return _PER_TOKEN * len(text if settings.tokens == "char" else text.split())

@@ -10,7 +10,7 @@ from trainctl.training.settings import TrainSettings
 LEAST_SECONDS = 10.0  # between saves by time
 WORK_PER_SAVE = 80  # seconds of training for each second of saving. The next save may be slower than the last
 ENSEMBLE_SECONDS = 2.0  # a small table's epoch takes less time than writing every member's state
-SLOW_DISK = 100e6  # bytes a second, until a save has been timed
+USUAL_SPEED = 400e6  # bytes a second, until a save has been timed
 EPOCHS_PER_GAP = 100
 
 
@@ -19,7 +19,7 @@ class SaveClock:
 
     def __init__(self, train: TrainSettings, cluster: Cluster, is_ensemble: bool, size: int, epochs: int) -> None:
         self._train, self._cluster, self._is_ensemble = train, cluster, is_ensemble
-        self._saved_at, self._saved_epochs, self._cost = time.monotonic(), epochs, size / SLOW_DISK
+        self._saved_at, self._saved_epochs, self._cost = time.monotonic(), epochs, size / USUAL_SPEED
 
     def is_time(self) -> bool:
         if self._train.checkpoint_seconds is not None:

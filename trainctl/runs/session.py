@@ -15,7 +15,7 @@ from msgspec.structs import replace
 from trainctl.config import Config, LoadedConfig, load_config
 from trainctl.core.errors import ConfigError, DivergenceError, UsageError
 from trainctl.core.failures import PeerError
-from trainctl.core.files import change_together
+from trainctl.core.files import change_together, remove_if_empty
 from trainctl.core.settings.convert import to_plain
 from trainctl.data.dataset import Dataset
 from trainctl.data.identity import TrainedRows
@@ -115,7 +115,9 @@ class Session:
 
         training, output = self._new_training(replace(loaded, config=first_config(config))), None
         if self._leads:
-            folder = folder or new_run(Path(loaded.path).stem or "run")
+            if folder is None:
+                folder = new_run(Path(loaded.path).stem or "run")
+                self._cleanup.callback(remove_if_empty, folder.path)
             self._claim(folder, overwrite, lock=not locked)
             output = Output(folder, Checkpoints(folder), training.model_writer(), self._cleanup)
             training.start(output, frames.moved_into(folder, config), frames)

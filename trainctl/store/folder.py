@@ -13,7 +13,15 @@ import msgspec
 
 from trainctl.config import Config, load_config
 from trainctl.core.errors import DataError, TrainctlError, UsageError
-from trainctl.core.files import FileChange, clear_up, hand_down_permissions, lock_file, writing
+from trainctl.core.files import (
+    FileChange,
+    clear_up,
+    hand_down_permissions,
+    lock_file,
+    made_if_used,
+    remove_if_empty,
+    writing,
+)
 from trainctl.core.system import shell_words, try_lock
 from trainctl.data.settings import SPLITS
 from trainctl.store.ownership import is_run_file
@@ -143,20 +151,25 @@ class RunFolder(msgspec.Struct, frozen=True):
         """Keep other writers out. The system releases the lock however the process ends."""
         with ExitStack() as stack:
             with writing(self.path):
-                self.path.mkdir(parents=True, exist_ok=True)
-                descriptor = stack.enter_context(lock_file(self.path / ".lock"))
+                stack.enter_context(made_if_used(self.path))
+                descriptor = stack.enter_context(lock_file(lock := self.path / ".lock"))
             try:
                 is_ours = try_lock(descriptor)
             except OSError as problem:
                 raise TrainctlError(
                     f"Cannot lock {self.path}: {problem.strerror}. Choose an --out on a file system that has locks."
                 ) from problem
-            if not is_ours:
+            if not (is_ours and lock.exists() and os.path.samestat(lock.stat(), os.fstat(descriptor))):
                 raise UsageError(
                     f"{self.path} is in use: another trainctl is writing this run. "
                     "Wait for it, stop it, or choose another --out."
                 )
-            yield
+            try:
+                yield
+            finally:
+                with suppress(OSError):
+                    if _entries(self.path) == [lock]:  # nothing came of it
+                        lock.unlink()
 
     def remove_run(self, change: FileChange, spared: Collection[Path] = ()) -> None:
         """After `check_free`. The checkpoints go first, so that no mixture can be resumed, and the models last."""
@@ -179,8 +192,7 @@ class RunFolder(msgspec.Struct, frozen=True):
         for run in (self.refit, self):
             for folder in (run.tensorboard_folder, run.checkpoint_folder, run.path):
                 clear_up(folder, lambda name: name in (*OWN_FILES, FROZEN, ROWS) or CHECKPOINT_NAME.fullmatch(name))
-                with suppress(OSError):
-                    folder.rmdir()
+                remove_if_empty(folder)
 
 
 def find_run(path: str | os.PathLike[str] | None = None) -> RunFolder:
