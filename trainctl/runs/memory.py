@@ -56,7 +56,7 @@ class Budget:
         if config.init_from and not origin.model:  # only rank 0 reads the file
             self._start_file = self._each.weights if cluster.rank else source_file(config.init_from).stat().st_size
         self._state = self._members * len(config.optimizer.stored_states) * self._each.changing * bool(origin.trainer)
-        self._free = 0
+        self._what, self._free = "", 0
 
     @property
     def size(self) -> int:
@@ -65,9 +65,10 @@ class Budget:
 
     def check(self, what: str) -> None:
         self._cluster.barrier()  # ranks on one host measure it before any of them takes its share
-        if self.size > machine.memory_share(self._cluster.local_size):
-            gc.collect()  # earlier runs' networks
         self._what, self._free = what, machine.memory_share(self._cluster.local_size)
+        if self.size > self._free:
+            gc.collect()  # earlier runs' networks
+            self._free = machine.memory_share(self._cluster.local_size)
         self._cluster.barrier()
         self.check_compiled(None)
 
