@@ -95,13 +95,14 @@ def _of_parquet(settings: DataSettings, path: str, is_wanted: bool) -> int:
 def _of_a_line(settings: DataSettings, path: str) -> float:
     """Of the columns that a table's run reads. A row may span several lines."""
     from trainctl.data.cells import texts
-    from trainctl.data.infer_table import named_columns
     from trainctl.data.sources.tables import Table
 
     table = open_source("table", path, Request(Reading.of(settings), new_file=True, given=Reading.__struct_fields__))
     assert isinstance(table, Table)
     ignored, worded = (table.places_of(as_names(names)) for names in (settings.ignore, settings.text_columns))
-    columns = len(table.names) - len(ignored) if settings.features is None else len(set(named_columns(settings)))
+    columns = len(table.names) - len(ignored)
+    if settings.features is not None:
+        columns = sum(len(as_names(names)) for names in (settings.features, settings.target, settings.id_columns))
     for cells, origin in itertools.islice(table.rows(worded or [0]), 1):
         samples = [texts(own[:_SAMPLE_CELLS]) for own in cells[: len(worded)]]
         tokens = sum(_of_tokens(settings, " ".join(sample)) / len(sample) for sample in samples)
