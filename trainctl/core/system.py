@@ -12,6 +12,7 @@ import shlex
 import signal
 import stat
 import sys
+import threading
 import time
 from collections.abc import Callable
 from typing import Any, TypeVar
@@ -142,6 +143,15 @@ def map_pages(size: int) -> mmap.mmap:
         raise MemoryError(f"Unable to allocate {size:,} bytes") from None
 
 
+def map_small_pages(size: int) -> mmap.mmap:
+    """Like `map_pages`, for zeros of which few will be written."""
+    pages = map_pages(size)
+    if sys.platform == "linux":
+        with contextlib.suppress(OSError):
+            pages.madvise(mmap.MADV_NOHUGEPAGE)
+    return pages
+
+
 def map_huge_pages(size: int) -> memoryview:
     """Like `map_pages`, in pages of 2 MiB where a program may simply ask for them."""
     if sys.platform != "linux":
@@ -179,6 +189,14 @@ def try_lock(descriptor: int) -> bool:
     except (BlockingIOError, PermissionError):
         return False
     return True
+
+
+def interrupt_main_thread() -> None:
+    """With SIGTERM, which also ends a wait of that thread's, except on Windows."""
+    if sys.platform == "win32":
+        signal.raise_signal(signal.SIGTERM)
+    else:
+        signal.pthread_kill(threading.main_thread().ident or 0, signal.SIGTERM)
 
 
 def once_closed(change: Callable[[], Result]) -> Result:

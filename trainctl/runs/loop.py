@@ -21,7 +21,7 @@ from trainctl.runs.setup import apply_rules, build_trainer
 from trainctl.runs.signals import Signals
 from trainctl.runs.unread_rows import UnreadRows
 from trainctl.store.checkpoints import Checkpoint, Position
-from trainctl.store.folder import Record, record_lines
+from trainctl.store.folder import Record
 from trainctl.store.model_file import check_tensors
 from trainctl.store.task import Task
 from trainctl.store.tensor_file import DamagedFileError
@@ -256,17 +256,30 @@ class Loop:
             raise DivergenceError(f"{name} is NaN or infinite after update {self.position.updates:,}. {LOWER_THE_RATE}")
         return weights
 
+    def buffer_bytes(self, *others: Evaluator) -> int:
+        """What its programs will work in, with others that share its workspace. They take none of it yet."""
+        programs = [evaluator.program() for evaluator in (self._validation, *others) if evaluator]
+        programs += [self._stepper.compiled().executable] if self.status is None else []
+        sizes = [program.placement.sizes for program in programs]
+        return sum(max(own.get(arena, 0) for own in sizes) for arena in self.workspace.arenas.values()) if sizes else 0
+
     def checkpoint(self, origin: Checkpoint) -> Checkpoint:
         """All ranks must call it. Its tensors are views, good until training goes on."""
         return replace(
             origin,
             position=self.position,
-            records=record_lines(self.history.records),
+            records=self.history.lines(),
             model=self.fixed | self._changing_weights(),
             best=self.fixed | self.best if self.history.best and not self._at_best() else {},
             trainer=self._trainer.state_dict(copy=False),
             tally=self._tally.to_arrays() if self._tally and self.position.windows else {},
         )
+
+    @property
+    def checkpoint_bytes(self) -> int:
+        """Roughly: the weights that change, the best of them, and the optimizer's state."""
+        copies = 1 + bool(self._validation) + len(self._config.optimizer.stored_states)
+        return copies * sum(tensor.nbytes for tensor in self._unfixed().values())
 
     def _at_best(self) -> bool:
         return not self.position.windows and self.history.best.get("epoch") == self.position.epochs

@@ -1,16 +1,19 @@
 """Running trials side by side: on one machine's threads, or one on each rank."""
 
 import logging
+import threading
 from collections.abc import Callable, Iterator
 from concurrent.futures import FIRST_COMPLETED, Future, ThreadPoolExecutor, wait
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
+from signal import SIGINT
 
 import msgspec
 from msgspec.structs import replace
 
 from trainctl.config import LoadedConfig
 from trainctl.core.errors import DivergenceError, UsageError
+from trainctl.core.machine import fits
 from trainctl.runs.data_frames import Frames
 from trainctl.runs.observer import Observer
 from trainctl.runs.outcome import outcome
@@ -24,7 +27,7 @@ _TICK_SECONDS = 0.5
 
 
 class Trials:
-    """A signal stops and saves every trial that is running, which then stays unfinished."""
+    """A signal, or the end of the time, stops and saves every trial that is running, which then stays unfinished."""
 
     def __init__(
         self, load: Callable[[list[str]], LoadedConfig], folder: Path, metric: str, threads: int, signals: Signals
@@ -32,7 +35,19 @@ class Trials:
         self._load, self._folder, self._metric, self._threads = load, folder, metric, threads
         self._signals = signals
         self._running: list[Signals] = []
+        self._is_stopped, self._room = False, _Room()
         signals.defer_to(self._stop)
+
+    @contextmanager
+    def within(self, seconds: float) -> Iterator[None]:
+        """The caller must begin no trial after that."""
+        timer = threading.Timer(min(threading.TIMEOUT_MAX, seconds), self._stop)
+        self._is_stopped |= seconds <= 0
+        timer.start()
+        try:
+            yield
+        finally:
+            timer.cancel()
 
     def on_threads(
         self, at_once: int, begin: Callable[[], Trial | None], end: Callable[[Trial], None], tick: Callable[[], None]
@@ -66,18 +81,21 @@ class Trials:
         self._signals.received = signal
 
     def _stop(self) -> None:
+        self._is_stopped = True
         for own in list(self._running):
-            own.received = self._signals.received or 2
+            own.received = self._signals.received or SIGINT
             if own.stop:
                 own.stop()
 
     def _run(self, trial: Trial) -> Trial:
         folder, own, threads = RunFolder(self._folder / trial.name), Signals(), f"train.threads={self._threads}"
         self._running.append(own)
-        own.received = self._signals.received
         try:
+            if self._is_stopped:
+                return trial
             with ExitStack() as cleanup:
                 session = Session(Cluster.alone(), Observer(), own, cleanup, scores_test=False)
+                session.wait_for_memory = cleanup.enter_context(self._room.claim())
                 if folder.holds_run():
                     session.resume(folder.path, [threads])
                 else:
@@ -94,6 +112,34 @@ class Trials:
         if score is None:
             return replace(trial, status="failed", problem=f"The run recorded no {self._metric}.")
         return replace(trial, status="finished", score=score)
+
+
+class _Room:
+    """Trials that fit in memory alone, but not side by side, take turns."""
+
+    def __init__(self) -> None:
+        self._changed, self._claims = threading.Condition(), dict[object, int]()
+
+    @contextmanager
+    def claim(self) -> Iterator[Callable[[int], None]]:
+        """A function that returns once so many bytes are this trial's."""
+        trial = object()
+
+        def give_up() -> None:
+            with self._changed:
+                self._claims.pop(trial, None)
+                self._changed.notify_all()
+
+        def wait_for(size: int) -> None:
+            give_up()
+            with self._changed:  # the others may not have taken theirs yet
+                self._changed.wait_for(lambda: not self._claims or fits(size + sum(self._claims.values())))
+                self._claims[trial] = size
+
+        try:
+            yield wait_for
+        finally:
+            give_up()
 
 
 @contextmanager
