@@ -23,6 +23,7 @@ from trainctl.gradcheck.updates import choice
 from trainctl.ir.operations.product import BiasGradient
 from trainctl.nn.layers.batch_norm import BatchNorm
 from trainctl.nn.lora import Lora
+from trainctl.runs import loop
 from trainctl.training import order
 from trainctl.training.schedules import Factor
 from trainctl.training.settings import ParamRule
@@ -200,6 +201,35 @@ def test_the_reference_reads_the_config_for_itself(owner, name, fault, what, mon
     assert first_failure(path)["worst"] == what
 
 
+def test_the_loops_own_decisions_are_checked(monkeypatch):
+    swap = [
+        {"match": "first.*", "grad_req": "null", "until_epoch": 3},
+        {"match": "last.*", "grad_req": "null", "from_epoch": 4},
+    ]
+    passed(path := config(params=swap))
+    with monkeypatch.context() as patch:
+        compiled = Stepper.compiled
+        patch.setattr(Stepper, "compiled", lambda stepper: stepper._compiled or compiled(stepper))
+        assert (
+            "In epoch 4 it is frozen with lr_mult 1 and wd_mult 1, and should be trained"
+            in first_failure(path)["cause"]
+        )
+    monkeypatch.setattr(loop, "epoch_order", lambda examples, seed, *rest: order.epoch_order(examples, seed + 1, *rest))
+    assert first_failure(path)["worst"] == "the examples' order"
+
+
+def test_a_state_that_is_wrong_only_where_it_is_small_is_caught(monkeypatch):
+    real = Stepper.run
+
+    def flushing(stepper, windows):
+        real(stepper, windows)
+        variance = stepper._trainer.states[0].states[1]
+        variance[variance < 1e-5 * variance.max()] = 0
+
+    monkeypatch.setattr(Stepper, "run", flushing)
+    assert first_failure(config())["worst"] == "the optimizer's variance of first.weight"
+
+
 def test_a_gradient_that_is_left_behind_is_caught_in_the_next_update(monkeypatch):
     real = Stepper.run
 
@@ -233,7 +263,7 @@ def test_a_config_that_diverges_fails():
 
 def test_a_check_that_would_not_fit_is_refused_before_anything_is_built(monkeypatch):
     path = config([{"type": "dense", "units": 2000}, {"type": "dense", "units": 2000}, MLP[2]])
-    monkeypatch.setattr(machine, "available_memory", lambda: 120 << 20)
+    monkeypatch.setattr(machine, "available_memory", lambda *ranks: 150 << 20)
     run("train", path, "--set", "train.max_updates=1")
     monkeypatch.setattr(Stepper, "__init__", None)
     assert "Checking this network's updates would take" in run("grad-check", path, status=2).stderr

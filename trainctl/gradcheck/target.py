@@ -11,6 +11,7 @@ from msgspec.structs import replace
 from trainctl.config import Config, LoadedConfig, load_config
 from trainctl.core.errors import TrainctlError
 from trainctl.gradcheck.report import ModeName, Report, check_cases, report_of
+from trainctl.gradcheck.updates.memory import check_room
 from trainctl.gradcheck.updates.verdicts import check_updates
 from trainctl.gradcheck.user_network import user_cases
 from trainctl.runs import ranks, resuming
@@ -53,7 +54,7 @@ def check_config(path: str, overrides: Sequence[str], options: Options) -> Repor
         loaded, notes = _with_what_exists(load())
         config, updates = loaded.config, report_of([], notes)
         if "train" in options.modes and not _needs_python(config):
-            machinery = session.rehearsal(loaded)
+            machinery = session.rehearsal(loaded, None, check_room)
             cases, notes = user_cases(machinery.task, {}, config)
             updates = _joined(updates, check_updates(machinery, options.progress))
             del machinery
@@ -101,7 +102,7 @@ def _resumed(session: Session, cluster: Cluster, folder: RunFolder) -> Machinery
     loaded, _ = resuming.resumed_config(folder, stored, [])
     if _needs_python(loaded.config):
         raise TrainctlError(f"Its updates need {_PYTHON_OBJECTS}")
-    return session.rehearsal(loaded, stored)
+    return session.rehearsal(loaded, stored, check_room)
 
 
 def _with_what_exists(loaded: LoadedConfig) -> tuple[LoadedConfig, list[str]]:

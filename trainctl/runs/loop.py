@@ -52,9 +52,10 @@ class Machinery(NamedTuple):
     task: Task
     dataset: Dataset
     module: Module
-    rules: Rules
     trainer: Trainer
     stepper: Stepper
+    apply_params: Callable[[int], None]  # as an epoch begins
+    order: Callable[[int], Array]  # of an epoch
 
 
 class Loop:
@@ -102,7 +103,7 @@ class Loop:
 
     @property
     def machinery(self) -> Machinery:
-        parts = self.module, self._rules, self._trainer, self._stepper
+        parts = self.module, self._trainer, self._stepper, self._apply_params, self._order
         return Machinery(self._config, self._own_task, self._dataset, *parts)
 
     def compile(self) -> None:
@@ -140,15 +141,11 @@ class Loop:
 
     def _train_epoch(self) -> Iterator[Pause]:
         """Up to its end, a signal or max_updates."""
-        config, stepper, examples = self._config, self._stepper, self._dataset.splits["train"]
+        config, stepper = self._config, self._stepper
         epoch, every = self.position.epochs + 1, config.train.checkpoint_every
-        if epoch in self._rules.turning_epochs:
-            apply_rules(self.module, self._rules, epoch)
-            stepper.prepare()
+        self._apply_params(epoch)
         started = time.perf_counter()
-        buckets = self._dataset.buckets
-        order = epoch_order(examples, config.seed, epoch, config.train.window, config.train.shuffle, buckets)
-        stepper.begin_epoch(epoch, order, self.position.windows, self._tally)
+        stepper.begin_epoch(epoch, self._order(epoch), self.position.windows, self._tally)
         chunks, loss = 0, None
         while stepper.window < self.windows and self.status is None and not self.signal:
             next_save = (self.position.updates // every + 1) * every if every else None
@@ -165,6 +162,17 @@ class Loop:
                 yield Pause(wants_checkpoint=True)
             started = time.perf_counter()
         self._tally = stepper.tally()
+
+    def _apply_params(self, epoch: int) -> None:
+        if epoch in self._rules.turning_epochs:
+            apply_rules(self.module, self._rules, epoch)
+            self._stepper.prepare()
+
+    def _order(self, epoch: int) -> Array:
+        train, dataset = self._config.train, self._dataset
+        return epoch_order(
+            dataset.splits["train"], self._config.seed, epoch, train.window, train.shuffle, dataset.buckets
+        )
 
     def _run_chunk(self, max_updates: int | None) -> None:
         stepper, first = self._stepper, self._stepper.window

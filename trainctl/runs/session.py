@@ -20,6 +20,7 @@ from trainctl.core.settings.convert import to_plain
 from trainctl.data.dataset import Dataset
 from trainctl.data.identity import TrainedRows
 from trainctl.data.pipeline import Pipeline
+from trainctl.nn.network import Network
 from trainctl.pretrained.layer import has_pretrained
 from trainctl.runs import ranks, resuming
 from trainctl.runs.callbacks import Callback, Callbacks
@@ -52,6 +53,8 @@ if TYPE_CHECKING:
     from trainctl.runs.members import Members
     from trainctl.runs.memory import Budget
 
+# Refuses more than training takes, before anything is allocated: from the number of examples, and training's bytes.
+CheckRoom = Callable[[Config, Network, int, int], None]
 _SMALL_BATCH_WORK = 100_000_000  # multiply-adds, below which threads gain more by taking a member each
 
 
@@ -95,6 +98,7 @@ class Session:
         self._leads = cluster.rank == 0
         self._observer = observer if self._leads else Observer()
         self._refit_folds: int | None = None
+        self._check_room: CheckRoom = lambda *sizes: None
         self.wait_for_memory: Callable[[int], None] = lambda size: None  # where other runs share the process
 
     def start(self, loaded: LoadedConfig, out: Path | None, overwrite: bool, frames: Frames) -> RunResult:
@@ -159,8 +163,9 @@ class Session:
         del training
         return self._conclude(loaded, result, refits, output)
 
-    def rehearsal(self, loaded: LoadedConfig, stored: Checkpoint | None = None) -> Machinery:
+    def rehearsal(self, loaded: LoadedConfig, stored: Checkpoint | None, check_room: CheckRoom) -> Machinery:
         """That of a new run's first member, or of a `stored` one's. Nothing is written."""
+        self._check_room = check_room
         if stored is None and has_pretrained(loaded.config.network):
             from trainctl.runs.pretrained import pinned
 
@@ -328,6 +333,7 @@ class Session:
         self.wait_for_memory(budgets["Training"].size)
         for what, budget in budgets.items():
             budget.check(what)
+        self._check_room(config, task.network, len(dataset.splits["train"]), budgets["Training"].size)
         return budgets["Training"]
 
     def _train(self, training: _Training, output: Output | None) -> tuple[RunResult, bool]:

@@ -40,9 +40,8 @@ def chosen_windows(machinery: Machinery) -> list[Chosen]:
     rates = plain_rates(machinery.config, numbers, per_epoch)
     late = int(numbers[rates >= rates.max() / 4][-1]) - 1
     reasons = {late: "late in the run"}
-    reasons |= {
-        (epoch - 1) * per_epoch: f"under the params of epoch {epoch}" for epoch in machinery.rules.turning_epochs
-    }
+    turns = {epoch for rule in machinery.config.params for epoch in (rule.from_epoch or 1, (rule.until_epoch or 0) + 1)}
+    reasons |= {(epoch - 1) * per_epoch: f"under the params of epoch {epoch}" for epoch in turns}
     reasons |= dict.fromkeys(range(FIRST_UPDATES), "")
     if per_epoch > 1 and len(examples) % train.window:
         reasons[per_epoch - 1] = "the short last window"

@@ -28,21 +28,25 @@ class Snapshot(NamedTuple):
 class Change:
     """How far an array, which comes in pieces, has ended outside of where it may be; relative to its movement."""
 
-    def __init__(self) -> None:
+    def __init__(self, by_element: bool = False) -> None:
+        """`by_element` also holds each to its own size: a state's smallest elements may decide the largest steps."""
         self._moved, self._outside, self._would_be_outside = Size(), Size(), Size()
+        self._by_element, self._shares = by_element, Size()
 
     def add(self, before: Array, expected: Array, actual: Array, slack: Array | float = 0.0) -> None:
         moved, rounding = abs(expected - before), _ROUNDING * np.maximum(abs(before), abs(expected)) + _FLUSHED
         slack = slack + rounding * (moved > 0)
         self._moved.add(moved)
-        self._outside.add(np.maximum(abs(actual - expected) - slack, 0))
+        self._outside.add(outside := np.maximum(abs(actual - expected) - slack, 0))
+        if self._by_element:
+            self._shares.add(outside * _ROUNDING / rounding)
         self._would_be_outside.add(np.maximum(SHOULD_SHOW * moved - slack, 0))
 
     def finding(self, part: Part, what: str, should_show: bool = True) -> Finding:
         is_noisy = (
             should_show and self._moved.largest > 0 and self._would_be_outside.relative_to(self._moved) <= TOLERANCE
         )
-        return Finding(part, what, self._outside.relative_to(self._moved), is_noisy=is_noisy)
+        return Finding(part, what, max(self._outside.relative_to(self._moved), self._shares.largest), is_noisy=is_noisy)
 
 
 class Movement:
@@ -109,7 +113,7 @@ class Movement:
             sums = np.zeros(parameter.shape, np.float32)
             sums[rows] = self._sums[name]
 
-        changes, is_cancelled = [Change() for _ in before], name in self._window.cancelled
+        changes, is_cancelled = [Change(), *(Change(by_element=True) for _ in states)], name in self._window.cancelled
         for part, has_terms in _in_parts(sums):
             old, g = [values[part].astype(np.float64) for values in before], sums[part].astype(np.float64)
             doubt = self._doubts[name] * (has_terms | is_cancelled)

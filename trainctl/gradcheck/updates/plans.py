@@ -14,21 +14,17 @@ from trainctl.training.order import epoch_order
 _SURELY_SHUFFLED = 20  # examples, which no two epochs put in the same order by chance
 
 
-def order_of(machinery: Machinery, epoch: int) -> Array:
-    config, dataset = machinery.config, machinery.dataset
-    return epoch_order(
-        dataset.splits["train"], config.seed, epoch, config.train.window, config.train.shuffle, dataset.buckets
-    )
-
-
 def of_the_run(machinery: Machinery) -> Iterator[Finding]:
     numbers, train = sampled_updates(machinery), machinery.config.train
-    rates = machinery.trainer.scheduled_rates(numbers)
-    is_right = np.isclose(
-        rates, plain_rates(machinery.config, numbers, machinery.stepper.windows), 1e-9, 1e-12 * rates.max()
+    rates, wanted = (
+        machinery.trainer.scheduled_rates(numbers),
+        plain_rates(machinery.config, numbers, machinery.stepper.windows),
     )
-    yield exactly("movement", f"the learning rate of update {numbers[is_right.argmin()]:,}", is_right.all())
-    first, second = order_of(machinery, 1), order_of(machinery, 2)
+    is_right = np.isclose(rates, wanted, 1e-9, 1e-12 * wanted.max())
+    at = is_right.argmin()
+    found = exactly("movement", f"the learning rate of update {numbers[at]:,}", is_right.all())
+    yield found._replace(cause=f"It is {rates[at]:.9g}, and should be {wanted[at]:.9g}")
+    first, second = machinery.order(1), machinery.order(2)
     if not train.shuffle:
         yield exactly(
             "outputs", "the examples' order", np.array_equal(first, machinery.dataset.splits["train"].indices)
@@ -37,11 +33,25 @@ def of_the_run(machinery: Machinery) -> Iterator[Finding]:
         yield exactly("outputs", "the shuffling of each epoch", not np.array_equal(first, second))
 
 
-def of_an_epoch(machinery: Machinery, epoch: int, order: Array) -> Iterator[Finding]:
+def of_an_epoch(machinery: Machinery, epoch: int, order: Array, is_own_order: bool) -> Iterator[Finding]:
     """Once its `params` apply."""
-    indices, module = machinery.dataset.splits["train"].indices, machinery.module
-    yield exactly("outputs", "the examples of the epoch's order", np.array_equal(np.sort(order), np.sort(indices)))
+    config, dataset, module = machinery.config, machinery.dataset, machinery.module
+    examples, train = dataset.splits["train"], config.train
+    yield exactly("outputs", "the examples of the epoch", np.array_equal(np.sort(order), np.sort(examples.indices)))
+    if is_own_order:  # it follows from these alone, and not from how a window is cut
+        window = train.batch_size * train.accumulation_steps
+        wanted = epoch_order(examples, config.seed, epoch, window, train.shuffle, dataset.buckets)
+        yield exactly("outputs", "the examples' order", np.array_equal(order, wanted))
+    trained = machinery.stepper.compiled().graph.trained
     for name, parameter in module.parameters.items():
-        wanted = plain_treatment(machinery.config, module.network, name, epoch)
-        is_right = (parameter.is_frozen, parameter.lr_mult, parameter.wd_mult) == wanted
-        yield exactly("movement", f"what `params` makes of {name}", is_right)
+        is_frozen = parameter.is_frozen if name in module.network.unreached else name not in trained
+        found, plain = (
+            (is_frozen, parameter.lr_mult, parameter.wd_mult),
+            plain_treatment(config, module.network, name, epoch),
+        )
+        cause = f"In epoch {epoch} it is {_shown(*found)}, and should be {_shown(*plain)}"
+        yield exactly("movement", f"what `params` makes of {name}", found == plain)._replace(cause=cause)
+
+
+def _shown(is_frozen: bool, lr_mult: float, wd_mult: float) -> str:
+    return f"{'frozen' if is_frozen else 'trained'} with lr_mult {lr_mult:g} and wd_mult {wd_mult:g}"

@@ -8,24 +8,21 @@ import numpy as np
 
 from trainctl.core.arrays import Array
 from trainctl.core.errors import DivergenceError
-from trainctl.core.machine import require_memory
 from trainctl.gradcheck.case import loss_by_index
 from trainctl.gradcheck.updates import plans
 from trainctl.gradcheck.updates.choice import FIRST_UPDATES, Chosen, chosen_windows
 from trainctl.gradcheck.updates.findings import Finding
-from trainctl.gradcheck.updates.micro_batch import VALUES_AT_ONCE
 from trainctl.gradcheck.updates.movement import Movement, Snapshot
 from trainctl.gradcheck.updates.rules import plain_rates
 from trainctl.gradcheck.updates.twin import Twin
 from trainctl.gradcheck.updates.window import Window
 from trainctl.ir.operations.data import READING
 from trainctl.runs.loop import Machinery
-from trainctl.runs.setup import apply_rules
+from trainctl.runs.rules import Rules
 
 # Between the chosen updates the run trains as usual, up to so many multiply-adds of forward passes, or windows.
 _FREE_WORK, _FREE_WINDOWS = 4_000_000_000, 1000
 _SMALLEST_LOSS = 0.1  # for each target: a smaller loss is the difference of larger numbers, and rounds as they do
-_BYTES_PER_TRACED = 100  # for each value that a layer reads or gives: the temporaries of its reference
 
 
 class Rehearsal:
@@ -33,15 +30,14 @@ class Rehearsal:
 
     def __init__(self, machinery: Machinery) -> None:
         self._machinery = machinery
-        self._config, task, dataset, self._module, _, self._trainer, self._stepper = machinery
+        self._config, task, dataset, self._module, self._trainer, self._stepper, *_ = machinery
         self._loss, self._examples = loss_by_index(task), dataset.splits["train"]
         self._size = min(self._config.train.window, len(self._examples))  # of a window
         self._free = min(_FREE_WORK // (self._size * self._module.network.work), _FREE_WINDOWS)
         self._free *= not self._trainer.updates  # a stored run has gone its way
-        self._next = 0  # the window at which the run stands
+        self._next, self._epoch = 0, 1  # the window at which the run stands, and its epoch
         self._twin: Twin | None = None
         self.precision = "float32"  # as it really runs
-        _check_memory(machinery)
 
     def updates(self, progress: Callable[[str, float], None]) -> Iterator[tuple[str, list[Finding]]]:
         """Each one's title and findings. It ends after the first that fails, as later ones would only repeat that."""
@@ -70,10 +66,14 @@ class Rehearsal:
         return any(self._trainer.cluster.gather_json(any(finding.fails for finding in findings)))
 
     def _begin(self, number: int, examples: Array | None = None) -> tuple[int, Array, Array]:
-        """Puts the stepper before that window of the run. Returns the epoch, its order, and the window's examples."""
+        """Puts the stepper before that window, or before other `examples` in the same epoch as the last.
+
+        Returns the epoch, its order, and the window's examples.
+        """
         epoch, window = divmod(number, self._stepper.windows)
-        apply_rules(self._module, self._machinery.rules, epoch := epoch + 1)
-        order = plans.order_of(self._machinery, epoch)
+        epoch = self._epoch = epoch + 1 if examples is None else self._epoch
+        self._machinery.apply_params(epoch)
+        order = self._machinery.order(epoch)
         if examples is not None:
             order, window = np.concatenate([examples, order[~np.isin(order, examples)]]), 0
         self._stepper.begin_epoch(epoch, order, window)
@@ -95,11 +95,13 @@ class Rehearsal:
     def _check(self, chosen: Chosen) -> list[Finding]:
         self._go_to(chosen.number)
         epoch, order, indices = self._begin(chosen.number, chosen.examples)
+        if self._fails(findings := list(plans.of_an_epoch(self._machinery, epoch, order, chosen.examples is None))):
+            return findings
         twin, real = self._current_twin(), self._module.state_dict(copy=False)
         twin.module.load_state_dict(real)
         window = Window(twin, self._loss, indices, self._config.train.batch_size, epoch)
         before = Snapshot(twin.module.state_dict(copy=False) | window.statistics, self._trainer.state_dict())
-        findings = [*plans.of_an_epoch(self._machinery, epoch, order), *window.findings()]
+        findings += window.findings()
         if self._fails(findings):
             return findings
         rate = plain_rates(self._config, np.array([self._trainer.updates + 1]), self._stepper.windows).item()
@@ -171,7 +173,7 @@ class Rehearsal:
         ]
 
     def _changing(self) -> dict[str, Array]:
-        module, trained = self._module, self._machinery.rules.ever_trained()
+        module, trained = self._module, Rules(self._config, self._module.network).ever_trained()
         tensors = module.state_dict(copy=False)
         return {name: values for name, values in tensors.items() if name in trained or name not in module.parameters}
 
@@ -180,26 +182,3 @@ class Rehearsal:
 
     def _checksums(self) -> dict[str, int]:
         return {name: zlib.crc32(values.ravel("K").data) for name, values in self._changing().items()}
-
-
-def _check_memory(machinery: Machinery) -> None:
-    """Beyond what the training itself has taken."""
-    network, config = machinery.module.network, machinery.config
-    batch, trained = (
-        min(config.train.batch_size, len(machinery.dataset.splits["train"])),
-        machinery.rules.ever_trained(),
-    )
-    # The twin's weights; the first ones, the optimizer's state before and after, and three gradients.
-    copies = 2 * len(config.optimizer.stored_states) + 4
-    tensors = sum(4 * spec.size * (1 + copies * (name in trained)) for name, spec in network.tensors.items())
-    require_memory(tensors, "Checking this network's updates", "Check a narrower one with --set, or use --mode eval.")
-    # Each layer's output and its gradient: in the twin's buffers, as it shows them, and in float64 where fused away.
-    values = 24 * batch * sum(node.shape.size for node in network.live_nodes)
-    sizes = [
-        (batch if node.layer.uses_batch_statistics else 1)
-        * sum(shape.size for shape in (node.shape, *node.input_shapes))
-        for node in network.live_nodes
-    ]
-    layer = _BYTES_PER_TRACED * max(*sizes, VALUES_AT_ONCE)
-    advice = "Check it with a smaller train.batch_size or shorter examples, with --set; or use --mode eval."
-    require_memory(tensors + values + layer, f"Checking micro-batches of {batch:,}", advice)
