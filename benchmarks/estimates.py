@@ -56,6 +56,7 @@ FILES = {
     "numbers.parquet": {"source": "table", "target": "y"},
     "numbers.jsonl": {"source": "table", "target": "y"},
     "numbers.json": {"source": "table", "target": "y"},
+    "numbers.xlsx": {"source": "table", "target": "y"},
     "texts.csv": {"source": "table", "target": "y", "text_columns": "text"},
     "lines.txt": {"source": "lines"},
     "characters.txt": {"source": "text", "tokens": "char"},
@@ -118,6 +119,7 @@ def write_tables(folder: str) -> None:
     frame.to_parquet(f"{folder}/numbers.parquet")
     frame.to_json(f"{folder}/numbers.jsonl", orient="records", lines=True)
     frame[: count // 2].to_json(f"{folder}/numbers.json", orient="records")
+    frame[: count // 8].to_excel(f"{folder}/numbers.xlsx", index=False)
     words = np.array([f"w{number}" for number in range(50_000)], object)
     texts = list(map(" ".join, words[random.zipf(1.2, (count, 30)) % len(words)]))
     pd.DataFrame({"text": texts, "y": labels}).to_csv(f"{folder}/texts.csv", index=False)
