@@ -8,6 +8,7 @@ from plain_networks import check_network
 
 from trainctl import Module, Trainer
 from trainctl.backend.executable import Executable
+from trainctl.backend.plan import title_of
 from trainctl.backend.switches import switched
 from trainctl.core.examples import Column, Examples
 from trainctl.nn.objective import Objective
@@ -45,7 +46,7 @@ def operations(programs):
 def names(programs):
     """Of their rewrites and operations."""
     rewrites = {name for program in programs for name in program.rewrites}
-    return rewrites | {type(operation).__name__ for operation in operations(programs)}
+    return rewrites | set(map(title_of, operations(programs)))
 
 
 def checked(layers, x, lengths=None, **options):

@@ -15,10 +15,14 @@ from trainctl.backend.runtime import memory
 from trainctl.backend.runtime.memory import Cell
 from trainctl.backend.runtime.program import Program, run_kernel
 from trainctl.backend.runtime.steps import Barrier, HostCall, RepeatIf, Steps
+from trainctl.ir.formula import argument
+
+ADD_TO = "elementwise.add_column_sums"
 
 
 def add(steps, out, left, right):
-    steps.call("elementwise.add", out, left, right, 1, len(out))
+    kernel = Kernel("formulas.each", ((argument(0) + argument(1),), ("element", "element")))
+    steps.call(kernel, out, None, left, right, None, None, 1, len(out))
 
 
 @pytest.mark.parametrize(("count", "threads"), [(1, 1), (2, 2), (3, 2), (3, 3), (5, 1), (7, 7)])
@@ -104,23 +108,23 @@ def test_an_exception_wakes_the_threads_that_sleep():
 
 def test_the_callers_subnormals_survive_a_program():
     values = memory.zeros(1)
-    run_kernel("elementwise.add", values, values, values, 1, 1)
+    run_kernel(ADD_TO, values, values, 1, 1)
     assert (np.float32([2e-38]) / 4).view(np.int32)[0] > 0
 
 
 @pytest.mark.parametrize("wrong", [np.zeros(4), np.zeros(8, np.float32)[::2], 1.5])
 def test_an_argument_of_the_wrong_kind_is_never_linked(wrong):
     with pytest.raises(TypeError, match=r"elementwise\.add"):
-        run_kernel("elementwise.add", wrong, memory.zeros(4), memory.zeros(4), 1, 4)
+        run_kernel(ADD_TO, wrong, memory.zeros(4), 1, 4)
 
 
 def test_guard_values_catch_a_write_before_a_buffer(monkeypatch):
     monkeypatch.setattr(memory, "GUARDED", True)
     values, ones, before = memory.zeros(5), np.ones(5, np.float32), Cell()
     before.set(memory.address_of(values) - 4)
-    run_kernel("elementwise.add", values, ones, ones, 1, 5)
+    run_kernel(ADD_TO, values, ones, 1, 5)
     with pytest.raises(IndexError, match="before the start"):
-        run_kernel("elementwise.add", before, ones, ones, 1, 5)
+        run_kernel(ADD_TO, before, ones, 1, 5)
 
 
 OVERRUN = """
@@ -134,12 +138,12 @@ else:
 memory.GUARDED = True
 guarded, roomy = memory.zeros(5), np.ones(9, np.float32)
 for count in (5, 6):
-    program.run_kernel("elementwise.add", {operands}, 1, count)
+    program.run_kernel("elementwise.add_column_sums", {operands}, 1, count)
     print(count, flush=True)
 """
 
 
-@pytest.mark.parametrize("operands", ["guarded, roomy, roomy", "roomy, guarded, roomy"], ids=["write", "read"])
+@pytest.mark.parametrize("operands", ["guarded, roomy", "roomy, guarded"], ids=["write", "read"])
 def test_a_guard_page_catches_one_value_too_many(operands):
     ended = subprocess.run([sys.executable, "-c", OVERRUN.format(operands=operands)], capture_output=True, text=True)
     assert ended.stdout == "5\n", ended.stderr

@@ -30,7 +30,7 @@ def threads_share_the_examples():
     ],
 )
 def test_fuse_relu(layers, shape):
-    assert "Activation" not in check_rewrite("fuse_relu", layers, np.round(normal(*shape) * 4) / 4, exact=True)
+    assert "Map relu" not in check_rewrite("fuse_relu", layers, np.round(normal(*shape) * 4) / 4, exact=True)
 
 
 def test_a_relu_is_not_fused_if_its_input_is_read_again():
@@ -198,7 +198,7 @@ FORK = [RELU | {"name": "cut"}, {"type": "scale", "name": "branch"}, {"type": "a
 )
 def test_fuse_batch_norm(layers, train_mode):
     ran = check_rewrite("fuse_batch_norm", layers, normal(3, 19, 11, 13), threads=2, train_mode=train_mode)
-    assert not ran & {"Activation", "ActivationGradient"}
+    assert not ran & {"Map relu", "Map relu'"}
 
 
 def test_norms_that_share_statistics_move_them_in_order():
@@ -220,7 +220,7 @@ def test_a_norm_that_is_read_twice_is_not_fused():
 
 @pytest.mark.parametrize("function", ["gelu", "gelu_tanh", "silu", "softplus"])
 def test_keep_slope(function):
-    assert "ActivationGradient" not in check_rewrite("keep_slope", [dense(37, activation=function)], normal(5, 7))
+    assert f"Map {function}'" not in check_rewrite("keep_slope", [dense(37, activation=function)], normal(5, 7))
     twice = [{"type": "activation", "name": "bent", "function": function}, {"type": "add", "inputs": ["bent", "data"]}]
     assert "keep_slope" not in checked(twice, normal(5, 7))
 

@@ -7,7 +7,7 @@ import pytest
 
 from trainctl.core.errors import ConfigError
 from trainctl.core.settings.convert import convert
-from trainctl.ir.operations.elementwise import Function
+from trainctl.ir.functions import Function
 from trainctl.nn.initializers import Initializer
 from trainctl.nn.layers import Layer
 from trainctl.nn.losses import Loss

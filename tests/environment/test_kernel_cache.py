@@ -22,7 +22,7 @@ logging.basicConfig(level=logging.WARNING)
 logging.getLogger("trainctl").setLevel(logging.INFO)
 sys.addaudithook(lambda event, args: event == "os.rename" and args[1].endswith(".kernel") and print("stored"))
 values = np.float32([1, 2, 3])
-run_kernel("elementwise.add", values, values, values, 1, 3)
+run_kernel("elementwise.add_column_sums", values, values, 1, 3)
 assert values.tolist() == [2, 4, 6]
 print("compiled" if "numba" in sys.modules else "loaded")
 """
@@ -62,7 +62,7 @@ building.available_cpus = lambda: 2
 progress = logging.getLogger("trainctl.compiling")
 progress.setLevel(logging.DEBUG)
 progress.addHandler(logging.StreamHandler())
-names = "elementwise.multiply elementwise.poison sums.vote sums.add_threads sharing.locate sharing.hand_in"
+names = "elementwise.copy_columns elementwise.poison sums.vote sums.add_threads sharing.locate sharing.hand_in"
 """
 
 
@@ -213,9 +213,9 @@ def test_no_way_of_importing_hides_a_callee(key_of, monkeypatch, tmp_path, state
 
 
 def test_a_constant_of_the_operations_changes_the_key(key_of, monkeypatch):
-    before = key_of("activations")
-    monkeypatch.setattr(cache.constants, "LEAKY_SLOPE", 0.2)
-    assert key_of("activations") != before
+    before = key_of("bins")
+    monkeypatch.setattr(cache.constants, "SOFT_LIMIT", 0.2)
+    assert key_of("bins") != before
 
 
 def test_variants_and_numbas_settings_change_the_key(key_of, monkeypatch):

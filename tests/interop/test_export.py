@@ -15,7 +15,7 @@ from trainctl.core.settings.convert import convert
 from trainctl.core.shapes import Shape
 from trainctl.interop.onnx.model import export_network, signature
 from trainctl.interop.onnx.operations import EXPORTERS
-from trainctl.ir.operations.elementwise import Scale
+from trainctl.ir.operations.elementwise import Map
 from trainctl.nn.layers import Layer
 from trainctl.nn.layers.base import Mode
 from trainctl.nn.lora import Lora
@@ -80,7 +80,7 @@ def check_export(network, batches=([6], [13, 5, 20, 7, 6])):
 
 
 def test_an_operation_without_an_exporter_is_refused(monkeypatch):
-    monkeypatch.delitem(EXPORTERS, Scale)
+    monkeypatch.delitem(EXPORTERS, Map)
     with pytest.raises(UsageError, match="Layer scale1 cannot be exported"):
         export_network(network_of(["scale"], RAGGED), {}, {})
 

@@ -9,7 +9,7 @@ from trainctl.core.shapes import Shape
 from trainctl.ir.gradients import differentiate_loss
 from trainctl.ir.graph import Graph, Value, Weight
 from trainctl.ir.operations.data import Input
-from trainctl.ir.operations.elementwise import Activation, Add
+from trainctl.ir.operations.elementwise import Activation, Add, function_of
 from trainctl.ir.operations.losses import SumLoss
 from trainctl.ir.operations.product import Product
 from trainctl.training.optimizers import Step
@@ -23,7 +23,7 @@ def backward_pass(trained):
     z = graph.add(Add(graph.add(Product(hidden, Weight("second", (4, 4)))), hidden))
     graph.add(loss := SumLoss(z))
     differentiate_loss(graph, loss)
-    return [type(operation).__name__ for operation in graph.pruned().operations[6:]]
+    return [function_of(operation) or type(operation).__name__ for operation in graph.pruned().operations[6:]]
 
 
 @pytest.mark.parametrize(
@@ -31,7 +31,7 @@ def backward_pass(trained):
     [
         ([], []),
         (["second"], ["LossGradient", "ProductWeightGradient"]),
-        (["bias"], ["LossGradient", "ProductInputGradient", "Add", "ActivationGradient", "BiasGradient"]),
+        (["bias"], ["LossGradient", "ProductInputGradient", "+", "tanh'", "BiasGradient"]),
     ],
 )
 def test_pruning_leaves_what_the_trained_weights_need(trained, operations):

@@ -7,6 +7,7 @@ from trainctl.backend.executable import Executable
 from trainctl.backend.runtime.steps import Barrier, Call, Step
 from trainctl.backend.switches import Sharing
 from trainctl.ir.graph import Label, Operation
+from trainctl.ir.operations.elementwise import Map
 
 _LOCATE = "sharing.locate"  # comes before each call that threads divide
 
@@ -39,7 +40,7 @@ def describe(executable: Executable) -> ProgramPlan:
             PlannedOperation(
                 layer=operation.label[0],
                 phase=operation.label[1],
-                operation=type(operation).__name__ + " + ReLU" * getattr(operation, "relu", False),
+                operation=title_of(operation) + " + ReLU" * getattr(operation, "relu", False),
                 result=", ".join(results),
                 steps=[name for name in map(_name, steps) if name != _LOCATE],
             )
@@ -76,6 +77,11 @@ def layers_that_round(executable: Executable) -> set[str]:
 def _kernels(steps: Iterable[Step]) -> list[str]:
     names = (step.kernel.name for step in steps if isinstance(step, Call))
     return list(dict.fromkeys(name for name in names if name != _LOCATE))
+
+
+def title_of(operation: Operation) -> str:
+    function = f" {operation.function}".rstrip() if isinstance(operation, Map) else ""
+    return type(operation).__name__ + function
 
 
 def _name(step: Step) -> str:

@@ -7,7 +7,7 @@ from typing import Annotated, Any, Literal
 import msgspec
 
 from trainctl.core.settings.base import Count
-from trainctl.ir.operations.elementwise import Function
+from trainctl.ir.functions import Function
 from trainctl.nn.layers.base import Layer
 from trainctl.nn.layers.combine import Concat
 from trainctl.nn.layers.dense import Dense

@@ -35,8 +35,11 @@ def inline(function: Function) -> Function:
     return cast(Function, register_jitable(**OPTIONS)(function))
 
 
-def primitive(result: Any, *parameters: Any) -> Callable[[Callable[..., Any]], Any]:
-    """Turns `emit(builder, *values)`, which writes LLVM IR, into a function that kernels can call."""
+def primitive(result: Any, *parameters: Any, with_context: bool = False) -> Callable[[Callable[..., Any]], Any]:
+    """Turns `emit(builder, *values)`, which writes LLVM IR, into a function that kernels can call.
+
+    One `with_context` first takes Numba's, through which it can call other such functions.
+    """
 
     def decorate(emit: Callable[..., Any]) -> Any:
         def handle(*arguments: Any) -> Any:
@@ -44,7 +47,8 @@ def primitive(result: Any, *parameters: Any) -> Callable[[Callable[..., Any]], A
 
         def lower(context: Any, builder: Any, signature: Any, values: Any) -> Any:
             typed = zip(values, signature.args, parameters, strict=True)
-            emitted = emit(builder, *(context.cast(builder, value, given, wanted) for value, given, wanted in typed))
+            arguments = [context.cast(builder, value, given, wanted) for value, given, wanted in typed]
+            emitted = emit(*[context] * with_context, builder, *arguments)
             return context.get_dummy_value() if emitted is None else emitted
 
         def typer(context: Any) -> Any:

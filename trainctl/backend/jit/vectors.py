@@ -64,6 +64,11 @@ def emit_at_least(builder: Any, value: Any, floor: Any) -> Any:
     return builder.select(builder.fcmp_ordered("<", value, floor), floor, value)
 
 
+def emit_at_most(builder: Any, value: Any, ceiling: Any) -> Any:
+    """A NaN in `value` survives."""
+    return builder.select(builder.fcmp_ordered(">", value, ceiling), ceiling, value)
+
+
 def _emit_first_lanes(builder: Any, count: Any) -> Any:
     return builder.icmp_signed("<", INT_VECTOR(list(range(WIDTH))), emit_splat(builder, builder.trunc(count, INT32)))
 
@@ -100,16 +105,11 @@ _define_operator((operator.ne,), mask, lambda builder, a, b: builder.fcmp_unorde
 splat = primitive(vector, vector)(lambda builder, value: value)
 fma = primitive(vector, vector, vector, vector)(emit_fma)
 at_least = primitive(vector, vector, vector)(emit_at_least)
+at_most = primitive(vector, vector, vector)(emit_at_most)
 where = primitive(vector, mask, vector, vector)(lambda builder, test, a, b: builder.select(test, a, b))
 absolute = primitive(vector, vector)(lambda builder, x: call_llvm(builder, f"llvm.fabs.v{WIDTH}f32", VECTOR, x))
 load_whole = primitive(vector, floats)(emit_load)
 store_whole = primitive(types.void, floats, vector)(emit_store)
-
-
-@primitive(vector, vector, vector)
-def at_most(builder: Any, value: Any, ceiling: Any) -> Any:
-    """A NaN in `value` survives."""
-    return builder.select(builder.fcmp_ordered(">", value, ceiling), ceiling, value)
 
 
 @primitive(vector, vector, vector)
@@ -146,8 +146,7 @@ def emit_load_part(builder: Any, pointer: Any, count: Any) -> Any:
     return call_llvm(builder, f"llvm.masked.load.v{WIDTH}f32.p0", VECTOR, *arguments, VECTOR(None))
 
 
-@primitive(vector, floats, types.int64)
-def load(builder: Any, pointer: Any, count: Any) -> Any:
+def emit_load_up_to(builder: Any, pointer: Any, count: Any) -> Any:
     """Lanes from `count` on are zero."""
     result = cgutils.alloca_once(builder, VECTOR)
     with builder.if_else(builder.icmp_signed(">=", count, WORD(WIDTH)), likely=True) as (whole, part):
@@ -156,6 +155,9 @@ def load(builder: Any, pointer: Any, count: Any) -> Any:
         with part:
             builder.store(emit_load_part(builder, pointer, count), result)
     return builder.load(result)
+
+
+load = primitive(vector, floats, types.int64)(emit_load_up_to)
 
 
 def emit_store_part(builder: Any, pointer: Any, value: Any, count: Any) -> None:

@@ -1,20 +1,8 @@
 """Small passes over a matrix of rows × width."""
 
 from trainctl.backend.jit.pointers import Bytes, Floats, inline
-from trainctl.backend.jit.vectors import WIDTH, copy, fill, fma, lane_sum, load, splat, store
+from trainctl.backend.jit.vectors import WIDTH, copy, fill, load, splat, store
 from trainctl.backend.kernels.constants import FAR_ROWS, POISON_BYTE, SUM_ROWS
-
-
-def add(out: Floats, left: Floats, right: Floats, rows: int, width: int) -> None:
-    count = rows * width
-    for i in range(0, count, WIDTH):
-        store(out + i, load(left + i, count - i) + load(right + i, count - i), count - i)
-
-
-def multiply(out: Floats, left: Floats, right: Floats, rows: int, width: int) -> None:
-    count = rows * width
-    for i in range(0, count, WIDTH):
-        store(out + i, load(left + i, count - i) * load(right + i, count - i), count - i)
 
 
 def copy_columns(out: Floats, out_row: int, source: Floats, source_row: int, rows: int, width: int) -> None:
@@ -46,26 +34,6 @@ def add_column_sums(sums: Floats, x: Floats, rows: int, width: int) -> None:
                 even += load(x + ((last - 1) * width + j), width - j)
             store(sums + j, load(sums + j, width - j) + (even + odd), width - j)
         first = last
-
-
-def scale(out: Floats, x: Floats, factors: Floats, factor_count: int, rows: int, width: int) -> None:
-    """One factor, or one per column."""
-    for row in range(rows):
-        for j in range(0, width, WIDTH):
-            factor = splat(factors[0]) if factor_count == 1 else load(factors + j, width - j)
-            store(out + (row * width + j), load(x + (row * width + j), width - j) * factor, width - j)
-
-
-def add_scale_gradient(sums: Floats, factor_count: int, dy: Floats, x: Floats, rows: int, width: int) -> None:
-    for first in range(0, rows, SUM_ROWS):
-        for j in range(0, width, WIDTH):
-            total = splat(0.0)
-            for row in range(first, min(first + SUM_ROWS, rows)):
-                total = fma(load(dy + (row * width + j), width - j), load(x + (row * width + j), width - j), total)
-            if factor_count == 1:
-                sums[0] += lane_sum(total)
-            else:
-                store(sums + j, load(sums + j, width - j) + total, width - j)
 
 
 def permute(

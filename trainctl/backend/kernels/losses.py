@@ -10,10 +10,12 @@ from collections.abc import Callable
 from trainctl.backend.jit.pointers import Doubles, Floats, Ints, count_ones, given, inline, trailing_zeros
 from trainctl.backend.jit.vectors import (
     WIDTH,
+    at_least,
     bits,
     fill,
     first_lanes,
     fma,
+    lane_max,
     lane_sum,
     load,
     padded,
@@ -21,10 +23,31 @@ from trainctl.backend.jit.vectors import (
     store,
     where,
 )
-from trainctl.backend.kernels.activations import exponentials, row_max
 from trainctl.backend.kernels.constants import LOG_LOSS, LOSS, TARGETS, WINDOW_SUMS
-from trainctl.backend.kernels.vector_math import sigmoid, softplus
+from trainctl.backend.kernels.vector_math import exp, sigmoid, softplus
 from trainctl.core.examples import NO_TARGET, UNSEEN_CLASS
+
+
+@inline
+def _row_max(x: Floats, width: int) -> float:
+    """NaN may or may not show here; it does in every exponential taken afterwards."""
+    best = splat(-math.inf)
+    for j in range(0, width, WIDTH):
+        best = at_least(best, padded(load(x + j, width - j), width - j, -math.inf))
+    highest: float = lane_max(best)
+    return highest
+
+
+@inline
+def _exponentials(out: Floats, x: Floats, width: int, highest: float) -> float:
+    """out = e**(x − highest); returns their sum."""
+    total = splat(0.0)
+    for j in range(0, width, WIDTH):
+        powers = padded(exp(load(x + j, width - j) - highest), width - j, 0.0)
+        store(out + j, powers, width - j)
+        total += powers
+    result: float = lane_sum(total)
+    return result
 
 
 @inline
@@ -75,7 +98,7 @@ def softmax(
     """`ranks[r]` counts the labels that r classes come before, for r below `max_rank`."""
     for row in range(rows):
         scores, gradient, label = z + row * width, dz + row * width, labels[row]
-        highest = row_max(scores, width)
+        highest = _row_max(scores, width)
         guess = -1 if label == NO_TARGET else _first_equal(scores, width, highest)
         outcomes[2 * row], outcomes[2 * row + 1] = guess, 0.0
         if label != NO_TARGET:
@@ -85,7 +108,7 @@ def softmax(
             continue
         if max_rank:
             ranks[min(_rank(scores, width, label), max_rank)] += 1
-        total = exponentials(gradient, scores, width, highest)
+        total = _exponentials(gradient, scores, width, highest)
         weight = class_weights[label] if given(class_weights) else 1.0
         share, spread, below = splat(weight / total), splat(-weight * smoothing / width), splat(0.0)
         for j in range(0, width, WIDTH):
@@ -118,7 +141,7 @@ def logistic(
     for row in range(rows):
         scores, gradient = z + row * width, dz + row * width
         label = labels[row] if given(labels) else 0
-        guess = int(scores[0] > 0) if width == 1 else _first_equal(scores, width, row_max(scores, width))
+        guess = int(scores[0] > 0) if width == 1 else _first_equal(scores, width, _row_max(scores, width))
         outcomes[2 * row], outcomes[2 * row + 1] = -1 if label == NO_TARGET else guess, 0.0
         if given(answers):
             for j in range(width):

@@ -8,8 +8,7 @@ then a row for each row. `memory` lies the same way, and holds an LSTM's c or a 
 from collections.abc import Callable
 
 from trainctl.backend.jit.pointers import Floats, Ints, call, floats_at, given, inline, ints_at
-from trainctl.backend.jit.vectors import WIDTH, Vector, copy, fill, fma, load, store
-from trainctl.backend.kernels.activations import FUNCTIONS
+from trainctl.backend.jit.vectors import WIDTH, Vector, at_least, copy, fill, fma, load, store, where
 from trainctl.backend.kernels.constants import PACKED
 from trainctl.backend.kernels.elementwise import add_column_sums
 from trainctl.backend.kernels.vector_math import sigmoid, tanh
@@ -125,19 +124,20 @@ def _cell(name: str) -> tuple[int, Callable[..., None], Callable[..., None]]:
     """The number of gates, the step, and the step back."""
     if name in ("lstm", "gru"):
         return (4, _lstm_step, _lstm_back) if name == "lstm" else (3, _gru_step, _gru_back)
-    function, chain = FUNCTIONS[name]
+    is_tanh = name == "tanh"
 
     @inline
     def step(gates: Floats, extra: Floats, h0: Floats, m0: Floats, h: Floats, m: Floats, size: int) -> None:
         for j in range(0, size, WIDTH):
-            store(h + j, function(load(gates + j, size - j) + load(extra + j, size - j)), size - j)
+            total = load(gates + j, size - j) + load(extra + j, size - j)
+            store(h + j, tanh(total) if is_tanh else at_least(total, 0.0), size - j)
 
     @inline
     def back(
         dh: Vector, gates: Floats, states: tuple[Floats, ...], out: tuple[Floats, ...], size: int, left: int
     ) -> None:
         h = load(states[2], left)
-        store(out[0], chain(h, dh), left)
+        store(out[0], dh * (1.0 - h * h) if is_tanh else where(h > 0.0, dh, 0.0), left)
 
     return 1, step, back
 

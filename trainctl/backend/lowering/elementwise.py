@@ -1,60 +1,54 @@
 """Passes over each element or row. Their kernels may write where they read."""
 
 import zlib
+from collections.abc import Mapping, Sequence
 
 import numpy as np
 
 from trainctl.backend.jit.loader import Kernel
 from trainctl.backend.lowering.lane import Lane
 from trainctl.backend.lowering.rules import lowers
-from trainctl.backend.lowering.team import COUNT, FIRST
-from trainctl.ir.operations.elementwise import (
-    Activation,
-    ActivationGradient,
-    Add,
-    Dropout,
-    Multiply,
-    Scale,
-    ScaleWeightGradient,
-    Times,
-)
+from trainctl.backend.lowering.team import COUNT, FIRST, Operand
+from trainctl.core.arrays import Array
+from trainctl.ir.constants import MOST_TERMS
+from trainctl.ir.formula import Formula
+from trainctl.ir.functions import expanded
+from trainctl.ir.graph import Value, Weight
+from trainctl.ir.operations.elementwise import Dropout, Map, Reduce, Term
 
 
-@lowers(Activation, divided=1)
-def _activation(lane: Lane, operation: Activation) -> None:
-    x = lane[operation.x]
-    y = lane.result(operation, x)
-    lane.divide(y.rows, Kernel("activations.forward", (operation.function,)), y, x, COUNT, y.width)
+def _located(lane: Lane, term: Term) -> Operand | Array:
+    if isinstance(term, Value):
+        return lane[term]
+    return lane.storage(term) if isinstance(term, Weight) else np.array(term, np.float32, ndmin=1)
 
 
-@lowers(ActivationGradient, divided=1)
-def _activation_gradient(lane: Lane, operation: ActivationGradient) -> None:
-    dy, at = lane[operation.dy], lane[operation.at]
-    dx = lane.result(operation, dy)
-    lane.divide(dx.rows, Kernel("activations.backward", (operation.function,)), dx, dy, at, COUNT, dx.width)
+def _arguments(terms: Sequence[Operand | Array]) -> tuple[tuple[str, ...], list[Operand | Array | None]]:
+    """Their kinds, and what the kernels take."""
+    kinds = ("element" if isinstance(term, Operand) else "feature" if len(term) > 1 else "one" for term in terms)
+    return tuple(kinds), [*terms, *[None] * (MOST_TERMS - len(terms))]
 
 
-@lowers(Add, Multiply, divided=1)
-def _join(lane: Lane, operation: Add | Multiply) -> None:
-    left, right = lane[operation.left], lane[operation.right]
-    y = lane.result(operation, left, right)
-    kernel = "elementwise.add" if isinstance(operation, Add) else "elementwise.multiply"
-    lane.divide(y.rows, kernel, y, left, right, COUNT, y.width)
+def call_formulas(lane: Lane, results: Mapping[Formula, Operand], terms: Sequence[Operand | Array]) -> None:
+    """One pass for one result, or two."""
+    (y, z, *_), (kinds, arguments) = (*results.values(), None), _arguments(terms)
+    assert y is not None
+    kernel = Kernel("formulas.each", (tuple(map(expanded, results)), kinds))
+    lane.divide(y.rows, kernel, y, z, *arguments, COUNT, y.width)
 
 
-@lowers(Scale, Times, divided=1)
-def _scale(lane: Lane, operation: Scale | Times) -> None:
-    x = lane[operation.x]
-    factors = lane.storage(operation.weight) if isinstance(operation, Scale) else np.full(1, operation.factor, "f4")
-    y = lane.result(operation, x)
-    lane.divide(y.rows, "elementwise.scale", y, x, factors, len(factors), COUNT, y.width)
+@lowers(Map, divided=1)
+def _map(lane: Lane, operation: Map) -> None:
+    y = lane.result(operation, *(lane[value] for value in operation.values))
+    call_formulas(lane, {operation.formula: y}, [_located(lane, term) for term in operation.terms])
 
 
-@lowers(ScaleWeightGradient, divided=1)
-def _scale_weight_gradient(lane: Lane, operation: ScaleWeightGradient) -> None:
-    dy, x, weight = lane[operation.dy], lane[operation.x], operation.weight
+@lowers(Reduce, divided=1)
+def _reduce(lane: Lane, operation: Reduce) -> None:
+    kinds, arguments = _arguments([_located(lane, term) for term in operation.terms])
+    kernel, weight = Kernel("formulas.add_sums", (expanded(operation.formula), kinds)), operation.weight
     sums = lane.own_gradients(weight), weight.shape[0]
-    lane.divide(x.rows, "elementwise.add_scale_gradient", *sums, dy, x, COUNT, x.width)
+    lane.divide(lane.rows(operation.y), kernel, *sums, *arguments, COUNT, operation.y.width)
 
 
 @lowers(Dropout, divided=1)

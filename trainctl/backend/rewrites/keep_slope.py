@@ -1,15 +1,16 @@
 """An activation such as GELU keeps its slope in place of its input: the two share their costly exponential."""
 
-from trainctl.backend.jit.loader import Kernel
+from trainctl.backend.lowering.elementwise import call_formulas
 from trainctl.backend.lowering.lane import Lane
 from trainctl.backend.lowering.rules import lowers
-from trainctl.backend.lowering.team import COUNT
 from trainctl.backend.rewrites.context import RewriteContext
+from trainctl.ir.formula import argument, call
+from trainctl.ir.functions import SLOPE_FROM_OUTPUT
 from trainctl.ir.graph import Graph, Operation, Saved, Value
-from trainctl.ir.operations.elementwise import SLOPE_FROM_OUTPUT, Activation, ActivationGradient
+from trainctl.ir.operations.elementwise import Map, function_of
 
 
-class ActivationWithSlope(Activation):
+class MapWithSlope(Map):
     pass
 
 
@@ -21,24 +22,23 @@ class TimesSlope(Operation):
 def keep_slope(graph: Graph, context: RewriteContext) -> Graph:
     changes: dict[Operation, list[Operation]] = {}
     for operation in graph.operations:
-        if isinstance(operation, Activation) and operation.function not in SLOPE_FROM_OUTPUT:
-            match graph.readers(operation.x):
-                case [_, ActivationGradient() as gradient] if gradient.function == operation.function:
-                    changes[operation] = [operation.recast(ActivationWithSlope)]
-                    changes[gradient] = [TimesSlope(gradient.dy, operation.saved, y=gradient.y, label=gradient.label)]
+        if isinstance(operation, Map) and len(operation.terms) == 1 and operation.function not in SLOPE_FROM_OUTPUT:
+            match graph.readers(operation.values[0]):
+                case [first, Map() as slope] if first is operation and function_of(slope) == f"{operation.function}'":
+                    changes[operation] = [operation.recast(MapWithSlope)]
+                    changes[slope] = [TimesSlope(slope.values[0], operation.saved, y=slope.y, label=slope.label)]
     return graph.replaced(changes)
 
 
-@lowers(ActivationWithSlope, divided=1)
-def _forward(lane: Lane, operation: ActivationWithSlope) -> None:
-    x = lane[operation.x]
+@lowers(MapWithSlope, divided=1)
+def _forward(lane: Lane, operation: MapWithSlope) -> None:
+    x = lane[operation.values[0]]
     y, slope = lane.result(operation, x), x._replace(buffer=lane.buffer(x.rows.most * x.width))
     lane.saved[operation.saved] = slope
-    lane.divide(y.rows, Kernel("activations.with_slope", (operation.function,)), y, slope, x, COUNT, y.width)
+    call_formulas(lane, {operation.formula: y, call(f"{operation.function}'", 1.0, argument(0)): slope}, [x])
 
 
 @lowers(TimesSlope, divided=1)
 def _backward(lane: Lane, operation: TimesSlope) -> None:
     dy = lane[operation.dy]
-    dx = lane.result(operation, dy)
-    lane.divide(dx.rows, "elementwise.multiply", dx, dy, lane.saved[operation.forward], COUNT, dx.width)
+    call_formulas(lane, {argument(0) * argument(1): lane.result(operation, dy)}, [dy, lane.saved[operation.forward]])

@@ -19,7 +19,7 @@ from trainctl.backend.runtime.memory import Cell
 from trainctl.backend.thresholds import CACHED_WEIGHTS, FEWEST_UNITS_SKIPPING
 from trainctl.ir.graph import Graph, Operation
 from trainctl.ir.operations.attention import Attention
-from trainctl.ir.operations.elementwise import Activation, Times
+from trainctl.ir.operations.elementwise import Map, function_of
 from trainctl.ir.operations.norms import LayerNorm, RMSNorm
 from trainctl.ir.operations.product import Product, ProductWeightGradient
 
@@ -59,9 +59,10 @@ def may_skip(graph: Graph, product: Product, context: RewriteContext) -> bool:
 
 
 def _gives_no_zeros(operation: Operation) -> bool:
-    """Then even looking for them is wasted. `Times` is an adapter's narrow middle."""
-    is_gelu = isinstance(operation, Activation) and operation.function in ("gelu", "gelu_tanh")
-    return is_gelu or isinstance(operation, LayerNorm | RMSNorm | Attention | Times)
+    """Then even looking for them is wasted. An adapter's narrow middle is multiplied by a number."""
+    is_narrow = isinstance(operation, Map) and operation.function == "*" and isinstance(operation.terms[1], float)
+    is_gelu = function_of(operation) in ("gelu", "gelu_tanh")
+    return is_narrow or is_gelu or isinstance(operation, LayerNorm | RMSNorm | Attention)
 
 
 @lowers(SkippingProduct)

@@ -10,7 +10,7 @@ from trainctl.backend.rewrites.context import RewriteContext
 from trainctl.backend.rewrites.skip_zeros import may_skip
 from trainctl.backend.thresholds import SMALLEST_SPARSE_SIDE
 from trainctl.ir.graph import Graph, Operation, Value
-from trainctl.ir.operations.elementwise import ActivationGradient
+from trainctl.ir.operations.elementwise import function_of
 from trainctl.ir.operations.product import Product, ProductInputGradient, ProductWeightGradient
 
 
@@ -34,7 +34,7 @@ def sparse_rows(graph: Graph, context: RewriteContext) -> Graph:
     for operation in graph.operations:
         if type(operation) is ProductInputGradient:
             slope = graph.producer(operation.dy)
-            if isinstance(slope, ActivationGradient) and slope.function == "relu" and is_large(slope.y, operation.y):
+            if function_of(slope) == "relu'" and is_large(slope.y, operation.y):
                 changes[operation] = [operation.recast(SparseInputGradient)]
         elif type(operation) is Product and may_skip(graph, operation, context) and is_large(operation.x, operation.y):
             changes[operation] = [operation.recast(SparseProduct)]

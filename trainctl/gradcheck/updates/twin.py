@@ -13,9 +13,9 @@ from trainctl.core.arrays import Array
 from trainctl.core.examples import Examples
 from trainctl.gradcheck.point import cut
 from trainctl.ir.gradients import differentiate_loss
-from trainctl.ir.graph import Operation, Value
+from trainctl.ir.graph import Value
 from trainctl.ir.operations.data import READING, Output
-from trainctl.ir.operations.elementwise import Activation
+from trainctl.ir.operations.elementwise import function_of
 from trainctl.nn.checks import checked_inputs
 from trainctl.nn.module import Module
 from trainctl.nn.sparse import RowSparse
@@ -31,6 +31,9 @@ class Subject(NamedTuple):
 
 
 OUTPUT, OUTPUT_GRADIENT, GRADIENT = "the output of", "the gradient of the output of", "the gradient of"
+
+
+_RELUS = ("relu", "leaky_relu")
 
 
 class Watched(NamedTuple):
@@ -59,7 +62,7 @@ class Twin:
         gradients = differentiate_loss(graph, scoreboard.add_loss(graph, output))
         graph.trained, graph.precision = self.trained, real.precision
         self._outputs = outputs = {node.name: outputs[node.name] for node in network.live_nodes}
-        self.ends_in_relu = {name for name, value in outputs.items() if _is_relu(graph.producer(value))}
+        self.ends_in_relu = {name for name, value in outputs.items() if function_of(graph.producer(value)) in _RELUS}
         values = {Subject(OUTPUT, name): value for name, value in outputs.items()}
         values |= {Subject(OUTPUT_GRADIENT, name): gradients[y] for name, y in outputs.items() if y in gradients}
 
@@ -142,10 +145,6 @@ class Twin:
             for k in dict.fromkeys(own)
             if k == "sums.decide" or k.startswith(("rows.", "optimizers.sparse")) == is_sparse
         ]
-
-
-def _is_relu(operation: Operation) -> bool:
-    return isinstance(operation, Activation) and operation.function in ("relu", "leaky_relu")
 
 
 def _examples_in(flat: Array, value: Value, lengths: Array) -> list[Array]:

@@ -12,7 +12,7 @@ from trainctl.core.shapes import Shape
 from trainctl.data.encoders.subwords import SubwordEncoder
 from trainctl.inference.batches import with_free_lengths
 from trainctl.inference.targets import Targets
-from trainctl.interop.onnx import attention, piecewise, tables  # noqa: F401  (they register their exporters)
+from trainctl.interop.onnx import attention, formulas, tables  # noqa: F401  (they register their exporters)
 from trainctl.interop.onnx.builder import Builder, Padded
 from trainctl.interop.onnx.operations import EXPORTERS
 from trainctl.interop.onnx.recipe import recipe

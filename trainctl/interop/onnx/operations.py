@@ -2,7 +2,7 @@
 
 import functools
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -10,12 +10,9 @@ import numpy as np
 
 from trainctl.core.arrays import Array
 from trainctl.interop.onnx.builder import Builder, Padded
-from trainctl.ir.constants import GELU_CUBIC, LEAKY_SLOPE
 from trainctl.ir.graph import Operation, Value, Weight
 from trainctl.ir.operations.broadcast import Broadcast
 from trainctl.ir.operations.convolution import Convolution
-from trainctl.ir.operations.elementwise import Activation, Add, Multiply, Scale, Times
-from trainctl.ir.operations.l2_normalize import L2Normalize
 from trainctl.ir.operations.lookup import Lookup, StepNumbers
 from trainctl.ir.operations.norms import BatchNorm, LayerNorm, RMSNorm
 from trainctl.ir.operations.pooling import LastStep, Pool
@@ -28,7 +25,6 @@ from trainctl.ir.sliding_window import Pair, SlidingWindow
 Exporter = Callable[[Builder, Any], Padded]
 EXPORTERS: dict[type[Operation], Exporter] = {}
 
-_ONE_OPERATOR = {"relu": "Relu", "sigmoid": "Sigmoid", "tanh": "Tanh", "softplus": "Softplus"}
 # Where each of ONNX's gates (i, o, f, c and z, r, h) lies among ours (i, f, g, o and r, z, n).
 _GATE_ORDER = {"LSTM": [0, 3, 1, 2], "GRU": [1, 0, 2], "RNN": [0]}
 _SWAP_STEPS_AND_FEATURES, _SWAP_EXAMPLES_AND_STEPS = [0, 2, 1], [1, 0, 2]
@@ -49,28 +45,6 @@ def feature_axis(value: Value) -> int:
 def along_features(graph: Builder, numbers: str, value: Value) -> str:
     """One number, or one for each feature, shaped to broadcast over the value."""
     return graph.op("Unsqueeze", numbers, graph.integers([1, 2])) if value.shape.kind == "image" else numbers
-
-
-@exports(Activation)
-def _activation(graph: Builder, operation: Activation) -> Padded:
-    x = graph[operation.x].name
-    match operation.function:
-        case "leaky_relu":
-            y = graph.op("LeakyRelu", x, alpha=LEAKY_SLOPE)
-        case "softmax":
-            y = graph.op("Softmax", x, axis=feature_axis(operation.x))
-        case "silu":
-            y = graph.op("Mul", x, graph.op("Sigmoid", x))
-        case "gelu":
-            erf = graph.op("Erf", graph.op("Div", x, graph.number(math.sqrt(2))))
-            y = graph.op("Mul", graph.op("Mul", x, graph.op("Add", erf, graph.number(1.0))), graph.number(0.5))
-        case "gelu_tanh":  # (1 + tanh u) / 2 is sigmoid(2u)
-            cubic = graph.op("Mul", graph.op("Mul", graph.op("Mul", x, x), x), graph.number(GELU_CUBIC))
-            twice = graph.op("Mul", graph.op("Add", x, cubic), graph.number(2 * math.sqrt(2 / math.pi)))
-            y = graph.op("Mul", x, graph.op("Sigmoid", twice))
-        case function:
-            y = graph.op(_ONE_OPERATOR[function], x)
-    return replace(graph[operation.x], name=y)
 
 
 @exports(Product)
@@ -103,18 +77,6 @@ def _step_numbers(graph: Builder, operation: StepNumbers) -> Padded:
     return replace(x, name=graph.op("Expand", numbers, graph.op("Shape", x.name, end=2)))
 
 
-@exports(Scale)
-def _scale(graph: Builder, operation: Scale | RMSNorm) -> Padded:
-    x, (weight,) = graph[operation.x], graph.tensors(operation.weight)
-    return replace(x, name=graph.op("Mul", x.name, along_features(graph, weight, operation.x)))
-
-
-@exports(Times)
-def _times(graph: Builder, operation: Times) -> Padded:
-    x = graph[operation.x]
-    return replace(x, name=graph.op("Mul", x.name, graph.number(float(operation.factor))))
-
-
 @exports(BatchNorm)
 def _batch_norm(graph: Builder, operation: BatchNorm) -> Padded:
     tensors = graph.tensors(operation.weight, operation.bias, operation.running_mean, operation.running_var)
@@ -135,36 +97,25 @@ def _rms_norm(graph: Builder, operation: RMSNorm) -> Padded:
     x = graph[operation.x]
     squares = graph.op("ReduceMean", graph.op("Mul", x.name, x.name), axes=[feature_axis(operation.x)])
     root = graph.op("Sqrt", graph.op("Add", squares, graph.number(float(operation.epsilon))))
-    return replace(x, name=graph.op("Div", _scale(graph, operation).name, root))
+    scaled = graph.op("Mul", x.name, along_features(graph, graph.tensors(operation.weight)[0], operation.x))
+    return replace(x, name=graph.op("Div", scaled, root))
 
 
-@exports(L2Normalize)
-def _l2_normalize(graph: Builder, operation: L2Normalize) -> Padded:
-    x = graph[operation.x]
-    squares = graph.op("ReduceSumSquare", x.name, axes=[feature_axis(operation.x)])
-    length = graph.op("Sqrt", graph.op("Add", squares, graph.number(float(operation.epsilon))))
-    return replace(x, name=graph.op("Div", x.name, length))
-
-
-def _join(graph: Builder, operator: str, values: tuple[Value, ...], **attributes: object) -> Padded:
+def aligned(graph: Builder, values: Sequence[Value]) -> tuple[list[str], str | None]:
+    """The names of values that are to be joined, and their lengths."""
     names = [graph[value].name for value in values]
     if len({value.lengths for value in values}) > 1:
         # The examples are equally long in every input, but the inputs may be padded to different widths.
         widths = (graph.op("Shape", name, start=1, end=2) for name in names)
         bounds = graph.integers([0]), graph.op("Min", *widths), graph.integers([1])
         names = [graph.op("Slice", name, *bounds) for name in names]
-    lengths = next((graph[value].lengths for value in values if graph[value].lengths), None)
-    return Padded(graph.op(operator, *names, output=None, **attributes), lengths)
-
-
-@exports(Add, Multiply)
-def _add_or_multiply(graph: Builder, operation: Add | Multiply) -> Padded:
-    return _join(graph, "Add" if isinstance(operation, Add) else "Mul", (operation.left, operation.right))
+    return names, next((graph[value].lengths for value in values if graph[value].lengths), None)
 
 
 @exports(Concat)
 def _concat(graph: Builder, operation: Concat) -> Padded:
-    return _join(graph, "Concat", operation.parts, axis=feature_axis(operation.y))
+    names, lengths = aligned(graph, operation.parts)
+    return Padded(graph.op("Concat", *names, axis=feature_axis(operation.y)), lengths)
 
 
 @exports(Columns)
@@ -286,7 +237,7 @@ def _recurrence(graph: Builder, operation: Recurrence) -> Padded:
     if kind == "GRU":
         options["linear_before_reset"] = 1  # the reset gate applies after the state's product, as in PyTorch
     if kind == "RNN":
-        options["activations"] = [_ONE_OPERATOR[operation.cell]]
+        options["activations"] = [operation.cell.capitalize()]
 
     def packed(*weights: Weight) -> str:
         """(1, gates × hidden, …), with the two biases end to end."""

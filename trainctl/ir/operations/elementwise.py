@@ -1,73 +1,62 @@
-"""Operations that keep a value's shape."""
+"""Operations that keep a value's shape: any formula of each element, and dropout."""
 
-from typing import Literal
+import functools
+import operator
+from collections.abc import Callable, Sequence
+from typing import Any, TypeAlias
 
+from trainctl.ir import functions
+from trainctl.ir.formula import Formula, argument, call, parts_of, rebuilt
+from trainctl.ir.functions import Function
 from trainctl.ir.graph import Gradients, Graph, Operation, Value, Weight
 
-Function = Literal["relu", "sigmoid", "tanh", "softplus", "leaky_relu", "gelu", "gelu_tanh", "silu", "softmax"]
-# The output of these tells their slope, so their input need not be kept.
-SLOPE_FROM_OUTPUT = ("relu", "leaky_relu", "sigmoid", "tanh", "softmax")
+# A weight or a tuple has one number, or one for each feature. Numbers are arguments, so that one kernel serves all.
+Term: TypeAlias = Value | Weight | float | tuple[float, ...]
 
 
-class Activation(Operation):
-    """Softmax acts on each row, and the other functions on each element."""
-
-    x: Value
-    function: Function
-
-    def differentiate(self, graph: Graph, dy: Value) -> Gradients:
-        at = self.y if self.function in SLOPE_FROM_OUTPUT else self.x
-        yield self.x, graph.add(ActivationGradient(dy, at, self.function))
-
-
-class ActivationGradient(Operation):
-    dy: Value
-    at: Value  # the activation's output, or else its input
-    function: Function
-
-
-class Add(Operation):
-    left: Value
-    right: Value
+class _OfTerms(Operation):
+    formula: Formula  # argument i is terms[i]
+    terms: tuple[Term, ...]
 
     def result(self) -> Value:
-        return fixed_if_any(self.left, self.right).like()
+        return fixed_if_any(*(term for term in self.terms if isinstance(term, Value))).like()
+
+
+class Map(_OfTerms):
+    """y = the formula, for each element of its values, which have one shape."""
+
+    @classmethod
+    def of(cls, function: str | Callable[..., Formula], *terms: Term, **fields: Any) -> "Map":
+        """From a function's name, or from Python that makes a formula of the terms."""
+        arguments = map(argument, range(len(terms)))
+        return cls(call(function, *arguments) if isinstance(function, str) else function(*arguments), terms, **fields)
+
+    @property
+    def function(self) -> str:
+        """Its name, if the formula only applies one function to the terms."""
+        is_call = self.formula.operands == tuple(map(argument, range(len(self.terms))))
+        return str(self.formula.head) if is_call else ""
+
+    @property
+    def values(self) -> list[Value]:
+        return [term for term in self.terms if isinstance(term, Value)]
 
     def differentiate(self, graph: Graph, dy: Value) -> Gradients:
-        return (self.left, dy), (self.right, dy)
+        """The weights' come first, so that an input's can then overwrite dy."""
+        known = (*self.terms, dy, self.y)
+        for place in sorted(range(len(self.terms)), key=lambda place: isinstance(known[place], Value)):
+            if isinstance(term := known[place], Value | Weight):
+                formula, places = _gradient(self.formula, len(self.terms), place)
+                terms = tuple(known[used] for used in places)
+                if isinstance(term, Weight):
+                    graph.add(Reduce(formula, terms, term))
+                else:
+                    yield term, graph.add(Map(formula, terms)) if formula.operands else dy
 
 
-class Multiply(Operation):
-    left: Value
-    right: Value
+class Reduce(_OfTerms):
+    """Adds the formula's sum over the rows to a weight's gradient; over the features too, if it has one number."""
 
-    def result(self) -> Value:
-        return fixed_if_any(self.left, self.right).like()
-
-    def differentiate(self, graph: Graph, dy: Value) -> Gradients:
-        yield self.left, graph.add(Multiply(dy, self.right))
-        yield self.right, graph.add(Multiply(dy, self.left))
-
-
-def fixed_if_any(*values: Value) -> Value:
-    """Values that are joined are equally long, example by example: so one of fixed length fixes the result's."""
-    return next((value for value in values if not value.shape.ragged), values[0])
-
-
-class Scale(Operation):
-    """By one weight, or by one for each feature."""
-
-    x: Value
-    weight: Weight
-
-    def differentiate(self, graph: Graph, dy: Value) -> Gradients:
-        graph.add(ScaleWeightGradient(dy, self.x, self.weight))
-        yield self.x, graph.add(Scale(dy, self.weight))
-
-
-class ScaleWeightGradient(Operation):
-    dy: Value
-    x: Value
     weight: Weight
 
     @property
@@ -75,14 +64,36 @@ class ScaleWeightGradient(Operation):
         return (self.weight,)
 
 
-class Times(Operation):
-    """By a constant."""
+@functools.cache
+def _gradient(formula: Formula, count: int, place: int) -> tuple[Formula, Sequence[int]]:
+    """Of one of `count` terms; and the places of its own terms among those, dy and y, in the order of their use."""
+    arguments = [argument(each) for each in range(count + 2)]
+    found = functions.gradients(formula, *arguments[count:])[arguments[place]]
+    used = [part for part in parts_of(found) if part in arguments]
+    renamed = rebuilt(found, lambda part: argument(used.index(part)) if part in used else part)
+    return renamed, [arguments.index(part) for part in used]
 
-    x: Value
-    factor: float
 
-    def differentiate(self, graph: Graph, dy: Value) -> Gradients:
-        yield self.x, graph.add(Times(dy, self.factor))
+def function_of(operation: Operation | None) -> str:
+    """Of a Map of values alone, such as "relu", its chain rule "relu'", or "+"."""
+    return operation.function if isinstance(operation, Map) and len(operation.values) == len(operation.terms) else ""
+
+
+def Activation(x: Value, function: Function) -> Map:
+    return Map.of(function, x)
+
+
+def Add(left: Value, right: Value) -> Map:
+    return Map.of(operator.add, left, right)
+
+
+def Multiply(x: Value, factor: Term) -> Map:
+    return Map.of(operator.mul, x, factor)
+
+
+def fixed_if_any(*values: Value) -> Value:
+    """Values that are joined are equally long, example by example: so one of fixed length fixes the result's."""
+    return next((value for value in values if not value.shape.ragged), values[0])
 
 
 class Dropout(Operation):

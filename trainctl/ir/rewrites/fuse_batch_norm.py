@@ -7,8 +7,8 @@ from collections import Counter
 
 from msgspec.structs import replace
 
-from trainctl.ir.graph import Graph, Operation
-from trainctl.ir.operations.elementwise import Activation, ActivationGradient, Add
+from trainctl.ir.graph import Graph, Operation, Value
+from trainctl.ir.operations.elementwise import Map, function_of
 from trainctl.ir.operations.norms import BatchNorm, BatchNormSums
 
 
@@ -25,17 +25,21 @@ def fuse_batch_norm(graph: Graph) -> Graph:
     return graph.replaced(changes)
 
 
-def _is_even(add: Add) -> bool:
-    return add.left is not add.right and add.left.lengths == add.right.lengths
+def _addends(operation: Operation | None) -> list[Value]:
+    """If it adds two different values over the same steps."""
+    if not isinstance(operation, Map) or function_of(operation) != "+":
+        return []
+    left, right = operation.values
+    return [left, right] if left is not right and left.lengths == right.lengths else []
 
 
 def _forward(graph: Graph, norm: BatchNorm) -> tuple[list[Operation], Operation]:
     """The operations that give way, and the one that takes the place of the last."""
     parts: list[Operation] = [norm]
-    if isinstance(add := graph.only_reader(norm.y), Add) and _is_even(add):
+    if (add := graph.only_reader(norm.y)) and (addends := _addends(add)):
         parts.append(add)
-        norm = replace(norm, addend=add.right if add.left is norm.y else add.left, y=add.y)
-    if isinstance(relu := graph.only_reader(norm.y), Activation) and relu.function == "relu":
+        norm = replace(norm, addend=addends[addends[0] is norm.y], y=add.y)
+    if (relu := graph.only_reader(norm.y)) and function_of(relu) == "relu":
         parts.append(relu)
         norm = replace(norm, relu=True, y=relu.y)
     return parts, norm
@@ -43,10 +47,10 @@ def _forward(graph: Graph, norm: BatchNorm) -> tuple[list[Operation], Operation]
 
 def _sums(graph: Graph, sums: BatchNormSums) -> tuple[list[Operation], Operation]:
     slope = graph.producer(sums.dy)
-    if not (isinstance(slope, ActivationGradient) and slope.function == "relu"):
+    if not (isinstance(slope, Map) and slope.function == "relu'"):
         return [], sums
-    fused = replace(sums, dy=slope.dy, relu_output=slope.at, y=slope.y)
-    add = graph.producer(slope.dy)
-    if isinstance(add, Add) and _is_even(add) and graph.only_reader(add.y):
-        return [sums, add, slope], replace(fused, dy=add.left, addend=add.right)
+    dy, relu_output = slope.values
+    fused, add = replace(sums, dy=dy, relu_output=relu_output, y=slope.y), graph.producer(dy)
+    if (addends := _addends(add)) and graph.only_reader(add.y):
+        return [sums, add, slope], replace(fused, dy=addends[0], addend=addends[1])
     return [sums, slope], fused

@@ -4,7 +4,7 @@ from msgspec.structs import replace
 
 from trainctl.ir.graph import Graph, Operation
 from trainctl.ir.operations.convolution import Convolution
-from trainctl.ir.operations.elementwise import Activation
+from trainctl.ir.operations.elementwise import function_of
 from trainctl.ir.operations.product import Product
 
 
@@ -13,6 +13,6 @@ def fuse_relu(graph: Graph) -> Graph:
     for operation in graph.operations:
         if isinstance(operation, Product | Convolution):
             reader = graph.only_reader(operation.y)
-            if isinstance(reader, Activation) and reader.function == "relu":
+            if reader and function_of(reader) == "relu":
                 changes |= {operation: [replace(operation, relu=True, y=reader.y)], reader: []}
     return graph.replaced(changes)

@@ -9,10 +9,9 @@ import numpy as np
 
 from trainctl.core.arrays import Array
 from trainctl.core.errors import ConfigError
+from trainctl.ir.functions import Function
 from trainctl.ir.graph import Graph, Value
 from trainctl.ir.operations import elementwise
-from trainctl.ir.operations.elementwise import Function
-from trainctl.ir.operations.piecewise import PReLU
 from trainctl.nn.layers.base import (
     IMAGE,
     SEQUENCE,
@@ -106,7 +105,7 @@ class Activation(Layer, frozen=True, kw_only=True, tag="activation"):
 
     def build(self, graph: Graph, node: Node, inputs: Sequence[Value], weights: LayerWeights) -> Value:
         if self.slope is not None:
-            return graph.add(PReLU(inputs[0], self.slope))
+            return graph.add(elementwise.Map.of("prelu", inputs[0], float(self.slope)))
         return activate(graph, inputs[0], self.function)
 
     def reference_example(self, node: Node, inputs: Sequence[Array], tensors: Arrays, mode: Mode) -> Array:

@@ -10,7 +10,7 @@ from trainctl.core.arrays import Array
 from trainctl.core.shapes import Shape
 from trainctl.ir.graph import Graph, Value
 from trainctl.ir.operations.average import MeanProbability
-from trainctl.ir.operations.elementwise import Add, Times
+from trainctl.ir.operations.elementwise import Add, Multiply
 from trainctl.ir.operations.shapes import Concat
 from trainctl.nn.layers.activation import log_sum_exp
 from trainctl.nn.layers.base import (
@@ -51,7 +51,7 @@ class Average(Layer, frozen=True, kw_only=True, tag="average"):
         if self.of != "numbers":
             return graph.add(MeanProbability(graph.add(Concat(tuple(inputs))), len(inputs), self.of))
         total = functools.reduce(lambda left, right: graph.add(Add(left, right)), inputs)
-        return graph.add(Times(total, 1 / len(inputs)))
+        return graph.add(Multiply(total, 1 / len(inputs)))
 
     def reference_example(self, node: Node, inputs: Sequence[Array], tensors: Arrays, mode: Mode) -> Array:
         x = np.stack(inputs)

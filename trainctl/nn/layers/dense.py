@@ -10,7 +10,7 @@ from trainctl.core.errors import ConfigError
 from trainctl.core.settings.base import Count
 from trainctl.core.shapes import Shape
 from trainctl.ir.graph import Graph, Value, Weight
-from trainctl.ir.operations.elementwise import Add, Times
+from trainctl.ir.operations.elementwise import Add, Multiply
 from trainctl.ir.operations.product import Product
 from trainctl.ir.operations.shapes import Reshape
 from trainctl.nn.layers.activation import OptionalFunction, activate, reference_activation
@@ -31,7 +31,7 @@ def project(graph: Graph, x: Value, weight: Weight, bias: Weight | None) -> Valu
     y, adapter = graph.add(Product(x, weight, bias)), weight.adapter
     if adapter is None:
         return y
-    narrow = graph.add(Times(graph.add(Product(x, adapter.a)), adapter.factor))
+    narrow = graph.add(Multiply(graph.add(Product(x, adapter.a)), adapter.factor))
     return graph.add(Add(y, graph.add(Product(narrow, adapter.b))))
 
 

@@ -7,8 +7,9 @@ import numpy as np
 
 from trainctl.core.arrays import Array
 from trainctl.core.settings.base import Positive
+from trainctl.ir.functions import total
 from trainctl.ir.graph import Graph, Value
-from trainctl.ir.operations import l2_normalize
+from trainctl.ir.operations.elementwise import Map
 from trainctl.nn.layers.base import IMAGE, VECTOR, Arrays, Layer, LayerWeights, Mode, Node, Sample, feature_axis
 
 
@@ -25,7 +26,7 @@ class L2Normalize(Layer, frozen=True, kw_only=True, tag="l2_normalize"):
         return [Sample({"epsilon": 1e-5}, (VECTOR,)), Sample({"epsilon": 0.1}, (IMAGE,))]
 
     def build(self, graph: Graph, node: Node, inputs: Sequence[Value], weights: LayerWeights) -> Value:
-        return graph.add(l2_normalize.L2Normalize(inputs[0], self.epsilon))
+        return graph.add(Map.of(lambda x, epsilon: x * (1 / (total(x * x) + epsilon) ** 0.5), inputs[0], self.epsilon))
 
     def reference_example(self, node: Node, inputs: Sequence[Array], tensors: Arrays, mode: Mode) -> Array:
         squares = np.square(inputs[0]).sum(feature_axis(node.shape), keepdims=True)

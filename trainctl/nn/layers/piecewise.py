@@ -10,7 +10,7 @@ from trainctl.core.arrays import Array
 from trainctl.core.errors import ConfigError
 from trainctl.core.shapes import Shape
 from trainctl.ir.graph import Graph, Value
-from trainctl.ir.operations import piecewise
+from trainctl.ir.operations.elementwise import Map
 from trainctl.nn.layers.base import (
     IMAGE,
     SEQUENCE,
@@ -46,7 +46,7 @@ class PReLU(_Elementwise, frozen=True, kw_only=True, tag="prelu"):
         return {"weight": TensorSpec((shapes[0].features if self.per_feature else 1,), "slope")}
 
     def build(self, graph: Graph, node: Node, inputs: Sequence[Value], weights: LayerWeights) -> Value:
-        return graph.add(piecewise.PReLU(inputs[0], weights["weight"]))
+        return graph.add(Map.of("prelu", inputs[0], weights["weight"]))
 
     def reference_example(self, node: Node, inputs: Sequence[Array], tensors: Arrays, mode: Mode) -> Array:
         x = inputs[0]
@@ -74,7 +74,7 @@ class Clip(_Elementwise, frozen=True, kw_only=True, tag="clip"):
         return -math.inf if self.min is None else float(self.min), math.inf if self.max is None else float(self.max)
 
     def build(self, graph: Graph, node: Node, inputs: Sequence[Value], weights: LayerWeights) -> Value:
-        return graph.add(piecewise.Clip(inputs[0], *self.bounds))
+        return graph.add(Map.of("clip", inputs[0], *self.bounds))
 
     def reference_example(self, node: Node, inputs: Sequence[Array], tensors: Arrays, mode: Mode) -> Array:
         x = y = inputs[0]
@@ -110,7 +110,8 @@ class Rescale(_Elementwise, frozen=True, kw_only=True, tag="rescale"):
         return shapes[0]
 
     def build(self, graph: Graph, node: Node, inputs: Sequence[Value], weights: LayerWeights) -> Value:
-        return graph.add(piecewise.Affine(inputs[0], _numbers(self.factor), _numbers(self.offset)))
+        terms = inputs[0], _numbers(self.factor), _numbers(self.offset)
+        return graph.add(Map.of(lambda x, factor, offset: x * factor + offset, *terms))
 
     def reference_example(self, node: Node, inputs: Sequence[Array], tensors: Arrays, mode: Mode) -> Array:
         factor, offset = (along_features(np.array(_numbers(each)), node.shape) for each in (self.factor, self.offset))

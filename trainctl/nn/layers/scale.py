@@ -37,7 +37,7 @@ class Scale(Layer, frozen=True, kw_only=True, tag="scale"):
         return {"weight": TensorSpec((shapes[0].features if self.per_feature else 1,), "ones")}
 
     def build(self, graph: Graph, node: Node, inputs: Sequence[Value], weights: LayerWeights) -> Value:
-        return graph.add(elementwise.Scale(inputs[0], weights["weight"]))
+        return graph.add(elementwise.Multiply(inputs[0], weights["weight"]))
 
     def reference_example(self, node: Node, inputs: Sequence[Array], tensors: Arrays, mode: Mode) -> Array:
         return inputs[0] * along_features(tensors["weight"], node.shape)

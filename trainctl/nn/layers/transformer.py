@@ -5,7 +5,7 @@ from typing import ClassVar
 
 from trainctl.core.settings.base import Count, Fraction
 from trainctl.core.shapes import Kind, Shape
-from trainctl.ir.operations.elementwise import Function
+from trainctl.ir.functions import Function
 from trainctl.nn.layers.attention import Attention
 from trainctl.nn.layers.base import SEQUENCE, Layer, Sample
 from trainctl.nn.layers.combine import Add

@@ -8,7 +8,7 @@ import msgspec
 
 from trainctl.core.errors import ConfigError
 from trainctl.core.shapes import Kind, Shape
-from trainctl.ir.operations.elementwise import Function
+from trainctl.ir.functions import Function
 from trainctl.nn.layers.base import Layer
 from trainctl.nn.layers.combine import Add
 from trainctl.nn.layers.dropout import Dropout
