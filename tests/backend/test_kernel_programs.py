@@ -124,7 +124,7 @@ def test_guard_values_catch_a_write_before_a_buffer(monkeypatch):
     before.set(memory.address_of(values) - 4)
     run_kernel(ADD_TO, values, ones, 1, 5)
     with pytest.raises(IndexError, match="before the start"):
-        run_kernel(ADD_TO, before, ones, 1, 5)
+        run_kernel("elementwise.copy_columns", before, 5, ones, 5, 1, 5)
 
 
 OVERRUN = """

@@ -17,7 +17,7 @@ from trainctl.backend.lowering.rules import _RULES
 from trainctl.backend.rewrites import REWRITES
 from trainctl.cli.main import main
 from trainctl.core.errors import DivergenceError
-from trainctl.gradcheck import engine
+from trainctl.gradcheck import engine, user_network
 from trainctl.nn.layers import Layer
 from trainctl.nn.layers.scale import Scale
 from trainctl.nn.losses import Loss
@@ -267,6 +267,16 @@ def test_a_text_network_with_a_huge_table_a_wide_window_and_an_unused_layer():
     shown = run("grad-check", path, "--set", "train.ignore_stale_grad=true", "--mode", "eval").stdout
     assert "[red]words.weight is sampled: differences are taken in the first 1,000 of its 1,000,000,000 rows" in shown
     assert "spare is not checked" in shown and "checks passed" in shown
+
+
+def test_what_is_too_large_for_differences_is_left_to_the_updates(monkeypatch):
+    monkeypatch.setattr(user_network, "_MOST_WEIGHTS", 20)
+    found = checked(config())
+    assert "first and whole network" in found["notes"][0].replace(",", " and")
+    assert values(found["checks"], "name") >= {"last (dense)", "update 1"} and WHOLE not in values(
+        found["checks"], "name"
+    )
+    assert WHOLE in values(checked(config(), "--mode", "eval")["checks"], "name")
 
 
 def test_layers_that_are_alike_are_one_case_until_they_are_trained():

@@ -10,7 +10,7 @@ from trainctl.backend.placement import Placement
 from trainctl.backend.runtime import memory
 from trainctl.backend.runtime.program import Program
 from trainctl.backend.runtime.steps import Step
-from trainctl.backend.workspace import SMALLER_BATCH
+from trainctl.backend.workspace import SMALLER_BATCH, SMALLER_EXAMPLES
 from trainctl.core.arrays import Array
 from trainctl.core.examples import Column
 from trainctl.core.machine import require_memory
@@ -37,7 +37,9 @@ class Executable:
             return
         sizes = self.placement.sizes
         growth = sum(size for arena, size in sizes.items() if size > len(arena.memory))
-        require_memory(growth, "One micro-batch", SMALLER_BATCH)
+        require_memory(
+            growth, "One micro-batch", SMALLER_BATCH if self.job.lanes.capacity.examples > 1 else SMALLER_EXAMPLES
+        )
         for arena, size in sizes.items():
             arena.grow(size, self.placement.kept[arena], switches.current().poison or memory.GUARDED)
         self.program.link(self.other_kernels)

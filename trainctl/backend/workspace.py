@@ -8,6 +8,7 @@ from trainctl.backend.tensor import Gradient, Trainable
 SMALLER_BATCH = (
     "Lower batch_size and raise accumulation_steps to match: the updates stay the same, and memory follows batch_size."
 )
+SMALLER_EXAMPLES = "Make the examples smaller, with data.max_length, data.sequence_length or data.shape."
 
 
 class Workspace:

@@ -74,6 +74,10 @@ class Case:
     tolerance: float = TOLERANCE
     precision: Precision = "float32"  # bfloat16 needs coarse values and one layer, so that it rounds nothing away
 
+    @property
+    def weights(self) -> int:
+        return sum(spec.size for spec in self.network.tensors.values())
+
 
 def input_names(count: int) -> tuple[str, ...]:
     """No layer can have these names."""

@@ -63,10 +63,6 @@ def _cases_of(type_name: str, sample: Sample) -> list[Case]:
     return loss_cases(loss, sample.inputs[0], _title(type_name, sample))
 
 
-def _weights(case: Case) -> int:
-    return sum(spec.size for spec in case.network.tensors.values())
-
-
 def _wider(type_name: str, sample: Sample) -> Sample:
     """As wide as a square matrix's worth of weights allows. The sample's groups and heads still divide its sizes."""
     groups = sample.settings.get("groups") or 2 * sample.settings.get("heads", 0) or 1
@@ -75,7 +71,7 @@ def _wider(type_name: str, sample: Sample) -> Sample:
         widths = {key: value + added for key, value in sample.settings.items() if key in _WIDTHS}
         shapes = [shape if shape.holds_ids else shape.with_features(shape.features + added) for shape in sample.inputs]
         wider = Sample(sample.settings | widths, tuple(shapes))
-        if all(_weights(case) <= SIDE * SIDE for case in _cases_of(type_name, wider)):
+        if all(case.weights <= SIDE * SIDE for case in _cases_of(type_name, wider)):
             break
     return wider
 
@@ -111,7 +107,7 @@ def _at_every_size(type_name: str, sample: Sample) -> Iterator[Case]:
             continue
         for case in cases:
             count = SOME_ROWS // 2 if one_row_each else _FEW_EXAMPLES
-            is_cheap = enlarge is _wider and _weights(case) < SIDE * SIDE // 32
+            is_cheap = enlarge is _wider and case.weights < SIDE * SIDE // 32
             values = (ORDINARY, _HUGE_TIES) if is_cheap else (ORDINARY,)
             yield replace(case, examples=count, values=values, workers=threads(2, 1))
 

@@ -55,12 +55,12 @@ def check_config(path: str, overrides: Sequence[str], options: Options) -> Repor
         config, updates = loaded.config, report_of([], notes)
         if "train" in options.modes and not _needs_python(config):
             machinery = session.rehearsal(loaded, None, check_room)
-            cases, notes = user_cases(machinery.task, {}, config)
+            cases, notes = user_cases(machinery.task, {}, config, beside_updates=True)
             updates = _joined(updates, check_updates(machinery, options.progress))
             del machinery
         else:
             task = build_task(config, *prepare(loaded, options.downloading))
-            cases, notes = user_cases(task, {}, config)
+            cases, notes = user_cases(task, {}, config, beside_updates=False)
             notes += [f"{_NO_UPDATES}, since they need {_PYTHON_OBJECTS}"] * ("train" in options.modes)
     if cluster.rank:
         return None
@@ -81,7 +81,7 @@ def check_run(path: str, options: Options) -> Report | None:
             if cluster.size > 1:
                 raise
             updates = report_of([], [f"{_NO_UPDATES}, since the run cannot be resumed. {problem}"])
-        cases, notes = user_cases(model, model.tensors, config)
+        cases, notes = user_cases(model, model.tensors, config, beside_updates=machinery is not None)
         updates = check_updates(machinery, options.progress) if machinery else updates
         del machinery
     if cluster.rank:

@@ -9,6 +9,7 @@ from trainctl.config import Config
 from trainctl.core.arrays import Array
 from trainctl.core.errors import ConfigError
 from trainctl.core.machine import available_cpus, require_memory
+from trainctl.core.wording import listed
 from trainctl.gradcheck.case import (
     LARGE,
     MOSTLY_ZEROS,
@@ -34,14 +35,14 @@ _BYTES_PER_VALUE = 100  # float32 and float64 copies of a tensor, its gradients,
 _BYTES_PER_OUTPUT = 200  # for each value of a layer: its copies, and the references' temporaries
 # Differences take dozens of passes, and the updates are checked at full size. So a case has examples up to these:
 _MOST_VALUES, _MOST_WORK, _FEWEST_EXAMPLES = 2**17, 50_000_000, 3
+_MOST_WEIGHTS = 2**22  # beyond it, differences would take many times the memory that training does
 
 
-def user_cases(task: Task, trained: Mapping[str, Array], config: Config | None) -> tuple[list[Case], list[str]]:
+def user_cases(
+    task: Task, trained: Mapping[str, Array], config: Config | None, beside_updates: bool
+) -> tuple[list[Case], list[str]]:
     """Also returns notes on what is left out. With nothing `trained`, the weights are drawn."""
     network = _with_short_sequences(_with_short_tables(task.network))
-    size = sum(spec.size for spec in network.tensors.values())
-    needed = _BYTES_PER_VALUE * size + _BYTES_PER_OUTPUT * _FEWEST_EXAMPLES * _largest(network)
-    require_memory(needed, "Checking this network", "Check a narrower one, with --set.")
     tensors = {name: values[: network.tensors[name].shape[0]] for name, values in trained.items()}
     notes = [
         f"{name} is sampled: differences are taken in the first {TABLE_ROWS:,} of its {spec.shape[0]:,} rows."
@@ -68,7 +69,14 @@ def user_cases(task: Task, trained: Mapping[str, Array], config: Config | None) 
             parts[place] = replace(parts[place], values=(ORDINARY, LARGE))
     types = ", ".join(dict.fromkeys(node.layer.type_name for node in network.live_nodes))
     whole = Case(f"whole network ({types})", NETWORK, network, tensors=tensors, tolerance=WHOLE_TOLERANCE)
-    return [*parts, _affordable(whole)], notes
+    cases = [*parts, _affordable(whole)]
+    if beside_updates and (large := [case for case in cases if case.weights > _MOST_WEIGHTS]):
+        names = listed((case.name.partition(" (")[0] for case in large), quotes=False)
+        notes.append(f"Too large for finite differences, and so checked in the updates alone: {names}.")
+        cases = [case for case in cases if case.weights <= _MOST_WEIGHTS]
+    needed = (_BYTES_PER_VALUE * c.weights + _BYTES_PER_OUTPUT * c.examples * _largest(c.network) for c in cases)
+    require_memory(max(needed), "Checking this network", "Check a narrower one, with --set.")
+    return cases, notes
 
 
 def _largest(network: Network) -> int:

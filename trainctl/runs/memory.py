@@ -6,7 +6,7 @@ from collections.abc import Iterable
 from typing import Any, NamedTuple
 
 from trainctl.backend.lanes import Workload
-from trainctl.backend.workspace import SMALLER_BATCH
+from trainctl.backend.workspace import SMALLER_BATCH, SMALLER_EXAMPLES
 from trainctl.config import Config
 from trainctl.core import machine
 from trainctl.core.arrays import Array
@@ -27,7 +27,6 @@ _TRAIN_FEWER = (
     "Make the largest layers smaller, set sparse_grad on large embeddings, or train fewer weights: a `params` rule can "
     "freeze them with grad_req: null, or adapt them with lora: {rank: 8}."
 )
-_SHORTER_EXAMPLES = "Make the examples smaller, with data.max_length, data.sequence_length or data.shape."
 _LESS_DATA = "Train on fewer examples or columns, or save arrays as a folder of .npy files, which is read from disk."
 
 
@@ -113,7 +112,7 @@ class Budget:
             _Part(
                 members * each.buffers if buffers is None else buffers,
                 f"micro-batches of {self._batch:,}",
-                SMALLER_BATCH if self._batch > 1 else f"{_SHORTER_EXAMPLES} {_TRAIN_FEWER}",
+                SMALLER_BATCH if self._batch > 1 else f"{SMALLER_EXAMPLES} {_TRAIN_FEWER}",
             ),
             _Part(members * (_BYTES_PER_EXAMPLE * len(splits["train"]) + own_labels), "the examples", _LESS_DATA),
         ]
