@@ -14,7 +14,7 @@ from trainctl.core.examples import Column
 from trainctl.core.shapes import Shape
 from trainctl.core.wording import quoted
 
-_COUNTING_BLOCK = 2**22  # bincount copies its input to int64
+_COUNTING_BLOCK = 2**18  # bincount copies its input to int64
 
 
 class Strings(msgspec.Struct, frozen=True):
@@ -85,7 +85,7 @@ class Strings(msgspec.Struct, frozen=True):
         return total
 
     def look_up(self, number_of: Callable[[str], int]) -> Array:
-        return np.fromiter(map(number_of, self.names), np.int32, len(self.names)).take(self.codes)
+        return np.fromiter(map(number_of, self.names), np.int32, len(self.names))[self.codes]
 
     def first_example_with(self, code: int) -> int:
         position = int(np.argmax(self.codes == code))
@@ -108,19 +108,32 @@ class StringsJoiner:
     """Joins blocks as they come, so that each distinct string is held once."""
 
     def __init__(self) -> None:
-        self.numbers = defaultdict[str, int](itertools.count().__next__)
-        self._codes: list[Array] = []
+        self._names: list[str] = []  # which the blocks may share
+        self._numbers: dict[str, int] | None = None  # only once a block has names of its own
+        self._codes = bytearray()  # which grows in place
         self._lengths: list[Array] = []
 
     def add(self, block: Strings) -> None:
-        self._codes.append(block.look_up(self.numbers.__getitem__))
+        if self._numbers is None and (not self._names or block.names is self._names):
+            self._names, codes = block.names, block.codes
+        else:
+            if self._numbers is None:
+                self._numbers = defaultdict(
+                    itertools.count(len(self._names)).__next__, zip(self._names, itertools.count())
+                )
+            codes = block.look_up(self._numbers.__getitem__)
+        self._codes += codes.data
         if block.lengths is not None:
             self._lengths.append(block.lengths)
 
+    def __len__(self) -> int:
+        return len(self._numbers or self._names)
+
     def result(self) -> Strings:
-        codes = np.concatenate(self._codes or [np.zeros(0, np.int32)])
-        self._codes.clear()
-        return Strings(list(self.numbers), codes, np.concatenate(self._lengths) if self._lengths else None)
+        codes = np.frombuffer(self._codes, np.int32)
+        return Strings(
+            list(self._numbers or self._names), codes, np.concatenate(self._lengths) if self._lengths else None
+        )
 
 
 def membership(examples: Array, count: int, lengths: Array | None) -> Array:
@@ -191,23 +204,25 @@ def _taken(values: Any, rows: slice | Array) -> Any:
     )
 
 
-def join(batches: Iterable[Batch], watch: Callable[[str, int], None] | None = None) -> Batch | None:
+def join(batches: Iterable[Batch], watch: Callable[[str, int], None] = lambda name, count: None) -> Batch | None:
     """A file's batches, once read, as one. `watch` hears how many distinct strings a column has so far."""
+    first = list(itertools.islice(batches := iter(batches), 2))
+    if len(first) < 2:  # as arrays and running text come, which may be too large to copy
+        for name, values in first[0].columns.items() if first else ():
+            watch(name, len(getattr(values, "names", ())))
+        return first[0] if first else None
     strings, parts = defaultdict[str, StringsJoiner](StringsJoiner), defaultdict[str, list[Any]](list)
-    lines, kept, batch = [], defaultdict[str, list[str]](list), None
-    for batch in batches:
+    lines, kept = [], defaultdict[str, list[str]](list)
+    for batch in itertools.chain((first.pop(0) for _ in range(2)), batches):
         lines.append(batch.origin.lines)
         for name, cells in batch.origin.kept.items():
             kept[name] += cells
         for name, values in batch.columns.items():
             if isinstance(values, Strings):
                 strings[name].add(values)
-                if watch:
-                    watch(name, len(strings[name].numbers))
+                watch(name, len(strings[name]))
             else:
                 parts[name].append(values)
-    if batch is None or len(lines) == 1:  # as arrays come, which may be too large to copy
-        return batch
     columns = {
         name: strings[name].result() if name in strings else np.concatenate(parts.pop(name)) for name in batch.columns
     }

@@ -6,8 +6,9 @@ which takes longer than reading most tables.
 
 import array
 import contextlib
+import dataclasses
 import functools
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 import numpy as np
@@ -17,10 +18,31 @@ import pyarrow.compute as pc
 from trainctl.core.arrays import Array
 from trainctl.core.errors import DataError
 from trainctl.data.batch import Strings
+from trainctl.data.numbers import looks_numeric
+from trainctl.data.settings import Mark
 from trainctl.data.spelling import cell_text
 
 Cells = Any
 _NONE = type(None)
+
+
+@dataclasses.dataclass(frozen=True)
+class Parsed:
+    """Text whose cells are all missing or plain numbers, parsed with its file. Any slice of it is ordinary text."""
+
+    numbers: Array
+    mark: Mark | None  # the decimal mark, if it has any; a cell then leaves no doubt of it
+    text: Callable[[slice | Array], Cells]  # of these rows
+
+    def __len__(self) -> int:
+        return len(self.numbers)
+
+    def __getitem__(self, rows: slice) -> Cells:
+        return self.text(rows)
+
+
+def as_written(cells: Cells) -> Cells:
+    return cells[:] if isinstance(cells, Parsed) else cells
 
 
 def from_texts(texts: Iterable[str]) -> Cells:
@@ -29,7 +51,11 @@ def from_texts(texts: Iterable[str]) -> Cells:
     sizes = map(len, texts if content.isascii() else (text.encode(errors="replace") for text in texts))
     offsets = np.zeros(len(texts) + 1, np.int32)
     np.cumsum(np.fromiter(sizes, np.int32, len(texts)), out=offsets[1:])
-    return pa.Array.from_buffers(pa.string(), len(texts), [None, pa.py_buffer(offsets), pa.py_buffer(content)])
+    return from_bytes(offsets, content)
+
+
+def from_bytes(offsets: Array, content: bytes | Array) -> Cells:
+    return pa.Array.from_buffers(pa.string(), len(offsets) - 1, [None, pa.py_buffer(offsets), pa.py_buffer(content)])
 
 
 def from_numpy(values: Array) -> Cells:
@@ -57,7 +83,8 @@ def from_values(values: Sequence[Any]) -> Cells:
 
 def from_arrow(values: Any) -> Cells:
     """Categories stay a dictionary array. Missing text becomes empty."""
-    values = values.combine_chunks() if isinstance(values, pa.ChunkedArray) else values
+    if isinstance(values, pa.ChunkedArray):
+        values = values.chunk(0) if values.num_chunks == 1 else values.combine_chunks()  # which would copy it
     kind = values.type
     if pa.types.is_dictionary(kind):
         values = pa.DictionaryArray.from_arrays(values.indices.cast(pa.int32()), _plain(values.dictionary))
@@ -80,6 +107,7 @@ def _plain(values: Any) -> Any:
 
 
 def joined(parts: Sequence[Cells]) -> Cells:
+    parts = list(map(as_written, parts))
     if len({getattr(part, "type", None) for part in parts}) == 1 and not isinstance(parts[0], list):
         return pa.concat_arrays(parts)
     return from_values([None if cell == "" else cell for part in parts for cell in python_values(part)])
@@ -141,6 +169,8 @@ def to_floats(values: Any) -> Array:
 
 
 def select(cells: Cells, rows: Array) -> Cells:
+    if isinstance(cells, Parsed):
+        return cells.text(rows)
     return [cells[row] for row in rows.tolist()] if isinstance(cells, list) else cells.take(from_numpy(rows))
 
 
@@ -158,6 +188,10 @@ def _spread_rows(length: int, count: int) -> Cells:
 
 def rows_among(cells: Cells, values: Sequence[str]) -> Array:
     """The rows whose text, trimmed, is among the values."""
+    if isinstance(cells, Parsed) and not any(map(looks_numeric, values)):
+        rows = np.flatnonzero(np.isnan(cells.numbers))
+        return rows[rows_among(cells.text(rows), values)]
+    cells = as_written(cells)
     _, offsets, content = cells.buffers()
     starts = np.frombuffer(offsets, np.int32, cells.offset + len(cells) + 1)[cells.offset :]
     # Most are ruled out by their first byte, unless that could be a space.

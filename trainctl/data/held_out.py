@@ -51,7 +51,7 @@ def hold_out(
         assignment = assign(count, fraction, folds, settings.split_seed, classes_of(batch, pipeline), groups, known)
     if (folds or fraction) and not np.bincount(assignment, minlength=TRAINING)[: folds or 1].all():
         raise ConfigError(_why_too_few(batch, settings, known), ("data", "folds" if folds else "validation"))
-    learnt = slice(None) if folds else assignment == TRAINING
+    learnt = assignment == TRAINING if fraction and not folds else slice(None)
     rows = TrainedRows(own[:, learnt].ravel(), np.tile(assignment[learnt], len(own)))
     return HeldOut(assignment, notes, _with_earlier(rows, trained))
 

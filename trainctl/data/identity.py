@@ -50,8 +50,7 @@ class Keys(NamedTuple):
 
 
 def _keys_of(names: Iterable[str]) -> Array:
-    digests = [hashlib.blake2s(name.encode("utf-8", "replace")).digest() for name in names]
-    return np.frombuffer(b"".join(digests), "<u8")[::4]
+    return np.fromiter((hashlib.blake2s(name.encode("utf-8", "replace")).digest() for name in names), "S8").view("<u8")
 
 
 def _odd(count: int) -> Array:
@@ -60,11 +59,12 @@ def _odd(count: int) -> Array:
 
 def row_keys(columns: Mapping[str, Any], count: int) -> Array:
     keys, part = np.zeros(count, np.uint64), np.empty(count, np.uint64)
-    for name, values in columns.items():
+    weights = _keys_of(column_keys(name)[1] for name in columns) | np.uint64(1)
+    for weight, values in zip(weights, columns.values(), strict=True):
         words = values.view(np.uint64) if isinstance(values, np.ndarray) else _value_keys(values)[:count]
         np.right_shift(words, np.uint64(32), out=part)  # a product alone would lose changes in the high bits
         part ^= words
-        part *= _keys_of([column_keys(name)[1]]) | np.uint64(1)
+        part *= weight
         keys += part
     return mix(keys)
 
@@ -107,8 +107,11 @@ def _array_keys(values: Array) -> Array:
 
 def first_rows(keys: Array) -> tuple[Array, Array]:
     """For each row, the first that has its key, and how many have it."""
-    _, firsts, kinds, counts = np.unique(keys, return_index=True, return_inverse=True, return_counts=True)
-    return firsts[kinds], counts[kinds]
+    order = np.argsort(keys)  # several times quicker than the stable sort of np.unique
+    starts = np.flatnonzero(np.r_[True, np.diff(keys[order]) != 0])
+    kinds, counts = np.empty(len(keys), np.int32), np.diff(starts, append=len(keys))
+    kinds[order] = np.repeat(np.arange(len(starts), dtype=np.int32), counts)
+    return np.minimum.reduceat(order, starts)[kinds], counts[kinds]
 
 
 def are_rare(counts: Array) -> Array:
@@ -131,10 +134,10 @@ def copies(keys: Keys, columns: Sequence[Any]) -> Array | None:
         np.maximum.at(agreeing, firsts[mixed], first_rows(keys.rows[mixed])[1])
     mostly_agree = (agreeing >= 0.75 * counts) | (counts <= _FEW_REPEATS)
     repeated = np.flatnonzero((firsts == rows) & (counts > 1) & are_rare(counts) & mostly_agree)
-    chances = np.log(len(rows)) + _log_shares(labels, repeated) * (agreeing == counts)[repeated]
-    for values in columns:
-        if (chances >= np.log(_CHANCE)).any():
-            chances += _log_shares(values, repeated)
+    chances, all_agree = np.full(len(repeated), np.log(len(rows))), (agreeing == counts)[repeated]
+    for values in (*columns, labels):
+        if (are_open := (chances >= np.log(_CHANCE)) & (all_agree | (values is not labels))).any():
+            chances[are_open] += _log_shares(values, repeated[are_open])
     is_copied = np.zeros(len(rows), bool)
     is_copied[repeated[chances < np.log(_CHANCE)]] = True
     return np.where(is_copied[firsts], firsts, rows) if is_copied.any() else None
@@ -147,8 +150,10 @@ def _log_shares(values: Any, rows: Array) -> Array:
         shares = np.log(words.counts().clip(1) / len(words.codes))[(own := words[rows]).codes]
         return shares if own.lengths is None else np.add.reduceat(shares, np.cumsum(own.lengths) - own.lengths)
     if not isinstance(values, Column):
-        ordered, own = np.sort(values), values[rows]
-        return np.log((np.searchsorted(ordered, own, "right") - np.searchsorted(ordered, own)) / len(values))
+        ordered, (sought, places) = np.sort(values), np.unique(values[rows], return_inverse=True)
+        return np.log((np.searchsorted(ordered, sought, "right") - np.searchsorted(ordered, sought)) / len(values))[
+            places
+        ]
     if values.shape.size > _WEIGHED_VALUES:
         return np.full(len(rows), -np.inf)
     places = values.padded(np.arange(len(values))).reshape(len(values), -1).T

@@ -12,6 +12,8 @@ from trainctl.core.errors import ConfigError, DataError
 from trainctl.core.wording import counted, listed, quoted
 from trainctl.data.cells import (
     Cells,
+    Parsed,
+    as_written,
     is_category,
     is_number,
     is_text,
@@ -61,8 +63,9 @@ def named_columns(settings: DataSettings) -> list[str]:
 
 def number_style(name: str, cells: Cells, missing: Missing, is_typed: bool, unit: str = "") -> NumberStyle | None:
     """How a column's numbers are written; None if it holds none. `is_typed` if its file has types."""
-    if is_text(cells) and not is_typed and _are_plain(spread(cells, _SAMPLED_CELLS)):  # the usual case, quickly
+    if not is_typed and _are_plain(cells):  # the usual case, quickly
         return NumberStyle(unit)
+    cells = as_written(cells)
     sample = sampled(cells, missing, 8 if is_number(cells) else _SAMPLED_CELLS)
     long_ids = sum(bool(_LONG_ID.fullmatch(str(cell))) for cell in sample)
     if not unit and (is_category(cells) or 4 * long_ids > len(sample)):
@@ -93,7 +96,7 @@ def number_style(name: str, cells: Cells, missing: Missing, is_typed: bool, unit
 
 def sampled(cells: Cells, missing: Missing, count: int = _SAMPLED_CELLS) -> list[Any]:
     """Some of the values that are not missing, from all over the column."""
-    some = python_values(spread(cells, count))
+    some = python_values(spread(cells := as_written(cells), count))
     if is_text(cells) and missing.spellings.isdisjoint(some):
         return some
     if 2 * len(sample := [cell for cell in some if not missing.among_numbers(cell_text(cell))]) >= len(some):
@@ -104,9 +107,12 @@ def sampled(cells: Cells, missing: Missing, count: int = _SAMPLED_CELLS) -> list
 
 
 def _are_plain(cells: Cells) -> bool:
-    """Whether all are numbers such as -12.5, which differ, as marks for missing ones would not, and are no long ids."""
+    """Whether a sample is all numbers such as -12.5 and no long ids, and they differ, as marks for gaps would not."""
+    if isinstance(cells, Parsed):
+        first, values = cells.numbers[:2].tolist(), cells.numbers[:: len(cells) // _SAMPLED_CELLS + 1]
+        return abs(first[0] - first[-1]) > 0 or bool(np.fmin.reduce(values) < np.fmax.reduce(values))
     try:
-        values = to_floats(cells.cast("float64"))
+        values = to_floats(spread(cells, _SAMPLED_CELLS).cast("float64")) if is_text(cells) else np.zeros(1)
     except ValueError:
         return False
     return bool(-1e15 < values.min() < values.max() < 1e15)
@@ -217,7 +223,9 @@ def _first_cells(table: Table, places: set[int], read: list[int]) -> dict[int, C
     for columns, _ in table.first_rows(read) if found else ():
         for place, cells in zip(read, columns, strict=True):
             if place in unclear:
-                found[place] = joined([spread(found[place], _SAMPLED_CELLS), cells]) if len(found[place]) else cells
+                found[place] = (
+                    joined([spread(as_written(found[place]), _SAMPLED_CELLS), cells]) if len(found[place]) else cells
+                )
                 unclear -= {place} if _show_their_kind(found[place], table.missing) else set()
         if not unclear:
             break
@@ -226,6 +234,8 @@ def _first_cells(table: Table, places: set[int], read: list[int]) -> dict[int, C
 
 def _show_their_kind(cells: Cells, missing: Missing) -> bool:
     """One value does not, nor do a few numbers beside what may be a placeholder."""
+    if isinstance(cells, Parsed) and not missing.numbers and _are_plain(cells):
+        return True
     if len({cell for cell in texts(cells[:3]) if not missing.among_numbers(cell)}) > 1:
         return True
     values = set(map(cell_text, sampled(cells, missing)))

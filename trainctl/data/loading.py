@@ -1,5 +1,6 @@
 """From the `data` section of a config to a run's splits: read, hold out, fit on the training split, transform."""
 
+import functools
 import logging
 import zlib
 from collections.abc import Callable, Collection
@@ -101,7 +102,7 @@ class _Loader:
         source.request = replace(source.request, reading=pipeline.reading)
         if inherited:
             pipeline, kept, self.notes = inherit(pipeline, inherited, settings)
-        whole = self._read(source, pipeline, "train", _distinct_watch(pipeline, source.path))
+        whole = self._read(source, pipeline, "train", is_fitted=False)
         pipeline = with_spellings(pipeline, whole, needs.classes)
         if pipeline.forecast and settings.forecast and settings.forecast.step == "time" and len(pipeline.order_by) <= 2:
             has_clock = getattr(pipeline.order_by[-1].style, "clock", None) is True
@@ -139,10 +140,9 @@ class _Loader:
             self._adapt(source)
         return source
 
-    def _read(
-        self, source: Source, pipeline: Pipeline, file: str, watch: Callable[[str, int], None] | None = None
-    ) -> Batch:
+    def _read(self, source: Source, pipeline: Pipeline, file: str, is_fitted: bool = True) -> Batch:
         group = {GROUP: IdEncoder(column=self._settings.group)} if self._settings.group and file == "train" else {}
+        watch = functools.partial(_refuse_too_many, {} if is_fitted else pipeline.slots(), source.path)
         if (batch := join(read_batches(pipeline, source, pipeline.slots() | group), watch)) is None:
             raise DataError(f"{source.path} contains no examples.")
         return in_time_order(batch, pipeline, source) if pipeline.order_by else batch
@@ -188,9 +188,10 @@ class _Loader:
                     "Give more rows, shorten `forecast`, or change `validation`."
                 )
             self.origins[name] = origin
-            self.digests[f"{name} inputs"] = digest(keys.inputs[rows] + rows.astype(np.uint64))
-            if examples.labels is not None:
-                self.digests[f"{name} labels"] = digest(keys.labels[rows] + rows.astype(np.uint64))
+            for part, own in zip(("inputs", "labels")[: 1 + (examples.labels is not None)], keys, strict=False):
+                self.digests[f"{name} {part}"] = digest(
+                    np.add(placed := own.take(rows), rows.view(np.uint64), out=placed)
+                )
         return examples
 
 
@@ -204,21 +205,16 @@ def _lost_classes(batch: Batch, pipeline: Pipeline, limit: int) -> list[str]:
     return [str(label) for label in np.setdiff1d(classes, classes[:limit]) if label != NO_TARGET]
 
 
-def _distinct_watch(pipeline: Pipeline, path: str) -> Callable[[str, int], None]:
-    """Refuses a column with too many values as soon as it has them."""
-    slots = pipeline.slots()
-
-    def watch(name: str, count: int) -> None:
-        encoder = slots.get(name)
-        if isinstance(encoder, CategoryEncoder) and count > limits.CATEGORIES:
-            raise DataError(
-                f"{path}: column {quoted(encoder.column)} has more than {limits.CATEGORIES:,} categories, the limit "
-                "for one-hot columns. List it under `ignore`, `id_columns` or `text_columns`."
-            )
-        if isinstance(encoder, ClassEncoder) and count > limits.CLASSES and not encoder.separator:
-            raise DataError(
-                f"{path} has more than {limits.CLASSES:,} distinct labels, the limit for named classes. To predict a "
-                "number, use `loss: mse`."
-            )
-
-    return watch
+def _refuse_too_many(slots: dict[str, Encoder], path: str, name: str, count: int) -> None:
+    """As soon as a column has so many distinct values."""
+    encoder = slots.get(name)
+    if isinstance(encoder, CategoryEncoder) and count > limits.CATEGORIES:
+        raise DataError(
+            f"{path}: column {quoted(encoder.column)} has more than {limits.CATEGORIES:,} categories, the limit "
+            "for one-hot columns. List it under `ignore`, `id_columns` or `text_columns`."
+        )
+    if isinstance(encoder, ClassEncoder) and count > limits.CLASSES and not encoder.separator:
+        raise DataError(
+            f"{path} has more than {limits.CLASSES:,} distinct labels, the limit for named classes. To predict a "
+            "number, use `loss: mse`."
+        )

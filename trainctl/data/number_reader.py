@@ -17,8 +17,11 @@ from trainctl.core.errors import DataError
 from trainctl.data.batch import Origin
 from trainctl.data.cells import (
     Cells,
+    Parsed,
+    as_written,
     distinct,
     from_arrow,
+    is_category,
     is_number,
     is_text,
     nulled,
@@ -136,13 +139,16 @@ class NumberReader:
     def read(self, cells: Cells, origin: Origin) -> Array:
         """Float64, NaN where missing."""
         style, missing = self._style, self._source.missing
-        cells = from_arrow(cells.dictionary_decode()) if isinstance(cells, pa.DictionaryArray) else cells
-        if self.mark is None and is_text(cells):
-            self.mark = shown_mark(cells[:_FIRST_LOOK].tolist(), style.unit)
-        values = plain_numbers(cells, self.mark, missing.spellings)
+        if isinstance(cells, Parsed) and (not self.mark or cells.mark in (None, self.mark)):
+            self.mark, values = self.mark or cells.mark, cells.numbers
+        else:
+            cells = from_arrow(cells.dictionary_decode()) if is_category(cells) else as_written(cells)
+            if self.mark is None and is_text(cells):
+                self.mark = shown_mark(cells[:_FIRST_LOOK].tolist(), style.unit)
+            values = plain_numbers(cells, self.mark, missing.spellings)
         if self._may_hold_shares:
             self._largest = float(np.nanmax(np.abs(values), initial=self._largest or 0))
-        if len(rows := np.flatnonzero(np.isnan(values))):
+        if not isinstance(cells, Parsed) and len(rows := np.flatnonzero(np.isnan(values))):
             values = values.copy()
             values[rows] = self._others(
                 select(cells, rows), lambda row, text: origin.cell(rows[row], self._column, text), values
@@ -223,7 +229,7 @@ def _shown_marks(source: Source) -> dict[str, Mark]:
     shown: dict[str, Mark] = {}
     for batch in source.batches(source.number_columns):
         for name in itertools.filterfalse(shown.__contains__, source.number_columns):
-            cells = batch.columns[name]
+            cells = as_written(batch.columns[name])
             if is_text(cells):  # most cells that show nothing are told apart quickly
                 shows_nothing = pc.match_substring_regex(cells, r"^-?(\d*|[1-9]\d?\d?[.,]\d\d\d)$")
                 cells = cells.filter(pc.invert(shows_nothing)).tolist()

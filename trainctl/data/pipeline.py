@@ -35,7 +35,7 @@ Input = TokenEncoder | ArrayEncoder | ImageEncoder
 Target = NumberEncoder | ClassEncoder | IndexEncoder | TargetArrayEncoder
 OUTPUT = "output"
 IS_REAL = "real"  # a forecast's column that is false for the rows that stand in for absent steps
-_VALUES_AT_ONCE = 2**18  # of the vector `data`, so that they stay in cache while each column is written
+KERNEL_FROM_VALUES = 2**19  # of the vector `data`. Fewer stay in cache while each column is written
 
 
 def slot(use: str, encoder: Encoder) -> str:
@@ -212,21 +212,25 @@ class Pipeline(msgspec.Struct, frozen=True, kw_only=True, omit_defaults=True):
 
     def _vector(self, batch: Batch, remarks: Remarks) -> Column:
         width, count = sum(feature.width for feature in self.features), batch.size
-        if count * width > _VALUES_AT_ONCE:
+        if count * width >= KERNEL_FROM_VALUES:
             widest = max(self.features, key=lambda feature: feature.width).column
             advice = f"The widest column is {quoted(widest)}; see `ignore`, `id_columns` and `limit`."
             limits.check_fits(count * width * 4, f"{batch.origin.path}: {count:,} rows of {width:,} features", advice)
-        parts = [found.transform(batch.columns[slot("input", found)], batch.origin, remarks) for found in self.features]
-        matrix, step = np.zeros((count, width), np.float32), max(_VALUES_AT_ONCE // width, 1024)
-        for start in range(0, count, step):
-            rows, offset = matrix[start : start + step], 0
-            for feature, part in zip(self.features, parts, strict=True):
-                values = part[start : start + step]
-                if isinstance(feature, CategoryEncoder):  # an unseen category writes a zero to the column's first place
-                    rows.reshape(-1)[np.arange(offset, rows.size, width) + np.maximum(values, 0)] = values != UNSEEN
-                else:
-                    rows[:, offset : offset + feature.width] = values.reshape(len(rows), -1)
-                offset += feature.width
+        columns = [(found, batch.columns[slot("input", found)]) for found in self.features]
+        if count * width >= KERNEL_FROM_VALUES:
+            from trainctl.backend.tables import Part, side_by_side
+
+            parts = [Part(*part) for found, values in columns for part in found.parts(values, batch.origin, remarks)]
+            if (matrix := side_by_side(parts)) is not None:
+                return Column(matrix, Shape("vector", (width,)))
+        matrix, offset = np.zeros((count, width), np.float32), 0
+        for found, values in columns:  # which also names a number that is too large
+            own, part = matrix[:, offset : offset + found.width], found.transform(values, batch.origin, remarks)
+            if isinstance(found, CategoryEncoder):  # an unseen category writes a zero to the column's first place
+                own[np.arange(count), np.maximum(part, 0)] = part != UNSEEN
+            else:
+                own[:] = part.reshape(count, -1)
+            offset += found.width
         return Column(matrix, Shape("vector", (width,)))
 
     def _labels(self, batch: Batch, subwords: Subwords | None, remarks: Remarks) -> Column:

@@ -35,6 +35,8 @@ def read_batches(
     others = {name: found for name, found in slots.items() if name not in targets}
     columns = list(dict.fromkeys([*(found.column for found in (others | targets).values()), *keep]))
     source.number_columns = list({found.column: 0 for found in slots.values() if isinstance(found, NumberEncoder)})
+    as_text = {*keep, *(found.column for found in slots.values() if not isinstance(found, NumberEncoder))}
+    source.takes_parsed = set(source.number_columns) - as_text
     skipped = _Skipped(source) if pipeline.format == "table" and targets and not pipeline.forecast else None
     batches = source.batches(columns)
     for cells, origin in read_ahead(batches) if pipeline.format == "table" and source.is_file else batches:
@@ -51,6 +53,7 @@ def read_batches(
             kept = {name: names_in(cells[name], name, origin, source).sequences() for name in keep}
             origin = replace(origin, kept={name: [cell for (cell,) in own] for name, own in kept.items()})
         yield Batch(values, origin)
+    source.readers = {key: reader for key, reader in source.readers.items() if key[0] != "text"}  # they are large
     if skipped:
         skipped.tell()
 

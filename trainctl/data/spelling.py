@@ -1,6 +1,7 @@
 """When two ways of writing a name or a category mean the same."""
 
 import datetime
+import functools
 import re
 import unicodedata
 from collections import defaultdict
@@ -116,22 +117,29 @@ def respellings(names: Sequence[str], counts: Iterable[int]) -> tuple[dict[str, 
 def column_keys(name: str) -> tuple[str, str]:
     """A column's name without its case, and then also without what stands between its words."""
     key = unicodedata.normalize("NFKC", name).strip().casefold()
-    return key, re.sub(r"[\s_-]+", "", key) or key
+    return key, "".join(key.replace("_", "").replace("-", "").split()) or key
 
 
 class ColumnFinder:
     """The exact name wins over one in another case, and that over one with other marks between its words."""
 
-    def __init__(self, names: Iterable[str]) -> None:
-        self._places = defaultdict[tuple[int, str], list[int]](list)
-        for place, name in enumerate(names):
+    def __init__(self, names: Sequence[str]) -> None:
+        self._names, self._only = names, unique_places(names)
+
+    @functools.cached_property
+    def _places(self) -> dict[tuple[int, str], list[int]]:
+        places = defaultdict(list)
+        for place, name in enumerate(self._names):
             for key in enumerate((name, *column_keys(name))):
-                self._places[key].append(place)
+                places[key].append(place)
+        return places
 
     def places(self, name: str) -> list[int]:
         """Of the columns that fit best; empty if none does."""
-        keys = () if (0, name) in self._places else column_keys(name)
-        return next((self._places[key] for key in enumerate((name, *keys)) if key in self._places), [])
+        if name in self._only:
+            return [self._only[name]]
+        found = (self._places[key] for key in enumerate((name, *column_keys(name))) if key in self._places)
+        return next(found, [])
 
 
 def are_headings(text: str, label: str) -> bool:

@@ -202,7 +202,7 @@ def _round_as_then(pipeline: Pipeline, source: Source) -> None:
     """A float32 cell was read as its shortest decimal, and format 1 rounded numbers of over 15 digits."""
     import pyarrow as pa
 
-    from trainctl.data.cells import is_text
+    from trainctl.data.cells import as_written, is_text
 
     marks = {
         found.column: found.style.decimal for found in pipeline.slots().values() if isinstance(found, NumberEncoder)
@@ -218,7 +218,7 @@ def _round_as_then(pipeline: Pipeline, source: Source) -> None:
 
     def batches(columns: Sequence[str]) -> Iterator[Batch]:
         for found, origin in as_today(columns):
-            yield Batch({column: rounded(column, cells) for column, cells in found.items()}, origin)
+            yield Batch({column: rounded(column, as_written(cells)) for column, cells in found.items()}, origin)
 
     source.batches = batches  # type: ignore[method-assign]
 

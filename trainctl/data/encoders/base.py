@@ -18,6 +18,9 @@ class Fitting(NamedTuple):
     settings: DataSettings
     source: Source
 
+    def chosen(self, values: Array) -> Array:
+        return values if len(self.rows) == len(values) else values.take(self.rows)
+
 
 class Remarks:
     """Counts what is odd in a file, batch by batch. `tell` then logs each kind once, or raises."""

@@ -132,6 +132,9 @@ class CategoryEncoder(_Names, frozen=True, kw_only=True, tag="category"):
         self._tell_of_unseen(len(rows), what, origin, remarks)
         return places
 
+    def parts(self, values: Strings, origin: Origin, remarks: Remarks) -> list[tuple[Any, ...]]:
+        return [(self.transform(values, origin, remarks), self.width)]
+
     def show(self, features: Array) -> str:
         return (self.categories[int(features.argmax())] or "(missing)") if features.any() else "(unseen)"
 

@@ -39,11 +39,10 @@ class NumberEncoder(Encoder, frozen=True, kw_only=True, tag="number"):
         return source.readers[key].read(cells, origin)
 
     def fit(self, values: Array, fitting: Fitting) -> Self | None:
-        if not len(known := _known(values, fitting.rows)):
+        if not (scale := Scale.of(known := fitting.chosen(values))).extremes:
             return None
-        scale = Scale.of(known)
-        low, high = scale.extremes or (0, 0)
-        is_whole = all(map(float.is_integer, known[:4].tolist())) and bool((known == np.floor(known)).all())
+        low, high = scale.extremes
+        is_whole = low.is_integer() and high.is_integer() and not (known > np.floor(known)).any()
         holds: Any = "whole numbers" if is_whole else "fractions" if max(-low, high) <= 1 else None
         holds = "flags" if self.style.holds == "flags" or (is_whole and (low, high) == (0, 1)) else holds
         style = replace(self.style, holds=holds, decimal=fitting.source.readers["number", self.column].mark)
@@ -53,6 +52,11 @@ class NumberEncoder(Encoder, frozen=True, kw_only=True, tag="number"):
         if self.scale:
             self.scale.watch(f"column {quoted(self.column)}", values, origin, remarks)
         return _standardized(values, self.scale or Scale(), self.column, origin, self.keep_missing)
+
+    def parts(self, values: Array, origin: Origin, remarks: Remarks) -> list[tuple[Any, ...]]:
+        """For `backend.tables.side_by_side`, which does the work of `transform` as it writes them."""
+        (scale := self.scale or Scale()).watch(f"column {quoted(self.column)}", values, origin, remarks)
+        return [(values, 1, scale.mean, scale.std, math.nan if self.keep_missing else 0)]
 
     @property
     def loses_digits(self) -> bool:
@@ -90,7 +94,7 @@ class DateEncoder(Encoder, frozen=True, kw_only=True, tag="date"):
         return source.readers[key].read(cells, origin)
 
     def fit(self, values: Array, fitting: Fitting) -> Self | None:
-        if not len(known := _known(values, fitting.rows)):
+        if not len(known := (values := fitting.chosen(values))[~np.isnan(values)]):
             return None
         scale, style = Scale.of(known), fitting.source.readers["date", self.column].style
         style = replace(style, first_year=style.first_year or min(max(int(written(scale.mean)[:4]) - 50, 1000), 9000))
@@ -112,17 +116,15 @@ class DateEncoder(Encoder, frozen=True, kw_only=True, tag="date"):
         features[1:, gaps] = 0
         return features.T
 
+    def parts(self, values: Array, origin: Origin, remarks: Remarks) -> list[tuple[Any, ...]]:
+        return [(feature,) for feature in self.transform(values, origin, remarks).T]
+
     def show(self, features: Array) -> str:
         if np.isnan(features[0]) or (self.cycles and not features.any()) or not self.scale:
             return MISSING
         unit = DAY if "day" not in self.cycles else 60  # float32 is good for a minute in ten years
         clock = (self.scale.extremes or (0, 0))[0] % DAY if unit == DAY else 0  # which all training dates share
         return written(round((self.scale.mean + float(features[0]) * self.scale.std - clock) / unit) * unit + clock)
-
-
-def _known(values: Array, rows: Array) -> Array:
-    values = values if len(rows) == len(values) else values.take(rows)
-    return values[~gaps] if (gaps := np.isnan(values)).any() else values
 
 
 def _standardized(values: Array, scale: Scale, column: str, origin: Origin, keep_missing: bool) -> Array:

@@ -1,5 +1,6 @@
 """The training values of a number: to standardise it, and to notice new ones in another unit."""
 
+import math
 from typing import Annotated
 
 import msgspec
@@ -23,14 +24,17 @@ class Scale(msgspec.Struct, frozen=True, omit_defaults=True):
 
     @classmethod
     def of(cls, values: Array) -> "Scale":
-        """A constant is only centred."""
-        low, high = float(values.min()), float(values.max())
-        sizes = np.abs(values[:: len(values) // 1000 + 1])
-        sizes = np.sort(sizes[sizes > 0])
-        mean = low if low == high else float(np.add.reduce(values) / len(values))
+        """Of those that are not NaN; without `extremes` if all are. A constant is only centred."""
+        if math.isnan(low := float(np.minimum.reduce(values, initial=math.inf))):
+            return cls.of(values[~np.isnan(values)])
+        if not len(values):
+            return cls()
+        high, sizes = float(np.maximum.reduce(values)), np.abs(values[:: len(values) // 1000 + 1])
+        sizes.partition(middle := len(sizes) - max((int(np.count_nonzero(sizes != 0)) + 1) // 2, 1))
+        mean = low if low == high else float(np.add.reduce(values)) / len(values)
         offsets = values - mean
-        std = float(np.sqrt(np.add.reduce(np.square(offsets, out=offsets)) / len(values))) or 1.0
-        return cls(mean, std, (low, high), float(sizes[len(sizes) // 2]) if len(sizes) else 0.0)
+        std = math.sqrt(np.add.reduce(np.square(offsets, out=offsets)) / len(values)) or 1.0
+        return cls(mean, std, (low, high), float(sizes[middle]))
 
     def watch(self, name: str, values: Array, origin: Origin, remarks: Remarks, examples: Array | None = None) -> None:
         """`values` has a row for each of `examples`, by default for all. NaN is missing."""

@@ -3,6 +3,7 @@
 import functools
 import itertools
 import re
+import sys
 import unicodedata
 from collections.abc import Iterable, Sequence
 from typing import Annotated, Any, Self
@@ -42,9 +43,21 @@ def tokens_of(text: str, kind: TokenKind) -> Sequence[str]:
     return _ASCII_WORDS.findall(text) if text.isascii() else _words_of_any_script().findall(composed(text))
 
 
-def _words_in(unspaced: str) -> Sequence[str]:
-    is_one = unspaced.isascii() and (unspaced.isalnum() or len(unspaced) < 2)
-    return (unspaced,) if is_one else tokens_of(unspaced, "word")
+class _Codes(dict[str, bytes]):
+    """For what stands between spaces, its tokens' places in `names`, as int32. Most recurs, and is split only once."""
+
+    def __init__(self, kind: TokenKind) -> None:
+        self._kind, self.names = kind, list[str]()
+
+    def __missing__(self, unspaced: str) -> bytes:
+        is_one = self._kind != "word" or (unspaced.isascii() and (unspaced.isalnum() or len(unspaced) < 2))
+        if is_one or (words := tokens_of(unspaced, "word")) == [unspaced]:
+            codes = len(self.names).to_bytes(4, sys.byteorder)
+            self.names.append(unspaced)
+        else:
+            codes = b"".join(map(self.__getitem__, words))
+        self[unspaced] = codes
+        return codes
 
 
 def texts_in(cells: Any, column: str, origin: Origin) -> list[str]:
@@ -58,9 +71,8 @@ def commonest(tokens: Strings, fitting: Fitting, usual_min_count: int) -> list[s
     """A vocabulary. Equally common tokens are in code point order."""
     counts, names, most = tokens.counts(fitting.rows), tokens.names, fitting.settings.max_vocabulary
     frequent = np.flatnonzero(counts >= (fitting.settings.min_count or usual_min_count)).tolist()
-    kept = sorted((code for code in frequent if names[code] not in ("", UNKNOWN)), key=names.__getitem__)
-    by_count = np.argsort(-counts[kept], kind="stable")[: None if most is None else most - 1]
-    return [UNKNOWN, *(names[kept[place]] for place in by_count.tolist())]
+    kept = np.array(sorted((code for code in frequent if names[code] not in ("", UNKNOWN)), key=names.__getitem__), int)
+    return [UNKNOWN, *map(names.__getitem__, kept[np.argsort(-counts[kept], kind="stable")])][:most]
 
 
 class TextEncoder(Encoder, frozen=True, kw_only=True, tag="text"):
@@ -75,10 +87,15 @@ class TextEncoder(Encoder, frozen=True, kw_only=True, tag="text"):
         """A sequence needs a step, so an empty text is one unknown token."""
         if isinstance(cells, Strings):
             return cells
-        split = composed if self.tokens == "char" else str.split
-        found = Strings.of_sequences(split(text) or ("",) for text in texts_in(cells, self.column, origin))
-        # Most of what stands between spaces recurs, so it is split further only once.
-        return found.split(_words_in) if self.tokens == "word" else found
+        split, known = composed if self.tokens == "char" else str.split, _Codes(self.tokens)
+        if not source.request.new_file:  # which is streamed, and must not fill the memory
+            known = source.readers.setdefault(("text", self.column), known)
+        codes = [
+            b"".join(map(known.__getitem__, split(text) or ("",))) for text in texts_in(cells, self.column, origin)
+        ]
+        return Strings(
+            known.names, np.frombuffer(b"".join(codes), np.int32), np.fromiter(map(len, codes), np.int64) // 4
+        )
 
     def running(self, text: str) -> Strings:
         return Strings.of(tokens_of(text, self.tokens))

@@ -107,6 +107,7 @@ class Source(ABC):
         self.path, self.request, self._told = path, request, set[str]()
         self.readers: dict[tuple[str, str], Any] = {}  # by kind and column: what interprets its text in this file
         self.number_columns: Sequence[str] = ()  # one may show the decimal mark for another
+        self.takes_parsed: Collection[str] = ()  # the columns that are read as nothing but numbers
         self.shown_marks: dict[str, Mark] | None = None  # by column, once the file has been searched for them
 
     @abstractmethod

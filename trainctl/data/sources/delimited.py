@@ -1,11 +1,13 @@
 """CSV and TSV files.
 
-Arrow parses each block whose lines are all plain rows. It would swallow the rows after an unclosed quote, so any other
-block goes through the csv module, which also finds the line of a fault.
+A block whose lines are all plain rows is parsed by Arrow, or in a large file with no quotes by a kernel. Arrow would
+swallow the rows after an unclosed quote, so any other block goes through the csv module, which also finds the line of
+a fault.
 """
 
 import csv
 import io
+import os
 import re
 from collections.abc import Collection, Iterable, Iterator
 from typing import Any
@@ -14,16 +16,18 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.csv
 
+from trainctl.core.arrays import Array
 from trainctl.core.errors import DataError
 from trainctl.data import limits
 from trainctl.data.batch import Origin
-from trainctl.data.cells import rows_among, select
+from trainctl.data.cells import Cells, Parsed, distinct, from_arrow, from_bytes, rows_among, select
 from trainctl.data.sources.base import Request
 from trainctl.data.sources.grid import FirstRows, LaidOutTable, NumberedRows, Walk
 from trainctl.data.sources.tables import Rows
 from trainctl.data.sources.text_files import Block, TextFile
 
 DELIMITERS = ("\t", ";", "|", ",")  # the comma last, as it also turns up inside numbers
+KERNEL_FROM_BYTES = 2**22  # a smaller file would not repay linking it, let alone compiling it
 _EXCEL_HINT = re.compile(r'"?sep=([^"\n])"?\n', re.IGNORECASE)
 _QUOTED_CELL = re.compile(r' *"((?:[^"]|"")*+)" *')
 
@@ -44,7 +48,9 @@ class DelimitedTable(LaidOutTable):
         hint, lines = _EXCEL_HINT.match(start), io.StringIO(start).readlines()[:2000]
         lines = ["\n" if (hint and not at) or self._file.is_comment(line) else line for at, line in enumerate(lines)]
         certain, tops = request.binding("delimiter") or (hint and hint[1]), {}
-        for delimiter in [certain] if certain else dict.fromkeys([*DELIMITERS, reading.delimiter or ","]):
+        candidates = [certain] if certain else [*DELIMITERS, reading.delimiter or ","]
+        absent = [delimiter for delimiter in candidates if delimiter not in start]  # which all give the same rows
+        for delimiter in dict.fromkeys(d for d in candidates if d not in absent[1:-1] or d == ","):
             reader = csv_reader(lines, delimiter)
             tops[delimiter] = FirstRows(((reader.line_num, row) for row in reader), [*wanted, *(reading.columns or ())])
 
@@ -64,39 +70,66 @@ class DelimitedTable(LaidOutTable):
         for block in self._file.blocks(size, skipped_lines=self._lines_above):
             if unfinished:
                 start = unfinished.pop()
-                block = Block(start.first_line, start.text + block.text, start.content + block.content)
-            rows = None if walk.is_after_blank else self._parsed_by_arrow(block)
+                block = Block.of(start.first_line, start.content + block.content)
+            rows = None if walk.is_after_blank else self._plain_rows(block)
             yield rows or self._gathered(self._row_by_row(block, unfinished), walk)
         for block in unfinished:
             yield self._gathered(self._row_by_row(block, None), walk)
 
-    def _parsed_by_arrow(self, block: Block) -> Rows | None:
+    def _plain_rows(self, block: Block) -> Rows | None:
         """None unless every line is one row of data."""
-        (_, text, content), delimiter, comment = block, self.delimiter, self.request.reading.comment
-        has_comment = comment and (text.startswith(comment) or any(space + comment in text for space in "\n \t"))
+        content, delimiter, comment = block.content, self.delimiter, (self.request.reading.comment or "").encode()
+        has_comment = comment and (
+            content.startswith(comment) or any(s + comment in content for s in (b"\n", b" ", b"\t"))
+        )
         if delimiter == " " or not delimiter.isascii() or has_comment:
             return None
         if (has_quotes := b'"' in content) and not _quotes_are_plain(content, delimiter):
             return None
-        types = dict.fromkeys(map(str, range(self._width)), pa.string())
+        count = block.line_ends + (not content.endswith(b"\n"))
+        by_kernel = not has_quotes and delimiter in DELIMITERS and os.path.getsize(self.path) >= KERNEL_FROM_BYTES
         try:
-            table = pyarrow.csv.read_csv(
-                pa.BufferReader(content),
-                pyarrow.csv.ReadOptions(column_names=list(types), block_size=len(content) + 1, use_threads=False),
-                pyarrow.csv.ParseOptions(delimiter=delimiter, ignore_empty_lines=False),
-                pyarrow.csv.ConvertOptions(check_utf8=False, column_types=types),
-            )
-        except pa.ArrowInvalid:
+            columns = self._split_by_kernel(content, count) if by_kernel else self._split_by_arrow(content)
+        except ValueError:
             return None
-        if has_quotes and len(table) != text.count("\n") + (text[-1] != "\n"):
+        if len(columns[0]) != count:
             return None
-        columns = [column.chunk(0) if column.num_chunks == 1 else column.combine_chunks() for column in table.columns]
         # Narrow down, column by column, the rows that could be blank or the header again.
         suspects = rows_among(columns[0], ["", self.names[0]])
         for column, name in zip(columns[1:], self.names[1:], strict=True):
             if len(suspects):
                 suspects = suspects[rows_among(select(column, suspects), ["", name])]
-        return None if len(suspects) else (columns, Origin(self.path, np.arange(len(table)) + block.first_line))
+        return None if len(suspects) else (columns, Origin(self.path, np.arange(count) + block.first_line))
+
+    def _split_by_kernel(self, content: bytes, count: int) -> list[Cells]:
+        from trainctl.backend.tables import SplitText
+
+        mark: Any = self.request.binding("decimal") or ("," if self.delimiter == ";" else ".")
+        split = SplitText(content, count, self._width, self.delimiter, mark)
+
+        def column(place: int) -> Cells:
+            def text(rows: slice | Array) -> Cells:
+                return from_bytes(*split.cells(place, rows))
+
+            if (numbers := split.numbers(place)) is not None and split.has_words(place):
+                gaps = np.flatnonzero(np.isnan(numbers))
+                if len(gaps) == count or not self.missing.spellings.issuperset(distinct(text(gaps))[0]):
+                    numbers = None
+            if numbers is None:
+                return text(slice(None))
+            return Parsed(numbers, mark if split.has_mark(place) else None, text)
+
+        return list(map(column, range(self._width)))
+
+    def _split_by_arrow(self, content: bytes) -> list[Cells]:
+        types = dict.fromkeys(map(str, range(self._width)), pa.string())
+        table = pyarrow.csv.read_csv(
+            pa.BufferReader(content),
+            pyarrow.csv.ReadOptions(column_names=list(types), block_size=len(content) + 1, use_threads=False),
+            pyarrow.csv.ParseOptions(delimiter=self.delimiter, ignore_empty_lines=False),
+            pyarrow.csv.ConvertOptions(check_utf8=False, column_types=types),
+        )
+        return list(map(from_arrow, table.columns))
 
     def _row_by_row(self, block: Block, unfinished: list[Block] | None) -> NumberedRows:
         """`unfinished` is None at the end of the file."""
@@ -113,7 +146,7 @@ class DelimitedTable(LaidOutTable):
                 row, used = record
                 yield number, [None] if row == [""] and self._width == 1 else row  # "" is a missing value, and no gap
             elif unfinished is not None and len(rest := "".join(lines[at:])) <= limits.LINE_CHARACTERS:
-                unfinished.append(Block(number, rest, rest.encode()))
+                unfinished.append(Block.of(number, rest.encode()))
                 return
             else:
                 raise DataError(

@@ -58,7 +58,7 @@ class LinesFile(Source):
         if self._header_line:
             self.tell(f"{self.path}, line {self._header_line} is a header, and is skipped.", logging.INFO)
         is_labelled = request.labels or self._has_labels()
-        for lines in self.file.filled_lines(limits.BLOCK_BYTES * (4 if request.new_file else 32)):
+        for lines in self.file.filled_lines(4 * limits.BLOCK_BYTES):
             numbers, labels, texts = list[int](), list[Any](), list[str]()
             for number, line in lines[1:] if lines[0][0] == self._header_line else lines:
                 label, text = self._cut(number, line) if is_labelled else ("", line)

@@ -9,7 +9,7 @@ from collections.abc import Iterator, Sequence
 from trainctl.core.errors import DataError
 from trainctl.core.wording import listed, noun_for, quoted, suggestion
 from trainctl.data.batch import Batch, Origin
-from trainctl.data.cells import Cells
+from trainctl.data.cells import Cells, as_written
 from trainctl.data.sources.base import Source
 from trainctl.data.spelling import ColumnFinder
 
@@ -45,7 +45,10 @@ class Table(Source):
         if not begun or not begun[0].keys() >= set(places):
             begun = {place: at for at, place in enumerate(places)}, self.rows(places)
         for cells, origin in begun[1]:
-            yield Batch({name: cells[begun[0][place]] for name, place in zip(columns, places, strict=True)}, origin)
+            found = {name: cells[begun[0][place]] for name, place in zip(columns, places, strict=True)}
+            yield Batch(
+                {name: own if name in self.takes_parsed else as_written(own) for name, own in found.items()}, origin
+            )
 
     @functools.cached_property
     def _finder(self) -> ColumnFinder:

@@ -13,7 +13,7 @@ _LAST_WORD_BREAK = re.compile(r".*\w(?= \w)", re.DOTALL)  # no tokenizer joins w
 class RunningText(Source):
     def batches(self, columns: Sequence[str]) -> Iterator[Batch]:
         file, rest, origin = TextFile(self), "", Origin.of_examples(self.path, 1)
-        for _, text, _ in file.blocks(long_lines=True):
+        for text in (block.text for block in file.blocks(long_lines=True)):
             if self.request.reading.comment:
                 text = "".join(line for line in text.splitlines(keepends=True) if not file.is_comment(line))
             text = rest + text
