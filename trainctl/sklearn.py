@@ -121,11 +121,6 @@ class _Estimator(BaseEstimator):  # type: ignore[misc]
         draft = Draft({"source": "table", "train": table})
         is_array = not hasattr(self, "feature_names_in_")  # no name can show that a column is an id
         draft_for_table(draft, targets, loss=loss, keeps_all=is_array)
-        if draft.times is not None and np.isnan(draft.times).any():  # rows with no date go first, to be trained on
-            order, times = unused("order", set(columns)), np.nan_to_num(draft.times, nan=np.nanmin(draft.times))
-            MemoryTable("X", columns | {order: times}).save(table)
-            draft.set("ignore", [*draft.data.get("ignore", ()), order], "")
-            draft.data["order_by"] = order
         return draft
 
     def _overrides(self) -> list[str]:

@@ -143,6 +143,16 @@ def test_rs_row_names():
     assert cells(table("x,label\n5,a,\n7,b,\n"), "x") == ["5", "7"]
 
 
+def test_an_extra_cell_in_every_row_is_not_guessed_to_be_its_name():
+    content = "id,x,label\n1,2,5,a\n2,3,5,b\n"
+    with pytest.raises(DataError, match=r"line 2 and those below have one cell more than the header.*`columns`"):
+        table(content)
+    assert cells(table("," + content), "id") == ["2", "3"]
+    named = table(content, columns=("id", "x", "tenths", "label"))
+    assert (cells(named, "id"), cells(named, "x")) == (["1", "2"], ["2", "3"])
+    assert len(predicted(named, "train.csv")) == 2
+
+
 @pytest.mark.parametrize(
     ("source", "content", "settings"),
     [

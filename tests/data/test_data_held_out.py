@@ -159,6 +159,29 @@ def test_rows_of_one_time_are_not_parted():
     assert dataset.splits["validation"].indices.tolist() == list(range(120, ROWS))
 
 
+@pytest.mark.parametrize("split", [{"validation": 0.3}, {"folds": 3}])
+def test_copies_that_differ_only_in_time_stay_on_one_side(split):
+    originals = np.r_[np.arange(ROWS), np.arange(0, ROWS, 3)]
+    held = sides(loaded(noise().iloc[originals].assign(day=range(len(originals))), order_by="day", **split))
+    assert held.any() and (held == held[originals]).all()
+
+
+def test_the_same_shops_on_other_days_are_no_copies():
+    frame = pd.concat([noise()] * 3).assign(day=np.arange(3 * ROWS) // ROWS, y=noise(3 * ROWS).y.to_numpy())
+    assert sides(loaded(frame, order_by="day", validation=0.3)).tolist() == (frame.day == 2).tolist()
+
+
+def test_rows_with_no_time_are_trained_on():
+    days = pd.Series(pd.date_range("2020-01-01", periods=400)).where(np.arange(400) % 10 > 0)
+    frame = noise(400).assign(day=days, y=lambda f: f.c0 + np.arange(400) / 50)
+    data = yaml.safe_load(suggest_config(write("d.csv", frame.to_csv(index=False))))["data"]
+    assert data["order_by"] == "day"
+    for fraction, count in ((0.2, 80), (0.95, 359)):
+        dataset = load("table", "d.csv", NUMBERS, target="y", dates="day", order_by="day", validation=fraction)
+        rows = dataset.origins["validation"].lines[dataset.splits["validation"].indices] - 2
+        assert rows.tolist() == frame.dropna().index[-count:].tolist()
+
+
 def config(**data):
     network = [{"type": "dense", "units": 2}]
     data = {"source": "table", "train": "d.csv", "target": "y", **data}
@@ -231,8 +254,11 @@ def test_init_can_be_told_that_a_series_goes_by_row():
     with pytest.raises(UsageError, match="same time") as refusal:
         suggest_config(path, ["y"], forecast=2)
     assert refusal.value.__notes__ == ["For init, that is --set data.forecast.step=row."]
-    config = yaml.safe_load(suggest_config(path, ["y"], forecast=2, overrides=["data.forecast.step=row"]))
-    assert config["data"]["forecast"]["step"] == "row"
+    for override in ("data.forecast.step=row", "data.forecast.step = 'row'", "data.forecast={step: row}"):
+        config = yaml.safe_load(suggest_config(path, ["y"], forecast=2, overrides=[override]))
+        assert config["data"]["forecast"]["step"] == "row"
+    with pytest.raises(UsageError, match="rows"):
+        suggest_config(path, ["y"], forecast=2, overrides=["data.forecast.step=rows"])
 
 
 def sparse_first():

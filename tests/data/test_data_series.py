@@ -115,7 +115,7 @@ def test_a_date_and_a_time_of_day_order_the_rows_together():
     [
         (
             days(4, day=["2024-01-01", None, "2024-01-03", "2024-01-04"], size=[1, 2, 3, 4]),
-            {},
+            ahead(1),
             "line 3, column 'day' is empty",
         ),
         (days(2, day=["first", "second"], size=[1, 2]), {}, "line 2, column 'day': 'first' is not a date"),

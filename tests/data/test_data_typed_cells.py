@@ -44,6 +44,7 @@ def kind(dataset):
         (pa.array([dt.time(0, 1), dt.time(1)]), "number", ["60", "3600"]),
         (pa.array([decimal.Decimal("1.096"), decimal.Decimal("980")]), "number", ["1.096", "980"]),
         (pa.array(["250.1", "250.10"]), "category", ["250.1", "250.10"]),
+        (pa.array(["250", "250.0"]), "category", ["250", "250.0"]),
         (pa.array(["01", "02"]), "category", ["01", "02"]),
         (pa.array(["1", "2"]).dictionary_encode(), "category", ["1", "2"]),
         (pa.array(["1.5", "2"]), "number", ["1.5", "2"]),
@@ -54,6 +55,19 @@ def kind(dataset):
 def test_a_typed_column(x, expected, shown):
     dataset = parquet(x)
     assert (kind(dataset), cells(dataset, "x")) == (expected, shown)
+
+
+@pytest.mark.parametrize("as_sets", [False, True])
+def test_strings_that_spell_one_number_stay_apart(as_sets):
+    codes = ["250", "250.0", "401.0"]
+    rows = [{"id": code, "label": [code] if as_sets else code} for code in codes]
+    settings = {"target": "label", "id_columns": "id"} | ({"label_separator": "|"} if as_sets else {})
+    needs = DataNeeds(id_inputs={"data"}, multi_label=as_sets)
+    dataset = load("table", write("d.json", json.dumps(rows)), needs, **settings)
+    assert dataset.preprocessing.classes == codes
+    assert labels(dataset).tolist() == (np.eye(3).tolist() if as_sets else [0, 1, 2])
+    assert predicted(dataset, write("new.csv", "id\n250.0\n250\n401\n")) == [2, 1, 3]
+    assert table("x,label\n1,250\n2,250.0\n3,401.0\n").preprocessing.classes == ["250", "401"]
 
 
 @pytest.mark.parametrize("step", ["D", "M", "Q", "Y", "W", "h"])

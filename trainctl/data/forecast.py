@@ -11,7 +11,7 @@ from trainctl.core.errors import DataError
 from trainctl.core.examples import NO_TARGET, Column, Examples
 from trainctl.core.settings.base import Count
 from trainctl.core.shapes import Shape
-from trainctl.core.wording import counted, quoted
+from trainctl.core.wording import counted
 from trainctl.data.batch import Origin
 from trainctl.data.dates import DAY
 from trainctl.data.needs import DEFAULT_INPUT
@@ -121,17 +121,6 @@ class Windows(msgspec.Struct, frozen=True, omit_defaults=True):
         """Those of the examples whose labels all lie among these consecutive rows."""
         ends = examples.indices
         return ends[(ends + 1 >= rows[0]) & (ends + self.horizon <= rows[-1])]
-
-
-def time_order(times: dict[str, Array], origin: Origin) -> Array:
-    """Rows of one time keep the file's order."""
-    for name, values in times.items():
-        if (unknown := np.isnan(values)).any():
-            raise DataError(
-                f"{origin[int(unknown.argmax())]}, column {quoted(name)} is empty, so `order_by` cannot place the row. "
-                "Fill it in, or remove the row."
-            )
-    return np.lexsort(list(times.values())[::-1])
 
 
 def carried_on(values: Array) -> Array:

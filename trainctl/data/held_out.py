@@ -4,6 +4,7 @@ import zlib
 from typing import NamedTuple
 
 import numpy as np
+from msgspec.structs import replace
 
 from trainctl.core.arrays import Array
 from trainctl.core.errors import ConfigError
@@ -11,7 +12,7 @@ from trainctl.core.wording import counted
 from trainctl.data.batch import Batch
 from trainctl.data.encoders.classes import ClassEncoder
 from trainctl.data.encoders.indices import IndexEncoder
-from trainctl.data.identity import Keys, TrainedRows, are_rare, copies, first_rows, row_keys
+from trainctl.data.identity import Keys, TrainedRows, are_rare, copies, first_rows, row_keys, share_labels
 from trainctl.data.pipeline import Pipeline, slot
 from trainctl.data.reading import times_of
 from trainctl.data.settings import DataSettings
@@ -46,8 +47,10 @@ def hold_out(
     elif not folds and (pipeline.next_token or pipeline.order_by):
         assignment = np.full(count, TRAINING, np.uint8)
         assignment[_first_of_the_latest(batch, pipeline, fraction, known) :] = 0
+        if (firsts := _copies(batch, keys, pipeline, notes, is_random=False)) is not None:
+            assignment = assignment[firsts]
     else:
-        groups = None if "copies" in pipeline.reading.without else _groups(batch, keys, settings, notes)
+        groups = _groups(batch, _copies(batch, keys, pipeline, notes, is_random=True), settings, notes)
         assignment = assign(count, fraction, folds, settings.split_seed, classes_of(batch, pipeline), groups, known)
     if (folds or fraction) and not np.bincount(assignment, minlength=TRAINING)[: folds or 1].all():
         raise ConfigError(_why_too_few(batch, settings, known), ("data", "folds" if folds else "validation"))
@@ -86,18 +89,38 @@ def _first_of_the_latest(batch: Batch, pipeline: Pipeline, fraction: float, know
     if keeps_times_whole and first < batch.size:
         times = np.array(times_of(batch, pipeline))
         first = int((times == times[:, first, None]).all(axis=0).argmax()) or first
+    if pipeline.order_by:  # past the rows with no time, which come first, and one with a time to learn from
+        first = max(first, int(np.isnan(times_of(batch, pipeline)).any(axis=0).sum()) + 1)
     if known is not None and (known >= 0).any():
         first = max(first, int(np.flatnonzero(known >= 0)[-1]) + 1)
     return first
 
 
-def _groups(batch: Batch, keys: Keys, settings: DataSettings, notes: list[str]) -> Array | None:
-    """For each row, the first of those that stay with it; None if each stands alone."""
-    rows = np.arange(batch.size)
-    groups = copies(keys, [values for name, values in batch.columns.items() if name.startswith("input")])
-    if groups is not None:
-        repeats = counted(int(np.count_nonzero(groups != rows)), "copy", "copies")
+def _copies(batch: Batch, keys: Keys, pipeline: Pipeline, notes: list[str], is_random: bool) -> Array | None:
+    """For each row, the first of those that it is a copy of. A row that is recorded again gets another time."""
+    if "copies" in pipeline.reading.without:
+        return None
+
+    def copies_by(keys: Keys, pipeline: Pipeline) -> Array | None:
+        return copies(keys, [batch.columns[name] for name in pipeline.slots() if name.startswith("input")])
+
+    firsts, times = None, {found.column for found in pipeline.order_by}
+    if times and not pipeline.forecast:
+        timeless = replace(pipeline, features=[found for found in pipeline.features if found.column not in times])
+        firsts = copies_by(Keys.of(batch, timeless), timeless)
+    if firsts is not None and not share_labels(firsts, keys.labels):  # as the same shops on other days do not
+        firsts = None
+    if firsts is None and is_random:  # a split by time already keeps rows of one time together
+        firsts = copies_by(keys, pipeline)
+    if firsts is not None:
+        repeats = counted(int(np.count_nonzero(firsts != np.arange(batch.size))), "copy", "copies")
         notes.append(f"Copies: {repeats} of other examples, each kept in its original's split")
+    return firsts
+
+
+def _groups(batch: Batch, groups: Array | None, settings: DataSettings, notes: list[str]) -> Array | None:
+    """For each row, the first of those that stay with it, given those of its copies; None if each stands alone."""
+    rows = np.arange(batch.size)
     if (named := batch.columns.get(GROUP)) is None:
         return groups
     members = np.where(named.look_up(bool), first_rows(named.renamed(loose).codes)[0], rows)

@@ -143,6 +143,12 @@ def copies(keys: Keys, columns: Sequence[Any]) -> Array | None:
     return np.where(is_copied[firsts], firsts, rows) if is_copied.any() else None
 
 
+def share_labels(firsts: Array, labels: Array) -> bool:
+    """Whether rows differ from their `firsts` in their labels a tenth as often as any two rows do, or less."""
+    by_chance = 1 - first_rows(labels)[1].mean() / len(labels)
+    return bool((labels != labels[firsts])[firsts != np.arange(len(firsts))].mean() <= by_chance / 10)
+
+
 def _log_shares(values: Any, rows: Array) -> Array:
     """Of these rows' values among the column's; for a text or an array, summed over its words or places."""
     if isinstance(values, Strings):

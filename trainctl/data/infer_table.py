@@ -3,6 +3,7 @@
 import logging
 import re
 from collections import Counter
+from collections.abc import Iterable, Iterator
 from typing import Any
 
 import numpy as np
@@ -14,6 +15,7 @@ from trainctl.data.cells import (
     Cells,
     Parsed,
     as_written,
+    distinct,
     is_category,
     is_number,
     is_text,
@@ -38,7 +40,7 @@ from trainctl.data.pipeline import OUTPUT, Feature, Input, Pipeline, Target
 from trainctl.data.settings import DataSettings, as_names
 from trainctl.data.sources.base import Source
 from trainctl.data.sources.tables import Table
-from trainctl.data.spelling import Missing, by_value, cell_text
+from trainctl.data.spelling import NESTED, Missing, by_value, cell_text, tidy
 
 _USES = ("target", "text_columns", "id_columns", "group", "ignore")  # each keeps a column out of the vector `data`
 _RIVALS = {  # each key that names columns, and the earlier keys that may not name the same one
@@ -126,6 +128,18 @@ def _are_codes(cells: Cells) -> bool:
     return would_merge or any(re.fullmatch(r"0\d+", name) for name in names)
 
 
+def _spells_a_number_twice(table: Table, place: int, first: Cells) -> bool:
+    """In a file with types, the strings "250" and "250.0" are two codes. In text, programs make either of one."""
+
+    def strings_in(values: Iterable[Any]) -> Iterator[str]:
+        return (name for cell in values if isinstance(cell, str | list) for name in cell_text(cell).split(NESTED))
+
+    if table.delimiter or not re.search(r"\d", "".join(strings_in(sampled(first, table.missing)))):
+        return False
+    names = {tidy(name, True) for (cells,), _ in table.rows([place]) for name in strings_in(distinct(cells)[0])}
+    return len(set(map(tidy, names))) < len(names)
+
+
 def of_table(
     table: Source, settings: DataSettings, needs: DataNeeds, pipeline: Pipeline, classes: ClassEncoder
 ) -> Pipeline:
@@ -144,7 +158,7 @@ def of_table(
     undecided = [place for place in places if place not in chosen["categorical"] and place not in chosen["dates"]]
     guessed = {*undecided, *chosen["order_by"], *(chosen["target"] if are_numbers else ())}
     read = {*places, *chosen["order_by"], *(place for key in _USES if key != "ignore" for place in chosen[key])}
-    first = _first_cells(table, guessed, sorted(read))
+    first = _first_cells(table, guessed if table.delimiter else read, sorted(read))
 
     def as_numbers(place: int, is_forced: bool = False) -> NumberEncoder | None:
         is_forced |= place in chosen["censored"]
@@ -156,6 +170,9 @@ def of_table(
             return None
         style = replace(style or NumberStyle(), censored=place in chosen["censored"])
         return NumberEncoder(column=table.names[place], style=style, keep_missing=settings.keep_missing)
+
+    def as_names_of(place: int) -> dict[str, Any]:
+        return {"column": table.names[place], "keeps_digits": _spells_a_number_twice(table, place, first.get(place))}
 
     def as_dates(place: int) -> DateEncoder:
         return DateEncoder(column=table.names[place], keep_missing=settings.keep_missing)
@@ -175,10 +192,8 @@ def of_table(
             or place in chosen["features"]
             or not isinstance(order.get(place), DateEncoder)
         ):
-            number = place in first and place not in chosen["categorical"] and (order.get(place) or as_numbers(place))
-            features[place] = (
-                number if isinstance(number, NumberEncoder) else CategoryEncoder(column=table.names[place])
-            )
+            number = place not in chosen["categorical"] and (order.get(place) or as_numbers(place))
+            features[place] = number if isinstance(number, NumberEncoder) else CategoryEncoder(**as_names_of(place))
     targets = list[Target]()
     for place in chosen["target"] if needs.targets != "none" else ():
         if number := are_numbers and as_numbers(place, is_forced=True):
@@ -186,13 +201,13 @@ def of_table(
             scale = Scale() if settings.standardize_target and not needs.multi_label else None
             targets.append(NumberEncoder(column=number.column, style=style, scale=scale, is_share=needs.multi_label))
         else:
-            targets.append(replace(classes, column=table.names[place]))
+            targets.append(replace(classes, **as_names_of(place)))
         if settings.forecast:  # which also learns from the targets' past
-            features[place] = number or CategoryEncoder(column=table.names[place])
+            features[place] = number or CategoryEncoder(**as_names_of(place))
     encoders: list[tuple[str, Input]] = [
         (name, TextEncoder(column=table.names[at])) for at, name in chosen["text_columns"].items()
     ]
-    encoders += [(name, IdEncoder(column=table.names[at])) for at, name in chosen["id_columns"].items()]
+    encoders += [(name, IdEncoder(**as_names_of(at))) for at, name in chosen["id_columns"].items()]
     vector, others = _as_network_reads(list(features.values()), encoders, needs, table.path)
     return replace(
         pipeline,

@@ -99,7 +99,8 @@ def _targets(new: list[Target], old: list[Target]) -> list[Target]:
         return []
     if isinstance(own, ClassEncoder) and isinstance(kept, ClassEncoder):
         is_same = (own.sigmoid, bool(own.separator)) == (kept.sigmoid, bool(kept.separator))
-        return [replace(own, classes=kept.classes, label_map=kept.label_map | own.label_map)] if is_same else []
+        label_map, keeps_digits = kept.label_map | own.label_map, kept.keeps_digits or own.keeps_digits
+        return [replace(own, classes=kept.classes, label_map=label_map, keeps_digits=keeps_digits)] if is_same else []
     if isinstance(own, IndexEncoder):
         return [replace(own, width=kept.width)]
     if isinstance(own, TargetArrayEncoder) and isinstance(kept, TargetArrayEncoder):

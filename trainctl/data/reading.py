@@ -18,7 +18,7 @@ from trainctl.data.encoders.classes import MOST_UNSEEN, NO_LABEL, ClassEncoder
 from trainctl.data.encoders.number import DateEncoder, NumberEncoder
 from trainctl.data.encoders.subwords import SubwordEncoder
 from trainctl.data.encoders.text import TextEncoder
-from trainctl.data.forecast import carried_on, time_order
+from trainctl.data.forecast import carried_on
 from trainctl.data.needs import DEFAULT_INPUT
 from trainctl.data.pipeline import IS_REAL, Pipeline, slot
 from trainctl.data.sources.base import TEXT, Source
@@ -121,9 +121,14 @@ def times_of(batch: Batch, pipeline: Pipeline) -> list[Array]:
 
 
 def in_time_order(batch: Batch, pipeline: Pipeline, source: Source) -> Batch:
-    order = time_order(
-        {e.column: t for e, t in zip(pipeline.order_by, times_of(batch, pipeline), strict=True)}, batch.origin
-    )
+    """Rows of one time keep the file's order. Those with none come first, and so are trained on."""
+    times = times_of(batch, pipeline)
+    gaps = np.isnan(times)
+    if gaps.any() and (pipeline.forecast or gaps.any(axis=0).all()):
+        row, place = np.argwhere(gaps.T)[0]
+        where = f"{batch.origin[row]}, column {quoted(pipeline.order_by[place].column)}"
+        raise DataError(f"{where} is empty, so `order_by` cannot place the row. Fill it in, or remove the row.")
+    order = np.lexsort([*times[::-1], ~gaps.any(axis=0)])
     if not (np.diff(order) < 0).any():
         return batch
     if not source.request.labels and source.request.new_file:

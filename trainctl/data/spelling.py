@@ -67,7 +67,11 @@ def by_value(name: str) -> str:
         return str(int(TRUTHS[name.lower()]))
     if name.isascii() and name.isdecimal():
         return name.lstrip("0") or "0"
-    return name.rstrip("0") if "." in name and _NUMBER.fullmatch(name) and "e" not in name.lower() else name
+    return (
+        name.rstrip("0").rstrip(".") or "0"
+        if "." in name and _NUMBER.fullmatch(name) and "e" not in name.lower()
+        else name
+    )
 
 
 def unique_places(keys: Iterable[str]) -> dict[str, int]:
@@ -78,11 +82,13 @@ def unique_places(keys: Iterable[str]) -> dict[str, int]:
     return {key: place for key, place in places.items() if place >= 0}
 
 
-def tidy(value: str) -> str:
+def tidy(value: str, keeps_digits: bool = False) -> str:
     """A label or category without what spreadsheets and systems add: 12.0 is 12, and a no-break space is a space."""
     value = value.strip()
     if not value.isascii():
         value = composed(value).replace("\u00a0", " ")
+    if keeps_digits:
+        return value
     if whole := value.endswith("0") and _WHOLE_NUMBER.fullmatch(value):
         return whole[1]
     if "+" in value and _SCIENTIFIC.fullmatch(value) and float(value).is_integer():  # as numpy.savetxt writes

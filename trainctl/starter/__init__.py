@@ -4,11 +4,14 @@ import os
 from collections.abc import Sequence
 
 from trainctl.config.loading import load_data_overrides
+from trainctl.config.merging import apply_override
+from trainctl.config.tree import Section
 from trainctl.core.errors import UsageError
-from trainctl.core.settings.convert import to_plain
+from trainctl.core.settings.convert import convert, to_plain
 from trainctl.core.settings.paths import readable
 from trainctl.core.wording import listed
 from trainctl.data.files import binary_kind, check_exists, open_bytes
+from trainctl.data.settings import Forecast
 from trainctl.data.sources.folders import is_image, list_files
 from trainctl.starter import arrays, images, text
 from trainctl.starter.draft import Draft
@@ -18,7 +21,6 @@ _SETTABLE = (
     *("encoding", "comment", "delimiter", "columns", "sheet", "missing_values", "decimal"),
     *("day_first", "first_year", "time_zone", "label_map", "group"),
 )
-_BY_ROW = "data.forecast.step=row"
 _DRAFTERS = {
     "npz": arrays.draft_for_arrays,
     "idx": arrays.draft_for_idx,
@@ -54,14 +56,14 @@ def suggest_config(
         if named := [key for key in _SETTABLE if f"`{key}" in str(error) or f"{key}: {{" in str(error)]:
             error.add_note(f"For init, that is --set data.{named[0]}=VALUE.")
         elif "`step: row`" in str(error):
-            error.add_note(f"For init, that is --set {_BY_ROW}.")
+            error.add_note("For init, that is --set data.forecast.step=row.")
         raise
 
 
 def _draft_for(path: str, targets: list[str], horizon: int | None, overrides: Sequence[str]) -> Draft:
     draft = Draft({"source": "table", "train": path})
-    by_row = bool(horizon) and _BY_ROW in overrides
-    if overrides := [override for override in overrides if override != _BY_ROW or not by_row]:
+    steps = {override: step for override in overrides if horizon and (step := _step_in(override))}
+    if overrides := [override for override in overrides if override not in steps]:
         settings, keys = load_data_overrides("table", overrides, _SETTABLE)
         draft.data |= {key: to_plain(getattr(settings, key)) for key in keys}
     source = draft.data["source"] = _source_of(draft, names_columns=bool(targets or horizon or "group" in draft.data))
@@ -69,14 +71,24 @@ def _draft_for(path: str, targets: list[str], horizon: int | None, overrides: Se
         from trainctl.starter.table import draft_for_table
 
         draft_for_table(draft, targets, horizon)
-        if by_row:
-            draft.data["forecast"]["step"] = "row"
+        for step in steps.values():
+            draft.data["forecast"]["step"] = step
     elif targets or horizon:
         purpose = "--target names a column of" if targets else "--forecast is for"
         raise UsageError(f"{purpose} a table, but {path} is read as {source}.")
     else:
         _DRAFTERS[source](draft)
     return draft
+
+
+def _step_in(override: str) -> str | None:
+    """If it sets a forecast's `step`, and nothing else."""
+    tree = apply_override(Section(), override)
+    for key in ("data", "forecast", "step"):
+        if not isinstance(tree, Section) or list(tree) != [key]:
+            return None
+        tree = tree[key]
+    return convert({"history": 1, "step": tree}, Forecast, ("data", "forecast")).step
 
 
 def _source_of(draft: Draft, names_columns: bool) -> str:

@@ -7,7 +7,6 @@ from typing import Any, NamedTuple
 
 from msgspec.structs import replace
 
-from trainctl.core.arrays import Array
 from trainctl.core.errors import UsageError
 from trainctl.core.settings.convert import convert
 from trainctl.data.dataset import Dataset
@@ -49,7 +48,7 @@ class Draft:
     has_output: bool = False  # among the layers
     loss: str = "softmax_cross_entropy"
     training: Training = field(default_factory=Training)
-    times: Array | None = None  # of each row, if the target drifts with them
+    refits: bool = False  # on every row, since the latest are held out
     rules: list[tuple[Layer, str]] = field(default_factory=list)  # of `params`, each with its reason
     reasons: dict[str, Any] = field(default_factory=dict)  # by key: one, or a list with one for each of its columns
     with_text_layers: Callable[[TextLayers], list[Layer]] | None = None  # gives `layers` with others for each text
@@ -61,10 +60,6 @@ class Draft:
         """A guess is told in the terminal too."""
         self.reasons[key] = "; ".join(filter(None, (self.reasons.get(key), doubt)))
         log.warning("%s.", doubt[0].upper() + doubt[1:])
-
-    @property
-    def refits(self) -> bool:
-        return self.times is not None
 
     @property
     def input_columns(self) -> list[str]:

@@ -203,6 +203,7 @@ def find_drift(
         if order[0].is_named(_NOT_WHEN_RECORDED) or len(np.unique(times)) < 3:
             continue
         periods = np.searchsorted(np.nanquantile(times, np.linspace(0, 1, _PERIODS + 1)[1:-1]), times)
+        periods = np.where(np.isnan(times), np.arange(len(times)) % _PERIODS, periods)  # a gap is no time of its own
         for target in targets:
             series, share = (
                 _series([c for c in labels if c not in order], target, len(times)),
@@ -244,5 +245,5 @@ def write_split(draft: Draft, group: Profile | None, drift: Drift | None, target
     elif drift:
         order = drift.names if len(drift.names) > 1 else drift.names[0]
         draft.set("order_by", order, "the target drifts with it, so the latest rows are held out")
-        draft.times = drift.times
+        draft.refits = True
     return group

@@ -65,10 +65,12 @@ def places_by_value(names: list[str]) -> dict[str, int]:
 
 
 class _Names(Encoder, frozen=True, kw_only=True):
+    keeps_digits: bool = False  # training had strings such as "250" and "250.0", which stay apart
+
     def read(self, cells: Any, origin: Origin, source: Source) -> Strings:
         """ "" is missing."""
-        is_missing = source.missing.among_words
-        return names_in(cells, self.column, origin, source).renamed(lambda cell: "" if is_missing(cell) else tidy(cell))
+        names, is_missing = names_in(cells, self.column, origin, source), source.missing.among_words
+        return names.renamed(lambda cell: "" if is_missing(cell) else tidy(cell, self.keeps_digits))
 
     def _tell_of_unseen(self, count: Any, what: str, origin: Origin, remarks: Remarks) -> None:
         where = f"{origin.path}, column {quoted(self.column)}"

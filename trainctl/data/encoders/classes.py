@@ -33,6 +33,7 @@ class ClassEncoder(Encoder, frozen=True, kw_only=True, tag="classes"):
     separator: Annotated[str, msgspec.Meta(min_length=1)] | None = None  # between the labels of a set
     sigmoid: bool = False
     per_step: bool = False
+    keeps_digits: bool = False  # training had strings such as "250" and "250.0", which stay apart
 
     def __post_init__(self) -> None:
         require_sound(not self.sigmoid or bool(self.separator) or len(self.classes) in (0, 2), "classes")
@@ -48,14 +49,16 @@ class ClassEncoder(Encoder, frozen=True, kw_only=True, tag="classes"):
             cells if isinstance(cells, Strings) else names_in(cells, self.column, origin, source, bool(self.separator))
         )
         if source.request.reading.format != "table":
-            return names.renamed(tidy)
-        gaps = [name for name in names.names if source.missing.among_words(name) and tidy(name) not in self._renames]
+            return names.renamed(self._tidy)
+        gaps = [
+            name for name in names.names if source.missing.among_words(name) and self._tidy(name) not in self._renames
+        ]
         if spelled := [name.strip() for name in gaps if name.strip()]:
             source.tell(
                 f"{origin.path}, column {quoted(self.column)}: {quoted(spelled[0])}, which `missing_values` lists, is "
                 f"no class. To make it one, set label_map: {{{quoted(spelled[0])}: {quoted(spelled[0])}}}."
             )
-        return names.renamed(lambda name: NO_LABEL if name in gaps else tidy(name))
+        return names.renamed(lambda name: NO_LABEL if name in gaps else self._tidy(name))
 
     def _from_array(self, cells: Padded, origin: Origin) -> Strings:
         labels, lengths = class_array(cells, self.per_step, bool(self.label_map), origin)
@@ -71,11 +74,14 @@ class ClassEncoder(Encoder, frozen=True, kw_only=True, tag="classes"):
             raise DataError(f"{origin.path}: 'y' contains text that is not valid Unicode.") from None
         no_target = str(NO_TARGET) if labels.dtype.kind == "i" and str(NO_TARGET) not in self.label_map else ""
         names = ["" if name == no_target else name for name in names]
-        return Strings(names, codes.astype(np.int32), lengths).renamed(tidy)
+        return Strings(names, codes.astype(np.int32), lengths).renamed(self._tidy)
+
+    def _tidy(self, name: str) -> str:
+        return tidy(name, self.keeps_digits)
 
     @functools.cached_property
     def _renames(self) -> dict[str, str]:
-        return {NO_LABEL: ""} | {tidy(old): tidy(new) for old, new in self.label_map.items()}
+        return {NO_LABEL: ""} | {self._tidy(old): self._tidy(new) for old, new in self.label_map.items()}
 
     def _single(self, values: Strings) -> Strings:
         """With a separator, each example's labels are the parts of its cell."""
@@ -84,7 +90,7 @@ class ClassEncoder(Encoder, frozen=True, kw_only=True, tag="classes"):
         parts = values.split(
             lambda cell: [*filter(str.strip, cell.split(NESTED if cell.startswith(NESTED) else self.separator))]
         )
-        return parts.renamed(tidy)
+        return parts.renamed(self._tidy)
 
     def named(self, values: Strings) -> Strings:
         """By class, after `label_map`. "" is none."""

@@ -62,7 +62,7 @@ class DelimitedTable(LaidOutTable):
         # With one column there is nothing to separate. Tabs are then the worst choice, as they make quotes optional.
         separates = any(top.width > 1 and top.evenness > 0.5 for top in tops.values())
         self.delimiter = max(tops if separates else reversed(tops), key=score)
-        self.find_header(tops[self.delimiter], int(bool(hint)))
+        self.find_header(tops[self.delimiter], int(bool(hint)), all(line[0] in '"\n' for line in lines))
 
     def _all_rows(self, walk: Walk) -> Iterator[Rows]:
         size = limits.block_bytes(self._width, self.request.new_file)

@@ -83,26 +83,38 @@ class Walk:
 class LaidOutTable(Table):
     noun = "line"
 
-    def find_header(self, top: FirstRows, skipped_lines: int = 0) -> None:
-        request, columns = self.request, self.request.reading.columns
+    def find_header(self, top: FirstRows, skipped_lines: int = 0, starts_are_quoted: bool = False) -> None:
+        request, columns = self.request, self.request.reading.columns or []
         if not top.rows:
             raise DataError(f"{self.path} is empty.")
         if top.width > limits.COLUMNS:
             raise DataError(f"{self.path} has {top.width:,} columns; the limit is {limits.COLUMNS:,}. Use source: npz.")
         self._titles = header = top.header()
-        if not columns or top.matches[header] == len(columns) or (top.has_names and not request.binding("columns")):
+        is_named = top.matches[header] == len(columns) or 0 < top.matches[header] == len(top.rows[header]) < top.width
+        if not columns or is_named or (top.has_names and not request.binding("columns")):
             self.names = [composed(cell.strip()) for cell in top.rows[header]]
             self._lines_above, below = top.ends[header], top.rows[header + 1 :]
-            # R's write.table gives the row names no heading at all. Unlike a stray delimiter, they never repeat.
             one_short = len(below) > 1 and all(len(row) == len(self.names) + 1 for row in below)
             if one_short and len({row[0] for row in below}) == len(below) and any(row[-1].strip() for row in below):
-                self.names.insert(0, "")
+                self.names = self._with_one_more(top.ends[header + 1], starts_are_quoted)
         else:
             self.names = self._given_names(top, columns)
             self._titles = len(list(itertools.takewhile(lambda r: top.width > 2 and is_blank(r[1:]), top.rows[:-1])))
             self._lines_above = top.ends[self._titles - 1] if self._titles else skipped_lines
         self._width = len(self.names)
         self._named_width = max((place + 1 for place, name in enumerate(self.names) if name), default=1)
+
+    def _with_one_more(self, line: int, starts_are_quoted: bool) -> list[str]:
+        """R's write.table gives the row names no heading, and quotes them. Otherwise any cell may be the extra."""
+        if len(columns := self.request.reading.columns or []) == len(self.names) + 1:
+            return columns
+        if starts_are_quoted or not self.request.follows("doubts"):
+            return ["", *self.names]
+        raise DataError(
+            f"{self.path}, line {line} and those below have one cell more than the header. If the first names the "
+            f"row, as R writes it, start the header with {self.delimiter!r}. Otherwise add the missing heading, quote "
+            f"the cells that contain {self.delimiter!r}, or name every column in `columns`."
+        )
 
     @abstractmethod
     def _all_rows(self, walk: Walk) -> Iterator[Rows]:
