@@ -78,8 +78,9 @@ def test_a_run_keeps_only_the_columns_of_a_frame_that_it_reads(data, overrides):
 
 def test_a_frames_columns_that_no_layer_reads_are_not_kept():
     network = [{"type": "embedding", "output_dim": 2, "inputs": ["farm"]}, dense("auto")]
-    trainctl.train(config(train=PEOPLE, id_columns="farm") | {"network": network}, "run")
-    assert list(pd.read_parquet("run/frames/train.parquet")) == ["farm", "kind"]
+    for ids in ("farm", ["farm", "ssn"]):
+        trainctl.train(config(train=PEOPLE, id_columns=ids) | {"network": network}, "run", overwrite=True)
+        assert list(pd.read_parquet("run/frames/train.parquet")) == ["farm", "kind"]
 
 
 def test_a_misspelt_column_is_still_an_error():

@@ -11,7 +11,7 @@ from trainctl.cli.options import json_option, set_option
 from trainctl.core.errors import TrainctlError, UsageError, naming_examples
 
 if TYPE_CHECKING:
-    from trainctl.data.catalog import Progress
+    from trainctl.core.checksums import Progress
     from trainctl.gradcheck.case import Case
     from trainctl.gradcheck.report import ModeName
 

@@ -6,33 +6,39 @@ from msgspec.structs import replace
 
 from trainctl.config.schema import Config
 from trainctl.core.settings.paths import without_folders
-from trainctl.data.settings import DataSettings, as_names
+from trainctl.data.settings import RENAMED_INPUT, DataSettings, as_names
 from trainctl.data.spelling import column_keys
 from trainctl.nn.layers.wiring import DEFAULT_INPUT, data_inputs
 
 
 def shareable(config: Config) -> Config:
     """For reading only: its paths lead nowhere."""
-    data = without_columns(config.data, [*as_names(config.data.ignore), *_unread(config)])
+    data = without_columns(config.data, unread_columns(config))
     data = replace(data, columns=None, group=data.group and "(a column)")
     init_from = config.init_from and replace(config.init_from, path="(a model)")
     return without_folders(replace(config, data=data, init_from=init_from))
 
 
-def _unread(config: Config) -> list[str]:
-    """The columns that the config describes, but that reach no layer."""
-    data, (inputs, ids) = config.data, data_inputs(config.network)
-    own = [*as_names(data.text_columns), *as_names(data.id_columns)]
-    read = [*as_names(data.target), *as_names(data.order_by), *inputs, *(name.rpartition(".")[0] for name in inputs)]
-    described = [*as_names(data.categorical), *as_names(data.censored), *(data.units or ())]
-    if DEFAULT_INPUT in ids:  # as a lone text or id column is called
-        read += own
-    elif DEFAULT_INPUT in inputs:
-        read += [*(described if data.features is None else as_names(data.features)), *as_names(data.dates)]
-    keys = {column_keys(name)[1] for name in read}
-    return [
-        n for n in (*own, *described, *as_names(data.features), *as_names(data.dates)) if column_keys(n)[1] not in keys
-    ]
+def unread_columns(config: Config) -> list[str]:
+    """Those that the config names, but that reach no layer, and neither split nor order the rows."""
+    data, (inputs, ids) = config.data, map(_with_texts, data_inputs(config.network))
+    names = inputs | {DEFAULT_INPUT} if RENAMED_INPUT in inputs else inputs
+    # A lone text or id column is called `data`, whatever its name.
+    own = [name for name in data.named_columns("text_columns", "id_columns") if name in names or DEFAULT_INPUT in ids]
+    described = ("categorical", "censored", "units") if data.features is None else ("features",)
+    features = data.named_columns(*described, "dates") if DEFAULT_INPUT in inputs else []
+    read = _keys([*own, *data.named_columns("target", "order_by", "group")])
+    read |= _keys(features) - _keys(data.named_columns("ignore"))
+    return [name for name in data.named_columns() if read.isdisjoint(_keys([name]))]
+
+
+def _with_texts(inputs: Collection[str]) -> set[str]:
+    """Also the text that each word feature is made from."""
+    return {*inputs, *(name.rpartition(".")[0] or name for name in inputs)}
+
+
+def _keys(names: Collection[str]) -> set[str]:
+    return {column_keys(name)[1] for name in names}
 
 
 def without_columns(data: DataSettings, names: Collection[str]) -> DataSettings:

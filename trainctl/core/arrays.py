@@ -1,6 +1,6 @@
-"""The types of any NumPy array and of what names an element type, and a check for NaN and infinity."""
+"""The types of any NumPy array and of what names an element type, a check for NaN and infinity, and even samples."""
 
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, TypeVar
 
 import numpy as np
 
@@ -11,7 +11,14 @@ if TYPE_CHECKING:
 else:  # every annotation is evaluated at start-up, and NumPy's generic aliases are slow at that
     Array, DTypeLike = np.ndarray, Any
 
-__all__ = ["Array", "DTypeLike", "first_not_finite"]
+__all__ = ["Array", "DTypeLike", "first_not_finite", "thinned"]
+
+Items = TypeVar("Items", Array, list[Any])
+
+
+def thinned(items: Items, most: int, size: int = 1) -> Items:
+    """Evenly spaced ones, with up to `most` values if each has `size`."""
+    return items[:: len(items) * size // most + 1]
 
 
 def first_not_finite(tensors: dict[str, Array]) -> str | None:

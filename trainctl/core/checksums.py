@@ -4,10 +4,13 @@ import gzip
 import hashlib
 import os
 import zlib
+from collections.abc import Callable
 from pathlib import Path
 from typing import BinaryIO
 
 import msgspec
+
+Progress = Callable[[str, int, int | None], None]  # a file's name, the bytes so far, and their total if it is known
 
 
 class Published(msgspec.Struct, frozen=True):

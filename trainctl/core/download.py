@@ -6,14 +6,14 @@ import logging
 import time
 import urllib.parse
 import urllib.request
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any, BinaryIO
 
 import filelock
 import urllib3
 
-from trainctl.core.checksums import Published
+from trainctl.core.checksums import Progress, Published
 from trainctl.core.errors import TrainctlError
 from trainctl.core.files import remove_partial_files, set_aside, write_atomically, writing
 
@@ -25,7 +25,6 @@ _CERTIFICATE_ADVICE = (
     "Behind a company's proxy, set SSL_CERT_FILE to a file with its certificate. With python.org's Python on macOS, "
     "run Install Certificates.command. Otherwise, check this computer's clock"
 )
-Progress = Callable[[str, int, int | None], None]  # a file's name, the bytes so far, and their total if it is known
 log = logging.getLogger("trainctl")
 
 

@@ -15,7 +15,7 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from trainctl.core.arrays import Array
+from trainctl.core.arrays import Array, thinned
 from trainctl.core.errors import DataError
 from trainctl.data.batch import Strings
 from trainctl.data.numbers import looks_numeric
@@ -178,12 +178,12 @@ def spread(cells: Cells, count: int) -> Cells:
     """Up to so many, from all over the column."""
     if len(cells) <= count:
         return cells
-    return cells[:: len(cells) // count + 1] if isinstance(cells, list) else cells.take(_spread_rows(len(cells), count))
+    return thinned(cells, count) if isinstance(cells, list) else cells.take(_spread_rows(len(cells), count))
 
 
 @functools.lru_cache(4)  # each column asks for the same
 def _spread_rows(length: int, count: int) -> Cells:
-    return from_numpy(np.arange(0, length, length // count + 1))
+    return from_numpy(thinned(np.arange(length), count))
 
 
 def rows_among(cells: Cells, values: Sequence[str]) -> Array:

@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 from msgspec.structs import replace
 
+from trainctl.core.arrays import thinned
 from trainctl.core.errors import ConfigError, DataError
 from trainctl.core.wording import counted, listed, quoted
 from trainctl.data.cells import (
@@ -37,7 +38,7 @@ from trainctl.data.needs import DEFAULT_INPUT, DataNeeds
 from trainctl.data.number_reader import QUANTITIES
 from trainctl.data.numbers import BOUND, CURRENCIES, INFINITY, NumberStyle, is_unit_of, numeral, seconds_in
 from trainctl.data.pipeline import OUTPUT, Feature, Input, Pipeline, Target
-from trainctl.data.settings import DataSettings, as_names
+from trainctl.data.settings import RENAMED_INPUT, DataSettings
 from trainctl.data.sources.base import Source
 from trainctl.data.sources.tables import Table
 from trainctl.data.spelling import NESTED, Missing, by_value, cell_text, tidy
@@ -52,15 +53,10 @@ _RIVALS = {  # each key that names columns, and the earlier keys that may not na
     "dates": (*_USES, "categorical", "units"),
     "order_by": ("target",),
 }
-RENAMED_INPUT = "data_column"  # a text or id column called data, beside the vector of that name
 _SAMPLED_CELLS = 200
 _FEWEST_AMOUNTS = 10  # that differ, for "74 bhp" to be a number and not a category
 _LONG_ID = re.compile(r"-?\d{17,}")  # a float64 would lose its last digits
 log = logging.getLogger("trainctl")
-
-
-def named_columns(settings: DataSettings) -> list[str]:
-    return [name for key in _RIVALS for name in _named_by(key, settings)]
 
 
 def number_style(name: str, cells: Cells, missing: Missing, is_typed: bool, unit: str = "") -> NumberStyle | None:
@@ -111,7 +107,7 @@ def sampled(cells: Cells, missing: Missing, count: int = _SAMPLED_CELLS) -> list
 def _are_plain(cells: Cells) -> bool:
     """Whether a sample is all numbers such as -12.5 and no long ids, and they differ, as marks for gaps would not."""
     if isinstance(cells, Parsed):
-        first, values = cells.numbers[:2].tolist(), cells.numbers[:: len(cells) // _SAMPLED_CELLS + 1]
+        first, values = cells.numbers[:2].tolist(), thinned(cells.numbers, _SAMPLED_CELLS)
         return abs(first[0] - first[-1]) > 0 or bool(np.fmin.reduce(values) < np.fmax.reduce(values))
     try:
         values = to_floats(spread(cells, _SAMPLED_CELLS).cast("float64")) if is_text(cells) else np.zeros(1)
@@ -228,10 +224,6 @@ def is_clock(sample: list[Any]) -> bool:
     )
 
 
-def _named_by(key: str, settings: DataSettings) -> tuple[str, ...]:
-    return tuple(settings.units or ()) if key == "units" else as_names(getattr(settings, key))
-
-
 def _first_cells(table: Table, places: set[int], read: list[int]) -> dict[int, Cells]:
     """Of each of the `places`, as far as they show its kind. They are among those that will be `read`."""
     found, unclear = {place: list[Any]() for place in places}, set(places)
@@ -262,7 +254,7 @@ def _chosen_places(table: Table, settings: DataSettings) -> dict[str, dict[int, 
     chosen: dict[str, dict[int, str]] = {}
     for key, rivals in _RIVALS.items():
         try:
-            chosen[key] = dict(zip(table.places_of(names := _named_by(key, settings)), names, strict=True))
+            chosen[key] = dict(zip(table.places_of(names := settings.named_columns(key)), names, strict=True))
         except DataError as error:
             raise ConfigError(str(error), ("data", key)) from None
         for rival in rivals:

@@ -9,12 +9,12 @@ import numpy as np
 from msgspec.structs import replace
 
 from trainctl.core.arrays import Array
+from trainctl.core.checksums import Progress
 from trainctl.core.errors import ConfigError, DataError
 from trainctl.core.examples import NO_TARGET, Examples
 from trainctl.core.wording import counted, listed, quoted
 from trainctl.data import limits
 from trainctl.data.batch import Batch, Origin, Strings, join
-from trainctl.data.catalog import Progress
 from trainctl.data.catalog.sources import Resolved, resolve
 from trainctl.data.dataset import Dataset, digest
 from trainctl.data.encoders.base import Encoder, Fitting, Remarks
@@ -92,13 +92,8 @@ class _Loader:
         from trainctl.data.infer import infer
 
         settings = inherited_settings(self._settings, inherited) if inherited else self._settings
-        wanted, kept = list[str](), list[Encoder]()
-        if settings.format == "table":
-            from trainctl.data.infer_table import named_columns
-
-            wanted = named_columns(settings)
-        source = self._open("train", Request(Reading.of(settings), needs.targets != "none"), wanted)
-        pipeline = infer(source, settings, needs)
+        source = self._open("train", Request(Reading.of(settings), needs.targets != "none"), settings.named_columns())
+        pipeline, kept = infer(source, settings, needs), list[Encoder]()
         source.request = replace(source.request, reading=pipeline.reading)
         if inherited:
             pipeline, kept, self.notes = inherit(pipeline, inherited, settings)

@@ -10,7 +10,7 @@ from typing import Annotated, Any, NamedTuple
 import msgspec
 import numpy as np
 
-from trainctl.core.arrays import Array
+from trainctl.core.arrays import Array, thinned
 from trainctl.core.errors import DataError
 from trainctl.core.extras import require
 from trainctl.data import limits
@@ -93,7 +93,7 @@ def style_for(surveys: dict[str, Survey]) -> PixelStyle:
             "images would be blank. If that marks missing pixels, save them as NaN."
         )
     transparent = [path for path, found in surveys.items() if found.is_transparent and not found.extremes]
-    inks = np.array([_ink(path) for path in transparent[:: len(transparent) // _SAMPLED_TRANSPARENT + 1]])
+    inks = np.array([_ink(path) for path in thinned(transparent, _SAMPLED_TRANSPARENT)])
     background = 255 if not (inks > 200).any() else 128 if (inks < 55).any() else 0
     return PixelStyle(_range_for(list(extremes.values())) if extremes else None, background, drafts=True)
 

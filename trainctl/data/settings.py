@@ -27,6 +27,7 @@ Names = str | tuple[str, ...]
 ARRAY_FORMATS = ("npz", "idx", "images")
 CONLLU_COLUMNS = ("ID", "FORM", "LEMMA", "UPOS", "XPOS", "FEATS", "HEAD", "DEPREL", "DEPS", "MISC")
 UNUSED = "unused"  # in a model file, the name of each of `columns` that is not read
+RENAMED_INPUT = "data_column"  # a text or id column called data, beside the vector of that name
 MISSING_VALUES = ("", "NA", "N/A", "NaN", "null", "?")
 PRESET_FORMATS: dict[str, Format] = {
     "mnist": "idx",
@@ -39,9 +40,10 @@ PRESET_FORMATS: dict[str, Format] = {
 }
 _SHARE = re.compile(r"0?[.,]\d+|\d+ ?%")  # where a path belongs
 _TEXT_FORMATS = ("table", "lines", "conll", "text")
+_COLUMN_KEYS = "target text_columns id_columns group ignore categorical features units censored dates order_by"
 _TABLE_KEYS = (
-    "target features ignore columns categorical text_columns id_columns missing_values delimiter decimal "
-    "standardize_target sheet units dates day_first first_year time_zone censored keep_missing order_by forecast group"
+    f"{_COLUMN_KEYS} columns missing_values delimiter decimal standardize_target sheet day_first first_year time_zone "
+    "keep_missing forecast"
 )
 _FORMATS_OF_KEY: dict[str, tuple[str, ...]] = {
     **dict.fromkeys(_TABLE_KEYS.split(), ("table",)),
@@ -183,6 +185,10 @@ class DataSettings(Settings, frozen=True, kw_only=True):
             if isinstance(pair := places[split], IdxFiles):
                 places |= {f"{split}.images": pair.images, f"{split}.labels": pair.labels}
         return {key: path for key, path in places.items() if isinstance(path, str)}
+
+    def named_columns(self, *keys: str) -> list[str]:
+        """Under these keys, or under any."""
+        return [name for key in keys or _COLUMN_KEYS.split() for name in as_names(getattr(self, key))]
 
     def _check_keys_apply(self) -> None:
         defaults = dict(zip(self.__struct_fields__[::-1], self.__struct_defaults__[::-1], strict=False))

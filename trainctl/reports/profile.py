@@ -8,8 +8,8 @@ import numpy as np
 
 from trainctl.config import LoadedConfig
 from trainctl.core.arrays import Array
+from trainctl.core.checksums import Progress
 from trainctl.core.examples import Examples, longest_lengths
-from trainctl.data.catalog import Progress
 from trainctl.ir.graph import Graph, Label
 from trainctl.ir.operations.attention import Attention, AttentionGradient
 from trainctl.nn.network import Network

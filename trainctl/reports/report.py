@@ -18,7 +18,7 @@ from trainctl.store.folder import MODELS, Record, RunFolder
 from trainctl.store.model_file import load_model
 
 if TYPE_CHECKING:
-    from trainctl.data.catalog import Progress
+    from trainctl.core.checksums import Progress
 
 _MOST_MISTAKES = 24
 _MOST_SCATTERS = 4

@@ -4,7 +4,7 @@ import math
 from typing import TYPE_CHECKING, NotRequired, TypedDict
 
 from trainctl.config import LoadedConfig
-from trainctl.data.catalog import Progress
+from trainctl.core.checksums import Progress
 from trainctl.runs.refit import first_config
 from trainctl.runs.rules import Rules
 from trainctl.runs.setup import prepare

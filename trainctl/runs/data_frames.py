@@ -10,18 +10,14 @@ from typing import Any
 from msgspec.structs import replace
 
 from trainctl.config import Config, LoadedConfig
-from trainctl.config.sharing import without_columns
+from trainctl.config.sharing import unread_columns, without_columns
 from trainctl.core.errors import ConfigError, UsageError
 from trainctl.core.files import write_atomically, writing
-from trainctl.data.settings import SPLITS, DataSettings, as_names
+from trainctl.data.settings import RENAMED_INPUT, SPLITS
 from trainctl.data.spelling import ColumnFinder
 from trainctl.nn.layers.wiring import DEFAULT_INPUT, data_inputs
 from trainctl.runs.sources import lands_on
 from trainctl.store.folder import RunFolder
-
-# The keys of `data` that name columns: those whose columns are always read, and the others.
-_READ = ("target", "text_columns", "id_columns", "order_by", "group")
-_DESCRIBING = ("features", "ignore", "categorical", "dates", "units", "censored")
 
 
 class Frames:
@@ -54,21 +50,14 @@ class Frames:
             return loaded
         import pyarrow.parquet
 
-        unread, trained_on = list[str](), None
+        unread, trained_on = unread_columns(loaded.config), None
         for split, path in frames.items():  # train comes first
             table = pyarrow.parquet.read_table(str(path), memory_map=False)
             names = table.column_names
+            if split == "train" and not _is_sound(loaded.config, names):
+                return loaded  # the reader or the network will say what is missing, and what there is
             read = _read_columns(names, loaded.config) if trained_on is None else _columns_called(trained_on, names)
-            if split == "train":
-                finder = ColumnFinder(names)
-                if not all(map(finder.places, _named(data, (*_READ, *_DESCRIBING)))):
-                    return loaded  # the reader will say which column is missing, and which there are
-                unread = [
-                    name
-                    for name in _named(data, _DESCRIBING)
-                    if read.isdisjoint(names[at] for at in finder.places(name))
-                ]
-                trained_on = read
+            trained_on = read if split == "train" else trained_on
             if read:
                 pyarrow.parquet.write_table(
                     table.select([i for i, name in enumerate(names) if name in read]), str(path)
@@ -92,20 +81,17 @@ class Frames:
                 shutil.copyfileobj(source, target)
 
 
+def _is_sound(config: Config, names: list[str]) -> bool:
+    """Whether every column that the config names is there, and so is every input."""
+    own = {DEFAULT_INPUT, RENAMED_INPUT, *config.data.named_columns("text_columns", "id_columns")}
+    has_inputs = all(own & {name, name.rpartition(".")[0]} for name in data_inputs(config.network)[0])
+    return has_inputs and all(map(ColumnFinder(names).places, config.data.named_columns()))
+
+
 def _read_columns(names: list[str], config: Config) -> set[str]:
-    data = config.data
-    if DEFAULT_INPUT not in data_inputs(config.network)[0]:  # no layer reads the vector of features
-        features = set[str]()
-    elif data.features is None:
-        features = set(names) - _columns_called(as_names(data.ignore), names)
-    else:
-        features = _columns_called(_named(data, ("features", "dates")), names)
-    return features | _columns_called(_named(data, _READ), names)
-
-
-def _named(data: DataSettings, keys: Iterable[str]) -> list[str]:
-    given = (getattr(data, key, None) for key in keys)
-    return [name for value in given for name in (value if isinstance(value, dict) else as_names(value))]
+    takes_all = config.data.features is None and DEFAULT_INPUT in data_inputs(config.network)[0]
+    offered = set(names) if takes_all else _columns_called(config.data.named_columns(), names)
+    return offered - _columns_called(unread_columns(config), names)
 
 
 def _columns_called(wanted: Iterable[str], names: list[str]) -> set[str]:

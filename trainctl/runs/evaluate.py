@@ -23,7 +23,7 @@ from trainctl.training.metrics import class_scores
 from trainctl.training.tally import Tally
 
 if TYPE_CHECKING:
-    from trainctl.data.catalog import Progress
+    from trainctl.core.checksums import Progress
 
 
 class ClassRow(NamedTuple):

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 import numpy as np
 from msgspec.structs import replace
 
-from trainctl.core.arrays import Array
+from trainctl.core.arrays import Array, thinned
 from trainctl.core.errors import ConfigError
 from trainctl.core.examples import Column
 from trainctl.core.settings.convert import convert, to_plain
@@ -36,7 +36,7 @@ def fitted_layers(
 
 
 def _sampled_rows(column: Column, examples: Array) -> Array:
-    chosen = examples[:: len(examples) * column.shape.size // _SAMPLED_VALUES + 1]
+    chosen = thinned(examples, _SAMPLED_VALUES, column.shape.size)
     rows = column.padded(chosen)
     return rows if column.lengths is None else rows[np.arange(rows.shape[1]) < column.lengths[chosen, None]]
 

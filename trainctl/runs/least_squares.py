@@ -4,7 +4,7 @@ from collections.abc import Collection
 
 import numpy as np
 
-from trainctl.core.arrays import Array
+from trainctl.core.arrays import Array, thinned
 from trainctl.core.errors import ConfigError
 from trainctl.core.examples import Examples
 from trainctl.data.dataset import Dataset
@@ -37,7 +37,7 @@ def least_squares_tensors(network: Network, names: Collection[str], dataset: Dat
             raise ConfigError(
                 f"least_squares takes up to {MOST_INPUTS:,} inputs, but {node.name} has {len(used):,}.", ("params",)
             )
-        chosen = examples.subset(examples.indices[:: len(examples) * width // _SAMPLED_VALUES + 1])
+        chosen = examples.subset(thinned(examples.indices, _SAMPLED_VALUES, width))
         x = np.array(_values(network, node.inputs[0], node, chosen), np.float64).reshape(len(chosen), -1)
         weight, y = np.zeros((node.shape.size, width), np.float32), labels.padded(chosen.indices).astype(np.float64)
         weight[:, used], bias = _ridge(x[:, used], y, "bias" in node.tensors)

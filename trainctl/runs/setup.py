@@ -25,7 +25,7 @@ from trainctl.training.metrics import default_metrics
 from trainctl.training.python_objects import PythonObjects, WithObjects
 
 if TYPE_CHECKING:
-    from trainctl.data.catalog import Progress
+    from trainctl.core.checksums import Progress
     from trainctl.nn.module import Module
     from trainctl.training.cluster import Cluster
     from trainctl.training.trainer import Trainer

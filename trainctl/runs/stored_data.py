@@ -33,7 +33,7 @@ from trainctl.store.task import data_needs
 from trainctl.store.tensor_file import read_metadata
 
 if TYPE_CHECKING:
-    from trainctl.data.catalog import Progress
+    from trainctl.core.checksums import Progress
 
 _SPLIT_KEYS = (*SPLITS, "limit", "test_limit")
 _READING_KEYS = Reading.__struct_fields__[1 : Reading.__struct_fields__.index("usual_delimiter")]

@@ -9,6 +9,7 @@ import numpy as np
 from trainctl.core.arrays import Array
 from trainctl.core.shuffling import mix
 from trainctl.core.wording import listed, quoted
+from trainctl.data.identity import first_rows
 from trainctl.starter.columns import Verdict
 from trainctl.starter.draft import Draft
 from trainctl.starter.profile import FEW_VALUES, Profile
@@ -63,8 +64,8 @@ def rows_without_copies(columns: list[Profile]) -> Array:
     hashes = np.zeros(rows, np.uint64)
     for column in compared:
         hashes = mix(hashes ^ column.keys.view(np.uint64))
-    _, firsts, kinds, counts = np.unique(hashes, return_index=True, return_inverse=True, return_counts=True)
-    return (firsts[kinds] == np.arange(rows)) | (counts[kinds] > rows / 20)  # so common a row is no copy
+    firsts, counts = first_rows(hashes)
+    return (firsts == np.arange(rows)) | (counts > rows / 20)  # so common a row is no copy
 
 
 def find_group(columns: list[Profile], verdicts: dict[str, Verdict], target: Target) -> Profile | None:

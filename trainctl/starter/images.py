@@ -4,6 +4,7 @@ import os
 
 import numpy as np
 
+from trainctl.core.arrays import thinned
 from trainctl.core.wording import listed, quoted
 from trainctl.data.pixels import survey
 from trainctl.data.sources.folders import entries, is_image, list_files, split_of, subfolders
@@ -20,7 +21,7 @@ def draft_for_images(draft: Draft) -> None:
     draft.title, draft.data["train"] = "Classifies images, with one class per folder.", _inner(draft.data["train"])
     _find_splits(draft)
     files, _ = ImageFolder(draft.data["train"], draft.request()).listing
-    shapes = np.array([survey(file).shape for file in files[:: len(files) // _SAMPLED_IMAGES + 1]])
+    shapes = np.array([survey(file).shape for file in thinned(files, _SAMPLED_IMAGES)])
     size = np.median(shapes[:, 1:], axis=0)
     height, width = (max(round(side), 1) for side in size * min(_LONGEST_SIDE / size.max(), 1))
     draft.set("shape", [int(shapes[:, 0].max()), height, width], "channels, height, width; images are resized")

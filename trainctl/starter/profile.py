@@ -6,6 +6,7 @@ import re
 import numpy as np
 import pyarrow as pa
 
+from trainctl.core.arrays import thinned
 from trainctl.data.cells import Cells, distinct, from_values, is_number
 from trainctl.data.dates import parse
 from trainctl.data.infer_table import number_style, sampled
@@ -87,7 +88,7 @@ class Profile:
     @functools.cached_property
     def holds_dates(self) -> bool:
         """Mostly. Bare numbers can be anything, so counts of seconds also need a name that says so."""
-        sample = self.sample[:: len(self.sample) // 100 + 1]
+        sample = thinned(self.sample, 100)
         if self.is_named(_TIME_WORDS) and all(map(_UNIX_TIME.fullmatch, sample)):
             return True
         if self.is_whole and self.is_named({"date"}) and not (self.values % 86_400_000).any() and self.distinct > 2:

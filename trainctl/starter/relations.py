@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from trainctl.core.arrays import Array
+from trainctl.core.arrays import Array, thinned
 from trainctl.starter.profile import Profile
 
 _MOST_ROWS = 200_000
@@ -28,7 +28,7 @@ class Target:
     def __init__(self, profile: Profile, is_amount: bool, counted: Array) -> None:
         """`counted` is a mask of the rows that are independent of each other."""
         rows = np.flatnonzero(counted & ~np.isnan(profile.keys))
-        self._rows = rows[:: len(rows) // _MOST_ROWS + 1]
+        self._rows = thinned(rows, _MOST_ROWS)
         self._amounts = profile.keys[self._rows] if is_amount else None
         _, codes, counts = np.unique(profile.keys[self._rows], return_inverse=True, return_counts=True)
         if is_amount:  # by rank, so that outliers decide nothing

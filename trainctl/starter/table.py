@@ -16,10 +16,9 @@ from trainctl.data.cells import joined
 from trainctl.data.dates import DayOrder, parse
 from trainctl.data.encoders.number import DateEncoder
 from trainctl.data.files import OLD_WORKBOOK, WORKBOOK, binary_kind
-from trainctl.data.infer_table import RENAMED_INPUT
 from trainctl.data.needs import DEFAULT_INPUT
 from trainctl.data.numbers import CURRENCIES, numeral
-from trainctl.data.settings import as_names
+from trainctl.data.settings import RENAMED_INPUT, as_names
 from trainctl.data.sources.grid import LaidOutTable
 from trainctl.data.sources.table import open_table
 from trainctl.data.sources.tables import Table

@@ -16,10 +16,10 @@ import numpy as np
 from msgspec.structs import replace
 
 from trainctl.core.arrays import Array
+from trainctl.core.checksums import Progress
 from trainctl.core.errors import DataError
 from trainctl.core.examples import Column
 from trainctl.data.batch import Batch
-from trainctl.data.catalog import Progress
 from trainctl.data.catalog.sources import resolve
 from trainctl.data.dataset import Dataset
 from trainctl.data.encoders.number import NumberEncoder

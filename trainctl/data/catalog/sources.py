@@ -2,7 +2,7 @@
 
 import msgspec
 
-from trainctl.data.catalog import Progress
+from trainctl.core.checksums import Progress
 from trainctl.data.catalog.manifest import NamedSet, manifest
 from trainctl.data.catalog.store import obtain
 from trainctl.data.settings import PRESET_FORMATS, DataSettings, IdxFiles

@@ -6,12 +6,11 @@ import logging
 import os
 from pathlib import Path
 
-from trainctl.core.checksums import Published
+from trainctl.core.checksums import Progress, Published
 from trainctl.core.errors import TrainctlError
 from trainctl.core.extras import shipped_folder
 from trainctl.core.files import write_atomically
 from trainctl.core.machine import user_folder
-from trainctl.data.catalog import Progress
 from trainctl.data.catalog.manifest import NamedSet
 
 _WORTH_KEEPING_UNPACKED = 2**20

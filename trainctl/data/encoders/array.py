@@ -7,7 +7,7 @@ import msgspec
 import numpy as np
 from msgspec.structs import replace
 
-from trainctl.core.arrays import Array
+from trainctl.core.arrays import Array, thinned
 from trainctl.core.errors import DataError
 from trainctl.core.examples import Column
 from trainctl.core.shapes import Shape
@@ -140,7 +140,7 @@ class TargetArrayEncoder(ArrayEncoder, frozen=True, kw_only=True, tag="target ar
 
 def _sampled(column: Column, examples: Array) -> tuple[Array, Array]:
     """Some of the examples, spread evenly, and their values."""
-    chosen = examples[:: len(examples) * column.shape.size // _SAMPLED_VALUES + 1]
+    chosen = thinned(examples, _SAMPLED_VALUES, column.shape.size)
     return chosen, column.padded(chosen).astype(np.float64)
 
 

@@ -1,6 +1,7 @@
 """A column of categories, one-hot; and a column of ids, for an embedding."""
 
 import functools
+import itertools
 import logging
 from typing import Any, Self
 
@@ -58,10 +59,21 @@ def names_in(cells: Any, column: str, origin: Origin, source: Source, takes_list
     return names
 
 
-def places_by_value(names: list[str]) -> dict[str, int]:
-    """By `by_value`. If all are such as Y and N, True and 1 are one of them."""
-    are_truths = all(name.lower() in TRUTHS for name in names if name)
-    return unique_places(str(int(TRUTHS[name.lower()])) if are_truths and name else by_value(name) for name in names)
+class Places(dict[str, int]):
+    """Of each name in a list. Any other is looked for by its value, and then gets `unknown`."""
+
+    def __init__(self, names: list[str], unknown: int) -> None:
+        super().__init__(zip(names, itertools.count()))
+        self._names, self._unknown = names, unknown
+
+    @functools.cached_property
+    def _by_value(self) -> dict[str, int]:
+        """If all are such as Y and N, True and 1 are one of them."""
+        are_truths = all(name.lower() in TRUTHS for name in self._names if name)
+        return unique_places(str(int(TRUTHS[n.lower()])) if are_truths and n else by_value(n) for n in self._names)
+
+    def __missing__(self, name: str) -> int:
+        return self._by_value.get(by_value(name), self._unknown)
 
 
 class _Names(Encoder, frozen=True, kw_only=True):
@@ -99,23 +111,23 @@ class CategoryEncoder(_Names, frozen=True, kw_only=True, tag="category"):
         return None if names == {""} else replace(self, categories=sorted_names(names - {""}) + [""] * ("" in names))
 
     @functools.cached_property
-    def _exact(self) -> dict[str, int]:
-        return {name: place for place, name in enumerate(self.categories)}
+    def _places(self) -> Places:
+        return Places(self.categories, UNSEEN)
 
     @functools.cached_property
-    def _near(self) -> tuple[dict[str, int], dict[str, int], dict[str, int]]:
-        """By a loose spelling, by value, and by date if all are dates."""
+    def _near(self) -> tuple[dict[str, int], dict[str, int]]:
+        """By a loose spelling, and by date if all are dates."""
         are_dates = all(iso_date(name) for name in self.categories if name)
         dates = unique_places(iso_date(name) or "" for name in self.categories) if are_dates else {}
-        return unique_places(map(loose, self.categories)), places_by_value(self.categories), dates
+        return unique_places(map(loose, self.categories)), dates
 
     def _place_of(self, name: str) -> int:
-        if name in self._exact:
-            return self._exact[name]
-        spelled, valued, dates = self._near
+        if name in self._places:
+            return self._places[name]
+        spelled, dates = self._near
         if dates and name:
             return dates.get(iso_date(name) or "?", UNSEEN)
-        return spelled.get(loose(name), valued.get(by_value(name), UNSEEN))
+        return spelled.get(loose(name), self._places[name])
 
     def transform(self, values: Strings, origin: Origin, remarks: Remarks) -> Array:
         """Each row's place among the categories, or UNSEEN."""
@@ -123,7 +135,7 @@ class CategoryEncoder(_Names, frozen=True, kw_only=True, tag="category"):
         if places.min() > UNSEEN:
             return places
         rows = np.flatnonzero(places == UNSEEN)
-        for code in np.unique(values.codes[rows]).tolist() if self._near[2] else ():
+        for code in np.unique(values.codes[rows]).tolist() if self._near[1] else ():
             if not iso_date(name := values.names[code]) and (parse(name, True) or parse(name, False)):
                 raise DataError(
                     f"{origin[values.first_example_with(code)]}, column {quoted(self.column)}: cannot tell which "
@@ -150,15 +162,11 @@ class IdEncoder(_Names, frozen=True, kw_only=True, tag="id"):
         return replace(self, vocabulary=commonest(values, fitting, usual_min_count=1))
 
     @functools.cached_property
-    def _ids(self) -> dict[str, int]:
-        return {name: number for number, name in enumerate(self.vocabulary)}
-
-    @functools.cached_property
-    def _ids_by_value(self) -> dict[str, int]:
-        return places_by_value(self.vocabulary)
+    def _ids(self) -> Places:
+        return Places(self.vocabulary, 0)
 
     def transform(self, values: Strings, origin: Origin, remarks: Remarks) -> Column:
-        ids = values.look_up(lambda name: self._ids.get(name) or self._ids_by_value.get(by_value(name), 0))
+        ids = values.look_up(self._ids.__getitem__)
         if remarks.is_new_file:
             self._tell_of_unseen(np.count_nonzero(ids == 0), "an id not seen in training", origin, remarks)
         return values.as_column(ids, len(self.vocabulary))

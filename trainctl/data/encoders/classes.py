@@ -17,10 +17,10 @@ from trainctl.core.wording import counted, listed, quoted, suggestion
 from trainctl.data import limits
 from trainctl.data.batch import Origin, Padded, Strings
 from trainctl.data.encoders.base import Encoder, Fitting, Remarks, require_sound
-from trainctl.data.encoders.category import names_in, places_by_value
+from trainctl.data.encoders.category import Places, names_in
 from trainctl.data.encoders.indices import class_array, tell_of_unlabelled
 from trainctl.data.sources.base import Source
-from trainctl.data.spelling import NESTED, by_value, loose, respellings, sorted_names, tidy
+from trainctl.data.spelling import NESTED, loose, respellings, sorted_names, tidy
 
 NO_LABEL = "\1"  # a table's cell that is missing; an empty one may be a class, by `label_map`
 MOST_UNSEEN = 0.05
@@ -147,15 +147,12 @@ class ClassEncoder(Encoder, frozen=True, kw_only=True, tag="classes"):
         return replace(self, classes=names)
 
     @functools.cached_property
-    def _numbers(self) -> tuple[dict[str, int], dict[str, int]]:
-        exact = {name: number for number, name in enumerate(self.classes)} | {"": NO_TARGET}
-        return exact, places_by_value(self.classes)
+    def _numbers(self) -> Places:
+        return Places(self.classes, UNSEEN_CLASS)
 
     def transform(self, values: Strings, origin: Origin, remarks: Remarks) -> Column:
-        labels, (exact, valued) = self.named(values), self._numbers
-        numbers = labels.look_up(
-            lambda name: exact[name] if name in exact else valued.get(by_value(name), UNSEEN_CLASS)
-        )
+        labels = self.named(values)
+        numbers = labels.look_up(lambda name: self._numbers[name] if name else NO_TARGET)
         remarks.add(self.column, "labelled", np.count_nonzero(numbers != NO_TARGET))
         if len(unseen := labels.codes[numbers == UNSEEN_CLASS]):
             where = origin[labels.first_example_with(unseen[0])]

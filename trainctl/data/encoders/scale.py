@@ -6,7 +6,7 @@ from typing import Annotated
 import msgspec
 import numpy as np
 
-from trainctl.core.arrays import Array
+from trainctl.core.arrays import Array, thinned
 from trainctl.data.batch import Origin
 from trainctl.data.encoders.base import Remarks
 
@@ -29,7 +29,7 @@ class Scale(msgspec.Struct, frozen=True, omit_defaults=True):
             return cls.of(values[~np.isnan(values)])
         if not len(values):
             return cls()
-        high, sizes = float(np.maximum.reduce(values)), np.abs(values[:: len(values) // 1000 + 1])
+        high, sizes = float(np.maximum.reduce(values)), np.abs(thinned(values, 1000))
         sizes.partition(middle := len(sizes) - max((int(np.count_nonzero(sizes != 0)) + 1) // 2, 1))
         mean = low if low == high else float(np.add.reduce(values)) / len(values)
         offsets = values - mean

@@ -16,7 +16,7 @@ from trainctl.runs.stored_data import load_split, read_new_file
 from trainctl.store.model_file import StoredModel
 
 if TYPE_CHECKING:
-    from trainctl.data.catalog import Progress
+    from trainctl.core.checksums import Progress
 
 
 def open_examples(
