@@ -96,6 +96,7 @@ def measure(case: str, path: str, reader: str) -> None:
 
     settings = DataSettings(train=path, **CASES[case][3])
     importlib.import_module(f"trainctl.data.{'infer_table' if settings.format == 'table' else 'infer'}")
+    importlib.import_module("llvmlite.binding")  # which links a large table's kernels, and every network's
     if reader == "pandas":
         import pandas
     elif case == "table-predict":

@@ -57,6 +57,19 @@ def test_a_typed_column(x, expected, shown):
     assert (kind(dataset), cells(dataset, "x")) == (expected, shown)
 
 
+@pytest.mark.parametrize(
+    ("x", "expected", "shown"),
+    [
+        (["b", None, "a", "NA"], "category", ["b", "(missing)", "a", "(missing)"]),
+        (["1.5", "2"], "number", ["1.5", "2"]),
+    ],
+)
+def test_text_that_parquet_stores_as_a_dictionary(x, expected, shown):
+    dataset = parquet(pa.array(x * 500))
+    assert (kind(dataset), cells(dataset, "x")) == (expected, shown * 500)
+    assert "categorical" not in yaml.safe_load(suggest_config("d.parquet", ["label"]))["data"]
+
+
 @pytest.mark.parametrize("as_sets", [False, True])
 def test_strings_that_spell_one_number_stay_apart(as_sets):
     codes = ["250", "250.0", "401.0"]

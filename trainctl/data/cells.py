@@ -145,8 +145,9 @@ def distinct(cells: Cells) -> tuple[list[Any], Array]:
         places: dict[Any, tuple[int, Any]] = {}
         codes = [places.setdefault((type(cell), cell_text(cell)), (len(places), cell))[0] for cell in cells]
         return [cell for _, cell in places.values()], np.array(codes, np.int32)
-    found = (cells.dictionary_decode() if is_category(cells) else cells).dictionary_encode("encode")
-    return python_values(found.dictionary), to_numpy(found.indices, np.int32)
+    found = (cells.indices if is_category(cells) else cells).dictionary_encode("encode")
+    values = cells.dictionary.take(found.dictionary) if is_category(cells) else found.dictionary
+    return python_values(values), to_numpy(found.indices, np.int32)
 
 
 def strings(cells: Cells) -> Strings:

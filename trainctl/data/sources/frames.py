@@ -14,7 +14,16 @@ import pyarrow as pa
 
 from trainctl.core.errors import DataError
 from trainctl.data.batch import Origin
-from trainctl.data.cells import Cells, from_arrow, from_numpy, from_texts, from_values, is_number, to_floats
+from trainctl.data.cells import (
+    Cells,
+    from_arrow,
+    from_numpy,
+    from_texts,
+    from_values,
+    is_category,
+    is_number,
+    to_floats,
+)
 from trainctl.data.files import FRAME_KEY, open_bytes
 from trainctl.data.sources.base import Reading, Request
 from trainctl.data.sources.tables import Rows, Table
@@ -61,8 +70,10 @@ class ParquetTable(Table):
             import pyarrow.parquet
 
             with open_bytes(self._place) as content:
-                file = pyarrow.parquet.ParquetFile(content, buffer_size=2**20, pre_buffer=False)
-                yield file.schema_arrow, lambda size, names: file.iter_batches(size, columns=names, use_threads=False)
+                stored = pyarrow.parquet.ParquetFile(content)
+                options = {"read_dictionary": _repetitive(stored), "buffer_size": 2**20, "pre_buffer": False}
+                file = pyarrow.parquet.ParquetFile(content, metadata=stored.metadata, **options)
+                yield stored.schema_arrow, lambda size, names: file.iter_batches(size, columns=names, use_threads=False)
         except (pa.ArrowException, OSError, UnicodeError, OverflowError) as error:
             raise DataError(f"{self._place} is a damaged or incomplete Parquet file or folder: {error}") from None
 
@@ -75,6 +86,7 @@ class ParquetTable(Table):
                 columns = [self._cells(batch[field.name], field) for field in fields]
                 yield columns, Origin.of_examples(self.path, len(batch), done)
                 done += len(batch)
+        pa.default_memory_pool().release_unused()  # decoding took several times the columns' size
 
     @functools.cached_property
     def _categoricals(self) -> set[str]:
@@ -85,6 +97,9 @@ class ParquetTable(Table):
         return set()
 
     def _cells(self, values: Any, field: Any) -> Cells:
+        if is_category(values) and _is_plain_text(field):  # words are categories either way, and quicker so
+            may_be_numbers = re.search(r"(?i)\d|inf", "".join(values.dictionary.tolist()))
+            values = values.dictionary_decode() if may_be_numbers else values
         cells = _stored(values, field)
         return cells.dictionary_encode() if field.name in self._categoricals and is_number(cells) else cells
 
@@ -130,6 +145,18 @@ class MemoryTable(Table):
             fields.append(pa.field(name, cells.type, metadata=_MIXED if is_mixed else None))
             columns.append(cells)
         pyarrow.parquet.write_table(pa.table(columns, schema=pa.schema(fields, {FRAME_KEY: self.path})), path)
+
+
+def _repetitive(file: Any) -> list[str]:
+    """A Parquet file's columns of text that take under two bytes a row, and so have few values."""
+    texts, metadata = {field.name for field in file.schema_arrow if _is_plain_text(field)}, file.metadata
+    chunks = map(metadata.row_group(0).column, range(metadata.num_columns)) if metadata.num_row_groups else ()
+    small = (chunk.path_in_schema for chunk in chunks if chunk.total_uncompressed_size < 2 * chunk.num_values)
+    return list(texts.intersection(small))
+
+
+def _is_plain_text(field: Any) -> bool:
+    return field.type in (pa.string(), pa.large_string()) and not field.metadata
 
 
 def collected(data: Any) -> Any:
