@@ -36,7 +36,7 @@ def test_numbers_are_exactly_pythons(rows, width, mark):
         assert [bytes(part).decode().replace(mark, ".") for part in np.split(content, offsets[1:-1])] == list(column)
 
 
-@pytest.mark.parametrize("content", [b"1,2\n3\n", b"1\n2,3,4\n", b"1,2\n3,4,\n", b"," * 500 + b"\n\n"])
+@pytest.mark.parametrize("content", [b"\n\n", b"1,2\n3\n", b"1\n2,3,4\n", b"1,2\n3,4,\n", b"," * 500 + b"\n\n"])
 def test_lines_of_another_width_are_refused(content):
     with pytest.raises(ValueError, match="width"):
         SplitText(content, 2, 2, ",", ".")

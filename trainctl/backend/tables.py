@@ -7,11 +7,10 @@ from typing import NamedTuple
 
 import numpy as np
 
-from trainctl.backend.jit.loader import Kernel, fetch, load
+from trainctl.backend.jit.loader import Kernel, load
 from trainctl.backend.runtime.memory import address_of
 from trainctl.core.arrays import Array
 
-_KERNELS = {name: Kernel(f"tables.{name}") for name in ("split", "parse", "gather", "fill")}
 _OTHER, _MARK, _CLEAR_MARK, _WORD = 1, 2, 4, 8  # what `parse` finds in a column
 _HEAD = 17  # bytes that `parse` reads before the end of a cell
 _POWERS_OF_TEN = np.array([sign * 10**power for sign in (1, -1) for power in range(16)], np.float64)
@@ -19,8 +18,7 @@ _POWERS_OF_TEN = np.array([sign * 10**power for sign in (1, -1) for power in ran
 
 @functools.cache
 def _function(name: str) -> Callable[..., None]:
-    fetch([_KERNELS[name]], _KERNELS.values)
-    loaded = load(_KERNELS[name])
+    loaded = load(Kernel(f"tables.{name}"))
     return ctypes.CFUNCTYPE(None, *[ctypes.c_int64] * len(loaded.parameters))(loaded.address)
 
 
@@ -33,6 +31,8 @@ class SplitText:
 
     def __init__(self, content: bytes, rows: int, width: int, delimiter: str, mark: str) -> None:
         text = self._text = np.frombuffer(content if content.endswith(b"\n") else content + b"\n", np.uint8)
+        if rows * width > len(text):
+            raise ValueError("the lines are too short for that width")
         count, ends = np.zeros(1, np.int64), np.empty(1 + rows * width + 32, np.int32)
         _run("split", count, ends[1:], rows * width, text, len(text), ord(delimiter))
         ends, ends[0] = ends[: 1 + rows * width], -1

@@ -35,7 +35,7 @@ Input = TokenEncoder | ArrayEncoder | ImageEncoder
 Target = NumberEncoder | ClassEncoder | IndexEncoder | TargetArrayEncoder
 OUTPUT = "output"
 IS_REAL = "real"  # a forecast's column that is false for the rows that stand in for absent steps
-KERNEL_FROM_VALUES = 2**19  # of the vector `data`. Fewer stay in cache while each column is written
+KERNEL_FROM_VALUES = 2**20  # of the vector `data`. Fewer stay in cache while each column is written
 
 
 def slot(use: str, encoder: Encoder) -> str:
