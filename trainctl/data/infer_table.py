@@ -3,15 +3,20 @@
 import logging
 import re
 from collections import Counter
+from collections.abc import Iterable, Iterator
 from typing import Any
 
 import numpy as np
 from msgspec.structs import replace
 
+from trainctl.core.arrays import thinned
 from trainctl.core.errors import ConfigError, DataError
 from trainctl.core.wording import counted, listed, quoted
 from trainctl.data.cells import (
     Cells,
+    Parsed,
+    as_written,
+    distinct,
     is_category,
     is_number,
     is_text,
@@ -33,10 +38,10 @@ from trainctl.data.needs import DEFAULT_INPUT, DataNeeds
 from trainctl.data.number_reader import QUANTITIES
 from trainctl.data.numbers import BOUND, CURRENCIES, INFINITY, NumberStyle, is_unit_of, numeral, seconds_in
 from trainctl.data.pipeline import OUTPUT, Feature, Input, Pipeline, Target
-from trainctl.data.settings import DataSettings, as_names
+from trainctl.data.settings import RENAMED_INPUT, DataSettings
 from trainctl.data.sources.base import Source
 from trainctl.data.sources.tables import Table
-from trainctl.data.spelling import Missing, by_value, cell_text
+from trainctl.data.spelling import NESTED, Missing, by_value, cell_text, tidy
 
 _USES = ("target", "text_columns", "id_columns", "group", "ignore")  # each keeps a column out of the vector `data`
 _RIVALS = {  # each key that names columns, and the earlier keys that may not name the same one
@@ -48,21 +53,17 @@ _RIVALS = {  # each key that names columns, and the earlier keys that may not na
     "dates": (*_USES, "categorical", "units"),
     "order_by": ("target",),
 }
-RENAMED_INPUT = "data_column"  # a text or id column called data, beside the vector of that name
 _SAMPLED_CELLS = 200
 _FEWEST_AMOUNTS = 10  # that differ, for "74 bhp" to be a number and not a category
 _LONG_ID = re.compile(r"-?\d{17,}")  # a float64 would lose its last digits
 log = logging.getLogger("trainctl")
 
 
-def named_columns(settings: DataSettings) -> list[str]:
-    return [name for key in _RIVALS for name in _named_by(key, settings)]
-
-
 def number_style(name: str, cells: Cells, missing: Missing, is_typed: bool, unit: str = "") -> NumberStyle | None:
     """How a column's numbers are written; None if it holds none. `is_typed` if its file has types."""
-    if is_text(cells) and not is_typed and _are_plain(spread(cells, _SAMPLED_CELLS)):  # the usual case, quickly
+    if not is_typed and _are_plain(cells):  # the usual case, quickly
         return NumberStyle(unit)
+    cells = as_written(cells)
     sample = sampled(cells, missing, 8 if is_number(cells) else _SAMPLED_CELLS)
     long_ids = sum(bool(_LONG_ID.fullmatch(str(cell))) for cell in sample)
     if not unit and (is_category(cells) or 4 * long_ids > len(sample)):
@@ -93,7 +94,7 @@ def number_style(name: str, cells: Cells, missing: Missing, is_typed: bool, unit
 
 def sampled(cells: Cells, missing: Missing, count: int = _SAMPLED_CELLS) -> list[Any]:
     """Some of the values that are not missing, from all over the column."""
-    some = python_values(spread(cells, count))
+    some = python_values(spread(cells := as_written(cells), count))
     if is_text(cells) and missing.spellings.isdisjoint(some):
         return some
     if 2 * len(sample := [cell for cell in some if not missing.among_numbers(cell_text(cell))]) >= len(some):
@@ -104,9 +105,12 @@ def sampled(cells: Cells, missing: Missing, count: int = _SAMPLED_CELLS) -> list
 
 
 def _are_plain(cells: Cells) -> bool:
-    """Whether all are numbers such as -12.5, which differ, as marks for missing ones would not, and are no long ids."""
+    """Whether a sample is all numbers such as -12.5 and no long ids, and they differ, as marks for gaps would not."""
+    if isinstance(cells, Parsed):
+        first, values = cells.numbers[:2].tolist(), thinned(cells.numbers, _SAMPLED_CELLS)
+        return abs(first[0] - first[-1]) > 0 or bool(np.fmin.reduce(values) < np.fmax.reduce(values))
     try:
-        values = to_floats(cells.cast("float64"))
+        values = to_floats(spread(cells, _SAMPLED_CELLS).cast("float64")) if is_text(cells) else np.zeros(1)
     except ValueError:
         return False
     return bool(-1e15 < values.min() < values.max() < 1e15)
@@ -118,6 +122,18 @@ def _are_codes(cells: Cells) -> bool:
     do_recur = len(set(names)) <= max(len(cells) / 3, _FEWEST_AMOUNTS)  # more than amounts do
     would_merge = do_recur and len(set(map(by_value, names))) < len(set(names))
     return would_merge or any(re.fullmatch(r"0\d+", name) for name in names)
+
+
+def _spells_a_number_twice(table: Table, place: int, first: Cells) -> bool:
+    """In a file with types, the strings "250" and "250.0" are two codes. In text, programs make either of one."""
+
+    def strings_in(values: Iterable[Any]) -> Iterator[str]:
+        return (name for cell in values if isinstance(cell, str | list) for name in cell_text(cell).split(NESTED))
+
+    if table.delimiter or not re.search(r"\d", "".join(strings_in(sampled(first, table.missing)))):
+        return False
+    names = {tidy(name, True) for (cells,), _ in table.rows([place]) for name in strings_in(distinct(cells)[0])}
+    return len(set(map(tidy, names))) < len(names)
 
 
 def of_table(
@@ -138,7 +154,7 @@ def of_table(
     undecided = [place for place in places if place not in chosen["categorical"] and place not in chosen["dates"]]
     guessed = {*undecided, *chosen["order_by"], *(chosen["target"] if are_numbers else ())}
     read = {*places, *chosen["order_by"], *(place for key in _USES if key != "ignore" for place in chosen[key])}
-    first = _first_cells(table, guessed, sorted(read))
+    first = _first_cells(table, guessed if table.delimiter else read, sorted(read))
 
     def as_numbers(place: int, is_forced: bool = False) -> NumberEncoder | None:
         is_forced |= place in chosen["censored"]
@@ -150,6 +166,9 @@ def of_table(
             return None
         style = replace(style or NumberStyle(), censored=place in chosen["censored"])
         return NumberEncoder(column=table.names[place], style=style, keep_missing=settings.keep_missing)
+
+    def as_names_of(place: int) -> dict[str, Any]:
+        return {"column": table.names[place], "keeps_digits": _spells_a_number_twice(table, place, first.get(place))}
 
     def as_dates(place: int) -> DateEncoder:
         return DateEncoder(column=table.names[place], keep_missing=settings.keep_missing)
@@ -169,10 +188,8 @@ def of_table(
             or place in chosen["features"]
             or not isinstance(order.get(place), DateEncoder)
         ):
-            number = place in first and place not in chosen["categorical"] and (order.get(place) or as_numbers(place))
-            features[place] = (
-                number if isinstance(number, NumberEncoder) else CategoryEncoder(column=table.names[place])
-            )
+            number = place not in chosen["categorical"] and (order.get(place) or as_numbers(place))
+            features[place] = number if isinstance(number, NumberEncoder) else CategoryEncoder(**as_names_of(place))
     targets = list[Target]()
     for place in chosen["target"] if needs.targets != "none" else ():
         if number := are_numbers and as_numbers(place, is_forced=True):
@@ -180,13 +197,13 @@ def of_table(
             scale = Scale() if settings.standardize_target and not needs.multi_label else None
             targets.append(NumberEncoder(column=number.column, style=style, scale=scale, is_share=needs.multi_label))
         else:
-            targets.append(replace(classes, column=table.names[place]))
+            targets.append(replace(classes, **as_names_of(place)))
         if settings.forecast:  # which also learns from the targets' past
-            features[place] = number or CategoryEncoder(column=table.names[place])
+            features[place] = number or CategoryEncoder(**as_names_of(place))
     encoders: list[tuple[str, Input]] = [
         (name, TextEncoder(column=table.names[at])) for at, name in chosen["text_columns"].items()
     ]
-    encoders += [(name, IdEncoder(column=table.names[at])) for at, name in chosen["id_columns"].items()]
+    encoders += [(name, IdEncoder(**as_names_of(at))) for at, name in chosen["id_columns"].items()]
     vector, others = _as_network_reads(list(features.values()), encoders, needs, table.path)
     return replace(
         pipeline,
@@ -207,17 +224,15 @@ def is_clock(sample: list[Any]) -> bool:
     )
 
 
-def _named_by(key: str, settings: DataSettings) -> tuple[str, ...]:
-    return tuple(settings.units or ()) if key == "units" else as_names(getattr(settings, key))
-
-
 def _first_cells(table: Table, places: set[int], read: list[int]) -> dict[int, Cells]:
     """Of each of the `places`, as far as they show its kind. They are among those that will be `read`."""
     found, unclear = {place: list[Any]() for place in places}, set(places)
     for columns, _ in table.first_rows(read) if found else ():
         for place, cells in zip(read, columns, strict=True):
             if place in unclear:
-                found[place] = joined([spread(found[place], _SAMPLED_CELLS), cells]) if len(found[place]) else cells
+                found[place] = (
+                    joined([spread(as_written(found[place]), _SAMPLED_CELLS), cells]) if len(found[place]) else cells
+                )
                 unclear -= {place} if _show_their_kind(found[place], table.missing) else set()
         if not unclear:
             break
@@ -226,6 +241,8 @@ def _first_cells(table: Table, places: set[int], read: list[int]) -> dict[int, C
 
 def _show_their_kind(cells: Cells, missing: Missing) -> bool:
     """One value does not, nor do a few numbers beside what may be a placeholder."""
+    if isinstance(cells, Parsed) and not missing.numbers and _are_plain(cells):
+        return True
     if len({cell for cell in texts(cells[:3]) if not missing.among_numbers(cell)}) > 1:
         return True
     values = set(map(cell_text, sampled(cells, missing)))
@@ -237,7 +254,7 @@ def _chosen_places(table: Table, settings: DataSettings) -> dict[str, dict[int, 
     chosen: dict[str, dict[int, str]] = {}
     for key, rivals in _RIVALS.items():
         try:
-            chosen[key] = dict(zip(table.places_of(names := _named_by(key, settings)), names, strict=True))
+            chosen[key] = dict(zip(table.places_of(names := settings.named_columns(key)), names, strict=True))
         except DataError as error:
             raise ConfigError(str(error), ("data", key)) from None
         for rival in rivals:

@@ -19,7 +19,7 @@ from trainctl.data.encoders.classes import MOST_UNSEEN, NO_LABEL, ClassEncoder
 from trainctl.data.encoders.number import DateEncoder, NumberEncoder
 from trainctl.data.encoders.subwords import SubwordEncoder
 from trainctl.data.encoders.text import TextEncoder
-from trainctl.data.forecast import carried_on, time_order
+from trainctl.data.forecast import carried_on
 from trainctl.data.needs import DEFAULT_INPUT
 from trainctl.data.pipeline import IS_REAL, Pipeline, slot
 from trainctl.data.sources.base import TEXT, Source
@@ -36,6 +36,8 @@ def read_batches(
     others = {name: found for name, found in slots.items() if name not in targets}
     columns = list(dict.fromkeys([*(found.column for found in (others | targets).values()), *keep]))
     source.number_columns = list({found.column: 0 for found in slots.values() if isinstance(found, NumberEncoder)})
+    as_text = {*keep, *(found.column for found in slots.values() if not isinstance(found, NumberEncoder))}
+    source.takes_parsed = set(source.number_columns) - as_text
     skipped = _Skipped(source) if pipeline.format == "table" and targets and not pipeline.forecast else None
     batches = source.batches(columns)
     batches = batches if source.request.new_file else limits.while_it_fits(batches, source.path)
@@ -53,6 +55,7 @@ def read_batches(
             kept = {name: names_in(cells[name], name, origin, source).sequences() for name in keep}
             origin = replace(origin, kept={name: [cell for (cell,) in own] for name, own in kept.items()})
         yield Batch(values, origin)
+    source.readers = {key: reader for key, reader in source.readers.items() if key[0] != "text"}  # they are large
     if skipped:
         skipped.tell()
 
@@ -120,9 +123,14 @@ def times_of(batch: Batch, pipeline: Pipeline) -> list[Array]:
 
 
 def in_time_order(batch: Batch, pipeline: Pipeline, source: Source) -> Batch:
-    order = time_order(
-        {e.column: t for e, t in zip(pipeline.order_by, times_of(batch, pipeline), strict=True)}, batch.origin
-    )
+    """Rows of one time keep the file's order. Those with none come first, and so are trained on."""
+    times = times_of(batch, pipeline)
+    gaps = np.isnan(times)
+    if gaps.any() and (pipeline.forecast or gaps.any(axis=0).all()):
+        row, place = np.argwhere(gaps.T)[0]
+        where = f"{batch.origin[row]}, column {quoted(pipeline.order_by[place].column)}"
+        raise DataError(f"{where} is empty, so `order_by` cannot place the row. Fill it in, or remove the row.")
+    order = np.lexsort([*times[::-1], ~gaps.any(axis=0)])
     if not (np.diff(order) < 0).any():
         return batch
     if not source.request.labels and source.request.new_file:

@@ -9,6 +9,7 @@ from typing import NamedTuple
 from msgspec.structs import replace
 
 from trainctl.config import Config, LoadedConfig, load_config
+from trainctl.core.checksums import Progress
 from trainctl.core.errors import TrainctlError
 from trainctl.gradcheck.report import ModeName, Report, check_cases, report_of
 from trainctl.gradcheck.updates.memory import check_room
@@ -36,7 +37,7 @@ class Options(NamedTuple):
     seed: int
     jobs: int
     progress: Callable[[str, float], None]
-    downloading: Callable[[str, int, int | None], None]
+    downloading: Progress
 
 
 class _Downloads(Observer):

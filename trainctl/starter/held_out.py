@@ -9,6 +9,7 @@ import numpy as np
 from trainctl.core.arrays import Array
 from trainctl.core.shuffling import mix
 from trainctl.core.wording import listed, quoted
+from trainctl.data.identity import first_rows
 from trainctl.starter.columns import Verdict
 from trainctl.starter.draft import Draft
 from trainctl.starter.profile import FEW_VALUES, Profile
@@ -63,8 +64,8 @@ def rows_without_copies(columns: list[Profile]) -> Array:
     hashes = np.zeros(rows, np.uint64)
     for column in compared:
         hashes = mix(hashes ^ column.keys.view(np.uint64))
-    _, firsts, kinds, counts = np.unique(hashes, return_index=True, return_inverse=True, return_counts=True)
-    return (firsts[kinds] == np.arange(rows)) | (counts[kinds] > rows / 20)  # so common a row is no copy
+    firsts, counts = first_rows(hashes)
+    return (firsts == np.arange(rows)) | (counts > rows / 20)  # so common a row is no copy
 
 
 def find_group(columns: list[Profile], verdicts: dict[str, Verdict], target: Target) -> Profile | None:
@@ -203,6 +204,7 @@ def find_drift(
         if order[0].is_named(_NOT_WHEN_RECORDED) or len(np.unique(times)) < 3:
             continue
         periods = np.searchsorted(np.nanquantile(times, np.linspace(0, 1, _PERIODS + 1)[1:-1]), times)
+        periods = np.where(np.isnan(times), np.arange(len(times)) % _PERIODS, periods)  # a gap is no time of its own
         for target in targets:
             series, share = (
                 _series([c for c in labels if c not in order], target, len(times)),
@@ -244,5 +246,5 @@ def write_split(draft: Draft, group: Profile | None, drift: Drift | None, target
     elif drift:
         order = drift.names if len(drift.names) > 1 else drift.names[0]
         draft.set("order_by", order, "the target drifts with it, so the latest rows are held out")
-        draft.times = drift.times
+        draft.refits = True
     return group

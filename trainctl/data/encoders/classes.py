@@ -17,10 +17,10 @@ from trainctl.core.wording import counted, listed, quoted, suggestion
 from trainctl.data import limits
 from trainctl.data.batch import Origin, Padded, Strings
 from trainctl.data.encoders.base import Encoder, Fitting, Remarks, require_sound
-from trainctl.data.encoders.category import names_in, places_by_value
+from trainctl.data.encoders.category import Places, names_in
 from trainctl.data.encoders.indices import class_array, tell_of_unlabelled
 from trainctl.data.sources.base import Source
-from trainctl.data.spelling import NESTED, by_value, loose, respellings, sorted_names, tidy
+from trainctl.data.spelling import NESTED, loose, respellings, sorted_names, tidy
 
 NO_LABEL = "\1"  # a table's cell that is missing; an empty one may be a class, by `label_map`
 MOST_UNSEEN = 0.05
@@ -33,6 +33,7 @@ class ClassEncoder(Encoder, frozen=True, kw_only=True, tag="classes"):
     separator: Annotated[str, msgspec.Meta(min_length=1)] | None = None  # between the labels of a set
     sigmoid: bool = False
     per_step: bool = False
+    keeps_digits: bool = False  # training had strings such as "250" and "250.0", which stay apart
 
     def __post_init__(self) -> None:
         require_sound(not self.sigmoid or bool(self.separator) or len(self.classes) in (0, 2), "classes")
@@ -48,14 +49,16 @@ class ClassEncoder(Encoder, frozen=True, kw_only=True, tag="classes"):
             cells if isinstance(cells, Strings) else names_in(cells, self.column, origin, source, bool(self.separator))
         )
         if source.request.reading.format != "table":
-            return names.renamed(tidy)
-        gaps = [name for name in names.names if source.missing.among_words(name) and tidy(name) not in self._renames]
+            return names.renamed(self._tidy)
+        gaps = [
+            name for name in names.names if source.missing.among_words(name) and self._tidy(name) not in self._renames
+        ]
         if spelled := [name.strip() for name in gaps if name.strip()]:
             source.tell(
                 f"{origin.path}, column {quoted(self.column)}: {quoted(spelled[0])}, which `missing_values` lists, is "
                 f"no class. To make it one, set label_map: {{{quoted(spelled[0])}: {quoted(spelled[0])}}}."
             )
-        return names.renamed(lambda name: NO_LABEL if name in gaps else tidy(name))
+        return names.renamed(lambda name: NO_LABEL if name in gaps else self._tidy(name))
 
     def _from_array(self, cells: Padded, origin: Origin) -> Strings:
         labels, lengths = class_array(cells, self.per_step, bool(self.label_map), origin)
@@ -71,11 +74,14 @@ class ClassEncoder(Encoder, frozen=True, kw_only=True, tag="classes"):
             raise DataError(f"{origin.path}: 'y' contains text that is not valid Unicode.") from None
         no_target = str(NO_TARGET) if labels.dtype.kind == "i" and str(NO_TARGET) not in self.label_map else ""
         names = ["" if name == no_target else name for name in names]
-        return Strings(names, codes.astype(np.int32), lengths).renamed(tidy)
+        return Strings(names, codes.astype(np.int32), lengths).renamed(self._tidy)
+
+    def _tidy(self, name: str) -> str:
+        return tidy(name, self.keeps_digits)
 
     @functools.cached_property
     def _renames(self) -> dict[str, str]:
-        return {NO_LABEL: ""} | {tidy(old): tidy(new) for old, new in self.label_map.items()}
+        return {NO_LABEL: ""} | {self._tidy(old): self._tidy(new) for old, new in self.label_map.items()}
 
     def _single(self, values: Strings) -> Strings:
         """With a separator, each example's labels are the parts of its cell."""
@@ -84,7 +90,7 @@ class ClassEncoder(Encoder, frozen=True, kw_only=True, tag="classes"):
         parts = values.split(
             lambda cell: [*filter(str.strip, cell.split(NESTED if cell.startswith(NESTED) else self.separator))]
         )
-        return parts.renamed(tidy)
+        return parts.renamed(self._tidy)
 
     def named(self, values: Strings) -> Strings:
         """By class, after `label_map`. "" is none."""
@@ -141,15 +147,12 @@ class ClassEncoder(Encoder, frozen=True, kw_only=True, tag="classes"):
         return replace(self, classes=names)
 
     @functools.cached_property
-    def _numbers(self) -> tuple[dict[str, int], dict[str, int]]:
-        exact = {name: number for number, name in enumerate(self.classes)} | {"": NO_TARGET}
-        return exact, places_by_value(self.classes)
+    def _numbers(self) -> Places:
+        return Places(self.classes, UNSEEN_CLASS)
 
     def transform(self, values: Strings, origin: Origin, remarks: Remarks) -> Column:
-        labels, (exact, valued) = self.named(values), self._numbers
-        numbers = labels.look_up(
-            lambda name: exact[name] if name in exact else valued.get(by_value(name), UNSEEN_CLASS)
-        )
+        labels = self.named(values)
+        numbers = labels.look_up(lambda name: self._numbers[name] if name else NO_TARGET)
         remarks.add(self.column, "labelled", np.count_nonzero(numbers != NO_TARGET))
         if len(unseen := labels.codes[numbers == UNSEEN_CLASS]):
             where = origin[labels.first_example_with(unseen[0])]
