@@ -28,6 +28,7 @@ from trainctl.training import order
 from trainctl.training.schedules import Factor
 from trainctl.training.settings import ParamRule
 from trainctl.training.stepper import Stepper
+from trainctl.training.trainer import Trainer
 
 MLP = [
     {"type": "dense", "name": "first", "units": 20, "activation": "relu"},
@@ -216,6 +217,25 @@ def test_the_loops_own_decisions_are_checked(monkeypatch):
         )
     monkeypatch.setattr(loop, "epoch_order", lambda examples, seed, *rest: order.epoch_order(examples, seed + 1, *rest))
     assert first_failure(path)["worst"] == "the examples' order"
+
+
+def test_a_state_that_is_lost_when_params_change_is_caught(monkeypatch):
+    new_update = Trainer.new_update
+
+    def forgetting(trainer, members):
+        members[-1].states[0][:] = 0
+        return new_update(trainer, members)
+
+    monkeypatch.setattr(Trainer, "new_update", forgetting)
+    failed = first_failure(config(params=[{"match": "first.*", "grad_req": "null", "until_epoch": 3}]))
+    assert "epoch 4" in failed["name"] and "last.bias.mean" in failed["cause"]
+
+
+def test_a_fault_of_long_calls_alone_is_caught(monkeypatch):
+    real = Update.run
+    monkeypatch.setattr(Update, "run", lambda own, rates, *rest: real(own, np.resize(rates[:4], len(rates)), *rest))
+    path = config(optimizer={"type": "sgd", "lr_scheduler": "cosine"})
+    assert first_failure(path)["worst"] == "updates 6 to 12 again, in one call"
 
 
 def test_a_state_that_is_wrong_only_where_it_is_small_is_caught(monkeypatch):

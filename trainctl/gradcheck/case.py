@@ -105,7 +105,7 @@ def loss_by_index(task: Task) -> Loss:
 
 def loss_cases(loss: Loss, output: Shape, name: str) -> list[Case]:
     """One for each form of label. A `scale` layer gives the loss a parameter to write and add to."""
-    network = network_of([{"type": "scale", "per_feature": True}], {DEFAULT_INPUT: output})
+    network = network_of([{"type": "scale", "name": "outputs", "per_feature": True}], {DEFAULT_INPUT: output})
     forms = label_forms(loss, output)
     endings = [", class labels" if classes else ", a label per output" for classes in forms]
     return [

@@ -62,7 +62,7 @@ def check_config(path: str, overrides: Sequence[str], options: Options) -> Repor
         else:
             task = build_task(config, *prepare(loaded, options.downloading))
             cases, notes = user_cases(task, {}, config, beside_updates=False)
-            notes += [f"{_NO_UPDATES}, since they need {_PYTHON_OBJECTS}"] * ("train" in options.modes)
+            notes += [f"{_NO_UPDATES}. They need {_PYTHON_OBJECTS}"] * ("train" in options.modes)
     if cluster.rank:
         return None
     differences = check_cases(cases, options.modes, options.seed, options.progress, options.jobs)
@@ -81,7 +81,7 @@ def check_run(path: str, options: Options) -> Report | None:
         except TrainctlError as problem:
             if cluster.size > 1:
                 raise
-            updates = report_of([], [f"{_NO_UPDATES}, since the run cannot be resumed. {problem}"])
+            updates = report_of([], [f"{_NO_UPDATES}. {problem}"])
         cases, notes = user_cases(model, model.tensors, config, beside_updates=machinery is not None)
         updates = check_updates(machinery, options.progress) if machinery else updates
         del machinery
@@ -102,7 +102,7 @@ def _resumed(session: Session, cluster: Cluster, folder: RunFolder) -> Machinery
     stored = ranks.share_checkpoint(cluster, None if cluster.rank else Checkpoints(folder).load())
     loaded, _ = resuming.resumed_config(folder, stored, [])
     if _needs_python(loaded.config):
-        raise TrainctlError(f"Its updates need {_PYTHON_OBJECTS}")
+        raise TrainctlError(f"They need {_PYTHON_OBJECTS}")
     return session.rehearsal(loaded, stored, check_room)
 
 

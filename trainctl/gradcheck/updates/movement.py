@@ -83,9 +83,11 @@ class Movement:
         """Of one tensor. A running statistic is no `parameter`."""
         before, after = self._before.tensors[name], self._after.tensors[name]
         if parameter is None:
-            # A mean is summed from values as large as their spread, however small it is itself.
+            # A mean is summed from values as large as their spread, however small it is itself. Each
+            # micro-batch rounds it again.
             spread = np.sqrt(self._window.statistics.get(name.removesuffix("mean") + "var", 0.0))
-            (change := Change()).add(before, self._window.statistics[name], after, _ROUNDING * spread)
+            expected, change = self._window.statistics[name], Change()
+            change.add(before, expected, after, _ROUNDING * (spread + abs(expected)) * len(self._window.micro_batches))
             yield change.finding("state", name, should_show=False)
             return
         counts = [int(side.trainer[f"{name}.count"][0]) for side in (self._before, self._after)]

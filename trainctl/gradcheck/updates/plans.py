@@ -12,6 +12,7 @@ from trainctl.runs.loop import Machinery
 from trainctl.training.order import epoch_order
 
 _SURELY_SHUFFLED = 20  # examples, which no two epochs put in the same order by chance
+_MOST_ORDERED = 100_000  # examples, over the first epochs whose orders are compared, and over the last
 
 
 def of_the_run(machinery: Machinery) -> Iterator[Finding]:
@@ -24,13 +25,14 @@ def of_the_run(machinery: Machinery) -> Iterator[Finding]:
     at = is_right.argmin()
     found = exactly("movement", f"the learning rate of update {numbers[at]:,}", is_right.all())
     yield found._replace(cause=f"It is {rates[at]:.9g}, and should be {wanted[at]:.9g}")
-    first, second = machinery.order(1), machinery.order(2)
+    indices = machinery.dataset.splits["train"].indices
     if not train.shuffle:
-        yield exactly(
-            "outputs", "the examples' order", np.array_equal(first, machinery.dataset.splits["train"].indices)
-        )
-    elif len(first) >= _SURELY_SHUFFLED and not machinery.dataset.buckets:
-        yield exactly("outputs", "the shuffling of each epoch", not np.array_equal(first, second))
+        yield exactly("outputs", "the examples' order", np.array_equal(machinery.order(1), indices))
+    elif len(indices) >= _SURELY_SHUFFLED and not machinery.dataset.buckets:
+        count, last = max(1, _MOST_ORDERED // max(len(indices), 1000)), max(train.epochs, 2)
+        epochs = {*range(1, min(count, last) + 1), *range(max(last - count, 1), last + 1)}
+        orders = {machinery.order(epoch).tobytes() for epoch in epochs} - {indices.tobytes()}
+        yield exactly("outputs", "the shuffling of each epoch", len(orders) == len(epochs))
 
 
 def of_an_epoch(machinery: Machinery, epoch: int, order: Array, is_own_order: bool) -> Iterator[Finding]:

@@ -117,7 +117,7 @@ class Traced(NDArrayOperatorsMixin):
         y = ufunc(*values)
 
         def back(slope: Callable[..., Array]) -> Back:
-            return lambda g: slope(g, y, *values)
+            return lambda g: slope(g, self.tape.blurred(y) if ufunc is np.tanh else y, *values)  # 1 − y² cancels
 
         return self.tape.derive(y, *zip(operands, map(back, _SLOPES[ufunc]), strict=True))
 

@@ -24,7 +24,7 @@ class Window:
 
     def __init__(self, twin: Twin, loss: Loss, indices: Array, batch_size: int, epoch: int) -> None:
         self._twin, self._loss, self._epoch = twin, loss, epoch
-        self._micro_batches = np.split(indices, range(batch_size, len(indices), batch_size))
+        self.micro_batches = np.split(indices, range(batch_size, len(indices), batch_size))
         module = twin.module
         self.statistics = {
             name: tensor.data.astype(np.float64)
@@ -43,7 +43,7 @@ class Window:
         return np.unique(joined([ids for column in columns for ids in read(column, indices)]))
 
     def findings(self) -> Iterator[Finding]:
-        for indices in self._micro_batches:
+        for indices in self.micro_batches:
             watched = self._twin.run(indices, self._epoch, self.rows)
             yield from self._compare(indices, watched)
             for name, gradient in watched.gradients.items():

@@ -33,6 +33,11 @@ def sigmoid(x: Array) -> Array:
     return np.exp(-np.logaddexp(0, -x))
 
 
+def reference_sigmoid(x: Array) -> Array:
+    """Its slope comes from its result, as the kernels' does, so that rounding shows alike."""
+    return (1 + np.tanh(x / 2)) / 2
+
+
 def log_sum_exp(x: Array, axis: int) -> Array:
     """It keeps the axis. Any shift gives the same sum, so this one is rounded, and has no gradient."""
     shift = np.ceil(x).max(axis, keepdims=True)
@@ -59,12 +64,12 @@ def _erf(x: Array) -> Array:
 
 
 _ELEMENTWISE: dict[str, Callable[[Array], Array]] = {
-    "sigmoid": sigmoid,
+    "sigmoid": reference_sigmoid,
     "tanh": np.tanh,
     "softplus": lambda x: np.logaddexp(0, x),
     "gelu": lambda x: x * (1 + _erf(x / math.sqrt(2))) / 2,
     "gelu_tanh": lambda x: x * (1 + np.tanh(math.sqrt(2 / math.pi) * (x + 0.044715 * x * x * x))) / 2,
-    "silu": lambda x: x * sigmoid(x),
+    "silu": lambda x: x * reference_sigmoid(x),
 }
 
 

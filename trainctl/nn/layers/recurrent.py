@@ -12,18 +12,13 @@ from trainctl.core.shapes import Kind, Shape
 from trainctl.ir.graph import Graph, Value
 from trainctl.ir.operations.recurrent import CellType, Recurrence
 from trainctl.ir.operations.shapes import Concat
-from trainctl.nn.layers.activation import reference_activation
+from trainctl.nn.layers.activation import reference_activation, reference_sigmoid
 from trainctl.nn.layers.base import SEQUENCE, Arrays, Layer, LayerWeights, Mode, Node, Sample
 from trainctl.nn.layers.dropout import drop, reference_dropout
 from trainctl.nn.layers.tensors import TensorSpec
 
 _TENSORS = ("weight_ih", "weight_hh", "bias_ih", "bias_hh")
 State = tuple[Array, ...]
-
-
-def _gate(x: Array) -> Array:
-    """The sigmoid."""
-    return (1 + np.tanh(x / 2)) / 2
 
 
 class Recurrent(Layer, frozen=True, kw_only=True):
@@ -133,8 +128,8 @@ class LSTM(Recurrent, frozen=True, kw_only=True, tag="lstm"):
 
     def reference_step(self, from_input: Array, from_state: Array, state: State, mode: Mode) -> State:
         admit, forget, candidate, emit = np.split(from_input + from_state, 4, axis=1)
-        memory = _gate(forget) * state[1] + _gate(admit) * np.tanh(candidate)
-        return _gate(emit) * np.tanh(memory), memory
+        memory = reference_sigmoid(forget) * state[1] + reference_sigmoid(admit) * np.tanh(candidate)
+        return reference_sigmoid(emit) * np.tanh(memory), memory
 
 
 class GRU(Recurrent, frozen=True, kw_only=True, tag="gru"):
@@ -144,7 +139,7 @@ class GRU(Recurrent, frozen=True, kw_only=True, tag="gru"):
 
     def reference_step(self, from_input: Array, from_state: Array, state: State, mode: Mode) -> State:
         x, h = np.split(from_input, 3, axis=1), np.split(from_state, 3, axis=1)
-        reset, keep = _gate(x[0] + h[0]), _gate(x[1] + h[1])
+        reset, keep = reference_sigmoid(x[0] + h[0]), reference_sigmoid(x[1] + h[1])
         return ((1 - keep) * np.tanh(x[2] + reset * h[2]) + keep * state[0],)
 
 
