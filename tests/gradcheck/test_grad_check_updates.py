@@ -25,6 +25,7 @@ from trainctl.nn.layers.batch_norm import BatchNorm
 from trainctl.nn.lora import Lora
 from trainctl.runs import loop
 from trainctl.training import order
+from trainctl.training.optimizers import Adam
 from trainctl.training.schedules import Factor
 from trainctl.training.settings import ParamRule
 from trainctl.training.stepper import Stepper
@@ -121,6 +122,12 @@ def test_bfloat16_is_checked_as_it_runs(network):
         checks = passed(config(network, train={"precision": "bfloat16"}))["checks"]
     assert {check["precision"] for check in checks} == {"bfloat16"}
     assert np.median([check["max_error"] for check in checks if check["part"] == "gradients"]) < 1e-3  # not its 4e-3
+
+
+def test_a_new_optimizer_and_schedule_need_no_plain_version(monkeypatch):
+    monkeypatch.setattr(Adam, "type_name", "new_optimizer")
+    monkeypatch.setattr(Factor, "type_name", "new_schedule")
+    passed(config(optimizer={"type": "adam", "lr_scheduler": {"type": "factor", "every": 7, "factor": 0.5}}))
 
 
 def test_a_run_goes_on_from_its_checkpoint_and_stays_as_it_is():

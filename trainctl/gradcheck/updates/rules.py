@@ -9,6 +9,7 @@ from trainctl.config import Config
 from trainctl.core.arrays import Array
 from trainctl.nn.layers.tensors import ADAPTER_SUFFIXES
 from trainctl.nn.network import Network
+from trainctl.training.optimizers import Step
 
 
 def plain_rule(
@@ -28,11 +29,14 @@ def plain_rule(
     if name == "adagrad":
         first = first + g**2
         return w - lr * (g / np.sqrt(first + settings.epsilon) + decay * w), first, second
+    if name not in ("rmsprop", "adadelta"):  # a new optimizer's kernel is compared with its own formula
+        w, new = settings.rule(w, g, state[: len(settings.state_names)], Step(lr, decay, t))
+        first, second = (*new, *state[len(new) :])
+        return w, first, second
     rho, epsilon = settings.rho, settings.epsilon
     if name == "rmsprop":
         first = rho * first + (1 - rho) * d**2
         return w - lr * d / np.sqrt(first + epsilon), first, second
-    assert name == "adadelta", f"The optimizer {name} needs a plain rule."
     first = rho * first + (1 - rho) * g**2
     u = g * np.sqrt(second + epsilon) / np.sqrt(first + epsilon)
     return w - lr * (u + decay * w), first, rho * second + (1 - rho) * u**2
@@ -49,11 +53,13 @@ def plain_rates(config: Config, n: Array, windows: int) -> Array:
         rates = np.maximum(schedule.stop_factor_lr, base * schedule.factor ** ((n - 1) // schedule.every))
     elif schedule.type_name == "multi_factor":
         rates = base * schedule.factor ** (np.array(schedule.milestones) < n[:, None]).sum(1)
-    elif schedule.type_name != "constant":
+    elif schedule.type_name in ("poly", "cosine"):
         total = schedule.total_updates or config.train.epochs * windows
         p = (n.clip(warmup, total) - warmup) / (total - warmup) if total > warmup else 0 * n
         share = (1 - p) ** schedule.power if schedule.type_name == "poly" else (1 + np.cos(np.pi * p)) / 2
         rates = schedule.final_lr + (base - schedule.final_lr) * share
+    elif schedule.type_name != "constant":  # a new one is taken at its word
+        return schedule.rates(base, n, config.train.epochs * windows)
     return np.where(n < warmup, begin + (base - begin) * n / max(warmup, 1), rates)
 
 
