@@ -91,6 +91,9 @@ def test_the_updates_that_are_chosen():
     later = ["update 5, the short last window", "update 16, under the params of epoch 4", "update 20, late in the run"]
     assert titles(passed(config(params=thawing))) == [*FIRST, *later]
     assert titles(passed(config(train={"max_updates": 2}))) == FIRST[:2]
+    even, cosine = {"batch_size": 1, "accumulation_steps": 1}, {"type": "sgd", "lr_scheduler": "cosine"}
+    assert titles(passed(config(optimizer=cosine, train=even)))[3:] == ["update 106, late in the run"]  # of 53 an epoch
+    assert titles(passed(config(train=even | {"epochs": 1, "max_updates": 53})))[3:] == ["update 53, late in the run"]
 
 
 def test_awkward_lengths_are_among_them(monkeypatch):

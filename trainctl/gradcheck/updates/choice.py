@@ -39,12 +39,16 @@ def chosen_windows(machinery: Machinery) -> list[Chosen]:
     numbers = sampled_updates(machinery)
     rates = plain_rates(machinery.config, numbers, per_epoch)
     late = int(numbers[rates >= rates.max() / 4][-1]) - 1
+    # One of them ends an epoch, and so starts as deep within one as any can.
+    is_short = per_epoch > 1 and len(examples) % train.window > 0
+    if not is_short and late + 1 >= per_epoch:
+        late -= (late + 1) % per_epoch
     reasons = {late: "late in the run"}
     turns = {epoch for rule in machinery.config.params for epoch in (rule.from_epoch or 1, (rule.until_epoch or 0) + 1)}
     reasons |= {(epoch - 1) * per_epoch: f"under the params of epoch {epoch}" for epoch in turns}
     reasons |= dict.fromkeys(range(FIRST_UPDATES), "")
-    if per_epoch > 1 and len(examples) % train.window:
-        reasons[per_epoch - 1] = "the short last window"
+    if is_short or late + 1 < per_epoch:
+        reasons[per_epoch - 1] = "the short last window" if is_short else "the epoch's last window"
     chosen = [Chosen(number, reason) for number, reason in sorted(reasons.items()) if number < total]
     # Last, and at the late rate: after them the weights are not the run's own.
     made_up = _by_length(examples, train.window) if per_epoch > 1 else []

@@ -84,7 +84,7 @@ class Rehearsal:
     def _of_the_micro_batches(self, twin: Twin, window: Window) -> Iterator[Finding]:
         """The twin is handed each one, but the program must find them."""
         tally, kernels = self._stepper.tally(), twin.kernels_under(READING, ("loss", "forward"))
-        cause = "Each layer is right, so the program took other examples or dropout masks, or summed the losses wrongly"
+        cause = "Each layer is right, so the program took other examples, micro-batches or dropout masks, or summed the losses wrongly"
         totals = {"number of targets": (tally.targets, window.targets), "loss": (tally.loss_sum, window.loss)}
         for what, (actual, expected) in totals.items():
             error = abs(actual - expected) / max(abs(expected), window.targets * _SMALLEST_LOSS, 1e-30)
