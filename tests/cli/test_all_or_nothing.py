@@ -174,9 +174,10 @@ def test_an_overwritten_run_stays_until_the_new_one_can_be_resumed(fault):
 
 
 WRITING = """
-import os, sys
+import os, signal, sys
 from pathlib import Path
 from trainctl.core.files import change_together, write_atomically
+signal.signal(signal.SIGINT, signal.default_int_handler)  # a job in the background ignores it
 
 with write_atomically("one") as one, change_together(Path("folder")) as change, change.write(Path("folder/two")) as two:
     one.write(b"half"), two.write(b"half")

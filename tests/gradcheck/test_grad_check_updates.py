@@ -50,6 +50,7 @@ FIRST = ["update 1", "update 2", "update 3"]
 @pytest.fixture(autouse=True)
 def without_differences(monkeypatch):
     monkeypatch.setattr(target, "check_cases", lambda *arguments: report_of([], []))
+    monkeypatch.setattr(choice, "_SPARE_PASSES", 0)
 
 
 def config(network=MLP, optimizer="adam", **sections):
@@ -94,6 +95,20 @@ def test_the_updates_that_are_chosen():
     even, cosine = {"batch_size": 1, "accumulation_steps": 1}, {"type": "sgd", "lr_scheduler": "cosine"}
     assert titles(passed(config(optimizer=cosine, train=even)))[3:] == ["update 106, late in the run"]  # of 53 an epoch
     assert titles(passed(config(train=even | {"epochs": 1, "max_updates": 53})))[3:] == ["update 53, late in the run"]
+
+
+def test_tiny_windows_get_more_updates_in_one_row(monkeypatch):
+    monkeypatch.setattr(choice, "_SPARE_PASSES", 600)
+    assert titles(passed(config()))[3:5] == ["update 5, the short last window", "9 more, up to update 13"]
+    real = Update.run
+    monkeypatch.setattr(Update, "run", lambda own, rates, *rest: real(own, rates * (own.states[0].count != 7), *rest))
+    assert first_failure(config())["name"] == "update 8"
+
+
+def test_a_program_made_for_smaller_batches_is_caught(monkeypatch):
+    start = Stepper.__init__
+    monkeypatch.setattr(Stepper, "__init__", lambda *given: start(*given[:5], 3, 4, *given[7:]))
+    assert first_failure(config(NORMED))["worst"] == "the window's loss"
 
 
 def test_awkward_lengths_are_among_them(monkeypatch):

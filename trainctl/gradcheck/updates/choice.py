@@ -11,6 +11,7 @@ from trainctl.gradcheck.updates.rules import plain_rates
 from trainctl.runs.loop import Machinery
 
 FIRST_UPDATES = 3
+_SPARE_PASSES, _MOST_MORE = 600, 30  # about a twentieth of a second
 _MOST_AWKWARD_WINDOWS = 3
 _MOST_SAMPLED = 100_000
 
@@ -31,6 +32,18 @@ def sampled_updates(machinery: Machinery) -> Array:
     return np.arange(1, (total := _total(machinery)) + 1, 1 + total // _MOST_SAMPLED)
 
 
+def first_updates(machinery: Machinery) -> int:
+    """Very small windows differ most from each other, and cost least to check, so they get more."""
+    train, network = machinery.config.train, machinery.module.network
+    examples, weights = (
+        min(train.window, len(machinery.dataset.splits["train"])),
+        sum(s.size for s in network.tensors.values()),
+    )
+    passes = (examples + 4 * train.accumulation_steps) * len(network.live_nodes)  # of one example through one layer
+    cost = passes + weights // 1000 + examples * network.work // 100_000
+    return min(FIRST_UPDATES + min(_SPARE_PASSES // cost, _MOST_MORE), _total(machinery))
+
+
 def chosen_windows(machinery: Machinery) -> list[Chosen]:
     """In their order."""
     train, examples, per_epoch = machinery.config.train, machinery.dataset.splits["train"], machinery.stepper.windows
@@ -46,7 +59,7 @@ def chosen_windows(machinery: Machinery) -> list[Chosen]:
     reasons = {late: "late in the run"}
     turns = {epoch for rule in machinery.config.params for epoch in (rule.from_epoch or 1, (rule.until_epoch or 0) + 1)}
     reasons |= {(epoch - 1) * per_epoch: f"under the params of epoch {epoch}" for epoch in turns}
-    reasons |= dict.fromkeys(range(FIRST_UPDATES), "")
+    reasons = dict.fromkeys(range(first_updates(machinery)), "") | reasons | dict.fromkeys(range(FIRST_UPDATES), "")
     if is_short or late + 1 < per_epoch:
         reasons[per_epoch - 1] = "the short last window" if is_short else "the epoch's last window"
     chosen = [Chosen(number, reason) for number, reason in sorted(reasons.items()) if number < total]

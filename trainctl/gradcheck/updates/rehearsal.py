@@ -8,7 +8,7 @@ import numpy as np
 from trainctl.core.errors import DivergenceError
 from trainctl.gradcheck.case import loss_by_index
 from trainctl.gradcheck.updates import plans
-from trainctl.gradcheck.updates.choice import FIRST_UPDATES, Chosen, chosen_windows
+from trainctl.gradcheck.updates.choice import FIRST_UPDATES, Chosen, chosen_windows, first_updates
 from trainctl.gradcheck.updates.course import Course
 from trainctl.gradcheck.updates.findings import Finding
 from trainctl.gradcheck.updates.movement import Movement, Snapshot
@@ -34,7 +34,8 @@ class Rehearsal:
     def updates(self, progress: Callable[[str, float], None]) -> Iterator[tuple[str, list[Finding]]]:
         """Each one's title and findings. It ends after the first that fails, as later ones would only repeat that."""
         chosen = chosen_windows(self._machinery)
-        first = sum(each.number < FIRST_UPDATES and each.examples is None for each in chosen)
+        first, further = first_updates(self._machinery), list[Finding]()
+        more = [each for each in chosen[FIRST_UPDATES:first] if not each.reason]  # they share a row, unless one fails
         start: Snapshot | None = self._course.snapshot()
         for place, each in enumerate(chosen):
             title = ", ".join(filter(None, [f"update {each.number + 1:,}" * (each.examples is None), each.reason]))
@@ -46,9 +47,15 @@ class Rehearsal:
                     findings, start = [*findings, self._course.again_at_once(start, 0, first)], None
             except DivergenceError as problem:
                 findings = [Finding("movement", str(problem).removesuffix("."), math.inf)]
-            yield title, findings
             if self._fails(findings):
+                yield title, findings
                 return
+            if place >= first or each not in more:
+                yield title, findings
+                continue
+            further += findings
+            if each == more[-1]:
+                yield f"{len(more)} more, up to update {each.number + 1}" if len(more) > 1 else title, further
 
     def _fails(self, findings: list[Finding]) -> bool:
         """On any rank."""
@@ -84,7 +91,7 @@ class Rehearsal:
     def _of_the_micro_batches(self, twin: Twin, window: Window) -> Iterator[Finding]:
         """The twin is handed each one, but the program must find them."""
         tally, kernels = self._stepper.tally(), twin.kernels_under(READING, ("loss", "forward"))
-        cause = "Each layer is right, so the program took other examples, micro-batches or dropout masks, or summed the losses wrongly"
+        cause = "Each layer is right, so the fault is in the examples, micro-batches, dropout masks or summed losses"
         totals = {"number of targets": (tally.targets, window.targets), "loss": (tally.loss_sum, window.loss)}
         for what, (actual, expected) in totals.items():
             error = abs(actual - expected) / max(abs(expected), window.targets * _SMALLEST_LOSS, 1e-30)

@@ -31,8 +31,8 @@ def plain_rule(
         return w - lr * (g / np.sqrt(first + settings.epsilon) + decay * w), first, second
     if name not in ("rmsprop", "adadelta"):  # a new optimizer's kernel is compared with its own formula
         w, new = settings.rule(w, g, state[: len(settings.state_names)], Step(lr, decay, t))
-        first, second = (*new, *state[len(new) :])
-        return w, first, second
+        states = [*new, first, second]
+        return w, states[0], states[1]
     rho, epsilon = settings.rho, settings.epsilon
     if name == "rmsprop":
         first = rho * first + (1 - rho) * d**2

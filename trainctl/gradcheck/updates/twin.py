@@ -66,8 +66,9 @@ class Twin:
         values = {Subject(OUTPUT, name): value for name, value in outputs.items()}
         values |= {Subject(OUTPUT_GRADIENT, name): gradients[y] for name, y in outputs.items() if y in gradients}
 
-        lanes = self._real.executable.job.lanes
-        resources = Workload(lanes, lanes, machinery.stepper.threads), Workspace(), scoreboard.scores
+        batch = min(machinery.config.train.batch_size, len(self.examples))
+        workload = Workload.of(self.examples, batch, real.context_count, machinery.stepper.threads, self._cluster)
+        resources = workload, Workspace(), scoreboard.scores
         watched = {str(subject): value for subject, value in values.items()}
         self._program = compile_graph(graph, self.module.tensors, scoreboard.columns, *resources, watched=watched)
         scoreboard.connect(self._program)
