@@ -111,6 +111,15 @@ def test_a_program_made_for_smaller_batches_is_caught(monkeypatch):
     assert first_failure(config(NORMED))["worst"] == "the window's loss"
 
 
+def test_an_outlier_is_among_them(monkeypatch):
+    windows, outliers = [], choice._outliers
+    monkeypatch.setattr(choice, "_outliers", lambda *given: windows.extend(found := outliers(*given)) or found)
+    path, arrays = config(), dict(np.load("data.npz"))
+    arrays["x"][41, 3] = -300
+    np.savez("data.npz", **arrays)
+    assert titles(passed(path))[-1] == "the largest values" and windows[0][1][-1] == 41
+
+
 def test_awkward_lengths_are_among_them(monkeypatch):
     windows, by_length = [], choice._by_length
     monkeypatch.setattr(choice, "_by_length", lambda *given: windows.extend(found := by_length(*given)) or found)

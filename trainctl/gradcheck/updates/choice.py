@@ -8,11 +8,14 @@ from trainctl.core.arrays import Array
 from trainctl.core.examples import Examples, longest_lengths
 from trainctl.gradcheck.engine import STEP_BLOCKS
 from trainctl.gradcheck.updates.rules import plain_rates
+from trainctl.nn.checks import real_values
 from trainctl.runs.loop import Machinery
 
 FIRST_UPDATES = 3
 _SPARE_PASSES, _MOST_MORE = 600, 30  # about a twentieth of a second
 _MOST_AWKWARD_WINDOWS = 3
+_MOST_SEARCHED = 50_000_000  # values of a column, for its outliers
+_FAR = 5  # times the largest value of nine examples in ten
 _MOST_SAMPLED = 100_000
 
 
@@ -64,7 +67,7 @@ def chosen_windows(machinery: Machinery) -> list[Chosen]:
         reasons[per_epoch - 1] = "the short last window" if is_short else "the epoch's last window"
     chosen = [Chosen(number, reason) for number, reason in sorted(reasons.items()) if number < total]
     # Last, and at the late rate: after them the weights are not the run's own.
-    made_up = _by_length(examples, train.window) if per_epoch > 1 else []
+    made_up = [*_by_length(examples, train.window), *_outliers(examples, train.window)] if per_epoch > 1 else []
     return chosen + [Chosen(late, reason, indices) for reason, indices in made_up]
 
 
@@ -82,3 +85,21 @@ def _by_length(examples: Examples, window: int) -> list[tuple[str, Array]]:
     windows = examples.indices[places].reshape(-1, window)
     longest = examples.indices[np.argsort(lengths, kind="stable")[-window:]]
     return [*(("awkward lengths", each) for each in windows), ("the longest examples", longest)]
+
+
+def _outliers(examples: Examples, window: int) -> list[tuple[str, Array]]:
+    """A window of the examples with the largest inputs or labels, if some are far beyond the others'."""
+    farness = np.zeros(examples.indices.max() + 1)
+    for column in (*examples.inputs.values(), examples.labels):
+        if column is None or column.shape.holds_ids or column.values.itemsize == 1:
+            continue
+        searched, largest = examples.indices[: max(1, _MOST_SEARCHED // column.shape.size)], np.zeros(len(farness))
+        for rows, owners in real_values(column, searched):
+            np.fmax.at(
+                largest, owners, np.fmax.reduce(abs(rows).reshape(len(rows), -1), 1)
+            )  # a NaN is a missing number
+        if usual := np.quantile(largest[searched], 0.9):
+            farness = np.maximum(farness, largest / usual)
+    if farness.max() <= _FAR:
+        return []
+    return [("the largest values", examples.indices[np.argsort(farness[examples.indices], kind="stable")[-window:]])]

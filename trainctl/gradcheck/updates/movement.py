@@ -17,6 +17,7 @@ from trainctl.nn.parameter import Parameter
 _VALUES_AT_ONCE = 2**15
 _ROUNDING = 2.0**-23  # two of float32's, at most
 _FLUSHED = 2.0**-125  # the kernels keep no subnormal state
+_COARSE = 16  # whole numbers of this part of 1 are added without rounding
 _BENDS = 3  # between two gradients a step may go further than at either, as Adam's does
 
 
@@ -71,9 +72,9 @@ class Movement:
         key, doubt = f"{name}.residual", self._window.doubts[name] + _ROUNDING * threshold
         before, after = self._before.trainer.get(key, np.zeros(shares.shape)), self._after.trainer[key]
         total = before.astype(np.float64) + shares
-        is_sent = np.where(
-            abs(abs(total) - threshold) <= doubt, abs(total - after) > threshold / 2, abs(total) >= threshold
-        )
+        is_exact = (shares * _COARSE % 1 == 0) & (shares != 0)  # as mae's are, which sum alike in any order
+        is_unclear = (abs(abs(total) - threshold) <= doubt) & ~(is_exact & (abs(total) == threshold))
+        is_sent = np.where(is_unclear, abs(total - after) > threshold / 2, abs(total) >= threshold)
         sent, change = np.sign(total) * threshold * is_sent, Change()
         change.add(before, total - sent, after, doubt)
         self._residuals[name] = change.finding("state", f"the residual of {name}", name not in self._window.cancelled)
