@@ -120,6 +120,12 @@ def test_an_outlier_is_among_them(monkeypatch):
     assert titles(passed(path))[-1] == "the largest values" and windows[0][1][-1] == 41
 
 
+def test_windows_that_are_bucketed_otherwise_are_caught(monkeypatch):
+    passed(path := config(TEXT, data={"source": "npz", "train": "data.npz", "buckets": "auto"}))
+    monkeypatch.setattr(order, "_WINDOWS_SORTED_TOGETHER", 2)
+    assert first_failure(path)["worst"] == "the examples' order"
+
+
 def test_awkward_lengths_are_among_them(monkeypatch):
     windows, by_length = [], choice._by_length
     monkeypatch.setattr(choice, "_by_length", lambda *given: windows.extend(found := by_length(*given)) or found)

@@ -27,7 +27,9 @@ class Sides:
         taken, self._taken = self._taken[: x.size], self._taken[x.size :]
         if taken.size == x.size:
             return np.where(abs(x) < NEAR * rms(x), taken.reshape(x.shape), x > 0)
-        return (x > 0) ^ ((abs(x) < NEAR * rms(x)) & _is_computed(x)) if self._crosses else x > 0
+        if not self._crosses:
+            return x > 0
+        return (x > 0) ^ ((abs(x) < NEAR * np.median(abs(x))) & _is_computed(x))  # an outlier brings no kink nearer
 
 
 def argmax(candidates: Traced) -> Array:

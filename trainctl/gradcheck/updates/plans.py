@@ -7,9 +7,8 @@ import numpy as np
 from trainctl.core.arrays import Array
 from trainctl.gradcheck.updates.choice import sampled_updates
 from trainctl.gradcheck.updates.findings import Finding, exactly
-from trainctl.gradcheck.updates.rules import plain_rates, plain_treatment
+from trainctl.gradcheck.updates.rules import plain_order, plain_rates, plain_treatment
 from trainctl.runs.loop import Machinery
-from trainctl.training.order import epoch_order
 
 _SURELY_SHUFFLED = 20  # examples, which no two epochs put in the same order by chance
 _MOST_ORDERED = 100_000  # examples, over the first epochs whose orders are compared, and over the last
@@ -26,9 +25,7 @@ def of_the_run(machinery: Machinery) -> Iterator[Finding]:
     found = exactly("movement", f"the learning rate of update {numbers[at]:,}", is_right.all())
     yield found._replace(cause=f"It is {rates[at]:.9g}, and should be {wanted[at]:.9g}")
     indices = machinery.dataset.splits["train"].indices
-    if not train.shuffle:
-        yield exactly("outputs", "the examples' order", np.array_equal(machinery.order(1), indices))
-    elif len(indices) >= _SURELY_SHUFFLED and not machinery.dataset.buckets:
+    if train.shuffle and len(indices) >= _SURELY_SHUFFLED and not machinery.dataset.buckets:
         count, last = max(1, _MOST_ORDERED // max(len(indices), 1000)), max(train.epochs, 2)
         epochs = {*range(1, min(count, last) + 1), *range(max(last - count, 1), last + 1)}
         orders = {machinery.order(epoch).tobytes() for epoch in epochs} - {indices.tobytes()}
@@ -38,12 +35,8 @@ def of_the_run(machinery: Machinery) -> Iterator[Finding]:
 def of_an_epoch(machinery: Machinery, epoch: int, order: Array, is_own_order: bool) -> Iterator[Finding]:
     """Once its `params` apply."""
     config, dataset, module = machinery.config, machinery.dataset, machinery.module
-    examples, train = dataset.splits["train"], config.train
-    yield exactly("outputs", "the examples of the epoch", np.array_equal(np.sort(order), np.sort(examples.indices)))
-    if is_own_order:  # it follows from these alone, and not from how a window is cut
-        window = train.batch_size * train.accumulation_steps
-        wanted = epoch_order(examples, config.seed, epoch, window, train.shuffle, dataset.buckets)
-        yield exactly("outputs", "the examples' order", np.array_equal(order, wanted))
+    if is_own_order:
+        yield exactly("outputs", "the examples' order", np.array_equal(order, plain_order(config, dataset, epoch)))
     trained = machinery.stepper.compiled().graph.trained
     for name, parameter in module.parameters.items():
         is_frozen = parameter.is_frozen if name in module.network.unreached else name not in trained

@@ -1,4 +1,4 @@
-"""The optimizers, schedules and `params` as the manual gives them, in float64. Training uses none of this code."""
+"""Plain versions of the optimizers, the schedules, `params` and the examples' order. Training uses none of them."""
 
 from fnmatch import fnmatchcase
 from typing import Any
@@ -7,6 +7,9 @@ import numpy as np
 
 from trainctl.config import Config
 from trainctl.core.arrays import Array
+from trainctl.core.examples import longest_lengths
+from trainctl.core.shuffling import EXAMPLES, WINDOWS, permutation
+from trainctl.data.dataset import Dataset
 from trainctl.nn.layers.tensors import ADAPTER_SUFFIXES
 from trainctl.nn.network import Network
 from trainctl.training.optimizers import Step
@@ -75,3 +78,16 @@ def plain_treatment(config: Config, network: Network, name: str, epoch: int) -> 
             exists = True  # an adapter, from here on
             found |= {"grad_req": "null"} if matrix == name else {}
     return found["grad_req"] == "null", found["lr_mult"], found["wd_mult"]
+
+
+def plain_order(config: Config, dataset: Dataset, epoch: int) -> Array:
+    """It does not depend on how a window is cut. With buckets, the examples of 16 windows are sorted by length."""
+    examples, size = dataset.splits["train"], config.train.batch_size * config.train.accumulation_steps
+    if not config.train.shuffle:
+        return examples.indices
+    order, lengths = permutation(len(examples), EXAMPLES, config.seed, epoch), longest_lengths(examples)
+    if dataset.buckets and lengths is not None and np.ptp(lengths) and (whole := len(order) // size * size):
+        pools = np.split(order[:whole], range(16 * size, whole, 16 * size))
+        windows = np.concatenate([pool[np.argsort(lengths[pool], kind="stable")] for pool in pools]).reshape(-1, size)
+        order = np.append(windows[permutation(len(windows), WINDOWS, config.seed, epoch)], order[whole:])
+    return examples.indices[order]
