@@ -70,10 +70,10 @@ def test_a_local_kvstore_opts_out(environment):
     assert len(records("run")) == 4
 
 
-@pytest.mark.parametrize("command", ["grad-check", "profile"])
+@pytest.mark.parametrize("command", ["grad-check --mode eval", "profile"])
 def test_other_commands_ignore_a_launcher(command):
     variables = os.environ | {"PMI_SIZE": "4", "PMI_RANK": "0"}
-    done = run_process(*TRAINCTL, command, write_config(classifier()), env=variables)
+    done = run_process(*TRAINCTL, *command.split(), write_config(classifier()), env=variables)
     assert done.returncode == 0, done.stderr
 
 

@@ -156,5 +156,5 @@ def test_an_evaluator_that_takes_other_examples_gives_what_a_new_one_would(rando
         reused.take(examples)
         fresh = Evaluator(module, objective, examples, details=True).run()
         np.testing.assert_equal(reused.run().to_arrays(), fresh.to_arrays())
-        programs.add(reused._program())
+        programs.add(reused.program())
     assert len(programs) == 4

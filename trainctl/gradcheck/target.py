@@ -51,7 +51,7 @@ class _Downloads(Observer):
 def check_config(path: str, overrides: Sequence[str], options: Options) -> Report | None:
     """Under mpiexec the ranks check the updates together, and only rank 0 gets a report."""
     load = functools.cache(lambda: load_config(path, overrides))
-    with _session(lambda: load().config, _Downloads(options)) as (cluster, session):
+    with _session(lambda: load().config, options) as (cluster, session):
         loaded, notes = _with_what_exists(load())
         config, updates = loaded.config, report_of([], notes)
         if "train" in options.modes and not _needs_python(config):
@@ -73,7 +73,7 @@ def check_run(path: str, options: Options) -> Report | None:
     """The updates start from its checkpoint. A model can be checked without that, its data, and even its config."""
     model, config, updates = load_model(path), None, report_of([], [])
     folder = RunFolder(model.path.parent)
-    with _session(folder.config, _Downloads(options)) as (cluster, session):
+    with _session(folder.config, options) as (cluster, session):
         machinery = None
         try:
             config = folder.config()
@@ -92,10 +92,10 @@ def check_run(path: str, options: Options) -> Report | None:
 
 
 @contextmanager
-def _session(config: Callable[[], Config], observer: Observer) -> Iterator[tuple[Cluster, Session]]:
-    cluster = ranks.join(config)
+def _session(config: Callable[[], Config], options: Options) -> Iterator[tuple[Cluster, Session]]:
+    cluster = ranks.join(config) if "train" in options.modes else Cluster.alone()
     with ranks.only_rank_0_speaks(cluster.rank), cluster.guard(), ExitStack() as cleanup:
-        yield cluster, Session(cluster, observer, Signals(), cleanup)
+        yield cluster, Session(cluster, _Downloads(options), Signals(), cleanup)
 
 
 def _resumed(session: Session, cluster: Cluster, folder: RunFolder) -> Machinery:
