@@ -11,6 +11,7 @@ from msgspec.structs import replace
 from trainctl.config import Config, LoadedConfig, load_config
 from trainctl.core.checksums import Progress
 from trainctl.core.errors import TrainctlError
+from trainctl.gradcheck.case import Case
 from trainctl.gradcheck.report import ModeName, Report, check_cases, report_of
 from trainctl.gradcheck.updates.memory import check_room
 from trainctl.gradcheck.updates.verdicts import check_updates
@@ -63,10 +64,7 @@ def check_config(path: str, overrides: Sequence[str], options: Options) -> Repor
             task = build_task(config, *prepare(loaded, options.downloading))
             cases, notes = user_cases(task, {}, config, beside_updates=False)
             notes += [f"{_NO_UPDATES}. They need {_PYTHON_OBJECTS}"] * ("train" in options.modes)
-    if cluster.rank:
-        return None
-    differences = check_cases(cases, options.modes, options.seed, options.progress, options.jobs)
-    return _joined(report_of([], notes), differences, updates)
+    return None if cluster.rank else _with_differences(updates, cases, notes, options)
 
 
 def check_run(path: str, options: Options) -> Report | None:
@@ -85,8 +83,10 @@ def check_run(path: str, options: Options) -> Report | None:
         cases, notes = user_cases(model, model.tensors, config, beside_updates=machinery is not None)
         updates = check_updates(machinery, options.progress) if machinery else updates
         del machinery
-    if cluster.rank:
-        return None
+    return None if cluster.rank else _with_differences(updates, cases, notes, options)
+
+
+def _with_differences(updates: Report, cases: list[Case], notes: list[str], options: Options) -> Report:
     differences = check_cases(cases, options.modes, options.seed, options.progress, options.jobs)
     return _joined(report_of([], notes), differences, updates)
 

@@ -25,9 +25,8 @@ class Rules:
         self._config, self._network = config, network
         self._names = [name for name, spec in network.tensors.items() if not spec.is_statistic]
         self._matches: list[list[str]] = []
-        unmade = {
-            name + suffix for name in network.adapters for suffix in ADAPTER_SUFFIXES
-        }  # until their rule has come
+        # An adapter's tensors do not exist for the rules before the one that makes it.
+        unmade = {name + suffix for name in network.adapters for suffix in ADAPTER_SUFFIXES}
         for index, rule in enumerate(config.params):
             self._matches.append(self._matched(index, unmade))
             unmade -= {name + suffix for name in self._matches[-1] for suffix in ADAPTER_SUFFIXES if rule.lora}

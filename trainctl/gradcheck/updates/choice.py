@@ -38,10 +38,8 @@ def sampled_updates(machinery: Machinery) -> Array:
 def first_updates(machinery: Machinery) -> int:
     """Very small windows differ most from each other, and cost least to check, so they get more."""
     train, network = machinery.config.train, machinery.module.network
-    examples, weights = (
-        min(train.window, len(machinery.dataset.splits["train"])),
-        sum(s.size for s in network.tensors.values()),
-    )
+    examples = min(train.window, len(machinery.dataset.splits["train"]))
+    weights = sum(spec.size for spec in network.tensors.values())
     passes = (examples + 4 * train.accumulation_steps) * len(network.live_nodes)  # of one example through one layer
     cost = passes + weights // 1000 + examples * network.work // 100_000
     return min(FIRST_UPDATES + min(_SPARE_PASSES // cost, _MOST_MORE), _total(machinery))
@@ -95,9 +93,8 @@ def _outliers(examples: Examples, window: int) -> list[tuple[str, Array]]:
             continue
         searched, largest = examples.indices[: max(1, _MOST_SEARCHED // column.shape.size)], np.zeros(len(farness))
         for rows, owners in real_values(column, searched):
-            np.fmax.at(
-                largest, owners, np.fmax.reduce(abs(rows).reshape(len(rows), -1), 1)
-            )  # a NaN is a missing number
+            # fmax, because a NaN is a missing number.
+            np.fmax.at(largest, owners, np.fmax.reduce(abs(rows).reshape(len(rows), -1), 1))
         if usual := np.quantile(largest[searched], 0.9):
             farness = np.maximum(farness, largest / usual)
     if farness.max() <= _FAR:

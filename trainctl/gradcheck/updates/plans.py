@@ -16,10 +16,8 @@ _MOST_ORDERED = 100_000  # examples, over the first epochs whose orders are comp
 
 def of_the_run(machinery: Machinery) -> Iterator[Finding]:
     numbers, train = sampled_updates(machinery), machinery.config.train
-    rates, wanted = (
-        machinery.trainer.scheduled_rates(numbers),
-        plain_rates(machinery.config, numbers, machinery.stepper.windows),
-    )
+    rates = machinery.trainer.scheduled_rates(numbers)
+    wanted = plain_rates(machinery.config, numbers, machinery.stepper.windows)
     is_right = np.isclose(rates, wanted, 1e-9, 1e-12 * wanted.max())
     at = is_right.argmin()
     found = exactly("movement", f"the learning rate of update {numbers[at]:,}", is_right.all())
@@ -40,10 +38,8 @@ def of_an_epoch(machinery: Machinery, epoch: int, order: Array, is_own_order: bo
     trained = machinery.stepper.compiled().graph.trained
     for name, parameter in module.parameters.items():
         is_frozen = parameter.is_frozen if name in module.network.unreached else name not in trained
-        found, plain = (
-            (is_frozen, parameter.lr_mult, parameter.wd_mult),
-            plain_treatment(config, module.network, name, epoch),
-        )
+        found = (is_frozen, parameter.lr_mult, parameter.wd_mult)
+        plain = plain_treatment(config, module.network, name, epoch)
         cause = f"In epoch {epoch} it is {_shown(*found)}, and should be {_shown(*plain)}"
         yield exactly("movement", f"what `params` makes of {name}", found == plain)._replace(cause=cause)
 
