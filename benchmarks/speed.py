@@ -57,7 +57,7 @@ def heavy(bench: Bench) -> None:
 
 
 def bfloat16(bench: Bench) -> None:
-    question = "from trainctl.backend.precision import offers_bfloat16; print(int(offers_bfloat16()))"
+    question = "from trainctl.backend.cpu.precision import offers_bfloat16; print(int(offers_bfloat16()))"
     if run(sys.executable, "-c", question).json:
         _table(bench, HEAVY, {"torch_bfloat16": "PyTorch autocast"}, "train.precision=bfloat16")
     else:

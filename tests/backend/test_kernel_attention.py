@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 from compiled import checked, normal, training_program
 
-from trainctl.backend.kernels.constants import KEY_BLOCK, QUERY_BLOCK
+from trainctl.backend.cpu.kernels.constants import KEY_BLOCK, QUERY_BLOCK
 from trainctl.backend.switches import switched
 
 LENGTHS = [1, 15, 17, 33, QUERY_BLOCK, QUERY_BLOCK + 1, KEY_BLOCK, KEY_BLOCK + 1, 2 * KEY_BLOCK + 3]

@@ -8,8 +8,8 @@ from compiled import conv, dense, names, normal, noting_programs
 from plain_networks import assert_close, total_gradient
 
 from trainctl import Module
-from trainctl.backend import precision
-from trainctl.backend.jit.target import host_target
+from trainctl.backend.cpu import precision
+from trainctl.backend.cpu.jit.target import host_target
 from trainctl.backend.switches import switched
 
 

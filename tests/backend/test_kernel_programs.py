@@ -8,13 +8,13 @@ import threading
 import numpy as np
 import pytest
 
-from trainctl.backend.jit import cache
-from trainctl.backend.jit.loader import Kernel, fetch
-from trainctl.backend.jit.target import host_target
-from trainctl.backend.runtime import memory
-from trainctl.backend.runtime.memory import Cell
-from trainctl.backend.runtime.program import Program, run_kernel
-from trainctl.backend.runtime.steps import Barrier, HostCall, RepeatIf, Steps
+from trainctl.backend.cpu.jit import cache
+from trainctl.backend.cpu.jit.loader import Kernel, fetch
+from trainctl.backend.cpu.jit.target import host_target
+from trainctl.backend.cpu.runtime import memory
+from trainctl.backend.cpu.runtime.memory import Cell
+from trainctl.backend.cpu.runtime.program import Program, run_kernel
+from trainctl.backend.cpu.runtime.steps import Barrier, HostCall, RepeatIf, Steps
 from trainctl.ir.formula import argument
 
 ADD_TO = "elementwise.add_column_sums"
@@ -129,7 +129,7 @@ def test_guard_values_catch_a_write_before_a_buffer(monkeypatch):
 
 OVERRUN = """
 import ctypes, sys, numpy as np
-from trainctl.backend.runtime import memory, program
+from trainctl.backend.cpu.runtime import memory, program
 if sys.platform == "win32":
     ctypes.windll.kernel32.SetErrorMode(2)  # no dialogue box
 else:

@@ -9,12 +9,12 @@ from plain_networks import check_network
 
 from trainctl import Module
 from trainctl.backend import compiler
-from trainctl.backend.placement import Lifetime, lifetimes, place
+from trainctl.backend.cpu.placement import Lifetime, lifetimes, place
+from trainctl.backend.cpu.runtime import memory
+from trainctl.backend.cpu.runtime.buffers import Addresses, Allocation, Arena, Buffer, Pointing
+from trainctl.backend.cpu.runtime.memory import Cell
+from trainctl.backend.cpu.runtime.steps import Barrier, RepeatIf, Steps
 from trainctl.backend.plan import describe
-from trainctl.backend.runtime import memory
-from trainctl.backend.runtime.buffers import Addresses, Allocation, Arena, Buffer, Pointing
-from trainctl.backend.runtime.memory import Cell
-from trainctl.backend.runtime.steps import Barrier, RepeatIf, Steps
 from trainctl.backend.switches import switched
 
 

@@ -5,7 +5,7 @@ import numpy as np
 import pytest
 from click.testing import CliRunner
 
-from trainctl.backend.runtime.program import Program
+from trainctl.backend.cpu.runtime.program import Program
 from trainctl.cli.main import main
 from trainctl.config import load_config
 from trainctl.config.templates import template_titles

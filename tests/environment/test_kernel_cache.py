@@ -13,11 +13,11 @@ from pathlib import Path
 
 import pytest
 
-from trainctl.backend.jit import cache
+from trainctl.backend.cpu.jit import cache
 
 ADDITION = """
 import logging, sys, numpy as np
-from trainctl.backend.runtime.program import run_kernel
+from trainctl.backend.cpu.runtime.program import run_kernel
 logging.basicConfig(level=logging.WARNING)
 logging.getLogger("trainctl").setLevel(logging.INFO)
 sys.addaudithook(lambda event, args: event == "os.rename" and args[1].endswith(".kernel") and print("stored"))
@@ -57,7 +57,7 @@ def test_four_first_runs_compile_each_kernel_once_and_say_so(first_runs):
 
 SEVERAL = """
 import logging, sys
-from trainctl.backend.jit import building, loader
+from trainctl.backend.cpu.jit import building, loader
 building.available_cpus = lambda: 2
 progress = logging.getLogger("trainctl.compiling")
 progress.setLevel(logging.DEBUG)
@@ -86,7 +86,7 @@ loader.fetch(map(loader.Kernel, names))
 def test_a_worker_stores_nothing_under_a_key_that_is_not_its_own(tmp_path):
     """As when the settings or the sources have changed under a running process."""
     wanted, environment = {"stale": ("sums.vote", ())}, os.environ | {"TRAINCTL_CACHE_DIR": str(tmp_path)}
-    worker = [sys.executable, "-m", "trainctl.backend.jit.building"]
+    worker = [sys.executable, "-m", "trainctl.backend.cpu.jit.building"]
     subprocess.run(worker, input=pickle.dumps(wanted), env=environment, check=True)
     assert not list(tmp_path.rglob("*.kernel"))
 
@@ -100,8 +100,8 @@ def test_a_worker_that_cannot_start_costs_only_time(tmp_path):
 def test_the_bfloat16_instruction_compiles_on_any_x86():
     """Twice in one kernel, as in a tile."""
     script = """
-from trainctl.backend.jit.compiler import compile_kernel
-from trainctl.backend.jit.pairs import MULTIPLY_ADDS as emit
+from trainctl.backend.cpu.jit.compiler import compile_kernel
+from trainctl.backend.cpu.jit.pairs import MULTIPLY_ADDS as emit
 once = emit["native"]
 emit["native"] = lambda builder, a, b, c: once(builder, a, b, once(builder, b, a, c))
 print(compile_kernel("bfloat16.try_instruction", ("native",), "kernel")[1].hex(" "))
@@ -160,7 +160,7 @@ def imported_by(path):
     for node in ast.walk(ast.parse(path.read_bytes())):
         if isinstance(node, ast.Import | ast.ImportFrom):
             names += [f"{getattr(node, 'module', '')}.{alias.name}".strip(".") for alias in node.names]
-    parts = [name.split(".")[2:4] for name in names if name.startswith("trainctl.backend.")]
+    parts = [name.split(".")[3:5] for name in names if name.startswith("trainctl.backend.")]
     return {cache._KERNELS.parent / folder / f"{module}.py" for folder, module in parts}
 
 
@@ -196,9 +196,9 @@ def test_an_edit_to_any_callee_changes_the_key(key_of):
 @pytest.mark.parametrize(
     "statement",
     [
-        "from trainctl.backend.kernels.deep.helper import f",
-        "from trainctl.backend.kernels.deep import (\n    other,\n    helper as h,\n)",
-        "import trainctl.backend.kernels.deep.helper",
+        "from trainctl.backend.cpu.kernels.deep.helper import f",
+        "from trainctl.backend.cpu.kernels.deep import (\n    other,\n    helper as h,\n)",
+        "import trainctl.backend.cpu.kernels.deep.helper",
         "def late():\n    from .deep import f",
     ],
 )

@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 
 import trainctl
-from trainctl.backend.runtime import program
+from trainctl.backend.cpu.runtime import program
 from trainctl.backend.switches import switched
 
 IMPORTS_NO_NUMBA = """

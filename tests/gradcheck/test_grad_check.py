@@ -11,10 +11,11 @@ import yaml
 from click.testing import CliRunner
 from safetensors.numpy import load_file
 
-from trainctl.backend import lowering, switches
+from trainctl.backend import switches
+from trainctl.backend.cpu import lowering
+from trainctl.backend.cpu.lowering.rules import _RULES
+from trainctl.backend.cpu.rewrites import REWRITES
 from trainctl.backend.executable import Executable
-from trainctl.backend.lowering.rules import _RULES
-from trainctl.backend.rewrites import REWRITES
 from trainctl.cli.main import main
 from trainctl.core.errors import DivergenceError
 from trainctl.gradcheck import engine, user_network

@@ -89,6 +89,6 @@ def test_following_the_page_adds_a_layer():
     run("trainctl train config.yaml --out gated --set network=[flatten,gate] --set train.epochs=1")
     run("trainctl export gated --out gate.onnx")
 
-    kernel = Path("trainctl/backend/kernels/learned_slope.py")
+    kernel = Path("trainctl/backend/cpu/kernels/learned_slope.py")
     kernel.write_text(kernel.read_text().replace("+=", "="))
     assert "FAILED learned_slope" in run(check, status=1)

@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 
 from trainctl import Module, Parameter, Trainer
-from trainctl.backend.runtime.program import Program
+from trainctl.backend.cpu.runtime.program import Program
 from trainctl.core import machine
 from trainctl.core.errors import UsageError
 

@@ -8,7 +8,7 @@ from safetensors.numpy import load_file, save_file
 
 import trainctl
 from trainctl import Module, Trainer, cpu
-from trainctl.backend.runtime.steps import Steps
+from trainctl.backend.cpu.runtime.steps import Steps
 from trainctl.core.errors import UsageError
 
 MLP = [{"type": "dense", "name": "a", "units": 6, "activation": "tanh"}, {"type": "dense", "name": "b", "units": 3}]

@@ -13,8 +13,8 @@ from safetensors import safe_open
 from safetensors.numpy import save_file
 from small_runs import assert_same_bits, checkpoints, classifier, largest_difference, records, result, snapshot, tensors
 
-from trainctl.backend import precision
-from trainctl.backend.jit.target import Target
+from trainctl.backend.cpu import precision
+from trainctl.backend.cpu.jit.target import Target
 from trainctl.backend.switches import switched
 from trainctl.core.errors import DivergenceError, UsageError
 from trainctl.runs import loop, saving

@@ -1,1 +1,1 @@
-"""The CPU back end. `compiler.compile_graph` turns a graph into a program of kernel calls."""
+"""Running graphs. `compiler.compile_graph` turns one into a program of kernel calls."""

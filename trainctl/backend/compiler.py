@@ -7,22 +7,22 @@ import functools
 from collections.abc import Hashable, Iterator, Mapping, Sequence
 
 from trainctl.backend import switches
+from trainctl.backend.cpu.jit.loader import Kernel
+from trainctl.backend.cpu.lowering.lane import Job
+from trainctl.backend.cpu.lowering.rules import lower
+from trainctl.backend.cpu.placement import Placement, lifetimes, place, poison_when_released
+from trainctl.backend.cpu.ports import Ports
+from trainctl.backend.cpu.precision import arithmetic_for
+from trainctl.backend.cpu.rewrites import PREEMPTING, rewrite
+from trainctl.backend.cpu.rewrites.context import RewriteContext
+from trainctl.backend.cpu.runtime.buffers import Allocation
+from trainctl.backend.cpu.runtime.steps import Call
+from trainctl.backend.cpu.sharing import choose_lanes
+from trainctl.backend.cpu.update.update import Update
 from trainctl.backend.executable import Executable, Lowered
-from trainctl.backend.jit.loader import Kernel
 from trainctl.backend.lanes import Capacity, Lanes, Workload
-from trainctl.backend.lowering.lane import Job
-from trainctl.backend.lowering.rules import lower
-from trainctl.backend.placement import Placement, lifetimes, place, poison_when_released
-from trainctl.backend.ports import Ports
-from trainctl.backend.precision import arithmetic_for
-from trainctl.backend.rewrites import PREEMPTING, rewrite
-from trainctl.backend.rewrites.context import RewriteContext
-from trainctl.backend.runtime.buffers import Allocation
-from trainctl.backend.runtime.steps import Call
 from trainctl.backend.scores import Scores
-from trainctl.backend.sharing import choose_lanes
 from trainctl.backend.tensor import Tensor
-from trainctl.backend.update.update import Update
 from trainctl.backend.workspace import Workspace
 from trainctl.core.errors import UsageError
 from trainctl.core.examples import Column

@@ -4,12 +4,12 @@ from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
 from typing import NamedTuple
 
 from trainctl.backend import switches
-from trainctl.backend.jit.loader import Kernel
-from trainctl.backend.lowering.lane import Job
-from trainctl.backend.placement import Placement
-from trainctl.backend.runtime import memory
-from trainctl.backend.runtime.program import Program
-from trainctl.backend.runtime.steps import Step
+from trainctl.backend.cpu.jit.loader import Kernel
+from trainctl.backend.cpu.lowering.lane import Job
+from trainctl.backend.cpu.placement import Placement
+from trainctl.backend.cpu.runtime import memory
+from trainctl.backend.cpu.runtime.program import Program
+from trainctl.backend.cpu.runtime.steps import Step
 from trainctl.backend.workspace import SMALLER_BATCH, SMALLER_EXAMPLES
 from trainctl.core.arrays import Array
 from trainctl.core.examples import Column

@@ -3,8 +3,8 @@
 from collections.abc import Collection, Iterable
 from typing import TypedDict
 
+from trainctl.backend.cpu.runtime.steps import Barrier, Call, Step
 from trainctl.backend.executable import Executable
-from trainctl.backend.runtime.steps import Barrier, Call, Step
 from trainctl.backend.switches import Sharing
 from trainctl.ir.graph import Label, Operation
 from trainctl.ir.operations.elementwise import Map

@@ -4,8 +4,8 @@ from typing import NamedTuple
 
 import numpy as np
 
-from trainctl.backend.kernels.constants import LOG_LOSS, LOSS, TARGETS, WINDOW_SUMS
-from trainctl.backend.runtime import memory
+from trainctl.backend.cpu.kernels.constants import LOG_LOSS, LOSS, TARGETS, WINDOW_SUMS
+from trainctl.backend.cpu.runtime import memory
 from trainctl.core.arrays import Array
 
 

@@ -5,8 +5,8 @@ from typing import Protocol, TypeAlias
 
 import numpy as np
 
-from trainctl.backend.runtime import memory
-from trainctl.backend.runtime.row_set import RowSet
+from trainctl.backend.cpu.runtime import memory
+from trainctl.backend.cpu.runtime.row_set import RowSet
 from trainctl.core.arrays import Array
 from trainctl.core.errors import UsageError
 

@@ -2,7 +2,7 @@
 
 from collections import defaultdict
 
-from trainctl.backend.runtime.buffers import Arena
+from trainctl.backend.cpu.runtime.buffers import Arena
 from trainctl.backend.tensor import Gradient, Trainable
 
 SMALLER_BATCH = (

@@ -7,8 +7,9 @@ from contextlib import AbstractContextManager
 import numpy as np
 from msgspec.structs import replace
 
-from trainctl.backend import precision, switches, thresholds
-from trainctl.backend.kernels import constants
+from trainctl.backend import switches
+from trainctl.backend.cpu import precision, thresholds
+from trainctl.backend.cpu.kernels import constants
 from trainctl.core.arrays import Array
 from trainctl.core.errors import DivergenceError, UsageError
 from trainctl.core.examples import Examples

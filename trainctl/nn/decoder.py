@@ -3,9 +3,9 @@
 import numpy as np
 
 from trainctl.backend.compiler import compile_graph
+from trainctl.backend.cpu.runtime import memory
 from trainctl.backend.executable import Executable
 from trainctl.backend.lanes import Workload
-from trainctl.backend.runtime import memory
 from trainctl.backend.workspace import Workspace
 from trainctl.core.arrays import Array
 from trainctl.core.examples import Column, Examples

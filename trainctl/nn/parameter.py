@@ -7,8 +7,8 @@ from typing import Any, Literal, cast, get_args
 
 import numpy as np
 
-from trainctl.backend.runtime import memory
-from trainctl.backend.runtime.row_set import RowSet
+from trainctl.backend.cpu.runtime import memory
+from trainctl.backend.cpu.runtime.row_set import RowSet
 from trainctl.backend.tensor import Gradient, Tensor, clear
 from trainctl.core.arrays import Array
 from trainctl.core.errors import UsageError

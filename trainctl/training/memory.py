@@ -3,8 +3,8 @@
 from collections.abc import Collection
 from typing import NamedTuple
 
+from trainctl.backend.cpu.sharing import choose_lanes
 from trainctl.backend.lanes import Workload
-from trainctl.backend.sharing import choose_lanes
 from trainctl.ir.gradients import differentiate_loss
 from trainctl.ir.graph import Value
 from trainctl.ir.operations.losses import SumLoss

@@ -5,8 +5,8 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from trainctl.backend.runtime import memory
-from trainctl.backend.runtime.memory import even_slice
+from trainctl.backend.cpu.runtime import memory
+from trainctl.backend.cpu.runtime.memory import even_slice
 from trainctl.core.arrays import Array
 from trainctl.core.errors import UsageError
 from trainctl.nn.arrays import as_numbers

@@ -6,9 +6,9 @@ from typing import NamedTuple
 import numpy as np
 
 from trainctl.backend.compiler import compile_graph
+from trainctl.backend.cpu.update.update import Update
 from trainctl.backend.executable import Executable
 from trainctl.backend.lanes import Workload
-from trainctl.backend.update.update import Update
 from trainctl.backend.workspace import Workspace
 from trainctl.core.arrays import Array
 from trainctl.core.errors import UsageError

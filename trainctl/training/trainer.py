@@ -9,8 +9,8 @@ from typing import Any
 import numpy as np
 from msgspec.structs import replace
 
-from trainctl.backend.precision import fuses_multiply_add
-from trainctl.backend.update.update import Update, UpdateSettings, Verdict
+from trainctl.backend.cpu.precision import fuses_multiply_add
+from trainctl.backend.cpu.update.update import Update, UpdateSettings, Verdict
 from trainctl.core.arrays import Array
 from trainctl.core.errors import DivergenceError, StaleGradientError, UsageError
 from trainctl.core.machine import available_cpus
@@ -179,7 +179,7 @@ class Trainer(Lockable):
         )
         if self._rule is None:
             return Update(settings, members, self.cluster, self._shards)
-        from trainctl.backend.update.python_update import PythonUpdate
+        from trainctl.backend.cpu.update.python_update import PythonUpdate
         from trainctl.training.python_state import PythonState, apply_rule
 
         states = [state for state in members if isinstance(state, PythonState)]

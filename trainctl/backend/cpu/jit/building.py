@@ -1,0 +1,76 @@
+"""Filling the cache, on all cores. Run as a program, it is a worker that reads a list of kernels from its input.
+
+Every process goes down the same list, and passes over a kernel whose lock another holds. The cache is all that they
+share, so a worker that fails costs only time.
+"""
+
+import contextlib
+import logging
+import os
+import pickle
+import subprocess
+import sys
+from collections.abc import Hashable, Iterator, Mapping
+
+from trainctl.backend.cpu.jit import cache
+from trainctl.core.machine import available_cpus, available_memory
+
+Wanted = Mapping[str, tuple[str, tuple[Hashable, ...]]]  # each kernel's name and variant, by its key
+
+_KERNELS_PER_PROCESS = 3  # fewer do not repay importing Numba
+_PROCESS_BYTES = 400 << 20
+
+
+def build(wanted: Wanted) -> dict[str, bytes]:
+    """The content of each kernel's file."""
+    contents: dict[str, bytes] = {}
+    _report(0, len(wanted))
+    try:
+        with _workers(wanted):
+            for waits in (False, True):
+                for key in [key for key in wanted if key not in contents]:
+                    if content := _content(key, *wanted[key], waits):
+                        contents[key] = content
+                        _report(sum(key in contents or cache.holds(key) for key in wanted), len(wanted))
+    finally:
+        _report(len(wanted), len(wanted))
+    return contents
+
+
+def _report(done: int, total: int) -> None:
+    logging.getLogger("trainctl.compiling").debug("%d of %d kernels", done, total)
+
+
+def _content(key: str, name: str, variant: tuple[Hashable, ...], waits: bool) -> bytes | None:
+    """The parameter types, a line feed, and the object code. None if another process is at it, unless it `waits`."""
+    with cache.locked(key, waits) as is_ours:
+        content = cache.read(key)
+        if content is None and (is_ours or waits):
+            from trainctl.backend.cpu.jit.compiler import compile_kernel
+
+            parameters, code = compile_kernel(name, variant, key)
+            cache.write(key, content := " ".join(parameters).encode() + b"\n" + code)
+    return content
+
+
+@contextlib.contextmanager
+def _workers(wanted: Wanted) -> Iterator[None]:
+    processes = min(available_cpus(), len(wanted) // _KERNELS_PER_PROCESS, available_memory() // _PROCESS_BYTES)
+    environment = os.environ | {"PYTHONPATH": os.pathsep.join(map(os.path.abspath, sys.path))}
+    command, silent = [sys.executable, "-P", "-m", __name__], subprocess.DEVNULL
+    with contextlib.ExitStack() as stack:
+        with contextlib.suppress(OSError):
+            for _ in range(processes - 1 if cache.is_writable() else 0):
+                worker = subprocess.Popen(command, stdin=subprocess.PIPE, stdout=silent, stderr=silent, env=environment)
+                stack.enter_context(worker)
+                stack.callback(worker.kill)
+                assert worker.stdin
+                with worker.stdin:
+                    pickle.dump(wanted, worker.stdin)
+        yield
+
+
+if __name__ == "__main__":
+    for key, (name, variant) in pickle.load(sys.stdin.buffer).items():
+        if cache.key_of(name, variant) == key:  # the sources or settings may have changed since the first process began
+            _content(key, name, variant, waits=False)

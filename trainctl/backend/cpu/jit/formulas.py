@@ -1,0 +1,134 @@
+"""Formulas as functions that kernels call: those of a Map, and those of an update rule."""
+
+import functools
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from typing import Any
+
+from llvmlite import ir
+from numba import types
+from numba.core import cgutils
+
+from trainctl.backend.cpu.jit.pointers import FLOAT, WORD, call_llvm, primitive
+from trainctl.backend.cpu.jit.vectors import (
+    VECTOR,
+    WIDTH,
+    emit_at_least,
+    emit_at_most,
+    emit_load_up_to,
+    emit_splat,
+    floats,
+    vector,
+)
+from trainctl.ir.constants import MOST_TERMS
+from trainctl.ir.formula import PER_ELEMENT, PER_PARAMETER, Formula, UpdateRule, argument, parts_of
+
+Emitters = Mapping[str | float, Callable[..., Any]]  # each takes the builder and its operands' values
+
+
+def _intrinsic(name: str) -> Callable[..., Any]:
+    def emit(builder: Any, *values: Any) -> Any:
+        suffix = f"v{WIDTH}f32" if values[0].type == VECTOR else "f64"
+        return call_llvm(builder, f"llvm.{name}.{suffix}", values[0].type, *values)
+
+    return emit
+
+
+_EMITTERS: Emitters = {
+    "+": ir.IRBuilder.fadd,
+    "-": ir.IRBuilder.fsub,
+    "*": ir.IRBuilder.fmul,
+    "/": ir.IRBuilder.fdiv,
+    "<": lambda builder, a, b: builder.fcmp_ordered("<", a, b),
+    ">": lambda builder, a, b: builder.fcmp_ordered(">", a, b),
+    "where": ir.IRBuilder.select,
+    "maximum": emit_at_least,
+    "minimum": emit_at_most,
+    "sqrt": _intrinsic("sqrt"),
+    "**": _intrinsic("pow"),
+    "fma": _intrinsic("fmuladd"),
+}
+
+
+def _varies(formula: Formula) -> bool:
+    return formula in PER_ELEMENT or any(map(_varies, formula.operands))
+
+
+def _invariants(formula: Formula) -> Iterator[Formula]:
+    """Its largest parts that are the same for every element."""
+    if _varies(formula):
+        for operand in formula.operands:
+            yield from _invariants(operand)
+    else:
+        yield formula
+
+
+def _emit(builder: Any, formula: Formula, known: dict[Formula, Any], emitters: Emitters = _EMITTERS) -> Any:
+    """In float64, or in vectors of float32, as the `known` values are. A product and a sum round once."""
+    if formula in known:
+        return known[formula]
+    if isinstance(formula.head, float):
+        return ir.DoubleType()(formula.head)
+    head, operands = formula.head, formula.operands
+    if head == "+":
+        for product, addend in (operands, operands[::-1]):
+            if product.head == "*" and product not in known:
+                head, operands = "fma", (*product.operands, addend)
+                break
+    known[formula] = emitters[head](builder, *(_emit(builder, operand, known, emitters) for operand in operands))
+    return known[formula]
+
+
+def vector_function(
+    formulas: Sequence[Formula], kinds: Sequence[str], reduced: Sequence[Formula], calls: Mapping[str, Any]
+) -> Any:
+    """`f(terms, start, j, left, known)` gives a vector of each formula, at feature j of the row that has that start.
+
+    `known` ends with the values of the `reduced` parts. `calls` are the functions of one vector that the formulas name.
+    """
+    parameters = types.UniTuple(floats, MOST_TERMS), *[types.int64] * 3, types.UniTuple(vector, 1 + len(reduced))
+
+    @primitive(types.UniTuple(vector, len(formulas)), *parameters, with_context=True)
+    def compute(context: Any, builder: Any, terms: Any, start: Any, j: Any, left: Any, results: Any) -> Any:
+        known = {part: VECTOR([part.head] * WIDTH) for part in parts_of(*formulas) if isinstance(part.head, float)}
+        known |= zip(reduced, cgutils.unpack_tuple(builder, results)[1:], strict=True)
+        for place, (kind, pointer) in enumerate(zip(kinds, cgutils.unpack_tuple(builder, terms), strict=False)):
+            if kind == "one":
+                known[argument(place)] = emit_splat(builder, builder.load(pointer))
+            else:
+                first = builder.gep(pointer, [builder.add(start, j) if kind == "element" else j])
+                known[argument(place)] = emit_load_up_to(builder, first, left)
+        emitters = dict(_EMITTERS)
+        emitters.update((name, functools.partial(_emit_call, context, each)) for name, each in calls.items())
+        return cgutils.pack_array(builder, [_emit(builder, formula, known, emitters) for formula in formulas])
+
+    return compute
+
+
+def _emit_call(context: Any, function: Any, builder: Any, x: Any) -> Any:
+    kind = context.typing_context.resolve_value_type(function)
+    return context.get_function(kind, kind.get_call_type(context.typing_context, (vector,), {}))(builder, [x])
+
+
+def rule_functions(rule: UpdateRule) -> tuple[Any, Any]:
+    """`prepare(lr, decay, t, settings)` works out, in float64, what all elements of a parameter have in common.
+
+    `apply(w, g, first, second, common)` gives a vector's new weights and states.
+    """
+    invariants = list(dict.fromkeys(part for result in rule.results for part in _invariants(result)))
+    common = types.UniTuple(vector, len(invariants))
+
+    @primitive(common, *[types.float64] * len(PER_PARAMETER), types.CPointer(types.float64))
+    def prepare(builder: Any, *arguments: Any) -> Any:
+        known = dict(zip(PER_PARAMETER, arguments[:-1], strict=True))
+        for index, setting in enumerate(rule.settings):
+            known[setting] = builder.load(builder.gep(arguments[-1], [WORD(index)]))
+        numbers = [builder.fptrunc(_emit(builder, part, known), FLOAT) for part in invariants]
+        return cgutils.pack_array(builder, [emit_splat(builder, number) for number in numbers])
+
+    @primitive(types.UniTuple(vector, len(rule.results)), *[vector] * len(PER_ELEMENT), common)
+    def apply(builder: Any, *arguments: Any) -> Any:
+        known = dict(zip(PER_ELEMENT, arguments[:-1], strict=True))
+        known |= zip(invariants, cgutils.unpack_tuple(builder, arguments[-1]), strict=True)
+        return cgutils.pack_array(builder, [_emit(builder, result, known) for result in rule.results])
+
+    return prepare, apply

@@ -1,0 +1,221 @@
+"""Losses, their gradients, and the counts from which metrics come. A row is one target.
+
+Each adds to `sums` (see `constants`) and writes `outcomes`: per row the class guessed (−1 for no target) and the loss.
+`counts` is hits, guesses and labels for each class, then the number of unseen labels.
+"""
+
+import math
+from collections.abc import Callable
+
+from trainctl.backend.cpu.jit.pointers import Doubles, Floats, Ints, count_ones, given, inline, trailing_zeros
+from trainctl.backend.cpu.jit.vectors import (
+    WIDTH,
+    at_least,
+    bits,
+    fill,
+    first_lanes,
+    fma,
+    lane_max,
+    lane_sum,
+    load,
+    padded,
+    splat,
+    store,
+    where,
+)
+from trainctl.backend.cpu.kernels.constants import LOG_LOSS, LOSS, TARGETS, WINDOW_SUMS
+from trainctl.backend.cpu.kernels.vector_math import exp, sigmoid, softplus
+from trainctl.core.examples import NO_TARGET, UNSEEN_CLASS
+
+
+@inline
+def _row_max(x: Floats, width: int) -> float:
+    """NaN may or may not show here; it does in every exponential taken afterwards."""
+    best = splat(-math.inf)
+    for j in range(0, width, WIDTH):
+        best = at_least(best, padded(load(x + j, width - j), width - j, -math.inf))
+    highest: float = lane_max(best)
+    return highest
+
+
+@inline
+def _exponentials(out: Floats, x: Floats, width: int, highest: float) -> float:
+    """out = e**(x − highest); returns their sum."""
+    total = splat(0.0)
+    for j in range(0, width, WIDTH):
+        powers = padded(exp(load(x + j, width - j) - highest), width - j, 0.0)
+        store(out + j, powers, width - j)
+        total += powers
+    result: float = lane_sum(total)
+    return result
+
+
+@inline
+def _first_equal(z: Floats, width: int, value: float) -> int:
+    for j in range(0, width, WIDTH):
+        found = bits(load(z + j, width - j) == value)
+        if found:
+            place: int = min(j + trailing_zeros(found), width - 1)
+            return place
+    return 0
+
+
+@inline
+def _rank(z: Floats, width: int, label: int) -> int:
+    """How many classes come before the label's, a tie going to the first."""
+    ahead = 0
+    for j in range(0, width, WIDTH):
+        values = load(z + j, width - j)
+        ahead += count_ones(bits(values > z[label]) & bits(first_lanes(width - j)))
+        ahead += count_ones(bits(values == z[label]) & bits(first_lanes(label - j)))
+    return ahead
+
+
+@inline
+def _count(counts: Ints, classes: int, guess: int, label: int) -> None:
+    counts[classes + guess] += 1
+    if label == UNSEEN_CLASS:
+        counts[3 * classes] += 1
+    else:
+        counts[label] += guess == label
+        counts[2 * classes + label] += 1
+
+
+def softmax(
+    dz: Floats,
+    outcomes: Floats,
+    z: Floats,
+    labels: Ints,
+    rows: int,
+    width: int,
+    sums: Doubles,
+    counts: Ints,
+    ranks: Ints,
+    max_rank: int,
+    smoothing: float,
+    class_weights: Floats,
+) -> None:
+    """`ranks[r]` counts the labels that r classes come before, for r below `max_rank`."""
+    for row in range(rows):
+        scores, gradient, label = z + row * width, dz + row * width, labels[row]
+        highest = _row_max(scores, width)
+        guess = -1 if label == NO_TARGET else _first_equal(scores, width, highest)
+        outcomes[2 * row], outcomes[2 * row + 1] = guess, 0.0
+        if label != NO_TARGET:
+            _count(counts, width, guess, label)
+        if label < 0:
+            fill(gradient, width, 0.0)
+            continue
+        if max_rank:
+            ranks[min(_rank(scores, width, label), max_rank)] += 1
+        total = _exponentials(gradient, scores, width, highest)
+        weight = class_weights[label] if given(class_weights) else 1.0
+        share, spread, below = splat(weight / total), splat(-weight * smoothing / width), splat(0.0)
+        for j in range(0, width, WIDTH):
+            store(gradient + j, fma(load(gradient + j, width - j), share, spread), width - j)
+            if smoothing:
+                below += padded(highest - load(scores + j, width - j), width - j, 0.0)
+        gradient[label] -= weight * (1 - smoothing)
+        log_total, own_gap = math.log(1.0 * total), 1.0 * highest - scores[label]
+        loss = weight * (log_total + (1 - smoothing) * own_gap + smoothing * lane_sum(below) / width)
+        outcomes[2 * row + 1] = loss
+        sums[TARGETS] += 1
+        sums[LOSS] += loss
+        sums[LOG_LOSS] += log_total + own_gap
+
+
+def logistic(
+    dz: Floats,
+    outcomes: Floats,
+    z: Floats,
+    labels: Ints,
+    rows: int,
+    width: int,
+    sums: Doubles,
+    counts: Ints,
+    ranks: Ints,
+    max_rank: int,
+    answers: Floats,
+) -> None:
+    """Takes `answers`, one for each output, or class `labels`: 0 or 1 for a single output, else the one that is 1."""
+    for row in range(rows):
+        scores, gradient = z + row * width, dz + row * width
+        label = labels[row] if given(labels) else 0
+        guess = int(scores[0] > 0) if width == 1 else _first_equal(scores, width, _row_max(scores, width))
+        outcomes[2 * row], outcomes[2 * row + 1] = -1 if label == NO_TARGET else guess, 0.0
+        if given(answers):
+            for j in range(width):
+                _count(counts, 2, int(scores[j] > 0), int(answers[row * width + j] >= 0.5))
+        elif label != NO_TARGET:
+            _count(counts, max(width, 2), guess, label)
+            if max_rank and label >= 0:
+                ranks[min(int(guess != label) if width == 1 else _rank(scores, width, label), max_rank)] += 1
+        if label < 0:
+            fill(gradient, width, 0.0)
+            continue
+        total, hot = splat(0.0), label - 1 if width == 1 else label
+        for j in range(0, width, WIDTH):
+            left = width - j
+            values = load(scores + j, left)
+            if given(answers):
+                truth = load(answers + (row * width + j), left)
+            else:
+                truth = where(first_lanes(hot - j), 0.0, where(first_lanes(hot - j + 1), 1.0, 0.0))
+            total += padded(softplus(values) - values * truth, left, 0.0)
+            store(gradient + j, (sigmoid(values) - truth) * (1 / width), left)
+        loss = lane_sum(total) / width
+        outcomes[2 * row + 1] = loss
+        sums[TARGETS] += 1
+        sums[LOSS] += loss
+        sums[LOG_LOSS] += loss
+
+
+# An output's loss and slope, from its error and huber's delta.
+_PENALTIES: dict[str, Callable[[float, float], tuple[float, float]]] = {
+    "mse": inline(lambda error, delta: (error * error, 2 * error)),
+    "mae": inline(lambda error, delta: (abs(error), 1.0 * (error > 0) - (error < 0))),
+    "huber": inline(
+        lambda error, delta: (
+            (0.5 * error * error, error)
+            if abs(error) <= delta
+            else (delta * (abs(error) - 0.5 * delta), math.copysign(delta, error))
+        )
+    ),
+}
+
+
+def regression(name: str) -> Callable[..., None]:
+    penalty = _PENALTIES[name]
+
+    def kernel(
+        dz: Floats, outcomes: Floats, z: Floats, answers: Floats, rows: int, width: int, sums: Doubles, delta: float
+    ) -> None:
+        columns, share = sums + WINDOW_SUMS, 1 / width
+        for row in range(rows):
+            total = 0.0
+            for j in range(width):
+                answer = 1.0 * answers[row * width + j]
+                error = z[row * width + j] - answer
+                loss, slope = penalty(error, delta)
+                total += loss
+                dz[row * width + j] = slope * share
+                columns[j] += error * error
+                columns[width + j] += abs(error)
+                columns[2 * width + j] += answer
+                columns[3 * width + j] += answer * answer
+            outcomes[2 * row], outcomes[2 * row + 1] = 0.0, total * share
+            sums[TARGETS] += 1
+            sums[LOSS] += total * share
+
+    return kernel
+
+
+def output_sum(dz: Floats, outcomes: Floats, z: Floats, rows: int, width: int, sums: Doubles) -> None:
+    fill(dz, rows * width, 1.0)
+    for row in range(rows):
+        total = 0.0
+        for j in range(width):
+            total += z[row * width + j]
+        outcomes[2 * row], outcomes[2 * row + 1] = 0.0, total
+        sums[TARGETS] += 1
+        sums[LOSS] += total

@@ -1,0 +1,37 @@
+"""Each step's place in its sequence. `past` steps came before an example's first row, and are in a cache."""
+
+from trainctl.backend.cpu.jit.pointers import Floats, Ints, address
+from trainctl.backend.cpu.jit.vectors import WIDTH, copy, fma, load, store
+
+
+def number_steps(out: Ints, starts: Ints, count: int, first: int, past: int) -> None:
+    for example in range(count):
+        for row in range(starts[example], starts[example + 1]):
+            out[row] = first + past + row - starts[example]
+
+
+def rotate(
+    out: Floats,
+    x: Floats,
+    steps: Ints,
+    rows: int,
+    width: int,
+    heads: int,
+    size: int,
+    table: Floats,
+    direction: float,
+) -> None:
+    """Turns each row's first `heads` heads. A row of `table` has a step's cosines, then its sines. out may be x."""
+    half, turned = size // 2, heads * size
+    for row in range(rows):
+        source, target, angles = x + row * width, out + row * width, table + steps[row] * size
+        for j in range(0, half, WIDTH):
+            left = half - j
+            cosine, sine = load(angles + j, left), load(angles + (half + j), left) * direction
+            for head in range(heads):
+                at = head * size + j
+                a, b = load(source + at, left), load(source + (at + half), left)
+                store(target + at, a * cosine - b * sine, left)
+                store(target + (at + half), fma(b, cosine, a * sine), left)
+        if address(out) != address(x):
+            copy(target + turned, source + turned, width - turned)

@@ -1,0 +1,74 @@
+"""Attention, whose threads take turns at the examples' heads, and rotary positions."""
+
+import zlib
+from typing import NamedTuple
+
+import numpy as np
+
+from trainctl.backend.cpu.kernels.constants import attention_room
+from trainctl.backend.cpu.lowering.lane import Lane
+from trainctl.backend.cpu.lowering.lookup import number_steps
+from trainctl.backend.cpu.lowering.matmul import MULTIPLY
+from trainctl.backend.cpu.lowering.rules import lowers
+from trainctl.backend.cpu.lowering.team import COUNT, FIRST, Along, LaneArgument
+from trainctl.backend.cpu.runtime.buffers import Buffer
+from trainctl.core.arrays import Array
+from trainctl.ir.operations.attention import Attention, AttentionGradient, Heads, Rotary
+
+
+class _Attended(NamedTuple):
+    heads: Heads
+    moments: tuple[Buffer, int]
+    settings: tuple[LaneArgument, ...]  # that both passes' kernels take
+
+
+def _on_every_thread(lane: Lane, kernel: str, heads: Heads, *arguments: LaneArgument) -> None:
+    threads, room = len(lane.threads), lane.own_buffers(attention_room(heads.size))
+    lane.divide(threads, kernel, *arguments, FIRST, threads, room, MULTIPLY, *lane.scratch)
+
+
+@lowers(Attention, divided=1)
+def _attention(lane: Lane, operation: Attention) -> None:
+    stacked, y, heads, ports = lane[operation.stacked], lane.result(operation), operation.heads, lane.job.ports
+    cache = None
+    if lane.job.graph.cached_steps:
+        cache = ports.caches[operation.place]
+        new = stacked.buffer[heads.width :], stacked.width, stacked.rows.count, 2 * heads.kv_width
+        lane.call("attention.remember", cache, ports.past, *new)
+    moments = lane.buffer(2 * heads.count * y.rows.most), y.rows.most
+    dropout = operation.rate, ports.seed, ports.epoch, zlib.crc32(operation.place.encode()), lane.examples
+    settings = y.rows.starts, lane.count, *heads, int(operation.causal), *dropout
+    lane.saved[operation.saved] = _Attended(heads, moments, settings)
+    _on_every_thread(lane, "attention.forward", heads, y.buffer, *moments, stacked.buffer, cache, ports.past, *settings)
+
+
+@lowers(AttentionGradient, divided=1)
+def _attention_gradient(lane: Lane, operation: AttentionGradient) -> None:
+    (heads, moments, settings), result = lane.saved[operation.forward], lane.result(operation)
+    keys_and_values, shared = result.buffer[heads.width :], heads.kv_count < heads.count
+    by_query_head = (keys_and_values, result.width)
+    if shared:  # so that no two threads add to one head
+        by_query_head = lane.buffer(result.rows.most * 2 * heads.width), 2 * heads.width
+    forward = lane[operation.mixed].buffer, *moments, lane[operation.stacked].buffer, *settings
+    _on_every_thread(
+        lane, "attention.backward", heads, result.buffer, *by_query_head, lane[operation.dy].buffer, *forward
+    )
+    if shared:
+        operands = Along(keys_and_values, result.width), result.width, Along(*by_query_head)
+        lane.divide(result.rows, "attention.sum_shared_heads", *operands, COUNT, *heads)
+
+
+@lowers(Rotary, divided=1)
+def _rotary(lane: Lane, operation: Rotary) -> None:
+    x, heads, job = lane[operation.stacked], operation.heads, lane.job
+    most_steps = job.graph.cached_steps or x.rows.most
+
+    def cosines_and_sines() -> Array:
+        angles = np.outer(np.arange(most_steps), operation.frequencies)
+        return np.hstack([np.cos(angles), np.sin(angles)], dtype=np.float32)
+
+    table = job.shared((Rotary, operation.base, heads.size, most_steps), cosines_and_sines)
+    steps, y = lane.buffer(x.rows.most, np.int64), lane.result(operation, x)
+    number_steps(lane, steps, x.rows)
+    turning = heads.count + heads.kv_count, heads.size, table, -1.0 if operation.backwards else 1.0
+    lane.divide(y.rows, "positions.rotate", y, x, Along(steps), COUNT, y.width, *turning)

@@ -1,0 +1,134 @@
+"""Convolutions, as matrix products that read their patches in place through tables of offsets."""
+
+from typing import NamedTuple
+
+import numpy as np
+
+from trainctl.backend.cpu.kernels.constants import CONVOLUTION_CHUNK, PACKED
+from trainctl.backend.cpu.lowering.lane import Lane
+from trainctl.backend.cpu.lowering.matmul import MULTIPLY, Matrix, floor_for, multiply, multiplying, packed
+from trainctl.backend.cpu.lowering.rules import lowers
+from trainctl.backend.cpu.lowering.team import COUNT, FIRST, Along, LaneArgument, Operand, Rows
+from trainctl.backend.cpu.runtime import memory
+from trainctl.backend.cpu.runtime.buffers import Buffer
+from trainctl.backend.cpu.thresholds import FEWEST_ROUNDED_CHANNELS
+from trainctl.core.arrays import Array
+from trainctl.ir.graph import Operation, Value
+from trainctl.ir.operations.convolution import Convolution, ConvolutionInputGradient, ConvolutionWeightGradient
+from trainctl.ir.sliding_window import line_width
+
+OVERHANG = 16  # floats: how far the widest vector may reach past the last patch
+_DIVIDED = 0.95  # one thread locates the patches and packs the weights
+
+
+class Patches(NamedTuple):
+    """Where each output pixel's patch starts in the padded input, and where each of a patch's values lies."""
+
+    operation: Convolution
+    rows: Rows  # of the input
+    size: int  # of the padded input
+    geometry: tuple[LaneArgument, ...]  # as `kernels.convolution` takes it
+    starts: Buffer
+    taps: Array
+    runs: Array  # taps that lie side by side are a run, which takes its gradient as whole vectors
+
+    @property
+    def groups(self) -> list[tuple[int, int]]:
+        """Each one's first channel and first filter."""
+        x, y, count = self.operation.x, self.operation.y, self.operation.groups
+        return [(group * x.width // count, group * y.width // count) for group in range(count)]
+
+    @property
+    def reach(self) -> int:
+        """The patches of output pixels that are further apart than this do not overlap."""
+        window = self.operation.window
+        return line_width(self.operation.y.shape) * -(-window.span(0) // window.stride[0])
+
+    def matrix(self, padded: Buffer, first_channel: int) -> Matrix:
+        """(pixels, taps)."""
+        return Matrix(padded[first_channel:], 1, 1, self.starts, self.taps)
+
+
+def repays_rounding(operation: Convolution) -> bool:
+    return min(operation.x.width, operation.y.width) // operation.groups >= FEWEST_ROUNDED_CHANNELS
+
+
+def locate_patches(lane: Lane, operation: Convolution) -> Patches:
+    x, window, out_rows = lane[operation.x], operation.window, lane.rows(operation.y)
+    channels, width = x.width, line_width(operation.x.shape)
+    added_lines, padded_width = window.before[0] + window.after[0], window.before[1] + width + window.after[1]
+    line = padded_width * channels
+    size = (x.rows.most // width + lane.capacity.examples * added_lines) * line
+    geometry = x.rows.starts, lane.count, channels, width, padded_width, added_lines
+    starts, out_width = lane.buffer(out_rows.most, np.int64), line_width(operation.y.shape)
+    lane.call("convolution.locate_patches", starts, *geometry, out_rows.starts, out_width, *window.stride)
+
+    down, across, channel = np.indices((*window.size, channels // operation.groups))
+    offsets = down * window.dilation[0] * line + across * window.dilation[1] * channels + channel
+    whole_lines = operation.groups == 1 and window.dilation[1] == 1
+    runs = memory.table(offsets[:, 0, 0] if whole_lines else offsets[:, :, 0])
+    lane.saved[operation.saved] = Patches(operation, x.rows, size, geometry, starts, memory.table(offsets), runs)
+    return lane.saved[operation.saved]
+
+
+def _by_lines(lane: Lane, kernel: str, patches: Patches, out: Buffer, source: Buffer | None) -> None:
+    arguments = out, source, FIRST, COUNT, *patches.geometry, *patches.operation.window.before
+    lane.divide(patches.rows, kernel, *arguments, multiple=line_width(patches.operation.x.shape))
+
+
+def padded_copy(lane: Lane, patches: Patches, x: Buffer | None) -> Buffer:
+    """Without `x`, zeros to add its gradient to."""
+    _by_lines(lane, "convolution.pad", patches, padded := lane.buffer(patches.size + OVERHANG), x)
+    return padded
+
+
+def padded_input(lane: Lane, patches: Patches, x: Value) -> Buffer:
+    """Each pass pads again: x is mostly kept anyway, and a copy beside it would double its memory."""
+    return padded_copy(lane, patches, lane[x].buffer) if patches.operation.pads else lane[x].buffer
+
+
+def unpad_gradient(lane: Lane, operation: Operation, patches: Patches, padded: Buffer) -> None:
+    """It becomes the operation's result."""
+    if patches.operation.pads:
+        _by_lines(lane, "convolution.unpad", patches, lane.result(operation).buffer, padded)
+    else:
+        lane.bind(operation.y, Operand(padded, operation.y.width, lane.rows(operation.y)))
+
+
+@lowers(Convolution, divided=_DIVIDED)
+def _convolution(lane: Lane, operation: Convolution) -> None:
+    patches, y = locate_patches(lane, operation), lane.result(operation)
+    weights, bias = lane.storage(operation.weight), lane.optional(operation.bias)  # the weights are (taps, filters)
+    sizes, x = (y.rows, y.width // operation.groups, len(patches.taps)), padded_input(lane, patches, operation.x)
+    for channel, first in patches.groups:
+        operands = patches.matrix(x, channel), Matrix(weights[first:], y.width), Matrix(y.buffer[first:], y.width)
+        initial = None if bias is None else Matrix(bias[first:], 0)
+        multiply(lane, sizes, *operands, initial, floor_for(operation.relu), may_round=repays_rounding(operation))
+
+
+@lowers(ConvolutionWeightGradient, divided=_DIVIDED)
+def _weight_gradient(lane: Lane, operation: ConvolutionWeightGradient) -> None:
+    patches: Patches = lane.saved[operation.forward]
+    x, dy, gradient = padded_input(lane, patches, operation.x), lane[operation.dy], lane.gradient(operation.weight)
+    sizes = len(patches.taps), dy.width // len(patches.groups), dy.rows
+    for channel, first in patches.groups:
+        total, outputs = Matrix(gradient[first:], dy.width), Matrix(dy.buffer[first:], dy.width)
+        inputs = patches.matrix(x, channel).transposed
+        multiply(lane, sizes, inputs, outputs, total, total, may_round=repays_rounding(patches.operation))
+
+
+@lowers(ConvolutionInputGradient, divided=_DIVIDED)
+def _input_gradient(lane: Lane, operation: ConvolutionInputGradient) -> None:
+    patches: Patches = lane.saved[operation.forward]
+    dy, taps, padded = lane[operation.dy], len(patches.taps), padded_copy(lane, patches, None)
+    filters, runs = dy.width // len(patches.groups), (patches.runs, len(patches.runs), taps // len(patches.runs))
+    product = multiplying(lane, repays_rounding(patches.operation))
+    room = lane.own_buffers(CONVOLUTION_CHUNK * taps), product, *lane.scratch
+    for channel, first in patches.groups:
+        weights = Matrix(lane.storage(operation.weight)[first:], 1, dy.width)
+        if product == MULTIPLY:
+            weights = Matrix(packed(lane, weights, filters, taps), 0, PACKED)
+        operands = padded[channel:], Along(dy.buffer[first:], dy.width), dy.width, filters, *weights[:3]
+        arguments = *operands, Along(patches.starts), COUNT, *runs, *room
+        lane.divide(dy.rows, "convolution.add_input_gradient", *arguments, multiple=patches.reach, turns=2)
+    unpad_gradient(lane, operation, patches, padded)

@@ -1,0 +1,62 @@
+"""A loss's kernel gives the loss, the counts behind the metrics and the gradient, in one pass."""
+
+import numpy as np
+
+from trainctl.backend.cpu.jit.loader import Kernel
+from trainctl.backend.cpu.lowering.lane import Lane
+from trainctl.backend.cpu.lowering.rules import lowers
+from trainctl.backend.cpu.lowering.team import COUNT, Along, LaneArgument, Operand, PerThread
+from trainctl.ir.graph import Value
+from trainctl.ir.operations.losses import LossGradient, LossOperation, RegressionLoss, SigmoidLoss, SoftmaxLoss, SumLoss
+
+
+def _by_target(lane: Lane, value: Value | None) -> Along:
+    """A whole image is one target."""
+    if value is None:
+        return Along(None)
+    return Along(lane[value].buffer, value.width if value.shape.has_steps else value.shape.size)
+
+
+def _call(lane: Lane, operation: LossOperation, kernel: Kernel | str, labels: list[Along], *rest: LaneArgument) -> None:
+    z, outcomes = _by_target(lane, operation.z), lane.result(operation)
+    dz = lane.saved[operation.saved] = lane.buffer(lane[operation.z].buffer.size)
+    sums = _counters(lane)[0]
+    lane.divide(outcomes.rows, kernel, Along(dz, z.stride), outcomes, z, *labels, COUNT, z.stride, sums, *rest)
+
+
+def _counters(lane: Lane) -> tuple[PerThread, PerThread, PerThread, int]:
+    scores = lane.job.scores
+    assert scores is not None
+    each = [scores.of_thread(lane.first_thread + thread) for thread in range(len(lane.threads))]
+    sums, counts, ranks = map(PerThread, zip(*each, strict=True))
+    return sums, counts, ranks, scores.max_rank
+
+
+@lowers(SoftmaxLoss, divided=1)
+def _softmax(lane: Lane, operation: SoftmaxLoss) -> None:
+    weights = None if operation.class_weights is None else np.ascontiguousarray(operation.class_weights, np.float32)
+    labels = [_by_target(lane, operation.labels)]
+    _call(lane, operation, "losses.softmax", labels, *_counters(lane)[1:], operation.smoothing, weights)
+
+
+@lowers(SigmoidLoss, divided=1)
+def _sigmoid(lane: Lane, operation: SigmoidLoss) -> None:
+    classes, answers = (operation.labels, None) if operation.labels.shape.holds_ids else (None, operation.labels)
+    rest = *_counters(lane)[1:], _by_target(lane, answers)
+    _call(lane, operation, "losses.logistic", [_by_target(lane, classes)], *rest)
+
+
+@lowers(RegressionLoss, divided=1)
+def _regression(lane: Lane, operation: RegressionLoss) -> None:
+    kernel = Kernel("losses.regression", (operation.penalty,))
+    _call(lane, operation, kernel, [_by_target(lane, operation.labels)], operation.delta)
+
+
+@lowers(SumLoss, divided=1)
+def _sum(lane: Lane, operation: SumLoss) -> None:
+    _call(lane, operation, "losses.output_sum", [])
+
+
+@lowers(LossGradient, divided=1)
+def _gradient(lane: Lane, operation: LossGradient) -> None:
+    lane.bind(operation.y, Operand(lane.saved[operation.forward], operation.y.width, lane.rows(operation.y)))

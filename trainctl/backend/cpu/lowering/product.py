@@ -1,0 +1,74 @@
+"""A dense layer's three products. An operand may hold only some of x's columns, and then meets only their weights."""
+
+from trainctl.backend.cpu.lowering.lane import Lane
+from trainctl.backend.cpu.lowering.matmul import Matrix, floor_for, multiply
+from trainctl.backend.cpu.lowering.rules import lowers
+from trainctl.backend.cpu.lowering.team import COUNT, Along, Operand, Rows
+from trainctl.backend.cpu.runtime.memory import LINE
+from trainctl.backend.tensor import Tensor
+from trainctl.core.arrays import Array
+from trainctl.ir.graph import Weight
+from trainctl.ir.operations.product import BiasGradient, Product, ProductInputGradient, ProductWeightGradient
+
+
+def lies_by_input(weight: Tensor) -> bool:
+    """As (inputs, units), which suits the kernels. A table that is shared with an embedding lies by unit."""
+    return weight.axes == (1, 0)
+
+
+def _by_input(lane: Lane, weight: Weight, values: Array, x: Operand) -> Matrix:
+    """The weight's values, or its gradient's, for the columns that x holds: (inputs, units)."""
+    units, width = weight.shape
+    if lies_by_input(lane.job.tensors[weight.name]):
+        return Matrix(values[x.first_column * units :], units)
+    return Matrix(values, 1, width)
+
+
+def weight_gradient_buffer(lane: Lane, weight: Weight, x: Operand) -> Array:
+    """Lanes that have different columns of x add to different parts of one buffer."""
+    return lane.gradient(weight, thread=0 if x.width < weight.shape[1] else None)
+
+
+@lowers(Product, divided=1)
+def product(lane: Lane, operation: Product, rows: Rows | None = None, sparse_rows: bool = False) -> None:
+    x, weight = lane[operation.x], operation.weight
+    y = lane.result(operation, rows=x.rows)
+    weights, bias = _by_input(lane, weight, lane.storage(weight), x), lane.optional(operation.bias)
+    rows, floor = rows or x.rows, floor_for(operation.relu)
+    if rows.most == 1 and not lane.job.rounds:
+        operands = Along(y.buffer), x.buffer, Along(weights.start, weights.column), weights.row, weights.column
+        sizes = rows.count, COUNT, x.width
+        lane.divide(y.width, "one_row.multiply", *sizes, *operands, Along(bias), floor, multiple=LINE // 4)
+    else:
+        matrices = Matrix(x.buffer, x.width), weights, Matrix(y.buffer, y.width), Matrix(bias, 0)
+        multiply(lane, (rows, y.width, x.width), *matrices, floor, sparse_rows)
+
+
+@lowers(ProductWeightGradient, divided=1)
+def weight_gradient(
+    lane: Lane, operation: ProductWeightGradient, rows: Rows | None = None, sparse_rows: bool = False
+) -> None:
+    x, dy, weight = lane[operation.x], lane[operation.dy], operation.weight
+    total = _by_input(lane, weight, weight_gradient_buffer(lane, weight, x), x)
+    inputs, outputs, depth = Matrix(x.buffer, x.width), Matrix(dy.buffer, dy.width), rows or x.rows
+    if lies_by_input(lane.job.tensors[weight.name]):
+        multiply(lane, (x.width, dy.width, depth), inputs.transposed, outputs, total, total, sparse_rows=sparse_rows)
+    else:
+        multiply(lane, (dy.width, x.width, depth), outputs.transposed, inputs, total.transposed, total.transposed)
+
+
+def input_gradient(lane: Lane, weight: Weight, dy: Operand, dx: Operand, sparse_rows: bool = False) -> None:
+    weights = _by_input(lane, weight, lane.storage(weight), dx).transposed
+    matrices = Matrix(dy.buffer, dy.width), weights, Matrix(dx.buffer, dx.width)
+    multiply(lane, (dy.rows, dx.width, dy.width), *matrices, sparse_rows=sparse_rows)
+
+
+@lowers(ProductInputGradient, divided=1)
+def _input_gradient(lane: Lane, operation: ProductInputGradient) -> None:
+    input_gradient(lane, operation.weight, lane[operation.dy], lane.result(operation))
+
+
+@lowers(BiasGradient, divided=1)
+def _bias_gradient(lane: Lane, operation: BiasGradient) -> None:
+    dy = lane[operation.dy]
+    lane.divide(dy.rows, "elementwise.add_column_sums", lane.own_gradients(operation.bias), dy, COUNT, dy.width)

@@ -1,0 +1,131 @@
+"""Summing a window's gradients over threads, contexts and ranks.
+
+Each way of doing so writes a thread's steps before and after `exchange`, the one step that talks to other ranks. Then
+`squares` holds each thread's sum of squares for each parameter, and the gradients that were summed are zero.
+"""
+
+from collections.abc import Sequence
+from typing import Any, NamedTuple, Protocol
+
+import numpy as np
+
+from trainctl.backend.cpu.gradient_buffers import drain
+from trainctl.backend.cpu.runtime.memory import even_slice
+from trainctl.backend.cpu.runtime.row_set import RowList, RowSet
+from trainctl.backend.cpu.runtime.steps import Steps
+from trainctl.backend.lanes import Ranks
+from trainctl.backend.tensor import Trainable
+from trainctl.core.arrays import Array
+
+
+class OptimizerState(Protocol):
+    """Of one parameter. Each rank in `shards` holds a stretch of it, or every n-th row if the gradient is sparse."""
+
+    name: str
+    count: int  # of the parameter's updates
+
+    @property
+    def parameter(self) -> Trainable: ...
+
+    @property
+    def shards(self) -> Ranks: ...
+
+    @property
+    def states(self) -> list[Array]: ...
+
+    @property
+    def residuals(self) -> list[Array]:
+        """What compression has not yet sent, for each context."""
+
+    def shard(self, rank: int) -> slice: ...
+
+
+class Member(NamedTuple):
+    """A parameter that takes part in an update."""
+
+    state: OptimizerState
+    gradients: list[list[Any]]  # for each context, its own and its spares
+    squares: list[Array]  # a double for each thread
+    numbers: Array  # its lr_mult, wd_mult and count of updates
+
+    @property
+    def all_gradients(self) -> list[Any]:
+        return [gradient for context in self.gradients for gradient in context]
+
+    @property
+    def owned(self) -> slice:
+        return self.state.shard(self.state.shards.rank)
+
+
+class LocalSum:
+    """Dense gradients within one process. The first context's gradient becomes the total."""
+
+    needs_targets = False  # `before` reads the window's number of targets
+
+    def __init__(self, members: Sequence[Member], threads: int) -> None:
+        self.members, self.threads = members, threads
+        self.totals = [member.gradients[0][0] for member in members]  # each covers the stretch that this rank owns
+
+    def before(self, steps: Steps, thread: int) -> None:
+        for member, total in zip(self.members, self.totals, strict=True):
+            part = even_slice(len(total), thread, self.threads)
+            drain(steps, total[part], True, member.all_gradients[1:], part.start, member.squares[thread])
+
+    def exchange(self) -> None:
+        """Nothing travels."""
+
+    def after(self, steps: Steps, thread: int) -> None:
+        """`before` has done it all."""
+
+    def pull(self) -> None:
+        """After a sharded update, every rank gets the others' new weights."""
+
+
+class RowSum:
+    """One sparse gradient. Each thread collects the rows that it owns, and only touched rows travel."""
+
+    def __init__(self, member: Member, threads: int, cluster: Ranks, lazy: bool) -> None:
+        self.member, self._cluster, self._lazy = member, cluster, lazy
+        self._shards = member.state.shards
+        self._table = member.state.parameter.storage.reshape(member.state.parameter.shape[0], -1)
+        self.totals = [RowSet(*self._table.shape) for _ in range(threads)]
+        self._received = RowList()
+
+    def reserve(self, rows: int) -> None:
+        for total in self.totals:
+            total.clear()
+            total.reserve(rows)
+
+    def _collect(self, steps: Steps, thread: int, sources: Sequence[RowSet | RowList], shards: tuple[int, int]) -> None:
+        total = self.totals[thread]
+        steps.call("rows.clear", total.header)
+        for source in sources:
+            steps.call("rows.merge", total.header, source.header, *shards, thread, len(self.totals))
+
+    def before(self, steps: Steps, thread: int) -> None:
+        self._collect(steps, thread, self.member.all_gradients, (0, 1))
+
+    def exchange(self) -> None:
+        ids, rows = self._cluster.concatenate(
+            np.concatenate([total.ids for total in self.totals]),
+            np.concatenate([total.values for total in self.totals]),
+        )
+        self._received.point_at(ids, rows)
+        self.reserve(len(ids))
+
+    def after(self, steps: Steps, thread: int) -> None:
+        if self._cluster.size > 1:
+            self._collect(steps, thread, [self._received], (self._shards.rank, self._shards.size))
+        steps.call("rows.measure", self.member.squares[thread], self.totals[thread].header)
+
+    def clear_sources(self, steps: Steps, thread: int) -> None:
+        """Once every thread has collected its rows."""
+        for gradient in self.member.all_gradients[thread :: len(self.totals)]:
+            steps.call("rows.clear", gradient.header)
+
+    def pull(self) -> None:
+        table, shards = self._table, self._shards
+        touched = np.concatenate([total.ids for total in self.totals])
+        mine = touched if self._lazy else np.arange(shards.rank, len(table), shards.size)
+        ids, rows = shards.concatenate(mine, table[mine])
+        table[ids] = rows

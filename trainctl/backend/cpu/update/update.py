@@ -1,0 +1,204 @@
+"""Sum the gradients, decide whether the window makes an update, and apply the rule. Every thread takes a part."""
+
+import math
+from collections.abc import Callable, Sequence
+from typing import NamedTuple
+
+import numpy as np
+
+from trainctl.backend.cpu.gradient_buffers import GradientBuffers
+from trainctl.backend.cpu.jit.loader import Kernel
+from trainctl.backend.cpu.kernels import constants
+from trainctl.backend.cpu.runtime import memory
+from trainctl.backend.cpu.runtime.buffers import Addresses
+from trainctl.backend.cpu.runtime.memory import Cell, even_slice
+from trainctl.backend.cpu.runtime.program import Program
+from trainctl.backend.cpu.runtime.steps import Argument, Barrier, HostCall, RepeatIf, Steps
+from trainctl.backend.cpu.update.sums import LocalSum, Member, OptimizerState, RowSum
+from trainctl.backend.lanes import Ranks
+from trainctl.backend.scores import Scores
+from trainctl.backend.tensor import clear
+from trainctl.backend.workspace import Workspace
+from trainctl.core.arrays import Array
+from trainctl.ir.formula import UpdateRule
+
+
+class UpdateSettings(NamedTuple):
+    rule: UpdateRule
+    rule_settings: tuple[float, ...]
+    rescale: float
+    clip_norm: float | None
+    clip_element: float | None
+    decay: float
+    lazy: bool
+    threshold: float | None  # of 2-bit compression
+
+
+class Verdict(NamedTuple):
+    """Of a run of windows."""
+
+    windows: int
+    updates: int
+    stopped: bool
+    diverged: bool
+    overflowed: bool  # a weight that this rank updated is NaN or infinite
+
+
+class Update:
+    """Of the parameters with these `states`. It is compiled into a program, or `alone`, and then run through `run`."""
+
+    program: Program
+
+    def __init__(
+        self, settings: UpdateSettings, states: Sequence[OptimizerState], cluster: Ranks, shards: Ranks
+    ) -> None:
+        self.states, self._settings, self._cluster, self._shards = states, settings, cluster, shards
+        self._stop, self._rates, self._limits = Cell(), Cell(), (Cell(), Cell())
+        self._numbers = memory.zeros(constants.RULE_SETTINGS + len(settings.rule_settings), np.float64)
+        self._numbers[constants.RULE_SETTINGS :] = settings.rule_settings
+        self._numbers[[constants.RESCALE, constants.DECAY]] = settings.rescale, settings.decay
+        self._numbers[constants.CLIP_NORM] = settings.clip_norm or math.inf
+        self._numbers[constants.CLIP_ELEMENT] = settings.clip_element or math.inf
+
+    def alone(self, threads: int) -> "Update":
+        """A program of its own, for gradients that are already in the parameters."""
+        lists = [Steps() for _ in range(threads)]
+        self.lower(lists, GradientBuffers({state.name: state.parameter for state in self.states}, Workspace()), None)
+        self.program = Program(lists, threads)
+        return self
+
+    def lower(self, threads: Sequence[Steps], gradients: GradientBuffers, scores: Scores | None) -> None:
+        """Adds its steps to a program's, and repeats them all while more windows are wanted.
+
+        The number of targets comes from `scores`, summed over the ranks; without them, from `run`.
+        """
+        self._gradients, self._threads, cluster = gradients, len(threads), self._cluster
+        size = len(scores.of_thread(0).sums) if scores else constants.WINDOW_SUMS
+        self._window, self.epoch_sums = (memory.zeros(size, np.float64) for _ in range(2))
+        self._verdicts = [memory.zeros(constants.VERDICT, np.int64) for _ in threads]
+        self._squares = memory.zeros((len(threads), len(self.states)), np.float64)
+        names = {parameter: name for name, parameter in gradients.parameters.items()}
+        self._members = [
+            Member(
+                state,
+                gradients.by_context(names[state.parameter]),
+                [row[index:] for row in self._squares],
+                memory.zeros(3, np.float64),
+            )
+            for index, state in enumerate(self.states)
+        ]
+        dense = [member for member in self._members if not member.state.parameter.is_sparse]
+        sparse = [member for member in self._members if member.state.parameter.is_sparse]
+        self._row_sums = [RowSum(member, len(threads), cluster, self._settings.lazy) for member in sparse]
+        self._dense = self._dense_sum(dense)
+        for thread, steps in enumerate(threads):
+            self._sum(steps, thread, scores)
+            self._apply(steps, thread)
+
+    def _dense_sum(self, members: Sequence[Member]) -> LocalSum:
+        threshold, cluster = self._settings.threshold, self._cluster
+        if not members or (not threshold and cluster.size == 1):
+            return LocalSum(members, self._threads)
+        from trainctl.backend.cpu.update.replicas import CompressedSum, FlatSum  # late: most runs do without
+
+        if threshold:
+            return CompressedSum(members, self._threads, cluster, self._shards, threshold, self._window)
+        return FlatSum(members, self._threads, cluster, self._shards)
+
+    def _sum(self, steps: Steps, thread: int, scores: Scores | None) -> None:
+        sums: list[LocalSum | RowSum] = [self._dense, *self._row_sums]
+        window_sum = [self._cluster.plan_sum(self._window)] if scores else []
+        steps.label = ("optimizer", "summing")
+        steps.add(Barrier())
+        if scores and thread == 0:
+            parts = [counters.sums for counters in scores.threads]
+            steps.call("sums.add_threads", self._window, Addresses(parts), len(parts), len(self._window), 1)
+            steps.call("sums.vote", self._window, self._stop)
+        if self._dense.needs_targets:
+            self._meet(steps, window_sum)
+            window_sum = []
+        for part in sums:
+            part.before(steps, thread)
+        if self._cluster.size > 1:
+            self._meet(steps, [*window_sum, *(part.exchange for part in sums)])
+        for part in sums:
+            part.after(steps, thread)
+        shares_norm = self._shards.size > 1 or self._settings.clip_norm
+        self._meet(steps, [self._share_squares] if shares_norm else [])
+
+    def _apply(self, steps: Steps, thread: int) -> None:
+        steps.label = ("optimizer", "update")
+        verdict, factor = self._verdicts[thread], memory.zeros(1, np.float64)
+        window = self._window, len(self._window), None if thread else self.epoch_sums
+        steps.call(
+            "sums.decide", verdict, factor, *window, self._squares, self._squares.size, self._numbers, *self._limits
+        )
+        self._apply_rule(steps, thread, verdict, factor)
+        steps.add(RepeatIf(Cell(array=verdict[constants.GO_ON :])))
+
+    def _apply_rule(self, steps: Steps, thread: int, verdict: Array, factor: Array) -> None:
+        rule = (self._settings.rule,)
+        shared: tuple[Argument, ...] = verdict, factor, self._rates, self._numbers
+        for member, total in zip(self._dense.members, self._dense.totals, strict=True):
+            state, part = member.state, even_slice(len(total), thread, self._threads)
+            states = [*(values[part] for values in state.states), None, None][:2]
+            operands = state.parameter.storage[member.owned][part], total[part], *states, len(total[part])
+            steps.call(Kernel("optimizers.dense", rule), *operands, *shared, member.numbers)
+        for row_sum in self._row_sums:
+            row_sum.clear_sources(steps, thread)
+            state, numbers = row_sum.member.state, row_sum.member.numbers
+            table = state.parameter.storage, row_sum.totals[thread].header, *[*state.states, None, None][:2]
+            owned = int(self._settings.lazy), self._shards.rank, self._shards.size, thread, self._threads
+            steps.call(Kernel("optimizers.sparse", rule), *table, state.parameter.shape[0], *owned, *shared, numbers)
+        pulls = [self._dense.pull, *(row_sum.pull for row_sum in self._row_sums)]
+        self._meet(steps, pulls if self._shards.size > 1 else [])
+
+    def _meet(self, steps: Steps, exchanges: Sequence[Callable[[], None]]) -> None:
+        def exchange() -> None:
+            for function in exchanges:
+                function()
+
+        steps.add(HostCall(exchange) if exchanges and self._cluster.size > 1 else Barrier())
+
+    def _share_squares(self) -> None:
+        """Unsharded, rank 0's serve for all: their rounding depends on a rank's vector width and threads."""
+        total = self._squares.sum(axis=0)
+        if self._shards.size == 1 and self._cluster.rank:
+            total[:] = 0
+        self._cluster.sum(total)
+        self._squares[0], self._squares[1:] = total, 0
+
+    def request_stop(self) -> None:
+        """From any thread. Every rank stops after the same window."""
+        self._stop.set(1)
+
+    def run(self, rates: Array, max_windows: int, targets: float = 0, timed: bool = False) -> None:
+        """`rates` has the rate of each update that may come. `verdict` says how far it came, even after an error."""
+        for verdict in self._verdicts:
+            verdict[:] = 0
+        self._rates.point_at(np.ascontiguousarray(rates, np.float64))
+        self._limits[0].set(max_windows)
+        self._limits[1].set(len(rates))
+        self._window[constants.TARGETS] = targets
+        for state, _, _, numbers in self._members:
+            numbers[:] = state.parameter.lr_mult, state.parameter.wd_mult, state.count
+        self._gradients.reserve()
+        for row_sum in self._row_sums:
+            row_sum.reserve(sum(gradient.capacity for gradient in row_sum.member.all_gradients))
+        self.program.run(timed)
+
+    @property
+    def verdict(self) -> Verdict:
+        fields = [constants.WINDOWS, constants.UPDATES, constants.STOPPED, constants.DIVERGED]
+        windows, updates, stopped, diverged = self._verdicts[0][fields].tolist()
+        overflowed = any(verdict[constants.OVERFLOWED] for verdict in self._verdicts)
+        return Verdict(windows, updates, bool(stopped), bool(diverged), overflowed)
+
+    def abandon_window(self) -> tuple[bool, list[str]]:
+        """Clears its gradients, after a divergence. Returns whether the loss was finite, and whose gradient was not."""
+        for member in self._members:
+            for gradient in member.all_gradients:
+                clear(gradient)
+        finite = np.isfinite(self._squares.sum(axis=0))
+        affected = [state.name for state, sound in zip(self.states, finite, strict=True) if not sound]
+        return math.isfinite(self._window[constants.LOSS]), affected
