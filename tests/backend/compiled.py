@@ -7,7 +7,7 @@ import numpy as np
 from plain_networks import check_network
 
 from trainctl import Module, Trainer
-from trainctl.backend.executable import Executable
+from trainctl.backend.cpu.executable import Executable
 from trainctl.backend.plan import title_of
 from trainctl.backend.switches import switched
 from trainctl.core.examples import Column, Examples

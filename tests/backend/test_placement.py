@@ -8,7 +8,7 @@ from compiled import conv, dense, normal, noting_programs, training_program
 from plain_networks import check_network
 
 from trainctl import Module
-from trainctl.backend import compiler
+from trainctl.backend.cpu import compiler
 from trainctl.backend.cpu.placement import Lifetime, lifetimes, place
 from trainctl.backend.cpu.runtime import memory
 from trainctl.backend.cpu.runtime.buffers import Addresses, Allocation, Arena, Buffer, Pointing

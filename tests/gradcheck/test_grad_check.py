@@ -13,9 +13,9 @@ from safetensors.numpy import load_file
 
 from trainctl.backend import switches
 from trainctl.backend.cpu import lowering
+from trainctl.backend.cpu.executable import Executable
 from trainctl.backend.cpu.lowering.rules import _RULES
 from trainctl.backend.cpu.rewrites import REWRITES
-from trainctl.backend.executable import Executable
 from trainctl.cli.main import main
 from trainctl.core.errors import DivergenceError
 from trainctl.gradcheck import engine, user_network

@@ -12,9 +12,9 @@ from launchers import MPIEXEC
 from msgspec.structs import replace
 
 from trainctl.backend import switches
+from trainctl.backend.cpu.executable import Executable
 from trainctl.backend.cpu.lowering import product, rules
 from trainctl.backend.cpu.update.update import Update
-from trainctl.backend.executable import Executable
 from trainctl.cli.main import main
 from trainctl.core import machine
 from trainctl.gradcheck import target

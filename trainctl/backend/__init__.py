@@ -1,1 +1,1 @@
-"""Running graphs. `compiler.compile_graph` turns one into a program of kernel calls."""
+"""Running graphs. `devices` compiles them for a device, and `interface` says what can be done with the result."""

@@ -71,6 +71,7 @@ class Workload(NamedTuple):
     by_examples: Lanes
     by_operations: Lanes
     threads: int  # if there are fewer than contexts, a thread takes several in turn
+    device: str
 
     @classmethod
     def of(
@@ -81,6 +82,8 @@ class Workload(NamedTuple):
         threads: int,
         ranks: Ranks | None = None,
         rounded: bool = False,
+        *,
+        device: str,
     ) -> "Workload":
         """For micro-batches of up to `batch` of these examples. If `rounded` up, similar sizes share a program."""
         columns, size = examples.inputs.items(), _rounded_up if rounded else int
@@ -92,7 +95,7 @@ class Workload(NamedTuple):
         share, each = -(-batch // (contexts * (ranks.size if ranks else 1))), max(1, threads // contexts)
         lanes = min(each, share)
         by_examples = Lanes(contexts, lanes, 1, capacity(-(-share // lanes)), ranks)
-        return cls(by_examples, Lanes(contexts, 1, each, capacity(share), ranks), threads)
+        return cls(by_examples, Lanes(contexts, 1, each, capacity(share), ranks), threads, device)
 
 
 def _rounded_up(size: int) -> int:

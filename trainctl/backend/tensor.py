@@ -5,8 +5,7 @@ from typing import Protocol, TypeAlias
 
 import numpy as np
 
-from trainctl.backend.cpu.runtime import memory
-from trainctl.backend.cpu.runtime.row_set import RowSet
+from trainctl.backend.cpu.runtime.row_set import RowSet as RowSet
 from trainctl.core.arrays import Array
 from trainctl.core.errors import UsageError
 
@@ -16,12 +15,12 @@ Gradient: TypeAlias = Array | RowSet  # as kernels fill it; an array lies like t
 class Tensor:
     """Float32 values. Kernels read `storage`; everything else goes through `data`, which is a view of it."""
 
-    def __init__(self, name: str, shape: tuple[int, ...], axes: tuple[int, ...] | None = None) -> None:
+    def __init__(self, name: str, shape: tuple[int, ...], storage: Array, axes: tuple[int, ...] | None = None) -> None:
         self.name = name
         self.shape = shape
         self.axes = axes or tuple(range(len(shape)))
         self.size = math.prod(shape)
-        self.storage = memory.zeros(self.size)
+        self.storage = storage
 
     def view(self, flat: Array) -> Array:
         """An array laid out like `storage`, seen in the tensor's own shape."""

@@ -5,8 +5,8 @@ from typing import NamedTuple
 
 import numpy as np
 
-from trainctl.backend.compiler import compile_continuation, compile_graph
-from trainctl.backend.executable import Executable
+from trainctl.backend.devices import compile_continuation, compile_graph
+from trainctl.backend.interface import Executable
 from trainctl.backend.lanes import Workload
 from trainctl.backend.scores import Scores, Sums
 from trainctl.backend.tensor import Tensor, clear

@@ -6,6 +6,7 @@ from typing import Annotated
 
 import msgspec
 
+from trainctl.core.device import CPU, chosen_device
 from trainctl.core.errors import UsageError
 
 MAX_CONTEXTS = 1024
@@ -14,6 +15,7 @@ Workers = Annotated[int, msgspec.Meta(ge=1, le=MAX_CONTEXTS)]  # contexts or thr
 
 class Context(msgspec.Struct, frozen=True):
     index: int
+    device: str = CPU
 
     def __repr__(self) -> str:
         return f"cpu({self.index})"
@@ -30,11 +32,11 @@ def cpu(index: int = 0) -> Context:
 
 
 def context_list(contexts: Contexts) -> list[Context]:
-    """A number n stands for cpu(0) to cpu(n − 1)."""
+    """A number n stands for n replicas on the default device: as a rule, cpu(0) to cpu(n − 1)."""
     if isinstance(contexts, Context):
         return [contexts]
     if isinstance(contexts, numbers.Integral) and 1 <= int(contexts) <= MAX_CONTEXTS:
-        return [cpu(index) for index in range(int(contexts))]
+        return [Context(index, chosen_device()) for index in range(int(contexts))]
     listed = list(contexts) if isinstance(contexts, Sequence) else []
     if listed and all(isinstance(item, Context) for item in listed) and len(set(listed)) == len(listed):
         return listed

@@ -2,9 +2,8 @@
 
 import numpy as np
 
-from trainctl.backend.compiler import compile_graph
-from trainctl.backend.cpu.runtime import memory
-from trainctl.backend.executable import Executable
+from trainctl.backend.devices import compile_graph, zeros
+from trainctl.backend.interface import Executable
 from trainctl.backend.lanes import Workload
 from trainctl.backend.workspace import Workspace
 from trainctl.core.arrays import Array
@@ -33,7 +32,7 @@ class Decoder:
         operations = network.forward().graph.operations
         sizes = {item.place: most_steps * 2 * item.heads.kv_width for item in operations if isinstance(item, Attention)}
         require_memory(4 * sum(sizes.values()), f"The key-value cache of {most_steps:,} tokens", "Ask for fewer.")
-        self._caches = {place: memory.zeros(size) for place, size in sizes.items()}
+        self._caches = {place: zeros(size, weights.device) for place, size in sizes.items()}
         self._states = {
             node.name: [np.zeros(shape, np.float32) for shape in shapes]
             for node in network.live_nodes
@@ -76,7 +75,7 @@ class Decoder:
             graph.cached_steps = self._most_steps
             graph.add(Output("scores", graph.add(LastStep(output, output.width))))
             examples = self._examples([0] * steps)
-            workload = Workload.of(examples, 1, 1, self._threads)
+            workload = Workload.of(examples, 1, 1, self._threads, device=self._weights.device)
             # However little there is to multiply, each thread can fetch its share of the weights from memory.
             workload = workload._replace(by_examples=workload.by_operations)
             column = examples.inputs[self._input]

@@ -7,9 +7,8 @@ from typing import Any, Literal, cast, get_args
 
 import numpy as np
 
-from trainctl.backend.cpu.runtime import memory
-from trainctl.backend.cpu.runtime.row_set import RowSet
-from trainctl.backend.tensor import Gradient, Tensor, clear
+from trainctl.backend.devices import zeros
+from trainctl.backend.tensor import Gradient, RowSet, Tensor, clear
 from trainctl.core.arrays import Array
 from trainctl.core.errors import UsageError
 from trainctl.core.machine import require_memory
@@ -67,7 +66,7 @@ class Parameter(Tensor, Lockable):
             raise UsageError(f"The shape of {name} must be one or more positive whole numbers, not {shape!r}.")
         sizes = tuple(map(int, sizes))
         require_memory(4 * math.prod(sizes), f"Parameter {name}", "Make it smaller.")
-        Tensor.__init__(self, name, sizes, _axes)
+        Tensor.__init__(self, name, sizes, zeros(math.prod(sizes), context_list(contexts)[0].device), _axes)
         Lockable.__init__(self)
         self._in_a_layer = _axes is not None
         self.version = 0  # counts the times that the gradients' memory was replaced
@@ -137,6 +136,10 @@ class Parameter(Tensor, Lockable):
     def is_sparse(self) -> bool:
         return self._grad_stype != "default"
 
+    @property
+    def device(self) -> str:
+        return self._contexts[0].device
+
     def list_ctx(self) -> list[Context]:
         return list(self._contexts)
 
@@ -156,7 +159,7 @@ class Parameter(Tensor, Lockable):
         self.version += 1
 
     def new_gradient(self) -> Gradient:
-        return RowSet(self.shape[0], self.size // self.shape[0]) if self.is_sparse else memory.zeros(self.size)
+        return RowSet(self.shape[0], self.size // self.shape[0]) if self.is_sparse else zeros(self.size, self.device)
 
     @property
     def gradients(self) -> list[Gradient]:

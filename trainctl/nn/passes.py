@@ -66,7 +66,8 @@ class Passes:
     ) -> tuple[Array, States]:
         """`with_inputs`: their gradients are expected. `arrays_may_change`: before the backward pass."""
         network, examples, parameters = forward.network, forward.examples, self._weights.parameters
-        workload = Workload.of(examples, len(examples), self._weights.context_count, threads, rounded=True)
+        contexts, device = self._weights.context_count, self._weights.device
+        workload = Workload.of(examples, len(examples), contexts, threads, rounded=True, device=device)
         frozen = frozenset(name for name, parameter in parameters.items() if train_mode and parameter.is_frozen)
         wanted = self._expected(network, train_mode, with_inputs)
         may_run_again = not wanted.covers(Wanted(frozenset(parameters), frozenset(network.number_inputs)))

@@ -5,6 +5,7 @@ from collections.abc import Iterable, Mapping
 from types import MappingProxyType
 from typing import Any
 
+from trainctl.backend.devices import zeros
 from trainctl.backend.tensor import Tensor
 from trainctl.core.arrays import Array
 from trainctl.core.errors import UsageError
@@ -12,7 +13,7 @@ from trainctl.core.machine import require_memory
 from trainctl.core.settings.base import Natural
 from trainctl.core.settings.convert import convert
 from trainctl.nn.arrays import as_flag
-from trainctl.nn.context import Contexts, context_list
+from trainctl.nn.context import Context, Contexts, context_list
 from trainctl.nn.initializers import Initializer, default_initializer
 from trainctl.nn.layers.tensors import TensorSpec
 from trainctl.nn.locking import Lockable
@@ -35,9 +36,9 @@ def require_shareable(name: str, spec: TensorSpec, tensor: Tensor) -> None:
         )
 
 
-def _new_tensor(name: str, spec: TensorSpec, contexts: Contexts) -> Tensor:
+def _new_tensor(name: str, spec: TensorSpec, contexts: list[Context]) -> Tensor:
     if spec.is_statistic:
-        return Tensor(name, spec.shape)
+        return Tensor(name, spec.shape, zeros(spec.size, contexts[0].device))
     stype: GradStype = "row_sparse" if spec.sparse_grad else "default"
     return Parameter(name, spec.shape, grad_stype=stype, contexts=contexts, _axes=spec.axes or ())
 
@@ -79,8 +80,16 @@ class Weights(Lockable):
         return MappingProxyType(self._parameters)
 
     @property
+    def contexts(self) -> list[Context]:
+        return list(common_contexts(self._parameters, "A module") or self._contexts)
+
+    @property
     def context_count(self) -> int:
-        return len(common_contexts(self._parameters, "A module") or self._contexts)
+        return len(self.contexts)
+
+    @property
+    def device(self) -> str:
+        return next((parameter.device for parameter in self._parameters.values()), self._contexts[0].device)
 
     def _by_parameter(self, by_glob: Mapping[str, Any]) -> dict[str, Any]:
         """As in a config's `params`, each glob must match something, and later ones win."""

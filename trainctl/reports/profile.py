@@ -74,7 +74,7 @@ def profile(loaded: LoadedConfig, seconds: float, threads: int | None, progress:
         for (name, phase), part in spent.items()
     ]
     return Profile(
-        threads=stepper.compiled().executable.program.threads,
+        threads=stepper.compiled().executable.listing().layout["threads"],
         updates=windows,
         examples=len(trained),
         seconds_per_update=total / windows,

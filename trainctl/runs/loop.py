@@ -81,7 +81,7 @@ class Loop:
         if "validation" in dataset.splits:
             scorer = module
             if member.scale:
-                network, contexts = rescaled(task.network, member.scale), module.context_count
+                network, contexts = rescaled(task.network, member.scale), module.contexts
                 scorer = Module(network, contexts=contexts, threads=module.threads, init=None, shared=module)
             with naming_examples(dataset.origins["validation"].__getitem__):
                 held_out = dataset.splits["validation"]
@@ -268,8 +268,8 @@ class Loop:
         """What its programs will work in, with others that share its workspace. They take none of it yet."""
         programs = [evaluator.program() for evaluator in (self._validation, *others) if evaluator]
         programs += [self._stepper.compiled().executable] if self.status is None else []
-        sizes = [program.placement.sizes for program in programs]
-        return sum(max(own.get(arena, 0) for own in sizes) for arena in self.workspace.arenas.values()) if sizes else 0
+        sizes = [program.host_bytes() for program in programs]
+        return sum(max(own.get(part, 0) for own in sizes) for part in {part for own in sizes for part in own})
 
     def checkpoint(self, origin: Checkpoint) -> Checkpoint:
         """All ranks must call it. Its tensors are views, good until training goes on."""

@@ -10,6 +10,7 @@ from trainctl.backend.workspace import SMALLER_BATCH, SMALLER_EXAMPLES
 from trainctl.config import Config
 from trainctl.core import machine
 from trainctl.core.arrays import Array
+from trainctl.core.device import CPU
 from trainctl.core.errors import UsageError
 from trainctl.data.dataset import Dataset
 from trainctl.nn.network import Network
@@ -46,7 +47,7 @@ class Budget:
         self._config, self._dataset, self._cluster = config, dataset, cluster
         self._members, examples = config.data.folds or 1, dataset.splits["train"]
         self._batch = max(1, -(-min(config.train.batch_size, len(examples)) // cluster.size))
-        workload = Workload.of(examples, self._batch, config.kvstore.contexts, threads)
+        workload = Workload.of(examples, self._batch, config.kvstore.contexts, threads, device=CPU)
         trained = Rules(config, network).ever_trained()
         self._each = footprint(network, trained, config.optimizer, config.kvstore, workload, cluster.size)
         self._has_id_tables = bool(origin.method.filled_tables) and any(s.kind == "id" for s in network.inputs.values())

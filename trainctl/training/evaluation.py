@@ -2,8 +2,8 @@
 
 import numpy as np
 
-from trainctl.backend.compiler import compile_graph
-from trainctl.backend.executable import Executable
+from trainctl.backend.devices import compile_graph
+from trainctl.backend.interface import Executable
 from trainctl.backend.lanes import Workload
 from trainctl.backend.scores import Scores
 from trainctl.backend.workspace import Workspace
@@ -53,7 +53,7 @@ class Evaluator:
 
     def program(self) -> Executable:
         module, scoreboard = self._module, self._scoreboard
-        workload = Workload.of(self._examples, self._batch, 1, self._threads, rounded=True)
+        workload = Workload.of(self._examples, self._batch, 1, self._threads, rounded=True, device=module.device)
         key = workload, [(column.values.dtype, column.shape.kind) for column in scoreboard.columns.values()]
         if self._compiled is None or self._compiled[0] != key:
             graph, _, output = module.network.forward()

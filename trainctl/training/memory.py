@@ -3,7 +3,7 @@
 from collections.abc import Collection
 from typing import NamedTuple
 
-from trainctl.backend.cpu.sharing import choose_lanes
+from trainctl.backend.devices import lanes_for
 from trainctl.backend.lanes import Workload
 from trainctl.ir.gradients import differentiate_loss
 from trainctl.ir.graph import Value
@@ -38,7 +38,7 @@ def footprint(
     differentiate_loss(graph, loss)
     graph.trained = frozenset(trained)
     graph = graph.pruned()
-    lanes = choose_lanes(graph, workload)
+    lanes = lanes_for(graph, workload)
 
     sizes = {name: 4 * spec.size for name, spec in network.tensors.items()}
     learning = sum(sizes[name] for name in trained)

@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from trainctl.backend.cpu.update.python_update import MeanGradient
+from trainctl.backend.interface import MeanGradient
 from trainctl.core.arrays import Array
 from trainctl.core.errors import DivergenceError, UsageError
 from trainctl.nn.parameter import Parameter

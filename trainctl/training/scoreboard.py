@@ -4,7 +4,7 @@ from collections.abc import Hashable
 
 import numpy as np
 
-from trainctl.backend.executable import Executable
+from trainctl.backend.interface import Executable
 from trainctl.backend.scores import Sums
 from trainctl.core.arrays import Array
 from trainctl.core.errors import UsageError

@@ -5,8 +5,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from trainctl.backend.cpu.runtime import memory
-from trainctl.backend.cpu.runtime.memory import even_slice
+from trainctl.backend.devices import even_slice, zeros
 from trainctl.core.arrays import Array
 from trainctl.core.errors import UsageError
 from trainctl.nn.arrays import as_numbers
@@ -50,9 +49,8 @@ class ParameterState:
                 raise UsageError(f"grad_stype of {self.name} cannot change once its optimizer state is sharded.")
             self._by_rows = self.parameter.is_sparse
         if not self._states:
-            self._states = [
-                memory.zeros(self._part(self.parameter.storage, self.shards.rank).size) for _ in self._names
-            ]
+            size = self._part(self.parameter.storage, self.shards.rank).size
+            self._states = [zeros(size, self.parameter.device) for _ in self._names]
         return self._states
 
     @property
@@ -62,7 +60,7 @@ class ParameterState:
         if len(self._residuals) != contexts:
             if self._residuals:
                 raise UsageError(f"{self.name} has compression residuals, so its number of contexts cannot change.")
-            self._residuals = [memory.zeros(self.parameter.size) for _ in range(contexts)]
+            self._residuals = [zeros(self.parameter.size, self.parameter.device) for _ in range(contexts)]
         return self._residuals
 
     def _whole(self, mine: Array) -> Array:

@@ -5,9 +5,8 @@ from typing import NamedTuple
 
 import numpy as np
 
-from trainctl.backend.compiler import compile_graph
-from trainctl.backend.cpu.update.update import Update
-from trainctl.backend.executable import Executable
+from trainctl.backend.devices import compile_graph
+from trainctl.backend.interface import Executable, Update
 from trainctl.backend.lanes import Workload
 from trainctl.backend.workspace import Workspace
 from trainctl.core.arrays import Array
@@ -57,7 +56,8 @@ class Stepper:
         self._window_size = max(1, min(batch_size * accumulation_steps, len(examples)))
         self._accumulates, self._ignore_stale_grad = accumulation_steps > 1, ignore_stale_grad
         self.threads = thread_count(module, self._cluster)
-        self._workload = Workload.of(self._examples, self._batch, module.context_count, self.threads, self._cluster)
+        sharing = module.context_count, self.threads, self._cluster
+        self._workload = Workload.of(self._examples, self._batch, *sharing, device=module.device)
         self._scoreboard = Scoreboard(objective, self._examples, lengths, details=False)
         self.workspace, self._stop_requested = Workspace(), False
         self._compiled: Compiled | None = None
@@ -106,7 +106,7 @@ class Stepper:
             for state in members:
                 if any(state.parameter.fresh):
                     state.parameter.zero_grad()
-            update, resources = self._trainer.new_update(members), (self._workload, self.workspace)
+            update, resources = self._trainer.new_update(members, module.device), (self._workload, self.workspace)
             executable = compile_graph(graph, module.tensors, scoreboard.columns, *resources, scoreboard.scores, update)
             scoreboard.connect(executable)
             self._compiled = Compiled(key, graph.pruned(), members, executable, update)
@@ -147,4 +147,4 @@ class Stepper:
     def profile(self, windows: int) -> dict[Label, float]:
         """Trains as `run` does, and returns the seconds that all such calls have spent in each layer and phase."""
         self.run(windows, timed=True)
-        return self.compiled().executable.program.seconds()
+        return self.compiled().executable.seconds()

@@ -9,9 +9,10 @@ from typing import Any
 import numpy as np
 from msgspec.structs import replace
 
-from trainctl.backend.cpu.precision import fuses_multiply_add
-from trainctl.backend.cpu.update.update import Update, UpdateSettings, Verdict
+from trainctl.backend.devices import fuses_multiply_add, new_update
+from trainctl.backend.interface import Update, UpdateSettings, Verdict
 from trainctl.core.arrays import Array
+from trainctl.core.device import CPU
 from trainctl.core.errors import DivergenceError, StaleGradientError, UsageError
 from trainctl.core.machine import available_cpus
 from trainctl.core.settings.base import Natural
@@ -165,7 +166,7 @@ class Trainer(Lockable):
         if settings.compression and contexts * self.cluster.size == 1:
             raise UsageError("Gradient compression needs two replicas or more: set kvstore.contexts, or use mpiexec.")
 
-    def new_update(self, members: Sequence[ParameterState]) -> Update:
+    def new_update(self, members: Sequence[ParameterState], device: str) -> Update:
         self._check_contexts()
         optimizer, compression = self._optimizer, self.kvstore.settings.compression
         settings = UpdateSettings(
@@ -178,12 +179,13 @@ class Trainer(Lockable):
             compression.threshold if compression else None,
         )
         if self._rule is None:
-            return Update(settings, members, self.cluster, self._shards)
-        from trainctl.backend.cpu.update.python_update import PythonUpdate
+            return new_update(device, settings, members, self.cluster, self._shards)
         from trainctl.training.python_state import PythonState, apply_rule
 
         states = [state for state in members if isinstance(state, PythonState)]
-        return PythonUpdate(settings, states, self.cluster, self._shards, partial(apply_rule, states, self.cluster))
+        return new_update(
+            device, settings, states, self.cluster, self._shards, partial(apply_rule, states, self.cluster)
+        )
 
     def run(
         self,
@@ -235,7 +237,8 @@ class Trainer(Lockable):
         if self._compiled is None or self._compiled[0] != key:
             size = sum(state.parameter.size for state in members if not state.parameter.is_sparse)
             threads = min(max(1, available_cpus() // self.cluster.local_size), 1 + size // _VALUES_PER_THREAD)
-            self._compiled = key, self.new_update(members).alone(threads)
+            device = members[0].parameter.device if members else CPU
+            self._compiled = key, self.new_update(members, device).alone(threads)
         return self._compiled[1]
 
     def step(self, n: float, ignore_stale_grad: bool = False) -> None:

@@ -5,9 +5,8 @@ from typing import NamedTuple
 
 import numpy as np
 
-from trainctl.backend.compiler import compile_graph
+from trainctl.backend.devices import compile_graph
 from trainctl.backend.lanes import Workload
-from trainctl.backend.plan import kernels_of, kernels_under, layers_that_round
 from trainctl.backend.workspace import Workspace
 from trainctl.core.arrays import Array
 from trainctl.core.examples import Examples
@@ -52,7 +51,7 @@ class Twin:
         self._cluster, self.trained, network = machinery.trainer.cluster, self._real.graph.trained, real.network
         self._by_replica = machinery.config.kvstore.compression is not None
         self.frozen = frozenset(name for name, parameter in real.parameters.items() if parameter.is_frozen)
-        self.module = Module(network, contexts=real.context_count, seed=real.seed, init=None)
+        self.module = Module(network, contexts=real.contexts, seed=real.seed, init=None)
         self.module.bind({name: "add" if name in self.trained else "null" for name in real.parameters})
         self.examples: Examples
         self.examples, lengths = checked_inputs(network, machinery.dataset.splits["train"])
@@ -67,16 +66,18 @@ class Twin:
         values |= {Subject(OUTPUT_GRADIENT, name): gradients[y] for name, y in outputs.items() if y in gradients}
 
         batch = min(machinery.config.train.batch_size, len(self.examples))
-        workload = Workload.of(self.examples, batch, real.context_count, machinery.stepper.threads, self._cluster)
+        sharing = real.context_count, machinery.stepper.threads, self._cluster
+        workload = Workload.of(self.examples, batch, *sharing, device=real.device)
         resources = workload, Workspace(), scoreboard.scores
         watched = {str(subject): value for subject, value in values.items()}
         self._program = compile_graph(graph, self.module.tensors, scoreboard.columns, *resources, watched=watched)
         scoreboard.connect(self._program)
-        self._graph = self._program.job.graph
+        self._listing = self._program.listing()
+        self._graph = self._listing.graph
         shown = {operation.name for operation in self._graph.operations if isinstance(operation, Output)}
         self._values = {subject: value for subject, value in values.items() if str(subject) in shown}
         self.precision = self._graph.precision
-        self.rounded = layers_that_round(self._program)
+        self.rounded = self._listing.rounding
 
     def run(self, indices: Array, epoch: int, rows: Mapping[str, Array]) -> Watched:
         """On one micro-batch, on all ranks. `rows` are those to return of each sparse gradient, in ascending order."""
@@ -131,11 +132,11 @@ class Twin:
             phases = operation.label[1], READING[1] if subject.kind == OUTPUT else None
             found += [each for each in earlier.difference(found) if each.label[1] in phases or each.label[0] == "loss"]
         layers = (operation.label[0] for operation in graph.operations if operation in found)
-        return list(dict.fromkeys(layers)), kernels_of(self._program, found)
+        return list(dict.fromkeys(layers)), self._listing.kernels_of(found)
 
     def kernels_under(self, *labels: tuple[str, str]) -> list[str]:
         """Those of the real program."""
-        return [kernel for label in labels for kernel in kernels_under(self._real.executable, label)]
+        return [kernel for label in labels for kernel in self._real.executable.listing().kernels_under(label)]
 
     def update_kernels(self, is_sparse: bool) -> list[str]:
         """Those of the real program that sum and apply this kind of gradient."""

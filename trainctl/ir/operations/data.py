@@ -3,10 +3,10 @@
 An array has an entry for each example of the data or, `by_place`, for each position in the order of the examples.
 """
 
-from collections.abc import Hashable
+from collections.abc import Hashable, Mapping
 from typing import ClassVar
 
-from trainctl.ir.graph import Operation, Value
+from trainctl.ir.graph import Graph, Operation, Value
 
 READING = ("data", "reading")  # the label of the data's inputs
 
@@ -30,3 +30,13 @@ class Pause(Operation):
     keeps: tuple[Value, ...] = ()
 
     has_effect: ClassVar[bool] = True
+
+
+def with_outputs(graph: Graph, values: Mapping[str, Value]) -> Graph:
+    """Each follows its value at once, before any kernel can overwrite that."""
+    changes: dict[Operation, list[Operation]] = {}
+    for name, value in values.items():
+        if graph.readers(value):
+            producer = graph.producer(value)
+            changes.setdefault(producer, [producer]).append(Output(name, value, label=producer.label))
+    return graph.replaced(changes)

@@ -1,29 +1,16 @@
 """An update whose rule is a Python function. The program sums and decides as ever, and then calls back."""
 
-from collections.abc import Callable, Sequence
-from typing import NamedTuple
+from collections.abc import Sequence
 
 import numpy as np
 
 from trainctl.backend.cpu.kernels import constants
 from trainctl.backend.cpu.runtime.steps import HostCall, Steps
-from trainctl.backend.cpu.update.sums import Member, OptimizerState, RowSum
-from trainctl.backend.cpu.update.update import Update, UpdateSettings
+from trainctl.backend.cpu.update.sums import Member, RowSum
+from trainctl.backend.cpu.update.update import Update
+from trainctl.backend.interface import MeanGradient, OptimizerState, Rule, UpdateSettings
 from trainctl.backend.lanes import Ranks
 from trainctl.core.arrays import Array
-
-
-class MeanGradient(NamedTuple):
-    """Of one parameter, with the numbers of its update."""
-
-    values: Array  # rescaled and clipped; in the parameter's shape, or those of its `rows`
-    rows: Array | None
-    lr: float
-    wd: float
-    t: int
-
-
-Rule = Callable[[Sequence[MeanGradient]], None]  # they come in the order of the states
 
 
 class PythonUpdate(Update):

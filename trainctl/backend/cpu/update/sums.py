@@ -5,7 +5,7 @@ Each way of doing so writes a thread's steps before and after `exchange`, the on
 """
 
 from collections.abc import Sequence
-from typing import Any, NamedTuple, Protocol
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -13,31 +13,9 @@ from trainctl.backend.cpu.gradient_buffers import drain
 from trainctl.backend.cpu.runtime.memory import even_slice
 from trainctl.backend.cpu.runtime.row_set import RowList, RowSet
 from trainctl.backend.cpu.runtime.steps import Steps
+from trainctl.backend.interface import OptimizerState
 from trainctl.backend.lanes import Ranks
-from trainctl.backend.tensor import Trainable
 from trainctl.core.arrays import Array
-
-
-class OptimizerState(Protocol):
-    """Of one parameter. Each rank in `shards` holds a stretch of it, or every n-th row if the gradient is sparse."""
-
-    name: str
-    count: int  # of the parameter's updates
-
-    @property
-    def parameter(self) -> Trainable: ...
-
-    @property
-    def shards(self) -> Ranks: ...
-
-    @property
-    def states(self) -> list[Array]: ...
-
-    @property
-    def residuals(self) -> list[Array]:
-        """What compression has not yet sent, for each context."""
-
-    def shard(self, rank: int) -> slice: ...
 
 
 class Member(NamedTuple):

@@ -2,7 +2,6 @@
 
 import math
 from collections.abc import Callable, Sequence
-from typing import NamedTuple
 
 import numpy as np
 
@@ -14,38 +13,17 @@ from trainctl.backend.cpu.runtime.buffers import Addresses
 from trainctl.backend.cpu.runtime.memory import Cell, even_slice
 from trainctl.backend.cpu.runtime.program import Program
 from trainctl.backend.cpu.runtime.steps import Argument, Barrier, HostCall, RepeatIf, Steps
-from trainctl.backend.cpu.update.sums import LocalSum, Member, OptimizerState, RowSum
+from trainctl.backend.cpu.update.sums import LocalSum, Member, RowSum
+from trainctl.backend.interface import OptimizerState, UpdateSettings, Verdict
 from trainctl.backend.lanes import Ranks
 from trainctl.backend.scores import Scores
 from trainctl.backend.tensor import clear
 from trainctl.backend.workspace import Workspace
 from trainctl.core.arrays import Array
-from trainctl.ir.formula import UpdateRule
-
-
-class UpdateSettings(NamedTuple):
-    rule: UpdateRule
-    rule_settings: tuple[float, ...]
-    rescale: float
-    clip_norm: float | None
-    clip_element: float | None
-    decay: float
-    lazy: bool
-    threshold: float | None  # of 2-bit compression
-
-
-class Verdict(NamedTuple):
-    """Of a run of windows."""
-
-    windows: int
-    updates: int
-    stopped: bool
-    diverged: bool
-    overflowed: bool  # a weight that this rank updated is NaN or infinite
 
 
 class Update:
-    """Of the parameters with these `states`. It is compiled into a program, or `alone`, and then run through `run`."""
+    """Of the parameters with these `states`. `backend.interface` describes the public methods."""
 
     program: Program
 
@@ -61,7 +39,6 @@ class Update:
         self._numbers[constants.CLIP_ELEMENT] = settings.clip_element or math.inf
 
     def alone(self, threads: int) -> "Update":
-        """A program of its own, for gradients that are already in the parameters."""
         lists = [Steps() for _ in range(threads)]
         self.lower(lists, GradientBuffers({state.name: state.parameter for state in self.states}, Workspace()), None)
         self.program = Program(lists, threads)
@@ -169,11 +146,9 @@ class Update:
         self._squares[0], self._squares[1:] = total, 0
 
     def request_stop(self) -> None:
-        """From any thread. Every rank stops after the same window."""
         self._stop.set(1)
 
     def run(self, rates: Array, max_windows: int, targets: float = 0, timed: bool = False) -> None:
-        """`rates` has the rate of each update that may come. `verdict` says how far it came, even after an error."""
         for verdict in self._verdicts:
             verdict[:] = 0
         self._rates.point_at(np.ascontiguousarray(rates, np.float64))
@@ -195,7 +170,6 @@ class Update:
         return Verdict(windows, updates, bool(stopped), bool(diverged), overflowed)
 
     def abandon_window(self) -> tuple[bool, list[str]]:
-        """Clears its gradients, after a divergence. Returns whether the loss was finite, and whose gradient was not."""
         for member in self._members:
             for gradient in member.all_gradients:
                 clear(gradient)

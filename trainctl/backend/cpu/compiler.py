@@ -1,12 +1,13 @@
-"""From a graph to a program, for training, evaluation, grad-check and the Python API alike.
+"""From a pruned graph to a program for the CPU. `backend.devices` describes the arguments.
 
-The stages: prune → choose lanes → rewrite → lower → place buffers → link
+The stages: choose lanes → rewrite → lower → place buffers → link
 """
 
 import functools
 from collections.abc import Hashable, Iterator, Mapping, Sequence
 
 from trainctl.backend import switches
+from trainctl.backend.cpu.executable import Executable, Lowered
 from trainctl.backend.cpu.jit.loader import Kernel
 from trainctl.backend.cpu.lowering.lane import Job
 from trainctl.backend.cpu.lowering.rules import lower
@@ -19,15 +20,15 @@ from trainctl.backend.cpu.runtime.buffers import Allocation
 from trainctl.backend.cpu.runtime.steps import Call
 from trainctl.backend.cpu.sharing import choose_lanes
 from trainctl.backend.cpu.update.update import Update
-from trainctl.backend.executable import Executable, Lowered
-from trainctl.backend.lanes import Capacity, Lanes, Workload
+from trainctl.backend.interface import OptimizerState, Rule, UpdateSettings
+from trainctl.backend.lanes import Capacity, Lanes, Ranks, Workload
 from trainctl.backend.scores import Scores
 from trainctl.backend.tensor import Tensor
 from trainctl.backend.workspace import Workspace
 from trainctl.core.errors import UsageError
 from trainctl.core.examples import Column
 from trainctl.ir.graph import Graph, Operation, Value
-from trainctl.ir.operations.data import Output, Pause
+from trainctl.ir.operations.data import Pause, with_outputs
 from trainctl.ir.operations.lookup import LookupGradient
 
 
@@ -37,21 +38,15 @@ def compile_graph(
     columns: Mapping[Hashable, Column],
     workload: Workload,
     workspace: Workspace,
-    scores: Scores | None = None,
-    update: Update | None = None,
-    watched: Mapping[str, Value] | None = None,
+    scores: Scores | None,
+    update: Update | None,
+    watched: Mapping[str, Value] | None,
 ) -> Executable:
-    """A program that runs the graph on each micro-batch of a window, then any `update`, and so on.
-
-    If the graph has a Pause, it runs one micro-batch up to there. Nothing is allocated or compiled until it is linked.
-    Those of the `watched` values that the rewrites leave become Outputs, so the kernels are the same as without them.
-    """
-    graph = graph.pruned()
     if arithmetic_for(graph.precision) == "float32":
         graph.precision = "float32"
     lanes = choose_lanes(graph, workload)
     rewritten, applied = rewrite(graph, RewriteContext(lanes, tensors), switches.current().rewrites_off)
-    job = Job(_with_outputs(rewritten, watched or {}), lanes, tensors, workspace, Ports(columns), scores)
+    job = Job(with_outputs(rewritten, watched or {}), lanes, tensors, workspace, Ports(columns), scores)
     lowered, later = _lower(job)
     if later is None:
         for lane in job.members:
@@ -68,30 +63,24 @@ def compile_graph(
     return executable
 
 
-def _with_outputs(graph: Graph, values: Mapping[str, Value]) -> Graph:
-    """Each follows its value at once, before any kernel can overwrite that."""
-    changes: dict[Operation, list[Operation]] = {}
-    for name, value in values.items():
-        if graph.readers(value):
-            producer = graph.producer(value)
-            changes.setdefault(producer, [producer]).append(Output(name, value, label=producer.label))
-    return graph.replaced(changes)
-
-
 def compile_continuation(
-    earlier: Executable, graph: Graph, columns: Mapping[Hashable, Column], scores: Scores | None = None
+    earlier: Executable, graph: Graph, columns: Mapping[Hashable, Column], scores: Scores | None
 ) -> Executable:
-    """A program that goes on from the Pause of an `earlier` one, as often as it is run.
-
-    The graph has operations from `earlier.later`, which are already rewritten, and others that read only what was kept.
-    """
     first = earlier.job
-    job = Job(
-        graph.pruned(), first.lanes, first.tensors, first.workspace, first.ports.with_feeds(columns), scores, first
-    )
+    job = Job(graph, first.lanes, first.tensors, first.workspace, first.ports.with_feeds(columns), scores, first)
     lowered, _ = _lower(job)
     job.gradients.sum_spares(job.threads)
     return Executable(job, lowered, _place(job, earlier.placement.permanent), earlier.program.threads)
+
+
+def new_update(
+    settings: UpdateSettings, states: Sequence[OptimizerState], cluster: Ranks, shards: Ranks, rule: Rule | None
+) -> Update:
+    if rule is None:
+        return Update(settings, states, cluster, shards)
+    from trainctl.backend.cpu.update.python_update import PythonUpdate  # late: most runs do without
+
+    return PythonUpdate(settings, states, cluster, shards, rule)
 
 
 def _lower(job: Job) -> tuple[list[Lowered], Sequence[Operation] | None]:

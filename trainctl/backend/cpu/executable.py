@@ -1,4 +1,4 @@
-"""A compiled graph, as the layers above see it: point it at arrays, and run it."""
+"""A graph that is compiled for the CPU. `backend.interface` describes the methods."""
 
 from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
 from typing import NamedTuple
@@ -9,12 +9,16 @@ from trainctl.backend.cpu.lowering.lane import Job
 from trainctl.backend.cpu.placement import Placement
 from trainctl.backend.cpu.runtime import memory
 from trainctl.backend.cpu.runtime.program import Program
-from trainctl.backend.cpu.runtime.steps import Step
+from trainctl.backend.cpu.runtime.steps import Barrier, Call, Step
+from trainctl.backend.interface import BARRIER, EXCHANGE, Layout, Listing
 from trainctl.backend.workspace import SMALLER_BATCH, SMALLER_EXAMPLES
 from trainctl.core.arrays import Array
+from trainctl.core.device import CPU
 from trainctl.core.examples import Column
 from trainctl.core.machine import require_memory
-from trainctl.ir.graph import Operation
+from trainctl.ir.graph import Label, Operation
+
+_LOCATE = "sharing.locate"  # comes before each call that threads divide
 
 
 class Lowered(NamedTuple):
@@ -23,6 +27,8 @@ class Lowered(NamedTuple):
 
 
 class Executable:
+    device = CPU
+
     def __init__(self, job: Job, lowered: list[Lowered], placement: Placement, threads: int) -> None:
         self.job, self.lowered, self.placement = job, lowered, placement
         self.program = Program(job.threads, threads, placement.sizes)
@@ -32,7 +38,6 @@ class Executable:
         self._is_linked = False
 
     def link(self) -> None:
-        """Takes its memory, and compiles what the cache lacks. Once is enough, and `run` does it too."""
         if self._is_linked:
             return
         sizes = self.placement.sizes
@@ -46,28 +51,23 @@ class Executable:
         self._is_linked = True
 
     def read_from(self, name: Hashable, column: Column) -> None:
-        """For the Input of that name. The column is checked, and has the shape and type that were compiled for."""
         self.job.ports.feeds[name].point_at(column)
 
     def write_to(self, name: str, array: Array, starts: Array | None = None) -> None:
-        """For the Output of that name: float32 rows. `starts` has each example's first, unless all have one size."""
         for cell, target in zip(self.job.ports.outputs[name], (array, starts), strict=True):
             cell.point_at(target)
 
     def carry_state(self, name: tuple[str, int], initial: Sequence[Array], final: Sequence[Array]) -> None:
-        """For a Recurrence: h and perhaps c, each (examples, hidden) in float32. No `initial` state is one of zeros."""
         arrays = [*(*initial, None, None)[:2], *(*final, None)[:2]]
         for cell, array in zip(self.job.ports.states[name], arrays, strict=True):
             cell.point_at(array)
 
     def carry_caches(self, caches: Mapping[str, Array], past: int) -> None:
-        """For each Attention, by its place: `cached_steps` rows of keys and values, of which `past` are filled."""
         self.job.ports.past.set(past)
         for place, cache in caches.items():
             self.job.ports.caches[place].point_at(cache)
 
     def start(self, order: Array, window: int, batch: int, position: int = 0, seed: int = 0, epoch: int = 0) -> None:
-        """The next run takes the examples in `order`, from `position` on. `seed` and `epoch` fix dropout's masks."""
         ports = self.job.ports
         ports.order.point_at(order)
         cells = ports.total, ports.window, ports.batch, ports.seed, ports.epoch
@@ -78,7 +78,37 @@ class Executable:
         self.job.gradients.micro_batches = -(-window // batch)
 
     def run(self) -> None:
-        """One with an update is run through that, once it is linked."""
         self.link()
         self.job.gradients.reserve()
         self.program.run()
+
+    def seconds(self) -> dict[Label, float]:
+        return self.program.seconds()
+
+    def host_bytes(self) -> Mapping[Hashable, int]:
+        return dict(self.placement.sizes.items())
+
+    def listing(self) -> Listing:
+        job, calls = self.job, [step for step in self.job.threads[0].items if isinstance(step, Call)]
+        return Listing(
+            graph=job.graph,
+            steps={
+                operation: [name for name in map(_name, steps) if name != _LOCATE] for operation, steps in self.lowered
+            },
+            calls=[(call.label, call.kernel.name) for call in calls if call.kernel.name != _LOCATE],
+            rounding={call.label[0] for call in calls if call.kernel.name.startswith("bfloat16.")},
+            layout=Layout(
+                device=CPU,
+                sharing="operations" if job.lanes.threads_each > 1 else "examples",
+                threads=self.program.threads,
+                examples_per_lane=job.lanes.capacity.examples,
+                rewrites=self.rewrites,
+                buffer_bytes=sum(self.placement.sizes.values()),
+                unshared_buffer_bytes=self.placement.unshared,
+                gradient_bytes=job.gradients.dense_bytes,
+            ),
+        )
+
+
+def _name(step: Step) -> str:
+    return step.kernel.name if isinstance(step, Call) else BARRIER if isinstance(step, Barrier) else EXCHANGE

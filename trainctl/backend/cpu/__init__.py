@@ -1,0 +1,1 @@
+"""The CPU: graphs become lists of kernel calls, one list for each thread."""

@@ -1,0 +1,85 @@
+"""The way to each device's memory and compiler. A compiler is imported when it is first used.
+
+A device is `cpu` or `cuda:N`. Programs, and the updates that are compiled into them, must be of one device.
+"""
+
+from collections.abc import Hashable, Mapping, Sequence
+from typing import Any
+
+from trainctl.backend.cpu.runtime import memory
+from trainctl.backend.interface import Executable, OptimizerState, Rule, Update, UpdateSettings
+from trainctl.backend.lanes import Lanes, Ranks, Workload
+from trainctl.backend.scores import Scores
+from trainctl.backend.tensor import Tensor
+from trainctl.backend.workspace import Workspace
+from trainctl.core.arrays import Array
+from trainctl.core.examples import Column
+from trainctl.ir.graph import Graph, Value
+
+even_slice = memory.even_slice  # how ranks share a parameter's optimizer state
+
+
+def zeros(size: int, device: str) -> Array:
+    """Floats that NumPy can read and write, in the memory that suits the device's programs best."""
+    return memory.zeros(size)
+
+
+def _compiler(device: str) -> Any:
+    from trainctl.backend.cpu import compiler
+
+    return compiler
+
+
+def compile_graph(
+    graph: Graph,
+    tensors: Mapping[str, Tensor],
+    columns: Mapping[Hashable, Column],
+    workload: Workload,
+    workspace: Workspace,
+    scores: Scores | None = None,
+    update: Update | None = None,
+    watched: Mapping[str, Value] | None = None,
+) -> Executable:
+    """A program that runs the graph on each micro-batch of a window, then any `update`, and so on.
+
+    If the graph has a Pause, it runs one micro-batch up to there. Nothing is allocated or compiled until it is linked.
+    Those of the `watched` values that the rewrites leave become Outputs, so the kernels are the same as without them.
+    """
+    arguments = graph.pruned(), tensors, columns, workload, workspace, scores, update, watched
+    return _compiler(workload.device).compile_graph(*arguments)
+
+
+def compile_continuation(
+    earlier: Executable, graph: Graph, columns: Mapping[Hashable, Column], scores: Scores | None = None
+) -> Executable:
+    """A program that goes on from the Pause of an `earlier` one, as often as it is run.
+
+    The graph has operations from `earlier.later`, which are already rewritten, and others that read only what was kept.
+    """
+    return _compiler(earlier.device).compile_continuation(earlier, graph.pruned(), columns, scores)
+
+
+def new_update(
+    device: str,
+    settings: UpdateSettings,
+    states: Sequence[OptimizerState],
+    cluster: Ranks,
+    shards: Ranks,
+    rule: Rule | None = None,
+) -> Update:
+    """A `rule` in Python takes the place of that in the settings."""
+    return _compiler(device).new_update(settings, states, cluster, shards, rule)
+
+
+def lanes_for(graph: Graph, workload: Workload) -> Lanes:
+    """How the CPU would share a pruned graph's work."""
+    from trainctl.backend.cpu.sharing import choose_lanes
+
+    return choose_lanes(graph, workload)
+
+
+def fuses_multiply_add() -> bool:
+    """Whether this CPU rounds a product and a sum once."""
+    from trainctl.backend.cpu import precision
+
+    return precision.fuses_multiply_add()
