@@ -130,6 +130,7 @@ class _Estimator(BaseEstimator):  # type: ignore[misc]
         state = self.random_state
         settings = {
             "seed": int(state if isinstance(state, Integral) else check_random_state(state).randint(2**31)),
+            "threshold": 0.5,  # scikit-learn expects the likeliest class, and scores by accuracy
             "train.checkpoint_every": 0,
             "train.threads": self._threads(),
             "train.epochs": self.epochs,
@@ -173,8 +174,10 @@ class Classifier(ClassifierMixin, _Estimator):  # type: ignore[misc]
         return probabilities[:, self._outputs]
 
     def predict(self, X: Any) -> Array:
-        chosen = self.predict_proba(X).argmax(axis=1)
-        return self.classes_[chosen]
+        check_is_fitted(self, "config_")
+        names = self._model.predict(self._columns(X, is_training=False)).predictions
+        places = {(self._model.class_names or [])[output]: place for place, output in enumerate(self._outputs)}
+        return self.classes_[[places[name] for name in names]]
 
 
 class Regressor(RegressorMixin, _Estimator):  # type: ignore[misc]

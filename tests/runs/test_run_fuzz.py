@@ -113,5 +113,6 @@ def test_resuming_a_finished_run_restores_a_mangled_result(monkeypatch):
         Path("run/result.json").write_text(json.dumps(mangled_json(sound, random.Random(case))))
         done = CliRunner().invoke(main, ["train", "--resume", "run", "--json"], catch_exceptions=False)
         found = json.loads(done.stdout)
-        assert all(found[key] == sound[key] for key in sound if not key.startswith("test_")), case
+        assert all(found[key] == sound[key] for key in sound if not key.startswith(("test_", "baseline"))), case
+        assert all(isinstance(score, int | float | None) for score in found.get("baseline", {}).values()), case
         assert all(isinstance(found[key], int | float | None) for key in found if key.startswith("test_")), case

@@ -53,7 +53,8 @@ def test_the_folder_holds_what_the_manual_says():
     assert len(checkpoints("run")) == 2
     assert [(r["epoch"], r["updates"], r["examples"]) for r in records("run")] == [(n, 9 * n, 104) for n in (1, 2, 3)]
     assert ending.record == RunFolder(Path("run")).records()[-1] and ending.record["train_seconds"] > 0
-    assert result("run") == {"run": "run", "status": "finished", "best_epoch": 3, **ending.record, **ending.test}
+    scores = {**ending.record, **ending.test, "baseline": ending.baseline}
+    assert result("run") == {"run": "run", "status": "finished", "best_epoch": 3, **scores}
     assert ending.test["test_accuracy"] > 0.6
     shapes = {"hidden.weight": (9, 6), "hidden.bias": (9,), "out.weight": (3, 9), "out.bias": (3,)}
     assert {name: tensor.shape for name, tensor in tensors("run").items()} == shapes

@@ -1,10 +1,14 @@
 """`trainctl export`"""
 
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 import click
 
 from trainctl.cli.model_options import PATH, overwrite_option, run_argument, weights_option
+
+if TYPE_CHECKING:
+    from trainctl.store.model_file import StoredModel
 
 
 @click.command("export")
@@ -37,13 +41,15 @@ def _export_transformers(run: Path | None, path: Path, layer: str | None, overwr
     from trainctl.store.model_file import load_model
     from trainctl.ui.console import out, plain
 
-    export = export_model(load_model(run, weights), layer)
+    export = export_model(stored := load_model(run, weights), layer)
     write_folder(export, path, overwrite, sources_of(run))
     out.print(plain(f"Wrote {path}, for {export.task_class}."), soft_wrap=True)
     if export.left_out:
         out.print(
             plain(f"Layers not exported: {listed(export.left_out)}. ONNX export keeps every layer."), soft_wrap=True
         )
+    else:
+        _tell_threshold(stored)
 
 
 def _export_onnx(run: Path | None, path: Path, overwrite: bool, weights: str) -> None:
@@ -56,10 +62,19 @@ def _export_onnx(run: Path | None, path: Path, overwrite: bool, weights: str) ->
     from trainctl.ui.console import out, plain
 
     check_destination(path, [".onnx"], run, overwrite)
-    model = export_model(load_model(run, weights))
+    model = export_model(stored := load_model(run, weights))
     replace_file(path, model.SerializeToString())
     table = Table.grid(*(Column(overflow="fold") for _ in range(4)), padding=(0, 2))
     for name, kind, dims in signature(model):
         table.add_row(plain("  gives" if name == OUTPUT else "  takes", "dim"), plain(name, "bold"), kind, dims)
     out.print(f"Wrote {path}.", soft_wrap=True)
     out.print(table)
+    _tell_threshold(stored)
+
+
+def _tell_threshold(model: "StoredModel") -> None:
+    from trainctl.inference.targets import Targets
+    from trainctl.ui.console import out, plain
+
+    if rule := Targets(model).threshold_text:
+        out.print(plain(f"{rule} The export gives raw outputs, so apply that threshold yourself."), soft_wrap=True)

@@ -12,6 +12,7 @@ from trainctl.nn.losses import Loss
 from trainctl.pretrained import Pretrained  # noqa: F401 (registers the layer type)
 from trainctl.training.metrics import Metric
 from trainctl.training.optimizers import Optimizer
+from trainctl.training.scoring import HALF, Threshold
 from trainctl.training.settings import InitFrom, KVStoreSettings, ParamRule, TrainSettings
 
 
@@ -31,6 +32,7 @@ class Config(Settings, frozen=True, kw_only=True):
     network: Annotated[tuple[Layer, ...], msgspec.Meta(min_length=1)]
     loss: Loss
     metrics: tuple[Metric, ...] | None = None  # None: those that suit the loss
+    threshold: Threshold = HALF
     optimizer: Optimizer
     params: tuple[ParamRule, ...] = ()
     train: TrainSettings = TrainSettings()

@@ -30,5 +30,6 @@ def up_to_layer(model: StoredModel, name: str) -> StoredModel:
         loss=OutputSum(),
         metrics=(),
         class_weights=None,
+        scoring=None,
         tensors={tensor: model.tensors[tensor] for tensor in network.tensors},
     )

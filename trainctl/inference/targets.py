@@ -5,7 +5,9 @@ from functools import cached_property
 import numpy as np
 
 from trainctl.core.arrays import Array
+from trainctl.core.wording import quoted
 from trainctl.store.task import Task
+from trainctl.training.scoring import Scoring
 
 
 def visible(name: str) -> str:
@@ -18,9 +20,8 @@ class Targets:
 
     def __init__(self, task: Task) -> None:
         self._task = task
-        output = task.network.output
-        self.per_step = output.has_steps
-        self.width = output.features if self.per_step else output.size
+        self.per_step, self.width = task.network.output.has_steps, task.output_width
+        self.scoring = task.scoring or Scoring()
         self.is_sigmoid = task.loss.yes_or_no
         self.has_probabilities = task.loss.targets == "classes"
         self.is_multi_label = self.is_sigmoid and self.width > 1
@@ -47,12 +48,22 @@ class Targets:
         scales = self._task.preprocessing.target_std
         return np.ones(self.width) if scales is None else scales
 
+    @property
+    def threshold_text(self) -> str:
+        """A sentence, or "" for one half."""
+        if not self.scoring.has_threshold:
+            return ""
+        what = "A label" if self.is_multi_label else quoted(self.names[self.scoring.positive])
+        return f"{what} is predicted where its probability is above {self.scoring.threshold:.4g}."
+
     def probabilities(self, outputs: Array) -> Array:
         """One for each of `names`."""
         return self._task.loss.probabilities(outputs)
 
     def class_indices(self, outputs: Array) -> Array:
-        return (outputs[..., 0] > 0).astype(np.int64) if self.is_sigmoid else outputs.argmax(axis=-1)
+        if not (self.is_sigmoid or self.scoring.has_threshold):
+            return outputs.argmax(axis=-1)
+        return self.scoring.says_second(outputs[..., -1] - (0 if self.is_sigmoid else outputs[..., 0])).astype(np.int64)
 
     def numbers(self, outputs: Array) -> Array:
         """Standardisation undone, in float64: a mean of 1e9 would leave float32 no digits for the prediction."""
@@ -65,7 +76,7 @@ class Targets:
             indices = self.class_indices(outputs)
             return indices if self._task.preprocessing.class_names is None else self._name_array[indices]
         if self.is_multi_label:
-            return (outputs > 0).astype(np.int64)
+            return self.scoring.says_second(outputs).astype(np.int64)
         numbers = self.numbers(outputs)
         return numbers[..., 0] if self.width == 1 else numbers
 

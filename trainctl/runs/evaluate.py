@@ -16,10 +16,11 @@ from trainctl.core.errors import UsageError, naming_examples
 from trainctl.core.examples import Examples
 from trainctl.data.dataset import Dataset
 from trainctl.data.settings import SPLITS
+from trainctl.runs.baseline import baseline_scores, baseline_tally
 from trainctl.runs.stored_data import load_split, read_new_file
 from trainctl.store.folder import BEFORE_REFIT, RunFolder
 from trainctl.store.model_file import StoredModel, load_model
-from trainctl.training.metrics import class_scores
+from trainctl.training.metrics import RankScore, class_scores, measure
 from trainctl.training.tally import Tally
 
 if TYPE_CHECKING:
@@ -64,6 +65,7 @@ class Evaluation:
     examples: int
     tally: Tally
     outcomes: Outcomes
+    baseline_tally: Tally | None
     notice: str = ""  # that the split is not the one that the run had
 
     @property
@@ -78,7 +80,17 @@ class Evaluation:
     @property
     def metrics(self) -> dict[str, float | None]:
         """The loss first."""
-        return self.model.measure(self.tally)
+        return measure(self.model.metrics, self.tally, self.model.preprocessing.target_std)
+
+    @property
+    def baseline(self) -> dict[str, float | None]:
+        """Empty if the model does not know its training labels."""
+        return baseline_scores(self.model, self.baseline_tally)
+
+    @property
+    def chose_threshold(self) -> bool:
+        """Then each part of these examples is decided by the threshold that the other parts choose."""
+        return _chose_threshold(self.model, self.split, self.notice)
 
     @property
     def classes(self) -> list[ClassRow]:
@@ -116,6 +128,10 @@ class Evaluation:
         return matrix
 
 
+def _chose_threshold(model: StoredModel, split: str | None, notice: str) -> bool:
+    return bool(model.scoring and model.scoring.is_tuned) and split == "validation" and not notice
+
+
 def _rows(names: list[str], tally: Tally) -> list[ClassRow]:
     columns = [tally.actual, *class_scores(tally).values()]
     return [ClassRow(*row) for row in zip(names, *(column.tolist() for column in columns), strict=True)]
@@ -149,9 +165,12 @@ def evaluate_run(
     with naming_examples(stored.dataset.origins[stored.name].__getitem__):
         parts = scorers(model, stored.dataset, stored.name)
         tally = Tally.total([Evaluator(m.module(threads), m.objective(), own, details=True).run() for m, own in parts])
+    if model.scoring:
+        tally = model.scoring.decided(tally, _chose_threshold(model, stored.name, stored.notice))
     if model.loss.targets == "classes":
         outcomes.add(tally)
-    return Evaluation(model, stored.name, stored.dataset, len(examples), tally, outcomes, stored.notice)
+    baseline = baseline_tally(model, examples)
+    return Evaluation(model, stored.name, stored.dataset, len(examples), tally, outcomes, baseline, stored.notice)
 
 
 def _before_refit(model: StoredModel) -> StoredModel:
@@ -171,12 +190,13 @@ def scorers(model: StoredModel, dataset: Dataset, split: str) -> list[tuple[Stor
 
 
 def _evaluate_file(model: StoredModel, path: str, threads: int | None, overrides: Sequence[str]) -> Evaluation:
-    """In flat memory, but for the AUC, which needs each target's score."""
+    """In flat memory, but for the metrics that need each target's score."""
     from trainctl.training.evaluation import Evaluator
 
     chunks = read_new_file(path, model, model.loss.targets != "none", overrides)
     module, objective, outcomes, count = model.module(threads), model.objective(), Outcomes(), 0
-    tallies, evaluator = list[Tally](), None
+    tallies, baselines, evaluator = list[Tally](), list[Tally](), None
+    keeps_scores = any(isinstance(metric, RankScore) for metric in model.metrics)
     for chunk in chunks:
         with chunk.naming_examples():
             if evaluator is None:
@@ -184,11 +204,14 @@ def _evaluate_file(model: StoredModel, path: str, threads: int | None, overrides
             else:
                 evaluator.take(chunk.examples)
             tally = evaluator.run()
+        tally = model.scoring.decided(tally) if model.scoring else tally
+        baselines += filter(None, [baseline_tally(model, chunk.examples)])
         if model.loss.targets == "classes":
             outcomes.add(tally)
-        truth = None if tally.scores is None else tally.truth
-        tallies.append(replace(tally, example=None, truth=truth, guess=None, losses=None))
-        if tally.scores is None:
-            tallies = [Tally.total(tallies)]
+        tallies.append(replace(tally, example=None, guess=None, losses=None))
+        if not keeps_scores:
+            tallies = [Tally.total([replace(own, scores=None, truth=None, weights=None) for own in tallies])]
         count += len(chunk.examples)
-    return Evaluation(model, None, None, count, Tally.total(tallies), outcomes)
+    return Evaluation(
+        model, None, None, count, Tally.total(tallies), outcomes, Tally.total(baselines) if baselines else None
+    )

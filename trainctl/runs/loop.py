@@ -235,6 +235,14 @@ class Loop:
         self._observer.evaluating("validation")
         return self.evaluate(self._validation, "validation")
 
+    def validate_best(self) -> Tally | None:
+        """With the best epoch's weights."""
+        last = {name: tensor.copy() for name, tensor in self._unfixed().items()}
+        self.module.load_state_dict(self.best, strict=False)
+        tally = self.validate()
+        self.module.load_state_dict(last, strict=False)
+        return tally
+
     def evaluate(self, evaluator: Evaluator, split: str) -> Tally | None:
         """None if a signal cuts it short."""
         tally = evaluator.run()
@@ -299,7 +307,7 @@ class Loop:
 
     def keep_model(self) -> tuple[int, int]:
         """Under early stopping, goes back to the best weights. Returns the epoch and the updates of the weights."""
-        best, objective = self.history.best, replace(self._own_task, metrics=()).objective()
+        best, objective = self.history.best, replace(self._own_task, metrics=(), scoring=None).objective()
         goes_back = bool(self._config.train.early_stopping and best)
         if goes_back or (best and self.fits_unknown_ids):
             last = {} if goes_back else {name: tensor.copy() for name, tensor in self._unfixed().items()}

@@ -13,6 +13,7 @@ from trainctl.data.dataset import Dataset
 from trainctl.nn.ensemble import ensemble_of, joined
 from trainctl.nn.layers.piecewise import Rescale
 from trainctl.nn.module import Module
+from trainctl.runs.baseline import baseline_scores, baseline_tally
 from trainctl.runs.callbacks import Callbacks
 from trainctl.runs.history import is_score, mean_by_epoch, mean_score
 from trainctl.runs.loop import Loop, Pause
@@ -25,6 +26,7 @@ from trainctl.store.folder import MODELS, Record
 from trainctl.store.task import Task
 from trainctl.training.cluster import Cluster
 from trainctl.training.evaluation import Evaluator
+from trainctl.training.scoring import Scoring
 from trainctl.training.tally import Tally
 
 
@@ -42,6 +44,7 @@ class Members:
         scales: Sequence[Rescale],
     ) -> None:
         self._config, self._task, self._dataset, self._cluster = config, task, dataset, cluster
+        self.baseline: Record = {}  # beside the scores that the run ends with
         self.loops, self._at_once, self._is_ensemble = loops, at_once, config.data.folds is not None
         self.threads = at_once * loops[0].threads
         self._saved = self._positions()
@@ -58,6 +61,10 @@ class Members:
                 test = dataset.splits["test"]
                 self._test = Evaluator(module, task.objective(), test, cluster, workspace=loops[0].workspace)
             self._test_module = module
+
+    @property
+    def scoring(self) -> Scoring | None:
+        return self._task.scoring
 
     @property
     def signal(self) -> int:
@@ -131,18 +138,24 @@ class Members:
         if self.signal:
             return {}
         epoch, updates = max(loop.keep_model() for loop in self.loops)
-        if is_altered := any(loop.fits_unknown_ids for loop in self.loops):
+        is_altered, record = any(loop.fits_unknown_ids for loop in self.loops), self.loops[0].kept
+        is_tuned = bool(self.scoring and self.scoring.is_tuned)
+        is_stale = self._is_ensemble or bool(record and (is_altered or record["updates"] != updates))
+        tally = self._validate(Loop.validate) if is_stale or is_tuned else None
+        best = self._tune(tally) if is_tuned else self.scoring
+        if self.signal:
+            return {}
+        if is_altered or is_tuned:
             self._best_written = []
-            self._write_best()
+            self._write_best(best)
         if self._output:
-            self._output.write_model(
-                file, self._of_all(lambda loop: loop.module.state_dict(copy=False)), epoch, updates
-            )
+            weights = self._of_all(lambda loop: loop.module.state_dict(copy=False))
+            self._output.write_model(file, weights, epoch, updates, self.scoring)
         if self._is_ensemble:
-            return {"epoch": epoch, "updates": self.updates} | self._out_of_fold()
-        record = self.loops[0].kept
-        tally = self.loops[0].validate() if record and (is_altered or record["updates"] != updates) else None
-        return record | self._task.measure(tally, "validation_") if tally else record
+            record = {"epoch": epoch, "updates": self.updates} | self._of_folds()
+        if record and "validation" in self._dataset.splits:
+            self._score_baseline("validation")
+        return record | self._task.measure(tally, "validation_") if tally and is_stale else record
 
     def score_test(self, observer: Observer, is_wanted: bool) -> Record:
         """Nothing, if there is no such split or a signal cuts it short."""
@@ -153,7 +166,26 @@ class Members:
                 self._test_module.load_state_dict(self._of_all(lambda loop: loop.module.state_dict(copy=False)))
             tally = self.loops[0].evaluate(self._test, "test")
         self.loops[0].agree()
+        if tally:
+            self._score_baseline("test")
         return self._task.measure(tally, "test_") if tally else {}
+
+    def _validate(self, validate: Callable[[Loop], Tally | None]) -> Tally | None:
+        """With folds, out of fold."""
+        tallies = [tally for loop in self.loops if (tally := validate(loop))]
+        return Tally.total(tallies) if len(tallies) == len(self.loops) else None
+
+    def _tune(self, tally: Tally | None) -> Scoring | None:
+        """Chooses the model's threshold, and returns that of the best epoch's weights."""
+        if not (tally and self.scoring):
+            return None
+        self._task = replace(self._task, scoring=(scoring := self.scoring.tuned_on(tally)))
+        is_other = not self._config.train.early_stopping and all(loop.history.best for loop in self.loops)
+        return scoring.tuned_on(best) if is_other and (best := self._validate(Loop.validate_best)) else scoring
+
+    def _score_baseline(self, split: str) -> None:
+        tally = baseline_tally(self._task, self._dataset.splits[split])
+        self.baseline |= baseline_scores(self._task, tally, f"{split}_")
 
     def _next(self) -> list[Loop]:
         """Those that go on now. One whose epochs the others judge waits even for another that has stopped."""
@@ -198,22 +230,21 @@ class Members:
                 self._output.save(Checkpoint.of_members(states) if self._is_ensemble else states[0], self.fixed)
         self._saved, self._must_save = positions, False
 
-    def _write_best(self) -> None:
+    def _write_best(self, scoring: Scoring | None = None) -> None:
         best = [loop.history.best for loop in self.loops]
         if self._output and all(best) and (epochs := [record["epoch"] for record in best]) != self._best_written:
             latest = max((record["epoch"], record["updates"]) for record in best)
-            self._output.write_model(MODELS["best"], self._of_all(lambda loop: loop.fixed | loop.best), *latest)
+            self._output.write_model(
+                MODELS["best"], self._of_all(lambda loop: loop.fixed | loop.best), *latest, scoring
+            )
             self._best_written = epochs
 
-    def _out_of_fold(self) -> Record:
-        tallies = [tally for loop in self.loops if (tally := loop.validate())]
-        if self.signal:
-            return {}
+    def _of_folds(self) -> Record:
         sizes = {"examples": len(self._dataset.splits["train"]), "folds": len(self.loops)}
         kept = [loop.kept for loop in self.loops]
         training = {key: mean_score(kept, key) for key in kept[0] if is_score(key) and key.startswith("train_")}
         seconds = round(sum(record["train_seconds"] for record in self._records()), 6)
-        return sizes | {"train_seconds": seconds} | training | self._task.measure(Tally.total(tallies), "validation_")
+        return sizes | {"train_seconds": seconds} | training
 
 
 class _Together(Observer):

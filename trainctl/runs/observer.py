@@ -13,7 +13,7 @@ from trainctl.store.folder import Record
 from trainctl.store.task import Task
 
 Status = Literal["finished", "early_stopped", "max_updates", "stopped"]  # the last by a callback
-OPTIONAL_KEYS = ("best_epoch", "last_epoch", "refit")  # of a result
+OPTIONAL_KEYS = ("best_epoch", "last_epoch", "refit", "threshold", "baseline")  # of a result
 
 
 class Plan(msgspec.Struct, frozen=True):
@@ -49,6 +49,8 @@ class RunResult:
     best_epoch: int | None = None
     last_epoch: int | None = None  # under early stopping, whose record may be an earlier one's
     refit: Record = field(default_factory=dict)
+    threshold: float | None = None  # if the run has chosen it
+    baseline: Record = field(default_factory=dict)  # its validation and test scores
 
     @classmethod
     def from_dict(cls, run: Path, result: Record) -> "RunResult":

@@ -17,6 +17,7 @@ from trainctl.core.files import (
     hand_down_permissions,
     replace_file,
     set_aside,
+    write_atomically,
     writing,
 )
 from trainctl.data.identity import TrainedRows
@@ -40,6 +41,7 @@ from trainctl.store.folder import (
 from trainctl.store.model_file import ModelWriter
 from trainctl.store.ownership import is_run_file
 from trainctl.store.tensor_file import write_tensors
+from trainctl.training.scoring import Scoring
 
 
 class Output:
@@ -103,8 +105,10 @@ class Output:
         if checkpoint.members:  # after a stop, folds end an epoch out of turn
             replace_file(self.folder.path / METRICS, checkpoint.records)
 
-    def write_model(self, file: str, tensors: dict[str, Array], epoch: int, updates: int) -> None:
-        self._models.write(self.folder.path / file, tensors, epoch, updates)
+    def write_model(
+        self, file: str, tensors: dict[str, Array], epoch: int, updates: int, scoring: Scoring | None
+    ) -> None:
+        self._models.write(self.folder.path / file, tensors, epoch, updates, write_atomically, scoring)
 
     def write_result(self, result: RunResult) -> None:
         replace_file(self.folder.path / RESULT, json.dumps(result.to_dict(), indent=2).encode() + b"\n")
@@ -144,9 +148,11 @@ class RefitOutput(Output):
         super().__init__(run.refit, checkpoints, models, cleanup)
         self._run = run
 
-    def write_model(self, file: str, tensors: dict[str, Array], epoch: int, updates: int) -> None:
+    def write_model(
+        self, file: str, tensors: dict[str, Array], epoch: int, updates: int, scoring: Scoring | None
+    ) -> None:
         if file == MODELS["final"]:
-            self._models.write(self._run.path / file, tensors, epoch, updates)
+            self._models.write(self._run.path / file, tensors, epoch, updates, write_atomically, scoring)
 
     def _write_config(self, config: Config, change: FileChange) -> None:
         pass

@@ -7,6 +7,8 @@ from msgspec.structs import replace
 from trainctl.config import Config
 from trainctl.data.settings import DataSettings
 from trainctl.runs.observer import RunResult, Status
+from trainctl.store.task import Task
+from trainctl.training.scoring import Scoring
 
 
 def first_config(config: Config) -> Config:
@@ -35,6 +37,13 @@ def refit_config(config: Config, first: RunResult) -> Config:
     return replace(config, data=refit_data(config.data), train=train)
 
 
+def refit_task(task: Task, first: Scoring | None) -> Task:
+    """It has the threshold that the `first` training's validation split chose."""
+    if not (first and task.scoring and first.is_tuned):
+        return task
+    return replace(task, scoring=replace(first, mean_label=task.scoring.mean_label, is_tuned=False))
+
+
 def combined(first: RunResult, refit: RunResult) -> RunResult:
     """An ensemble's out-of-fold scores are left out: its folds ignore `order_by`."""
     about = {key: refit.record[key] for key in ("epoch", "examples", "folds") if key in refit.record}
@@ -43,5 +52,6 @@ def combined(first: RunResult, refit: RunResult) -> RunResult:
         status=refit.status if refit.status in ("max_updates", "stopped") else first.status,
         updates=first.updates + refit.updates,
         test=refit.test,
+        baseline=first.baseline | {key: value for key, value in refit.baseline.items() if key in refit.test},
         refit=about | {"updates": refit.updates},
     )

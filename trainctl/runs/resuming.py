@@ -101,6 +101,10 @@ def earlier_result(folder: RunFolder, checkpoint: Checkpoint, changes: list[Chan
         isinstance(value, int) for value in (refit.get("updates"), *refit.values())
     ):
         return None
+    try:
+        msgspec.convert((result.get("baseline", {}), result.get("threshold", 0)), tuple[dict[str, float | None], float])
+    except msgspec.ValidationError:
+        return None
     kept = records[-1]
     if checkpoint.config.get("train", {}).get("early_stopping"):
         kept = next((record for record in records if record.get("epoch") == result.get("best_epoch")), kept)

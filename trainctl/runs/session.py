@@ -33,7 +33,7 @@ from trainctl.runs.notices import give_notices
 from trainctl.runs.observer import Observer, Plan, RunResult
 from trainctl.runs.output import Output, RefitOutput, require_tensorboard
 from trainctl.runs.python_objects import arguments_for, resume_command
-from trainctl.runs.refit import combined, first_config, is_refit_due, refit_config
+from trainctl.runs.refit import combined, first_config, is_refit_due, refit_config, refit_task
 from trainctl.runs.rules import Rules
 from trainctl.runs.setup import build_module, build_task, load_and_size
 from trainctl.runs.signals import Interrupted, Signals
@@ -47,6 +47,7 @@ from trainctl.store.task import Task
 from trainctl.training.cluster import Cluster
 from trainctl.training.metrics import default_metrics
 from trainctl.training.python_objects import PythonObjects
+from trainctl.training.scoring import Scoring
 
 if TYPE_CHECKING:
     from trainctl.runs.loop import Machinery
@@ -98,6 +99,7 @@ class Session:
         self._leads = cluster.rank == 0
         self._observer = observer if self._leads else Observer()
         self._refit_folds: int | None = None
+        self._scoring: Scoring | None = None  # of the training that has ended
         self._check_room: CheckRoom = lambda *sizes: None
         self.wait_for_memory: Callable[[int], None] = lambda size: None  # where other runs share the process
 
@@ -273,7 +275,11 @@ class Session:
         ranks.check_same_fingerprint(self._cluster, fingerprint)
         replicas = self._cluster.size * config.kvstore.contexts
         start = Checkpoint(Position(), to_plain(config), fingerprint, dataset.preprocessing.to_json(), replicas)
-        return build_task(config, dataset, network), dataset, start
+        task = refit_task(build_task(config, dataset, network), self._scoring)
+        if task.scoring and task.scoring.is_tuned and "validation" not in dataset.splits:
+            advice = "Add data.validation or data.folds, or give a number."
+            raise ConfigError(f"f1 is chosen on held-out rows, but there are none. {advice}", ("threshold",))
+        return task, dataset, start
 
     def _build(self, config: Config, task: Task, dataset: Dataset, origin: Checkpoint, is_new: bool) -> _Training:
         """`origin` gives up its tensors."""
@@ -368,7 +374,10 @@ class Session:
         if plan.config.train.refit and not refits:  # it is still to come
             status = "stopped" if self._callbacks.stop else "max_updates"
         last_epoch = members.epochs if plan.config.train.early_stopping else None
-        return RunResult(plan.run, status, members.updates, record, test, members.best_epoch, last_epoch), refits
+        self._scoring = scoring = members.scoring
+        threshold = scoring.threshold if scoring and scoring.is_tuned else None
+        ending = members.updates, record, test, members.best_epoch, last_epoch
+        return RunResult(plan.run, status, *ending, threshold=threshold, baseline=members.baseline), refits
 
 
 def _spare_sources(folder: RunFolder, loaded: LoadedConfig) -> None:

@@ -5,6 +5,8 @@ from __future__ import annotations
 from pathlib import Path
 from typing import TYPE_CHECKING
 
+from msgspec.structs import replace
+
 from trainctl.config import Config, LoadedConfig
 from trainctl.core.errors import ConfigError
 from trainctl.data.dataset import Dataset
@@ -24,6 +26,7 @@ from trainctl.store.migrate import load_as_stored
 from trainctl.store.task import Task, check_output, class_weights, data_needs
 from trainctl.training.metrics import default_metrics
 from trainctl.training.python_objects import PythonObjects, WithObjects
+from trainctl.training.scoring import fitted_scoring
 
 if TYPE_CHECKING:
     from trainctl.core.checksums import Progress
@@ -90,7 +93,10 @@ def build_task(config: Config, dataset: Dataset, network: Network) -> Task:
     preprocessing = dataset.preprocessing
     metrics = default_metrics(config.loss, preprocessing.next_token) if config.metrics is None else config.metrics
     weights = class_weights(config.loss, preprocessing.class_names, network.output.features, dataset.splits["train"])
-    return Task(network, preprocessing, config.loss, metrics, weights)
+    task = Task(network, preprocessing, config.loss, metrics, weights)
+    return replace(
+        task, scoring=fitted_scoring(config.threshold, task.loss, task.output_width, dataset.splits["train"])
+    )
 
 
 def build_module(

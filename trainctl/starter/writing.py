@@ -11,15 +11,18 @@ from trainctl.config.dumping import dump_line
 from trainctl.core.errors import DataError
 from trainctl.core.examples import longest_lengths
 from trainctl.core.machine import available_cpus
+from trainctl.core.settings.convert import convert
 from trainctl.core.system import forward_slashes
 from trainctl.core.wording import counted, listed
 from trainctl.data.dataset import Dataset
 from trainctl.data.encoders.indices import IndexEncoder
 from trainctl.data.encoders.text import WORD_FEATURE
 from trainctl.data.settings import SPLITS
+from trainctl.nn.losses import Loss
 from trainctl.nn.network import Network
 from trainctl.runs.fitted_layers import fitted_layers
 from trainctl.starter.draft import Draft, Layer
+from trainctl.training.scoring import HALF, fitted_scoring
 
 # The rates of a recent x86-64 core, per second.
 _MULTIPLY_ADDS = 45e9
@@ -27,6 +30,8 @@ _UPDATED_VALUES = 1.2e9
 _UPDATES = 30e3
 _USEFUL_CORES = 8
 _CORE_SECONDS = 25  # for all of a run's folds, as far as the fewest epochs allow
+_RARE = 0.2  # a share of the answers
+_FEWEST_RARE = 10  # held out, to choose a threshold on
 _METRICS = {"mse": ["rmse", "mae", "r2"], "sigmoid_cross_entropy": ["accuracy", "f1"]}
 _LAYER_REASONS = {
     "quantile_bins": "bins each number: sharp thresholds as in trees, and robust to outliers",
@@ -78,6 +83,7 @@ def config_text(draft: Draft, dataset: Dataset, cost: Cost | None = None, advice
         "network": list(_explained_layers(draft.network())),
         "loss": _Line(draft.loss, draft.reasons.get("loss", "")),
         "metrics": _Line(_metrics(draft.loss, dataset)),
+        "threshold": _threshold(draft, dataset),
         "params": [_Line(*rule) for rule in draft.rules],
         **training,
     }
@@ -121,6 +127,21 @@ def _metrics(loss: str, dataset: Dataset) -> list[str]:
         return ["perplexity", "accuracy"]
     are_tags = any(getattr(target, "per_step", False) for target in dataset.preprocessing.target_encoders)
     return _METRICS.get(loss, ["accuracy"] if are_tags else ["accuracy", "macro_f1"])
+
+
+def _threshold(draft: Draft, dataset: Dataset) -> _Line:
+    """Where yes is rare, a probability above one half is rarer still."""
+    loss, width = convert(draft.loss, Loss), dataset.preprocessing.output_size or 0
+    training, held_out = dataset.splits["train"], dataset.splits.get("validation", ())
+    has_ids = training.labels is not None and training.labels.shape.holds_ids
+    if not width or loss.class_count(width, has_ids) != 2:
+        return _Line(None)
+    scoring = fitted_scoring(HALF, loss, width, training)
+    shares = np.array(scoring.mean_label[-1:] if has_ids else scoring.mean_label)
+    shares = shares if scoring.positive else 1 - shares
+    is_rare = shares.sum() * len(held_out) >= _FEWEST_RARE and shares.mean() < _RARE
+    reason = f"{shares.mean():.1%} are positive, so it is chosen for F1; 0.5 gives the best accuracy" if is_rare else ""
+    return _Line("f1" if is_rare else None, reason)
 
 
 def _finding(dataset: Dataset) -> str:

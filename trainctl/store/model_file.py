@@ -34,6 +34,7 @@ from trainctl.store.migrate import read_pipeline
 from trainctl.store.task import Task, in_member_units
 from trainctl.store.tensor_file import DamagedFileError, read_tensors, write_tensors
 from trainctl.training.metrics import Metric
+from trainctl.training.scoring import Scoring
 
 if TYPE_CHECKING:
     from trainctl.data.pipeline import Pipeline
@@ -42,7 +43,7 @@ if TYPE_CHECKING:
 _PATH_KEYS = ("_name_or_path", "name_or_path", "tokenizer_file", "special_tokens_map_file", "vocab_file", "merges_file")
 
 
-class StoredModel(Task, frozen=True):
+class StoredModel(Task, frozen=True, kw_only=True):
     path: Path
     tensors: dict[str, Array]
     fingerprint: dict[str, str]  # of the data that the run had
@@ -135,8 +136,12 @@ class ModelWriter:
         epoch: int,
         updates: int,
         write: Writer = write_atomically,
+        scoring: Scoring | None = None,
+        /,
         **notes: str,
     ) -> None:
+        if scoring := scoring or self._task.scoring:  # a threshold may have been tuned since the run began
+            notes["scoring"] = json.dumps(to_plain(scoring))
         metadata = {"epoch": str(epoch), "updates": str(updates), **self._description, **notes}
         write_tensors(path, "model", tensors, metadata, write)
 
@@ -233,6 +238,7 @@ def described_task(path: Path, metadata: dict[str, str]) -> StoredModel:
             loss=loss,
             metrics=setting("metrics", tuple[Metric, ...]),
             class_weights=None if class_weights is None else np.array(class_weights),
+            scoring=setting("scoring", Scoring) if "scoring" in metadata else None,
             path=path,
             tensors={},
             fingerprint=setting("fingerprint", dict[str, str]) if "fingerprint" in metadata else {},

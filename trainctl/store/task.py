@@ -9,14 +9,15 @@ import numpy as np
 
 from trainctl.core.arrays import Array
 from trainctl.core.errors import ConfigError
-from trainctl.core.examples import NO_TARGET, Examples
+from trainctl.core.examples import Examples
 from trainctl.core.wording import counted, listed, quoted, suggestion
 from trainctl.data.needs import DataNeeds
 from trainctl.data.pipeline import Pipeline
 from trainctl.nn.layers.wiring import data_inputs
 from trainctl.nn.losses import Loss
 from trainctl.nn.network import Network
-from trainctl.training.metrics import AUC, Metric, TopKAccuracy, check_metrics, measure
+from trainctl.training.metrics import Metric, RankScore, TopKAccuracy, check_metrics, measure
+from trainctl.training.scoring import Scoring, class_counts
 
 if TYPE_CHECKING:
     from collections.abc import Sequence
@@ -26,8 +27,6 @@ if TYPE_CHECKING:
     from trainctl.nn.objective import Objective
     from trainctl.training.tally import Tally
 
-LABELS_PER_PASS = 1 << 20
-
 
 class Task(msgspec.Struct, frozen=True):
     network: Network
@@ -35,6 +34,7 @@ class Task(msgspec.Struct, frozen=True):
     loss: Loss
     metrics: tuple[Metric, ...]
     class_weights: Array | None
+    scoring: Scoring | None = None  # older and imported models have none
 
     def __post_init__(self) -> None:
         outputs = self.network.output.features
@@ -42,6 +42,14 @@ class Task(msgspec.Struct, frozen=True):
         check_metrics(self.metrics, self.loss, outputs)
         if self.class_weights is not None and len(self.class_weights) != outputs:
             raise ConfigError(f"There are {len(self.class_weights)} class weights for {outputs} classes.", ("loss",))
+        if self.scoring:
+            self.scoring.check(self.loss, self.output_width)
+
+    @property
+    def output_width(self) -> int:
+        """Outputs per target."""
+        output = self.network.output
+        return output.features if output.has_steps else output.size
 
     @property
     def class_names(self) -> list[str]:
@@ -53,10 +61,13 @@ class Task(msgspec.Struct, frozen=True):
         from trainctl.nn.objective import Objective
 
         top_k = tuple(sorted({metric.k for metric in self.metrics if isinstance(metric, TopKAccuracy)}))
-        keep_scores = any(isinstance(metric, AUC) for metric in self.metrics)
+        keep_scores = any(isinstance(metric, RankScore) for metric in self.metrics)
+        keep_scores |= bool(self.scoring and self.scoring.has_threshold)
         return Objective(self.loss, self.network.output, self.class_weights, top_k, keep_scores)
 
     def measure(self, tally: Tally, prefix: str = "") -> dict[str, float | None]:
+        if self.scoring:
+            tally = self.scoring.of_split(tally, prefix.removesuffix("_"))
         values = measure(self.metrics, tally, self.preprocessing.target_std)
         return {prefix + name: value for name, value in values.items()}
 
@@ -113,7 +124,7 @@ def class_weights(loss: Loss, names: list[str] | None, classes: int, training: E
     if (weighting := loss.class_weighting) is None:
         return None
     if weighting == "balanced":  # as in scikit-learn: every class that occurs weighs the same in all
-        counts = _class_counts(training, classes)
+        counts = class_counts(training, classes)
         return np.where(counts > 0, counts.sum() / (max(np.count_nonzero(counts), 1) * counts.clip(1)), 1.0)
     index_of = {name: index for index, name in enumerate(names or map(str, range(classes)))}
     weights = np.ones(classes)
@@ -123,13 +134,3 @@ def class_weights(loss: Loss, names: list[str] | None, classes: int, training: E
             raise ConfigError(f"There is no class {quoted(name)}. {advice}", ("loss", "class_weight", name))
         weights[index_of[name]] = weight
     return weights
-
-
-def _class_counts(examples: Examples, classes: int) -> Array:
-    counts = np.zeros(classes, np.int64)
-    if examples.labels is not None:
-        step = max(1, LABELS_PER_PASS // examples.labels.shape.size)
-        for start in range(0, len(examples), step):
-            labels = examples.labels.padded(examples.indices[start : start + step], NO_TARGET).astype(np.int64)
-            counts += np.bincount(labels[(labels >= 0) & (labels < classes)], minlength=classes)
-    return counts

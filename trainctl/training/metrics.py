@@ -9,12 +9,14 @@ from typing import TYPE_CHECKING, ClassVar
 from trainctl.core.errors import ConfigError
 from trainctl.core.settings.base import Choice, Count
 from trainctl.nn.losses import Loss, Targets
+from trainctl.training.ranking import Ranking
 
 if TYPE_CHECKING:
     from trainctl.core.arrays import Array
     from trainctl.training.tally import Tally
 
 LARGEST_EXPONENT = 700  # exp() of more overflows a float64
+TINY = 1e-300  # stands in for a count of 0, which only ever divides 0
 ROUNDING = 1e-12  # of a float64 sum of squares, below which a spread is no spread
 
 
@@ -100,19 +102,24 @@ class F1(ClassScore, frozen=True, kw_only=True, tag="f1"):
     two_classes: ClassVar[bool] = True
 
 
-class AUC(Metric, frozen=True, kw_only=True, tag="auc"):
-    """The area under the ROC curve, with the second of two classes positive."""
+class RankScore(Metric, frozen=True, kw_only=True):
+    """Depends on the order of all the targets' scores, so the tally must keep them."""
 
     two_classes: ClassVar[bool] = True
 
+
+class AUC(RankScore, frozen=True, kw_only=True, tag="auc"):
+    """The area under the ROC curve, with the second of two classes positive."""
+
     def value(self, tally: Tally, scale: Array | float) -> float:
-        # The chance that a positive outscores a negative, a tie counting half.
-        assert tally.scores is not None
-        positives, negatives = tally.scores[tally.truth == 1], tally.scores[tally.truth == 0]
-        positives.sort()
-        negatives.sort()
-        wins = negatives.searchsorted(positives, "left").sum() + negatives.searchsorted(positives, "right").sum()
-        return _ratio(wins, 2 * len(positives) * len(negatives))
+        return ranking_of(tally).auc()
+
+
+class AveragePrecision(RankScore, frozen=True, kw_only=True, tag="average_precision"):
+    """The area under the precision-recall curve, with the second of two classes positive."""
+
+    def value(self, tally: Tally, scale: Array | float) -> float:
+        return ranking_of(tally).average_precision()
 
 
 class Perplexity(Metric, frozen=True, kw_only=True, tag="perplexity"):
@@ -158,12 +165,17 @@ class R2(Metric, frozen=True, kw_only=True, tag="r2"):
         return _ratio(sum(scores), len(scores))
 
 
+def ranking_of(tally: Tally, positive: int = 1) -> Ranking:
+    assert tally.scores is not None and tally.truth is not None
+    return Ranking(tally.scores, tally.truth, tally.weights, positive)
+
+
 def class_scores(tally: Tally) -> dict[str, Array]:
     """Each class's precision, recall and F1; 0 where nothing was counted."""
     return {
-        "precision": tally.hits / tally.predicted.clip(1),
-        "recall": tally.hits / tally.actual.clip(1),
-        "f1": 2 * tally.hits / (tally.predicted + tally.actual).clip(1),
+        "precision": tally.hits / tally.predicted.clip(TINY),
+        "recall": tally.hits / tally.actual.clip(TINY),
+        "f1": 2 * tally.hits / (tally.predicted + tally.actual).clip(TINY),
     }
 
 
@@ -195,7 +207,7 @@ def check_metrics(metrics: Sequence[Metric], loss: Loss, outputs: int | None = N
         if outputs is None:
             continue
         if metric.two_classes and loss.one_class and outputs != 2:
-            other = "accuracy or macro_f1" if isinstance(metric, AUC) else f"macro_{name}"
+            other = "accuracy or macro_f1" if isinstance(metric, RankScore) else f"macro_{name}"
             raise ConfigError(f"The metric {name} is for two classes, but there are {outputs}. Use {other}.", key)
         if metric.per_class and not loss.one_class and outputs > 1:
             pooled = name.removeprefix("macro_")

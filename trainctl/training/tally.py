@@ -10,7 +10,7 @@ from msgspec.structs import fields
 from trainctl.core.arrays import Array
 from trainctl.core.errors import UsageError
 
-_PER_TARGET = ("scores", "example", "truth", "guess", "losses")
+_PER_TARGET = ("scores", "example", "truth", "guess", "losses", "weights")
 
 
 def _no_counts() -> Array:
@@ -38,6 +38,7 @@ class Tally(msgspec.Struct):
     truth: Array | None = None
     guess: Array | None = None
     losses: Array | None = None
+    weights: Array | None = None
 
     @classmethod
     def total(cls, tallies: Sequence["Tally"]) -> "Tally":

@@ -8,7 +8,8 @@ from rich.table import Table
 from rich.text import Text
 
 from trainctl.core.wording import counted
-from trainctl.inference.targets import visible
+from trainctl.inference.targets import Targets, visible
+from trainctl.runs.baseline import baseline_name, verdict
 from trainctl.runs.evaluate import ClassRow, Evaluation
 from trainctl.ui.console import out, plain
 from trainctl.ui.numbers import metric_text
@@ -29,6 +30,10 @@ def evaluation_json(evaluation: Evaluation) -> dict[str, Any]:
         "targets": tally.targets,
         **evaluation.metrics,
     }
+    if evaluation.baseline:
+        result["baseline"] = evaluation.baseline
+    if (scoring := evaluation.model.scoring) and scoring.has_threshold:
+        result["threshold"] = scoring.threshold
     if evaluation.split:
         result["data_changed"] = bool(evaluation.notice)
     if evaluation.model.folds:
@@ -52,13 +57,16 @@ def show_evaluation(evaluation: Evaluation, file: str | None) -> None:
     source = file or f"the {evaluation.split} split{', out of fold' * evaluation.is_out_of_fold}"
     source += ", before the refit" * evaluation.is_before_refit
     out.print(plain(f"{evaluation.model.path} on {source}: {size}"), soft_wrap=True)
-    metrics = _table()
-    metrics.add_column()
-    metrics.add_column(justify="right", style="bold")
-    metrics.show_header = False
-    for name, value in evaluation.metrics.items():
-        metrics.add_row(name, metric_text(value))
+    scores, baseline = evaluation.metrics, evaluation.baseline
+    metrics = _table("", "model", *["baseline"] * bool(baseline))
+    metrics.show_header, metrics.columns[1].style = bool(baseline), "bold"
+    for name, value in scores.items():
+        metrics.add_row(name, metric_text(value), *([metric_text(baseline[name])] if baseline else []))
     out.print("", metrics)
+    if notes := score_notes(evaluation):
+        out.print(plain("\n" + notes))
+    if warning := verdict(scores, baseline):
+        out.print(plain(warning, "bold yellow"))
     if tally.unseen:
         out.print(f"{counted(tally.unseen, 'label')} not seen in training: counted as wrong, and left out of the loss.")
     if evaluation.labels:
@@ -66,6 +74,18 @@ def show_evaluation(evaluation: Evaluation, file: str | None) -> None:
     elif classes and tally.targets:
         _show_classes(classes, "class")
         _show_confusions(evaluation, classes)
+
+
+def score_notes(evaluation: Evaluation) -> str:
+    """What the baseline is, and how classes were decided."""
+    model = evaluation.model
+    notes = [f"The baseline is {baseline_name(model)}."] if evaluation.baseline else []
+    notes += filter(None, [Targets(model).threshold_text])
+    if evaluation.chose_threshold:
+        notes.append(
+            "These rows chose that threshold, so each fifth of them is scored with the one that the rest choose."
+        )
+    return " ".join(notes)
 
 
 def _table(*headings: str) -> Table:

@@ -8,6 +8,7 @@ from rich.text import Text
 
 from trainctl.core.system import shell_words
 from trainctl.core.wording import counted, listed
+from trainctl.runs.baseline import baseline_name, verdict
 from trainctl.runs.history import is_score
 from trainctl.runs.observer import Observer, Plan, RunResult
 from trainctl.store.checkpoints import Position
@@ -127,11 +128,22 @@ class TrainingDisplay(StatusLine, Observer):
         held_out = {key: value for key, value in result.record.items() if key.startswith("validation_")}
         heading = "Before the refit: " if refit else "Out of fold: " if folds else "Saved model: "
         is_last_row = not (refit or folds) and held_out.items() <= self._last_row.items()
-        for label, scores in ((heading, {} if is_last_row else held_out), ("", result.test)):
-            if scores:
-                shown = "  ".join(f"{key} {metric_text(value)}" for key, value in scores.items())
-                self._results.print(plain(label + shown, "bold"), soft_wrap=not self._results.is_terminal)
+        baseline = "Baseline: " if self._had_ended else f"Baseline ({baseline_name(self._plan.task)}): "
+        for label, scores in ((heading, held_out), ("", result.test)):
+            if scores is result.test or not is_last_row:
+                self._show_scores(label, scores, "bold")
+            self._show_scores(baseline, {key: result.baseline[key] for key in scores if key in result.baseline}, "")
+        if result.threshold:
+            chosen = f"The threshold with the best F1 on the held-out rows is {result.threshold:.4g}."
+            self._results.print(plain(chosen), soft_wrap=not self._results.is_terminal)
+        if warning := verdict(held_out | result.test, result.baseline):
+            self._results.print(plain(warning, "bold yellow"), soft_wrap=not self._results.is_terminal)
         err.print(plain(f"Next: {then}", "dim"), soft_wrap=True)
+
+    def _show_scores(self, label: str, scores: Record, style: str) -> None:
+        if scores:
+            shown = "  ".join(f"{key} {metric_text(value)}" for key, value in scores.items())
+            self._results.print(plain(label + shown, style), soft_wrap=not self._results.is_terminal)
 
 
 def _refit_header(plan: Plan) -> dict[str, list[str]]:

@@ -37,7 +37,7 @@ class Question:
 
     method: Method = "integrated-gradients"
     steps: int | None = None  # of the integration. None: for each example, the first of STEPS that is enough
-    target: int | None = None  # None: each example's largest output
+    target: int | None = None  # None: each example's predicted class, or its largest output
     step: int | None = None
 
 
@@ -96,6 +96,7 @@ class Explainer:
         if question.step is not None and not self.network.output.has_steps:
             raise UsageError("--step is for models with an output at each step, but this one has one per example.")
         self._question, self._texts = question, model.preprocessing.word_features
+        self._targets = Targets(model)
         self._sources: dict[str, tuple[str, Array | None]] = {}  # the copy's input → the data's, and any table
         shapes, layers, tensors = dict[str, Shape](), list[Layer](), Arrays()
         for name in self.network.live_inputs:
@@ -132,7 +133,12 @@ class Explainer:
         weights = self._step_weights(batch, at_end)
         outputs, start_outputs = (self._per_example(values, weights) for values in (at_end, at_start))
         rows = np.arange(len(examples))
-        target = outputs.argmax(axis=1) if question.target is None else np.full(len(rows), question.target)
+        if question.target is not None:
+            target = np.full(len(rows), question.target)
+        else:  # a sigmoid has no output for each class, and a sum over steps is no prediction
+            is_class = self._targets.has_classes and not self._targets.is_sigmoid
+            is_summed = weights is not None and question.step is None
+            target = self._targets.class_indices(outputs) if is_class and not is_summed else outputs.argmax(axis=1)
         chosen = np.zeros(outputs.shape, np.float32)
         chosen[rows, target] = 1
         output_grad = chosen.reshape(at_end.shape) if weights is None else weights[:, :, None] * chosen[:, None]

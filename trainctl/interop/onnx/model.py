@@ -32,6 +32,9 @@ def export_model(model: StoredModel) -> Any:
     metadata = {"preprocessing": recipe(stored), "loss": model.loss.type_name}
     if (targets := Targets(model)).has_probabilities:
         metadata["class_names"] = json.dumps(targets.names)
+    if targets.scoring.has_threshold:  # the graph decides no class
+        metadata["threshold"] = repr(targets.scoring.threshold)
+        metadata |= {"threshold_class": targets.names[targets.scoring.positive]} if targets.has_classes else {}
     # A tokenizer cuts its own texts, since it keeps their closing tokens.
     most = None if any(isinstance(found, SubwordEncoder) for found in stored.encoders.values()) else stored.max_length
     # An .npz has one `lengths` for all its sequences; a table's text columns each have their own.

@@ -1,0 +1,166 @@
+"""What a model has to beat: always giving the training split's answer, or for a forecast the last season's values."""
+
+from collections.abc import Callable, Mapping
+
+import numpy as np
+
+from trainctl.core.arrays import Array
+from trainctl.core.examples import UNSEEN_CLASS, Examples
+from trainctl.core.wording import listed, quoted
+from trainctl.data.dates import DAY
+from trainctl.data.encoders.number import NumberEncoder
+from trainctl.data.encoders.scale import Scale
+from trainctl.data.forecast import Step
+from trainctl.data.needs import DEFAULT_INPUT
+from trainctl.data.pipeline import Pipeline
+from trainctl.nn.layers.base import Mode
+from trainctl.nn.losses import SoftmaxCrossEntropy
+from trainctl.store.task import Task
+from trainctl.training.metrics import Metric, TopKAccuracy, measure
+from trainctl.training.scoring import class_counts, label_rows
+from trainctl.training.tally import Tally
+
+Scores = dict[str, float | None]
+
+_LEAST_SHARE = 1e-7  # so that an answer which training never had costs much, but not infinitely much
+_SEASONS = {1: 7, 7: 52, 30.4: 12, 91.3: 4}  # by a step's days
+_NARROW_WIN = 0.02  # of the way from the baseline to a perfect score
+
+
+def baseline_tally(task: Task, examples: Examples, weights: Array | None = None) -> Tally | None:
+    """For checked examples. None if the model does not know its training labels."""
+    if task.scoring is None or not task.scoring.mean_label or examples.labels is None:
+        return None
+    mean = np.array(task.scoring.mean_label)
+    if task.loss.targets == "numbers":
+        return _of_numbers(task, examples, weights, _last_season(task.preprocessing, examples) or (lambda _: mean))
+    if examples.labels.shape.holds_ids:
+        counts = class_counts(examples, len(mean), weights, lowest=UNSEEN_CLASS)
+        return _of_classes(task, mean, counts[-UNSEEN_CLASS:], counts[0])
+    return _of_flags(task, mean[-task.output_width :], examples, weights)
+
+
+def baseline_scores(task: Task, tally: Tally | None, prefix: str = "") -> Scores:
+    values = measure(task.metrics, tally, task.preprocessing.target_std) if tally else {}
+    return {prefix + name: value for name, value in values.items()}
+
+
+def baseline_name(task: Task) -> str:
+    """What it answers."""
+    if task.loss.targets == "numbers":
+        if not _target_features(task.preprocessing):
+            return "always the training mean"
+        steps = _season(task.preprocessing)
+        return f"the value {steps:,} steps earlier" if steps > 1 else "the last known value"
+    mean = task.scoring.mean_label if task.scoring else ()
+    if task.loss.yes_or_no and task.output_width > 1:
+        return "always the labels that most examples have" if max(mean, default=0) > 0.5 else "never any label"
+    return f"always {quoted(task.class_names[int(np.argmax(mean) if len(mean) > 1 else sum(mean) > 0.5)])}"
+
+
+def verdict(scores: Mapping[str, float | None], baseline: Mapping[str, float | None]) -> str:
+    """A sentence if the model does not clearly beat the baseline, else "". Names may start with their split."""
+    lost, narrow = [], []
+    for key, theirs in baseline.items():
+        name = key.removeprefix("validation_").removeprefix("test_")
+        if (ours := scores.get(key)) is None or theirs is None or name in ("precision", "recall"):
+            continue  # a constant answer can have all of one, at the other's cost
+        perfect = 0 if name == "loss" or not Metric.members().get(name, TopKAccuracy).higher_is_better else 1
+        gain = ours - theirs if perfect else theirs - ours
+        if gain <= 0 and ours != perfect:
+            lost.append(key)
+        elif gain < _NARROW_WIN * abs(perfect - theirs):
+            narrow.append(key)
+    found = {"does not beat": lost, "barely beats": narrow}
+    claims = [f"{verb} the baseline on {listed(keys, 20, quotes=False)}" for verb, keys in found.items() if keys]
+    return f"The model {', and '.join(claims)}." if claims else ""
+
+
+def _logits(shares: Array) -> Array:
+    shares = shares.clip(_LEAST_SHARE, 1 - _LEAST_SHARE)
+    return np.log(shares / (1 - shares))
+
+
+def _of_classes(task: Task, shares: Array, actual: Array, unseen: float) -> Tally:
+    """From each class's count alone, since a language model has too many classes for a row of outputs a target."""
+    surprise, classes = -np.log(shares.clip(_LEAST_SHARE)), np.arange(len(shares))
+    if isinstance(task.loss, SoftmaxCrossEntropy):
+        losses = surprise + task.loss.label_smoothing * (surprise.mean() - surprise)
+        losses *= 1 if task.class_weights is None else task.class_weights
+    else:
+        outputs = np.tile(_logits(shares[-task.output_width :]), (len(shares), 1))
+        losses = task.loss.reference(outputs, classes, Mode())
+    order = np.argsort(-shares, kind="stable")
+    is_given = classes == order[0]
+    tally = Tally(actual.sum(), (actual * losses).sum(), (actual * surprise).sum(), actual * is_given)
+    tally.predicted, tally.actual, tally.unseen = (actual.sum() + unseen) * is_given, actual, unseen  # type: ignore[assignment]
+    tally.top_k_hits = {m.k: actual[order[: m.k]].sum() for m in task.metrics if isinstance(m, TopKAccuracy)}
+    if len(shares) == 2:
+        tally.scores, tally.truth, tally.weights = np.zeros(2), classes, actual
+    return tally
+
+
+def _of_flags(task: Task, shares: Array, examples: Examples, weights: Array | None) -> Tally:
+    """Each label's yeses are one weighted target, and so are its noes."""
+    logits, total, loss, yes = _logits(shares), 0.0, 0.0, np.zeros(len(shares))
+    for rows, own, _ in label_rows(examples, len(shares), weights):
+        loss += (own * task.loss.reference(np.broadcast_to(logits, rows.shape), rows, Mode())).sum()
+        total, yes = total + own.sum(), yes + ((rows.T >= 0.5) * own).sum(axis=1)
+    counts, says = np.stack([total - yes, yes]), np.stack([logits <= 0, logits > 0])  # (no or yes, labels)
+    tally = Tally(total, loss, loss, (counts * says).sum(axis=1), total * says.sum(axis=1), counts.sum(axis=1))  # type: ignore[arg-type]
+    tally.scores, tally.truth, tally.weights = np.tile(logits, 2), np.repeat([0, 1], len(shares)), counts.ravel()
+    return tally
+
+
+def _of_numbers(task: Task, examples: Examples, weights: Array | None, answer: Callable[[Array], Array]) -> Tally:
+    """`answer` gives the outputs for some examples' indices."""
+    tally = Tally(column_sums=np.zeros((4, task.output_width)))
+    for rows, own, indices in label_rows(examples, task.output_width, weights):
+        outputs = np.broadcast_to(answer(indices), rows.shape)
+        tally.targets += own.sum()
+        tally.loss_sum += (own * task.loss.reference(outputs, rows, Mode())).sum()
+        errors = np.abs(outputs - rows)
+        tally.column_sums += [(values.T * own).sum(axis=1) for values in (errors**2, errors, rows, rows**2)]
+    return tally
+
+
+def _last_season(pipeline: Pipeline, examples: Examples) -> Callable[[Array], Array] | None:
+    """Example i's history ends with row i. Where the file has no whole season before a step, that row stands in."""
+    if not (found := _target_features(pipeline)):
+        return None
+    assert pipeline.forecast is not None
+    table, season = examples.inputs[DEFAULT_INPUT].values, _season(pipeline)
+    ahead = np.arange(pipeline.forecast.horizon) % season + 1 - season
+    places, factors, offsets = map(np.array, zip(*found, strict=True))
+
+    def answer(ends: Array) -> Array:
+        rows = np.where(ends[:, None] + ahead < 0, ends[:, None], ends[:, None] + ahead)  # (examples, horizon)
+        return (np.nan_to_num(table[rows[..., None], places]) * factors + offsets).reshape(len(ends), -1)
+
+    return answer
+
+
+def _target_features(pipeline: Pipeline) -> list[tuple[int, float, float]]:
+    """Each forecast target's place in a row of history, and the factor and offset from there to its label."""
+    places = np.cumsum([0, *(feature.width for feature in pipeline.features)]).tolist()
+    features = zip(places, pipeline.features if pipeline.forecast else (), strict=False)
+    numbers = {own.column: (place, own.scale or Scale()) for place, own in features if isinstance(own, NumberEncoder)}
+    found = []
+    for target in pipeline.target_encoders:
+        if not isinstance(target, NumberEncoder) or target.column not in numbers:
+            return []
+        (place, read), label = numbers[target.column], target.scale or Scale()
+        found.append((place, read.std / label.std, (read.mean - label.mean) / label.std))
+    return found
+
+
+def _season(pipeline: Pipeline) -> int:
+    """The steps in a day, a week or a year, whichever is the next longer than one step; else 1."""
+    step = (pipeline.forecast and pipeline.forecast.step) or Step(1)
+    if step.used:
+        return len(step.used)
+    if not step.in_seconds:  # the second of two columns, such as the month, goes round once a season
+        return max(round(step.radix * (DAY if step.radix < 1 else 1) / step.size), 1)
+    if step.size < DAY:
+        return round(DAY / step.size)
+    return next((steps for days, steps in _SEASONS.items() if abs(step.size / DAY / days - 1) < 0.05), 1)
