@@ -12,6 +12,7 @@ from trainctl.backend.cpu.jit import cache
 from trainctl.backend.cpu.jit.loader import Kernel, fetch
 from trainctl.backend.cpu.jit.target import host_target
 from trainctl.backend.cpu.runtime import memory
+from trainctl.backend.cpu.runtime.buffers import Addresses
 from trainctl.backend.cpu.runtime.memory import Cell
 from trainctl.backend.cpu.runtime.program import Program, run_kernel
 from trainctl.backend.cpu.runtime.steps import Barrier, HostCall, RepeatIf, Steps
@@ -22,7 +23,7 @@ ADD_TO = "elementwise.add_column_sums"
 
 def add(steps, out, left, right):
     kernel = Kernel("formulas.each", ((argument(0) + argument(1),), ("element", "element")))
-    steps.call(kernel, out, None, left, right, None, None, 1, len(out))
+    steps.call(kernel, Addresses([left, right, out]), 0, 1, len(out))
 
 
 @pytest.mark.parametrize(("count", "threads"), [(1, 1), (2, 2), (3, 2), (3, 3), (5, 1), (7, 7)])

@@ -61,7 +61,7 @@ BLOCKS = [
     Bug("a bias's gradient skips rows in a layer wider than 1,024", "layer_norm", "elementwise.py",
         "last = min(first + block, rows)", "last = min(first + block, rows); first += width > 1024"),
     Bug("a scale's gradient skips a row of each block", "scale", "formulas.py",
-        "min(first + SUM_ROWS, rows)", "min(first + SUM_ROWS - 1, rows)"),
+        "min(block + SUM_ROWS, first + rows)", "min(block + SUM_ROWS - 1, first + rows)"),
     Bug("batch_norm's backward sums skip a row of each block", "batch_norm", "batch_norm.py",
         "min(first + NORM_ROWS, rows)", "min(first + NORM_ROWS - 1, rows)"),
     Bug("a sparse gradient merges the wrong values past 63 rows", "embedding", "rows.py",
@@ -73,7 +73,11 @@ BLOCKS = [
     Bug("dropout's masks repeat after 1,024 values", "dropout", "dropout.py",
         "uniform(key, i - origin)", "uniform(key, (i - origin) % 1024)"),
     Bug("softmax's gradient sums the first 512 features", "activation", "formulas.py",
-        "found + value if sums", "found + value * (1.0 * (j < 512)) if sums"),
+        "width - j, 0.0)", "width - j, 0.0) * (1.0 * (j < 512))"),
+    Bug("a formula's tie for the maximum goes to the last vector", "formula", "formulas.py",
+        "where(value > best, lane_numbers() + j, places)", "where(value < best, places, lane_numbers() + j)"),
+    Bug("a formula's branch that is not taken has a gradient", "formula", "functions.py",
+        "if part in guarded and", "if False and"),
     Bug("a loss's gradient stops at row 512", "huber", "losses.py", "= slope * share", "= slope * share * (row < 512)"),
     Bug("a last block that is exactly full is skipped", "conv2d", "argmax.py",
         "for first in range(0, windows, ARGMAX_CHUNK):",
@@ -231,7 +235,7 @@ ATTENTION = [
     Bug("gelu_tanh's slope lacks the cubic's factor of three", "activation", "functions.py",
         "(3 * _CUBIC)", "_CUBIC"),
     Bug("an adapter's gradient is not scaled", "network", "elementwise.py",
-        "if formula.operands else dy", "if formula.operands and float not in map(type, terms) else dy"),
+        "if formula is not argument(0) else dy", "if formula.operands and float not in map(type, terms) else dy"),
 ]  # fmt: skip
 
 SHORTCUTS = [

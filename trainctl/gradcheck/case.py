@@ -42,6 +42,8 @@ TINY = Values("tiny values", 1e-3, 1e-7, zeros=0.9)
 LARGE = Values("large values", 5, 100)  # the tails of every activation function
 HUGE = Values("huge values", 60, 1e6)  # past where e**x overflows float32
 EXTREMES = (TIES, TINY, LARGE, HUGE)
+# For a formula that is not defined for all numbers, such as log(x), log(1 - x) or sqrt(x - 1).
+NARROW = (Values("fractions", 0.06, mean=0.5), Values("values near 3", 0.25, mean=3))
 
 
 class Workers(NamedTuple):
@@ -73,6 +75,7 @@ class Case:
     tensors: Mapping[str, Array] = field(default_factory=dict)  # those that are not given are drawn
     tolerance: float = TOLERANCE
     precision: Precision = "float32"  # bfloat16 needs coarse values and one layer, so that it rounds nothing away
+    has_domain: bool = False  # a user's formula, which is checked only at points where it and its slope are finite
 
     @property
     def weights(self) -> int:

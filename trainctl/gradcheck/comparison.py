@@ -10,11 +10,10 @@ from trainctl.core.arrays import Array
 from trainctl.core.settings.base import GradReq
 from trainctl.gradcheck.case import Case
 from trainctl.gradcheck.point import Point, joined
-from trainctl.gradcheck.reference import MICRO_BATCHES, Flat, Reference
+from trainctl.gradcheck.reference import MICRO_BATCHES, OVERFLOW, Flat, Reference
 from trainctl.gradcheck.truth import Finding, Truth, exactly
 from trainctl.gradcheck.tuned import Batch, Outcome, Tuned
 
-_OVERFLOW = 1e20  # outputs beyond this leave float32 no room for their gradients
 _HALVINGS = 8
 
 
@@ -23,7 +22,7 @@ class Comparison:
         """`train` is the mode that is asked for first."""
         reference = Reference(case, point, train, frozenset())
         for _ in range(_HALVINGS):  # random weights can make a long recurrence explode
-            if np.abs(reference.base.outputs).max() < _OVERFLOW:
+            if np.abs(reference.base.outputs).max() < OVERFLOW:
                 break
             point = point.damped(case.tensors)
             reference = Reference(case, point, train, frozenset())

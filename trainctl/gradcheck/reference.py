@@ -16,6 +16,7 @@ from trainctl.nn.reference import reference_forward
 
 EPOCH = 1  # with the seed, it fixes the dropout masks
 MICRO_BATCHES = 3
+OVERFLOW = 1e20  # outputs beyond this leave float32 no room for their gradients
 _STEP = np.float64(1e-5)
 _JITTER = 1e-6  # relative: about ten float32 roundings
 
@@ -100,6 +101,12 @@ class Reference:
 
         rows = zip(*directions.values(), strict=True)
         return np.array([(terms(row, _STEP) - terms(row, -_STEP)).sum() / (2 * _STEP) for row in rows])
+
+    def is_defined(self) -> bool:
+        """Whether the outputs, the loss and their slopes fit into float32, with room to spare."""
+        random = np.random.default_rng(self._point.seed)
+        slope = self.slopes({name: random.uniform(0.5, 1, (1, x.size)) / x.size for name, x in self._values.items()})
+        return all((np.abs(found) < OVERFLOW).all() for found in (*self.base, slope))
 
     def rounded(self) -> "Reference":
         """As float32 might see this point, at worst: every value a little off, and every near kink crossed."""

@@ -15,9 +15,10 @@ import numpy as np
 
 from trainctl.core.errors import TrainctlError
 from trainctl.core.settings.base import GradReq
-from trainctl.gradcheck.case import SHOULD_SHOW, Case
+from trainctl.gradcheck.case import NARROW, SHOULD_SHOW, Case
 from trainctl.gradcheck.comparison import Comparison
-from trainctl.gradcheck.point import draw_point
+from trainctl.gradcheck.point import Point, draw_point
+from trainctl.gradcheck.reference import Reference
 from trainctl.gradcheck.truth import DIRECTIONS, Finding
 from trainctl.gradcheck.tuned import Tuned
 
@@ -102,11 +103,9 @@ def _check_case(case: Case, modes: Sequence[ModeName], seed: int) -> tuple[list[
     tuned = [Tuned(case, workers) for workers in case.workers]
     thorough = {"train": tuned[0], "eval": tuned[:2][-1]}
     found: dict[tuple[ModeName, GradReq], list[Finding]] = defaultdict(list)
-    sampled, lengths = False, None
-    for number, values in enumerate(case.values):
-        # The first point starts from no state, as training does, and shows which layers have one.
-        point = draw_point(case, random, values, lengths, thorough[modes[0]].state_shapes)
-        comparison, lengths = Comparison(case, point, modes[0] == "train"), point.lengths
+    sampled = False
+    for number, point in enumerate(_points(case, random, thorough[modes[0]])):
+        comparison, values = Comparison(case, point, modes[0] == "train"), point.values
         for mode in modes:
             for each in tuned if mode == "train" and number == 0 else [thorough[mode]]:
                 where = f", with {values.name}" * bool(values.name) + f", {each.workers}"
@@ -116,6 +115,8 @@ def _check_case(case: Case, modes: Sequence[ModeName], seed: int) -> tuple[list[
         sampled |= any(truth.sampled for truth in comparison.truths)
         if number == 0 and any(truth.reference.couples_examples for truth in comparison.truths):
             notes.append("Where a layer uses the batch's statistics, micro-batches are compared in eval mode only.")
+    if not found:
+        notes.append(f"{case.name} is not checked by differences: a formula is not finite at any of the points drawn.")
     checks = [_verdict(case, mode, request, findings, sampled) for (mode, request), findings in found.items()]
     if widened := [check["tolerance"] for check in checks if check["passed"] and check["tolerance"] > case.tolerance]:
         notes.append(
@@ -123,6 +124,18 @@ def _check_case(case: Case, modes: Sequence[ModeName], seed: int) -> tuple[list[
             f"so the tolerance is {max(widened):.0e}."
         )
     return checks, notes
+
+
+def _points(case: Case, random: np.random.Generator, tuned: Tuned) -> Iterator[Point]:
+    """The first starts from no state, as training does, and shows which layers have one."""
+    lengths = None
+    for wanted in case.values:
+        for values in (wanted, *NARROW):
+            point = draw_point(case, random, values, lengths, tuned.state_shapes)
+            if not case.has_domain or Reference(case, point, True, frozenset()).is_defined():
+                lengths = point.lengths
+                yield point
+                break
 
 
 def _verdict(case: Case, mode: ModeName, request: GradReq, findings: list[Finding], sampled: bool) -> Check:

@@ -69,7 +69,7 @@ def user_cases(
             parts[place] = replace(parts[place], values=(ORDINARY, LARGE))
     types = ", ".join(dict.fromkeys(node.layer.type_name for node in network.live_nodes))
     whole = Case(f"whole network ({types})", NETWORK, network, tensors=tensors, tolerance=WHOLE_TOLERANCE)
-    cases = [*parts, _affordable(whole)]
+    cases = [replace(case, has_domain=_has_formula(case)) for case in (*parts, _affordable(whole))]
     if beside_updates and (large := [case for case in cases if case.weights > _MOST_WEIGHTS]):
         names = listed((case.name.partition(" (")[0] for case in large), quotes=False)
         notes.append(f"Too large for finite differences, and so checked in the updates alone: {names}.")
@@ -77,6 +77,11 @@ def user_cases(
     needed = (_BYTES_PER_VALUE * c.weights + _BYTES_PER_OUTPUT * c.examples * _largest(c.network) for c in cases)
     require_memory(max(needed), "Checking this network", "Check a narrower one, with --set.")
     return cases, notes
+
+
+def _has_formula(case: Case) -> bool:
+    parts = case.loss, *(node.layer for node in case.network.live_nodes)
+    return any(part is not None and part.type_name == "formula" for part in parts)
 
 
 def _largest(network: Network) -> int:

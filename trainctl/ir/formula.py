@@ -1,10 +1,9 @@
 """Arithmetic that is written once in Python, recorded, and compiled by a back end: a Map, or an optimizer's rule."""
 
 import functools
+import weakref
 from collections.abc import Callable
-from typing import Any, NamedTuple
-
-import msgspec
+from typing import Any, ClassVar, NamedTuple
 
 
 def _operator(sign: str, swapped: bool = False) -> Callable[["Formula", Any], "Formula"]:
@@ -14,11 +13,31 @@ def _operator(sign: str, swapped: bool = False) -> Callable[["Formula", Any], "F
     return apply
 
 
-class Formula(msgspec.Struct, frozen=True, cache_hash=True):
-    """An operator's sign or a function's name with its operands; or, with none, a number or an argument's name."""
+class Formula:
+    """An operator's sign or a function's name with its operands; or, with none, a number or an argument's name.
+
+    Equal formulas are one object. A gradient uses its parts many times over, so nothing may walk it as a tree.
+    """
 
     head: str | float
-    operands: tuple["Formula", ...] = ()
+    operands: tuple["Formula", ...]
+
+    _existing: ClassVar["weakref.WeakValueDictionary[Any, Formula]"] = weakref.WeakValueDictionary()
+
+    def __new__(cls, head: str | float, operands: tuple["Formula", ...] = ()) -> "Formula":
+        new = super().__new__(cls)
+        new.head, new.operands = head, operands
+        return cls._existing.setdefault((head, operands), new)
+
+    def _listed(self) -> "_Listing":
+        places = {part: place for place, part in enumerate(parts_of(self))}
+        return [(part.head, [places[operand] for operand in part.operands]) for part in places]
+
+    def __repr__(self) -> str:
+        return f"Formula({self._listed()})"
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return _from_listing, (self._listed(),)
 
     __add__, __radd__ = _operator("+"), _operator("+", swapped=True)
     __sub__, __rsub__ = _operator("-"), _operator("-", swapped=True)
@@ -28,6 +47,16 @@ class Formula(msgspec.Struct, frozen=True, cache_hash=True):
 
     def __pow__(self, other: Any) -> "Formula":
         return Formula("sqrt", (self,)) if other == 0.5 else _operator("**")(self, other)
+
+
+_Listing = list[tuple[str | float, list[int]]]  # each part, with the places of its operands
+
+
+def _from_listing(listing: _Listing) -> Formula:
+    parts: list[Formula] = []
+    for head, places in listing:
+        parts.append(Formula(head, tuple(parts[place] for place in places)))
+    return parts[-1]
 
 
 def call(function: str, *operands: Formula | float) -> Formula:
@@ -42,15 +71,12 @@ def argument(place: int) -> Formula:
 def parts_of(*formulas: Formula) -> list[Formula]:
     """Each once, and after its own operands."""
     found: dict[Formula, None] = {}
-
-    def visit(part: Formula) -> None:
-        if part not in found:
-            for operand in part.operands:
-                visit(operand)
-            found[part] = None
-
-    for formula in formulas:
-        visit(formula)
+    waiting = list(reversed(formulas))
+    while waiting:
+        if new := [operand for operand in waiting[-1].operands if operand not in found]:
+            waiting += reversed(new)
+        else:
+            found[waiting.pop()] = None
     return list(found)
 
 

@@ -2,14 +2,15 @@
 
 import math
 import zlib
-from typing import ClassVar
+from typing import TYPE_CHECKING, ClassVar
 
 import numpy as np
 
-from trainctl.backend.tensor import Tensor
 from trainctl.core.arrays import Array
 from trainctl.core.settings.base import Choice, NonNegative
-from trainctl.nn.layers.tensors import TensorSpec
+
+if TYPE_CHECKING:
+    from trainctl.backend.tensor import Tensor
 
 _CHUNK = 1 << 20  # values drawn at a time, so that a large table needs no second copy
 
@@ -31,7 +32,7 @@ class Initializer(Choice, frozen=True, kw_only=True):
     def rows_at_once(self, shape: tuple[int, ...]) -> int:
         return max(1, _CHUNK // math.prod(shape[1:]))
 
-    def fill(self, tensor: Tensor, seed: int) -> None:
+    def fill(self, tensor: "Tensor", seed: int) -> None:
         random = np.random.default_rng([seed, zlib.crc32(tensor.name.encode())])
         data, step = tensor.data, self.rows_at_once(tensor.shape)
         for start in range(0, len(data), step):
@@ -114,11 +115,3 @@ class Ones(Initializer, frozen=True, kw_only=True, tag="ones"):
 
     def draw(self, random: "np.random.Generator", shape: tuple[int, ...], rows: int) -> float:
         return 1.0
-
-
-def default_initializer(spec: TensorSpec, for_weights: Initializer) -> Initializer:
-    if spec.initial == "adapter":
-        return Uniform(scale=_fans(spec.shape)[0] ** -0.5)
-    if spec.initial == "slope":
-        return Constant(value=0.25)
-    return {"weight": for_weights, "embedding": Normal(sigma=0.1), "zeros": Zeros(), "ones": Ones()}[spec.initial]

@@ -139,7 +139,8 @@ class Network:
                 if isinstance(layer, Composite):
                     parts, twin = layer.parts(shapes[0]), self._twin(layer, share)
                 else:
-                    self._place(replace(layer, name=name, inputs=sources, share=share), shapes, key, bool(scope.twin))
+                    wired = replace(layer.reading(reads), name=name, inputs=sources, share=share)
+                    self._place(wired, shapes, key, bool(scope.twin))
             except ConfigError as problem:
                 raise ConfigError(f"Layer {name} {problem}", (*key, *problem.key * is_written)) from None
             if isinstance(layer, Composite):

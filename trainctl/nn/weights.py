@@ -14,7 +14,7 @@ from trainctl.core.settings.base import Natural
 from trainctl.core.settings.convert import convert
 from trainctl.nn.arrays import as_flag
 from trainctl.nn.context import Context, Contexts, context_list
-from trainctl.nn.initializers import Initializer, default_initializer
+from trainctl.nn.initializers import Initializer
 from trainctl.nn.layers.tensors import TensorSpec
 from trainctl.nn.locking import Lockable
 from trainctl.nn.network import Network
@@ -104,7 +104,7 @@ class Weights(Lockable):
     def initialize(self, init: Any = "xavier", overrides: Mapping[str, Any] | None = None) -> None:
         """`init` is for the matrices and filters of layers; `overrides` are for parameters by name or glob."""
         for_weights = convert(init, Initializer, ("init",))
-        chosen = {name: default_initializer(self.network.tensors[name], for_weights) for name in self._own}
+        chosen = {name: self.network.tensors[name].default_initializer(for_weights) for name in self._own}
         if overrides is not None:
             require_mapping("overrides", overrides)
             for name, given in self._by_parameter(overrides).items():

@@ -1,5 +1,6 @@
 """Gradients of plain NumPy code, so that a layer's reference needs no backward pass of its own."""
 
+import functools
 import itertools
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any
@@ -20,7 +21,10 @@ _SLOPES: dict[np.ufunc, tuple[Callable[..., Array], ...]] = {
     np.multiply: (lambda g, y, a, b: g * b, lambda g, y, a, b: g * a),
     np.divide: (lambda g, y, a, b: g / b, lambda g, y, a, b: -g * y / b),
     np.matmul: (lambda g, y, a, b: g @ b.swapaxes(-1, -2), lambda g, y, a, b: a.swapaxes(-1, -2) @ g),
-    np.power: (lambda g, y, a, b: g * b * a ** (b - 1), lambda g, y, a, b: g * y * np.log(a)),
+    np.power: (
+        lambda g, y, a, b: g * b * a ** (b - 1 * (b != 0)),
+        lambda g, y, a, b: g * y * np.log(a + (a == 0)),
+    ),
     np.hypot: (lambda g, y, a, b: g * a / y, lambda g, y, a, b: g * b / y),
     np.logaddexp: (lambda g, y, a, b: g * np.exp(a - y), lambda g, y, a, b: g * np.exp(b - y)),
     np.negative: (lambda g, y, x: -g,),
@@ -29,6 +33,8 @@ _SLOPES: dict[np.ufunc, tuple[Callable[..., Array], ...]] = {
     np.sqrt: (lambda g, y, x: g / (2 * y),),
     np.exp: (lambda g, y, x: g * y,),
     np.log: (lambda g, y, x: g / x,),
+    np.sin: (lambda g, y, x: g * np.cos(x),),
+    np.cos: (lambda g, y, x: -g * np.sin(x),),
     np.tanh: (lambda g, y, x: g * (1 - y * y),),
 }
 _FLAT = {np.less, np.less_equal, np.greater, np.greater_equal, np.equal, np.isnan, np.sign, np.rint, np.ceil}
@@ -116,10 +122,14 @@ class Traced(NDArrayOperatorsMixin):
         values = [self.tape.blurred(value_of(operand)) for operand in operands]
         y = ufunc(*values)
 
-        def back(slope: Callable[..., Array]) -> Back:
-            return lambda g: slope(g, self.tape.blurred(y) if ufunc is np.tanh else y, *values)  # 1 − y² cancels
+        def back(slope: Callable[..., Array], g: Array) -> Array:
+            with np.errstate(all="ignore"):
+                part = slope(g, self.tape.blurred(y) if ufunc is np.tanh else y, *values)  # 1 − y² cancels
+                is_clean = part is g or ufunc is np.matmul or not np.isnan(part.sum())
+            return part if is_clean else np.where(g == 0, 0, part)  # a branch that was not taken may hold NaN
 
-        return self.tape.derive(y, *zip(operands, map(back, _SLOPES[ufunc]), strict=True))
+        slopes = (functools.partial(back, slope) for slope in _SLOPES[ufunc])
+        return self.tape.derive(y, *zip(operands, slopes, strict=True))
 
     def __array_function__(self, function: Any, types: Any, arguments: Any, options: Any) -> Any:
         if function not in _FUNCTIONS:

@@ -51,7 +51,7 @@ class Map(_OfTerms):
                 if isinstance(term, Weight):
                     graph.add(Reduce(formula, terms, term))
                 else:
-                    yield term, graph.add(Map(formula, terms)) if formula.operands else dy
+                    yield term, graph.add(Map(formula, terms)) if formula is not argument(0) else dy
 
 
 class Reduce(_OfTerms):
@@ -68,8 +68,8 @@ class Reduce(_OfTerms):
 def _gradient(formula: Formula, count: int, place: int) -> tuple[Formula, Sequence[int]]:
     """Of one of `count` terms; and the places of its own terms among those, dy and y, in the order of their use."""
     arguments = [argument(each) for each in range(count + 2)]
-    found = functions.gradients(formula, *arguments[count:])[arguments[place]]
-    used = [part for part in parts_of(found) if part in arguments]
+    found = functions.gradients(formula, *arguments[count:]).get(arguments[place], Formula(0.0))
+    used = [part for part in parts_of(found) if part in arguments] or [arguments[count]]  # dy gives the shape
     renamed = rebuilt(found, lambda part: argument(used.index(part)) if part in used else part)
     return renamed, [arguments.index(part) for part in used]
 

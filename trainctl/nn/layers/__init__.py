@@ -12,6 +12,7 @@ from trainctl.nn.layers import (  # noqa: F401
     dense,
     dropout,
     embedding,
+    formula,
     l2_normalize,
     layer_norm,
     learned_rows,

@@ -54,7 +54,7 @@ def _erf_table() -> Array:
     return np.array([math.erf(place / _ERF_GRID) for place in range(_ERF_END * _ERF_GRID + 1)])
 
 
-def _erf(x: Array) -> Array:
+def erf(x: Array) -> Array:
     """Within 1e-14, by Taylor's series from the nearest point of a table. math.erf on each element is far slower."""
     places = np.rint(x * _ERF_GRID)
     a = places / _ERF_GRID
@@ -67,7 +67,7 @@ _ELEMENTWISE: dict[str, Callable[[Array], Array]] = {
     "sigmoid": reference_sigmoid,
     "tanh": np.tanh,
     "softplus": lambda x: np.logaddexp(0, x),
-    "gelu": lambda x: x * (1 + _erf(x / math.sqrt(2))) / 2,
+    "gelu": lambda x: x * (1 + erf(x / math.sqrt(2))) / 2,
     "gelu_tanh": lambda x: x * (1 + np.tanh(math.sqrt(2 / math.pi) * (x + 0.044715 * x * x * x))) / 2,
     "silu": lambda x: x * reference_sigmoid(x),
 }

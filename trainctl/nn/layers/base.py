@@ -99,6 +99,14 @@ class Layer(Choice, frozen=True, kw_only=True):
         """The settings that it takes from training's values, (rows, features), if it reads an input of the data."""
         raise NotImplementedError
 
+    def reading(self, inputs: Sequence[str]) -> Self:
+        """The same layer, told what the config calls its inputs. Raises ConfigError if it cannot take those."""
+        if self.joins_inputs and len(inputs) < 2:
+            raise ConfigError("joins two layers or more: list them, as in inputs: [a, b].", ("inputs",))
+        if not self.joins_inputs and len(inputs) != 1:
+            raise ConfigError("takes one input. To join several, use add, multiply or concat.", ("inputs",))
+        return self
+
     def resolved(self, shapes: Sequence[Shape], auto_units: int | None) -> Self:
         """The same layer, with the settings that come from the data filled in."""
         return self

@@ -5,6 +5,8 @@ from typing import Literal
 
 import msgspec
 
+from trainctl.nn.initializers import Constant, Initializer, Normal, Ones, Uniform, Zeros
+
 ADAPTER_SUFFIXES = ".lora_a", ".lora_b"  # after the matrix's own name
 ADAPTER_FACTOR = ".lora_factor"  # how a layer's reference is told of alpha / rank
 
@@ -17,10 +19,20 @@ class TensorSpec(msgspec.Struct, frozen=True):
     is_statistic: bool = False
     sparse_grad: bool = False
     adaptable: bool = False  # every layer that uses it does so through `dense.project`
+    initializer: Initializer | None = None  # one that the layer's settings choose, in place of `initial`
 
     @property
     def size(self) -> int:
         return math.prod(self.shape)
+
+    def default_initializer(self, for_weights: Initializer) -> Initializer:
+        if self.initializer is not None:
+            return self.initializer
+        if self.initial == "adapter":
+            return Uniform(scale=self.shape[1] ** -0.5)
+        if self.initial == "slope":
+            return Constant(value=0.25)
+        return {"weight": for_weights, "embedding": Normal(sigma=0.1), "zeros": Zeros(), "ones": Ones()}[self.initial]
 
     def can_use(self, axes: tuple[int, ...]) -> bool:
         """Whether a tensor made for another network lies in memory as this one's layers need."""

@@ -67,11 +67,10 @@ def check_wiring(layers: Sequence[Layer], path: Key = ("network",), first: str =
             raise ConfigError(
                 f"{name!r} cannot name a layer: a name must be printable and have no dot.", (*key, "name")
             )
-        if len(inputs) < 2 if layer.joins_inputs else len(inputs) != 1:
-            rule = "joins two layers or more: list them, as in inputs: [a, b]"
-            if not layer.joins_inputs:
-                rule = "takes one input. To join several, use add, multiply or concat"
-            raise ConfigError(f"Layer {name} {rule}.", (*key, "inputs"))
+        try:
+            layer.reading(inputs)
+        except ConfigError as problem:
+            raise ConfigError(f"Layer {name} {problem}", (*key, *problem.key)) from None
         for source in (_outermost(source, composites) for source in inputs):
             if source in every and source not in earlier:
                 raise ConfigError(

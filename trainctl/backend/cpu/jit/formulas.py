@@ -19,8 +19,8 @@ from trainctl.backend.cpu.jit.vectors import (
     floats,
     vector,
 )
-from trainctl.ir.constants import MOST_TERMS
 from trainctl.ir.formula import PER_ELEMENT, PER_PARAMETER, Formula, UpdateRule, argument, parts_of
+from trainctl.ir.functions import COMPARISONS
 
 Emitters = Mapping[str | float, Callable[..., Any]]  # each takes the builder and its operands' values
 
@@ -33,13 +33,16 @@ def _intrinsic(name: str) -> Callable[..., Any]:
     return emit
 
 
+def _emit_comparison(sign: str, builder: Any, a: Any, b: Any) -> Any:
+    return (builder.fcmp_unordered if sign == "!=" else builder.fcmp_ordered)(sign, a, b)
+
+
 _EMITTERS: Emitters = {
     "+": ir.IRBuilder.fadd,
     "-": ir.IRBuilder.fsub,
     "*": ir.IRBuilder.fmul,
     "/": ir.IRBuilder.fdiv,
-    "<": lambda builder, a, b: builder.fcmp_ordered("<", a, b),
-    ">": lambda builder, a, b: builder.fcmp_ordered(">", a, b),
+    **{sign: functools.partial(_emit_comparison, sign) for sign in COMPARISONS},
     "where": ir.IRBuilder.select,
     "maximum": emit_at_least,
     "minimum": emit_at_most,
@@ -64,18 +67,38 @@ def _invariants(formula: Formula) -> Iterator[Formula]:
 
 def _emit(builder: Any, formula: Formula, known: dict[Formula, Any], emitters: Emitters = _EMITTERS) -> Any:
     """In float64, or in vectors of float32, as the `known` values are. A product and a sum round once."""
-    if formula in known:
-        return known[formula]
-    if isinstance(formula.head, float):
-        return ir.DoubleType()(formula.head)
-    head, operands = formula.head, formula.operands
-    if head == "+":
-        for product, addend in (operands, operands[::-1]):
-            if product.head == "*" and product not in known:
-                head, operands = "fma", (*product.operands, addend)
-                break
-    known[formula] = emitters[head](builder, *(_emit(builder, operand, known, emitters) for operand in operands))
+
+    def visit(part: Formula) -> Iterator[Formula]:
+        """Yields each operand that must be emitted before it goes on."""
+        head, operands = part.head, part.operands
+        if head == "+":
+            for product, addend in (operands, operands[::-1]):
+                if product.head == "*" and product not in known:
+                    head, operands = "fma", (*product.operands, addend)
+                    break
+        yield from operands
+        known[part] = (
+            ir.DoubleType()(head) if isinstance(head, float) else emitters[head](builder, *map(known.get, operands))
+        )
+
+    visits = [iter([formula])]  # a long formula's gradient is deeper than Python's stack
+    while visits:
+        if (wanted := next(visits[-1], None)) is None:
+            visits.pop()
+        elif wanted not in known:
+            visits.append(visit(wanted))
     return known[formula]
+
+
+def pointers_function(count: int) -> Any:
+    """`f(table)` gives so many pointers to floats from a table of addresses, as a tuple that stays in registers."""
+
+    @primitive(types.UniTuple(floats, count), types.CPointer(types.int64))
+    def pointers(builder: Any, table: Any) -> Any:
+        addresses = (builder.load(builder.gep(table, [WORD(place)])) for place in range(count))
+        return cgutils.pack_array(builder, [builder.inttoptr(address, FLOAT.as_pointer()) for address in addresses])
+
+    return pointers
 
 
 def vector_function(
@@ -85,13 +108,18 @@ def vector_function(
 
     `known` ends with the values of the `reduced` parts. `calls` are the functions of one vector that the formulas name.
     """
-    parameters = types.UniTuple(floats, MOST_TERMS), *[types.int64] * 3, types.UniTuple(vector, 1 + len(reduced))
+    parameters = types.UniTuple(floats, len(kinds)), *[types.int64] * 3, types.UniTuple(vector, 1 + len(reduced))
 
     @primitive(types.UniTuple(vector, len(formulas)), *parameters, with_context=True)
     def compute(context: Any, builder: Any, terms: Any, start: Any, j: Any, left: Any, results: Any) -> Any:
         known = {part: VECTOR([part.head] * WIDTH) for part in parts_of(*formulas) if isinstance(part.head, float)}
         known |= zip(reduced, cgutils.unpack_tuple(builder, results)[1:], strict=True)
-        for place, (kind, pointer) in enumerate(zip(kinds, cgutils.unpack_tuple(builder, terms), strict=False)):
+        for part in (part for part in reduced if part.head == "is_first_max"):  # its value is that feature's number
+            features = builder.fadd(
+                emit_splat(builder, builder.sitofp(j, FLOAT)), VECTOR(list(map(float, range(WIDTH))))
+            )
+            known[part] = builder.fcmp_ordered("==", features, known[part])
+        for place, (kind, pointer) in enumerate(zip(kinds, cgutils.unpack_tuple(builder, terms), strict=True)):
             if kind == "one":
                 known[argument(place)] = emit_splat(builder, builder.load(pointer))
             else:

@@ -108,6 +108,7 @@ at_least = primitive(vector, vector, vector)(emit_at_least)
 at_most = primitive(vector, vector, vector)(emit_at_most)
 where = primitive(vector, mask, vector, vector)(lambda builder, test, a, b: builder.select(test, a, b))
 absolute = primitive(vector, vector)(lambda builder, x: call_llvm(builder, f"llvm.fabs.v{WIDTH}f32", VECTOR, x))
+lane_numbers = primitive(vector)(lambda builder: VECTOR([float(lane) for lane in range(WIDTH)]))
 load_whole = primitive(vector, floats)(emit_load)
 store_whole = primitive(types.void, floats, vector)(emit_store)
 

@@ -1,24 +1,29 @@
-"""The kernels of Map and Reduce, with a variant for each formula. A result may be written where a term is read.
+"""The kernel of Map and Reduce, with a variant for each formula. A result may be written where a term is read.
 
-`kinds` says of each term whether it has a number for each "element", for each "feature", or "one". The rest are null.
+`kinds` says of each term whether it has a number for each "element", for each "feature", or "one".
 """
 
 import math
 from collections.abc import Callable
 from typing import Any
 
-from trainctl.backend.cpu.jit.formulas import vector_function
-from trainctl.backend.cpu.jit.pointers import Floats, inline
+from trainctl.backend.cpu.jit.formulas import pointers_function, vector_function
+from trainctl.backend.cpu.jit.pointers import Floats, Ints, inline
 from trainctl.backend.cpu.jit.vectors import (
     WIDTH,
     Vector,
-    at_least,
+    add_into,
+    fill,
     lane_max,
+    lane_numbers,
     lane_sum,
+    larger,
     load,
+    load_whole,
     padded,
     splat,
     store,
+    store_whole,
     where,
 )
 from trainctl.backend.cpu.kernels import vector_math
@@ -33,12 +38,66 @@ def _sigmoid(x: Vector) -> Vector:
     return where(x < -87.0, 0.0, vector_math.sigmoid(x))
 
 
-_CALLS = {name: getattr(vector_math, name) for name in ("exp", "tanh", "softplus", "normal_cdf")}
+_CALLS = {name: getattr(vector_math, name) for name in ("exp", "log", "sin", "cos", "tanh", "softplus", "normal_cdf")}
 _CALLS["sigmoid"] = _sigmoid
 
 
+@inline
+def _largest(x: Vector) -> Vector:
+    """In every lane; NaN if any is."""
+    return splat(lane_max(x) + lane_sum(where(x != x, x, 0.0)))
+
+
+def _sum(operand: Any) -> Any:
+    @inline
+    def of_row(terms: Any, start: int, width: int, known: Any) -> Vector:
+        found = splat(0.0)
+        for j in range(0, width, WIDTH):
+            found += padded(operand(terms, start, j, width - j, known)[0], width - j, 0.0)
+        return splat(lane_sum(found))
+
+    return of_row
+
+
+def _max(operand: Any) -> Any:
+    @inline
+    def of_row(terms: Any, start: int, width: int, known: Any) -> Vector:
+        found = splat(-math.inf)
+        for j in range(0, width, WIDTH):
+            found = larger(found, padded(operand(terms, start, j, width - j, known)[0], width - j, -math.inf))
+        return _largest(found)
+
+    return of_row
+
+
+def _first_max(operand: Any) -> Any:
+    """The feature's number is kept, since a second pass could round its value differently."""
+
+    @inline
+    def of_row(terms: Any, start: int, width: int, known: Any) -> Vector:
+        best, places = splat(-math.inf), lane_numbers()
+        for j in range(0, width, WIDTH):
+            value = padded(operand(terms, start, j, width - j, known)[0], width - j, -math.inf)
+            best, places = where(value > best, value, best), where(value > best, lane_numbers() + j, places)
+        return splat(-lane_max(where(best == lane_max(best), 0.0 - places, -math.inf)))
+
+    return of_row
+
+
+_PASSES = dict(zip(REDUCTIONS, (_sum, _max, _first_max), strict=True))
+
+
+def _and_then(earlier: Any, of_row: Any) -> Any:
+    @inline
+    def reduce(terms: Any, start: int, width: int) -> Any:
+        known = earlier(terms, start, width)
+        return known + (of_row(terms, start, width, known),)  # noqa: RUF005 (Numba lacks the star)
+
+    return reduce
+
+
 def _for_rows(formulas: tuple[Formula, ...], kinds: tuple[str, ...]) -> tuple[Any, Any, bool]:
-    """`reduce(terms, start, width)` makes a pass over a row for each sum and max, and gives what is then known.
+    """`reduce(terms, start, width)` makes a pass over a row for each reduction, and gives what is then known.
 
     `compute(terms, start, j, left, known)` gives a vector of each formula. The flag says whether rows matter at all.
     """
@@ -46,56 +105,60 @@ def _for_rows(formulas: tuple[Formula, ...], kinds: tuple[str, ...]) -> tuple[An
     reduce = inline(lambda terms, start, width: (splat(0.0),))
     for count, reduction in enumerate(reductions):
         operand = vector_function(reduction.operands, kinds, reductions[:count], _CALLS)
-        reduce = _and_then(reduce, operand, reduction.head == "sum")
+        reduce = _and_then(reduce, _PASSES[str(reduction.head)](operand))
     return reduce, vector_function(formulas, kinds, reductions, _CALLS), bool(reductions) or "feature" in kinds
 
 
-def _and_then(earlier: Any, operand: Any, sums: bool) -> Any:
-    neutral = 0.0 if sums else -math.inf
-
-    @inline
-    def reduce(terms: Any, start: int, width: int) -> Any:
-        known, found = earlier(terms, start, width), splat(neutral)
-        for j in range(0, width, WIDTH):
-            value = padded(operand(terms, start, j, width - j, known)[0], width - j, neutral)
-            found = found + value if sums else at_least(found, value)
-        return known + (splat(lane_sum(found) if sums else lane_max(found)),)  # noqa: RUF005 (Numba lacks the star)
-
-    return reduce
-
-
 def each(formulas: tuple[Formula, ...], kinds: tuple[str, ...]) -> Callable[..., None]:
-    """One formula gives y, and a second gives z."""
-    (reduce, compute, has_rows), has_two = _for_rows(formulas, kinds), len(formulas) > 1
+    """`table` has the address of each term, and then of each formula's result."""
+    reduce, compute, has_rows = _for_rows(formulas, kinds)
+    count, first_result = len(formulas), len(kinds)
+    terms_in, results_in = pointers_function(first_result), pointers_function(count)
 
-    def kernel(y: Floats, z: Floats, a: Floats, b: Floats, c: Floats, d: Floats, rows: int, width: int) -> None:
+    def kernel(table: Ints, first: int, rows: int, width: int) -> None:
+        terms, results = terms_in(table), results_in(table + first_result)
+        begin, end = first * width, (first + rows) * width
         if not has_rows:
-            rows, width = 1, rows * width
-        for start in range(0, rows * width, max(width, 1)):
-            known = reduce((a, b, c, d), start, width)
+            width *= rows
+        for start in range(begin, end, max(width, 1)):
+            known = reduce(terms, start, width)
             for j in range(0, width, WIDTH):
-                results = compute((a, b, c, d), start, j, width - j, known)
-                store(y + (start + j), results[0], width - j)
-                if has_two:
-                    store(z + (start + j), results[-1], width - j)
+                found = compute(terms, start, j, width - j, known)
+                for place in range(count):
+                    store(results[place] + (start + j), found[place], width - j)
 
     return kernel
 
 
-def add_sums(formula: Formula, kinds: tuple[str, ...]) -> Callable[..., None]:
-    """Over the rows, to each of `count` sums: one, or one for each feature."""
-    reduce, compute, _ = _for_rows((formula,), kinds)
+def add_sums(formulas: tuple[Formula, ...], kinds: tuple[str, ...], sum_kinds: tuple[str, ...]) -> Callable[..., None]:
+    """Like `each`, but the last formulas are summed over the rows, and added to "one" number or to each "feature".
 
-    def kernel(sums: Floats, count: int, a: Floats, b: Floats, c: Floats, d: Floats, rows: int, width: int) -> None:
-        for first in range(0, rows, SUM_ROWS):
-            for j in range(0, width, WIDTH):
-                total, left = splat(0.0), width - j
-                for row in range(first, min(first + SUM_ROWS, rows)):
-                    known = reduce((a, b, c, d), row * width, width)
-                    total += compute((a, b, c, d), row * width, j, left, known)[0]
-                if count == 1:
-                    sums[0] += lane_sum(padded(total, left, 0.0))
+    `partial` holds their sums over a block of rows, each in `pitch` floats, which is a multiple of WIDTH.
+    """
+    reduce, compute, _ = _for_rows(formulas, kinds)
+    count, first_result, stored = len(formulas), len(kinds), len(formulas) - len(sum_kinds)
+    terms_in, results_in = pointers_function(first_result), pointers_function(count)
+    to_one = tuple(kind == "one" for kind in sum_kinds)
+
+    def kernel(table: Ints, first: int, rows: int, width: int, partial: Floats, pitch: int) -> None:
+        terms, results = terms_in(table), results_in(table + first_result)
+        for block in range(first, first + rows, SUM_ROWS):
+            fill(partial, (count - stored) * pitch, 0.0)
+            for row in range(block, min(block + SUM_ROWS, first + rows)):
+                known = reduce(terms, row * width, width)
+                for j in range(0, width, WIDTH):
+                    found = compute(terms, row * width, j, width - j, known)
+                    for place in range(stored):
+                        store(results[place] + (row * width + j), found[place], width - j)
+                    for place in range(count - stored):
+                        at = partial + (place * pitch + j)
+                        store_whole(at, load_whole(at) + found[stored + place])
+            for place in range(count - stored):
+                sums, totals = results[stored + place], partial + place * pitch
+                if to_one[place]:
+                    for j in range(0, width, WIDTH):
+                        sums[0] += lane_sum(load(totals + j, width - j))
                 else:
-                    store(sums + j, load(sums + j, left) + total, left)
+                    add_into(sums, totals, width)
 
     return kernel

@@ -1,54 +1,64 @@
 """Passes over each element or row. Their kernels may write where they read."""
 
 import zlib
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
+from typing import cast
 
 import numpy as np
 
 from trainctl.backend.cpu.jit.loader import Kernel
+from trainctl.backend.cpu.jit.target import host_target
 from trainctl.backend.cpu.lowering.lane import Lane
 from trainctl.backend.cpu.lowering.rules import lowers
-from trainctl.backend.cpu.lowering.team import COUNT, FIRST, Operand
+from trainctl.backend.cpu.lowering.team import COUNT, FIRST, Operand, PerThread
+from trainctl.backend.cpu.runtime.buffers import Addresses
 from trainctl.core.arrays import Array
-from trainctl.ir.constants import MOST_TERMS
 from trainctl.ir.formula import Formula
 from trainctl.ir.functions import expanded
 from trainctl.ir.graph import Value, Weight
 from trainctl.ir.operations.elementwise import Dropout, Map, Reduce, Term
 
 
-def _located(lane: Lane, term: Term) -> Operand | Array:
+def located(lane: Lane, term: Term) -> Operand | Array:
     if isinstance(term, Value):
         return lane[term]
     return lane.storage(term) if isinstance(term, Weight) else np.array(term, np.float32, ndmin=1)
 
 
-def _arguments(terms: Sequence[Operand | Array]) -> tuple[tuple[str, ...], list[Operand | Array | None]]:
-    """Their kinds, and what the kernels take."""
-    kinds = ("element" if isinstance(term, Operand) else "feature" if len(term) > 1 else "one" for term in terms)
-    return tuple(kinds), [*terms, *[None] * (MOST_TERMS - len(terms))]
+def _kind(term: Operand | Array) -> str:
+    return "element" if isinstance(term, Operand) else "feature" if len(term) > 1 else "one"
 
 
-def call_formulas(lane: Lane, results: Mapping[Formula, Operand], terms: Sequence[Operand | Array]) -> None:
-    """One pass for one result, or two."""
-    (y, z, *_), (kinds, arguments) = (*results.values(), None), _arguments(terms)
-    assert y is not None
-    kernel = Kernel("formulas.each", (tuple(map(expanded, results)), kinds))
-    lane.divide(y.rows, kernel, y, z, *arguments, COUNT, y.width)
+def call_formulas(
+    lane: Lane,
+    results: Sequence[tuple[Formula, Operand]],
+    terms: Sequence[Operand | Array],
+    sums: Sequence[tuple[Formula, Weight]] = (),
+) -> None:
+    """One pass, which writes the `results`, and adds the `sums` over the rows to their weights' gradients."""
+    like = next(term for term in (*(y for _, y in results), *terms) if isinstance(term, Operand))
+    variant = tuple(expanded(formula) for formula, _ in (*results, *sums)), tuple(map(_kind, terms))
+    places = [term.buffer if isinstance(term, Operand) else term for term in (*terms, *(y for _, y in results))]
+    if not sums:
+        lane.divide(like.rows, Kernel("formulas.each", variant), Addresses(places), FIRST, COUNT, like.width)
+        return
+    kernel = Kernel("formulas.add_sums", (*variant, tuple(_kind(lane.storage(weight)) for _, weight in sums)))
+    gradients = [cast(PerThread, lane.own_gradients(weight)).each for _, weight in sums]
+    tables = PerThread([Addresses([*places, *own]) for own in zip(*gradients, strict=True)])
+    pitch = -(-like.width // host_target().width) * host_target().width
+    lane.divide(like.rows, kernel, tables, FIRST, COUNT, like.width, lane.own_buffers(len(sums) * pitch), pitch)
 
 
 @lowers(Map, divided=1)
 def _map(lane: Lane, operation: Map) -> None:
     y = lane.result(operation, *(lane[value] for value in operation.values))
-    call_formulas(lane, {operation.formula: y}, [_located(lane, term) for term in operation.terms])
+    call_formulas(lane, [(operation.formula, y)], [located(lane, term) for term in operation.terms])
 
 
 @lowers(Reduce, divided=1)
 def _reduce(lane: Lane, operation: Reduce) -> None:
-    kinds, arguments = _arguments([_located(lane, term) for term in operation.terms])
-    kernel, weight = Kernel("formulas.add_sums", (expanded(operation.formula), kinds)), operation.weight
-    sums = lane.own_gradients(weight), weight.shape[0]
-    lane.divide(lane.rows(operation.y), kernel, *sums, *arguments, COUNT, operation.y.width)
+    terms = [located(lane, term) for term in operation.terms]
+    call_formulas(lane, [], terms, [(operation.formula, operation.weight)])
 
 
 @lowers(Dropout, divided=1)

@@ -35,10 +35,10 @@ def _forward(lane: Lane, operation: MapWithSlope) -> None:
     x = lane[operation.values[0]]
     y, slope = lane.result(operation, x), x._replace(buffer=lane.buffer(x.rows.most * x.width))
     lane.saved[operation.saved] = slope
-    call_formulas(lane, {operation.formula: y, call(f"{operation.function}'", 1.0, argument(0)): slope}, [x])
+    call_formulas(lane, [(operation.formula, y), (call(f"{operation.function}'", 1.0, argument(0)), slope)], [x])
 
 
 @lowers(TimesSlope, divided=1)
 def _backward(lane: Lane, operation: TimesSlope) -> None:
     dy = lane[operation.dy]
-    call_formulas(lane, {argument(0) * argument(1): lane.result(operation, dy)}, [dy, lane.saved[operation.forward]])
+    call_formulas(lane, [(argument(0) * argument(1), lane.result(operation, dy))], [dy, lane.saved[operation.forward]])
