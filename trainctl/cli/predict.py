@@ -7,15 +7,20 @@ import click
 from trainctl.cli.model_options import PATH, data_option, overwrite_option, run_argument, weights_option
 from trainctl.cli.options import threads_option
 
-FORMATS = {".csv": "csv", ".jsonl": "jsonl", ".ndjson": "jsonl", ".npz": "npz"}
+FORMATS = {".csv": "csv", ".jsonl": "jsonl", ".ndjson": "jsonl", ".parquet": "parquet", ".npz": "npz"}
 
 
 @click.command("predict")
 @run_argument
+@click.option("--data", type=PATH, metavar="FILE", help="New data, in the training data's format. Needs no labels.")
 @click.option(
-    "--data", required=True, type=PATH, metavar="FILE", help="New data, in the training data's format. Needs no labels."
+    "--split",
+    type=click.Choice(["train", "validation", "test"]),
+    help="One of the run's splits instead. With folds, validation gives the out-of-fold predictions.",
 )
-@click.option("--out", "path", type=PATH, metavar="FILE", help="A .csv, .jsonl or .npz. Default: standard output.")
+@click.option(
+    "--out", "path", type=PATH, metavar="FILE", help="A .csv, .jsonl, .parquet or .npz. Default: standard output."
+)
 @click.option(
     "--format", "form", type=click.Choice(["csv", "jsonl"]), help="The format of standard output. Default: csv."
 )
@@ -27,7 +32,8 @@ FORMATS = {".csv": "csv", ".jsonl": "jsonl", ".ndjson": "jsonl", ".npz": "npz"}
 @threads_option
 def command(
     run: Path | None,
-    data: Path,
+    data: Path | None,
+    split: str | None,
     path: Path | None,
     form: str | None,
     keep: tuple[str, ...],
@@ -45,25 +51,32 @@ def command(
     from trainctl.inference.array_files import array_file
     from trainctl.inference.layer_output import up_to_layer
     from trainctl.inference.model import Model, stream_outputs, stream_predictions
-    from trainctl.inference.prediction_files import csv_text, json_lines, with_kept_columns
-    from trainctl.inference.targets import Targets
+    from trainctl.inference.prediction_files import csv_text, json_lines, with_kept_columns, write_parquet
+    from trainctl.inference.splits import split_predictor
+    from trainctl.runs.evaluate import open_split
     from trainctl.runs.stored_data import read_new_file
     from trainctl.store.model_file import load_model
     from trainctl.store.ownership import result_file
     from trainctl.ui.counter import ExampleCounter
     from trainctl.ui.text_stream import print_pieces
 
+    if (data is None) == (split is None):
+        raise click.UsageError("Give either --data FILE, or --split for the run's own data.")
     if path is not None:
         by_name = FORMATS[check_destination(path, list(FORMATS), run, overwrite, [data], keep)]
         if form not in (None, by_name):
             raise click.UsageError(f"--format {form} conflicts with the extension of --out {path}. Remove --format.")
         form = by_name
-    stored = load_model(run, weights)
-    chunks = read_new_file(data, stored, False, overrides, list(dict.fromkeys(keep)))
-    stored = stored if layer is None else up_to_layer(stored, layer)
-    model, as_text = Model(stored, threads), json_lines if form == "jsonl" else csv_text
+    stored, kept = load_model(run, weights), list(dict.fromkeys(keep))
+    if data is not None:
+        chunks = read_new_file(data, stored, False, overrides, kept)
+        model = Model(stored if layer is None else up_to_layer(stored, layer), threads)
+    else:
+        stored, own = open_split(stored, split, None, overrides)
+        model, chunks = split_predictor(stored, own, kept, layer, threads)
+    as_text = json_lines if form == "jsonl" else csv_text
     if path is None:
-        print_pieces(as_text(Targets(stored), stream_predictions(model, chunks)))
+        print_pieces(as_text(stream_predictions(model, chunks)))
         return
     with ExampleCounter("Predicting") as counter:
         if form == "npz":
@@ -73,5 +86,8 @@ def command(
         else:
             results = counter.counting(stream_predictions(model, chunks), lambda result: len(result[0].examples))
             with result_file(path, overwrite) as file:
-                file.writelines(text.encode(errors="backslashreplace") for text in as_text(Targets(stored), results))
+                if form == "parquet":
+                    write_parquet(results, file)
+                else:
+                    file.writelines(text.encode(errors="backslashreplace") for text in as_text(results))
     counter.announce("prediction", path)

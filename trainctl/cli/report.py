@@ -20,7 +20,7 @@ from trainctl.cli.options import threads_option
 def command(
     run: Path | None, path: Path | None, split: str | None, overwrite: bool, weights: str, threads: int | None
 ) -> None:
-    """Write one self-contained HTML page on a run: curves, confusion matrix, worst mistakes and config.
+    """Write one self-contained HTML page on a run: scores, curves, important columns, worst mistakes and config.
 
     RUN is a run's folder. Default: the newest run under ./runs.
     """

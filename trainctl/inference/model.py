@@ -3,7 +3,6 @@
 import math
 import os
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -18,6 +17,7 @@ from trainctl.core.machine import available_cpus
 from trainctl.core.system import HUGE_PAGE, map_small_pages
 from trainctl.data.new_data import WORD_STARTS, Chunk, examples_from
 from trainctl.inference.batches import Batch, batches, with_free_lengths
+from trainctl.inference.prediction import Prediction
 from trainctl.inference.targets import Targets
 from trainctl.nn.batch_size import bounded_batch, forward_batch
 from trainctl.runs.stored_data import read_new_file
@@ -25,16 +25,6 @@ from trainctl.store.model_file import StoredModel, load_model
 
 if TYPE_CHECKING:
     from trainctl.nn.module import Module
-
-
-@dataclass(frozen=True)
-class Prediction:
-    """One entry per example, in the input's order. Where the output is a sequence, the second axis is its steps."""
-
-    predictions: Array  # class names (indices, if classes have no names), or numbers in the target's own units
-    probabilities: Array | None  # in the order of `Model.class_names`; None where the targets are numbers
-    outputs: Array  # the last layer's, raw
-    lengths: Array | None  # the output's real steps. Beyond them are zeros, but None for a name and -1 for an index
 
 
 class Model:
@@ -69,15 +59,15 @@ class Model:
             raise UsageError("`overrides` say how a file is read. Give the file as a pathlib.Path.")
         else:
             chunks = iter([Chunk(examples_from(data, preprocessing), None, None, None)])
-        parts = [(batch.examples, *self._forward(batch.examples)) for batch in self._batches(chunks)]
-        dims = max(self._padded_dims(examples, outputs) for examples, outputs, _ in parts)
+        parts = [(batch, *self._forward(batch.examples)) for batch in self._batches(chunks)]
+        dims = max(self._padded_dims(batch.examples, outputs) for batch, outputs, _ in parts)
         count, filled = sum(len(outputs) for _, outputs, _ in parts), sum(outputs.size for _, outputs, _ in parts)
         whole, done = _zeros((count, *dims), np.dtype(np.float32), filled), 0
         for _, outputs, _ in parts:
             whole[done : done + len(outputs), : outputs.shape[1]] = outputs
             done += len(outputs)
         steps = [lengths for _, _, lengths in parts if lengths is not None]
-        return self._interpret(whole, np.concatenate(steps) if steps else None)
+        return self._interpret(whole, np.concatenate(steps) if steps else None, [batch for batch, _, _ in parts])
 
     @cached_property
     def _module(self) -> "Module":
@@ -108,7 +98,7 @@ class Model:
         padded = {name: column.shape.dims[0] for name, column in examples.inputs.items() if column.shape.has_steps}
         return max(self._network.output_steps(padded), outputs.shape[1]), outputs.shape[2]
 
-    def _interpret(self, outputs: Array, lengths: Array | None) -> Prediction:
+    def _interpret(self, outputs: Array, lengths: Array | None, batches: list[Batch]) -> Prediction:
         targets = self._targets
         real = None if lengths is None else np.arange(outputs.shape[1]) < lengths[:, None]
         scores = outputs.reshape(len(outputs), -1) if real is None else outputs[real]
@@ -118,7 +108,9 @@ class Model:
             blank = None if predictions.dtype == object else -1 if targets.has_classes else 0
             predictions = _spread(predictions, real, blank)
             probabilities = None if probabilities is None else _spread(probabilities, real, 0)
-        return Prediction(predictions, probabilities, outputs, lengths)
+        texts = (next(iter(batch.tokens.values())) for batch in batches if batch.tokens and targets.per_step)
+        tokens, files = [words for text in texts for words in text], [n for batch in batches for n in batch.names or ()]
+        return Prediction(predictions, probabilities, outputs, lengths, targets.form, tokens or None, files or None)
 
 
 def _spread(values: Array, real: Array, blank: int | None) -> Array:
@@ -153,7 +145,7 @@ def load(run: str | os.PathLike[str] | None = None, *, weights: str = "final", t
 def stream_predictions(model: Model, chunks: Iterator[Chunk]) -> Iterator[tuple[Batch, Prediction]]:
     """Each batch is padded to its own longest example."""
     for batch in model._batches(chunks):
-        yield batch, model._interpret(*model._forward(batch.examples))
+        yield batch, model._interpret(*model._forward(batch.examples), [batch])
 
 
 def stream_outputs(model: Model, chunks: Iterator[Chunk]) -> Iterator[tuple[Batch, dict[str, Array], tuple[int, ...]]]:

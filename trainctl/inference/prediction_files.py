@@ -1,23 +1,24 @@
-"""Predictions as CSV or JSON Lines, one row for each example, or as arrays."""
+"""Predictions as CSV, Parquet or JSON Lines, one row for each example, or as arrays."""
 
 import csv
 import json
 import math
 import re
-from collections.abc import Collection, Iterable, Iterator
+from collections.abc import Iterable, Iterator, Mapping
 from types import SimpleNamespace
-from typing import Any
+from typing import Any, BinaryIO
 
 import numpy as np
 
 from trainctl.core.arrays import Array
 from trainctl.core.errors import UsageError
 from trainctl.inference.batches import Batch
-from trainctl.inference.model import Prediction
-from trainctl.inference.targets import Targets
+from trainctl.inference.prediction import Prediction, arrow_table, by_step, columns_of, digits
+from trainctl.inference.targets import Form
 
 Results = Iterable[tuple[Batch, Prediction]]
 
+_GROUP_BYTES = 16 << 20  # of a Parquet file's row groups
 # Where a spreadsheet may start a cell (some split at semicolons or tabs), followed by what starts a formula.
 _FORMULA = re.compile(r"(^|[;\t\r\n])(?=[\s\"]*[=+\-@＝＋－＠])")
 # Cells that compute nothing: digits with one sign before them, and signs with no operand, such as + or +/-.
@@ -29,140 +30,89 @@ def spreadsheet_safe(text: str) -> str:
     return text if _INERT.fullmatch(text) else _FORMULA.sub(r"\1'", text)
 
 
-def csv_text(targets: Targets, results: Results) -> Iterator[str]:
+def csv_text(results: Results) -> Iterator[str]:
     """A piece of the file for each batch."""
     for batch, prediction in results:
-        columns = _step_columns(targets, prediction) if targets.per_step else _columns(targets, prediction)
-        if targets.per_step and batch.tokens:
-            columns.append(("tokens", [spreadsheet_safe(_space(targets).join(words)) for words in _tokens(batch)]))
-        if batch.names:
-            columns.append(("file", list(map(spreadsheet_safe, batch.names))))
-        kept = _kept(batch, [name for name, _ in columns])
-        columns[:0] = [(name, list(map(spreadsheet_safe, cells))) for name, cells in kept.items()]
+        columns = _with_kept(batch, columns_of(prediction))
         # The csv module quotes a cell with a CR only if rows end in one, so they do until they are joined.
         rows: list[str] = []
         writer = csv.writer(SimpleNamespace(write=rows.append))
         if not batch.first:
-            writer.writerow(spreadsheet_safe(name) for name, _ in columns)
-        writer.writerows(zip(*(cells for _, cells in columns), strict=True))
+            writer.writerow(map(spreadsheet_safe, columns))
+        writer.writerows(zip(*map(_csv_cells, columns.values()), strict=True))
         yield "".join(row.removesuffix("\r\n") + "\n" for row in rows)
 
 
-def _kept(batch: Batch, results: Collection[str]) -> dict[str, list[str]]:
-    """The cells of --keep's columns."""
-    kept, indices = batch.origin.kept if batch.origin else {}, batch.examples.indices.tolist()
-    if taken := kept.keys() & set(results):
+def _csv_cells(cells: Array | list[str]) -> list[str]:
+    if not isinstance(cells, list):
+        return digits(cells)
+    safe = {text: spreadsheet_safe(text) for text in set(cells)}
+    return [safe[text] for text in cells]
+
+
+def write_parquet(results: Results, file: BinaryIO) -> None:
+    import pyarrow as pa
+    import pyarrow.parquet as pq
+
+    tables = (arrow_table(_with_kept(batch, columns_of(prediction))) for batch, prediction in results)
+    held, size = [first := next(tables)], first.nbytes
+    with pq.ParquetWriter(file, first.schema) as writer:
+        for table in tables:
+            if size >= _GROUP_BYTES:
+                writer.write_table(pa.concat_tables(held))
+                held, size = [], 0
+            held.append(table)
+            size += table.nbytes
+        writer.write_table(pa.concat_tables(held))
+
+
+def _with_kept(batch: Batch, results: Mapping[str, Any]) -> dict[str, Any]:
+    """After the examples' places, if they are a split's, and the cells of --keep's columns."""
+    kept, indices = batch.origin.kept if batch.origin else {}, batch.examples.indices
+    if taken := kept.keys() & {*results, *batch.places}:
         raise UsageError(f"--keep {min(taken)}: the output already has a column with that name. Rename it in the data.")
-    return {name: [cells[index] for index in indices] for name, cells in kept.items()}
-
-
-def _columns(targets: Targets, prediction: Prediction) -> list[tuple[str, list[str]]]:
-    """One cell of each column for each example; or, given one example's steps, for each step."""
-    values, columns = prediction.predictions, []
-    if targets.has_classes:
-        safe = {name: spreadsheet_safe(str(name)) for name in set(values.tolist())}
-        columns.append(("prediction", [safe[name] for name in values.tolist()]))
-    elif targets.is_multi_label:
-        columns.append(("prediction", [spreadsheet_safe("|".join(_chosen(targets, row))) for row in values]))
-    else:
-        columns += zip(_number_headers(targets), map(_digits, values.reshape(len(values), -1).T), strict=True)
-    if prediction.probabilities is not None:
-        headers = (f"p_{name}" for name in targets.names)
-        columns += zip(headers, map(_digits, prediction.probabilities.T), strict=True)
-    return columns
-
-
-def _step_columns(targets: Targets, prediction: Prediction) -> list[tuple[str, list[str]]]:
-    """A cell holds all of an example's steps, with spaces between them."""
-    rows = list(_by_step(prediction))
-    columns: dict[str, list[list[str]]]
-    if targets.has_classes:
-        columns = {
-            "prediction": [[_space(targets).join(map(str, values))] for values, _ in rows],
-            "probability": [_digits(probabilities.max(axis=-1)) for _, probabilities in rows],
-        }
-    elif targets.is_multi_label:
-        columns = {"prediction": [["|".join(_chosen(targets, row)) or "_" for row in values] for values, _ in rows]}
-    else:
-        columns = {
-            header: [_digits(values.reshape(len(values), -1)[:, output]) for values, _ in rows]
-            for output, header in enumerate(_number_headers(targets))
-        }
-    return [(header, [spreadsheet_safe(" ".join(steps)) for steps in cells]) for header, cells in columns.items()]
-
-
-def json_lines(targets: Targets, results: Results) -> Iterator[str]:
-    """A piece of the file for each batch."""
-    for batch, prediction in results:
-        rows = list((_step_objects if targets.per_step else _objects)(targets, prediction))
-        if targets.per_step and batch.tokens:
-            rows = [row | {"tokens": words} for row, words in zip(rows, _tokens(batch), strict=True)]
-        if batch.names:
-            rows = [row | {"file": name} for row, name in zip(rows, batch.names, strict=True)]
-        kept = _kept(batch, rows[0])
-        rows = [{name: cells[at] for name, cells in kept.items()} | row for at, row in enumerate(rows)]
-        yield "".join(json.dumps(row) + "\n" for row in rows)
-
-
-def _objects(targets: Targets, prediction: Prediction) -> Iterator[dict[str, Any]]:
-    values = _json_values(targets, prediction.predictions)
-    if prediction.probabilities is None:
-        return ({"prediction": value} for value in values)
-    rows = zip(values, _by_name(targets, prediction.probabilities), strict=True)
-    return ({"prediction": value, "probabilities": probabilities} for value, probabilities in rows)
-
-
-def _step_objects(targets: Targets, prediction: Prediction) -> Iterator[dict[str, Any]]:
-    for values, probabilities in _by_step(prediction):
-        row = {"prediction": _json_values(targets, values)}
-        yield row | ({"probability": _rounded(probabilities.max(axis=-1))} if targets.has_classes else {})
-
-
-def _json_values(targets: Targets, values: Array) -> list[Any]:
-    if targets.has_classes:
-        return values.tolist()
-    if targets.is_multi_label:
-        return [_chosen(targets, row) for row in values]
-    return _rounded(values) if targets.width == 1 else _by_name(targets, values)
-
-
-def _by_name(targets: Targets, rows: Array) -> list[dict[str, float | None]]:
-    return [dict(zip(targets.names, row, strict=True)) for row in zip(*map(_rounded, rows.T), strict=True)]
+    places = {name: values[indices] for name, values in batch.places.items()}
+    return {**places, **{name: [cells[index] for index in indices.tolist()] for name, cells in kept.items()}, **results}
 
 
 def with_kept_columns(batch: Batch, arrays: dict[str, Array]) -> dict[str, Array]:
-    return arrays | {name: np.array(cells) for name, cells in _kept(batch, arrays).items()}
+    return arrays | {name: np.asarray(cells) for name, cells in _with_kept(batch, arrays).items()}
 
 
-def _by_step(prediction: Prediction) -> Iterator[tuple[Array, Array]]:
-    """Each example's predictions and probabilities, without padding. Numbers have no probabilities."""
-    assert prediction.lengths is not None
-    for position, length in enumerate(prediction.lengths):
-        probabilities = np.empty(0) if prediction.probabilities is None else prediction.probabilities[position]
-        yield prediction.predictions[position, :length], probabilities[:length]
+def json_lines(results: Results) -> Iterator[str]:
+    """A piece of the file for each batch."""
+    for batch, prediction in results:
+        values = _with_kept(batch, _json_columns(prediction))
+        columns = (cells if isinstance(cells, list) else cells.tolist() for cells in values.values())
+        yield "".join(json.dumps(dict(zip(values, row, strict=True))) + "\n" for row in zip(*columns, strict=True))
 
 
-def _tokens(batch: Batch) -> list[list[str]]:
-    return next(iter((batch.tokens or {}).values()))
+def _json_columns(prediction: Prediction) -> dict[str, list[Any]]:
+    """By key, each example's value."""
+    form, columns = prediction.form, dict[str, list[Any]]()
+    if prediction.lengths is None:
+        columns["prediction"] = _json_values(form, prediction.predictions)
+        if prediction.probabilities is not None:
+            columns["probabilities"] = _by_name(form, prediction.probabilities)
+    else:
+        columns["prediction"] = [_json_values(form, values) for values, _ in by_step(prediction)]
+        if form.has_classes:
+            columns["probability"] = [_rounded(own.max(axis=-1)) for _, own in by_step(prediction)]
+    return columns | {key: cells for key, cells in (("tokens", prediction.tokens), ("file", prediction.files)) if cells}
 
 
-def _space(targets: Targets) -> str:
-    return "" if targets.are_characters else " "
+def _json_values(form: Form, values: Array) -> list[Any]:
+    if form.has_classes:
+        return values.tolist()
+    if form.is_multi_label:
+        return [form.chosen(row) for row in values]
+    return _rounded(values) if len(form.names) == 1 else _by_name(form, values)
 
 
-def _chosen(targets: Targets, flags: Array) -> list[str]:
-    return [targets.names[output] for output in np.flatnonzero(flags)]
-
-
-def _number_headers(targets: Targets) -> list[str]:
-    return ["prediction"] if targets.width == 1 else [f"prediction_{name}" for name in targets.names]
-
-
-def _digits(values: Array) -> list[str]:
-    """The network computes about seven digits; a float64 has a target's mean added, and gets room for that too."""
-    return list(map(("{:.7g}" if values.dtype == np.float32 else "{:.10g}").format, values.tolist()))
+def _by_name(form: Form, rows: Array) -> list[dict[str, float | None]]:
+    return [dict(zip(form.names, row, strict=True)) for row in zip(*map(_rounded, rows.T), strict=True)]
 
 
 def _rounded(values: Array) -> list[float | None]:
     """JSON has no NaN or infinity."""
-    return [number if math.isfinite(number) else None for number in map(float, _digits(values))]
+    return [number if math.isfinite(number) else None for number in map(float, digits(values))]

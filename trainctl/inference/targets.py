@@ -1,6 +1,7 @@
 """What a model's raw outputs mean: classes with probabilities, or numbers in the target's own units."""
 
 from functools import cached_property
+from typing import NamedTuple
 
 import numpy as np
 
@@ -15,6 +16,18 @@ def visible(name: str) -> str:
     return name if name.strip() == name and any(map(str.isalnum, name)) else repr(name)
 
 
+class Form(NamedTuple):
+    """What a table needs to know of a model's predictions."""
+
+    names: list[str]
+    has_classes: bool
+    is_multi_label: bool
+    space: str  # between steps
+
+    def chosen(self, flags: Array) -> list[str]:
+        return [self.names[output] for output in np.flatnonzero(flags)]
+
+
 class Targets:
     """Arrays here have the outputs on their last axis."""
 
@@ -26,9 +39,12 @@ class Targets:
         self.has_probabilities = task.loss.targets == "classes"
         self.is_multi_label = self.is_sigmoid and self.width > 1
         self.has_classes = self.has_probabilities and not self.is_multi_label
-        self.are_characters = task.preprocessing.next_token and any(
-            getattr(encoder, "tokens", "") == "char" for encoder in task.preprocessing.encoders.values()
-        )
+
+    @cached_property
+    def form(self) -> Form:
+        stored = self._task.preprocessing
+        are_characters = stored.next_token and any(getattr(e, "tokens", "") == "char" for e in stored.encoders.values())
+        return Form(self.names, self.has_classes, self.is_multi_label, "" if are_characters else " ")
 
     @cached_property
     def names(self) -> list[str]:

@@ -6,14 +6,16 @@ from dataclasses import dataclass
 import numpy as np
 
 from trainctl.core.arrays import Array
-from trainctl.core.examples import UNSEEN_CLASS
+from trainctl.core.examples import NO_TARGET, UNSEEN_CLASS
 from trainctl.data.new_data import Chunk
-from trainctl.inference.model import Model, Prediction, stream_predictions
+from trainctl.inference.model import Model, stream_predictions
+from trainctl.inference.prediction import Prediction
 from trainctl.inference.targets import Targets, visible
 from trainctl.runs.evaluate import Evaluation, scorers
 
 _MOST_WRONG_STEPS = 4
 _MOST_POINTS = 1500
+_MOST_CONFIDENCES = 5000
 
 
 @dataclass(frozen=True)
@@ -70,6 +72,21 @@ class Reviewer:
         pairs = np.stack([self._tally.truth, self._tally.guess])[:, :: -(-self._tally.targets // _MOST_POINTS)]
         return self._targets.numbers(pairs).T
 
+    def confidences(self) -> tuple[Array, Array]:
+        """For classes, of examples spread evenly over the split: each guess's probability, and whether it is right."""
+        assert self._examples.labels is not None
+        steps = -(-self._tally.targets // _MOST_CONFIDENCES)
+        probabilities, are_right = [], []
+        for model, own in self._models:
+            chunk = Chunk(own.subset(own.indices[:: int(steps)]), None, None, None)
+            for batch, found in stream_predictions(model, iter([chunk])):
+                assert found.probabilities is not None
+                guesses = found.probabilities.argmax(axis=-1)
+                labels = self._examples.labels.padded(batch.examples.indices, NO_TARGET).reshape(guesses.shape)
+                probabilities.append(found.probabilities.max(axis=-1)[labels != NO_TARGET])
+                are_right.append((guesses == labels)[labels != NO_TARGET])
+        return np.concatenate(probabilities), np.concatenate(are_right)
+
     def _run(self, index: int) -> tuple[Array, Prediction]:
         """An example's labels and prediction, without padding."""
         assert self._examples.labels is not None
@@ -77,7 +94,7 @@ class Reviewer:
         ((_, whole),) = stream_predictions(model, iter([Chunk(self._examples.subset(alone), None, None, None)]))
         part = 0 if whole.lengths is None else (0, slice(whole.lengths[0]))
         probabilities = None if whole.probabilities is None else whole.probabilities[part]
-        own = Prediction(np.asarray(whole.predictions[part]), probabilities, whole.outputs[part], None)
+        own = Prediction(np.asarray(whole.predictions[part]), probabilities, whole.outputs[part], None, whole.form)
         return self._examples.labels.padded(alone)[0], own
 
     def _verdict(self, index: int, labels: Array, prediction: Prediction) -> tuple[str, str]:

@@ -10,7 +10,9 @@ from trainctl.core.arrays import Array
 from trainctl.core.errors import TrainctlError
 from trainctl.inference.targets import Targets
 from trainctl.nn.network import Network
+from trainctl.reports.importance import column_importance
 from trainctl.reports.mistakes import Mistake, Reviewer
+from trainctl.reports.probabilities import Curves, calibration, curves_of
 from trainctl.runs.evaluate import Evaluation, evaluate_run
 from trainctl.runs.history import mean_by_epoch
 from trainctl.runs.outcome import outcome
@@ -34,6 +36,9 @@ class Report:
     evaluation: Evaluation | None = None
     mistakes: list[Mistake] = field(default_factory=list)
     scatters: dict[str, Array] = field(default_factory=dict)  # by numeric target: (points, 2), actual and predicted
+    curves: Curves | None = None
+    calibration: Array | None = None  # of the predicted class, among more than two
+    importance: dict[str, float] = field(default_factory=dict)
     notice: str = ""  # why there is no evaluation, or that its data has changed. It names no file
 
 
@@ -68,4 +73,9 @@ def build_report(
         if not targets.has_probabilities:
             points = reviewer.actual_and_predicted()
             report.scatters = dict(zip(targets.names[:_MOST_SCATTERS], points, strict=False))
+        elif targets.has_classes and len(targets.names) > 2:
+            report.calibration = calibration(*reviewer.confidences())
+        else:
+            report.curves = curves_of(report.evaluation)
+        report.importance = column_importance(report.evaluation, threads)
     return report

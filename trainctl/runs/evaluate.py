@@ -17,7 +17,7 @@ from trainctl.core.examples import Examples
 from trainctl.data.dataset import Dataset
 from trainctl.data.settings import SPLITS
 from trainctl.runs.baseline import baseline_scores, baseline_tally
-from trainctl.runs.stored_data import load_split, read_new_file
+from trainctl.runs.stored_data import StoredSplit, load_split, read_new_file
 from trainctl.store.folder import BEFORE_REFIT, RunFolder
 from trainctl.store.model_file import StoredModel, load_model
 from trainctl.training.metrics import RankScore, class_scores, measure
@@ -90,7 +90,7 @@ class Evaluation:
     @property
     def chose_threshold(self) -> bool:
         """Then each part of these examples is decided by the threshold that the other parts choose."""
-        return _chose_threshold(self.model, self.split, self.notice)
+        return chose_threshold(self.model, self.split, self.notice)
 
     @property
     def classes(self) -> list[ClassRow]:
@@ -128,7 +128,7 @@ class Evaluation:
         return matrix
 
 
-def _chose_threshold(model: StoredModel, split: str | None, notice: str) -> bool:
+def chose_threshold(model: StoredModel, split: str | None, notice: str) -> bool:
     return bool(model.scoring and model.scoring.is_tuned) and split == "validation" and not notice
 
 
@@ -154,23 +154,32 @@ def evaluate_run(
     model = load_model(run, weights)
     if data is not None:
         return _evaluate_file(model, os.fspath(data), threads, overrides)
-    stored = None if model.refit and split == "validation" else load_split(model, split, progress, overrides)
-    if stored is None or (model.refit and split is None and stored.name != "test"):
-        model = _before_refit(model)
-        stored = load_split(model, "validation", progress, overrides)
+    model, stored = open_split(model, split, progress, overrides)
 
     from trainctl.training.evaluation import Evaluator
 
     examples, outcomes = stored.dataset.splits[stored.name], Outcomes()
     with naming_examples(stored.dataset.origins[stored.name].__getitem__):
         parts = scorers(model, stored.dataset, stored.name)
-        tally = Tally.total([Evaluator(m.module(threads), m.objective(), own, details=True).run() for m, own in parts])
+        objective = replace(model.objective(), keep_scores=True)  # of two classes, for the report's curves
+        tally = Tally.total([Evaluator(m.module(threads), objective, own, details=True).run() for m, own in parts])
     if model.scoring:
-        tally = model.scoring.decided(tally, _chose_threshold(model, stored.name, stored.notice))
+        tally = model.scoring.decided(tally, chose_threshold(model, stored.name, stored.notice))
     if model.loss.targets == "classes":
         outcomes.add(tally)
     baseline = baseline_tally(model, examples)
     return Evaluation(model, stored.name, stored.dataset, len(examples), tally, outcomes, baseline, stored.notice)
+
+
+def open_split(
+    model: StoredModel, split: str | None, progress: Progress | None, overrides: Sequence[str]
+) -> tuple[StoredModel, StoredSplit]:
+    """A refitted model has learnt its validation split, which therefore comes with the model from before."""
+    stored = None if model.refit and split == "validation" else load_split(model, split, progress, overrides)
+    if stored is None or (model.refit and split is None and stored.name != "test"):
+        model = _before_refit(model)
+        stored = load_split(model, "validation", progress, overrides)
+    return model, stored
 
 
 def _before_refit(model: StoredModel) -> StoredModel:

@@ -62,6 +62,8 @@ def is_result_file(path: Path, kept: Collection[str] = ()) -> bool:
         suffix = path.suffix.lower()
         if suffix in _MARKS:
             return _MARKS[suffix] in _start(path)[:256]
+        if suffix == ".parquet":
+            return bool(_remembered_digest(path))
         if suffix not in _RESULT_NAMES:
             return _start(path).startswith(_PAGE)
         names = [name for name in _names_in(path) if name not in kept and name.lstrip("'") not in kept]

@@ -7,7 +7,7 @@ from rich.cells import cell_len
 from rich.table import Table
 from rich.text import Text
 
-from trainctl.core.wording import counted
+from trainctl.core.wording import counted, listed, quoted
 from trainctl.inference.targets import Targets, visible
 from trainctl.runs.baseline import baseline_name, verdict
 from trainctl.runs.evaluate import ClassRow, Evaluation
@@ -80,10 +80,16 @@ def score_notes(evaluation: Evaluation) -> str:
     """What the baseline is, and how classes were decided."""
     model = evaluation.model
     notes = [f"The baseline is {baseline_name(model)}."] if evaluation.baseline else []
-    notes += filter(None, [Targets(model).threshold_text])
+    targets = Targets(model)
+    notes += filter(None, [targets.threshold_text])
     if evaluation.chose_threshold:
         notes.append(
             "These rows chose that threshold, so each fifth of them is scored with the one that the rest choose."
+        )
+    one_sided = [name for name in evaluation.metrics if name in ("precision", "recall", "f1", "average_precision")]
+    if one_sided and not targets.scoring.positive:
+        notes.append(
+            f"The positive class of {listed(one_sided, quotes=False)} is the second, {quoted(targets.names[1])}."
         )
     return " ".join(notes)
 

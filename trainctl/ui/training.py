@@ -30,7 +30,6 @@ class TrainingDisplay(StatusLine, Observer):
         # Rows that share a terminal with the progress bar must pass through its console, to land above it.
         self._results = err if results_on_stderr or (out.is_terminal and err.is_terminal) else out
         self._columns: dict[str, int] | None = None
-        self._last_row: Record = {}
         self._had_ended = False
         self.was_used = False  # of several ranks, only the first shows anything
 
@@ -73,7 +72,6 @@ class TrainingDisplay(StatusLine, Observer):
 
     def epoch_ended(self, record: Record, is_best: bool) -> None:
         self.postpone()
-        self._last_row = record
         seconds = record["train_seconds"]
         # A refit's folds ignore `order_by`, so their scores only choose epochs.
         shown = "train_" if self._plan.is_refit else ""
@@ -127,11 +125,9 @@ class TrainingDisplay(StatusLine, Observer):
         self._results.print(plain("\n" * self._results.is_terminal + ending), soft_wrap=True)
         held_out = {key: value for key, value in result.record.items() if key.startswith("validation_")}
         heading = "Before the refit: " if refit else "Out of fold: " if folds else "Saved model: "
-        is_last_row = not (refit or folds) and held_out.items() <= self._last_row.items()
         baseline = "Baseline: " if self._had_ended else f"Baseline ({baseline_name(self._plan.task)}): "
         for label, scores in ((heading, held_out), ("", result.test)):
-            if scores is result.test or not is_last_row:
-                self._show_scores(label, scores, "bold")
+            self._show_scores(label, scores, "bold")
             self._show_scores(baseline, {key: result.baseline[key] for key in scores if key in result.baseline}, "")
         if result.threshold:
             chosen = f"The threshold with the best F1 on the held-out rows is {result.threshold:.4g}."

@@ -4,6 +4,7 @@ from collections.abc import Iterator
 
 from trainctl.inference.explain.cards import Bars, Card, Exhibit, HeatMap, Panel, Words
 from trainctl.ui.colours import LOWERS, RAISES, heat_colours, hex_colour, picture_colours, signed_colours
+from trainctl.ui.pages.charts import bar_chart
 from trainctl.ui.pages.markup import Content, Markup, page, picture, section, tag
 
 
@@ -36,20 +37,10 @@ def _card(card: Card) -> Markup:
 
 def _panel(panel: Panel) -> Markup:
     if isinstance(panel, Bars):
-        return tag("div", _bars(panel), class_="bars")
+        return bar_chart(panel)
     if isinstance(panel, Words):
         return tag("p", _words(panel), class_="words" if panel.separator else "words characters")
     return tag("div", _maps(panel), class_="maps")
-
-
-def _bars(bars: Bars) -> Iterator[Markup]:
-    for label, figure, share in zip(bars.labels, bars.figures, bars.shares, strict=True):
-        left, width = (0.5 + min(share, 0) / 2, abs(share) / 2) if bars.signed else (0, share)
-        colour = hex_colour(LOWERS if share < 0 else RAISES) if bars.signed else "var(--muted)"
-        bar = tag("div", style=f"left: {left:.1%}; width: {width:.1%}; background: {colour}")
-        yield tag("div", label)
-        yield tag("div", bar, class_="track")
-        yield tag("div", figure, class_="number")
 
 
 def _words(words: Words) -> Iterator[Content]:

@@ -1,9 +1,11 @@
-"""Line and scatter charts as inline SVG."""
+"""Charts, as inline SVG or plain HTML."""
 
 import math
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
+from trainctl.inference.explain.cards import Bars
+from trainctl.ui.colours import LOWERS, RAISES, hex_colour
 from trainctl.ui.pages.markup import Markup, tag
 
 Points = Sequence[tuple[float, float]]
@@ -60,6 +62,31 @@ def scatter_chart(title: str, points: Points) -> Markup:
     dots = (tag("circle", cx=across.place(x), cy=up.place(y), r=3) for x, y in points)
     marks = [diagonal, tag("g", dots, class_="series0", fill_opacity=0.35)]
     return tag("div", _frame(title, across, up, "actual", marks), class_="card")
+
+
+def share_chart(title: str, note: str, axes: tuple[str, str], points: Points, guide: Points, dots: Points) -> Markup:
+    """A curve of shares against shares, with a dashed `guide` to compare it with, and `dots` on it."""
+    across, up = _Axis.covering((0, 1), _LEFT, _RIGHT), _Axis.covering((0, 1), _BOTTOM, _TOP)
+
+    def line(own: Points, **attributes: str) -> Markup:
+        return tag("polyline", points=" ".join(f"{across.place(x)},{up.place(y)}" for x, y in own), **attributes)
+
+    hints = ((x, y, tag("title", f"{axes[0]} {x:.3f}, {axes[1]} {y:.3f}")) for x, y in dots if math.isfinite(y))
+    circles = (tag("circle", hint, cx=across.place(x), cy=up.place(y), r=4) for x, y, hint in hints)
+    upright = tag("text", axes[1], transform=f"translate(14 {(_TOP + _BOTTOM) / 2}) rotate(-90)", text_anchor="middle")
+    marks = [line(guide, class_="series1", stroke_dasharray="5 5"), tag("g", line(points), circles, class_="series0")]
+    chart = _frame(title, across, up, axes[0], [upright, *marks])
+    return tag("div", chart, tag("div", note, class_="muted"), class_="card")
+
+
+def bar_chart(bars: Bars) -> Markup:
+    cells = []
+    for label, figure, share in zip(bars.labels, bars.figures, bars.shares, strict=True):
+        left, width = (0.5 + min(share, 0) / 2, abs(share) / 2) if bars.signed else (0, max(share, 0))
+        colour = hex_colour(LOWERS if share < 0 else RAISES) if bars.signed else "var(--muted)"
+        bar = tag("div", style=f"left: {left:.1%}; width: {width:.1%}; background: {colour}")
+        cells += [tag("div", label), tag("div", bar, class_="track"), tag("div", figure, class_="number")]
+    return tag("div", cells, class_="bars")
 
 
 def _frame(title: str, across: _Axis, up: _Axis, caption: str, marks: list[Markup]) -> list[Markup]:

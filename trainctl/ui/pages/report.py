@@ -6,20 +6,24 @@ from collections.abc import Iterator
 import numpy as np
 
 from trainctl.core.wording import counted
+from trainctl.inference.explain.cards import Bars
 from trainctl.inference.targets import visible
 from trainctl.nn.network import Network
 from trainctl.reports.mistakes import Mistake
 from trainctl.reports.report import Report
+from trainctl.runs.baseline import verdict
 from trainctl.runs.evaluate import ClassRow, Evaluation
 from trainctl.runs.history import is_score
 from trainctl.store.folder import Record
 from trainctl.ui.colours import picture_colours
 from trainctl.ui.comparison import result_text
+from trainctl.ui.evaluation import score_notes
 from trainctl.ui.numbers import metric_text
-from trainctl.ui.pages.charts import Points, line_chart, scatter_chart
+from trainctl.ui.pages.charts import Points, bar_chart, line_chart, scatter_chart, share_chart
 from trainctl.ui.pages.markup import Markup, page, picture, section, table, tag
 
 _MOST_CLASSES = 20
+_MOST_COLUMNS = 20
 _LONGEST_LABEL = 24
 
 
@@ -38,32 +42,72 @@ def report_page(report: Report) -> str:
             subtitle += " The curves are from before the refit on the training and validation splits together."
         elif evaluation.model.folds:
             subtitle += " The curves are the folds' means, and the network shown is one fold's."
-    curves = list(_curves(report.records))
+    curves, charts = list(_curves(report.records)), list(_probabilities(report))
     return page(
         report.name,
         subtitle,
         tag("div", report.notice, class_="card notice") if report.notice else None,
-        _tiles(evaluation) if evaluation else None,
+        _scores(evaluation) if evaluation else None,
         section("Training", tag("div", curves, class_="grid gallery", style="--least: 340px")) if curves else None,
         _classes(evaluation) if evaluation and evaluation.classes and evaluation.tally.targets else None,
+        section("Probabilities", tag("div", charts, class_="grid gallery", style="--least: 340px")) if charts else None,
         _scatters(report) if report.scatters else None,
+        _importance(report.importance) if report.importance else None,
         section("Worst mistakes", _mistakes(report.mistakes)) if report.mistakes else None,
         section("Network", _layers(report.network)) if report.network else None,
         section("Config", tag("pre", report.config, class_="card")),
     )
 
 
-def _tiles(evaluation: Evaluation) -> Markup:
+def _scores(evaluation: Evaluation) -> Iterator[Markup]:
+    scores, baseline = evaluation.metrics, evaluation.baseline
+    if warning := verdict(scores, baseline):
+        yield tag("div", warning, class_="card notice")
     tiles = (
         tag(
             "div",
             tag("span", f"{evaluation.split} {name}", class_="muted"),
             tag("strong", metric_text(value)),
+            tag("span", f"baseline {metric_text(baseline[name])}", class_="muted") if baseline else None,
             class_="card",
         )
-        for name, value in evaluation.metrics.items()
+        for name, value in scores.items()
     )
-    return tag("div", tiles, class_="grid tiles")
+    yield tag("div", tiles, class_="grid tiles")
+    if notes := score_notes(evaluation):
+        yield tag("p", notes, class_="muted")
+
+
+def _probabilities(report: Report) -> Iterator[Markup]:
+    diagonal, axes = [(0, 0), (1, 1)], ("predicted probability", "observed share")
+    trusted = "Probabilities on the dashed line can be taken at face value."
+    if report.calibration is not None and (bins := report.calibration.tolist()):
+        yield share_chart("Calibration of the predicted class", trusted, axes, bins, diagonal, bins)
+    if curves := report.curves:
+        name, (recall, precision, false_rate) = _shortened(curves.name), curves.decided
+        yield share_chart(
+            f"Precision and recall: {name}",
+            f"Average precision {curves.average_precision:.3f}. The dot is the threshold; the dashes, chance.",
+            ("recall", "precision"),
+            [(0, curves.precision_recall[0, 1]), *curves.precision_recall.tolist()],
+            [(0, curves.share), (1, curves.share)],
+            [(recall, precision)],
+        )
+        rates, bins = ("false positive rate", "true positive rate"), curves.calibration.tolist()
+        area = f"AUC {curves.auc:.3f}."
+        yield share_chart(f"ROC: {name}", area, rates, curves.roc.tolist(), diagonal, [(false_rate, recall)])
+        yield share_chart(f"Calibration: {name}", trusted, axes, bins, diagonal, bins)
+
+
+def _importance(rises: dict[str, float]) -> Markup:
+    names = list(rises)[:_MOST_COLUMNS]
+    note = "The rise in the loss when a column is shuffled. Columns that say the same thing share their importance."
+    if len(names) < len(rises):
+        note += f" These are the first {len(names)} of {len(rises):,}."
+    bars = Bars("", names, np.array([rises[name] for name in names]), signed=False)
+    return section(
+        "Importance of the columns", tag("p", note, class_="muted"), tag("div", bar_chart(bars), class_="card")
+    )
 
 
 def _curves(records: list[Record]) -> Iterator[Markup]:
@@ -98,7 +142,10 @@ def _classes(evaluation: Evaluation) -> Markup:
 
 
 def _label(row: ClassRow) -> str:
-    name = visible(row.name)
+    return _shortened(visible(row.name))
+
+
+def _shortened(name: str) -> str:
     return name if len(name) <= _LONGEST_LABEL else name[: _LONGEST_LABEL - 1] + "…"
 
 

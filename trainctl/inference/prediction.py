@@ -1,0 +1,110 @@
+"""A model's predictions for some examples, and the columns that they have in any table."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+from trainctl.core.arrays import Array
+from trainctl.inference.targets import Form
+
+if TYPE_CHECKING:
+    import pyarrow as pa
+
+Columns = dict[str, Array | list[str]]  # numbers, or text
+
+
+@dataclass(frozen=True)
+class Prediction:
+    """One entry per example, in the input's order. Where the output is a sequence, the second axis is its steps."""
+
+    predictions: Array  # class names (indices, if classes have no names), or numbers in the target's own units
+    probabilities: Array | None  # in the order of `Model.class_names`; None where the targets are numbers
+    outputs: Array  # the last layer's, raw
+    lengths: Array | None  # the output's real steps. Beyond them are zeros, but None for a name and -1 for an index
+    form: Form = field(repr=False)
+    tokens: list[list[str]] | None = field(default=None, repr=False)  # as a file has them, given an output for each
+    files: list[str] | None = field(default=None, repr=False)  # of images
+
+    def to_arrow(self) -> "pa.Table":
+        """With the columns of `trainctl predict`'s CSV."""
+        return arrow_table(columns_of(self))
+
+    def to_pandas(self) -> Any:
+        """With the columns of `trainctl predict`'s CSV. Needs pandas."""
+        return self.to_arrow().to_pandas()
+
+    def __arrow_c_stream__(self, requested_schema: object = None) -> object:
+        """So that Polars and others take it as a table."""
+        return self.to_arrow().__arrow_c_stream__(requested_schema)
+
+
+def columns_of(prediction: Prediction) -> Columns:
+    columns = _columns(prediction) if prediction.lengths is None else _step_columns(prediction)
+    if prediction.tokens:
+        columns["tokens"] = [prediction.form.space.join(words) for words in prediction.tokens]
+    return columns | ({"file": prediction.files} if prediction.files else {})
+
+
+def arrow_table(columns: Columns) -> "pa.Table":
+    import pyarrow as pa
+
+    def text(cells: list[str]) -> "pa.Array":
+        try:
+            return pa.array(cells, pa.string())
+        except UnicodeEncodeError:  # such as a file's name that is not UTF-8
+            return pa.array([cell.encode(errors="backslashreplace") for cell in cells], pa.string())
+
+    return pa.table({name: text(cells) if isinstance(cells, list) else cells for name, cells in columns.items()})
+
+
+def _columns(prediction: Prediction) -> Columns:
+    form, values = prediction.form, prediction.predictions
+    columns: Columns
+    if form.has_classes:
+        columns = {"prediction": values.tolist() if values.dtype == object else values}
+    elif form.is_multi_label:
+        columns = {"prediction": ["|".join(form.chosen(row)) for row in values]}
+    else:
+        columns = dict(zip(_number_headers(form), values.reshape(len(values), -1).T, strict=True))
+    if prediction.probabilities is not None:
+        columns |= zip((f"p_{name}" for name in form.names), prediction.probabilities.T, strict=True)
+    return columns
+
+
+def _step_columns(prediction: Prediction) -> Columns:
+    """A cell holds all of an example's steps, with spaces between them."""
+    form, rows = prediction.form, list(by_step(prediction))
+    columns: dict[str, list[list[str]]]
+    if form.has_classes:
+        columns = {
+            "prediction": [[form.space.join(map(str, values))] for values, _ in rows],
+            "probability": [digits(probabilities.max(axis=-1)) for _, probabilities in rows],
+        }
+    elif form.is_multi_label:
+        columns = {"prediction": [["|".join(form.chosen(row)) or "_" for row in values] for values, _ in rows]}
+    else:
+        columns = {
+            header: [digits(values.reshape(len(values), -1)[:, output]) for values, _ in rows]
+            for output, header in enumerate(_number_headers(form))
+        }
+    return {header: [" ".join(steps) for steps in cells] for header, cells in columns.items()}
+
+
+def by_step(prediction: Prediction) -> Iterator[tuple[Array, Array]]:
+    """Each example's predictions and probabilities, without padding. Numbers have no probabilities."""
+    assert prediction.lengths is not None
+    for position, length in enumerate(prediction.lengths):
+        probabilities = np.empty(0) if prediction.probabilities is None else prediction.probabilities[position]
+        yield prediction.predictions[position, :length], probabilities[:length]
+
+
+def _number_headers(form: Form) -> list[str]:
+    return ["prediction"] if len(form.names) == 1 else [f"prediction_{name}" for name in form.names]
+
+
+def digits(values: Array) -> list[str]:
+    """The network computes about seven digits; a float64 has a target's mean added, and gets room for that too."""
+    form = "{}" if values.dtype.kind != "f" else "{:.7g}" if values.dtype == np.float32 else "{:.10g}"
+    return list(map(form.format, values.tolist()))
