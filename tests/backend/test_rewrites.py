@@ -243,3 +243,14 @@ def test_winograd():
 )
 def test_other_convolutions_stay_direct(layer, shape):
     assert "winograd" not in checked([layer], normal(*shape))
+
+
+def test_keep_slope_of_a_users_formula():
+    assert "TimesSlope" in check_rewrite("keep_slope", [{"type": "formula", "expression": "x * tanh(x)"}], normal(5, 7))
+
+
+@pytest.mark.parametrize("threads", [1, 2])
+def test_fuse_formulas(threads):
+    gate = {"type": "formula", "inputs": ["a", "b"], "expression": "a * w / mean(b * b + 1)", "weights": {"w": "ones"}}
+    layers = [dense(37, name="a"), dense(37, name="b"), gate]
+    assert "Reduce" not in check_rewrite("fuse_formulas", layers, normal(150, 7), threads=threads)

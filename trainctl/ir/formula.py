@@ -2,7 +2,7 @@
 
 import functools
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any, ClassVar, NamedTuple
 
 
@@ -86,6 +86,12 @@ def rebuilt(formula: Formula, change: Callable[[Formula], Formula]) -> Formula:
     for part in parts_of(formula):
         new[part] = change(Formula(part.head, tuple(new[operand] for operand in part.operands)))
     return new[formula]
+
+
+def with_arguments(formula: Formula, given: Sequence[Formula]) -> Formula:
+    """With `given[i]` in place of argument i."""
+    new = {argument(place): each for place, each in enumerate(given)}
+    return rebuilt(formula, lambda part: new.get(part, part))
 
 
 # The arguments of an update rule: one for each element of a parameter, and one for all of them.

@@ -41,17 +41,21 @@ class Map(_OfTerms):
     def values(self) -> list[Value]:
         return [term for term in self.terms if isinstance(term, Value)]
 
+    def gradient(self, place: int, dy: Value) -> tuple[Formula, tuple[Term, ...]]:
+        """Of one of the terms, as a formula of terms of its own."""
+        formula, places = _gradient(self.formula, len(self.terms), place)
+        return formula, tuple((*self.terms, dy, self.y)[used] for used in places)
+
     def differentiate(self, graph: Graph, dy: Value) -> Gradients:
-        """The weights' come first, so that an input's can then overwrite dy."""
-        known = (*self.terms, dy, self.y)
-        for place in sorted(range(len(self.terms)), key=lambda place: isinstance(known[place], Value)):
-            if isinstance(term := known[place], Value | Weight):
-                formula, places = _gradient(self.formula, len(self.terms), place)
-                terms = tuple(known[used] for used in places)
-                if isinstance(term, Weight):
-                    graph.add(Reduce(formula, terms, term))
-                else:
-                    yield term, graph.add(Map(formula, terms)) if formula is not argument(0) else dy
+        """They are neighbours, so that they can be fused. The weights' come first: an input's may overwrite dy."""
+        found = []
+        for place, term in sorted(enumerate(self.terms), key=lambda each: isinstance(each[1], Value)):
+            if isinstance(term, Weight):
+                graph.add(Reduce(*self.gradient(place, dy), term))
+            elif isinstance(term, Value):
+                formula, terms = self.gradient(place, dy)
+                found.append((term, graph.add(Map(formula, terms)) if formula is not argument(0) else dy))
+        return found
 
 
 class Reduce(_OfTerms):

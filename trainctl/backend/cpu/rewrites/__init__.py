@@ -5,6 +5,7 @@ from collections.abc import Callable, Collection
 from trainctl.backend.cpu.rewrites.context import RewriteContext
 from trainctl.backend.cpu.rewrites.convolve_from_argmax import convolve_from_argmax
 from trainctl.backend.cpu.rewrites.depthwise import depthwise
+from trainctl.backend.cpu.rewrites.fuse_formulas import fuse_formulas
 from trainctl.backend.cpu.rewrites.keep_slope import keep_slope
 from trainctl.backend.cpu.rewrites.read_columns import read_columns
 from trainctl.backend.cpu.rewrites.skip_zeros import skip_zeros
@@ -31,6 +32,7 @@ REWRITES: dict[str, Callable[[Graph, RewriteContext], Graph]] = {
     "read_columns": read_columns,
     "sparse_rows": sparse_rows,
     "skip_zeros": skip_zeros,
+    "fuse_formulas": lambda graph, context: fuse_formulas(graph),
 }
 # These multiply in float32, and apply or not as the window is cut. In bfloat16 the cut would then show in the update.
 _FLOAT32_ONLY = {"sparse_rows", "skip_zeros"}
