@@ -45,7 +45,7 @@ mutations: $(VENV)/.core  ## plant bugs for grad-check to catch. ARGS chooses th
 compare-tables: $(VENV)-trees/.ready  ## init's recipe against LightGBM and CatBoost
 	$(VENV)-trees/bin/python benchmarks/tables.py $(ARGS)
 
-compare-pretrained: $(VENV)-transformers/.ready  ## published models against transformers; downloads 2.5 GB
+compare-pretrained: $(VENV)-transformers/.ready  ## published models against transformers; downloads 3.6 GB
 	$(VENV)-transformers/bin/python benchmarks/compare_pretrained.py $(ARGS)
 
 clean:  ## leaves runs/ alone

@@ -1,6 +1,6 @@
 """Holds the `pretrained` layer against `transformers`, from raw text and pictures: compare_pretrained.py [GLOB...].
 
-Published models, which it downloads (2.5 GB): their outputs, greedy text, and exported folders after fine-tuning.
+Published models, which it downloads (3.6 GB): their outputs, greedy text, and exported folders after fine-tuning.
 Then every head of every family, on tiny random models. `make compare-pretrained` sets up what it needs.
 """
 
@@ -32,6 +32,8 @@ CHAT = "<|im_start|>user\nWhat is 2 + 2?<|im_end|>\n<|im_start|>assistant\n"  # 
 NEW_TOKENS = 24
 PUBLISHED = {  # each with its tolerance, as a share of the largest output
     "sentence-transformers/all-MiniLM-L6-v2": 1e-4,
+    "sentence-transformers/all-mpnet-base-v2": 1e-4,
+    "answerdotai/ModernBERT-base": 1e-4,
     "distilbert/distilbert-base-uncased": 1e-4,
     "dslim/bert-base-NER": 1e-4,
     "FacebookAI/xlm-roberta-base": 1e-4,
@@ -39,16 +41,33 @@ PUBLISHED = {  # each with its tolerance, as a share of the largest output
     "HuggingFaceTB/SmolLM2-135M-Instruct": 1e-4,
     "microsoft/resnet-18": 1e-3,
     "google/vit-base-patch16-224": 1e-4,
+    "facebook/dinov2-small": 1e-4,
 }
 ENCODER_HEADS = ("ForMaskedLM", "ForSequenceClassification", "ForTokenClassification")
 SIZES = {"vocab_size": 40, "hidden_size": 24, "num_hidden_layers": 2, "num_attention_heads": 3, "num_labels": 3}
+ENCODERS = ("Bert", "DistilBert", "Roberta", "XLMRoberta", "MPNet")
+DECODER = SIZES | {"intermediate_size": 30, "num_key_value_heads": 1, "head_dim": 12, "pad_token_id": 0}
+WINDOW = {"sliding_window": 70, "layer_types": ["sliding_attention", "full_attention"]}
+LLAMA3 = {"rope_type": "llama3", "factor": 8.0, "low_freq_factor": 1.0, "high_freq_factor": 4.0}
+DECODERS = {
+    "Mistral": DECODER | {"sliding_window": 70},
+    "Qwen2": DECODER,
+    "Qwen3": DECODER | WINDOW | {"use_sliding_window": True},
+}
+STEPS = 200  # past a window, and the last bucket of relative positions
 TINY = {
+    **{f"{family}{head}": SIZES for family in ENCODERS for head in ENCODER_HEADS},
+    **{f"ModernBert{head}": SIZES | {"intermediate_size": 30, "pad_token_id": 0} for head in ENCODER_HEADS},
     **{
-        f"{family}{head}": SIZES for family in ("Bert", "DistilBert", "Roberta", "XLMRoberta") for head in ENCODER_HEADS
+        f"{family}For{task}": DECODERS[family] for family in DECODERS for task in ("CausalLM", "SequenceClassification")
     },
+    "Gemma3ForCausalLM": DECODER | WINDOW,
+    "Gemma3TextForSequenceClassification": DECODER | WINDOW | {"use_bidirectional_attention": True},
+    "Dinov2ForImageClassification": {key: SIZES[key] for key in SIZES.keys() - {"vocab_size"}}
+    | {"image_size": 20, "patch_size": 4, "use_swiglu_ffn": True},
     "GPT2LMHeadModel": SIZES,
     "GPT2ForSequenceClassification": SIZES | {"pad_token_id": 0},
-    "LlamaForCausalLM": SIZES | {"intermediate_size": 30, "num_key_value_heads": 1, "attention_bias": True},
+    "LlamaForCausalLM": DECODER | {"attention_bias": True, "rope_parameters": LLAMA3},
     "LlamaForSequenceClassification": SIZES | {"intermediate_size": 30, "mlp_bias": True, "pad_token_id": 0},
     "ViTForImageClassification": SIZES | {"image_size": [16, 24], "patch_size": 8},
     "ResNetForImageClassification": {
@@ -125,7 +144,7 @@ def compare_published(model, folder):
     """Yields what was compared, and its error; or whether it is the same."""
     config = transformers.AutoConfig.from_pretrained(model)
     family, pictures = config.model_type, []
-    if family in ("resnet", "vit"):
+    if family in ("resnet", "vit", "dinov2"):
         pictures = write_pictures(path := folder / "pictures")
         data = {"source": "images", "train": str(path)}
     else:
@@ -140,7 +159,7 @@ def compare_published(model, folder):
 
     published = reference(model, transformers.AutoModel, pictures)
     yield "hidden states", error(outputs(classifier("trunk", train={"epochs": 0}), path), published)
-    if config.architectures[0] != "BertModel":
+    if not model.startswith("sentence-transformers/") and family != "dinov2":  # which have no such head
         theirs = reference(model, getattr(transformers, config.architectures[0]), pictures)
         yield "head", error(outputs(classifier("head", True, train={"epochs": 0}), path), theirs)
     if family in ("gpt2", "llama"):
@@ -183,7 +202,7 @@ def compare_tiny(name, folder):
     for parameter in network.parameters():
         parameter.add_(0.1 * torch.randn_like(parameter))
     network.to(torch.bfloat16).save_pretrained(folder / "model", max_shard_size="10KB")
-    x = random.normal(size=(4, 3, 16, 24)).astype(np.float32) if "Image" in name else random.integers(3, 40, (4, 9))
+    x = random.normal(size=(4, 3, 16, 24)).astype(np.float32) if "Image" in name else random.integers(3, 40, (4, STEPS))
     np.savez(folder / "data.npz", x=x)
 
     def theirs(model):
@@ -196,7 +215,7 @@ def compare_tiny(name, folder):
     }
     run = train(folder, "head", **config, train={"epochs": 0})
     yield "head", error(outputs(run, folder / "data.npz"), theirs(folder / "model"))
-    run = train(folder, "tuned", **config, train={"epochs": 1})
+    run = train(folder, "tuned", **config, train={"epochs": 1}, optimizer={"type": "adam", "learning_rate": 0.01})
     trainctl("export", run, "--format", "transformers", "--out", folder / "exported")
     yield "exported", error(outputs(run, folder / "data.npz"), theirs(folder / "exported"))
 

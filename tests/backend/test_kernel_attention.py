@@ -18,6 +18,12 @@ LENGTHS = [1, 15, 17, 33, QUERY_BLOCK, QUERY_BLOCK + 1, KEY_BLOCK, KEY_BLOCK + 1
         (34, {"heads": 2, "causal": True}),
         (40, {"heads": 4, "kv_heads": 2, "rotary": 1000}),
         (132, {"heads": 2, "kv_heads": 1, "causal": True, "rotary": 10, "use_bias": False}),
+        (5, {"heads": 2, "head_size": 18, "causal": True, "window": 1, "scale": 0.9}),
+        (5, {"heads": 4, "kv_heads": 2, "head_size": 34, "causal": True, "window": 35, "qk_norm": 0.01, "rotary": 10}),
+        (6, {"heads": 2, "window": 2, "relative_buckets": 4}),
+        (6, {"heads": 3, "window": KEY_BLOCK + 5}),
+        (6, {"heads": 2, "relative_buckets": 32, "causal": True}),
+        (6, {"heads": 2, "relative_buckets": 32}),
     ],
 )
 def test_attention_is_right_at_every_length(features, settings, sharing):

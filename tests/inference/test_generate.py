@@ -30,6 +30,7 @@ ROTARY = {"type": "attention", "heads": 3, "kv_heads": 1, "causal": True, "rotar
     [
         ([{"type": "position", "max_length": 290}, {"type": "transformer", "heads": 2, "causal": True}], 290),
         ([ROTARY, {"type": "gru", "hidden_size": 12}, ROTARY], 280),
+        ([ROTARY | {"window": 101, "qk_norm": 0.01, "head_size": 6}, ROTARY | {"relative_buckets": 32}], 280),
     ],
 )
 def test_the_cache_equals_reading_the_latest_tokens_that_fit(tmp_path, middle, fitting, threads):

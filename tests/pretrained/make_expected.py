@@ -42,6 +42,11 @@ for family, config in CONFIGS.items():
         for output, kind in kinds.items():
             network = kind.from_pretrained("model", dtype=torch.float64).eval()
             expected[f"{family} {output}"] = network(x)[output].float().numpy()
+for name, (family, changes, x) in cases.VARIANTS.items():
+    with in_new_folder():
+        publish(family, **changes)
+        network = transformers.AutoModel.from_pretrained("model", dtype=torch.float64).eval()
+        expected[name] = network(torch.from_numpy(x)).last_hidden_state[:, -9:].float().numpy()
 for name, make in cases.TOKENIZERS.items():
     with in_new_folder():
         make()

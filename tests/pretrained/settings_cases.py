@@ -6,7 +6,7 @@ from pathlib import Path
 import numpy as np
 from PIL import Image
 from safetensors.numpy import save_file
-from tiny_models import END, WORD_PIECES, publish
+from tiny_models import END, WORD_PIECES, byte_tokenizer, publish
 from tokenizers import Tokenizer, models, processors
 
 TEXTS = ["The FILM was gréat.", "so[SEP] playing 茶茶 <new> <end>", "the film was so very " * 9 + "awful"]
@@ -46,15 +46,28 @@ def only_byte_pairs():
     write_files({"tokenizer_config.json": ends | {"add_bos_token": True}})
 
 
-def sentence_pieces(**fields):
+def sentence_pieces(family="llama", tokenizer_class="LlamaTokenizer", **fields):
     def make():
-        tokenizer_config("llama", tokenizer_class="LlamaTokenizer", **fields)()
+        tokenizer_config(family, tokenizer_class=tokenizer_class, **fields)()
         subwords = ["<unk>", "<s>", "</s>", "<end>", "▁", *"abefghilmnoprstuvwy", "▁t", "▁s"]
         pairs = models.BPE({subword: at for at, subword in enumerate(subwords)}, [("▁", "t"), ("▁", "s")])
         pairs.fuse_unk = pairs.byte_fallback = True
+        pairs.unk_token = fields.get("unk_token")
         Tokenizer(pairs).save("model/tokenizer.json")
 
     return make
+
+
+def qwen_words():
+    """GPT-2's way to cut words would keep the second merge from applying."""
+    tokenizer_config("qwen2", **_marks("<end>"))()
+    tokenizer = byte_tokenizer()
+    tokenizer.model = models.BPE(tokenizer.get_vocab() | {"[S": 259}, [("Ġ", "t"), ("[", "S")])
+    tokenizer.save("model/tokenizer.json")
+
+
+def _marks(usual, **others):
+    return {f"{role}_token": usual for role in ("bos", "eos", "unk", "pad", "mask")} | others
 
 
 TOKENIZERS = {
@@ -70,6 +83,11 @@ TOKENIZERS = {
     "prefix space": tokenizer_config("gpt2", add_prefix_space=True, additional_special_tokens=["<end>"]),
     "legacy": sentence_pieces(legacy=True, additional_special_tokens=["<new>"]),
     "no first space": sentence_pieces(add_prefix_space=False),
+    "Qwen's words": qwen_words,
+    "Gemma's spaces": sentence_pieces("gemma3_text", "GemmaTokenizer", **_marks("<s>", unk_token="<unk>")),
+    "MPNet's marks": tokenizer_config(
+        "mpnet", model_max_length=10, **_marks("[SEP]", unk_token="[UNK]", cls_token=".", sep_token="_")
+    ),
 }
 
 
@@ -98,10 +116,10 @@ CLASSIFIERS = {
 }
 
 
-def sentence_model(pooling, *steps, **settings):
+def sentence_model(pooling, *steps, saved_as="BertModel", **settings):
     def make():
         publish("bert", architectures=["BertForSequenceClassification"])
-        config = json.loads(Path("model/config.json").read_text()) | {"architectures": ["BertModel"]}
+        config = json.loads(Path("model/config.json").read_text()) | {"architectures": [saved_as]}
         kinds = ["Transformer", "Pooling", *steps]
         modules = [
             {
@@ -127,6 +145,7 @@ def sentence_model(pooling, *steps, **settings):
 SENTENCES = {
     "first": sentence_model({"pooling_mode_cls_token": True}, "Normalize", max_seq_length=6, do_lower_case=True),
     "last": sentence_model({"pooling_mode": "lasttoken"}),
+    "saved as another class": sentence_model({"pooling_mode": "mean"}, saved_as="BertForMaskedLM"),
     "dense": sentence_model({"pooling_mode_mean_tokens": True, "pooling_mode_max_tokens": True}, "Dense", "Normalize"),
 }
 
@@ -174,3 +193,19 @@ def image_model(fields):
 def thinned(pixels):
     """Enough of an image (C, H, W) to tell it from another."""
     return np.concatenate([pixels.shape, pixels.ravel()[:: pixels.size // 97]])
+
+
+_KINDS = {"full_attention": {"rope_theta": 9.0}, "sliding_attention": {"rope_type": "default", "rope_theta": 70.0}}
+_BY_KIND = {"layer_types": list(_KINDS), "rope_parameters": _KINDS, "rope_scaling": None}
+_BIASES = dict.fromkeys(("norm_bias", "attention_bias", "mlp_bias", "classifier_bias"), True)
+_LONG = np.random.default_rng(0).integers(4, 17, (1, 150))
+_SHORT = _LONG[:, :12]  # for rotary angles, which `transformers` computes in float32
+_WIDE = np.random.default_rng(0).normal(size=(2, 3, 13, 30))
+# A family, changes to its config, and an input. Only the last steps' output is stored.
+VARIANTS = {
+    "every bucket": ("mpnet", {"max_position_embeddings": 152}, _LONG),
+    "gemma by layer type": ("gemma3_text", _BY_KIND, _SHORT),
+    "gemma in both directions": ("gemma3_text", {"use_bidirectional_attention": True, "sliding_window": 4}, _SHORT),
+    "modernbert by layer type": ("modernbert", _BY_KIND | _BIASES, _SHORT),
+    "dinov2 gated, on a wide image": ("dinov2", {"use_swiglu_ffn": True}, _WIDE),
+}

@@ -8,13 +8,17 @@ import numpy as np
 import pytest
 import settings_cases as cases
 from safetensors.numpy import load_file
-from tiny_models import labelled_lines, publish, train, trunk
+from tiny_models import arrays, labelled_lines, publish, train, trunk
 from trained_runs import run_command, write_csv
 
 import trainctl
 
 UNTRAINED = ["train.epochs=0"]
 OUTPUT = {"type": "dense", "name": "output", "units": "auto"}
+MODERN_HEAD = [
+    {"type": "dense", "units": 8, "activation": "gelu", "use_bias": False},
+    {"type": "layer_norm", "use_bias": False},
+]
 IMAGES = {"source": "images", "train": "images"}
 TEXTS = ["the film was great", "so awful", "very " * 9 + "great"]
 
@@ -46,6 +50,7 @@ def assert_predicts_the_same(data, new, **sections):
         ("xlm-roberta", ["first_step", {"type": "dense", "units": 8, "activation": "tanh"}, OUTPUT], "XLMRoberta"),
         ("distilbert", ["first_step", {"type": "dense", "units": 8, "activation": "relu"}, OUTPUT], "DistilBert"),
         ("llama", ["last_step", {"type": "dropout", "rate": 0.1}, OUTPUT | {"use_bias": False}], "Llama"),
+        ("modernbert", ["global_avg_pool", *MODERN_HEAD, OUTPUT], "ModernBert"),
     ],
 )
 def test_added_layers_become_the_head_and_the_cut_is_kept(family, layers, task_class):
@@ -73,6 +78,14 @@ def test_an_image_classifier_is_exported_with_the_size_that_it_was_trained_on():
     export()
     assert fields("preprocessor_config.json")["size"] == {"height": 9, "width": 12}
     assert_predicts_the_same(IMAGES, Path("images"))
+
+
+def test_a_dinov2_classifier_of_the_class_token_alone_is_exported():
+    publish("dinov2")
+    train(arrays("dinov2"), trunk(), "first_step", OUTPUT)
+    export()
+    assert fields()["architectures"] == ["Dinov2ForImageClassification"]
+    assert_predicts_the_same(arrays("dinov2"), np.load("data.npz")["x"])
 
 
 def test_a_regression_head_gives_the_targets_units():

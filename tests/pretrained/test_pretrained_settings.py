@@ -42,6 +42,32 @@ def layer_output(run="run"):
     return np.load("found.npz")["outputs"]
 
 
+@pytest.mark.parametrize("name", cases.VARIANTS)
+def test_a_familys_options_give_the_states_that_transformers_does(name):
+    family, changes, x = cases.VARIANTS[name]
+    publish(family, **changes)
+    np.testing.assert_allclose(trainctl.Module([trunk()], x.shape[1:]).forward(x)[:, -9:], EXPECTED[name], atol=2e-5)
+
+
+def test_an_added_token_without_a_row_is_ordinary_text():
+    cases.tokenizer_config("qwen3", tokenizer_class="PreTrainedTokenizerFast")()
+    tokenizer = byte_tokenizer()
+    wanted = tokenizer.encode(TEXTS[1]).ids
+    tokenizer.add_special_tokens(["<a>", "<b>", "<new>"])  # the model has rows for two more
+    tokenizer.save("model/tokenizer.json")
+    assert inputs(table()).padded(np.array([1]))[0].tolist() == wanted
+
+
+def test_a_field_inside_the_rotary_settings_can_be_ignored():
+    publish("qwen2"), publish("qwen2", "plain")
+    config = json.loads(Path("model/config.json").read_text())
+    write_files({"config.json": config | {"rope_scaling": {"type": "yarn", "factor": 4.0}}})
+    with pytest.raises(trainctl.TrainctlError, match=r'rope_type: "yarn".*ignore_fields: \[rope_type\]'):
+        trainctl.Module([trunk()], (5,))
+    x, layers = np.arange(5)[None], (trunk(ignore_fields=["rope_type"]), trunk("plain"))
+    np.testing.assert_equal(*(trainctl.Module([layer], (5,)).forward(x) for layer in layers))
+
+
 @pytest.mark.parametrize("name", cases.TOKENIZERS)
 def test_a_tokenizers_settings_give_the_ids_that_transformers_does(name):
     cases.TOKENIZERS[name]()

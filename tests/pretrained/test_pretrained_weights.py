@@ -12,7 +12,7 @@ import onnxruntime
 import pytest
 import yaml
 from safetensors.numpy import load_file, save_file
-from tiny_models import CONFIGS, arrays, config_for, labelled_lines, publish, train, trunk
+from tiny_models import CONFIGS, PREPROCESSORS, arrays, config_for, labelled_lines, publish, train, trunk
 from trained_runs import run_command
 
 import trainctl
@@ -53,23 +53,28 @@ def test_an_untrained_export_is_the_published_model(family):
     train(arrays(family), trunk(head=True), loss="output_sum", overrides=UNTRAINED)
     run_command("export", "run", "--format", "transformers", "--out", "exported")
     exported = {name: values for name, values in tensors_of("exported").items() if "num_batches" not in name}
-    if family == "xlm-roberta":
-        published["roberta.embeddings.position_embeddings.weight"][:2] = 0  # no real token reads these
+    if prefix := {"xlm-roberta": "roberta", "mpnet": "mpnet"}.get(family):
+        published[f"{prefix}.embeddings.position_embeddings.weight"][:2] = 0  # no real token reads these
+    if family == "gemma3_text":  # a run holds 1 + w, which is all that the model uses
+        published |= {name: (values + 1) - 1 for name, values in published.items() if "norm" in name}
+    if family == "dinov2":
+        edit_config(use_mask_token=False)
     np.testing.assert_equal(exported, published)
     for file in Path("model").glob("*.json"):
         assert json.loads(Path("exported", file.name).read_text()) == json.loads(file.read_text())
 
 
-def test_an_export_has_its_adapters_merged_and_no_head():
-    publish("llama")
-    train(arrays("llama"), params=LORA, overrides=["train.epochs=3"])
+@pytest.mark.parametrize(("family", "base_class"), [("llama", "LlamaModel"), ("gemma3_text", "Gemma3TextModel")])
+def test_an_export_has_its_adapters_merged_and_no_head(family, base_class):
+    publish(family)
+    train(arrays(family), params=LORA, overrides=["train.epochs=3"])
     assert (
         "Layers not exported: 'global_avg_pool1', 'out'"
         in run_command("export", "run", "--format", "transformers", "--layer", "trunk", "--out", "tuned").stdout
     )
-    assert json.loads(Path("tuned/config.json").read_text())["architectures"] == ["LlamaModel"]
+    assert json.loads(Path("tuned/config.json").read_text())["architectures"] == [base_class]
     for model in ("tuned", "model"):
-        train(arrays("llama"), trunk(model), loss="output_sum", out=f"from-{model}", overrides=UNTRAINED)
+        train(arrays(family), trunk(model), loss="output_sum", out=f"from-{model}", overrides=UNTRAINED)
     np.testing.assert_allclose(layer_output("from-tuned"), layer_output("run"), atol=1e-5)
     assert np.abs(layer_output("from-model") - layer_output("run")).max() > 0.01
 
@@ -133,8 +138,13 @@ FAULTS = {
     "has ids up to 16": lambda: edit_config(vocab_size=10),
     'the model_type "t5"': lambda: edit_config(model_type="t5"),
     'position_embedding_type: "relative_key"': lambda: edit_config(position_embedding_type="relative_key"),
-    'rope_type: "llama3"': lambda: edit_config(model_type="llama", rope_scaling={"rope_type": "llama3"}),
-    "a head_dim other": lambda: edit_config(model_type="llama", head_dim=6),
+    "llama3 needs a factor": lambda: edit_config(model_type="llama", rope_scaling={"rope_type": "llama3"}),
+    "layer_types does not have": lambda: edit_config(model_type="modernbert", layer_types=["full_attention"]),
+    'local_rope_type: "linear"': lambda: edit_config(
+        model_type="gemma3_text", rope_parameters={"sliding_attention": {"rope_type": "linear"}}
+    ),
+    "final_logit_softcapping: 30": lambda: edit_config(model_type="gemma3_text", final_logit_softcapping=30),
+    "relative_attention_num_buckets: 8": lambda: edit_config(model_type="mpnet", relative_attention_num_buckets=8),
     "quantization_config": lambda: edit_config(quantization_config={"bits": 4}),
     "<= 1000 .*num_hidden_layers": lambda: edit_config(num_hidden_layers=10**9),
     ">= 1 .*hidden_size": lambda: edit_config(hidden_size=-8),
@@ -194,13 +204,13 @@ def test_a_rule_and_init_from_win_over_published_weights():
     np.testing.assert_equal(tensors_of("again"), tensors_of("first"))
 
 
-@pytest.mark.parametrize("family", ["bert", "vit"])
+@pytest.mark.parametrize("family", ["bert", "vit", "mpnet", "dinov2"])
 def test_python_onnx_and_grad_check_see_the_same_model(family):
     publish(family, "project/model", num_hidden_layers=1)
     config = config_for(arrays(family) | {"train": "../data.npz"}, trunk(head=True))
     Path("project/config.yaml").write_text(yaml.safe_dump(config))
     run_command("train", "project/config.yaml", "--out", "run", "--set", *UNTRAINED)
-    x = np.load("data.npz")["x"].astype(np.float32 if family == "vit" else np.int64)
+    x = np.load("data.npz")["x"].astype(np.float32 if family in PREPROCESSORS else np.int64)
     wanted = trainctl.load("run").predict(x).outputs
     module = trainctl.Module([trunk("project/model", head=True)], x.shape[1:])
     np.testing.assert_allclose(module.forward(x), wanted, atol=1e-6)

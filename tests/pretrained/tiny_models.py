@@ -17,6 +17,9 @@ END = 256
 _SIZES = {"hidden_size": 8, "num_hidden_layers": 2, "num_attention_heads": 2, "intermediate_size": 11}
 _TEXT = _SIZES | {"vocab_size": 20, "max_position_embeddings": 12}
 _WRITER = {"vocab_size": 261, "bos_token_id": END, "eos_token_id": END}
+_LLAMA = _SIZES | _WRITER | {"num_key_value_heads": 1, "head_dim": 6, "rope_theta": 30}
+_SCALING = {"rope_type": "llama3", "factor": 8.0, "low_freq_factor": 1.0, "high_freq_factor": 4.0}
+_SCALING |= {"original_max_position_embeddings": 40}  # so that one pair is kept, one is slowed, and one is between
 CONFIGS = {
     "bert": _TEXT | {"architectures": ["BertForSequenceClassification"]},
     "distilbert": {"architectures": ["DistilBertForTokenClassification"], "vocab_size": 20}
@@ -24,6 +27,19 @@ CONFIGS = {
     "xlm-roberta": _TEXT | {"architectures": ["XLMRobertaForMaskedLM"]},
     "gpt2": _WRITER | {"architectures": ["GPT2LMHeadModel"], "n_embd": 8, "n_layer": 1, "n_head": 2, "n_positions": 40},
     "llama": _SIZES | _WRITER | {"architectures": ["LlamaForCausalLM"], "num_key_value_heads": 1, "rope_theta": 30},
+    "llama3": _LLAMA | {"model_type": "llama", "architectures": ["LlamaForCausalLM"], "rope_scaling": _SCALING},
+    "mistral": _LLAMA | {"architectures": ["MistralForCausalLM"], "sliding_window": 3},
+    "qwen2": _LLAMA
+    | {"architectures": ["Qwen2ForCausalLM"], "use_sliding_window": True, "sliding_window": 2, "max_window_layers": 1},
+    "qwen3": _LLAMA | {"architectures": ["Qwen3ForCausalLM"], "sliding_window": 2, "attention_bias": True},
+    "gemma3_text": _LLAMA
+    | {"architectures": ["Gemma3ForCausalLM"], "sliding_window": 3, "sliding_window_pattern": 2}
+    | {"rope_local_base_freq": 5, "query_pre_attn_scalar": 3, "rope_scaling": {"rope_type": "linear", "factor": 3.0}},
+    "modernbert": _TEXT
+    | {"architectures": ["ModernBertForSequenceClassification"], "local_attention": 3, "pad_token_id": 0}
+    | {"global_rope_theta": 30, "local_rope_theta": 5, "classifier_pooling": "mean"},
+    "mpnet": _TEXT | {"architectures": ["MPNetForSequenceClassification"]},
+    "dinov2": _SIZES | {"architectures": ["Dinov2ForImageClassification"], "image_size": 20, "patch_size": 4},
     "resnet": {
         "architectures": ["ResNetForImageClassification"],
         "embedding_size": 4,
@@ -36,7 +52,9 @@ MEAN, STD = [0.4, 0.5, 0.6], [0.2, 0.25, 0.5]
 PREPROCESSORS = {
     "resnet": {"size": 16, "crop_pct": 0.8, "resample": 3, "image_mean": MEAN, "image_std": STD},
     "vit": {"size": {"height": 16, "width": 16}, "image_mean": MEAN, "image_std": STD},
+    "dinov2": {"image_processor_type": "BitImageProcessor", "size": {"shortest_edge": 20}, "crop_size": 16},
 }
+WRITERS = [family for family, config in CONFIGS.items() if config.get("eos_token_id") == END]
 
 
 def word_tokenizer():
@@ -70,7 +88,7 @@ def publish(family, folder="model", **changes):
     if family in PREPROCESSORS:
         (folder / "preprocessor_config.json").write_text(json.dumps(PREPROCESSORS[family]))
     else:
-        (byte_tokenizer() if family in ("gpt2", "llama") else word_tokenizer()).save(str(folder / "tokenizer.json"))
+        (byte_tokenizer() if family in WRITERS else word_tokenizer()).save(str(folder / "tokenizer.json"))
     layer = Pretrained(name="it", model=str(folder.resolve()), head=True)
     renaming, tensors = layer.family.renaming(head=True, prefixed=True), {}
     for ours, spec in Network([layer], {"data": input_shape(family)}).tensors.items():

@@ -311,6 +311,8 @@ def _attention() -> Iterator[Case]:
         name, layers = "causal, " * causal, [{"type": "attention", "heads": 2, "causal": causal}]
         yield _case(f"{name}whole blocks", "attention", Shape("sequence", (WHOLE_STEPS, PANEL)), layers, examples=1)
         yield _case(f"{name}sharp weights", "attention", _sequence(SOME_STEPS, 6), layers, examples=2, values=(LARGE,))
+        layers = [layers[0] | {"window": 70, "relative_buckets": 32, "qk_norm": 0.1, "head_size": 19}]
+        yield _case(f"{name}window and biases", "attention", _sequence(SOME_STEPS, 6), layers, examples=2)
     layers = [{"type": "attention", "name": "mix", "heads": 1}, _dense(5, name="fc"), _dense(5, share="fc")]
     plain = _case("adapters", NETWORK, _sequence(4, 5), layers, "mse")
     adapters = {

@@ -23,6 +23,7 @@ from trainctl.nn.layers.wiring import (
     DEFAULT_INPUT,
     check_wiring,
     data_inputs,
+    in_first_copy,
     input_names,
     layer_names,
 )
@@ -223,6 +224,9 @@ class Network:
                     f"({owner.layer.type_name}: {', '.join(owner.tensors) or 'no tensors'}).",
                     ("share",),
                 )
+        for local, spec in specs.items():
+            if spec.across_copies and (first := f"{in_first_copy(str(layer.name))}.{local}") in self.tensors:
+                shared.setdefault(local, first)
         for local, stored in shared.items():
             mine, theirs = specs[local], self.tensors[stored]
             if mine.shape != theirs.shape:

@@ -2,7 +2,7 @@
 
 import re
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 
@@ -20,6 +20,7 @@ class Source:
     transposed: bool = False  # a matrix is (inputs, outputs) there; vectors are alike
     unused_rows: int = 0  # that come first there, and are written back as zeros
     leading_axes: int = 0  # of size one
+    offset: float = 0.0  # ours is theirs plus this
 
     @property
     def parts(self) -> tuple[str, ...]:
@@ -41,8 +42,11 @@ class Source:
             part = (part.T if self.transposed else part)[self.unused_rows :]
             into[first : first + len(part)] = part
             first += len(part)
+        if self.offset:
+            into += self.offset
 
     def written(self, ours: Array) -> Iterator[tuple[str, Array]]:
+        ours = ours - self.offset if self.offset else ours
         parts = np.split(ours, np.cumsum(self.heights)[:-1].tolist() if self.heights else len(self.parts))
         for name, part in zip(self.parts, parts, strict=True):
             if self.unused_rows:
@@ -70,5 +74,5 @@ class Renaming:
             if found := pattern.fullmatch(name):
                 *numbers, rest = found.groups()
                 names = tuple(part.format(*numbers) + rest for part in source.parts)
-                return Source(names, source.heights, source.transposed, source.unused_rows, source.leading_axes)
+                return replace(source, names=names)
         raise KeyError(name)

@@ -17,6 +17,11 @@ def names(text: str) -> frozenset[str]:
     return frozenset(text.split())
 
 
+def renamed(fields: Fields, new_names: Mapping[str, str]) -> Fields:
+    """A field that has one of the new names already is dropped: the model's own code does not read it."""
+    return {new_names.get(name, name): value for name, value in fields.items() if name not in new_names.values()}
+
+
 def check_fields(fields: Fields, known: Collection[str], allowed: Allowed, model: str, file: str) -> None:
     """`known` are honoured or harmless. A field that is null says nothing."""
     for name, value in fields.items():

@@ -59,7 +59,7 @@ class _Processor(msgspec.Struct):
 
 
 def read_framing(fields: Fields, model: str, family: ImageArchitecture) -> Framing:
-    usual = "ViTImageProcessor" if isinstance(family, Vit) else "ConvNextImageProcessor"
+    usual = f"{family.usual_processor}ImageProcessor"
     name = fields.get("image_processor_type") or fields.get("feature_extractor_type") or usual
     if not (found := _CLASS.fullmatch(str(name))):
         raise unusable(model, PREPROCESSOR, f"the processor {shown(name)} is not implemented")

@@ -9,6 +9,7 @@ from msgspec.structs import replace
 from trainctl.core.errors import ConfigError
 from trainctl.pretrained.families import read_architecture
 from trainctl.pretrained.families.architecture import Architecture, ImageArchitecture, TextArchitecture
+from trainctl.pretrained.families.rotary import without
 from trainctl.pretrained.fields import Fields
 from trainctl.pretrained.framing import Framing
 from trainctl.pretrained.generation import GENERATION_FIELDS, Generation, read_generation
@@ -45,8 +46,8 @@ class Publication:
         for name in files:
             if name.endswith(".json") and name not in (*VOCABULARIES, ADDED_TOKENS, MODULES):
                 fields = self.fields(name)
-                if fields.keys() & dropped:
-                    self.write(name, {key: value for key, value in fields.items() if key not in dropped})
+                if (kept := without(fields, dropped)).keys() != fields.keys() or (ignored and kept != fields):
+                    self.write(name, kept)
 
     @classmethod
     def of(cls, repository: Repository, ignored: Collection[str] = ()) -> Self:
@@ -61,7 +62,9 @@ class Publication:
 
     def architecture(self, head: bool) -> Architecture:
         family = read_architecture(self.fields(CONFIG), self.model)
-        if head and isinstance(family, TextArchitecture) and not family.has_saved_head:
+        # A sentence model's config may still name the language model that it was made from.
+        pools = '.Pooling"' in self.files.get(MODULES, "") and family.task_class.endswith(("MaskedLM", "CausalLM"))
+        if head and isinstance(family, TextArchitecture) and (pools or not family.has_saved_head):
             return replace(family, sentence=self.sentence_head())
         return family
 

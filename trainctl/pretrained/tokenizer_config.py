@@ -24,9 +24,15 @@ from trainctl.pretrained.tokenizer import Tokenizer, engine_of, marks_of
 _CLASSES = {
     "BertTokenizer": "bert", "DistilBertTokenizer": "bert", "ElectraTokenizer": "bert", "RobertaTokenizer": "roberta",
     "XLMRobertaTokenizer": "xlm-roberta", "GPT2Tokenizer": "gpt2", "LlamaTokenizer": "llama",
+    "MPNetTokenizer": "mpnet", "Qwen2Tokenizer": "qwen2", "GemmaTokenizer": "gemma",
     "PreTrainedTokenizer": "plain", "TokenizersBackend": "plain",
 }  # fmt: skip
-_ALGORITHMS = {"bert": "WordPiece", "roberta": "BPE", "xlm-roberta": "Unigram", "gpt2": "BPE", "llama": "BPE"}
+_ALGORITHMS = {"bert": "WordPiece", "mpnet": "WordPiece", "xlm-roberta": "Unigram"}
+_ALGORITHMS |= dict.fromkeys(("roberta", "gpt2", "llama", "qwen2", "gemma"), "BPE")
+# Qwen's tokenizer cuts a text into these before it merges bytes.
+_QWEN_WORDS = (
+    r"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?\p{L}+|\p{N}| ?[^\s\p{L}\p{N}]+[\r\n]*|\s*[\r\n]+|\s+(?!\S)|\s+"
+)
 _ROBERTA = {"bos": "<s>", "eos": "</s>", "cls": "<s>", "sep": "</s>", "unk": "<unk>", "pad": "<pad>", "mask": "<mask>"}
 _USUAL_TOKENS = {
     "bert": {role: f"[{role.upper()}]" for role in ("unk", "sep", "pad", "cls", "mask")},
@@ -34,6 +40,9 @@ _USUAL_TOKENS = {
     "xlm-roberta": _ROBERTA,
     "gpt2": dict.fromkeys(("bos", "eos", "unk"), "<|endoftext|>"),
     "llama": {"bos": "<s>", "eos": "</s>", "unk": "<unk>"},
+    "mpnet": _ROBERTA | {"unk": "[UNK]"},
+    "qwen2": dict.fromkeys(("eos", "unk", "pad"), "<|endoftext|>"),
+    "gemma": {role: f"<{role}>" for role in ("bos", "eos", "unk", "pad", "mask")},
 }
 _ALLOWED: Allowed = {
     "tokenizer_class": tuple(name + ending for name in _CLASSES for ending in ("", "Fast")),
@@ -110,7 +119,7 @@ def tokenizer_definition(files: Mapping[str, str], config: TokenizerConfig, name
     if TOKENIZER in files and not files.keys() & {TOKENIZER_CONFIG, SPECIAL_TOKENS, ADDED_TOKENS}:
         return files[TOKENIZER]
     kind = _CLASSES[name.removesuffix("Fast")]
-    engine = engine_of(files[TOKENIZER]) if TOKENIZER in files else _from_vocabulary(files, kind, config, model)
+    engine = _from_file(files[TOKENIZER], size) if TOKENIZER in files else _from_vocabulary(files, kind, config, model)
     if type(engine.model).__name__ != _ALGORITHMS.get(kind):
         kind = "plain"  # the file is another kind of tokenizer, to which the class's settings cannot apply
     config = msgspec.structs.replace(config, special={**_USUAL_TOKENS.get(kind, {}), **config.special})
@@ -156,16 +165,26 @@ def _library() -> Any:
     return require("tokenizers", "pretrained")
 
 
+def _from_file(definition: str, size: int) -> Any:
+    """Without the added tokens that have no row in the model, such as the one for images in Gemma's text models."""
+    engine = engine_of(definition)
+    if max(engine.get_added_tokens_decoder(), default=0) < size:
+        return engine
+    fields = json.loads(engine.to_str())
+    fields["added_tokens"] = [token for token in fields["added_tokens"] if token["id"] < size]
+    return engine_of(json.dumps(fields))
+
+
 def _from_vocabulary(files: Mapping[str, str], kind: str, config: TokenizerConfig, model: str) -> Any:
     library = _library()
-    if kind == "bert" and WORD_PIECES in files:
+    if _ALGORITHMS.get(kind) == "WordPiece" and WORD_PIECES in files:
         ids = {subword: number for number, subword in enumerate(files[WORD_PIECES].removesuffix("\n").split("\n"))}
         if (unknown := config.token("unk") or "[UNK]") not in ids:
             raise unusable(model, WORD_PIECES, f"it lacks the unk_token {unknown!r}")
         engine = library.Tokenizer(library.models.WordPiece(ids, unk_token=unknown))
         engine.decoder = library.decoders.WordPiece()
         return engine
-    if kind in ("gpt2", "roberta") and files.keys() >= {BYTE_PAIRS, MERGES}:
+    if kind in ("gpt2", "roberta", "qwen2") and files.keys() >= {BYTE_PAIRS, MERGES}:
         lines = [line for line in files[MERGES].split("\n") if line and not line.startswith("#version")]
         try:
             pairs = library.models.BPE(json.loads(files[BYTE_PAIRS]), [tuple(line.split(" ")) for line in lines])
@@ -188,7 +207,7 @@ def _set_splitting(engine: Any, kind: str, config: TokenizerConfig) -> None:
     is_sequence = isinstance(engine.pre_tokenizer, splitters.Sequence)
     steps = list(engine.pre_tokenizer) if is_sequence else [engine.pre_tokenizer]
     byte_level = [step for step in steps if isinstance(step, splitters.ByteLevel)]
-    if kind == "bert":
+    if kind in ("bert", "mpnet"):
         engine.pre_tokenizer = splitters.BertPreTokenizer()
         engine.normalizer = library.normalizers.BertNormalizer(
             handle_chinese_chars=config.tokenize_chinese_chars,
@@ -203,6 +222,12 @@ def _set_splitting(engine: Any, kind: str, config: TokenizerConfig) -> None:
         engine.pre_tokenizer = splitters.Sequence(
             [splitters.WhitespaceSplit(), splitters.Metaspace(prepend_scheme=scheme)]
         )
+    elif kind == "qwen2":
+        words = splitters.Split(library.Regex(_QWEN_WORDS), "isolated")
+        engine.normalizer = library.normalizers.NFC()
+        engine.pre_tokenizer = splitters.Sequence([words, splitters.ByteLevel(bool(spaced), use_regex=False)])
+    elif kind == "gemma":
+        engine.normalizer, engine.pre_tokenizer = library.normalizers.Replace(" ", "▁"), None
     elif kind == "llama" and not byte_level:
         scheme = "never" if spaced is False else "always" if config.legacy else "first"
         engine.normalizer, engine.pre_tokenizer = None, splitters.Metaspace(prepend_scheme=scheme, split=False)
@@ -211,13 +236,15 @@ def _set_splitting(engine: Any, kind: str, config: TokenizerConfig) -> None:
 def _add_tokens(engine: Any, config: TokenizerConfig, size: int, model: str) -> None:
     """A token for which the model has no row is left out, and so is read as ordinary text."""
     special = {config.token(role): token for role, token in config.special.items()}
-    present = {token.content for token in engine.get_added_tokens_decoder().values()}
+    present = {token.content: token for token in engine.get_added_tokens_decoder().values()}
 
     def add(token: _Token) -> None:
         flags = msgspec.structs.asdict(token) | {"special": token.special or token.content in special}
         flags["normalized"] = not flags["special"] if token.normalized is None else token.normalized
-        engine.add_tokens([_library().AddedToken(**flags)])
-        present.add(token.content)
+        # Each call takes time for all the added tokens, of which Gemma has thousands.
+        if any(getattr(present.get(token.content), name, None) != flag for name, flag in flags.items()):
+            present[token.content] = _library().AddedToken(**flags)
+            engine.add_tokens([present[token.content]])
 
     for number, token in sorted(config.added_tokens_decoder.items()):
         # Flags come only from added_tokens_decoder, which states `normalized`, and win over tokenizer.json's.
@@ -243,7 +270,7 @@ def _set_template(engine: Any, kind: str, config: TokenizerConfig, is_from_file:
 
     if kind == "bert":
         engine.post_processor = processors.BertProcessing(marked("sep"), marked("cls"))
-    elif kind == "roberta":
+    elif kind in ("roberta", "mpnet"):
         spaced = bool(config.add_prefix_space)
         engine.post_processor = processors.RobertaProcessing(marked("sep"), marked("cls"), True, spaced)
     elif kind == "xlm-roberta":

@@ -65,7 +65,7 @@ def export_model(stored: StoredModel, only: str | None = None) -> Export:
         )
     is_base = not has_head or family.head_kind == "sentence"
     task_class = family.base_class if is_base else family.task_class.replace("ForPreTraining", "ForMaskedLM")
-    changes: Fields = {"architectures": [task_class]}
+    changes: Fields = {"architectures": [task_class], **family.exported}
     if not left_out:
         tensors = in_target_units(stored, tensors)
         if has_head and family.head_kind in ("classes", "tags"):

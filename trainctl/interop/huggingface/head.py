@@ -12,6 +12,7 @@ from trainctl.nn.layers.augmentation import Augmentation
 from trainctl.nn.layers.base import Layer, Node
 from trainctl.nn.layers.dense import Dense
 from trainctl.nn.layers.dropout import Dropout
+from trainctl.nn.layers.layer_norm import LayerNorm
 from trainctl.nn.network import Network
 from trainctl.pretrained.families.architecture import Architecture
 from trainctl.pretrained.fields import Fields
@@ -41,7 +42,7 @@ def added_head(stored: StoredModel, nodes: Sequence[Node], family: Architecture)
                 if isinstance(part, Dense) and part.use_bias:
                     tensors[f"{part.name}.bias"] = np.zeros(node.shape.features, np.float32)
                 tensors |= {f"{part.name}.{own}": stored.tensors[kept] for own, kept in node.tensors.items()}
-            return AddedHead(task, tensors)
+            return AddedHead(task, task.from_plain_head(tensors))
     return None
 
 
@@ -49,6 +50,8 @@ def heads_described(family: Architecture) -> str:
     """As a config would list their layers."""
 
     def described(layer: Layer) -> str:
+        if isinstance(layer, LayerNorm):
+            return f"{{type: layer_norm, epsilon: {layer.epsilon}, use_bias: {str(layer.use_bias).lower()}}}"
         if not isinstance(layer, Dense):
             return layer.type_name
         settings = [f"units: {'auto' if layer.name == 'head.output' else layer.units}"]
@@ -64,7 +67,7 @@ def _task_heads(family: Architecture, outputs: int) -> Iterator[tuple[Architectu
         if kind != "language model":
             name = family.base_class.removesuffix("Model") + ending
             task = replace(family, architectures=(name,), num_labels=outputs)
-            yield task, [part for part in task.head() if not isinstance(part, Dropout)]
+            yield task, [part for part in task.plain_head() if not isinstance(part, Dropout)]
 
 
 def _computes(node: Node, part: Layer) -> bool:
@@ -73,6 +76,8 @@ def _computes(node: Node, part: Layer) -> bool:
         reads_image = node.input_shapes[0].kind == "image"
         same = (layer.units, layer.activation) == (part.units, part.activation)
         return same and not reads_image and (part.use_bias or not layer.use_bias)
+    if isinstance(layer, LayerNorm) and isinstance(part, LayerNorm):
+        return layer.epsilon == part.epsilon and ("bias" in node.tensors) == part.use_bias
     return type(layer) is type(part)
 
 

@@ -13,7 +13,7 @@ from trainctl.interop.onnx.builder import Builder, Padded
 from trainctl.ir.graph import Operation, Value, Weight
 from trainctl.ir.operations.broadcast import Broadcast
 from trainctl.ir.operations.convolution import Convolution
-from trainctl.ir.operations.lookup import Lookup, StepNumbers
+from trainctl.ir.operations.lookup import Lookup, ResizedPositions, StepNumbers
 from trainctl.ir.operations.norms import BatchNorm, LayerNorm, RMSNorm
 from trainctl.ir.operations.pooling import LastStep, Pool
 from trainctl.ir.operations.product import Product
@@ -77,6 +77,14 @@ def _step_numbers(graph: Builder, operation: StepNumbers) -> Padded:
     return replace(x, name=graph.op("Expand", numbers, graph.op("Shape", x.name, end=2)))
 
 
+@exports(ResizedPositions)
+def _resized_positions(graph: Builder, operation: ResizedPositions) -> Padded:
+    (rows, shares), table = operation.blend, operation.table
+    blended = np.einsum("sn,snf->sf", shares, graph.stored[table.name][rows])
+    positions = graph.derived(table, "resized.{}x{}".format(*operation.new_sides), lambda: blended)
+    return Padded(graph.op("Expand", positions, graph.op("Shape", graph[operation.rows_of].name)))
+
+
 @exports(BatchNorm)
 def _batch_norm(graph: Builder, operation: BatchNorm) -> Padded:
     tensors = graph.tensors(operation.weight, operation.bias, operation.running_mean, operation.running_var)
@@ -92,13 +100,16 @@ def _layer_norm(graph: Builder, operation: LayerNorm) -> Padded:
     return replace(graph[operation.x], name=graph.op("Transpose", y, perm=[0, 3, 1, 2]) if is_image else y)
 
 
+def rms_normalised(graph: Builder, x: str, weight: str, axis: int, epsilon: float) -> str:
+    squares = graph.op("ReduceMean", graph.op("Mul", x, x), axes=[axis])
+    root = graph.op("Sqrt", graph.op("Add", squares, graph.number(float(epsilon))))
+    return graph.op("Div", graph.op("Mul", x, weight), root)
+
+
 @exports(RMSNorm)
 def _rms_norm(graph: Builder, operation: RMSNorm) -> Padded:
-    x = graph[operation.x]
-    squares = graph.op("ReduceMean", graph.op("Mul", x.name, x.name), axes=[feature_axis(operation.x)])
-    root = graph.op("Sqrt", graph.op("Add", squares, graph.number(float(operation.epsilon))))
-    scaled = graph.op("Mul", x.name, along_features(graph, graph.tensors(operation.weight)[0], operation.x))
-    return replace(x, name=graph.op("Div", scaled, root))
+    x, weight = graph[operation.x], along_features(graph, graph.tensors(operation.weight)[0], operation.x)
+    return replace(x, name=rms_normalised(graph, x.name, weight, feature_axis(operation.x), operation.epsilon))
 
 
 def aligned(graph: Builder, values: Sequence[Value]) -> tuple[list[str], str | None]:

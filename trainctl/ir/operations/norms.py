@@ -52,11 +52,12 @@ class BatchNormGradient(Operation):
 class LayerNorm(Operation):
     x: Value
     weight: Weight
-    bias: Weight
+    bias: Weight | None
     epsilon: float
 
     def differentiate(self, graph: Graph, dy: Value) -> Gradients:
-        graph.add(BiasGradient(dy, self.bias))
+        if self.bias:
+            graph.add(BiasGradient(dy, self.bias))
         yield self.x, graph.add(LayerNormGradient(dy, self.x, self.weight, self.saved))
 
 

@@ -30,22 +30,25 @@ class LayerNorm(Layer, frozen=True, kw_only=True, tag="layer_norm"):
     """Standardises the features of each vector, step or pixel."""
 
     epsilon: Positive = 1e-5
+    use_bias: bool | None = None  # None: true
 
     streams: ClassVar[bool] = True
 
     @classmethod
     def samples(cls) -> list[Sample]:
-        return [Sample({}, (VECTOR,)), Sample({"epsilon": 0.1}, (IMAGE,)), Sample({}, (SEQUENCE,))]
+        samples = [Sample({}, (VECTOR,)), Sample({"epsilon": 0.1}, (IMAGE,)), Sample({}, (SEQUENCE,))]
+        return [*samples, Sample({"use_bias": False}, (SEQUENCE,))]
 
     def tensor_specs(self, shapes: Sequence[Shape]) -> dict[str, TensorSpec]:
         size = (shapes[0].features,)
-        return {"weight": TensorSpec(size, "ones"), "bias": TensorSpec(size, "zeros")}
+        bias = {} if self.use_bias is False else {"bias": TensorSpec(size, "zeros")}
+        return {"weight": TensorSpec(size, "ones")} | bias
 
     def build(self, graph: Graph, node: Node, inputs: Sequence[Value], weights: LayerWeights) -> Value:
-        return graph.add(norms.LayerNorm(inputs[0], weights["weight"], weights["bias"], self.epsilon))
+        return graph.add(norms.LayerNorm(inputs[0], weights["weight"], weights.get("bias"), self.epsilon))
 
     def reference_example(self, node: Node, inputs: Sequence[Array], tensors: Arrays, mode: Mode) -> Array:
         x, axis = inputs[0], feature_axis(node.shape)
         standard = (x - x.mean(axis, keepdims=True)) / np.sqrt(x.var(axis, keepdims=True) + self.epsilon)
-        weight, bias = (along_features(tensors[name], node.shape) for name in ("weight", "bias"))
-        return standard * weight + bias
+        scaled = standard * along_features(tensors["weight"], node.shape)
+        return scaled + along_features(tensors["bias"], node.shape) if "bias" in tensors else scaled

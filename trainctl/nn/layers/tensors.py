@@ -20,6 +20,7 @@ class TensorSpec(msgspec.Struct, frozen=True):
     sparse_grad: bool = False
     adaptable: bool = False  # every layer that uses it does so through `dense.project`
     initializer: Initializer | None = None  # one that the layer's settings choose, in place of `initial`
+    across_copies: bool = False  # in a block, every copy of its layer uses the first copy's
 
     @property
     def size(self) -> int:

@@ -1,5 +1,6 @@
 """Layers' names and what each reads, in a network or inside a block. None of it needs the data."""
 
+import re
 from collections import Counter
 from collections.abc import Collection, Iterable, Sequence
 
@@ -91,3 +92,8 @@ def check_wiring(layers: Sequence[Layer], path: Key = ("network",), first: str =
                 (*key, "share"),
             )
         earlier.add(name)
+
+
+def in_first_copy(name: str) -> str:
+    """`body.0.mix` for `body.3.mix`. A name outside any block stays as it is."""
+    return re.sub(r"\.\d+(\.[^.]+)$", r".0\1", name)

@@ -4,18 +4,20 @@ import msgspec
 
 from trainctl.core.errors import ConfigError
 from trainctl.pretrained.families.architecture import Architecture
-from trainctl.pretrained.families.bert import Bert, DistilBert, Roberta, XlmRoberta
+from trainctl.pretrained.families.bert import Bert, DistilBert, MpNet, Roberta, XlmRoberta
 from trainctl.pretrained.families.gpt2 import Gpt2
-from trainctl.pretrained.families.llama import Llama
+from trainctl.pretrained.families.llama import Gemma3, Llama, Mistral, Qwen2, Qwen3
+from trainctl.pretrained.families.modernbert import ModernBert
 from trainctl.pretrained.families.resnet import ResNet
-from trainctl.pretrained.families.vit import Vit
+from trainctl.pretrained.families.vit import Dinov2, Vit
 from trainctl.pretrained.fields import Allowed, Fields, check_fields, names, shown
 from trainctl.pretrained.generation import GENERATION_FIELDS
 from trainctl.pretrained.hub import CONFIG
 
+_ENCODERS = Bert, DistilBert, Roberta, XlmRoberta, MpNet, ModernBert
+_DECODERS = Gpt2, Llama, Mistral, Qwen2, Qwen3, Gemma3
 FAMILIES: dict[str, type[Architecture]] = {
-    str(family.__struct_config__.tag): family
-    for family in (Bert, DistilBert, Roberta, XlmRoberta, Gpt2, Llama, ResNet, Vit)
+    str(family.__struct_config__.tag): family for family in (*_ENCODERS, *_DECODERS, ResNet, Vit, Dinov2)
 }
 _ALLOWED: Allowed = {"pruned_heads": ({},), "add_cross_attention": (False,), "is_encoder_decoder": (False,)}
 # Read elsewhere (labels, generation, the tokenizer), settled by the run (the loss, precision), or only about speed,

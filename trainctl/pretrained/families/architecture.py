@@ -1,17 +1,22 @@
 """What a family says of itself: the keys of config.json that it reads, its layers, and their tensors' names."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import replace
 from typing import Annotated, ClassVar, Literal
 
 import msgspec
 
+from trainctl.core.arrays import Array
 from trainctl.core.errors import ConfigError
 from trainctl.core.shapes import Kind, Shape
 from trainctl.ir.functions import Function
+from trainctl.nn.layers.activation import Activation
 from trainctl.nn.layers.base import Layer
-from trainctl.nn.layers.combine import Add
+from trainctl.nn.layers.combine import Add, Multiply
+from trainctl.nn.layers.composite import Group
+from trainctl.nn.layers.dense import Dense
 from trainctl.nn.layers.dropout import Dropout
+from trainctl.nn.layers.slice import Slice
 from trainctl.nn.renaming import Renaming, Source
 from trainctl.pretrained.fields import Allowed, Fields
 from trainctl.pretrained.sentences import SentenceHead
@@ -20,6 +25,7 @@ Size = Annotated[int, msgspec.Meta(ge=1, le=2**24)]
 Depth = Annotated[int, msgspec.Meta(ge=1, le=1000)]
 Rate = Annotated[float, msgspec.Meta(ge=0, lt=1)]
 Epsilon = Annotated[float, msgspec.Meta(gt=0, le=1)]
+Factor = Annotated[float, msgspec.Meta(ge=1e-6, le=1e30)]
 Names = Mapping[str, str | tuple[str, ...] | Source]
 Head = Literal["language model", "classes", "tags", "sentence"]
 
@@ -43,6 +49,7 @@ class Architecture(msgspec.Struct, frozen=True, kw_only=True, tag_field="model_t
     implemented: ClassVar[Allowed] = {}
     harmless: ClassVar[frozenset[str]] = frozenset()  # fields that change nothing that is computed here
     aliases: ClassVar[Mapping[str, str]] = {}  # other names for its fields, which win over their own
+    exported: ClassVar[Fields] = {}  # what an export's config.json must say
 
     @classmethod
     def with_aliases(cls, config: Fields) -> Fields:
@@ -63,6 +70,14 @@ class Architecture(msgspec.Struct, frozen=True, kw_only=True, tag_field="model_t
 
     def head(self) -> Sequence[Layer]:
         raise NotImplementedError
+
+    def plain_head(self) -> Sequence[Layer]:
+        """The layers after the trunk that an export can write as the head."""
+        return self.head()
+
+    def from_plain_head(self, tensors: dict[str, Array]) -> dict[str, Array]:
+        """The tensors with which the head computes the same."""
+        return tensors
 
     def trunk_names(self) -> Names:
         """Without the base prefix. See `Renaming`."""
@@ -137,6 +152,10 @@ class TextArchitecture(Architecture, frozen=True, kw_only=True):
         return self.sentence.tensor_names() if self.sentence else self.head_names()
 
     @property
+    def has_saved_head(self) -> bool:
+        return not self.sentence and super().has_saved_head
+
+    @property
     def head_kind(self) -> Head:
         return "sentence" if self.sentence else super().head_kind
 
@@ -177,6 +196,7 @@ class ImageArchitecture(Architecture, frozen=True, kw_only=True):
 
     reads: ClassVar[Kind] = "image"
     reads_any_size: ClassVar[bool] = True
+    usual_processor: ClassVar[str] = "ConvNext"  # how its class's name starts, where the files name none
     heads: ClassVar[Mapping[str, Head]] = {"ForImageClassification": "classes"}
 
     def objection_to(self, shape: Shape) -> str | None:
@@ -193,3 +213,19 @@ def residual(number: int, source: str, *branch: Layer, rate: float = 0.0) -> lis
     """The branch, then dropout, and then `source` added, as the layer `residualNUMBER`."""
     layers = [*branch, *dropout(f"dropout{number}", rate)]
     return [*layers, Add(name=f"residual{number}", inputs=(source, str(layers[-1].name)))]
+
+
+def stack(each: Iterable[Sequence[Layer]]) -> Layer:
+    """As a block named `layers`, but its copies may differ."""
+    return Group(name="layers", layers=tuple(Group(name=str(at), layers=tuple(own)) for at, own in enumerate(each)))
+
+
+def gated_halves(units: int, activation: Function, use_bias: bool) -> list[Layer]:
+    """One matrix of twice the units, whose first half gates its second."""
+    return [
+        Dense(name="linear1", units=2 * units, use_bias=use_bias),
+        Slice(name="first_half", stop=units),
+        Activation(name="gate", function=activation),
+        Slice(name="second_half", start=units, inputs=("linear1",)),
+        Multiply(name="gated", inputs=("gate", "second_half")),
+    ]

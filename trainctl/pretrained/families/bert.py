@@ -65,7 +65,9 @@ class Bert(TextArchitecture, frozen=True, kw_only=True, tag="bert"):
     """)
     usual_tokenizer: ClassVar[str] = "BertTokenizer"
     output_weight: ClassVar[str] = "cls.predictions.decoder.weight"
-    is_distilled: ClassVar[bool] = False  # it has no token types, and no dropout after attention
+    has_token_types: ClassVar[bool] = True
+    drops_after_attention: ClassVar[bool] = True
+    relative_buckets: ClassVar[int | None] = None
 
     @property
     def longest(self) -> int:
@@ -77,18 +79,21 @@ class Bert(TextArchitecture, frozen=True, kw_only=True, tag="bert"):
     def trunk(self) -> Sequence[Layer]:
         rate = self.hidden_dropout_prob
         attention = Attention(
-            name="self_attn", heads=self.num_attention_heads, dropout=self.attention_probs_dropout_prob
+            name="self_attn",
+            heads=self.num_attention_heads,
+            dropout=self.attention_probs_dropout_prob,
+            relative_buckets=self.relative_buckets,
         )
         widen = Dense(name="linear1", units=self.intermediate_size, activation=ACTIVATIONS[self.hidden_act])
         each = (
-            *residual(1, "input", attention, rate=0 if self.is_distilled else rate),
+            *residual(1, "input", attention, rate=rate if self.drops_after_attention else 0),
             self._norm("norm1"),
             *residual(2, "norm1", widen, Dense(name="linear2", units=self.hidden_size), rate=rate),
             self._norm("norm2"),
         )
         return [
             Embedding(name="embedding", input_dim=self.vocab_size, output_dim=self.hidden_size),
-            *([] if self.is_distilled else [TokenType(name="token_type", types=self.type_vocab_size)]),
+            *([TokenType(name="token_type", types=self.type_vocab_size)] if self.has_token_types else []),
             Position(name="position", max_length=self.longest),
             self._norm("embedding_norm"),
             *dropout("embedding_dropout", rate),
@@ -189,6 +194,32 @@ class XlmRoberta(Roberta, frozen=True, kw_only=True, tag="xlm-roberta"):
     usual_tokenizer: ClassVar[str] = "XLMRobertaTokenizer"
 
 
+class MpNet(Roberta, frozen=True, kw_only=True, tag="mpnet"):
+    vocab_size: Size = 30527
+
+    base_class: ClassVar[str] = "MPNetModel"
+    base_prefix: ClassVar[str] = "mpnet"
+    # Its code has these two numbers written in.
+    implemented: ClassVar[Allowed] = {**Bert.implemented, "relative_attention_num_buckets": (32,), "pad_token_id": (1,)}
+    usual_tokenizer: ClassVar[str] = "MPNetTokenizer"
+    has_token_types: ClassVar[bool] = False
+    relative_buckets: ClassVar[int | None] = 32
+
+    @property
+    def _head_rate(self) -> float:
+        return self.hidden_dropout_prob
+
+    def trunk_names(self) -> Names:
+        each = "encoder.layer.{}.attention."
+        return {
+            **super().trunk_names(),
+            "layers.0.self_attn.relative_bias": "encoder.relative_attention_bias.weight",
+            "layers.{}.self_attn.in_proj_": tuple(f"{each}attn.{x}." for x in "qkv"),
+            "layers.{}.self_attn.out_proj.": each + "attn.o.",
+            "layers.{}.norm1.": each + "LayerNorm.",
+        }
+
+
 _DISTILBERT_KEYS = {
     "dim": "hidden_size", "n_layers": "num_hidden_layers", "n_heads": "num_attention_heads",
     "hidden_dim": "intermediate_size", "activation": "hidden_act", "dropout": "hidden_dropout_prob",
@@ -214,7 +245,8 @@ class DistilBert(Bert, frozen=True, kw_only=True, tag="distilbert"):
         "num_hidden_layers": "n_layers",
     }
     output_weight: ClassVar[str] = "vocab_projector.weight"
-    is_distilled: ClassVar[bool] = True
+    has_token_types: ClassVar[bool] = False
+    drops_after_attention: ClassVar[bool] = False
 
     @classmethod
     def with_aliases(cls, config: Fields) -> Fields:

@@ -1,4 +1,4 @@
-"""The heads that GPT-2 and Llama have in common."""
+"""The heads that all decoders have in common."""
 
 from collections.abc import Mapping, Sequence
 from typing import ClassVar

@@ -4,6 +4,9 @@ Scores lie as (keys, queries), with a query to each lane. So the softmax needs n
 are left operands of `matmul.multiply`, which reads them where they lie. The forward pass keeps a running maximum and
 sum for each query, and saves them in `moments` (heads, 2, most_rows). From those the backward pass makes each block's
 weights again.
+
+A `window` of 0 is none. `bias` (buckets, heads) may be null; `buckets` has its row for each distance from -`farthest`
+to `farthest` steps.
 """
 
 import math
@@ -34,6 +37,8 @@ from trainctl.backend.cpu.kernels.vector_math import exp
 
 _PANEL = host_target().tile_vectors * WIDTH
 Product = tuple[int, Floats, Ints]  # the address of `matmul.multiply`, and its scratch and tables
+Block = tuple[int, int, int, int]  # of scores: its lanes, keys and queries, and the steps from first key to first query
+Table = tuple[int, Ints, int]  # how to find a relative bias: heads, buckets and farthest
 
 
 @inline
@@ -110,6 +115,56 @@ def _visible(scores: Floats, hidden: int) -> Vector:
     return where(first_lanes(hidden), -math.inf, load_whole(scores))
 
 
+@inline
+def _keys_seen(first_query: int, queries: int, steps: int, causal: int, window: int) -> tuple[int, int]:
+    """The first, and one past the last. QUERY_BLOCK ≤ KEY_BLOCK, so every query sees some of the first block."""
+    end = first_query + queries
+    if not window:
+        return 0, end if causal else steps
+    return max(first_query - window + 1, 0), end if causal else min(end + window - 1, steps)
+
+
+@inline
+def _hide_outside(scores: Floats, shape: Block, window: int) -> None:
+    lanes, keys, queries, distance = shape
+    for j in range(0, queries, WIDTH):
+        for i in range(min(distance + j + WIDTH - window, keys)):  # too early for the last lanes
+            at = scores + (i * lanes + j)
+            store_whole(at, where(first_lanes(window - distance - j + i), load_whole(at), -math.inf))
+        for i in range(max(distance + j + window, 0), keys):  # too late for the first lanes
+            at = scores + (i * lanes + j)
+            store_whole(at, _visible(at, i - distance - j - window + 1))
+
+
+@inline
+def _bucket(buckets: Ints, farthest: int, distance: int) -> int:
+    return buckets[max(min(distance, farthest), -farthest)]
+
+
+@inline
+def _add_bias(scores: Floats, shape: Block, by_distance: Floats, bias: Floats, table: Table, scale: float) -> None:
+    """Each diagonal of the block has one bias, so a key's row of them is a stretch of `by_distance`."""
+    (lanes, keys, queries, distance), (heads, buckets, farthest) = shape, table
+    for at in range(keys + lanes):
+        by_distance[at] = bias[_bucket(buckets, farthest, distance - keys + at) * heads] / scale
+    for i in range(keys):
+        for j in range(0, queries, WIDTH):
+            row = scores + (i * lanes + j)
+            store_whole(row, load_whole(row) + load_whole(by_distance + (keys - i + j)))
+
+
+@inline
+def _add_bias_gradient(
+    d_scores: Floats, shape: Block, by_distance: Floats, d_bias: Floats, table: Table, scale: float
+) -> None:
+    (lanes, keys, queries, distance), (heads, buckets, farthest) = shape, table
+    fill(by_distance, keys + queries, 0.0)
+    for i in range(keys):
+        add_into(by_distance + (keys - i), d_scores + i * lanes, queries)
+    for at in range(keys + queries):
+        d_bias[_bucket(buckets, farthest, distance - keys + at) * heads] += by_distance[at] / scale
+
+
 def forward(
     y: Floats,
     moments: Floats,
@@ -123,6 +178,11 @@ def forward(
     kv_heads: int,
     size: int,
     causal: int,
+    scale: float,
+    window: int,
+    bias: Floats,
+    buckets: Ints,
+    farthest: int,
     rate: float,
     seed: int,
     epoch: int,
@@ -137,10 +197,10 @@ def forward(
 ) -> None:
     """With a `cache`, there is one example, whose keys and values are there, after those of `past` earlier steps."""
     product, width, kv_width = (multiply, scratch, tables), heads * size, kv_heads * size
-    stacked_row, scale, gain = width + 2 * kv_width, 1 / math.sqrt(size), 1 / (1 - rate)
+    stacked_row, gain, table = width + 2 * kv_width, 1 / (1 - rate), (heads, buckets + farthest, farthest)
     scores, highest, totals = room, room + KEY_BLOCK * QUERY_BLOCK, room + (KEY_BLOCK + 1) * QUERY_BLOCK
     q = totals + QUERY_BLOCK
-    mixed = q + size * QUERY_BLOCK
+    mixed, by_distance = q + size * QUERY_BLOCK, q + 2 * size * QUERY_BLOCK
     for unit in range(count * heads):
         example, head = unit // heads, unit % heads
         origin, steps = starts[example], starts[example + 1] - starts[example]
@@ -157,10 +217,15 @@ def forward(
             _by_lane(q, lanes, stacked + (row * stacked_row + head * size), stacked_row, queries, size)
             fill(highest, lanes, -math.inf)
             fill(totals, lanes, 0.0)
-            seen = past + (first_query + queries if causal else steps)
-            for first_key in range(0, seen, KEY_BLOCK):
+            start, seen = _keys_seen(past + first_query, queries, past + steps, causal, window)
+            for first_key in range(start, seen, KEY_BLOCK):
                 keys, block = min(KEY_BLOCK, seen - first_key), k + first_key * k_row
                 _multiply(product, (keys, lanes, size), block, k_row, 1, q, lanes, column, scores, lanes, False)
+                shape, goes_on = (lanes, keys, queries, past + first_query - first_key), first_key > start
+                if given(bias):
+                    _add_bias(scores, shape, by_distance, bias + head, table, scale)
+                if window:
+                    _hide_outside(scores, shape, window)
                 for j in range(0, queries, WIDTH):
                     hidden = first_key - past - first_query - j if causal else -KEY_BLOCK
                     shown = max(min(keys, WIDTH - hidden), 0)  # the later keys come after all of these queries
@@ -177,16 +242,14 @@ def forward(
                         store_whole(scores + (i * lanes + j), share)
                     for i in range(shown, keys):
                         store_whole(scores + (i * lanes + j), 0.0)
-                    if first_key:
+                    if goes_on:
                         shrink = exp((before - best) * scale)
                         total = fma(load_whole(totals + j), shrink, total)
                         _scale_lanes(mixed + j, lanes, size, shrink)
                     store_whole(highest + j, best)
                     store_whole(totals + j, total)
                 values = block + kv_width
-                _multiply(
-                    product, (size, lanes, keys), values, 1, k_row, scores, lanes, column, mixed, lanes, first_key > 0
-                )
+                _multiply(product, (size, lanes, keys), values, 1, k_row, scores, lanes, column, mixed, lanes, goes_on)
             for j in range(0, queries, WIDTH):
                 inverse = 1.0 / load_whole(totals + j)
                 _scale_lanes(mixed + j, lanes, size, inverse * gain)
@@ -199,6 +262,7 @@ def backward(
     d_stacked: Floats,
     d_kv: Floats,
     d_kv_row: int,
+    d_bias: Floats,
     dy: Floats,
     y: Floats,
     moments: Floats,
@@ -210,6 +274,11 @@ def backward(
     kv_heads: int,
     size: int,
     causal: int,
+    scale: float,
+    window: int,
+    bias: Floats,
+    buckets: Ints,
+    farthest: int,
     rate: float,
     seed: int,
     epoch: int,
@@ -224,10 +293,10 @@ def backward(
 ) -> None:
     """The queries' gradient goes to `d_stacked`. Each query head has its own keys' and values' in a row of `d_kv`."""
     product, width, kv_width = (multiply, scratch, tables), heads * size, kv_heads * size
-    stacked_row, scale, gain = width + 2 * kv_width, 1 / math.sqrt(size), 1 / (1 - rate)
+    stacked_row, gain, table = width + 2 * kv_width, 1 / (1 - rate), (heads, buckets + farthest, farthest)
     scores, d_scores, means = room, room + KEY_BLOCK * QUERY_BLOCK, room + 2 * KEY_BLOCK * QUERY_BLOCK
     q = means + QUERY_BLOCK
-    d_mixed, dq = q + size * QUERY_BLOCK, q + 2 * size * QUERY_BLOCK
+    d_mixed, dq, by_distance = q + size * QUERY_BLOCK, q + 2 * size * QUERY_BLOCK, q + 3 * size * QUERY_BLOCK
     for unit in range(count * heads):
         if unit % threads != thread:
             continue
@@ -237,10 +306,13 @@ def backward(
         mask_key = example_key(seed, epoch, place, examples[example])
         at_once = _queries_at_once(steps, causal)
         last_turn = (steps - 1) // at_once
-        # The last queries see every key, so they come first and write what the others add to.
+        # Without a window, the last queries see every key, so they come first and write what the others add to.
+        for row in range(origin, origin + steps if window else origin):
+            fill(d_kv + (row * d_kv_row + head * size), size, 0.0)
+            fill(d_kv + (row * d_kv_row + width + head * size), size, 0.0)
         for turn in range(last_turn, -1, -1):
             first_query = turn * at_once
-            queries, row, adds = min(at_once, steps - first_query), origin + first_query, turn < last_turn
+            queries, row, adds = min(at_once, steps - first_query), origin + first_query, turn < last_turn or window > 0
             lanes, column = _lanes_for(queries)
             q_rows, dy_rows = stacked + (row * stacked_row + head * size), dy + (row * width + head * size)
             _by_lane(q, lanes, q_rows, stacked_row, queries, size)
@@ -251,12 +323,17 @@ def backward(
                 for i in range(size):
                     mean = fma(load_whole(dq + (i * lanes + j)), load_whole(d_mixed + (i * lanes + j)), mean)
                 store_whole(means + j, mean)
-            seen = first_query + queries if causal else steps
-            for first_key in range(0, seen, KEY_BLOCK):
+            start, seen = _keys_seen(first_query, queries, steps, causal, window)
+            for first_key in range(start, seen, KEY_BLOCK):
                 keys, block = min(KEY_BLOCK, seen - first_key), k + first_key * stacked_row
                 sizes, values = (keys, lanes, size), block + kv_width
                 _multiply(product, sizes, block, stacked_row, 1, q, lanes, column, scores, lanes, False)
                 _multiply(product, sizes, values, stacked_row, 1, d_mixed, lanes, column, d_scores, lanes, False)
+                shape = lanes, keys, queries, first_query - first_key
+                if given(bias):
+                    _add_bias(scores, shape, by_distance, bias + head, table, scale)
+                if window:
+                    _hide_outside(scores, shape, window)
                 for j in range(0, queries, WIDTH):
                     hidden = first_key - first_query - j if causal else -KEY_BLOCK
                     shown, mean = max(min(keys, WIDTH - hidden), 0), load_whole(means + j)
@@ -275,11 +352,13 @@ def backward(
                     for i in range(shown, keys):
                         store_whole(scores + (i * lanes + j), 0.0)
                         store_whole(d_scores + (i * lanes + j), 0.0)
+                if given(d_bias):
+                    _add_bias_gradient(d_scores, shape, by_distance, d_bias + head, table, scale)
                 sizes, dk = (keys, size, queries), d_kv + ((origin + first_key) * d_kv_row + head * size)
                 _multiply(product, sizes, d_scores, lanes, 1, q_rows, stacked_row, 1, dk, d_kv_row, adds)
                 _multiply(product, sizes, scores, lanes, 1, dy_rows, width, 1, dk + width, d_kv_row, adds)
                 sizes = size, lanes, keys
-                _multiply(product, sizes, block, 1, stacked_row, d_scores, lanes, column, dq, lanes, first_key > 0)
+                _multiply(product, sizes, block, 1, stacked_row, d_scores, lanes, column, dq, lanes, first_key > start)
             _transpose(d_stacked + (row * stacked_row + head * size), stacked_row, dq, lanes, size, queries)
 
 

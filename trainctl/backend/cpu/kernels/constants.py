@@ -70,5 +70,5 @@ def packed_size(depth: int, columns: int) -> int:
 
 
 def attention_room(head_size: int) -> int:
-    """Floats that a thread needs: two blocks of scores, and for each query three heads and two numbers."""
-    return QUERY_BLOCK * (2 * KEY_BLOCK + 3 * head_size + 2)
+    """Floats that a thread needs: two blocks of scores, three heads and two numbers a query, and a block's biases."""
+    return QUERY_BLOCK * (2 * KEY_BLOCK + 3 * head_size + 2) + KEY_BLOCK + QUERY_BLOCK

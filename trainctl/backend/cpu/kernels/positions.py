@@ -1,7 +1,7 @@
 """Each step's place in its sequence. `past` steps came before an example's first row, and are in a cache."""
 
 from trainctl.backend.cpu.jit.pointers import Floats, Ints, address
-from trainctl.backend.cpu.jit.vectors import WIDTH, copy, fma, load, store
+from trainctl.backend.cpu.jit.vectors import WIDTH, copy, fma, load, splat, store
 
 
 def number_steps(out: Ints, starts: Ints, count: int, first: int, past: int) -> None:
@@ -35,3 +35,28 @@ def rotate(
                 store(target + (at + half), fma(b, cosine, a * sine), left)
         if address(out) != address(x):
             copy(target + turned, source + turned, width - turned)
+
+
+def blend(
+    out: Floats, table: Floats, first: int, rows: int, width: int, places: Ints, shares: Floats, steps: int, taps: int
+) -> None:
+    """Each step sums `taps` rows of the table. `places` and `shares` are (steps, taps), and `out` is row `first`."""
+    for row in range(rows):
+        own = (first + row) % steps * taps
+        for j in range(0, width, WIDTH):
+            total = splat(0.0)
+            for tap in range(own, own + taps):
+                total = fma(load(table + (places[tap] * width + j), width - j), shares[tap], total)
+            store(out + (row * width + j), total, width - j)
+
+
+def add_blended(
+    d_table: Floats, dy: Floats, rows: int, width: int, places: Ints, shares: Floats, steps: int, taps: int
+) -> None:
+    for row in range(rows):
+        own = row % steps * taps
+        for tap in range(own, own + taps):
+            target = d_table + places[tap] * width
+            for j in range(0, width, WIDTH):
+                left = width - j
+                store(target + j, fma(load(dy + (row * width + j), left), shares[tap], load(target + j, left)), left)

@@ -2,10 +2,16 @@
 
 from trainctl.backend.cpu.lowering.lane import Lane
 from trainctl.backend.cpu.lowering.rules import lowers
-from trainctl.backend.cpu.lowering.team import COUNT, Rows
+from trainctl.backend.cpu.lowering.team import COUNT, FIRST, Rows
 from trainctl.backend.cpu.runtime.buffers import Buffer
 from trainctl.backend.cpu.runtime.row_set import RowSet
-from trainctl.ir.operations.lookup import Lookup, LookupGradient, StepNumbers
+from trainctl.ir.operations.lookup import (
+    Lookup,
+    LookupGradient,
+    ResizedPositions,
+    ResizedPositionsGradient,
+    StepNumbers,
+)
 
 
 @lowers(Lookup, divided=1)
@@ -34,3 +40,17 @@ def number_steps(lane: Lane, out: Buffer, rows: Rows, first: int = 0) -> None:
 def _step_numbers(lane: Lane, operation: StepNumbers) -> None:
     y = lane.result(operation)
     number_steps(lane, y.buffer, y.rows, operation.first)
+
+
+@lowers(ResizedPositions, divided=1)
+def _resized_positions(lane: Lane, operation: ResizedPositions) -> None:
+    y, (places, shares) = lane.result(operation), lane.job.shared(operation, lambda: operation.blend)
+    blend = lane.saved[operation.saved] = places, shares, *places.shape
+    lane.divide(y.rows, "positions.blend", y, lane.storage(operation.table), FIRST, COUNT, y.width, *blend)
+
+
+@lowers(ResizedPositionsGradient)
+def _resized_positions_gradient(lane: Lane, operation: ResizedPositionsGradient) -> None:
+    """On one thread, since neighbouring steps add to the same rows."""
+    dy, gradient = lane[operation.dy], lane.gradient(operation.table)
+    lane.call("positions.add_blended", gradient, dy, dy.rows.count, dy.width, *lane.saved[operation.forward])

@@ -94,7 +94,8 @@ def _batch_norm_gradient(lane: Lane, operation: BatchNormGradient) -> None:
 @lowers(LayerNorm, divided=1)
 def _layer_norm(lane: Lane, operation: LayerNorm) -> None:
     x = lane[operation.x]
-    y, weight, bias = lane.result(operation), lane.storage(operation.weight), lane.storage(operation.bias)
+    y, weight = lane.result(operation), lane.storage(operation.weight)
+    bias = lane.storage(operation.bias) if operation.bias else memory.zeros(x.width)
     moments = lane.saved[operation.saved] = Along(lane.buffer(2 * x.rows.most), 2)
     lane.divide(x.rows, "layer_norm.forward", y, x, moments, weight, COUNT, x.width, bias, operation.epsilon)
 
