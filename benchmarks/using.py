@@ -20,8 +20,8 @@ def evaluate(config: str, data: str) -> Callable[[int], object]:
 
     loaded = load_config(config, [f"data.train={data}"])
     dataset, network = prepare(loaded)
-    objective = build_task(loaded.config, dataset, network).objective()
-    evaluator = Evaluator(build_module(loaded.config, network), objective, dataset.splits["train"])
+    objectives = build_task(loaded.config, dataset, network).objectives()
+    evaluator = Evaluator(build_module(loaded.config, network), objectives, dataset.splits["train"])
     return lambda turn: evaluator.run()
 
 

@@ -75,4 +75,4 @@ def training_program(layers, dims, batch_size, threads=1, frozen=()):
         Examples({"data": column}, None, np.arange(batch_size)),
         Objective(module.loss, module.network.output),
     )
-    return Stepper(module, Trainer(module.parameters), objective, examples, batch_size).compiled().executable
+    return Stepper(module, Trainer(module.parameters), [objective], examples, batch_size).compiled().executable

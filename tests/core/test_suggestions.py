@@ -94,5 +94,5 @@ def test_slips_and_other_libraries_names_keep_their_advice(word, family, advice)
 )
 def test_early_stopping_is_not_led_to_another_metric(watched, advice):
     with pytest.raises(ConfigError) as caught:
-        improvement_sign(watched, [convert("mae", Metric), convert("rmse", Metric)])
+        improvement_sign(watched, {"output": [convert("mae", Metric), convert("rmse", Metric)]})
     assert re.findall(r"Did you mean '(\w+)'", str(caught.value)) == [advice] * bool(advice)

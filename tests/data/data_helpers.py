@@ -6,13 +6,13 @@ from pathlib import Path
 import numpy as np
 
 from trainctl.data.loading import load_dataset
-from trainctl.data.needs import DataNeeds
+from trainctl.data.needs import DataNeeds, OutputNeeds
 from trainctl.data.new_data import read_examples
 from trainctl.data.settings import DataSettings
 from trainctl.store.migrate import read_pipeline
 
-NUMBERS = DataNeeds(targets="numbers")
-SIGMOID = DataNeeds(multi_label=True)
+NUMBERS = DataNeeds(outputs=[OutputNeeds("numbers")])
+SIGMOID = DataNeeds(outputs=[OutputNeeds(multi_label=True)])
 IDS = DataNeeds(id_inputs={"data"})
 
 

@@ -11,7 +11,7 @@ from PIL import Image
 
 from trainctl.core.errors import DataError
 from trainctl.core.shapes import Shape
-from trainctl.data.needs import DataNeeds
+from trainctl.data.needs import DataNeeds, OutputNeeds
 from trainctl.data.new_data import examples_from, read_examples
 from trainctl.data.settings import IdxFiles
 
@@ -60,7 +60,7 @@ def test_kinds_of_label():
     assert shape(np.ones((3, 2)), SIGMOID) == Shape("vector", (2,))
     assert shape(np.ones(3), SIGMOID) == shape(np.ones((3, 1)), None) == Shape("id", ())
     assert shape(np.full(3, 0.5), SIGMOID) == Shape("vector", (1,))
-    stepwise = DataNeeds(targets="numbers", output_has_steps=lambda inputs: True)
+    stepwise = DataNeeds(outputs=[OutputNeeds("numbers", has_steps=lambda inputs: True)])
     assert shape(np.ones((3, 2)), stepwise) == Shape("sequence", (2, 1))
     assert stored(load("npz", save(x=np.ones(3), y=["b", "a", "b"]))).class_names == ["a", "b"]
     assert labels(load("npz", save(x=np.ones(3), y=Y), label_map={"2": "1"})).tolist() == [0, 1, -1]

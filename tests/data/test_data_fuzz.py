@@ -14,7 +14,7 @@ import pytest
 from data_helpers import NUMBERS, SIGMOID, idx_bytes, load, save, stored, write
 
 from trainctl.core.errors import UsageError
-from trainctl.data.needs import DataNeeds
+from trainctl.data.needs import DataNeeds, OutputNeeds
 from trainctl.data.new_data import read_examples
 from trainctl.data.settings import IdxFiles
 from trainctl.starter import suggest_config
@@ -169,7 +169,9 @@ def test_random_arrays():
 
         targets, steps = rng.choice(["classes", "numbers", "none"]), rng.random() < 0.5
         sigmoid = targets == "classes" and rng.random() < 0.5
-        needs = DataNeeds({"data"}, rng.choice([(), {"data"}]), targets, sigmoid, lambda _, steps=steps: steps)
+        needs = DataNeeds(
+            {"data"}, rng.choice([(), {"data"}]), [OutputNeeds(targets, sigmoid, lambda _, steps=steps: steps)]
+        )
         settings = rng.choice(
             [{}, {"limit": 2}, {"validation": 0.4}, {"max_length": 1}, {"label_map": {"1": "a"}}, {"standardize": True}]
         )

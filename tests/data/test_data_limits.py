@@ -12,7 +12,7 @@ from PIL import Image
 from trainctl.core import machine
 from trainctl.core.errors import DataError
 from trainctl.data import limits
-from trainctl.data.needs import DataNeeds
+from trainctl.data.needs import DataNeeds, OutputNeeds
 from trainctl.data.settings import IdxFiles
 
 MANY = "x,label\n" + "".join(f"k{n},c{n}\n" for n in range(200))
@@ -56,7 +56,7 @@ def test_one_hot_columns_that_cannot_fit(monkeypatch):
 def test_headers_that_promise_too_much():
     images = write("images", b"\0\0\x08\x03" + struct.pack(">3I", 2**30, 2**10, 2**10))
     with pytest.raises(DataError, match="iB of memory"):
-        load("idx", IdxFiles(images=images), DataNeeds(targets="none"))
+        load("idx", IdxFiles(images=images), DataNeeds(outputs=[OutputNeeds("none")]))
     with zipfile.ZipFile("data.npz", "w") as archive, archive.open("x.npy", "w") as member:
         np.lib.format.write_array_header_1_0(member, {"descr": "<f4", "fortran_order": False, "shape": (10**12, 9)})
     with pytest.raises(DataError, match="does not fit its shape"):

@@ -40,7 +40,11 @@ def in_sales(dataset, standardised):
 def test_rows_are_sorted_and_validation_is_the_last(monkeypatch):
     monkeypatch.setattr(limits, "BLOCK_BYTES", 256)
     frame = days(note=[f"w{row % 3} " * (1 + row % 4) for row in range(40)], size=np.arange(40) % 7)
-    settings = {"validation": 0.25, "text_columns": "note", "needs": DataNeeds({"data", "note"}, {"note"}, "numbers")}
+    settings = {
+        "validation": 0.25,
+        "text_columns": "note",
+        "needs": DataNeeds({"data", "note"}, {"note"}, NUMBERS.outputs),
+    }
     ordered, shuffled = series(frame, **settings), series(frame.sample(frac=1, random_state=0), **settings)
     assert in_sales(shuffled, labels(shuffled, "validation").ravel()) == list(range(30, 40))
     assert shuffled.fingerprint() == ordered.fingerprint()

@@ -18,7 +18,7 @@ from trained_runs import run_command
 
 import trainctl
 from trainctl.core.errors import DataError, UsageError
-from trainctl.data.needs import DataNeeds
+from trainctl.data.needs import DataNeeds, OutputNeeds
 from trainctl.data.new_data import examples_from, read_examples
 from trainctl.data.sources.frames import MemoryTable
 from trainctl.starter import suggest_config
@@ -75,7 +75,7 @@ def test_strings_that_spell_one_number_stay_apart(as_sets):
     codes = ["250", "250.0", "401.0"]
     rows = [{"id": code, "label": [code] if as_sets else code} for code in codes]
     settings = {"target": "label", "id_columns": "id"} | ({"label_separator": "|"} if as_sets else {})
-    needs = DataNeeds(id_inputs={"data"}, multi_label=as_sets)
+    needs = DataNeeds(id_inputs={"data"}, outputs=[OutputNeeds(multi_label=as_sets)])
     dataset = load("table", write("d.json", json.dumps(rows)), needs, **settings)
     assert dataset.preprocessing.classes == codes
     assert labels(dataset).tolist() == (np.eye(3).tolist() if as_sets else [0, 1, 2])

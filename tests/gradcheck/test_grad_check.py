@@ -231,7 +231,7 @@ def test_an_eval_pass_that_moves_statistics_is_caught(monkeypatch):
 def test_a_loss_that_ignores_its_class_weights_is_caught(monkeypatch):
     path = config(loss={"type": "softmax_cross_entropy", "class_weight": "balanced"}, y=np.array([0, 0, 0, 0, 1, 2]))
     checked(path)
-    monkeypatch.setattr(Objective, "for_module", lambda loss, output: Objective(loss, output))
+    monkeypatch.setattr(Objective, "for_module", lambda loss, output, *rest: Objective(loss, output))
     assert values(failures(path), "name") == {"loss (softmax_cross_entropy)"}
 
 

@@ -33,7 +33,7 @@ def measured(names, loss, outputs, labels, scale=None):
     examples = Examples({"data": Column(outputs, shape)}, Column(labels, label_shape), np.arange(len(outputs)))
     module = Module([{"type": "scale"}], shape, loss=loss, threads=2)
     objective = Objective(loss, shape, top_k=(2, 3), keep_scores="auc" in names)
-    return measure(metrics, Evaluator(module, objective, examples).run(), scale)
+    return measure(metrics, Evaluator(module, [objective], examples).run(), scale)
 
 
 def macro(truth, guess):
@@ -138,7 +138,7 @@ def test_an_evaluator_that_is_dropped_lets_go_of_its_examples_at_once(sharing):
     gc.disable()
     try:
         with switched(sharing=sharing):
-            Evaluator(module, Objective(module.loss, module.network.output), examples, details=True).run()
+            Evaluator(module, [Objective(module.loss, module.network.output)], examples, details=True).run()
         del examples, x
         assert held() is None
     finally:
@@ -152,9 +152,9 @@ def test_an_evaluator_that_takes_other_examples_gives_what_a_new_one_would(rando
         x, lengths = random.normal(size=(count, steps, 3)).astype(dtype), np.full(count, steps)
         inputs = {"data": Column.from_padded(x, Shape("sequence", (steps, 3), ragged=True), lengths)}
         examples = Examples(inputs, Column(random.integers(3, size=count), Shape("id", ())), np.arange(count))
-        reused = reused or Evaluator(module, objective, examples, details=True)
+        reused = reused or Evaluator(module, [objective], examples, details=True)
         reused.take(examples)
-        fresh = Evaluator(module, objective, examples, details=True).run()
+        fresh = Evaluator(module, [objective], examples, details=True).run()
         np.testing.assert_equal(reused.run().to_arrays(), fresh.to_arrays())
         programs.add(reused.program())
     assert len(programs) == 4

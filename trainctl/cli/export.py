@@ -57,7 +57,7 @@ def _export_onnx(run: Path | None, path: Path, overwrite: bool, weights: str) ->
 
     from trainctl.cli.destinations import check_destination
     from trainctl.core.files import replace_file
-    from trainctl.interop.onnx.model import OUTPUT, export_model, signature
+    from trainctl.interop.onnx.model import export_model, signature
     from trainctl.store.model_file import load_model
     from trainctl.ui.console import out, plain
 
@@ -65,8 +65,9 @@ def _export_onnx(run: Path | None, path: Path, overwrite: bool, weights: str) ->
     model = export_model(stored := load_model(run, weights))
     replace_file(path, model.SerializeToString())
     table = Table.grid(*(Column(overflow="fold") for _ in range(4)), padding=(0, 2))
+    given = {output.name for output in model.graph.output}
     for name, kind, dims in signature(model):
-        table.add_row(plain("  gives" if name == OUTPUT else "  takes", "dim"), plain(name, "bold"), kind, dims)
+        table.add_row(plain("  gives" if name in given else "  takes", "dim"), plain(name, "bold"), kind, dims)
     out.print(f"Wrote {path}.", soft_wrap=True)
     out.print(table)
     _tell_threshold(stored)
@@ -76,5 +77,5 @@ def _tell_threshold(model: "StoredModel") -> None:
     from trainctl.inference.targets import Targets
     from trainctl.ui.console import out, plain
 
-    if rule := Targets(model).threshold_text:
+    for rule in filter(None, (Targets(own).threshold_text for own in model.each_output().values())):
         out.print(plain(f"{rule} The export gives raw outputs, so apply that threshold yourself."), soft_wrap=True)

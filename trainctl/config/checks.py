@@ -7,12 +7,19 @@ from trainctl.core.errors import ConfigError
 from trainctl.core.settings.convert import Key
 from trainctl.core.wording import quoted, suggestion
 from trainctl.nn.layers.wiring import check_wiring, layer_names
+from trainctl.nn.losses import Contrastive
+from trainctl.nn.outputs import check_outputs
 from trainctl.training.metrics import check_metrics
 
 
 def check_config(config: Config) -> None:
     check_wiring(config.network)
-    check_metrics(config.metrics or (), config.loss)
+    check_outputs(config.all_outputs, config.network)
+    for _, output, locating in config.about_outputs():
+        with locating:
+            check_metrics(output.metrics or (), output.loss)
+    if isinstance(config.all_outputs[0].loss, Contrastive):
+        _check_contrastive(config)
     names = layer_names(config.network)
     for index, rule in enumerate(config.params):
         _check_glob(rule.match, names, ("params", index, "match"))
@@ -20,6 +27,15 @@ def check_config(config: Config) -> None:
         raise ConfigError(f"{config.init.type_name} initializes a single layer. Set it in a `params` rule.", ("init",))
     _check_accumulation(config)
     _check_held_out(config)
+
+
+def _check_contrastive(config: Config) -> None:
+    if config.data.folds:
+        raise ConfigError(
+            "cannot be used with a contrastive loss: the folds' vectors cannot be averaged", ("data", "folds")
+        )
+    if config.train.window < 2:
+        raise ConfigError("must be 2 or more: a contrastive loss compares a window's examples", ("train", "batch_size"))
 
 
 def _check_held_out(config: Config) -> None:

@@ -4,6 +4,8 @@ import contextlib
 from collections.abc import Callable, Iterator
 from typing import Any
 
+OUTPUT = "output"  # the name of a network's only output
+
 
 class TrainctlError(Exception):
     """The run or check failed. The command line prints the message alone and exits with `exit_code`."""
@@ -55,6 +57,22 @@ def naming_examples(name_of: Callable[[int], str]) -> Iterator[None]:
         yield
     except ExampleError as error:
         raise DataError(f"{name_of(error.index)} {error.problem}") from None
+
+
+@contextlib.contextmanager
+def about_output(name: str, place: int | None = None) -> Iterator[None]:
+    """Turns an error about the short form of one output into one about that entry of `outputs`, if it has a `place`."""
+    try:
+        yield
+    except ConfigError as error:
+        key = error.key[1:] if error.key[:2] == ("data", "target") else error.key
+        if place is not None and key[:1] and key[0] in ("target", "loss", "metrics", "threshold"):
+            error.key = ("outputs", place, *key)
+        raise
+    except DataError as error:
+        if name != OUTPUT and not isinstance(error, ExampleError):
+            error.add_note(f"This is about the output {name}.")
+        raise
 
 
 class StaleGradientError(UsageError):

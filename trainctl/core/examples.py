@@ -1,10 +1,13 @@
 """Examples as the engine reads them: arrays that stay where they are, and indices into them."""
 
+from collections.abc import Callable
+
 import msgspec
 import numpy as np
 from msgspec.structs import replace
 
 from trainctl.core.arrays import Array
+from trainctl.core.errors import OUTPUT
 from trainctl.core.shapes import Shape
 
 NO_TARGET = -1  # a class label that is left out of the loss and the metrics
@@ -58,15 +61,30 @@ class Column(msgspec.Struct, frozen=True):
 class Examples(msgspec.Struct, frozen=True):
     """A split. Splits may share columns: `indices` (int64) says which examples are this one's, in file order.
 
-    Class labels have the kind `id`, or `tokens` with one per step; numeric ones `vector` or `sequence`.
+    Class labels have the kind `id`, or `tokens` with one per step; numeric ones `vector` or `sequence`. With several
+    outputs, the labels are `by_output`, and there a target whose numbers are NaN is missing.
     """
 
     inputs: dict[str, Column]
     labels: Column | None
     indices: Array
+    by_output: dict[str, Column] = {}
+    weights: Array | None = None  # float32, for each example of the columns
 
     def __len__(self) -> int:
         return len(self.indices)
+
+    @property
+    def all_labels(self) -> list[Column]:
+        return list(self.by_output.values()) if self.labels is None else [self.labels]
+
+    def of_output(self, name: str) -> "Examples":
+        return replace(self, labels=self.by_output.get(name, self.labels), by_output={})
+
+    def with_labels(self, change: Callable[[str, Column], Column]) -> "Examples":
+        """`change` is given each output's name and labels."""
+        labels = None if self.labels is None else change(OUTPUT, self.labels)
+        return replace(self, labels=labels, by_output={name: change(name, own) for name, own in self.by_output.items()})
 
     def subset(self, indices: Array) -> "Examples":
         return replace(self, indices=np.ascontiguousarray(indices, np.int64))

@@ -30,6 +30,10 @@ class Dataset(msgspec.Struct, frozen=True):
     def fold(self, fold: int) -> Examples:
         return self.splits["validation"].subset(np.flatnonzero(self.fold_of == fold))
 
+    def of_output(self, name: str) -> "Dataset":
+        splits = {split: examples.of_output(name) for split, examples in self.splits.items()}
+        return replace(self, splits=splits, preprocessing=self.preprocessing.of_output(name))
+
     def member(self, fold: int) -> "Dataset":
         """What the member that is validated on this fold sees."""
         training = self.splits["train"].subset(np.flatnonzero(self.fold_of != fold))

@@ -14,7 +14,7 @@ from trainctl.data.encoders.classes import ClassEncoder
 from trainctl.data.encoders.indices import IndexEncoder
 from trainctl.data.encoders.number import DateEncoder, NumberEncoder
 from trainctl.data.inherit import REFIT
-from trainctl.data.pipeline import OUTPUT, Pipeline, slot
+from trainctl.data.pipeline import Pipeline, slot
 from trainctl.data.spelling import by_value, loose
 
 log = logging.getLogger("trainctl")
@@ -22,8 +22,14 @@ log = logging.getLogger("trainctl")
 
 def with_spellings(pipeline: Pipeline, whole: Batch, head: Sequence[str]) -> Pipeline:
     """Settles which labels are one class, before any are held out. `head` has a published head's classes."""
-    if not (encoder := pipeline.class_encoder):
-        return pipeline
+    targets = {
+        name: [_spelled(found, whole, head) if isinstance(found, ClassEncoder) else found for found in own]
+        for name, own in pipeline.targets.items()
+    }
+    return replace(pipeline, targets=targets)
+
+
+def _spelled(encoder: ClassEncoder, whole: Batch, head: Sequence[str]) -> ClassEncoder:
     values = whole.columns[slot("target", encoder)]
     encoder = encoder.with_spellings(values, whole.origin, encoder.classes or head)
     if head and not encoder.classes:
@@ -38,7 +44,7 @@ def with_spellings(pipeline: Pipeline, whole: Batch, head: Sequence[str]) -> Pip
         pairs = {name: by_name[by_value(loose(name))] for name in names if name not in head}
         label_map = pairs | {old: pairs.get(new, new) for old, new in encoder.label_map.items()}
         encoder = replace(encoder, classes=list(head), label_map=label_map)
-    return replace(pipeline, targets={OUTPUT: [encoder]})
+    return encoder
 
 
 def fit(pipeline: Pipeline, batch: Batch, whole: Batch, fitting: Fitting, kept: Sequence[Encoder]) -> Pipeline:
@@ -76,6 +82,7 @@ def fit(pipeline: Pipeline, batch: Batch, whole: Batch, fitting: Fitting, kept: 
         pipeline,
         features=list(filter(None, features.values())),
         encoders={name: fitted("input", found) for name, found in pipeline.encoders.items()},
-        targets={OUTPUT: targets} if targets else {},
+        targets={name: [targets.pop(0) for _ in own] for name, own in pipeline.targets.items()},
+        weight=pipeline.weight and fitted("weight", pipeline.weight),
         order_by=[fitted("order", found) if isinstance(found, DateEncoder) else found for found in pipeline.order_by],
     )

@@ -77,7 +77,9 @@ def refuse_trained(batch: Batch, keys: Keys, trained: TrainedRows) -> None:
 def classes_of(batch: Batch, pipeline: Pipeline) -> Array | None:
     """A number for each example's class; None unless an example has one class."""
     for encoder in pipeline.target_encoders:
-        if isinstance(encoder, ClassEncoder | IndexEncoder) and not encoder.per_step and not pipeline.has_label_sets:
+        if isinstance(encoder, ClassEncoder | IndexEncoder) and not (
+            encoder.per_step or getattr(encoder, "separator", None)
+        ):
             values = batch.columns[slot("target", encoder)]
             return encoder.named(values).codes if isinstance(encoder, ClassEncoder) else values.values
     return None

@@ -1,14 +1,14 @@
 """Chooses a pipeline's encoders from the training data, for whatever a config leaves unset. None is fitted yet."""
 
 import math
-from collections.abc import Collection
+from collections.abc import Callable, Collection
 
 import numpy as np
 from msgspec.structs import replace
 
-from trainctl.core.errors import ConfigError, DataError
+from trainctl.core.errors import OUTPUT, ConfigError, DataError, about_output
 from trainctl.core.shapes import Shape
-from trainctl.core.wording import counted
+from trainctl.core.wording import counted, listed
 from trainctl.data import pixels
 from trainctl.data.encoders.array import ArrayEncoder, TargetArrayEncoder
 from trainctl.data.encoders.classes import ClassEncoder
@@ -17,9 +17,10 @@ from trainctl.data.encoders.indices import IndexEncoder
 from trainctl.data.encoders.number import NumberEncoder
 from trainctl.data.encoders.subwords import SubwordEncoder
 from trainctl.data.encoders.text import WORD_FEATURE, TextEncoder
-from trainctl.data.needs import DEFAULT_INPUT, DataNeeds
-from trainctl.data.pipeline import OUTPUT, Input, Pipeline, Target
-from trainctl.data.settings import ARRAY_FORMATS, DataSettings, as_names
+from trainctl.data.encoders.weight import WeightEncoder
+from trainctl.data.needs import DEFAULT_INPUT, DataNeeds, OutputNeeds
+from trainctl.data.pipeline import Input, Pipeline, Target
+from trainctl.data.settings import DataSettings, as_names
 from trainctl.data.sources.arrays import LENGTHS, Arrays, StoredArray
 from trainctl.data.sources.base import ARRAY, LABELS, TEXT, Source
 from trainctl.data.sources.conll import ConllFile, is_conllu
@@ -31,17 +32,57 @@ DEFAULT_SEQUENCE_LENGTH = 64
 
 
 def infer(source: Source, settings: DataSettings, needs: DataNeeds) -> Pipeline:
-    if settings.label_separator and not needs.multi_label:
+    if settings.label_separator and not any(own.multi_label for own in needs.outputs):
         raise ConfigError("gives sets of labels, which need `loss: sigmoid_cross_entropy`", ("data", "label_separator"))
-    pipeline = Pipeline(reading=source.request.reading, target_kind=needs.targets, max_length=settings.max_length)
-    label_map = dict(settings.label_map or {})
-    classes = ClassEncoder(
-        column=LABELS, label_map=label_map, separator=settings.label_separator, sigmoid=needs.multi_label
-    )
-    if settings.format in ARRAY_FORMATS:
-        if isinstance(source, Arrays):
-            return _with(pipeline, *_of_arrays(source, settings, needs, classes))
-        return _with(pipeline, *_of_images(source, settings, needs, classes))
+    reconstructs = needs.reconstructed(settings.format == "table")
+    labelled = needs.labelled(settings.format == "table")
+    _check_outputs(needs, labelled, settings)
+    pipeline = Pipeline(reading=source.request.reading, max_length=settings.max_length)
+    if isinstance(source, Arrays):
+        pipeline = _of_arrays(source, settings, needs, pipeline)
+    elif isinstance(source, ImageFolder):
+        pipeline = replace(pipeline, encoders=_of_images(source, settings, needs))
+        pipeline = _with_labels(pipeline, needs, lambda own: _of_folders(settings, own))
+    else:
+        pipeline = _of_words(source, settings, needs, pipeline)
+    if len(needs.outputs) > 1:
+        return replace(pipeline, reconstructs=reconstructs, target_kind="several")
+    if pipeline.next_token:
+        return replace(pipeline, target_kind=needs.outputs[0].targets)
+    return pipeline.with_targets(pipeline.targets, reconstructs)
+
+
+def _check_outputs(needs: DataNeeds, labelled: list[OutputNeeds], settings: DataSettings) -> None:
+    if (settings.format == "text" or settings.forecast) and any(own.name != OUTPUT for own in needs.outputs):
+        raise ConfigError(f"{'A forecast' if settings.forecast else 'Running text'} has one output.", ("outputs",))
+    for own in needs.outputs:
+        with about_output(own.name, own.place):
+            if own.target and own.targets == "none":
+                raise ConfigError("This loss takes no labels. Remove `target`.", ("target",))
+            if (
+                own.target
+                and own not in labelled
+                and (settings.forecast or settings.keep_missing or settings.format == "text")
+            ):
+                raise ConfigError(
+                    "An input cannot be a target with `forecast`, `keep_missing` or running text.", ("target",)
+                )
+            if own in labelled and own.target not in ((), (LABELS,)) and settings.format not in ("table", "npz"):
+                inputs = listed(needs.inputs, quotes=False)
+                problem = f"{settings.source} has one set of labels. Leave `target` out, or name an input ({inputs})."
+                raise ConfigError(problem, ("target",))
+
+
+def _with_labels(pipeline: Pipeline, needs: DataNeeds, encoder_of: Callable[[OutputNeeds], Target]) -> Pipeline:
+    targets = {}
+    for own in needs.labelled(is_table=False):
+        with about_output(own.name, own.place):
+            targets[own.name] = [encoder_of(own)]
+    return replace(pipeline, targets=targets)
+
+
+def _of_words(source: Source, settings: DataSettings, needs: DataNeeds, pipeline: Pipeline) -> Pipeline:
+    """Of a table or of text."""
     if needs.tokenizers and needs.tokenizers.keys() >= set(needs.id_inputs):
         for key in filter(lambda key: getattr(settings, key), ("lowercase", "max_vocabulary", "min_count")):
             raise ConfigError("does not apply: the pretrained model has its own tokenizer. Remove it", ("data", key))
@@ -49,9 +90,9 @@ def infer(source: Source, settings: DataSettings, needs: DataNeeds) -> Pipeline:
     if settings.format == "table":
         from trainctl.data.infer_table import of_table
 
-        pipeline = of_table(source, settings, needs, pipeline, classes)
+        pipeline = of_table(source, settings, needs, pipeline)
     else:
-        pipeline = _of_text(source, settings, needs, pipeline, classes)
+        pipeline = _of_text(source, settings, needs, pipeline)
     encoders = {name: _text_encoder(name, found, settings, needs) for name, found in pipeline.encoders.items()}
     for name, text in word_features.items():
         if not isinstance(words := encoders.get(text), TextEncoder):
@@ -60,13 +101,6 @@ def infer(source: Source, settings: DataSettings, needs: DataNeeds) -> Pipeline:
             )
         encoders[name] = replace(words, feature=name.rpartition(".")[2])
     return replace(pipeline, encoders=encoders)
-
-
-def _with(pipeline: Pipeline, encoders: dict[str, Input], target: Target) -> Pipeline:
-    if pipeline.target_kind == "none":
-        return replace(pipeline, encoders=encoders)
-    kind = "numbers" if isinstance(target, NumberEncoder | TargetArrayEncoder) else "classes"
-    return replace(pipeline, encoders=encoders, targets={OUTPUT: [target]}, target_kind=kind)
 
 
 def _without_word_features(needs: DataNeeds, settings: DataSettings) -> tuple[DataNeeds, dict[str, str]]:
@@ -90,43 +124,48 @@ def _text_encoder(name: str, encoder: Input, settings: DataSettings, needs: Data
     return replace(encoder, tokens=settings.tokens or "word", lowercase=settings.lowercase)
 
 
-def _of_text(
-    source: Source, settings: DataSettings, needs: DataNeeds, pipeline: Pipeline, classes: ClassEncoder
-) -> Pipeline:
-    encoders: dict[str, Input] = {DEFAULT_INPUT: TextEncoder(column=TEXT)}
+def _of_text(source: Source, settings: DataSettings, needs: DataNeeds, pipeline: Pipeline) -> Pipeline:
+    pipeline = replace(pipeline, encoders={DEFAULT_INPUT: TextEncoder(column=TEXT)})
     if isinstance(source, LinesFile):
         pipeline = replace(pipeline, reading=replace(pipeline.reading, label_mark=source.label_mark))
-        if classes.sigmoid and not classes.separator and source.has_label_sets():
-            classes = replace(classes, separator=" ")
-        return _with(
-            pipeline, encoders, NumberEncoder(column=LABELS, scale=None) if needs.targets == "numbers" else classes
-        )
+        return _with_labels(pipeline, needs, lambda own: _of_lines(source, settings, own))
     if isinstance(source, ConllFile):
-        if needs.targets == "numbers":
-            raise ConfigError("conll gives a tag for each word, which needs a cross-entropy loss", ("loss",))
         if isinstance(settings.tag_column, str) and not is_conllu(source.sample):
             raise ConfigError(
                 "only CoNLL-U has named columns. Give the column's number, from 1", ("data", "tag_column")
             )
-        return _with(pipeline, encoders, replace(classes, per_step=True))
-    if needs.targets == "numbers" or needs.multi_label:
+        return _with_labels(pipeline, needs, lambda own: _of_tags(settings, own))
+    if needs.outputs[0].targets == "numbers" or needs.outputs[0].multi_label:
         raise ConfigError("next-token prediction needs softmax_cross_entropy", ("loss",))
     longest = tokenizer.longest if (tokenizer := needs.tokenizers.get(DEFAULT_INPUT)) else 2**31
     if (settings.sequence_length or 0) > longest:
         raise ConfigError(
             f"must be at most {longest:,}, the pretrained model's longest input", ("data", "sequence_length")
         )
-    return replace(
-        pipeline, encoders=encoders, sequence_length=settings.sequence_length or min(DEFAULT_SEQUENCE_LENGTH, longest)
-    )
+    return replace(pipeline, sequence_length=settings.sequence_length or min(DEFAULT_SEQUENCE_LENGTH, longest))
 
 
-def _of_images(
-    source: Source, settings: DataSettings, needs: DataNeeds, classes: ClassEncoder
-) -> tuple[dict[str, Input], Target]:
-    assert isinstance(source, ImageFolder)
+def _of_lines(source: LinesFile, settings: DataSettings, needs: OutputNeeds) -> Target:
+    if needs.targets == "numbers":
+        return NumberEncoder(column=LABELS, scale=None)
+    classes = ClassEncoder.of(LABELS, settings, needs.multi_label)
+    are_sets = classes.sigmoid and not classes.separator and source.has_label_sets()
+    return replace(classes, separator=" ") if are_sets else classes
+
+
+def _of_tags(settings: DataSettings, needs: OutputNeeds) -> Target:
+    if needs.targets == "numbers":
+        raise ConfigError("conll gives a tag for each word, which needs a cross-entropy loss", ("loss",))
+    return replace(ClassEncoder.of(LABELS, settings, needs.multi_label), per_step=True)
+
+
+def _of_folders(settings: DataSettings, needs: OutputNeeds) -> Target:
     if needs.targets == "numbers":
         raise ConfigError("the folders of an images source are classes, which need a cross-entropy loss", ("loss",))
+    return ClassEncoder.of(LABELS, settings, needs.multi_label)
+
+
+def _of_images(source: ImageFolder, settings: DataSettings, needs: DataNeeds) -> dict[str, Input]:
     if len(dims := settings.shape or ()) == 1 or (len(dims) == 3 and dims[0] not in (1, 3, 4)):
         raise ConfigError("write [height, width], or [channels, height, width] with 1, 3 or 4", ("data", "shape"))
     is_sized = len(dims) == 3 or bool(needs.framing)
@@ -134,7 +173,7 @@ def _of_images(
     surveys = {file: pixels.survey(file) for file in files if not (is_sized and pixels.is_jpeg(file))}
     style, shapes = pixels.style_for(surveys), [found.shape for found in surveys.values()]
     if needs.framing:
-        return {DEFAULT_INPUT: replace(_framed(settings, needs.framing), style=style)}, classes
+        return {DEFAULT_INPUT: replace(_framed(settings, needs.framing), style=style)}
     if not dims and (odd := next((place for place, shape in enumerate(shapes) if shape[1:] != shapes[0][1:]), 0)):
         raise DataError(
             f"{files[odd]} is {list(shapes[odd][1:])} pixels high and wide, and {files[0]} is "
@@ -142,7 +181,7 @@ def _of_images(
         )
     shape = Shape("image", dims if is_sized else (max(shape[0] for shape in shapes), *(dims or shapes[0][1:])))
     encoder = ImageEncoder(column=ARRAY, shape=shape, factor=1 / 255, pixel_bytes=True, style=style)
-    return {DEFAULT_INPUT: encoder}, classes
+    return {DEFAULT_INPUT: encoder}
 
 
 def _framed(settings: DataSettings, framing: Framing) -> ImageEncoder:
@@ -158,16 +197,20 @@ def _framed(settings: DataSettings, framing: Framing) -> ImageEncoder:
     return ImageEncoder(column=ARRAY, shape=Shape("image", framing.shape), framing=framing)
 
 
-def _of_arrays(
-    source: Arrays, settings: DataSettings, needs: DataNeeds, classes: ClassEncoder
-) -> tuple[dict[str, Input], Target]:
+def _of_arrays(source: Arrays, settings: DataSettings, needs: DataNeeds, pipeline: Pipeline) -> Pipeline:
     if source.holds_pixels and set(needs.inputs) != {DEFAULT_INPUT}:
         raise DataError(f"IDX files give one input, 'data', but the network reads {sorted(needs.inputs)}.")
     names = sorted(needs.inputs, key=lambda name: (name != DEFAULT_INPUT, name))
     columns = [ARRAY if name == DEFAULT_INPUT else name for name in names]
+    targets = {own.name: _target_array(own, columns) for own in needs.labelled(is_table=False)}
+    if settings.weight in (*columns, *targets.values()):
+        raise ConfigError(f"{settings.weight!r} is also an input or a target", ("data", "weight"))
+    source.request = replace(source.request, label_columns=set(targets.values()))
     with source.opened() as stored:
-        arrays = source.chosen(stored, columns + [LABELS] * (needs.targets != "none"))
-        labels = arrays[LABELS].take(arrays[LABELS].shape[0]) if LABELS in arrays else np.zeros(1)
+        if settings.weight and settings.weight not in stored:
+            raise ConfigError(f"{source.path} has no such array. It has {listed(stored)}", ("data", "weight"))
+        arrays = source.chosen(stored, list(dict.fromkeys([*columns, *targets.values()])))
+        labels = {name: arrays[name].take(arrays[name].shape[0]) for name in set(targets.values())}
     encoders = dict[str, ArrayEncoder]()
     for name, column in zip(names, columns, strict=True):
         # `lengths` describes the first input with steps, and any other that is padded to the same length.
@@ -180,7 +223,24 @@ def _of_arrays(
         raise DataError(f"{source.path} has `lengths`, but no input is a sequence, (N, T) or (N, T, F).")
     if settings.scale is not None and (DEFAULT_INPUT not in encoders or encoders[DEFAULT_INPUT].shape.holds_ids):
         raise ConfigError("`scale` applies to the numbers in x, which this network does not read", ("data", "scale"))
-    return dict(encoders), _of_labels(labels, encoders, needs, classes, source.path)
+
+    def target_of(own: OutputNeeds) -> Target:
+        classes = ClassEncoder.of(targets[own.name], settings, own.multi_label)
+        return _of_labels(labels[classes.column], encoders, own, classes, source.path)
+
+    weight = WeightEncoder(column=settings.weight, scale=None) if settings.weight else None
+    return _with_labels(replace(pipeline, encoders=dict(encoders), weight=weight), needs, target_of)
+
+
+def _target_array(needs: OutputNeeds, inputs: list[str]) -> str:
+    with about_output(needs.name, needs.place):
+        if len(needs.target) > 1:
+            raise ConfigError("name one array. Stack several into one, or give each an output.", ("target",))
+        if needs.target and needs.target[0] in inputs:
+            raise ConfigError(
+                f"{needs.target[0]!r} is also an input. To reconstruct it, write target: data.", ("target",)
+            )
+    return needs.target[0] if needs.target else LABELS
 
 
 def _steps(encoders: dict[str, ArrayEncoder]) -> int | None:
@@ -229,29 +289,37 @@ def _of_array(
 
 
 def _of_labels(
-    labels: np.ndarray, inputs: dict[str, ArrayEncoder], needs: DataNeeds, classes: ClassEncoder, path: str
+    labels: np.ndarray, inputs: dict[str, ArrayEncoder], needs: OutputNeeds, classes: ClassEncoder, path: str
 ) -> Target:
-    dims, steps = labels.shape[1:], _steps(inputs)
+    dims, steps, name = labels.shape[1:], _steps(inputs), classes.column
     are_named = labels.dtype.kind in "US" or not IndexEncoder.are_indices(classes.label_map)
     are_classes = needs.targets == "classes"
     if are_classes and not needs.multi_label:
         per_step = bool(dims) and (dims != (1,) or steps == 1)
         are_vectors = steps is None and len(dims) == 1 and per_step and labels.dtype.kind not in "US"
         if are_vectors and ((labels[:100] != 0).sum(1) == 1).all():
-            raise DataError(f"{path}: 'y' has the shape {labels.shape}, and looks one-hot. Save y.argmax(-1).")
+            raise DataError(
+                f"{path}: {name!r} has the shape {labels.shape}, and looks one-hot. Save {name}.argmax(-1)."
+            )
     else:
         per_step = len(dims) == 2
-        if len(dims) == 1 and steps is not None and needs.output_has_steps is not None:
-            per_step = needs.output_has_steps({name: found.shape for name, found in inputs.items()})
+        if len(dims) == 1 and steps is not None and needs.has_steps is not None:
+            per_step = needs.has_steps({key: found.shape for key, found in inputs.items()})
         are_shares = labels.dtype.kind == "f" and bool(((labels > 0) & (labels < 1)).any())
         are_classes = are_classes and not are_shares and (len(dims) == per_step or (are_named and dims == (1,)))
     if are_classes and are_named:
         return replace(classes, per_step=per_step)
     if are_classes:
-        return IndexEncoder(column=LABELS, label_map=classes.label_map, sigmoid=classes.sigmoid, per_step=per_step)
+        return IndexEncoder(column=name, label_map=classes.label_map, sigmoid=classes.sigmoid, per_step=per_step)
     if len(dims) > 2:
-        raise DataError(f"{path}: this loss needs numbers in 'y', as (N,), (N, K) or (N, T, K), not {labels.shape}.")
+        raise DataError(
+            f"{path}: this loss needs numbers in {name!r}, as (N,), (N, K) or (N, T, K), not {labels.shape}."
+        )
     shape = Shape.of_numbers((*dims, 1)[: 1 + per_step])
     return TargetArrayEncoder(
-        column=LABELS, shape=shape, takes_lengths=per_step and dims[0] == steps, sigmoid=classes.sigmoid
+        column=name,
+        shape=shape,
+        takes_lengths=per_step and dims[0] == steps,
+        sigmoid=classes.sigmoid,
+        keep_missing=needs.name != OUTPUT,
     )

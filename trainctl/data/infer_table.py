@@ -10,7 +10,7 @@ import numpy as np
 from msgspec.structs import replace
 
 from trainctl.core.arrays import thinned
-from trainctl.core.errors import ConfigError, DataError
+from trainctl.core.errors import OUTPUT, ConfigError, DataError, about_output
 from trainctl.core.wording import counted, listed, quoted
 from trainctl.data.cells import (
     Cells,
@@ -33,21 +33,29 @@ from trainctl.data.encoders.classes import ClassEncoder
 from trainctl.data.encoders.number import DateEncoder, NumberEncoder
 from trainctl.data.encoders.scale import Scale
 from trainctl.data.encoders.text import TextEncoder
+from trainctl.data.encoders.weight import WeightEncoder
 from trainctl.data.forecast import Windows
-from trainctl.data.needs import DEFAULT_INPUT, DataNeeds
+from trainctl.data.needs import DEFAULT_INPUT, DataNeeds, OutputNeeds
 from trainctl.data.number_reader import QUANTITIES
 from trainctl.data.numbers import BOUND, CURRENCIES, INFINITY, NumberStyle, is_unit_of, numeral, seconds_in
-from trainctl.data.pipeline import OUTPUT, Feature, Input, Pipeline, Target
+from trainctl.data.pipeline import Feature, Input, Pipeline, Target
 from trainctl.data.settings import RENAMED_INPUT, DataSettings
 from trainctl.data.sources.base import Source
 from trainctl.data.sources.tables import Table
 from trainctl.data.spelling import NESTED, Missing, by_value, cell_text, tidy
 
-_USES = ("target", "text_columns", "id_columns", "group", "ignore")  # each keeps a column out of the vector `data`
+_USES = (
+    "target",
+    "text_columns",
+    "id_columns",
+    "group",
+    "weight",
+    "ignore",
+)  # each keeps a column out of the vector `data`
 _RIVALS = {  # each key that names columns, and the earlier keys that may not name the same one
     **{key: _USES[: min(place, 3)] for place, key in enumerate(_USES)},
-    "categorical": ("text_columns", "id_columns", "group"),
-    "features": ("target", "group"),
+    "categorical": ("text_columns", "id_columns", "group", "weight"),
+    "features": ("target", "group", "weight"),
     "units": ("text_columns", "id_columns", "categorical"),
     "censored": ("text_columns", "id_columns", "categorical"),
     "dates": (*_USES, "categorical", "units"),
@@ -136,12 +144,17 @@ def _spells_a_number_twice(table: Table, place: int, first: Cells) -> bool:
     return len(set(map(tidy, names))) < len(names)
 
 
-def of_table(
-    table: Source, settings: DataSettings, needs: DataNeeds, pipeline: Pipeline, classes: ClassEncoder
-) -> Pipeline:
+def of_table(table: Source, settings: DataSettings, needs: DataNeeds, pipeline: Pipeline) -> Pipeline:
     assert isinstance(table, Table)
+    outputs = {own.name: (own, _target_places(table, own, settings)) for own in needs.labelled(is_table=True)}
     chosen = _chosen_places(table, settings)
-    _check_targets(table, list(chosen["target"]), needs, settings)
+    if needs.reconstructed(is_table=True) and DEFAULT_INPUT in table.names:
+        raise ConfigError(
+            f"`target: data` means the network's input, but {table.path} also has a column of that name. Rename it.",
+            ("outputs",),
+        )
+    if settings.forecast and not outputs:
+        raise ConfigError("needs a loss that takes labels, such as mse", ("data", "forecast"))
     taken = {place for key in _USES for place in chosen[key]}
     candidates = range(len(table.names)) if settings.features is None else chosen["features"]
     places = [
@@ -150,9 +163,14 @@ def of_table(
     if settings.features is None and (unnamed := table.names.count("")):
         log.info("%s: left out %s with no name.", table.path, counted(unnamed, "column"))
     table.places_of([table.names[place] for place in places])  # refuses two columns of one name
-    are_numbers = needs.targets == "numbers" or len(chosen["target"]) > 1
+    numeric = {name: own for name, (output, own) in outputs.items() if output.targets == "numbers" or len(own) > 1}
     undecided = [place for place in places if place not in chosen["categorical"] and place not in chosen["dates"]]
-    guessed = {*undecided, *chosen["order_by"], *(chosen["target"] if are_numbers else ())}
+    guessed = {
+        *undecided,
+        *chosen["order_by"],
+        *chosen["weight"],
+        *(place for own in numeric.values() for place in own),
+    }
     read = {*places, *chosen["order_by"], *(place for key in _USES if key != "ignore" for place in chosen[key])}
     first = _first_cells(table, guessed if table.delimiter else read, sorted(read))
 
@@ -190,16 +208,20 @@ def of_table(
         ):
             number = place not in chosen["categorical"] and (order.get(place) or as_numbers(place))
             features[place] = number if isinstance(number, NumberEncoder) else CategoryEncoder(**as_names_of(place))
-    targets = list[Target]()
-    for place in chosen["target"] if needs.targets != "none" else ():
-        if number := are_numbers and as_numbers(place, is_forced=True):
-            style = replace(number.style, holds="flags" if needs.multi_label else None)
-            scale = Scale() if settings.standardize_target and not needs.multi_label else None
-            targets.append(NumberEncoder(column=number.column, style=style, scale=scale, is_share=needs.multi_label))
-        else:
-            targets.append(replace(classes, **as_names_of(place)))
-        if settings.forecast:  # which also learns from the targets' past
-            features[place] = number or CategoryEncoder(**as_names_of(place))
+    targets = {name: list[Target]() for name in outputs}
+    for name, (output, own) in outputs.items():
+        for place in own:
+            if number := name in numeric and as_numbers(place, is_forced=True):
+                style = replace(number.style, holds="flags" if output.multi_label else None)
+                scale = Scale() if settings.standardize_target and not output.multi_label else None
+                options = {"is_share": output.multi_label, "keep_missing": name != OUTPUT}
+                targets[name].append(NumberEncoder(column=number.column, style=style, scale=scale, **options))
+            else:
+                targets[name].append(replace(ClassEncoder.of("", settings, output.multi_label), **as_names_of(place)))
+            if settings.forecast:  # which also learns from the targets' past
+                features[place] = number or CategoryEncoder(**as_names_of(place))
+    weights = (as_numbers(place, is_forced=True) for place in chosen["weight"])
+    weight = next((WeightEncoder(column=own.column, style=own.style, scale=None) for own in weights if own), None)
     encoders: list[tuple[str, Input]] = [
         (name, TextEncoder(column=table.names[at])) for at, name in chosen["text_columns"].items()
     ]
@@ -210,8 +232,8 @@ def of_table(
         reading=replace(pipeline.reading, usual_delimiter=table.delimiter),
         features=vector,
         encoders=others,
-        targets={OUTPUT: targets} if targets else {},
-        target_kind="numbers" if are_numbers and targets else needs.targets,
+        targets=targets,
+        weight=weight,
         order_by=list(order.values()),
         forecast=settings.forecast and Windows(settings.forecast.history, settings.forecast.horizon),
     )
@@ -263,19 +285,24 @@ def _chosen_places(table: Table, settings: DataSettings) -> dict[str, dict[int, 
     return chosen
 
 
-def _check_targets(table: Table, places: list[int], needs: DataNeeds, settings: DataSettings) -> None:
-    if needs.targets != "none" and not places:
-        raise ConfigError(f"name the label column with `target`. The file has {listed(table.names, 30)}", ("data",))
-    if len(places) > 1 and settings.label_separator:
-        raise ConfigError("works with one target column, but there are several", ("data", "label_separator"))
-    if needs.targets == "classes" and len(places) > 1 and not needs.multi_label:
-        advice = "For several, use sigmoid_cross_entropy or mse"
-        raise ConfigError(f"softmax_cross_entropy takes one target column. {advice}", ("data", "target"))
-    if settings.forecast and needs.targets == "none":
-        raise ConfigError("needs a loss that takes labels, such as mse", ("data", "forecast"))
+def _target_places(table: Table, needs: OutputNeeds, settings: DataSettings) -> list[int]:
+    with about_output(needs.name, needs.place):
+        try:
+            places = list(dict.fromkeys(table.places_of(list(needs.target) or settings.named_columns("target"))))
+        except DataError as error:
+            raise ConfigError(str(error), ("data", "target")) from None
+        if not places or not (needs.target or needs.name == OUTPUT):
+            key = ("data",) if needs.place is None else ("outputs", needs.place)
+            raise ConfigError(f"name the label column with `target`. The file has {listed(table.names, 30)}", key)
+        if len(places) > 1 and settings.label_separator and needs.name == OUTPUT:
+            raise ConfigError("works with one target column, but there are several", ("data", "label_separator"))
+        if needs.targets == "classes" and len(places) > 1 and not needs.multi_label:
+            advice = "For several, use sigmoid_cross_entropy or mse, or give each an entry in `outputs`"
+            raise ConfigError(f"softmax_cross_entropy takes one target column. {advice}", ("data", "target"))
     if settings.forecast and settings.forecast.horizon > 1 and needs.targets == "classes" and len(places) == 1:
         problem = "must be 1 for classes: only numbers can be forecast more than one row ahead"
         raise ConfigError(problem, ("data", "forecast", "horizon"))
+    return places
 
 
 def _as_network_reads(

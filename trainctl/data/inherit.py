@@ -17,21 +17,21 @@ from trainctl.data.encoders.number import NumberEncoder
 from trainctl.data.encoders.subwords import SubwordEncoder
 from trainctl.data.encoders.text import TextEncoder
 from trainctl.data.needs import DEFAULT_INPUT
-from trainctl.data.pipeline import OUTPUT, Input, Pipeline, Target
+from trainctl.data.pipeline import Input, Pipeline, Target
 from trainctl.data.settings import DataSettings
 from trainctl.data.spelling import column_keys
 
 REFIT = "To fit the preprocessing to this data instead, write init_from: {path: PATH, preprocessing: refit}"
 
 
-def narrowed(source: Pipeline, inputs: Mapping[str, str], labels: bool) -> Pipeline:
-    """That of some inputs, by their new and old names; and of the labels, if asked."""
+def narrowed(source: Pipeline, inputs: Mapping[str, str], outputs: Mapping[str, str]) -> Pipeline:
+    """That of some inputs and some outputs' labels, each by their new and old names."""
     return replace(
         source,
         features=source.features * (DEFAULT_INPUT in inputs.values()),
         encoders={new: source.encoders[old] for new, old in inputs.items() if old in source.encoders},
         inputs={new: source.inputs[old] for new, old in inputs.items()},
-        targets=source.targets if labels else {},
+        targets={new: source.targets[old] for new, old in outputs.items() if old in source.targets},
     )
 
 
@@ -54,7 +54,8 @@ def inherit(new: Pipeline, old: Pipeline, settings: DataSettings) -> tuple[Pipel
         for name, own in new.encoders.items()
         if name in old.encoders and (taken_over := _input(own, old.encoders[name], settings))
     }
-    targets = _targets(new.target_encoders, old.target_encoders)
+    by_output = {name: _targets(own, old.targets.get(name, [])) for name, own in new.targets.items()}
+    targets = [encoder for own in by_output.values() for encoder in own]
     parts = {
         "the columns, their order and scaling": features,
         "the vocabulary": any(not isinstance(found, ArrayEncoder) for found in encoders.values()),
@@ -67,7 +68,7 @@ def inherit(new: Pipeline, old: Pipeline, settings: DataSettings) -> tuple[Pipel
         new,
         features=features or new.features,
         encoders=new.encoders | encoders,
-        targets={OUTPUT: targets} if targets else new.targets,
+        targets={name: by_output[name] or own for name, own in new.targets.items()},
     )
     kept: list[Encoder] = [
         found for found in (*features, *encoders.values(), *targets) if not isinstance(found, IndexEncoder)

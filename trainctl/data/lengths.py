@@ -29,8 +29,7 @@ def cut(examples: Examples, most: int | None) -> tuple[Examples, Array]:
         return replace(column, shape=shape, lengths=np.minimum(column.lengths, most))
 
     inputs = {name: shortened(column) for name, column in examples.inputs.items()}
-    labels = None if examples.labels is None else shortened(examples.labels)
-    return Examples(inputs, labels, examples.indices), lengths > most
+    return replace(examples, inputs=inputs).with_labels(lambda _, labels: shortened(labels)), lengths > most
 
 
 def choose_buckets(

@@ -31,7 +31,7 @@ from trainctl.data.inherit import inherit, inherited_settings
 from trainctl.data.lengths import choose_buckets, cut
 from trainctl.data.needs import DataNeeds
 from trainctl.data.notes import column_notes, vocabulary_notes
-from trainctl.data.pipeline import OUTPUT, Pipeline, slot
+from trainctl.data.pipeline import Pipeline, slot
 from trainctl.data.reading import as_series, in_time_order, read_batches, times_of
 from trainctl.data.settings import SPLITS, DataSettings
 from trainctl.data.sources import open_source
@@ -58,6 +58,7 @@ def load_dataset(
     """
     if preprocessing is not None and preprocessing.format != settings.format:
         raise ConfigError(f"the model was trained on {preprocessing.format} data", ("data", "source"))
+    settings = _with_target_columns(settings, needs)
     files = resolve(replace(settings, folds=None) if settings.validation else settings, progress)
     loader, settings = _Loader(files, splits, adapt), files.settings
     if preprocessing is None:
@@ -79,6 +80,12 @@ def load_dataset(
     return Dataset(found, preprocessing, notes, buckets, loader.origins, loader.digests, loader.fold_of, loader.trained)
 
 
+def _with_target_columns(settings: DataSettings, needs: DataNeeds) -> DataSettings:
+    """A table's `target` lists every output's columns."""
+    columns = dict.fromkeys(name for own in needs.labelled(is_table=True) for name in own.target)
+    return replace(settings, target=tuple(columns)) if columns and settings.format == "table" else settings
+
+
 class _Loader:
     def __init__(self, files: Resolved, splits: Collection[str], adapt: Callable[[Source], None] | None) -> None:
         self._files, self._settings, self._splits, self._adapt = files, files.settings, splits, adapt
@@ -92,7 +99,8 @@ class _Loader:
         from trainctl.data.infer import infer
 
         settings = inherited_settings(self._settings, inherited) if inherited else self._settings
-        source = self._open("train", Request(Reading.of(settings), needs.targets != "none"), settings.named_columns())
+        reads_labels = bool(needs.labelled(settings.format == "table"))
+        source = self._open("train", Request(Reading.of(settings), reads_labels), settings.named_columns())
         pipeline, kept = infer(source, settings, needs), list[Encoder]()
         source.request = replace(source.request, reading=pipeline.reading)
         if inherited:
@@ -110,15 +118,18 @@ class _Loader:
             pipeline = replace(pipeline, assignment=zlib.compress(assignment.tobytes()))
         parts = self._parts(assignment)
         pipeline = fit(pipeline, batch, whole, Fitting(parts["train"], settings, source), kept)
-        names, target = self._files.class_names, next(iter(pipeline.target_encoders), None)
-        if names and isinstance(target, IndexEncoder) and target.width == len(names) and not settings.label_map:
-            pipeline = replace(pipeline, targets={OUTPUT: [replace(target, classes=names)]})
+        names = self._files.class_names
+        for output, (target, *_) in pipeline.targets.items():
+            if names and isinstance(target, IndexEncoder) and target.width == len(names) and not settings.label_map:
+                pipeline = replace(pipeline, targets=pipeline.targets | {output: [replace(target, classes=names)]})
         examples = self._transform("train", batch, keys, parts, pipeline, Remarks(is_training_file=not inherited))
         shortened, _ = cut(examples, pipeline.max_length)
         return replace(pipeline, inputs={name: column.shape for name, column in shortened.inputs.items()})
 
     def add(self, file: str, pipeline: Pipeline, trained: TrainedRows | None = None) -> None:
-        request = Request(pipeline.reading, pipeline.target_kind != "none")
+        request = Request(pipeline.reading, pipeline.reads_labels)
+        if pipeline.format == "npz":
+            request = replace(request, label_columns=[found.column for found in pipeline.target_encoders])
         source = self._open(file, request, [found.column for found in pipeline.slots().values()])
         batch = self._limited(self._read(source, pipeline, file), pipeline, source, file)
         keys, parts = Keys.of(batch, pipeline), {file: np.arange(batch.size)}
@@ -168,7 +179,7 @@ class _Loader:
     def _transform(
         self, file: str, batch: Batch, keys: Keys, parts: dict[str, Array], pipeline: Pipeline, remarks: Remarks
     ) -> Examples:
-        examples, origin, subwords = pipeline.transform(batch, pipeline.target_kind != "none", remarks)
+        examples, origin, subwords = pipeline.transform(batch, pipeline.reads_labels, remarks)
         remarks.tell()
         for name, found in subwords.items():
             if found.cut.any() and isinstance(encoder := pipeline.encoders[name], SubwordEncoder):
@@ -183,10 +194,12 @@ class _Loader:
                     "Give more rows, shorten `forecast`, or change `validation`."
                 )
             self.origins[name] = origin
-            for part, own in zip(("inputs", "labels")[: 1 + (examples.labels is not None)], keys, strict=False):
+            for part, own in zip(("inputs", "labels")[: 1 + bool(examples.all_labels)], keys, strict=False):
                 self.digests[f"{name} {part}"] = digest(
                     np.add(placed := own.take(rows), rows.view(np.uint64), out=placed)
                 )
+            if pipeline.weight:
+                self.digests[f"{name} weights"] = digest(batch.columns[slot("weight", pipeline.weight)][rows])
         return examples
 
 

@@ -71,7 +71,7 @@ def read_examples(
             raise DataError(f"{path} contains images, but the model has other inputs.")
         images = ImageEncoder.like(pipeline.encoders[DEFAULT_INPUT], path, "scale" in given)
         pipeline = replace(pipeline, encoders={DEFAULT_INPUT: images})
-    request = replace(_request(pipeline, labels and pipeline.target_kind != "none"), given=given)
+    request = replace(_request(pipeline, labels and pipeline.reads_labels), given=given)
     source = open_source(format, place, request, [found.column for found in pipeline.slots().values()])
     for batch, encoded in _encoded(pipeline, source, _batches(pipeline, source, keep)):
         yield Chunk(
@@ -115,7 +115,9 @@ def _request(pipeline: Pipeline, labels: bool) -> Request:
         pipeline.reading,
         labels,
         new_file=True,
-        label_columns=[found.column for found in pipeline.target_encoders if not pipeline.forecast],
+        label_columns=[
+            found.column for found in (*pipeline.target_encoders, pipeline.weight) if found and not pipeline.forecast
+        ],
         known_labels=None if pipeline.target_kind == "numbers" else known,
         wordlike_labels=wordlike,
         values_per_example=size + len(known) * pipeline.has_label_sets,

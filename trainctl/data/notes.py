@@ -54,12 +54,15 @@ def column_notes(stored: Pipeline) -> list[str]:
         if framing := images.framing:
             how = "stretched" if framing.resized == framing.shape[1:] else "resized and cropped"
             notes.append("Images: {} to {} x {}, and normalised as the model says".format(how, *framing.shape[1:]))
-    if stored.format == "table" and stored.targets:
-        treatment = "standardised" if stored.target_scales else "not scaled"
-        if stored.classes:
-            count = len(stored.classes)
-            treatment = f"sets of {count:,} labels" if stored.has_label_sets else counted(count, "class", "classes")
-        notes.append(f"Target: {listed(found.column for found in stored.target_encoders)} ({treatment})")
+    for name in stored.targets if stored.format == "table" else ():
+        own = stored.of_output(name)
+        treatment = "standardised" if own.target_scales else "not scaled"
+        if own.classes:
+            count = len(own.classes)
+            treatment = f"sets of {count:,} labels" if own.has_label_sets else counted(count, "class", "classes")
+        notes.append(f"Target: {listed(found.column for found in own.target_encoders)} ({treatment})")
+    if stored.weight:
+        notes.append(f"Weights: {stored.weight.column!r}, divided by their mean, {stored.weight.mean:.4g}")
     return notes
 
 

@@ -1,13 +1,14 @@
 """The encoders of a model's columns. The model stores them, and all of its data goes through them."""
 
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 import msgspec
 import numpy as np
 from msgspec.structs import replace
 
 from trainctl.core.arrays import Array
+from trainctl.core.errors import OUTPUT
 from trainctl.core.examples import Column, Examples
 from trainctl.core.settings.base import Count, Natural
 from trainctl.core.shapes import Shape
@@ -17,30 +18,30 @@ from trainctl.data.batch import Batch, Origin, Strings
 from trainctl.data.encoders.array import ArrayEncoder, TargetArrayEncoder
 from trainctl.data.encoders.base import Encoder, Remarks
 from trainctl.data.encoders.category import UNSEEN, CategoryEncoder, IdEncoder
-from trainctl.data.encoders.classes import ClassEncoder
+from trainctl.data.encoders.classes import NO_LABEL, ClassEncoder
 from trainctl.data.encoders.image import ImageEncoder
 from trainctl.data.encoders.indices import IndexEncoder
 from trainctl.data.encoders.number import DateEncoder, NumberEncoder
 from trainctl.data.encoders.scale import Scale
 from trainctl.data.encoders.subwords import SubwordEncoder, Subwords
 from trainctl.data.encoders.text import TextEncoder
+from trainctl.data.encoders.weight import WeightEncoder
 from trainctl.data.forecast import Windows
 from trainctl.data.needs import DEFAULT_INPUT, TargetKind
-from trainctl.data.settings import ARRAY_FORMATS
 from trainctl.data.sources.base import Reading
 
 Feature = NumberEncoder | DateEncoder | CategoryEncoder
 TokenEncoder = TextEncoder | SubwordEncoder | IdEncoder
 Input = TokenEncoder | ArrayEncoder | ImageEncoder
 Target = NumberEncoder | ClassEncoder | IndexEncoder | TargetArrayEncoder
-OUTPUT = "output"
 IS_REAL = "real"  # a forecast's column that is false for the rows that stand in for absent steps
 KERNEL_FROM_VALUES = 2**20  # of the vector `data`. Fewer stay in cache while each column is written
 
 
 def slot(use: str, encoder: Encoder) -> str:
     """The name of a column's values once they are read, as an input, a target or the order."""
-    return f"{use} {encoder.column}"
+    kind = f" as {type(encoder).__name__}" * (use == "target")  # two outputs may read one column in two ways
+    return f"{use} {encoder.column}{kind}"
 
 
 class Encoded(NamedTuple):
@@ -54,7 +55,9 @@ class Pipeline(msgspec.Struct, frozen=True, kw_only=True, omit_defaults=True):
     features: list[Feature] = []  # a table's columns, in the order of the vector `data`
     encoders: dict[str, Input] = {}  # by the name of each other input
     targets: dict[str, list[Target]] = {}  # by output: one encoder of labels, or one for each column of numbers
-    target_kind: TargetKind = "none"
+    target_kind: TargetKind | Literal["several"] = "none"  # with several outputs, ask `of_output` about their labels
+    reconstructs: dict[str, str] = {}  # by output: the input that is its target
+    weight: WeightEncoder | None = None
     order_by: list[NumberEncoder | DateEncoder] = []
     forecast: Windows | None = None
     sequence_length: Natural = 0  # of running text, whose labels are its next tokens
@@ -76,9 +79,42 @@ class Pipeline(msgspec.Struct, frozen=True, kw_only=True, omit_defaults=True):
     def next_token(self) -> bool:
         return self.format == "text"
 
+    def of_output(self, name: str) -> "Pipeline":
+        """As if that were the only one."""
+        if self.target_kind != "several":
+            return self
+        return self.with_targets(
+            {OUTPUT: self.targets[name]} if name in self.targets else {},
+            {OUTPUT: self.reconstructs[name]} if name in self.reconstructs else {},
+        )
+
+    def with_targets(self, targets: dict[str, list[Target]], reconstructs: dict[str, str]) -> "Pipeline":
+        """For one output, or for none."""
+        kind: TargetKind = "none"
+        if targets:
+            kind = "numbers" if isinstance(targets[OUTPUT][0], NumberEncoder | TargetArrayEncoder) else "classes"
+        elif reconstructs:
+            encoder = self.encoders.get(reconstructs[OUTPUT])
+            holds_ids = encoder.shape.holds_ids if isinstance(encoder, ArrayEncoder) else encoder is not None
+            kind = "classes" if holds_ids else "numbers"
+        return replace(self, targets=targets, reconstructs=reconstructs, target_kind=kind)
+
+    @property
+    def reads_labels(self) -> bool:
+        """Whether scoring a file needs more of it than the inputs."""
+        return bool(self.targets or self.weight) or (self.next_token and self.target_kind != "none")
+
     @property
     def target_encoders(self) -> list[Target]:
-        return self.targets.get(OUTPUT, [])
+        """Of all outputs."""
+        return [encoder for own in self.targets.values() for encoder in own]
+
+    @property
+    def has_standardised_labels(self) -> bool:
+        if source := self.reconstructs.get(OUTPUT):
+            own = [self.encoders[source]] if source in self.encoders else self.features
+            return any(getattr(found, "scales", None) or getattr(found, "scale", None) for found in own)
+        return bool(self.target_scales)
 
     @property
     def class_encoder(self) -> ClassEncoder | None:
@@ -98,6 +134,9 @@ class Pipeline(msgspec.Struct, frozen=True, kw_only=True, omit_defaults=True):
     def output_size(self) -> int | None:
         if self.next_token:
             return self.inputs[DEFAULT_INPUT].vocabulary
+        if OUTPUT in self.reconstructs:
+            shape = self.inputs[self.reconstructs[OUTPUT]]
+            return shape.vocabulary if shape.holds_ids else shape.features if shape.has_steps else shape.size
         return sum(encoder.width for encoder in self.target_encoders) * self._horizon or None
 
     @property
@@ -111,7 +150,9 @@ class Pipeline(msgspec.Struct, frozen=True, kw_only=True, omit_defaults=True):
     @property
     def class_names(self) -> list[str] | None:
         """None when labels are bare indices, sets or numbers."""
-        return self.token_names() if self.next_token else None if self.has_label_sets else self.classes
+        if self.next_token or OUTPUT in self.reconstructs:
+            return self.token_names(self.reconstructs.get(OUTPUT, DEFAULT_INPUT))
+        return None if self.has_label_sets else self.classes
 
     @property
     def target_names(self) -> list[str] | None:
@@ -144,16 +185,15 @@ class Pipeline(msgspec.Struct, frozen=True, kw_only=True, omit_defaults=True):
         return self.forecast.horizon if self.forecast else 1
 
     def with_target_scales(self, mean: Array, std: Array) -> "Pipeline":
-        scales = [
-            replace(old, mean=m, std=s)
-            for old, m, s in zip(self.target_scales, mean.tolist(), std.tolist(), strict=True)
-        ]
-        if self.format in ARRAY_FORMATS:
-            return replace(self, targets={OUTPUT: [replace(found, scales=scales) for found in self.target_encoders]})
-        return replace(
-            self,
-            targets={OUTPUT: [replace(e, scale=own) for e, own in zip(self.target_encoders, scales, strict=False)]},
-        )
+        pairs = zip(self.target_scales, mean.tolist(), std.tolist(), strict=True)
+        scales = (replace(old, mean=m, std=s) for old, m, s in pairs)
+
+        def rescaled(encoder: Any) -> Any:
+            if getattr(encoder, "scales", None):
+                return replace(encoder, scales=[next(scales) for _ in encoder.scales])
+            return replace(encoder, scale=next(scales)) if getattr(encoder, "scale", None) else encoder
+
+        return replace(self, targets={name: list(map(rescaled, own)) for name, own in self.targets.items()})
 
     def token_names(self, input: str = DEFAULT_INPUT) -> list[str] | None:
         return self.tokens[input].vocabulary if input in self.tokens else None
@@ -173,6 +213,7 @@ class Pipeline(msgspec.Struct, frozen=True, kw_only=True, omit_defaults=True):
         """Word features share their text's."""
         uses: dict[str, Sequence[Encoder]] = {
             "target": self.target_encoders * labels,
+            "weight": [self.weight] if self.weight and labels else [],
             "input": [*self.features, *self.encoders.values()],
             "order": self.order_by,
         }
@@ -198,8 +239,17 @@ class Pipeline(msgspec.Struct, frozen=True, kw_only=True, omit_defaults=True):
         examples = Examples(inputs, None, np.arange(batch.size, dtype=np.int64))
         if labels and self.next_token:
             examples = replace(examples, labels=replace(text := inputs[DEFAULT_INPUT], values=text.values[1:]))
-        elif labels and self.targets:
-            examples = replace(examples, labels=self._labels(batch, subwords.get(DEFAULT_INPUT), remarks))
+        else:
+            columns = {name: inputs[source] for name, source in self.reconstructs.items()}
+            for name, encoders in self.targets.items() if labels else ():
+                columns[name] = self._labels(encoders, batch, subwords.get(DEFAULT_INPUT), remarks)
+            if self.target_kind == "several":
+                examples = replace(examples, by_output=columns)
+            else:
+                examples = replace(examples, labels=columns.get(OUTPUT))
+        if labels and self.weight:
+            weights = self.weight.transform(batch.columns[slot("weight", self.weight)], origin, remarks)
+            examples = replace(examples, weights=weights)
         if self.forecast:
             numbers = [
                 batch.columns[slot("target", found)]
@@ -233,17 +283,25 @@ class Pipeline(msgspec.Struct, frozen=True, kw_only=True, omit_defaults=True):
             offset += found.width
         return Column(matrix, Shape("vector", (width,)))
 
-    def _labels(self, batch: Batch, subwords: Subwords | None, remarks: Remarks) -> Column:
-        pairs = [(encoder, batch.columns[slot("target", encoder)]) for encoder in self.target_encoders]
+    def _labels(self, encoders: list[Target], batch: Batch, subwords: Subwords | None, remarks: Remarks) -> Column:
+        """With several outputs, a row is kept though one has no value. That one's numbers are then all NaN."""
+        pairs = [(encoder, batch.columns[slot("target", encoder)]) for encoder in encoders]
+        has_gaps = self.format == "table" and self.target_kind == "several"
         encoder, values = pairs[0]
         if isinstance(encoder, NumberEncoder):
             # A forecast's targets are watched as features.
             columns: list[Any] = [
                 found.transform(own, batch.origin, Remarks(True) if self.forecast else remarks) for found, own in pairs
             ]
-            return Column(np.stack(columns, axis=1), Shape("vector", (len(columns),)))
+            numbers = np.stack(columns, axis=1)
+            if encoder.keep_missing:
+                numbers[np.isnan(numbers).any(axis=1)] = np.nan
+            return Column(numbers, Shape("vector", (len(columns),)))
         if isinstance(encoder, ClassEncoder) and isinstance(values, Strings):
-            if not encoder.separator and not self.forecast:
+            if encoder.separator and (are_missing := values.look_up(NO_LABEL.__eq__) > 0).any():
+                flags = encoder.transform(values, batch.origin, remarks)
+                return replace(flags, values=np.where(are_missing[:, None], np.float32("nan"), flags.values))
+            if not encoder.separator and not self.forecast and not has_gaps:
                 encoder.count_unlabelled(values, "_" if self.format == "conll" else "-1", batch.origin, remarks)
             values = subwords.spread(values) if subwords and subwords.starts is not None else values
         return encoder.transform(values, batch.origin, remarks)

@@ -38,7 +38,7 @@ def read_batches(
     source.number_columns = list({found.column: 0 for found in slots.values() if isinstance(found, NumberEncoder)})
     as_text = {*keep, *(found.column for found in slots.values() if not isinstance(found, NumberEncoder))}
     source.takes_parsed = set(source.number_columns) - as_text
-    skipped = _Skipped(source) if pipeline.format == "table" and targets and not pipeline.forecast else None
+    skipped = _Skipped(source, pipeline) if pipeline.format == "table" and targets and not pipeline.forecast else None
     batches = source.batches(columns)
     batches = batches if source.request.new_file else limits.while_it_fits(batches, source.path)
     for cells, origin in read_ahead(batches) if pipeline.format == "table" and source.is_file else batches:
@@ -61,23 +61,27 @@ def read_batches(
 
 
 class _Skipped:
-    """A table's rows with no target value."""
+    """A table's rows with no target value for any output."""
 
-    def __init__(self, source: Source) -> None:
+    def __init__(self, source: Source, pipeline: Pipeline) -> None:
+        self._slots = [[slot("target", found) for found in own] for own in pipeline.targets.values()]  # by output
+        self._keeps_all = bool(pipeline.reconstructs)
         self._source, self._seen, self._count, self._partial, self._first_partial = source, 0, 0, 0, ""
 
     def others(self, targets: dict[str, Encoder], values: dict[str, Any], origin: Origin) -> Array:
-        gaps = np.array(
-            [own.look_up(NO_LABEL.__eq__) > 0 if isinstance(own, Strings) else np.isnan(own) for own in values.values()]
-        )
+        gaps = {
+            name: own.look_up(NO_LABEL.__eq__) > 0 if isinstance(own, Strings) else np.isnan(own)
+            for name, own in values.items()
+        }
         for encoder, own in zip(targets.values(), values.values(), strict=True):
             if isinstance(encoder, NumberEncoder) and encoder.is_share and (outside := (own < 0) | (own > 1)).any():
                 raise DataError(
                     f"{origin[int(outside.argmax())]}, column {quoted(encoder.column)}: sigmoid_cross_entropy needs "
                     f"targets from 0 to 1, not {own[outside][0]:g}."
                 )
-        lacking: Any = gaps.any(axis=0)
-        if (partial := lacking & ~gaps.all(axis=0)).any():
+        by_output = [np.array([gaps[name] for name in own]) for own in self._slots]  # each (columns, rows)
+        lacking: Any = np.all([own.any(axis=0) for own in by_output], axis=0) & (not self._keeps_all)
+        if (partial := np.any([own.any(axis=0) & ~own.all(axis=0) for own in by_output], axis=0)).any():
             self._partial += int(partial.sum())
             self._first_partial = self._first_partial or origin[int(partial.argmax())]
         self._seen, self._count = self._seen + len(lacking), self._count + int(lacking.sum())
@@ -88,7 +92,7 @@ class _Skipped:
         if self._partial > MOST_UNSEEN * self._seen and not request.new_file and request.follows("doubts"):
             raise DataError(
                 f"{self._first_partial}: {self._partial:,} of {self._seen:,} rows lack some target columns, "
-                "and would be lost. Train a model for each, with one column as `target`, or remove those rows."
+                "and would be lost. Give each column an entry of its own in `outputs`, or remove those rows."
             )
         if self._count:
             self._source.tell(

@@ -40,7 +40,7 @@ PRESET_FORMATS: dict[str, Format] = {
 }
 _SHARE = re.compile(r"0?[.,]\d+|\d+ ?%")  # where a path belongs
 _TEXT_FORMATS = ("table", "lines", "conll", "text")
-_COLUMN_KEYS = "target text_columns id_columns group ignore categorical features units censored dates order_by"
+_COLUMN_KEYS = "target text_columns id_columns group weight ignore categorical features units censored dates order_by"
 _TABLE_KEYS = (
     f"{_COLUMN_KEYS} columns missing_values delimiter decimal standardize_target sheet day_first first_year time_zone "
     "keep_missing forecast"
@@ -48,6 +48,7 @@ _TABLE_KEYS = (
 _FORMATS_OF_KEY: dict[str, tuple[str, ...]] = {
     **dict.fromkeys(_TABLE_KEYS.split(), ("table",)),
     **dict.fromkeys(("encoding", "comment", "lowercase", "max_vocabulary", "min_count"), _TEXT_FORMATS),
+    "weight": ("table", "npz"),
     "tokens": ("table", "lines", "text"),
     "shape": ("npz", "idx", "images"),
     "scale": ("npz", "idx"),
@@ -84,6 +85,7 @@ class DataSettings(Settings, frozen=True, kw_only=True):
     test: FilePath | IdxFiles | None = None
     folds: Folds | None = None
     group: str | None = None
+    weight: str | None = None
     split_seed: Natural = 0
     limit: Count | None = None
     test_limit: Count | None = None
@@ -142,7 +144,7 @@ class DataSettings(Settings, frozen=True, kw_only=True):
             raise ConfigError("cannot be used with `order_by`, which holds out the latest rows", ("group",))
         if self.forecast and not self.order_by:
             raise ConfigError("needs `order_by`, the column that gives the rows' order in time", ("forecast",))
-        for key in ("text_columns", "id_columns", "label_separator", "max_length") if self.forecast else ():
+        for key in ("text_columns", "id_columns", "label_separator", "max_length", "weight") if self.forecast else ():
             if getattr(self, key):
                 raise ConfigError(
                     "cannot be used with `forecast`, whose examples are rows of numbers. Remove it", (key,)

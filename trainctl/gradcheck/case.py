@@ -17,7 +17,7 @@ from trainctl.nn.layers import Layer
 from trainctl.nn.layers.wiring import DEFAULT_INPUT
 from trainctl.nn.losses import Loss
 from trainctl.nn.network import Network
-from trainctl.store.task import Task
+from trainctl.store.task import TaskOutput
 
 TOLERANCE = 1e-4
 SHOULD_SHOW = 0.01  # a check that an error of this size could pass does not count
@@ -98,12 +98,12 @@ def label_forms(loss: Loss, output: Shape) -> list[int]:
     return forms + [0] * takes_label(loss, output, np.zeros(output.dims[output.has_steps :], np.float32))
 
 
-def loss_by_index(task: Task) -> Loss:
+def loss_by_index(output: TaskOutput) -> Loss:
     """A reference knows classes by index, where a config has names or `balanced`."""
-    if task.class_weights is None:
-        return task.loss
-    weights = {str(index): float(weight) for index, weight in enumerate(task.class_weights)}
-    return replace(task.loss, class_weight=weights)
+    if output.class_weights is None:
+        return output.loss
+    weights = {str(index): float(weight) for index, weight in enumerate(output.class_weights)}
+    return replace(output.loss, class_weight=weights)
 
 
 def loss_cases(loss: Loss, output: Shape, name: str) -> list[Case]:

@@ -104,7 +104,7 @@ def trained_gradients(
     labelled = replace(examples, labels=objective.given_labels(labels, len(examples), lengths))
     trainer = Trainer(module.parameters, "sgd", {"learning_rate": _RATE}, kvstore="local")
     batch_size = -(-len(examples) // micro_batches)
-    stepper = Stepper(module, trainer, objective, labelled, batch_size, micro_batches, ignore_stale_grad=True)
+    stepper = Stepper(module, trainer, [objective], labelled, batch_size, micro_batches, ignore_stale_grad=True)
     stepper.begin_epoch(epoch, examples.indices)
     try:
         stepper.run(1)

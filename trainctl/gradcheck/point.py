@@ -7,7 +7,7 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 from trainctl.core.arrays import Array
-from trainctl.core.errors import DataError
+from trainctl.core.errors import OUTPUT, DataError
 from trainctl.core.examples import NO_TARGET
 from trainctl.core.shapes import Shape
 from trainctl.gradcheck.case import ORDINARY, Case, Values
@@ -81,7 +81,7 @@ def draw_point(
     }
     state = {name: tuple(normal(shape, 0.5) for shape in shapes) for name, shapes in (states or {}).items()}
 
-    output_lengths = network.output_lengths(lengths, np.arange(count))
+    output_lengths = network.output_lengths(lengths, np.arange(count))[OUTPUT]
     sizes = [size[:-1] if case.classes else size for size in _sizes(network.output, output_lengths, count)]
     total = sum(map(math.prod, sizes))
     if case.precision == "bfloat16":

@@ -7,7 +7,7 @@ from msgspec.structs import replace as replace_settings
 
 from trainctl.config import Config
 from trainctl.core.arrays import Array
-from trainctl.core.errors import ConfigError
+from trainctl.core.errors import OUTPUT, ConfigError
 from trainctl.core.machine import available_cpus, require_memory
 from trainctl.core.wording import listed
 from trainctl.gradcheck.case import (
@@ -57,7 +57,9 @@ def user_cases(
     workers = (Workers(train.threads or available_cpus(), config.kvstore.contexts if config else 1),)
     alike = _alike(network, tensors)
     parts = [_layer_alone(network, nodes, tensors) for nodes in alike]
-    parts += loss_cases(loss_by_index(task), network.output, f"loss ({task.loss.type_name})")
+    for name, output in () if task.is_contrastive else task.by_name.items():
+        title = f"loss{_of(name)} ({output.loss.type_name})"
+        parts += loss_cases(loss_by_index(output), network.output_nodes[name].shape, title)
     values = ORDINARY, MOSTLY_ZEROS, TIES, LARGE
     parts = [
         _affordable(replace(case, examples=max(train.batch_size, case.examples), values=values, workers=workers))
@@ -67,9 +69,8 @@ def user_cases(
     for place, (node, *_) in enumerate(alike):
         if getattr(node.layer, "epsilon", 1) < _SMOOTH_EPSILON:
             parts[place] = replace(parts[place], values=(ORDINARY, LARGE))
-    types = ", ".join(dict.fromkeys(node.layer.type_name for node in network.live_nodes))
-    whole = Case(f"whole network ({types})", NETWORK, network, tensors=tensors, tolerance=WHOLE_TOLERANCE)
-    cases = [replace(case, has_domain=_has_formula(case)) for case in (*parts, _affordable(whole))]
+    wholes = (_whole(network.of_output(name), name, tensors) for name in network.output_nodes)
+    cases = [replace(case, has_domain=_has_formula(case)) for case in (*parts, *wholes)]
     if beside_updates and (large := [case for case in cases if case.weights > _MOST_WEIGHTS]):
         names = listed((case.name.partition(" (")[0] for case in large), quotes=False)
         notes.append(f"Too large for finite differences, and so checked in the updates alone: {names}.")
@@ -82,6 +83,16 @@ def user_cases(
 def _has_formula(case: Case) -> bool:
     parts = case.loss, *(node.layer for node in case.network.live_nodes)
     return any(part is not None and part.type_name == "formula" for part in parts)
+
+
+def _of(output: str) -> str:
+    return f" of {output}" * (output != OUTPUT)
+
+
+def _whole(network: Network, output: str, tensors: Mapping[str, Array]) -> Case:
+    types = ", ".join(dict.fromkeys(node.layer.type_name for node in network.live_nodes))
+    name = f"whole network{_of(output)} ({types})"
+    return _affordable(Case(name, NETWORK, network, tensors=tensors, tolerance=WHOLE_TOLERANCE))
 
 
 def _largest(network: Network) -> int:
@@ -119,7 +130,8 @@ def _with_short_tables(network: Network) -> Network:
         for node in network.nodes
     ]
     inputs = {name: replace_settings(shape, vocabulary=None) for name, shape in network.inputs.items()}
-    return Network(layers, inputs, adapters=network.adapters, from_nodes=True)
+    ends = {name: node.name for name, node in network.output_nodes.items()}
+    return Network(layers, inputs, adapters=network.adapters, from_nodes=True, outputs=ends)
 
 
 def _alike(network: Network, tensors: Mapping[str, Array]) -> list[list[Node]]:

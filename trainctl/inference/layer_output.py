@@ -7,12 +7,13 @@ from trainctl.core.wording import listed, quoted, suggestion
 from trainctl.nn.losses import OutputSum
 from trainctl.nn.network import Network
 from trainctl.store.model_file import StoredModel
+from trainctl.store.task import TaskOutput
 
 
 def up_to_layer(model: StoredModel, name: str) -> StoredModel:
     """Its outputs are plain numbers. `name` may be that of a block or a pretrained layer, or of a part of one."""
     model, within = model.member_with(name)
-    name = within or model.network.nodes[-1].name
+    name = within or model.network.output_node.name
     whole, stored = model.network, model.preprocessing
     names = [node.name for node in whole.nodes]
     if whole.node_name(name) not in names:
@@ -26,10 +27,8 @@ def up_to_layer(model: StoredModel, name: str) -> StoredModel:
     return replace(
         model,
         network=network,
-        preprocessing=replace(stored, targets={}, target_kind="none"),
-        loss=OutputSum(),
-        metrics=(),
-        class_weights=None,
-        scoring=None,
+        preprocessing=replace(stored.with_targets({}, {}), weight=None),
+        outputs=(TaskOutput(loss=OutputSum()),),
+        window=0,
         tensors={tensor: model.tensors[tensor] for tensor in network.tensors},
     )

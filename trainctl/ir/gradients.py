@@ -1,25 +1,32 @@
 """Reverse-mode differentiation of a graph. Each operation has its own rule, `differentiate`."""
 
-from trainctl.ir.graph import Graph, Value
+from trainctl.ir.graph import Gradients, Graph, Value
 from trainctl.ir.operations.elementwise import Add
 from trainctl.ir.operations.losses import LossGradient, LossOperation
 
 
-def differentiate(graph: Graph, output: Value, dy: Value) -> dict[Value, Value]:
-    """Adds the backward pass from `output`, whose gradient is `dy`. Returns the gradient of each value before it.
+def differentiate(graph: Graph, outputs: Gradients) -> dict[Value, Value]:
+    """Adds the backward pass from some `outputs`, each with its gradient. Returns that of each value before them.
 
     No rule needs to know of forks or shared weights: the parts of a value's gradient are summed here, and a weight's
     gradient is always added to.
     """
-    gradients = {output: dy}
-    for operation in graph.operations[::-1]:
+    gradients: dict[Value, Value] = {}
+
+    def collect(parts: Gradients) -> None:
+        for x, part in parts:
+            gradients[x] = graph.add(Add(gradients[x], part)) if x in gradients else part
+
+    forward = graph.operations[::-1]
+    collect(outputs)
+    for operation in forward:
         if operation.y in gradients and operation.inputs:
             graph.label = (operation.label[0], "backward")
-            for x, part in operation.differentiate(graph, gradients[operation.y]):
-                gradients[x] = graph.add(Add(gradients[x], part)) if x in gradients else part
+            collect(operation.differentiate(graph, gradients[operation.y]))
     return gradients
 
 
-def differentiate_loss(graph: Graph, loss: LossOperation) -> dict[Value, Value]:
-    graph.label = (loss.label[0], "backward")
-    return differentiate(graph, loss.z, graph.add(LossGradient(loss.saved, y=loss.z.like())))
+def differentiate_loss(graph: Graph, *losses: LossOperation) -> dict[Value, Value]:
+    """Of their sum."""
+    graph.label = (losses[0].label[0], "backward")
+    return differentiate(graph, [(loss.z, graph.add(LossGradient(loss.saved, y=loss.z.like()))) for loss in losses])

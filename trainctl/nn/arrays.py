@@ -7,7 +7,7 @@ import msgspec
 import numpy as np
 
 from trainctl.core.arrays import Array
-from trainctl.core.errors import DataError, UsageError
+from trainctl.core.errors import OUTPUT, DataError, ExampleError, UsageError
 from trainctl.core.examples import Column, Examples
 from trainctl.core.settings.convert import convert
 from trainctl.core.shapes import Shape
@@ -15,6 +15,7 @@ from trainctl.nn.checks import readable
 from trainctl.nn.layers import Layer
 from trainctl.nn.layers.wiring import DEFAULT_INPUT, data_inputs
 from trainctl.nn.network import Network
+from trainctl.nn.outputs import OutputLoss, check_outputs, output_layers
 
 States = dict[str, tuple[Array, ...]]  # of recurrent layers, by name
 
@@ -73,11 +74,12 @@ def _input_shapes(inputs: Any, layers: Sequence[Layer]) -> dict[str, Shape]:
     return shapes
 
 
-def as_network(layers: Any, inputs: Any) -> Network:
+def as_network(layers: Any, inputs: Any, outputs: Sequence[OutputLoss] = ()) -> Network:
     if isinstance(layers, Network):
         return layers
     settings = convert(layers, tuple[Layer, ...], ("network",))
-    return Network(settings, _input_shapes(inputs, settings))
+    check_outputs(outputs, settings)
+    return Network(settings, _input_shapes(inputs, settings), outputs=output_layers(outputs))
 
 
 def _lengths(name: str, lengths: Any, count: int, steps: int) -> Array:
@@ -146,16 +148,39 @@ class Pass(msgspec.Struct, frozen=True):
     network: Network
     examples: Examples
     input_steps: dict[str, int]  # padded lengths
-    output_steps: int
-    output_lengths: Array | None
+    output_steps: dict[str, int]  # by output; 0 without steps
+    output_lengths: dict[str, Array | None]
     initial_state: States
     seed: int
     epoch: int
 
-    def checked_gradient(self, output_grad: Any) -> Column:
-        values, shape = as_array("output_grad", output_grad), self.network.output
-        wanted = len(self.examples), *((self.output_steps, shape.features) if shape.has_steps else shape.dims)
-        if values.shape != wanted:
-            raise DataError(f"output_grad has the shape {values.shape}, but the output has {wanted}.")
-        column = Column.from_padded(values.astype(np.float32, copy=False), shape, self.output_lengths)
-        return readable("output_grad", column, np.arange(len(values)))
+    def by_output(self, what: str, given: Any) -> Mapping[str, Any]:
+        """What a caller gives for the only output, or as a dict for several."""
+        names = list(self.network.output_nodes)
+        if len(names) > 1 and not (isinstance(given, Mapping) and given.keys() <= set(names)):
+            raise DataError(f"The network has the outputs {names}, so {what} must be a dict with those keys.")
+        return given if len(names) > 1 else {names[0]: given}
+
+    def checked_gradients(self, output_grad: Any) -> dict[str, Column]:
+        """An output that is left out has a gradient of zero."""
+        columns, given = {}, self.by_output("output_grad", output_grad)
+        for name, node in self.network.output_nodes.items():
+            shape, count = node.shape, len(self.examples)
+            wanted = count, *((self.output_steps[name], shape.features) if shape.has_steps else shape.dims)
+            values = as_array("output_grad", given[name]) if name in given else np.zeros(wanted, np.float32)
+            if values.shape != wanted:
+                whose = "the output" if name == OUTPUT else name
+                raise DataError(f"output_grad has the shape {values.shape}, but {whose} has {wanted}.")
+            column = Column.from_padded(values.astype(np.float32, copy=False), shape, self.output_lengths[name])
+            columns[name] = readable("output_grad", column, np.arange(count))
+        return columns
+
+    def checked_weights(self, weights: Any) -> Array:
+        """Ones, if there are none."""
+        count = len(self.examples)
+        values = np.ones(count) if weights is None else as_array("weights", weights)
+        if values.shape != (count,):
+            raise DataError(f"weights has the shape {values.shape}, but there are {count} examples.")
+        if not (are_sound := (values >= 0) & (values <= np.finfo(np.float32).max)).all():
+            raise ExampleError(int(are_sound.argmin()), "has a negative, missing or infinite weight.")
+        return values

@@ -59,13 +59,18 @@ class Binding:
         workspace: Workspace,
     ) -> None:
         self.network, self.setting = network, setting
-        graph, values, self._output = network.forward(setting.train_mode, setting.frozen)
+        graph, values, _ = network.forward(setting.train_mode, setting.frozen)
+        self._outputs = {name: values[node.name] for name, node in network.output_nodes.items()}
         self._inputs = {name: values[name] for name in network.number_inputs}
-        graph.add(Output("output", self._output))
-        graph.add(Pause((self._output, *(self._inputs.values() if setting.keeps_inputs else ()))))
+        for name, value in self._outputs.items():
+            graph.add(Output(name, value))
+        graph.add(Pause((*self._outputs.values(), *(self._inputs.values() if setting.keeps_inputs else ()))))
         graph.label = READING
-        self._dy = graph.add(Input(Given.OUTPUT_GRADIENT, by_place=True, y=self._output.like()))
-        gradients = differentiate(graph, self._output, self._dy)
+        self._dy = {
+            name: graph.add(Input((Given.OUTPUT_GRADIENT, name), by_place=True, y=value.like()))
+            for name, value in self._outputs.items()
+        }
+        gradients = differentiate(graph, zip(self._outputs.values(), self._dy.values(), strict=True))
         for name in sorted(setting.wanted.inputs):
             graph.add(Output(f"gradient of {name}", gradients[values[name]]))
         graph.trained, graph.precision = setting.wanted.parameters, setting.precision
@@ -75,8 +80,8 @@ class Binding:
         self._later: dict[Hashable, tuple[Executable, Scores | None]] = {}
 
     def forward(
-        self, examples: Examples, output_steps: int, initial: States, seed: int, epoch: int
-    ) -> tuple[Array, States]:
+        self, examples: Examples, output_steps: Mapping[str, int], initial: States, seed: int, epoch: int
+    ) -> tuple[dict[str, Array], States]:
         program, count, final = self._forward, len(examples), {}
         for name, column in examples.inputs.items():
             program.read_from(name, column)
@@ -87,7 +92,7 @@ class Binding:
                     parts = ([part[slot] for part in states.get(node.name, ())] for states in (initial, final))
                     program.carry_state((node.name, slot), *parts)
         program.start(examples.indices, count, count, seed=seed, epoch=epoch)
-        return _run(program, {"output": (self.network.output, output_steps)}, count)["output"], final
+        return _run(program, {name: (y.shape, output_steps[name]) for name, y in self._outputs.items()}, count), final
 
     def kept_inputs(self, count: int, steps: Mapping[str, int]) -> dict[str, Array]:
         """Copies of those that hold numbers, as the latest forward pass read them."""
@@ -98,31 +103,31 @@ class Binding:
 
     def backward(
         self,
-        objective: Objective | None,
-        given: Column | None,
+        objectives: Sequence[Objective],
+        given: Mapping[Hashable, Column],
         parameters: Sequence[Parameter],
         inputs: Sequence[str],
         count: int,
         steps: Mapping[str, int],
-    ) -> tuple[dict[str, Array], Sums | None]:
-        """From the `objective` on the `given` labels, or else from the `given` gradient of the output.
+    ) -> tuple[dict[str, Array], list[Sums]]:
+        """From the `objectives` on the `given` labels and weights, or else from the `given` gradients of the outputs.
 
-        Returns the gradients of the `inputs`, and the loss.
+        Returns the gradients of the `inputs`, and each objective's loss.
         """
-        source = Given.LABELS if objective else Given.OUTPUT_GRADIENT
-        form = None if given is None else (given.values.dtype, given.shape.kind)
-        key = source, form, tuple((parameter.name, parameter.version) for parameter in parameters), tuple(inputs)
+        forms = tuple((source, column.values.dtype, column.shape.kind) for source, column in given.items())
+        key = forms, tuple((parameter.name, parameter.version) for parameter in parameters), tuple(inputs)
         if key not in self._later:
-            scores = objective.new_scores(given) if objective else None
-            graph = self._backward_graph(objective, given, parameters, inputs)
-            program = compile_continuation(self._forward, graph, {} if given is None else {source: given}, scores)
+            counted = [own.counted(given.get((Given.LABELS, own.name))) for own in objectives]
+            scores = Scores(counted) if objectives else None
+            graph = self._backward_graph(objectives, given, parameters, inputs)
+            program = compile_continuation(self._forward, graph, given, scores)
             program.link()
             if len(self._later) == _KEPT_PROGRAMS:
                 del self._later[next(iter(self._later))]
             self._later[key] = program, scores
         program, scores = self._later[key]
-        if given is not None:
-            program.read_from(source, given)
+        for source, column in given.items():
+            program.read_from(source, column)
         if scores:
             scores.clear()
         for parameter in parameters:
@@ -132,17 +137,22 @@ class Binding:
         gradients = dict(zip(inputs, _run(program, shapes, count).values(), strict=True))
         for parameter in parameters:
             parameter.fresh = [True] * len(parameter.fresh)
-        return gradients, Sums.unpacked(scores.sums()) if scores else None
+        return gradients, scores.unpacked_sums(scores.sums()) if scores else []
 
     def _backward_graph(
-        self, objective: Objective | None, labels: Column | None, parameters: Sequence[Parameter], inputs: Sequence[str]
+        self,
+        objectives: Sequence[Objective],
+        given: Mapping[Hashable, Column],
+        parameters: Sequence[Parameter],
+        inputs: Sequence[str],
     ) -> Graph:
         """The part that is asked for, of the backward pass that the forward pass was compiled for."""
         graph = Graph(trained=[parameter.name for parameter in parameters])
-        if objective:
-            graph.add(LossGradient(objective.add_to(graph, self._output, labels, by_place=True).saved, y=self._dy))
+        for place, own in enumerate(objectives):
+            loss = own.add_to(graph, self._outputs[own.name], given, place, by_place=True)
+            graph.add(LossGradient(loss.saved, y=self._dy[own.name]))
         for operation in self._forward.later:
-            is_replaced = objective and operation.y is self._dy
+            is_replaced = objectives and operation.y in self._dy.values()
             if not (is_replaced or (isinstance(operation, Output) and not inputs)):
                 graph.operations.append(operation)
         return graph

@@ -3,7 +3,6 @@
 from collections.abc import Callable, Hashable, Mapping, Sequence
 from typing import Any
 
-from trainctl.core.arrays import Array
 from trainctl.core.errors import UsageError
 from trainctl.nn.arrays import as_network
 from trainctl.nn.module import Module
@@ -39,7 +38,7 @@ class BucketingModule(Module):
 
     def _network_of(self, key: Hashable) -> Network:
         if key not in self._networks:
-            network = as_network(_for_key(self._layers, key), _for_key(self._inputs, key))
+            network = as_network(_for_key(self._layers, key), _for_key(self._inputs, key), self._outputs)
             if extra := [name for name in network.tensors if name not in self.tensors]:
                 raise UsageError(
                     f"Bucket {key!r} has {', '.join(extra)}, which the default bucket {self._default_key!r} does not "
@@ -59,7 +58,7 @@ class BucketingModule(Module):
         initial_state: Mapping[str, Any] | None = None,
         epoch: int | None = None,
         bucket_key: Hashable | None = None,
-    ) -> Array:
+    ) -> Any:
         """As Module's, in the default bucket unless another is named. A bucket is bound on first use."""
         with self.lock:
             self._passes.forget()

@@ -89,8 +89,8 @@ def fits(given: Shape, wanted: Shape) -> bool:
     return given.dims[1:] == wanted.dims[1:] if wanted.ragged else given.dims == wanted.dims
 
 
-def checked_inputs(network: Network, examples: Examples) -> tuple[Examples, Array | None]:
-    """The examples with the inputs that the network reads, and their output's lengths if it has steps."""
+def checked_inputs(network: Network, examples: Examples) -> tuple[Examples, dict[str, Array | None]]:
+    """The examples with the inputs that the network reads, and each output's lengths if it has steps."""
     indices, columns = np.ascontiguousarray(examples.indices, np.int64), {}
     for name in network.live_inputs:
         wanted = network.inputs[name]
@@ -107,4 +107,4 @@ def checked_inputs(network: Network, examples: Examples) -> tuple[Examples, Arra
             f"{node.layer.id_count - 1}. Raise its input_dim, or fix the data.",
         )
     lengths = {name: column.lengths[indices] for name, column in columns.items() if column.lengths is not None}
-    return Examples(columns, examples.labels, indices), network.output_lengths(lengths, indices)
+    return replace(examples, inputs=columns, indices=indices), network.output_lengths(lengths, indices)

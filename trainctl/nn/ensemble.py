@@ -11,6 +11,7 @@ from trainctl.nn.layers.average import Average
 from trainctl.nn.layers.piecewise import Rescale
 from trainctl.nn.losses import Loss
 from trainctl.nn.network import Network
+from trainctl.nn.outputs import score_name
 
 Item = TypeVar("Item")
 
@@ -29,28 +30,40 @@ def of_member(items: Mapping[str, Item], member: int) -> dict[str, Item]:
     return {name.removeprefix(prefix): item for name, item in items.items() if name.startswith(prefix)}
 
 
-def ensemble_of(network: Network, members: int, loss: Loss, scales: Sequence[Rescale] = ()) -> Network:
-    """`scales`, if any, take each member's output from its own units to the ensemble's."""
-    copies = [_copy(network, _prefix(member), scales[member] if scales else None) for member in range(members)]
-    average = Average(
-        name="folds.average",
-        inputs=tuple(str(layers[-1].name) for layers in copies),
-        of="softmax" if loss.one_class else "sigmoid" if loss.yes_or_no else "numbers",
-    )
+def ensemble_of(
+    network: Network, members: int, losses: Mapping[str, Loss], scales: Sequence[Mapping[str, Rescale]] = ()
+) -> Network:
+    """`losses` go by output. So do each member's `scales`, which take its own units to the ensemble's."""
+    copies = [_copy(network, _prefix(member), scales[member] if scales else {}) for member in range(members)]
+    averages = {
+        name: Average(
+            name=f"folds.{score_name(name, 'average')}",
+            inputs=tuple(ends[name] for _, ends in copies),
+            of="softmax" if loss.one_class else "sigmoid" if loss.yes_or_no else "numbers",
+        )
+        for name, loss in losses.items()
+    }
+    layers = [*itertools.chain.from_iterable(own for own, _ in copies), *averages.values()]
+    outputs = {name: str(average.name) for name, average in averages.items()}
     adapters = joined([network.adapters] * members)
-    return Network([*itertools.chain(*copies), average], network.inputs, adapters=adapters, from_nodes=True)
+    return Network(layers, network.inputs, adapters=adapters, from_nodes=True, outputs=outputs)
 
 
-def rescaled(network: Network, scale: Rescale) -> Network:
-    """One member, with its output in the ensemble's units."""
-    return Network(_copy(network, "", scale), network.inputs, adapters=network.adapters, from_nodes=True)
+def rescaled(network: Network, scales: Mapping[str, Rescale]) -> Network:
+    """One member, with its outputs in the ensemble's units."""
+    layers, ends = _copy(network, "", scales)
+    return Network(layers, network.inputs, adapters=network.adapters, from_nodes=True, outputs=ends)
 
 
-def _copy(network: Network, prefix: str, scale: Rescale | None) -> list[Layer]:
+def _copy(network: Network, prefix: str, scales: Mapping[str, Rescale]) -> tuple[list[Layer], dict[str, str]]:
+    """Also the layer of each output."""
     layers = list[Layer]()
     for node in network.nodes:
         inputs = tuple(name if name in network.inputs else prefix + name for name in node.inputs)
         share = node.layer.share and prefix + node.layer.share
         layers.append(replace(node.layer, name=prefix + node.name, inputs=inputs, share=share))
-    last = prefix + network.nodes[-1].name
-    return [*layers, replace(scale, name=f"{last}.rescaled", inputs=(last,))] if scale else layers
+    ends = {name: prefix + node.name for name, node in network.output_nodes.items()}
+    for name, scale in scales.items():
+        layers.append(replace(scale, name=f"{ends[name]}.rescaled", inputs=(ends[name],)))
+        ends[name] += ".rescaled"
+    return layers, ends

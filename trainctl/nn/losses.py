@@ -10,6 +10,7 @@ import msgspec
 import numpy as np
 
 from trainctl.core.arrays import Array
+from trainctl.core.errors import ConfigError
 from trainctl.core.settings.base import Choice, NonNegative, Positive
 from trainctl.core.shapes import Kind
 from trainctl.ir.graph import Value
@@ -18,6 +19,7 @@ from trainctl.nn.layers.activation import log_sum_exp, sigmoid
 from trainctl.nn.layers.base import NUMBERS, SEQUENCE, VECTOR, Mode, Sample
 
 Targets = Literal["classes", "numbers", "none"]
+SMALLEST_NORM = 1e-12  # of a vector whose cosine is taken
 
 
 class Loss(Choice, frozen=True, kw_only=True):
@@ -163,3 +165,31 @@ class OutputSum(Loss, tag="output_sum", frozen=True, kw_only=True):
 
     def reference(self, outputs: Array, labels: Array, mode: Mode) -> Array:
         return outputs.sum(1)
+
+
+class Contrastive(Loss, tag="contrastive", frozen=True, kw_only=True):
+    """Tells each example's second vector from those of the other examples in its window. Needs no labels."""
+
+    layers: tuple[str, str]
+    scale: Positive = 20.0
+
+    targets: ClassVar[Targets] = "none"
+    accepts: ClassVar[tuple[Kind, ...]] = ("vector",)
+
+    def __post_init__(self) -> None:
+        if self.layers[0] == self.layers[1]:
+            raise ConfigError("name two different layers, one for each side of a pair", ("layers",))
+
+    @classmethod
+    def samples(cls) -> list[Sample]:
+        return []  # it belongs to a window, so it is checked in a config's updates
+
+    def operation(self, z: Value, labels: Value, class_weights: Array | None) -> LossOperation:
+        """`z` has each example's loss, from `nn.contrast`."""
+        return SumLoss(z)
+
+    def reference(self, outputs: Array, labels: Array, mode: Mode) -> Array:
+        """`outputs` has a window's first vectors and then its second ones."""
+        units = outputs / np.sqrt((outputs * outputs).sum(1, keepdims=True) + SMALLEST_NORM**2)
+        first, second = units[: len(units) // 2], units[len(units) // 2 :]
+        return log_sum_exp(self.scale * (first @ second.T), 1)[:, 0] - self.scale * (first * second).sum(1)

@@ -2,12 +2,14 @@
 
 import functools
 import weakref
-from collections.abc import Mapping, Sequence
+from collections.abc import Hashable, Mapping, Sequence
 from types import MappingProxyType
 from typing import TYPE_CHECKING, Any, NamedTuple
 
+import numpy as np
+
 from trainctl.core.arrays import Array
-from trainctl.core.errors import DataError, UsageError
+from trainctl.core.errors import OUTPUT, DataError, UsageError, about_output
 from trainctl.core.examples import Column, Examples
 from trainctl.core.machine import available_cpus
 from trainctl.core.settings.base import GradReq, Natural
@@ -16,10 +18,12 @@ from trainctl.ir.graph import Precision
 from trainctl.nn.arrays import Pass, States, as_examples, as_flag, as_network, as_states
 from trainctl.nn.checks import checked_inputs, fits
 from trainctl.nn.context import Contexts, Workers
+from trainctl.nn.contrast import check_pair, contrast
 from trainctl.nn.locking import holding
-from trainctl.nn.losses import Loss
+from trainctl.nn.losses import Contrastive, Loss
 from trainctl.nn.network import Network
-from trainctl.nn.objective import Objective
+from trainctl.nn.objective import WEIGHTS, Given, Objective
+from trainctl.nn.outputs import OutputLoss, output_names
 from trainctl.nn.parameter import checked_grad_req
 from trainctl.nn.weights import Weights, require_mapping
 
@@ -31,12 +35,13 @@ _WORK_PER_THREAD = 2_000_000  # multiply-adds; below this, starting a thread cos
 
 class LossSum(NamedTuple):
     loss: float  # summed over the targets
-    targets: int
+    targets: int  # with several outputs, the examples
 
 
 class Module(Weights):
     """`layers` are a config's `network`; `inputs` is one example's shape, or a dict of them by input.
 
+    `outputs` takes the place of `loss`, as in a config, and results then go by layer where there are several.
     `shared` lends its tensors of the same names, with their gradients. `init=None` leaves all zero, for loading.
     """
 
@@ -46,6 +51,7 @@ class Module(Weights):
         inputs: Any = None,
         *,
         loss: Any = None,
+        outputs: Any = (),
         contexts: Contexts = 1,
         threads: int | None = None,
         seed: int = 0,
@@ -55,10 +61,15 @@ class Module(Weights):
         if not isinstance(shared, Module | None):
             raise UsageError(f"shared must be another Module, not {type(shared).__name__}.")
         self._loss: Loss | None = convert(loss, Loss | None, ("loss",))
+        self._outputs: tuple[OutputLoss, ...] = convert(outputs, tuple[OutputLoss, ...], ("outputs",))
+        if self._loss is not None and self._outputs:
+            raise UsageError("A Module takes loss or outputs, not both.")
+        self._outputs = self._outputs if self._loss is None else (OutputLoss(loss=self._loss),)
         self.threads, self.precision = threads, "float32"
-        super().__init__(as_network(layers, inputs), contexts, seed, shared.tensors if shared else {})
+        super().__init__(as_network(layers, inputs, self._outputs), contexts, seed, shared.tensors if shared else {})
         self.input_grads: dict[str, Array] = {}
-        self.output_lengths: Array | None = None
+        self.output_lengths: Any = None  # an array or None; for several outputs, a dict of those
+        self._pair: dict[str, Array] = {}  # the latest outputs, for a contrastive loss
         self.final_state: States = {}
         self._inputs_need_grad = False
         self._training_passes = 0
@@ -125,7 +136,7 @@ class Module(Weights):
         train_mode: bool = False,
         initial_state: Mapping[str, Any] | None = None,
         epoch: int | None = None,
-    ) -> Array:
+    ) -> Any:
         """The raw output, with zeros at padding. `data` is an array of examples, or a dict of such arrays by input.
 
         Each training pass draws new dropout masks, unless it is given the `epoch` of an earlier one.
@@ -136,7 +147,7 @@ class Module(Weights):
 
     def _forward(
         self, declared: Network, data: Any, lengths: Any, train_mode: bool, initial_state: Any, epoch: int | None
-    ) -> Array:
+    ) -> Any:
         train_mode = as_flag("train_mode", train_mode)
         initial_state = {} if initial_state is None else initial_state
         require_mapping("initial_state, by layer name,", initial_state)
@@ -153,7 +164,10 @@ class Module(Weights):
             for name, column in examples.inputs.items()
             if column.lengths is not None
         }
-        output_steps = 0 if output_lengths is None else int(max(output_lengths.max(), network.output_steps(steps)))
+        output_steps = {
+            name: 0 if own is None else int(max(own.max(), network.output_steps(steps, network.output_nodes[name])))
+            for name, own in output_lengths.items()
+        }
         initial = as_states(network, initial_state, len(examples))
         threads = self.threads or min(self._cpus, 1 + len(examples) * network.work // _WORK_PER_THREAD)
         forward = Pass(declared, network, examples, steps, output_steps, output_lengths, initial, self.seed, epoch)
@@ -166,33 +180,76 @@ class Module(Weights):
             given is not data,
         )
         self._training_passes += train_mode
-        self.output_lengths = None if output_lengths is None else output_lengths.copy()
-        return outputs
+        self.output_lengths = _plain(
+            {name: None if own is None else own.copy() for name, own in output_lengths.items()}
+        )
+        self._pair = {name: own.copy() for name, own in outputs.items()} if isinstance(self._loss, Contrastive) else {}
+        return _plain(outputs)
 
-    def backward(self, output_grad: Any = None, *, labels: Any = None) -> LossSum | None:
+    def backward(self, output_grad: Any = None, *, labels: Any = None, weights: Any = None) -> LossSum | None:
         """Differentiates the latest forward pass, in whichever mode it ran, and obeys each parameter's `grad_req`.
 
-        It starts from `output_grad`, or else from the module's loss on `labels`, which it then returns.
+        It starts from `output_grad`, or else from the module's loss on `labels`, which it then returns. `weights`
+        multiply each example's loss.
         """
-        if output_grad is not None and labels is not None:
+        if output_grad is not None and (labels is not None or weights is not None):
             raise UsageError("backward takes output_grad or labels, not both.")
         with self.lock, holding(self._parameters.values()):
-            latest, objective = self._passes.latest, None
+            latest = self._passes.latest
             if output_grad is not None:
-                given: Column | None = latest.checked_gradient(output_grad)
-            elif self._loss is None:
+                self.input_grads = self._from_gradients(latest, output_grad, True, self._inputs_need_grad)
+                return None
+            if not self._outputs:
                 raise UsageError("backward needs output_grad, since this module was made without a loss.")
-            else:
-                objective = Objective.for_module(self._loss, latest.network.output)
-                given = objective.given_labels(labels, len(latest.examples), latest.output_lengths)
-            self.input_grads, sums = self._passes.backward(latest, objective, given, True, self._inputs_need_grad)
-            return None if sums is None else LossSum(sums.loss, sums.targets)
+            if isinstance(self._loss, Contrastive):
+                return self._from_pairs(latest, self._loss, latest.checked_weights(weights))
+            return self._from_labels(latest, labels, weights)
+
+    def _from_labels(self, latest: Pass, labels: Any, weights: Any) -> LossSum:
+        objectives, given, count = [], dict[Hashable, Column](), len(latest.examples)
+        labels = latest.by_output("labels", labels)
+        weights = (
+            latest.by_output("weights", weights)
+            if isinstance(weights, Mapping)
+            else dict.fromkeys(latest.output_steps, weights)
+        )
+        for name, output in zip(output_names(self._outputs), self._outputs, strict=True):
+            objective = Objective.for_module(output.loss, latest.network.output_nodes[name].shape, name, output.weight)
+            with about_output(name):
+                column = objective.given_labels(labels.get(name), count, latest.output_lengths[name])
+            given |= {} if column is None else {(Given.LABELS, name): column}
+            if weights.get(name) is not None or output.weight != 1:
+                factors = np.outer(output.weight * latest.checked_weights(weights.get(name)), [1, 1])
+                given[Given.WEIGHTS, name] = Column(factors.astype(np.float32), WEIGHTS)
+            objectives.append(objective)
+        self.input_grads, sums = self._passes.backward(latest, objectives, given, True, self._inputs_need_grad)
+        return LossSum(sum(own.loss for own in sums), sums[0].targets if len(sums) == 1 else count)
+
+    def _from_pairs(self, latest: Pass, loss: Contrastive, weights: Array) -> LossSum:
+        """The batch is the window."""
+        check_pair(latest.network)
+        first, second = self._pair.values()
+        losses, *gradients = contrast(first, second, loss.scale, weights)
+        given = dict(zip(self._pair, gradients, strict=True))
+        self.input_grads = self._from_gradients(latest, given, True, self._inputs_need_grad)
+        return LossSum(float(losses @ weights), len(losses))
+
+    def _from_gradients(
+        self, latest: Pass, output_grad: Any, with_parameters: bool, with_inputs: bool
+    ) -> dict[str, Array]:
+        columns = latest.checked_gradients(output_grad).items()
+        given: dict[Hashable, Column] = {(Given.OUTPUT_GRADIENT, name): column for name, column in columns}
+        return self._passes.backward(latest, (), given, with_parameters, with_inputs)[0]
 
     def input_gradients(self, output_grad: Any) -> dict[str, Array]:
         """The latest forward pass's gradient for each input that holds numbers. No parameter's gradient is touched."""
         with self.lock:
-            latest = self._passes.latest
-            return self._passes.backward(latest, None, latest.checked_gradient(output_grad), False, True)[0]
+            return self._from_gradients(self._passes.latest, output_grad, False, True)
+
+
+def _plain(by_output: dict[str, Any]) -> Any:
+    """The only output needs no dict."""
+    return by_output[OUTPUT] if len(by_output) == 1 else by_output
 
 
 def _network_for(declared: Network, examples: Examples) -> Network:

@@ -8,7 +8,7 @@ import numpy as np
 from msgspec.structs import replace
 
 from trainctl.core.arrays import Array
-from trainctl.core.errors import ConfigError, ExampleError
+from trainctl.core.errors import OUTPUT, ConfigError, ExampleError
 from trainctl.core.settings.convert import Key
 from trainctl.core.shapes import Shape
 from trainctl.core.wording import suggestion
@@ -26,6 +26,7 @@ from trainctl.nn.layers.wiring import (
     in_first_copy,
     input_names,
     layer_names,
+    widths_by_layer,
 )
 from trainctl.nn.lora import Lora
 
@@ -73,15 +74,17 @@ class Network:
 
     `nodes` are what runs: each composite layer has given way to its parts. `adapters` go by their matrices' names.
     With `from_nodes`, the layers are those of another network's nodes, whose names may hold dots.
+    `outputs` gives the layer of each output, by default the last; `auto_units` may then have the width of each.
     """
 
     def __init__(
         self,
         layers: Sequence[Layer],
         inputs: Mapping[str, Shape],
-        auto_units: int | None = None,
+        auto_units: int | Mapping[str, int | None] | None = None,
         adapters: Mapping[str, Lora] | None = None,
         from_nodes: bool = False,
+        outputs: Mapping[str, str] | None = None,
     ) -> None:
         if not from_nodes:
             check_wiring(layers)
@@ -89,13 +92,15 @@ class Network:
         self.tensors: dict[str, TensorSpec] = {}
         self.composites: dict[str, Expanded] = {}
         self.adapters = dict(adapters or {})
-        self._offered, self._auto_units, self._from_nodes = list(inputs), auto_units, from_nodes
+        self._offered, self._from_nodes, self._outputs = list(inputs), from_nodes, outputs
+        self._auto_units = widths_by_layer(layers, outputs, auto_units)
         self._by_name: dict[str, Node] = {}
         self.layers = self._place_all(layers, _Scope())
         if unfit := [name for name in self.adapters if name not in self.tensors or not self.tensors[name].adaptable]:
             raise ConfigError(f"{unfit[0]} is not a matrix that can have an adapter.", ("params",))
 
-        needed = {next(reversed(self._by_name))}
+        ends = {name: self._end(layer) for name, layer in (outputs or {OUTPUT: next(reversed(self._by_name))}).items()}
+        needed = set(ends.values())
         for node in reversed(self._by_name.values()):
             if node.name in needed:
                 needed.update(node.inputs)
@@ -103,22 +108,38 @@ class Network:
         self.live_nodes = [node for node in self.nodes if node.live]
         self.live_inputs = [name for name in self.inputs if name in needed]
         self.number_inputs = [name for name in self.live_inputs if not self.inputs[name].holds_ids]
-        self.output = self.nodes[-1].shape
+        self.output_nodes = {name: replace(self._by_name[end], live=True) for name, end in ends.items()}
+        *_, self.output_node = self.output_nodes.values()  # for code that deals with one output
+        self.output = self.output_node.shape
         used = {stored for node in self.live_nodes for stored in node.tensors.values()}
         self.unreached = [name for name, spec in self.tensors.items() if name not in used and not spec.is_statistic]
 
     def with_inputs(self, inputs: Mapping[str, Shape]) -> "Network":
-        return Network(self.layers, inputs, None, self.adapters, self._from_nodes)
+        return Network(self.layers, inputs, None, self.adapters, self._from_nodes, self._outputs)
+
+    def with_outputs(self, outputs: Mapping[str, str]) -> "Network":
+        return Network(self.layers, self.inputs, None, self.adapters, self._from_nodes, outputs)
+
+    def of_output(self, name: str) -> "Network":
+        """With the same tensors, and that output alone."""
+        return (
+            self if list(self.output_nodes) == [OUTPUT] else self.with_outputs({OUTPUT: self.output_nodes[name].name})
+        )
 
     def with_adapters(self, adapters: Mapping[str, Lora]) -> "Network":
         """In place of any that it has."""
-        return (
-            self if adapters == self.adapters else Network(self.layers, self.inputs, None, adapters, self._from_nodes)
-        )
+        if adapters == self.adapters:
+            return self
+        return Network(self.layers, self.inputs, None, adapters, self._from_nodes, self._outputs)
 
     def node_name(self, name: str) -> str:
         """Of the node that gives a layer's output: for a composite, its last part."""
         return self.composites[name].output if name in self.composites else name
+
+    def _end(self, layer: str) -> str:
+        if (name := self.node_name(layer)) not in self._by_name:
+            raise ConfigError(f"There is no layer {layer!r}.{suggestion(layer, self._by_name)}", ("outputs",))
+        return name
 
     def saved_weights(self) -> list[SavedWeights]:
         """Those that its layers bring, checked against its tensors' shapes but not yet read."""
@@ -136,7 +157,7 @@ class Network:
             share = scope.twin + local if scope.twin else layer.share and scope.prefix + layer.share
             try:
                 shapes = self._input_shapes(layer, sources)
-                layer = replace(layer, name=local).resolved(shapes, self._auto_units)
+                layer = replace(layer, name=local).resolved(shapes, self._auto_units.get(name.partition(".")[0]))
                 if isinstance(layer, Composite):
                     parts, twin = layer.parts(shapes[0]), self._twin(layer, share)
                 else:
@@ -249,7 +270,7 @@ class Network:
             graph.label = (node.name, "forward")
             own = {local: self._weight(name, frozen) for local, name in node.tensors.items()}
             values[node.name] = node.layer.build(graph, node, [values[name] for name in node.inputs], own)
-        return Forward(graph, values, values[self.nodes[-1].name])
+        return Forward(graph, values, values[self.output_node.name])
 
     def _weight(self, name: str, frozen: Collection[str]) -> Weight:
         adapter = None
@@ -273,7 +294,7 @@ class Network:
         shapes = [*self.inputs.values(), *(node.shape for node in self.live_nodes)]
         return sum(steps * shape.features if steps and shape.ragged else shape.size for shape in shapes)
 
-    def output_steps(self, input_steps: Mapping[str, int]) -> int:
+    def output_steps(self, input_steps: Mapping[str, int], output: Node | None = None) -> int:
         """The padded length of an output with steps, for inputs padded to `input_steps`."""
         steps = dict(input_steps)
         for node in self.live_nodes:
@@ -281,10 +302,10 @@ class Network:
                 steps[node.name] = int(node.layer.output_lengths(np.array(max(steps[name] for name in node.inputs))))
             elif node.shape.has_steps:
                 steps[node.name] = node.shape.dims[0]
-        return steps[self.nodes[-1].name]
+        return steps[(output or self.output_node).name]
 
-    def output_lengths(self, input_lengths: Mapping[str, Array], examples: Array) -> Array | None:
-        """Follows the examples' lengths through the layers. `examples` are their indices, for messages."""
+    def output_lengths(self, input_lengths: Mapping[str, Array], examples: Array) -> dict[str, Array | None]:
+        """Of each output, if it has steps. `examples` are the indices that go with the lengths, for messages."""
         lengths = dict(input_lengths)
         for node in self.live_nodes:
             given = [
@@ -313,4 +334,4 @@ class Network:
                     )
             elif node.shape.has_steps:
                 lengths[node.name] = np.full(len(examples), node.shape.dims[0])
-        return lengths.get(self.nodes[-1].name)
+        return {name: lengths.get(node.name) for name, node in self.output_nodes.items()}

@@ -2,15 +2,16 @@
 
 import enum
 import math
+from collections.abc import Hashable, Mapping
 from typing import Any
 
 import msgspec
 import numpy as np
 from msgspec.structs import replace
 
-from trainctl.backend.scores import Scores
+from trainctl.backend.scores import Counted
 from trainctl.core.arrays import Array
-from trainctl.core.errors import ConfigError, DataError, ExampleError
+from trainctl.core.errors import OUTPUT, ConfigError, DataError, ExampleError
 from trainctl.core.examples import NO_TARGET, UNSEEN_CLASS, Column
 from trainctl.core.shapes import Shape
 from trainctl.ir.graph import Graph, Value
@@ -20,11 +21,13 @@ from trainctl.nn.arrays import as_array
 from trainctl.nn.checks import first_outside, readable, real_values
 from trainctl.nn.losses import Loss
 
+WEIGHTS = Shape("vector", (2,))  # of an example, as a LossOperation takes them
+
 
 class Given(enum.Enum):
-    """Names of inputs that no data input can have."""
+    """With an output's name, the names of inputs that no data input can have."""
 
-    LABELS, OUTPUT_GRADIENT = range(2)
+    LABELS, WEIGHTS, OUTPUT_GRADIENT, LOSSES = range(4)
 
 
 class Objective(msgspec.Struct, frozen=True, eq=False):
@@ -33,6 +36,9 @@ class Objective(msgspec.Struct, frozen=True, eq=False):
     class_weights: Array | None = None
     top_k: tuple[int, ...] = ()
     keep_scores: bool = False
+    name: str = OUTPUT
+    weight: float = 1.0  # of this output's mean loss, in the total
+    window: int = 0  # the examples that a contrastive loss compares
 
     def __post_init__(self) -> None:
         if self.output.kind not in self.loss.accepts:
@@ -44,15 +50,15 @@ class Objective(msgspec.Struct, frozen=True, eq=False):
             raise ConfigError(f"has {np.size(self.class_weights)} class weights for {self.width} outputs.", ("loss",))
 
     @classmethod
-    def for_module(cls, loss: Loss, output: Shape) -> "Objective":
+    def for_module(cls, loss: Loss, output: Shape, name: str = OUTPUT, weight: float = 1.0) -> "Objective":
         """A Module knows its classes by index only."""
         named = loss.class_weighting
         if named is None:
-            return cls(loss, output)
+            return cls(loss, output, name=name, weight=weight)
         indices = [str(index) for index in range(output.features)]
         if isinstance(named, str) or not set(named) <= set(indices):
             raise ConfigError(f"For a Module, class_weight maps indices from 0 to {indices[-1]} to weights.", ("loss",))
-        return cls(loss, output, np.array([named.get(index, 1.0) for index in indices]))
+        return cls(loss, output, np.array([named.get(index, 1.0) for index in indices]), name=name, weight=weight)
 
     @property
     def width(self) -> int:
@@ -83,7 +89,8 @@ class Objective(msgspec.Struct, frozen=True, eq=False):
         column = self.checked_labels(given, indices, lengths, lowest=NO_TARGET)
         if column is not None and not column.shape.holds_ids:
             for rows, owners in real_values(column, indices):
-                if not (finite := np.isfinite(rows).all(axis=1)).all():
+                are_missing = np.isnan(rows).all(axis=1) & (self.name != OUTPUT)
+                if not (finite := np.isfinite(rows).all(axis=1) | are_missing).all():
                     raise ExampleError(owners[finite.argmin()], "has a NaN or infinite label.")
         return column
 
@@ -132,16 +139,33 @@ class Objective(msgspec.Struct, frozen=True, eq=False):
             )
         return column if shape.has_steps else replace(column, shape=output)
 
-    def add_to(self, graph: Graph, z: Value, labels: Column | None, by_place: bool = False) -> LossOperation:
-        """For checked `labels`, which it reads as `Given.LABELS`."""
-        graph.label, given = ("loss", "forward"), z
-        if labels is not None:
+    def target_counts(self, labels: Column | None, indices: Array, lengths: Array | None) -> Array:
+        """Of each of these examples, from checked `labels`."""
+        if labels is None:
+            return np.ones(len(indices), np.int64) if lengths is None else lengths
+        firsts = (rows.reshape(len(rows), -1)[:, 0] for rows, _ in real_values(labels, indices))
+        known = np.concatenate([first >= 0 if labels.shape.holds_ids else ~np.isnan(first) for first in firsts])
+        return (
+            known.astype(np.int64)
+            if lengths is None
+            else np.add.reduceat(known, np.cumsum(lengths) - lengths, dtype=np.int64)
+        )
+
+    def add_to(
+        self, graph: Graph, z: Value, given: Mapping[Hashable, Column], place: int = 0, by_place: bool = False
+    ) -> LossOperation:
+        """Reads the checked labels and the weights that are `given` under its name. `place` is that of its scores."""
+        graph.label, labels, weights = ("loss", "forward"), z, None
+        if (column := given.get(key := (Given.LABELS, self.name))) is not None:
             ids = Shape("tokens", z.shape.dims[:1], z.shape.ragged) if z.shape.has_steps else Shape("id", ())
-            given = graph.add(Input(Given.LABELS, by_place, y=z.like(ids if labels.shape.holds_ids else None)))
-        graph.add(operation := self.loss.operation(z, given, self.class_weights))
+            labels = graph.add(Input(key, by_place, y=z.like(ids if column.shape.holds_ids else None)))
+        if (key := (Given.WEIGHTS, self.name)) in given:
+            weights = graph.add(Input(key, by_place=True, y=Value(WEIGHTS)))
+        operation = self.loss.operation(z, labels, self.class_weights)
+        graph.add(operation := replace(operation, output=place, weights=weights))
         return operation
 
-    def new_scores(self, labels: Column | None) -> Scores:
+    def counted(self, labels: Column | None) -> Counted:
         classes = self.loss.class_count(self.width, labels is not None and labels.shape.holds_ids)
         columns = self.width * (self.loss.targets == "numbers")
-        return Scores(classes, columns, min(max(self.top_k, default=0), classes))
+        return Counted(classes, columns, min(max(self.top_k, default=0), classes))

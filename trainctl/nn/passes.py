@@ -4,6 +4,7 @@ A forward pass keeps only what the expected gradients need. If others are asked 
 """
 
 from collections import defaultdict
+from collections.abc import Hashable, Mapping, Sequence
 
 from msgspec.structs import replace
 
@@ -63,7 +64,7 @@ class Passes:
         precision: Precision,
         with_inputs: bool,
         arrays_may_change: bool,
-    ) -> tuple[Array, States]:
+    ) -> tuple[dict[str, Array], States]:
         """`with_inputs`: their gradients are expected. `arrays_may_change`: before the backward pass."""
         network, examples, parameters = forward.network, forward.examples, self._weights.parameters
         contexts, device = self._weights.context_count, self._weights.device
@@ -74,7 +75,7 @@ class Passes:
         keeps_inputs = may_run_again and arrays_may_change
         return self._run(forward, Setting(workload, train_mode, precision, frozen, wanted, keeps_inputs))
 
-    def _run(self, forward: Pass, setting: Setting) -> tuple[Array, States]:
+    def _run(self, forward: Pass, setting: Setting) -> tuple[dict[str, Array], States]:
         self.forget()  # what the latest pass kept is about to be overwritten
         examples, bindings = forward.examples, self._bindings[forward.declared]
         inputs = tuple(
@@ -104,8 +105,13 @@ class Passes:
         weights.load_state_dict(statistics, strict=False)  # they have moved once already
 
     def backward(
-        self, forward: Pass, objective: Objective | None, given: Column | None, with_parameters: bool, with_inputs: bool
-    ) -> tuple[dict[str, Array], Sums | None]:
+        self,
+        forward: Pass,
+        objectives: Sequence[Objective],
+        given: Mapping[Hashable, Column],
+        with_parameters: bool,
+        with_inputs: bool,
+    ) -> tuple[dict[str, Array], list[Sums]]:
         """As `Binding.backward`, for the pass that `latest` gave."""
         binding = self._binding
         parameters = self._trainable(forward.network) if with_parameters else []
@@ -114,4 +120,4 @@ class Passes:
             self._modes_for_parameters |= {binding.setting.train_mode} if parameters else set()
             self._modes_for_inputs |= {binding.setting.train_mode} if inputs else set()
             self._run_again(forward)
-        return self._binding.backward(objective, given, parameters, inputs, len(forward.examples), forward.input_steps)
+        return self._binding.backward(objectives, given, parameters, inputs, len(forward.examples), forward.input_steps)

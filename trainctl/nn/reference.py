@@ -26,4 +26,4 @@ def reference_forward(
     for node in network.live_nodes:
         batch = list(zip(*(values[name] for name in node.inputs), strict=True))
         values[node.name] = node.layer.reference(node, batch, own_tensors(network, node, tensors), mode)
-    return list(values[network.nodes[-1].name])
+    return list(values[network.output_node.name])

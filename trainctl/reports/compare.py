@@ -17,12 +17,12 @@ from trainctl.core.settings.convert import to_plain
 from trainctl.data.settings import SPLITS
 from trainctl.nn.layers.wiring import layer_names
 from trainctl.runs.history import is_score
-from trainctl.runs.outcome import outcome, unlike_scores
+from trainctl.runs.outcome import compared_settings, outcome, unlike_scores
 from trainctl.runs.resuming import differences
 from trainctl.runs.sweep.record import SweepRecord
 from trainctl.store.folder import MODELS, RUNS, RunFolder, find_run
 from trainctl.store.tensor_file import read_metadata
-from trainctl.training.metrics import Metric
+from trainctl.training.metrics import metric_named
 
 
 @dataclass(frozen=True)
@@ -41,9 +41,8 @@ class Comparison:
             return None
         if key.partition("_")[0] in self.data:
             return None
-        metric = Metric.members().get(key.partition("_")[2])
-        higher_is_better = metric.higher_is_better if metric else key.endswith("accuracy")
-        return max(values) if higher_is_better else min(values)
+        metric = metric_named(key)
+        return max(values) if metric and metric.higher_is_better else min(values)
 
 
 def compare_runs(paths: Sequence[Path]) -> Comparison:
@@ -105,7 +104,7 @@ def _settings(configs: list[Config]) -> dict[str, list[Any]]:
         network = layers if alike else "\n".join(map(_choice_text, config.network))
         return plain | {"network": network, "metrics": ", ".join(map(_choice_text, config.metrics or ())) or None}
 
-    plains = [arranged(config, to_plain(config)) for config in configs]
+    plains = [arranged(config, compared_settings(config)) for config in configs]
     rows: dict[str, list[Any]] = {}
     for position, plain in enumerate(plains):
         for change in differences(plains[0], plain):

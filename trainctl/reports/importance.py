@@ -40,7 +40,7 @@ def column_importance(evaluation: Evaluation, threads: int | None = None) -> dic
         inputs, donors = {name: _taken(column, rows) for name, column in own.inputs.items()}, random.permutation(rows)
         others = {name: _taken(column, donors) for name, column in own.inputs.items()}
         sample = Examples(inputs, _taken(own.labels, rows), np.arange(len(rows)))
-        evaluator = Evaluator(member.module(threads), replace(member.objective(), keep_scores=False), sample)
+        evaluator = Evaluator(member.module(threads), [replace(member.objectives()[0], keep_scores=False)], sample)
         targets += (intact := evaluator.run()).targets
         for place, parts in enumerate(columns.values()):
             shuffled = {name: _mixed(inputs[name], others[name], features) for name, features in parts}

@@ -12,8 +12,8 @@ def build_stepper(
 ) -> Stepper:
     config, train, examples = loaded.config, loaded.config.train, dataset.splits["train"]
     module = build_module(config, network, threads, contexts)
-    objective = build_task(config, dataset, network).objective()
+    objectives = build_task(config, dataset, network).objectives()
     trainer = build_trainer(config, module, len(examples))
     return Stepper(
-        module, trainer, objective, examples, train.batch_size, train.accumulation_steps, train.ignore_stale_grad
+        module, trainer, objectives, examples, train.batch_size, train.accumulation_steps, train.ignore_stale_grad
     )

@@ -1,8 +1,9 @@
 """What a model has to beat: always giving the training split's answer, or for a forecast the last season's values."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 
 import numpy as np
+from msgspec.structs import replace
 
 from trainctl.core.arrays import Array
 from trainctl.core.examples import UNSEEN_CLASS, Examples
@@ -15,8 +16,9 @@ from trainctl.data.needs import DEFAULT_INPUT
 from trainctl.data.pipeline import Pipeline
 from trainctl.nn.layers.base import Mode
 from trainctl.nn.losses import SoftmaxCrossEntropy
+from trainctl.nn.outputs import score_name
 from trainctl.store.task import Task
-from trainctl.training.metrics import Metric, TopKAccuracy, measure
+from trainctl.training.metrics import Precision, Recall, TopKAccuracy, measure, metric_named
 from trainctl.training.scoring import class_counts, label_rows
 from trainctl.training.tally import Tally
 
@@ -27,26 +29,45 @@ _SEASONS = {1: 7, 7: 52, 30.4: 12, 91.3: 4}  # by a step's days
 _NARROW_WIN = 0.02  # of the way from the baseline to a perfect score
 
 
-def baseline_tally(task: Task, examples: Examples, weights: Array | None = None) -> Tally | None:
-    """For checked examples. None if the model does not know its training labels."""
+def baseline_tally(task: Task, examples: Examples) -> Tally | None:
+    """Of one output, for checked examples. None if the model does not know its training labels."""
+    tally = _weighted_tally(task, examples)
+    if tally and examples.weights is not None and (plain := _weighted_tally(task, replace(examples, weights=None))):
+        tally.targets, tally.weight_sum = plain.targets, tally.targets  # a loss is divided by the number of targets
+    return tally
+
+
+def _weighted_tally(task: Task, examples: Examples) -> Tally | None:
     if task.scoring is None or not task.scoring.mean_label or examples.labels is None:
         return None
     mean = np.array(task.scoring.mean_label)
     if task.loss.targets == "numbers":
-        return _of_numbers(task, examples, weights, _last_season(task.preprocessing, examples) or (lambda _: mean))
+        return _of_numbers(task, examples, _last_season(task.preprocessing, examples) or (lambda _: mean))
     if examples.labels.shape.holds_ids:
-        counts = class_counts(examples, len(mean), weights, lowest=UNSEEN_CLASS)
+        counts = class_counts(examples, len(mean), lowest=UNSEEN_CLASS)
         return _of_classes(task, mean, counts[-UNSEEN_CLASS:], counts[0])
-    return _of_flags(task, mean[-task.output_width :], examples, weights)
+    return _of_flags(task, mean[-task.output_width :], examples)
 
 
-def baseline_scores(task: Task, tally: Tally | None, prefix: str = "") -> Scores:
-    values = measure(task.metrics, tally, task.preprocessing.target_std) if tally else {}
+def baseline_scores(task: Task, tally: Tally | None) -> Scores:
+    return measure(task.metrics, tally, task.preprocessing.target_std) if tally else {}
+
+
+def baseline_of_outputs(task: Task, tallies: Sequence[Tally | None], prefix: str = "") -> Scores:
+    """From each output's, and named as `Task.measure` names them."""
+    known = [tally for tally in tallies if tally]
+    weights = [output.weight for output in task.outputs]
+    values = {"loss": Tally.of_outputs(known).mean_loss(weights)} if len(known) == len(weights) else {}
+    for name, tally in zip(task.by_name, tallies, strict=True):
+        scores = baseline_scores(task.of_output(name), tally) if tally else {}
+        values = {**values, **{score_name(name, key): value for key, value in scores.items()}, **values}
     return {prefix + name: value for name, value in values.items()}
 
 
 def baseline_name(task: Task) -> str:
     """What it answers."""
+    if len(task.outputs) > 1:
+        return "each output's mean or commonest class in training"
     if task.loss.targets == "numbers":
         if not _target_features(task.preprocessing):
             return "always the training mean"
@@ -59,13 +80,13 @@ def baseline_name(task: Task) -> str:
 
 
 def verdict(scores: Mapping[str, float | None], baseline: Mapping[str, float | None]) -> str:
-    """A sentence if the model does not clearly beat the baseline, else "". Names may start with their split."""
+    """A sentence if the model does not clearly beat the baseline, else "". Names may have a prefix."""
     lost, narrow = [], []
     for key, theirs in baseline.items():
-        name = key.removeprefix("validation_").removeprefix("test_")
-        if (ours := scores.get(key)) is None or theirs is None or name in ("precision", "recall"):
+        metric = metric_named(key)
+        if (ours := scores.get(key)) is None or theirs is None or metric in (Precision, Recall):
             continue  # a constant answer can have all of one, at the other's cost
-        perfect = 0 if name == "loss" or not Metric.members().get(name, TopKAccuracy).higher_is_better else 1
+        perfect = int(bool(metric and metric.higher_is_better))
         gain = ours - theirs if perfect else theirs - ours
         if gain <= 0 and ours != perfect:
             lost.append(key)
@@ -86,7 +107,7 @@ def _of_classes(task: Task, shares: Array, actual: Array, unseen: float) -> Tall
     surprise, classes = -np.log(shares.clip(_LEAST_SHARE)), np.arange(len(shares))
     if isinstance(task.loss, SoftmaxCrossEntropy):
         losses = surprise + task.loss.label_smoothing * (surprise.mean() - surprise)
-        losses *= 1 if task.class_weights is None else task.class_weights
+        losses *= task.output.class_weights or 1
     else:
         outputs = np.tile(_logits(shares[-task.output_width :]), (len(shares), 1))
         losses = task.loss.reference(outputs, classes, Mode())
@@ -100,10 +121,10 @@ def _of_classes(task: Task, shares: Array, actual: Array, unseen: float) -> Tall
     return tally
 
 
-def _of_flags(task: Task, shares: Array, examples: Examples, weights: Array | None) -> Tally:
+def _of_flags(task: Task, shares: Array, examples: Examples) -> Tally:
     """Each label's yeses are one weighted target, and so are its noes."""
     logits, total, loss, yes = _logits(shares), 0.0, 0.0, np.zeros(len(shares))
-    for rows, own, _ in label_rows(examples, len(shares), weights):
+    for rows, own, _ in label_rows(examples, len(shares)):
         loss += (own * task.loss.reference(np.broadcast_to(logits, rows.shape), rows, Mode())).sum()
         total, yes = total + own.sum(), yes + ((rows.T >= 0.5) * own).sum(axis=1)
     counts, says = np.stack([total - yes, yes]), np.stack([logits <= 0, logits > 0])  # (no or yes, labels)
@@ -112,10 +133,10 @@ def _of_flags(task: Task, shares: Array, examples: Examples, weights: Array | No
     return tally
 
 
-def _of_numbers(task: Task, examples: Examples, weights: Array | None, answer: Callable[[Array], Array]) -> Tally:
+def _of_numbers(task: Task, examples: Examples, answer: Callable[[Array], Array]) -> Tally:
     """`answer` gives the outputs for some examples' indices."""
     tally = Tally(column_sums=np.zeros((4, task.output_width)))
-    for rows, own, indices in label_rows(examples, task.output_width, weights):
+    for rows, own, indices in label_rows(examples, task.output_width):
         outputs = np.broadcast_to(answer(indices), rows.shape)
         tally.targets += own.sum()
         tally.loss_sum += (own * task.loss.reference(outputs, rows, Mode())).sum()

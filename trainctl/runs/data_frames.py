@@ -83,12 +83,14 @@ def _is_sound(config: Config, names: list[str]) -> bool:
     """Whether every column that the config names is there, and so is every input."""
     own = {DEFAULT_INPUT, RENAMED_INPUT, *config.data.named_columns("text_columns", "id_columns")}
     has_inputs = all(own & {name, name.rpartition(".")[0]} for name in data_inputs(config.network)[0])
-    return has_inputs and all(map(ColumnFinder(names).places, config.data.named_columns()))
+    return has_inputs and all(map(ColumnFinder(names).places, [*config.data.named_columns(), *config.target_columns]))
 
 
 def _read_columns(names: list[str], config: Config) -> set[str]:
     takes_all = config.data.features is None and DEFAULT_INPUT in data_inputs(config.network)[0]
-    offered = set(names) if takes_all else _columns_called(config.data.named_columns(), names)
+    offered = (
+        set(names) if takes_all else _columns_called([*config.data.named_columns(), *config.target_columns], names)
+    )
     return offered - _columns_called(unread_columns(config), names)
 
 

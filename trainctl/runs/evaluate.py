@@ -161,8 +161,8 @@ def evaluate_run(
     examples, outcomes = stored.dataset.splits[stored.name], Outcomes()
     with naming_examples(stored.dataset.origins[stored.name].__getitem__):
         parts = scorers(model, stored.dataset, stored.name)
-        objective = replace(model.objective(), keep_scores=True)  # of two classes, for the report's curves
-        tally = Tally.total([Evaluator(m.module(threads), objective, own, details=True).run() for m, own in parts])
+        objectives = [replace(own, keep_scores=True) for own in model.objectives()]  # for the report's curves
+        tally = Tally.total([Evaluator(m.module(threads), objectives, own, details=True).run() for m, own in parts])
     if model.scoring:
         tally = model.scoring.decided(tally, chose_threshold(model, stored.name, stored.notice))
     if model.loss.targets == "classes":
@@ -202,8 +202,8 @@ def _evaluate_file(model: StoredModel, path: str, threads: int | None, overrides
     """In flat memory, but for the metrics that need each target's score."""
     from trainctl.training.evaluation import Evaluator
 
-    chunks = read_new_file(path, model, model.loss.targets != "none", overrides)
-    module, objective, outcomes, count = model.module(threads), model.objective(), Outcomes(), 0
+    chunks = read_new_file(path, model, True, overrides)
+    module, objective, outcomes, count = model.module(threads), model.objectives(), Outcomes(), 0
     tallies, baselines, evaluator = list[Tally](), list[Tally](), None
     keeps_scores = any(isinstance(metric, RankScore) for metric in model.metrics)
     for chunk in chunks:

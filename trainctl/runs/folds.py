@@ -7,17 +7,18 @@ from msgspec.structs import replace
 
 from trainctl.config import Config
 from trainctl.core.arrays import Array
-from trainctl.core.examples import Examples
+from trainctl.core.examples import Column, Examples
 from trainctl.data.dataset import Dataset
+from trainctl.data.encoders.scale import Scale
 from trainctl.data.settings import MOST_FOLDS
 from trainctl.nn.checks import real_values
 from trainctl.nn.layers.piecewise import Rescale
 from trainctl.runs.history import History
 from trainctl.store.checkpoints import Checkpoint, Method
-from trainctl.store.task import Task, class_weights, in_member_units
+from trainctl.store.task import Task, in_member_units, scales_by_output
 from trainctl.store.tensor_file import DamagedFileError
 
-Scale = tuple[list[float], list[float]]  # a factor and an offset for each target
+MemberScale = tuple[list[float], list[float]]  # a factor and an offset for each target
 
 
 class Member(NamedTuple):
@@ -32,7 +33,7 @@ class Member(NamedTuple):
 
 def members_of(config: Config, task: Task, dataset: Dataset, origin: Checkpoint) -> list[Member]:
     def history(start: Checkpoint) -> History:
-        return History(config, task.metrics, start.parsed_records())
+        return History(config, start.parsed_records())
 
     if not (folds := config.data.folds):
         return [Member(None, config, task, dataset, origin, history(origin))]
@@ -43,11 +44,13 @@ def members_of(config: Config, task: Task, dataset: Dataset, origin: Checkpoint)
         own, data, scale = task, dataset.member(fold), scales[fold] if scales else None
         training = data.splits["train"]
         if origin.method.blind_folds:
-            names, outputs = task.preprocessing.class_names, task.network.output.features
-            own = replace(own, class_weights=class_weights(task.loss, names, outputs, training))
+            own = own.with_class_weights(training)
         if scale:
             own = replace(own, preprocessing=in_member_units(task.preprocessing, scale))
-            data = replace(data, splits=data.splits | {"train": _standardised(training, scale)})
+            data = replace(
+                data,
+                splits=data.splits | {"train": _standardised(training, scales_by_output(task.preprocessing, scale))},
+            )
         start = origin.member(fold) if origin.members else origin
         seeded = replace(config, seed=(config.seed * MOST_FOLDS + fold) % 2**63)  # no member of another seed's has it
         members.append(Member(fold, seeded, own, data, start, history(start), scale))
@@ -62,16 +65,17 @@ def rescales(method: Method) -> list[Rescale]:
     return [Rescale(factor=tuple(factors), offset=tuple(offsets)) for factors, offsets in method.member_scales]
 
 
-def fitted_scales(task: Task, dataset: Dataset, folds: int) -> list[Scale]:
+def fitted_scales(task: Task, dataset: Dataset, folds: int) -> list[MemberScale]:
     """The run's targets are standardised on every fold. Each member standardises them again, on those it trains on."""
-    std = task.preprocessing.target_std
-    if std is None or len(std) != task.network.output.features:
+    counts = {name: len(task.preprocessing.of_output(name).target_scales) for name in task.preprocessing.targets}
+    scaled = [name for name, count in counts.items() if count]
+    if not scaled or any(counts[name] != task.network.output_nodes[name].shape.features for name in scaled):
         return []
     scales = []
     for fold in range(folds):
-        values = _labels(dataset.member(fold).splits["train"])
-        varies = np.nanmin(values, axis=0) < np.nanmax(values, axis=0)
-        scales.append((np.where(varies, np.nanstd(values, axis=0), 1).tolist(), np.nanmean(values, axis=0).tolist()))
+        training = dataset.member(fold).splits["train"]
+        columns = [Scale.of(column) for name in scaled for column in _labels(training.of_output(name)).T]
+        scales.append(([own.std for own in columns], [own.mean for own in columns]))
     return scales
 
 
@@ -83,8 +87,11 @@ def _labels(examples: Examples) -> Array:
     return rows.reshape(len(rows), -1) * labels.scale
 
 
-def _standardised(examples: Examples, scale: Rescale) -> Examples:
-    labels = examples.labels
-    assert labels is not None
-    values = (labels.values * labels.scale - np.array(scale.offset)) / np.array(scale.factor)
-    return replace(examples, labels=replace(labels, values=values.astype(np.float32), scale=1.0))
+def _standardised(examples: Examples, scales: dict[str, Rescale]) -> Examples:
+    def standardised(name: str, labels: Column) -> Column:
+        if name not in scales:
+            return labels
+        values = (labels.values * labels.scale - np.array(scales[name].offset)) / np.array(scales[name].factor)
+        return replace(labels, values=values.astype(np.float32), scale=1.0)
+
+    return examples.with_labels(standardised)

@@ -2,12 +2,13 @@
 
 import itertools
 import math
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 
 from trainctl.config import Config
 from trainctl.core.errors import ConfigError
 from trainctl.core.settings.suggestions import meant_choice
 from trainctl.core.wording import quoted
+from trainctl.nn.outputs import score_name
 from trainctl.store.folder import Record, record_lines
 from trainctl.training.metrics import Metric, by_name
 
@@ -22,7 +23,7 @@ class History:
     A member that chose by its own fold would pick the epoch at which that fold was lucky, and then report the luck.
     """
 
-    def __init__(self, config: Config, metrics: Sequence[Metric], records: Sequence[Record] = ()) -> None:
+    def __init__(self, config: Config, records: Sequence[Record] = ()) -> None:
         self.records = list(records)
         self.best: Record = {}
         self.others: list[History] = []
@@ -31,7 +32,7 @@ class History:
         self._lines, self._lined = b"", 0
         self._stopping = config.train.early_stopping
         self._watched = watched_metric(config)
-        self._sign = improvement_sign(self._watched, metrics)
+        self._sign = improvement_sign(self._watched, config.metrics_by_output)
 
     @property
     def last(self) -> Record:
@@ -95,16 +96,19 @@ def watched_metric(config: Config) -> str:
     return config.train.early_stopping.metric if config.train.early_stopping else DEFAULT_WATCHED
 
 
-def improvement_sign(watched: str, metrics: Sequence[Metric]) -> int:
-    """1 if higher is better, else -1. Refuses a metric that the run does not record."""
-    signs = {"loss": -1} | {name: 1 if metric.higher_is_better else -1 for name, metric in by_name(metrics).items()}
+def improvement_sign(watched: str, metrics: Mapping[str, Sequence[Metric]]) -> int:
+    """1 if higher is better, else -1. `metrics` go by output. Refuses one that the run does not record."""
+    signs = {"loss": -1}
+    for output, own in metrics.items():
+        signs[score_name(output, "loss")] = -1
+        signs |= {score_name(output, name): 1 if m.higher_is_better else -1 for name, m in by_name(own).items()}
     known = {f"{split}_{name}": sign for split in ("validation", "train") for name, sign in signs.items()}
     if watched in known:
         return known[watched]
     bare = watched.removeprefix("validation_").removeprefix("train_").removeprefix("val_")
     if bare in signs:
         advice = f"Did you mean 'validation_{bare}'?"
-    elif bare in Metric.members():
+    elif bare in Metric.members() and len(metrics) == 1:
         advice = f"Add {bare} to the metrics, and watch validation_{bare}."
     else:
         first, _, rest = watched.partition("_")  # each on its own, or a long split would make all metrics look alike

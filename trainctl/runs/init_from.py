@@ -12,10 +12,12 @@ from trainctl.core.wording import listed, quoted
 from trainctl.data.inherit import narrowed
 from trainctl.data.pipeline import Pipeline
 from trainctl.nn.ensemble import of_member
+from trainctl.nn.layers import Layer
 from trainctl.nn.layers.tensors import ADAPTER_SUFFIXES
 from trainctl.nn.layers.wiring import data_inputs, layer_names
 from trainctl.nn.lora import merged
 from trainctl.nn.network import Network
+from trainctl.nn.outputs import output_names
 from trainctl.nn.torch_state import BATCH_COUNTER, by_own_names
 from trainctl.runs.changed_layers import check_same_layers
 from trainctl.runs.rules import matching
@@ -54,14 +56,14 @@ def inherited_preprocessing(config: Config) -> Pipeline | None:
         depended_on |= inputs if loaded.intersection(tensors) else set()
         is_fresh = any(name not in loaded and len(network.tensors[name].shape) > 1 for name in tensors)
         reaching[node.name] = set() if is_fresh else inputs
-    has_output = _loads_output(network, loaded, config)
-    if has_output and source.preprocessing.next_token:
+    outputs = _loaded_outputs(network, loaded, config)
+    if outputs and source.preprocessing.next_token:
         depended_on |= set(network.inputs)  # its classes are its vocabulary
     renames = {name: name for name in depended_on}
     old_ids, new_ids = data_inputs(network.layers)[1], data_inputs(config.network)[1]
     if len(old_ids) == len(new_ids) == 1 and old_ids[0] in renames:  # a text need not keep its input's name
         renames[new_ids[0]] = renames.pop(old_ids[0])
-    return narrowed(source.preprocessing, renames, has_output)
+    return narrowed(source.preprocessing, renames, outputs)
 
 
 def inherited_scales(
@@ -80,17 +82,28 @@ def inherited_scales(
     return [((own.target_std / std).tolist(), ((own.target_mean - mean) / std).tolist()) for own in members]
 
 
-def _loads_output(old: Network, loaded: set[str], config: Config) -> bool:
-    """Whether the last layer with a matrix is loaded, and the new network goes on from it as the old one did."""
-    with_matrix = [n for n in old.live_nodes if any(len(old.tensors[name].shape) > 1 for name in n.tensors.values())]
-    if not with_matrix or loaded.isdisjoint((last := with_matrix[-1]).tensors.values()):
-        return False
-    old_names, new_names = layer_names(old.layers), layer_names(config.network)
-    outer = last.name.partition(".")[0]  # that layer, or the block that holds it
-    if outer not in new_names:
-        return False
-    old_end, new_end = old.layers[old_names.index(outer) :], config.network[new_names.index(outer) :]
-    return [layer.type_name for layer in old_end] == [layer.type_name for layer in new_end]
+def _loaded_outputs(old: Network, loaded: set[str], config: Config) -> dict[str, str]:
+    """By their new and old names: those whose last layer with a matrix is loaded, and that go on from it as before."""
+    found, layers = {}, dict(zip(layer_names(config.network), config.network, strict=True))
+    old_layers = dict(zip(layer_names(old.layers), old.layers, strict=True))
+    for old_name, end in old.output_nodes.items():
+        nodes = old.of_output(old_name).live_nodes
+        with_matrix = [n for n in nodes if any(len(old.tensors[name].shape) > 1 for name in n.tensors.values())]
+        if not with_matrix or loaded.isdisjoint(with_matrix[-1].tensors.values()):
+            continue
+        ending = _types_between(old_layers, with_matrix[-1].name, end.name)
+        for name, output in zip(output_names(config.all_outputs), config.all_outputs, strict=True):
+            if _types_between(layers, with_matrix[-1].name, output.layer or list(layers)[-1]) == ending:
+                found[name] = old_name
+    return found
+
+
+def _types_between(layers: dict[str, Layer], first: str, last: str) -> list[str]:
+    """From one layer to another, or the blocks that hold them."""
+    names, (first, last) = list(layers), (name.partition(".")[0] for name in (first, last))
+    return (
+        [layers[name].type_name for name in names[names.index(first) : names.index(last) + 1]] if first in names else []
+    )
 
 
 def initial_tensors(

@@ -5,7 +5,7 @@ from collections.abc import Collection
 import numpy as np
 
 from trainctl.core.arrays import Array, thinned
-from trainctl.core.errors import ConfigError
+from trainctl.core.errors import OUTPUT, ConfigError
 from trainctl.core.examples import Examples
 from trainctl.data.dataset import Dataset
 from trainctl.data.pipeline import Pipeline
@@ -19,15 +19,18 @@ _PENALTIES = np.logspace(-10, 0, 21)  # as shares of the largest squared singula
 
 def least_squares_tensors(network: Network, names: Collection[str], dataset: Dataset) -> dict[str, Array]:
     """In a forecast it reads only the targets' own past: with a date's trend, say, it would not extrapolate well."""
-    found, examples = dict[str, Array](), dataset.splits["train"]
+    found = dict[str, Array]()
     for node in (node for node in network.nodes if not set(names).isdisjoint(node.tensors.values())):
+        served = (name for name in network.output_nodes if node in network.of_output(name).live_nodes)
+        own = dataset.of_output(next(served, OUTPUT))
+        examples = own.splits["train"]
         labels, width = examples.labels, node.input_shapes[0].size
         is_dense = (
             network.tensors[node.tensors["weight"]].shape == (node.shape.size, width)
             if "weight" in node.tensors
             else False
         )
-        if not (is_dense and labels and labels.shape == node.shape and dataset.preprocessing.target_kind == "numbers"):
+        if not (is_dense and labels and labels.shape == node.shape and own.preprocessing.target_kind == "numbers"):
             raise ConfigError(
                 f"least_squares needs a dense layer with one output per numeric target, but {node.name} is not one.",
                 ("params",),
@@ -37,7 +40,9 @@ def least_squares_tensors(network: Network, names: Collection[str], dataset: Dat
             raise ConfigError(
                 f"least_squares takes up to {MOST_INPUTS:,} inputs, but {node.name} has {len(used):,}.", ("params",)
             )
-        chosen = examples.subset(thinned(examples.indices, _SAMPLED_VALUES, width))
+        rows = thinned(examples.indices, _SAMPLED_VALUES, width)
+        counts = ~np.isnan(labels.padded(rows).reshape(len(rows), -1)[:, 0])
+        chosen = examples.subset(rows[counts if examples.weights is None else counts & (examples.weights[rows] > 0)])
         x = np.array(_values(network, node.inputs[0], node, chosen), np.float64).reshape(len(chosen), -1)
         weight, y = np.zeros((node.shape.size, width), np.float32), labels.padded(chosen.indices).astype(np.float64)
         weight[:, used], bias = _ridge(x[:, used], y, "bias" in node.tensors)

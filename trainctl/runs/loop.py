@@ -23,7 +23,7 @@ from trainctl.runs.unread_rows import UnreadRows
 from trainctl.store.checkpoints import Checkpoint, Position
 from trainctl.store.folder import Record
 from trainctl.store.model_file import check_tensors
-from trainctl.store.task import Task
+from trainctl.store.task import Task, scales_by_output
 from trainctl.store.tensor_file import DamagedFileError
 from trainctl.training.cluster import Cluster
 from trainctl.training.evaluation import Evaluator
@@ -66,12 +66,12 @@ class Loop:
         config, dataset, origin = member.config, member.dataset, member.origin
         self._config, self._task, self._dataset, self.module, self._cluster = config, task, dataset, module, cluster
         self._fold, self._own_task = {} if member.fold is None else {"fold": member.fold + 1}, member.task
-        train, examples, objective = config.train, dataset.splits["train"], member.task.objective()
+        train, examples, objectives = config.train, dataset.splits["train"], member.task.objectives()
         self._rules = Rules(config, task.network)
         self._trainer = build_trainer(config, module, len(examples), cluster, objects)
         with naming_examples(dataset.origins["train"].__getitem__):
             cut = train.batch_size, train.accumulation_steps
-            self._stepper = Stepper(module, self._trainer, objective, examples, *cut, train.ignore_stale_grad, cluster)
+            self._stepper = Stepper(module, self._trainer, objectives, examples, *cut, train.ignore_stale_grad, cluster)
         self.windows, self.threads, self.workspace = (
             self._stepper.windows,
             self._stepper.threads,
@@ -81,11 +81,11 @@ class Loop:
         if "validation" in dataset.splits:
             scorer = module
             if member.scale:
-                network, contexts = rescaled(task.network, member.scale), module.contexts
-                scorer = Module(network, contexts=contexts, threads=module.threads, init=None, shared=module)
+                network = rescaled(task.network, scales_by_output(task.preprocessing, member.scale))
+                scorer = Module(network, contexts=module.contexts, threads=module.threads, init=None, shared=module)
             with naming_examples(dataset.origins["validation"].__getitem__):
                 held_out = dataset.splits["validation"]
-                self._validation = Evaluator(scorer, task.objective(), held_out, cluster, workspace=self.workspace)
+                self._validation = Evaluator(scorer, task.objectives(), held_out, cluster, workspace=self.workspace)
         self.history = member.history
         self.position = origin.position
         self.signal = 0  # the one that all ranks have agreed to stop for
@@ -154,8 +154,7 @@ class Loop:
             self.position = Position(epoch - 1, stepper.window, self._trainer.updates, seconds)
             chunks += 1
             if chunks % CHUNKS_PER_LOSS == 0:
-                tally = stepper.tally()
-                loss = tally.loss_sum / tally.targets if tally.targets else None
+                loss = stepper.tally().mean_loss([output.weight for output in self._task.outputs])
             self._observer.advanced(self.position, loss)
             if (self.position.updates == next_save or self._save_is_due) and stepper.window < self.windows:
                 self._tally = stepper.tally()
@@ -307,19 +306,20 @@ class Loop:
 
     def keep_model(self) -> tuple[int, int]:
         """Under early stopping, goes back to the best weights. Returns the epoch and the updates of the weights."""
-        best, objective = self.history.best, replace(self._own_task, metrics=(), scoring=None).objective()
+        best = self.history.best
+        objectives = [replace(own, top_k=(), keep_scores=False) for own in self._own_task.objectives()]
         goes_back = bool(self._config.train.early_stopping and best)
         if goes_back or (best and self.fits_unknown_ids):
             last = {} if goes_back else {name: tensor.copy() for name, tensor in self._unfixed().items()}
             self.module.load_state_dict(self.best, strict=False)
-            self._unread.fit(objective, self._cluster)
+            self._unread.fit(objectives, self._cluster)
             self._copy_to_best()
             self.module.load_state_dict(last, strict=False)
         if goes_back:
             return best["epoch"], best["updates"]
         if self.position.updates:
             self._unread.fill()
-            self._unread.fit(objective, self._cluster)
+            self._unread.fit(objectives, self._cluster)
         return self.position.epochs, self.position.updates
 
     def _restore(self, origin: Checkpoint) -> None:

@@ -10,10 +10,10 @@ from trainctl.config import Config
 from trainctl.core.arrays import Array
 from trainctl.core.errors import naming_examples
 from trainctl.data.dataset import Dataset
-from trainctl.nn.ensemble import ensemble_of, joined
+from trainctl.nn.ensemble import joined
 from trainctl.nn.layers.piecewise import Rescale
 from trainctl.nn.module import Module
-from trainctl.runs.baseline import baseline_scores, baseline_tally
+from trainctl.runs.baseline import baseline_of_outputs, baseline_tally
 from trainctl.runs.callbacks import Callbacks
 from trainctl.runs.history import is_score, mean_by_epoch, mean_score
 from trainctl.runs.loop import Loop, Pause
@@ -23,10 +23,9 @@ from trainctl.runs.saving import SaveClock
 from trainctl.runs.signals import Signals
 from trainctl.store.checkpoints import Checkpoint, Position
 from trainctl.store.folder import MODELS, Record
-from trainctl.store.task import Task
+from trainctl.store.task import Task, TaskOutput
 from trainctl.training.cluster import Cluster
 from trainctl.training.evaluation import Evaluator
-from trainctl.training.scoring import Scoring
 from trainctl.training.tally import Tally
 
 
@@ -55,16 +54,17 @@ class Members:
         if "test" in dataset.splits:  # now, so that a fault in it costs no training
             module = loops[0].module
             if self._is_ensemble:
-                ensemble = ensemble_of(task.network, len(loops), task.loss, scales)
+                ensemble = task.ensemble(len(loops), scales)
                 module = Module(ensemble, threads=self.threads, init=None)
             with naming_examples(dataset.origins["test"].__getitem__):
                 test = dataset.splits["test"]
-                self._test = Evaluator(module, task.objective(), test, cluster, workspace=loops[0].workspace)
+                self._test = Evaluator(module, task.objectives(), test, cluster, workspace=loops[0].workspace)
             self._test_module = module
 
     @property
-    def scoring(self) -> Scoring | None:
-        return self._task.scoring
+    def outputs(self) -> tuple[TaskOutput, ...]:
+        """With the thresholds that have been tuned."""
+        return self._task.outputs
 
     @property
     def signal(self) -> int:
@@ -139,10 +139,10 @@ class Members:
             return {}
         epoch, updates = max(loop.keep_model() for loop in self.loops)
         is_altered, record = any(loop.fits_unknown_ids for loop in self.loops), self.loops[0].kept
-        is_tuned = bool(self.scoring and self.scoring.is_tuned)
+        is_tuned = any(output.is_tuned for output in self.outputs)
         is_stale = self._is_ensemble or bool(record and (is_altered or record["updates"] != updates))
         tally = self._validate(Loop.validate) if is_stale or is_tuned else None
-        best = self._tune(tally) if is_tuned else self.scoring
+        best = self._tune(tally) if is_tuned else self.outputs
         if self.signal:
             return {}
         if is_altered or is_tuned:
@@ -150,7 +150,7 @@ class Members:
             self._write_best(best)
         if self._output:
             weights = self._of_all(lambda loop: loop.module.state_dict(copy=False))
-            self._output.write_model(file, weights, epoch, updates, self.scoring)
+            self._output.write_model(file, weights, epoch, updates, self.outputs)
         if self._is_ensemble:
             record = {"epoch": epoch, "updates": self.updates} | self._of_folds()
         if record and "validation" in self._dataset.splits:
@@ -175,17 +175,20 @@ class Members:
         tallies = [tally for loop in self.loops if (tally := validate(loop))]
         return Tally.total(tallies) if len(tallies) == len(self.loops) else None
 
-    def _tune(self, tally: Tally | None) -> Scoring | None:
-        """Chooses the model's threshold, and returns that of the best epoch's weights."""
-        if not (tally and self.scoring):
-            return None
-        self._task = replace(self._task, scoring=(scoring := self.scoring.tuned_on(tally)))
+    def _tune(self, tally: Tally | None) -> tuple[TaskOutput, ...]:
+        """Chooses the model's thresholds, and returns those of the best epoch's weights."""
+        if tally is None:
+            return ()
+        self._task = self._task.tuned_on(tally)
         is_other = not self._config.train.early_stopping and all(loop.history.best for loop in self.loops)
-        return scoring.tuned_on(best) if is_other and (best := self._validate(Loop.validate_best)) else scoring
+        best = self._validate(Loop.validate_best) if is_other else None
+        return self._task.tuned_on(best).outputs if best else self.outputs
 
     def _score_baseline(self, split: str) -> None:
-        tally = baseline_tally(self._task, self._dataset.splits[split])
-        self.baseline |= baseline_scores(self._task, tally, f"{split}_")
+        task, examples = self._task, self._dataset.splits[split]
+        if not task.is_contrastive:
+            tallies = [baseline_tally(own, examples.of_output(name)) for name, own in task.each_output().items()]
+            self.baseline |= baseline_of_outputs(task, tallies, f"{split}_")
 
     def _next(self) -> list[Loop]:
         """Those that go on now. One whose epochs the others judge waits even for another that has stopped."""
@@ -230,12 +233,12 @@ class Members:
                 self._output.save(Checkpoint.of_members(states) if self._is_ensemble else states[0], self.fixed)
         self._saved, self._must_save = positions, False
 
-    def _write_best(self, scoring: Scoring | None = None) -> None:
+    def _write_best(self, outputs: Sequence[TaskOutput] = ()) -> None:
         best = [loop.history.best for loop in self.loops]
         if self._output and all(best) and (epochs := [record["epoch"] for record in best]) != self._best_written:
             latest = max((record["epoch"], record["updates"]) for record in best)
             self._output.write_model(
-                MODELS["best"], self._of_all(lambda loop: loop.fixed | loop.best), *latest, scoring
+                MODELS["best"], self._of_all(lambda loop: loop.fixed | loop.best), *latest, outputs
             )
             self._best_written = epochs
 

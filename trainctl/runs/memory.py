@@ -100,8 +100,8 @@ class Budget:
         # The last weights are put aside while the best ones' unknown ids are fitted.
         bests = has_best * (members + (self._has_id_tables and not config.train.early_stopping))
         is_ensemble_scored = members > 1 and "test" in splits
-        labels = splits["train"].labels
-        own_labels = labels.values.nbytes if members > 1 and labels and not labels.shape.holds_ids else 0
+        labels = splits["train"].all_labels
+        own_labels = sum(own.values.nbytes for own in labels if members > 1 and not own.shape.holds_ids)
         return [
             _Part(members * each.weights * (1 + is_ensemble_scored), "the weights", _SMALLER_NETWORK),
             _Part(
@@ -120,8 +120,8 @@ class Budget:
 
 
 def _data_bytes(dataset: Dataset) -> int:
-    columns = (column for split in dataset.splits.values() for column in (*split.inputs.values(), split.labels))
-    return _held(column.values for column in columns if column is not None)
+    columns = (column for split in dataset.splits.values() for column in (*split.inputs.values(), *split.all_labels))
+    return _held(column.values for column in columns)
 
 
 def _held(arrays: Iterable[Array]) -> int:

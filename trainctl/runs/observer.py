@@ -49,7 +49,7 @@ class RunResult:
     best_epoch: int | None = None
     last_epoch: int | None = None  # under early stopping, whose record may be an earlier one's
     refit: Record = field(default_factory=dict)
-    threshold: float | None = None  # if the run has chosen it
+    threshold: float | dict[str, float] | None = None  # if the run has chosen it; by output, if there are several
     baseline: Record = field(default_factory=dict)  # its validation and test scores
 
     @classmethod

@@ -2,20 +2,29 @@
 
 import math
 from collections.abc import Iterable
+from fnmatch import fnmatchcase
+from typing import Any
 
+from trainctl.config import Config
+from trainctl.core.settings.convert import to_plain
+from trainctl.nn.losses import Contrastive
 from trainctl.runs.history import is_score, mean_by_epoch
 from trainctl.runs.refit import first_config
 from trainctl.store.folder import Record, RunFolder
+from trainctl.training.metrics import metric_named
 
 # The settings that decide what a split's scores are scores of.
 _EVERY_SPLIT = (
     "data.source",
     "data.target",
+    "data.weight",
+    "outputs.*.target",
     "data.label_map",
     "data.tokens",
     "data.tag_column",
     "data.forecast.horizon",
 )
+_OF_THE_LOSS = ("loss", "outputs.*.loss", "outputs.*.weight", "data.standardize_target")
 _HELD_OUT = (
     "data.train",
     "data.validation",
@@ -51,5 +60,15 @@ def outcome(folder: RunFolder) -> Record:
 def unlike_scores(changed: Iterable[str], score: str) -> str | None:
     """The first of these settings whose change makes the score one of something else."""
     split, _, name = score.partition("_")
-    deciding = (*_EVERY_SPLIT, *_SCORED[split], *(["loss", "data.standardize_target"] if name == "loss" else []))
-    return next((key for key in changed if any(f"{key}.".startswith(f"{start}.") for start in deciding)), None)
+    deciding = (*_EVERY_SPLIT, *_SCORED[split], *(_OF_THE_LOSS if metric_named(name) is None else ()))
+    return next((key for key in changed if any(fnmatchcase(f"{key}.", f"{start}.*") for start in deciding)), None)
+
+
+def compared_settings(config: Config) -> dict[str, Any]:
+    """As plain values. A contrastive loss is another loss in another window."""
+    plain: dict[str, Any] = to_plain(config)
+    return (
+        plain | {"loss": plain["loss"] | {"window": config.train.window}}
+        if isinstance(config.loss, Contrastive)
+        else plain
+    )

@@ -40,8 +40,8 @@ from trainctl.store.folder import (
 )
 from trainctl.store.model_file import ModelWriter
 from trainctl.store.ownership import is_run_file
+from trainctl.store.task import TaskOutput
 from trainctl.store.tensor_file import write_tensors
-from trainctl.training.scoring import Scoring
 
 
 class Output:
@@ -106,9 +106,9 @@ class Output:
             replace_file(self.folder.path / METRICS, checkpoint.records)
 
     def write_model(
-        self, file: str, tensors: dict[str, Array], epoch: int, updates: int, scoring: Scoring | None
+        self, file: str, tensors: dict[str, Array], epoch: int, updates: int, outputs: Sequence[TaskOutput]
     ) -> None:
-        self._models.write(self.folder.path / file, tensors, epoch, updates, write_atomically, scoring)
+        self._models.write(self.folder.path / file, tensors, epoch, updates, write_atomically, outputs)
 
     def write_result(self, result: RunResult) -> None:
         replace_file(self.folder.path / RESULT, json.dumps(result.to_dict(), indent=2).encode() + b"\n")
@@ -149,10 +149,10 @@ class RefitOutput(Output):
         self._run = run
 
     def write_model(
-        self, file: str, tensors: dict[str, Array], epoch: int, updates: int, scoring: Scoring | None
+        self, file: str, tensors: dict[str, Array], epoch: int, updates: int, outputs: Sequence[TaskOutput]
     ) -> None:
         if file == MODELS["final"]:
-            self._models.write(self._run.path / file, tensors, epoch, updates, write_atomically, scoring)
+            self._models.write(self._run.path / file, tensors, epoch, updates, write_atomically, outputs)
 
     def _write_config(self, config: Config, change: FileChange) -> None:
         pass

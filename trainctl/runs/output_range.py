@@ -2,7 +2,11 @@
 
 from collections.abc import Iterator
 
+import numpy as np
+
 from trainctl.core.errors import ConfigError
+from trainctl.data.dataset import Dataset
+from trainctl.nn.checks import real_values
 from trainctl.nn.layers.base import Node
 from trainctl.nn.losses import Loss
 from trainctl.nn.network import Network
@@ -16,9 +20,15 @@ _PASSING = (
 )  # fmt: skip
 
 
-def check_output_range(network: Network, loss: Loss, is_standardised: bool) -> None:
-    """`is_standardised`: numeric labels have a mean of 0, so about half are negative."""
-    for node, key, function in _last_activations(network):
+def check_output_range(network: Network, last: Node, loss: Loss, dataset: Dataset) -> None:
+    """For the output that ends in the `last` layer, with its own `dataset`."""
+    is_standardised = dataset.preprocessing.has_standardised_labels  # so about half are negative
+    labels = dataset.splits["train"].labels
+    if loss.yes_or_no and dataset.preprocessing.reconstructs and labels and not labels.shape.holds_ids:
+        extremes = [(rows.min(), rows.max()) for rows, _ in real_values(labels, dataset.splits["train"].indices)]
+        if np.min(extremes) * labels.scale < 0 or np.max(extremes) * labels.scale > 1 + 1e-6:
+            raise ConfigError("needs targets from 0 to 1, but this input has others. Use mse.", ("loss",))
+    for node, key, function in _last_activations(network, last):
         # A softmax takes only the differences between scores, so they need not be negative.
         if function not in _BOUNDED and (function not in _NEVER_NEGATIVE or loss.one_class):
             continue
@@ -35,9 +45,9 @@ def check_output_range(network: Network, loss: Loss, is_standardised: bool) -> N
             )
 
 
-def _last_activations(network: Network) -> Iterator[tuple[Node, str, str]]:
+def _last_activations(network: Network, last: Node) -> Iterator[tuple[Node, str, str]]:
     """Each with its layer, and the key that chose it."""
-    reaching_output = {network.nodes[-1].name}
+    reaching_output = {last.name}
     for node in reversed(network.nodes):
         if node.name not in reaching_output:
             continue

@@ -99,7 +99,7 @@ class Publications:
                     framing = own
                 if layer.head and index == len(self.layers) - 1 and family.head_kind in ("classes", "tags"):
                     classes = publication.classes()
-        return replace(needs, tokenizers=tokenizers, framing=framing, classes=classes)
+        return replace(needs, tokenizers=tokenizers, framing=framing, classes=classes * (len(needs.outputs) == 1))
 
     def kept_in(self, dataset: Dataset) -> Dataset:
         """A tokenizer that reads the data is stored with it, and so not again."""

@@ -1,5 +1,6 @@
 """`train.refit`: the configs of a run's two trainings, and the result that they make together."""
 
+from collections.abc import Sequence
 from dataclasses import replace as with_fields
 
 from msgspec.structs import replace
@@ -7,8 +8,7 @@ from msgspec.structs import replace
 from trainctl.config import Config
 from trainctl.data.settings import DataSettings
 from trainctl.runs.observer import RunResult, Status
-from trainctl.store.task import Task
-from trainctl.training.scoring import Scoring
+from trainctl.store.task import Task, TaskOutput
 
 
 def first_config(config: Config) -> Config:
@@ -37,11 +37,14 @@ def refit_config(config: Config, first: RunResult) -> Config:
     return replace(config, data=refit_data(config.data), train=train)
 
 
-def refit_task(task: Task, first: Scoring | None) -> Task:
-    """It has the threshold that the `first` training's validation split chose."""
-    if not (first and task.scoring and first.is_tuned):
-        return task
-    return replace(task, scoring=replace(first, mean_label=task.scoring.mean_label, is_tuned=False))
+def refit_task(task: Task, first: Sequence[TaskOutput]) -> Task:
+    """It has the thresholds that the `first` training's validation split chose, if there was one."""
+    outputs = list(task.outputs)
+    for place, earlier in enumerate(first):
+        if earlier.scoring and earlier.is_tuned and (own := outputs[place].scoring):
+            scoring = replace(earlier.scoring, mean_label=own.mean_label, is_tuned=False)
+            outputs[place] = replace(outputs[place], scoring=scoring)
+    return replace(task, outputs=tuple(outputs))
 
 
 def combined(first: RunResult, refit: RunResult) -> RunResult:

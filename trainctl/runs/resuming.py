@@ -102,7 +102,10 @@ def earlier_result(folder: RunFolder, checkpoint: Checkpoint, changes: list[Chan
     ):
         return None
     try:
-        msgspec.convert((result.get("baseline", {}), result.get("threshold", 0)), tuple[dict[str, float | None], float])
+        msgspec.convert(
+            (result.get("baseline", {}), result.get("threshold", 0)),
+            tuple[dict[str, float | None], float | dict[str, float]],
+        )
     except msgspec.ValidationError:
         return None
     kept = records[-1]

@@ -13,7 +13,7 @@ import msgspec
 from msgspec.structs import replace
 
 from trainctl.config import Config, LoadedConfig, load_config
-from trainctl.core.errors import ConfigError, DivergenceError, UsageError
+from trainctl.core.errors import OUTPUT, ConfigError, DivergenceError, UsageError
 from trainctl.core.failures import PeerError
 from trainctl.core.files import change_together, remove_if_empty
 from trainctl.core.settings.convert import to_plain
@@ -43,11 +43,9 @@ from trainctl.store.checkpoints import Checkpoint, Checkpoints, Method, Position
 from trainctl.store.folder import BEFORE_REFIT, CONFIG, MODELS, OWN_FILES, RunFolder, find_run, new_run
 from trainctl.store.migrate import read_pipeline
 from trainctl.store.model_file import ModelWriter
-from trainctl.store.task import Task
+from trainctl.store.task import Task, TaskOutput
 from trainctl.training.cluster import Cluster
-from trainctl.training.metrics import default_metrics
 from trainctl.training.python_objects import PythonObjects
-from trainctl.training.scoring import Scoring
 
 if TYPE_CHECKING:
     from trainctl.runs.loop import Machinery
@@ -99,7 +97,7 @@ class Session:
         self._leads = cluster.rank == 0
         self._observer = observer if self._leads else Observer()
         self._refit_folds: int | None = None
-        self._scoring: Scoring | None = None  # of the training that has ended
+        self._outputs: Sequence[TaskOutput] = ()  # of the training that has ended
         self._check_room: CheckRoom = lambda *sizes: None
         self.wait_for_memory: Callable[[int], None] = lambda size: None  # where other runs share the process
 
@@ -245,8 +243,7 @@ class Session:
         config, self._refit_folds = loaded.config, loaded.config.data.folds
         self._objects.check_against(config.optimizer, f"Call {call}.")
         ranks.check_kvstore(config, self._cluster)
-        metrics = default_metrics(config.loss, config.data.format == "text")
-        improvement_sign(watched_metric(config), metrics if config.metrics is None else config.metrics)
+        improvement_sign(watched_metric(config), config.metrics_by_output)
         if self._leads and config.train.tensorboard:
             require_tensorboard()
 
@@ -275,10 +272,12 @@ class Session:
         ranks.check_same_fingerprint(self._cluster, fingerprint)
         replicas = self._cluster.size * config.kvstore.contexts
         start = Checkpoint(Position(), to_plain(config), fingerprint, dataset.preprocessing.to_json(), replicas)
-        task = refit_task(build_task(config, dataset, network), self._scoring)
-        if task.scoring and task.scoring.is_tuned and "validation" not in dataset.splits:
-            advice = "Add data.validation or data.folds, or give a number."
-            raise ConfigError(f"f1 is chosen on held-out rows, but there are none. {advice}", ("threshold",))
+        task = refit_task(build_task(config, dataset, network), self._outputs)
+        for name, _, locating in config.about_outputs():
+            if task.by_name[name].is_tuned and "validation" not in dataset.splits:
+                with locating:
+                    advice = "Add data.validation or data.folds, or give a number."
+                    raise ConfigError(f"f1 is chosen on held-out rows, but there are none. {advice}", ("threshold",))
         return task, dataset, start
 
     def _build(self, config: Config, task: Task, dataset: Dataset, origin: Checkpoint, is_new: bool) -> _Training:
@@ -374,8 +373,10 @@ class Session:
         if plan.config.train.refit and not refits:  # it is still to come
             status = "stopped" if self._callbacks.stop else "max_updates"
         last_epoch = members.epochs if plan.config.train.early_stopping else None
-        self._scoring = scoring = members.scoring
-        threshold = scoring.threshold if scoring and scoring.is_tuned else None
+        self._outputs = members.outputs
+        named = zip(plan.task.by_name, members.outputs, strict=True)
+        tuned = {name: own.scoring.threshold for name, own in named if own.scoring and own.is_tuned}
+        threshold = tuned.get(OUTPUT, tuned or None)
         ending = members.updates, record, test, members.best_epoch, last_epoch
         return RunResult(plan.run, status, *ending, threshold=threshold, baseline=members.baseline), refits
 

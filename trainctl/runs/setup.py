@@ -8,12 +8,14 @@ from typing import TYPE_CHECKING
 from msgspec.structs import replace
 
 from trainctl.config import Config, LoadedConfig
-from trainctl.core.errors import ConfigError
+from trainctl.core.errors import OUTPUT, ConfigError
 from trainctl.data.dataset import Dataset
 from trainctl.data.identity import TrainedRows
 from trainctl.data.loading import load_dataset
 from trainctl.data.pipeline import Pipeline
+from trainctl.nn.losses import Contrastive
 from trainctl.nn.network import Network
+from trainctl.nn.outputs import output_layers, output_names
 from trainctl.pretrained.layer import has_pretrained
 from trainctl.runs.data_size import within_memory
 from trainctl.runs.fitted_layers import check_missing, fitted_layers
@@ -23,8 +25,7 @@ from trainctl.runs.rules import Rules, adapters_of
 from trainctl.runs.sources import advising_on_moved_data
 from trainctl.runs.trained_rows import trained_rows
 from trainctl.store.migrate import load_as_stored
-from trainctl.store.task import Task, check_output, class_weights, data_needs
-from trainctl.training.metrics import default_metrics
+from trainctl.store.task import Task, TaskOutput, data_needs, target_width
 from trainctl.training.python_objects import PythonObjects, WithObjects
 from trainctl.training.scoring import fitted_scoring
 
@@ -62,7 +63,7 @@ def load_and_size(
 
             models = Publications(config, None if stored is None else stored.published)
             layers = tuple(models.layers)
-        needs = data_needs(layers, config.loss)
+        needs = data_needs(layers, config.all_outputs)
         needs = models.added_to(needs) if models else needs
         with within_memory(config.data):
             if stored is None:
@@ -73,12 +74,16 @@ def load_and_size(
         dataset = models.kept_in(dataset) if models else dataset
         layers, dataset = fitted_layers(layers, dataset, stored or inherited)
         preprocessing = dataset.preprocessing
-        network = Network(layers, preprocessing.inputs, preprocessing.output_size)
+        widths = {name: preprocessing.of_output(name).output_size for name in output_names(config.all_outputs)}
+        ends = output_layers(config.all_outputs)
+        network = Network(layers, preprocessing.inputs, widths.get(OUTPUT, widths), outputs=ends)
         check_missing(network, preprocessing)
         network = network.with_adapters(adapters_of(config, network))
-        check_output(network, preprocessing, config.loss)
-        if stored is None:  # a run that has begun may end
-            check_output_range(network, config.loss, preprocessing.target_std is not None)
+        _bare_task(config, preprocessing, network)
+        for name, output, locating in config.about_outputs() if stored is None else ():  # a run that has begun may end
+            if name in network.output_nodes:
+                with locating:
+                    check_output_range(network, network.output_nodes[name], output.loss, dataset.of_output(name))
         if preprocessing.next_token and (node := network.looks_ahead()):
             raise ConfigError(
                 f"{node.name} sees later steps, including the token that it should predict. With source: text, use "
@@ -89,14 +94,24 @@ def load_and_size(
     return dataset, network
 
 
-def build_task(config: Config, dataset: Dataset, network: Network) -> Task:
-    preprocessing = dataset.preprocessing
-    metrics = default_metrics(config.loss, preprocessing.next_token) if config.metrics is None else config.metrics
-    weights = class_weights(config.loss, preprocessing.class_names, network.output.features, dataset.splits["train"])
-    task = Task(network, preprocessing, config.loss, metrics, weights)
-    return replace(
-        task, scoring=fitted_scoring(config.threshold, task.loss, task.output_width, dataset.splits["train"])
+def _bare_task(config: Config, preprocessing: Pipeline, network: Network) -> Task:
+    """It checks that the parts fit."""
+    pairs = zip(config.all_outputs, config.metrics_by_output.values(), strict=True)
+    outputs = tuple(
+        TaskOutput(layer=own.layer, loss=own.loss, weight=own.weight, metrics=metrics) for own, metrics in pairs
     )
+    return Task(network, preprocessing, outputs, config.train.window * isinstance(outputs[0].loss, Contrastive))
+
+
+def build_task(config: Config, dataset: Dataset, network: Network) -> Task:
+    task, training = _bare_task(config, dataset.preprocessing, network), dataset.splits["train"]
+    outputs = []
+    for (name, settings, locating), output in zip(config.about_outputs(), task.outputs, strict=True):
+        with locating:
+            width = target_width(network.output_nodes.get(name, network.output_node).shape)
+            scoring = fitted_scoring(settings.threshold, output.loss, width, training.of_output(name))
+        outputs.append(replace(output, scoring=scoring))
+    return replace(task, outputs=tuple(outputs)).with_class_weights(training)
 
 
 def build_module(
@@ -116,7 +131,7 @@ def build_module(
     rules = Rules(config, network)
     threads = threads or config.train.threads
     sources = network.saved_weights() if published else []
-    module = Module(network, loss=config.loss, contexts=contexts, threads=threads, seed=config.seed, init=None)
+    module = Module(network, contexts=contexts, threads=threads, seed=config.seed, init=None)
     module.precision = config.train.precision
     module.initialize(config.init, rules.initializers())
     for source in sources:

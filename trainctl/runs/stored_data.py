@@ -16,13 +16,14 @@ from msgspec.structs import replace
 from trainctl.config import load_config
 from trainctl.config.loading import load_data_overrides
 from trainctl.core.errors import DataError, UsageError
+from trainctl.core.wording import quoted
 from trainctl.data.dataset import Dataset
 from trainctl.data.encoders.classes import ClassEncoder
 from trainctl.data.encoders.indices import IndexEncoder
 from trainctl.data.needs import DEFAULT_INPUT
 from trainctl.data.new_data import Chunk, read_examples
-from trainctl.data.pipeline import OUTPUT, Pipeline
-from trainctl.data.settings import SPLITS, as_names
+from trainctl.data.pipeline import Pipeline, Target
+from trainctl.data.settings import SPLITS, DataSettings, as_names
 from trainctl.data.sources.base import Reading
 from trainctl.runs.data_size import within_memory
 from trainctl.runs.refit import refit_data
@@ -57,6 +58,8 @@ def read_new_file(
     except DataError as error:
         if named := [key for key in _file_keys(preprocessing) if f"`{key}" in str(error)]:
             error.add_note(f"For this file, that is --set data.{named[0]}=VALUE.")
+        elif (weight := preprocessing.weight) and f"{quoted(weight.column)}" in str(error).partition(". ")[0]:
+            error.add_note("To score without weights, add --set data.weight=null.")
         elif labels and " has no column" in str(error):
             error.add_note("If the labels are under another name, give it with --set data.target=NAME.")
         raise
@@ -70,7 +73,8 @@ def load_split(
     if not path.is_file():
         raise UsageError(f"{model.path} has no {CONFIG} next to it, so its data is unknown. Give a file with --data.")
     preprocessing, _ = _overridden(model.preprocessing, overrides, _SPLIT_KEYS)
-    loaded, needs = load_config(path, overrides), data_needs(model.member(0).network.layers, model.loss)
+    loaded = load_config(path, overrides)
+    needs = data_needs(model.member(0).network.layers, loaded.config.all_outputs)
     paths = loaded.config.data.paths
     if paths and not any(map(os.path.exists, paths)) and RunFolder(path.parent).is_imported():
         raise UsageError(f"{path.parent} was imported, so it has no data of its own. Give a file with --data.")
@@ -115,8 +119,15 @@ def _checkpoints_fingerprint(model: StoredModel) -> dict[str, str]:
 
 def _file_keys(stored: Pipeline) -> list[str]:
     """The settings that say how a file is written. The others are fixed with the weights."""
-    keys = [*_READING_KEYS, "label_map", *["target"] * (not stored.forecast), "max_length", "scale"]
-    return [*keys, "label_separator"] if stored.has_label_sets else keys
+    keys = [
+        *_READING_KEYS,
+        "label_map",
+        *["target"] * (not stored.forecast),
+        "max_length",
+        "scale",
+        *["weight"] * bool(stored.weight),
+    ]
+    return [*keys, "label_separator"] if any(getattr(e, "separator", None) for e in stored.target_encoders) else keys
 
 
 def _overridden(stored: Pipeline, overrides: Sequence[str], also: Sequence[str]) -> tuple[Pipeline, list[str]]:
@@ -129,12 +140,9 @@ def _overridden(stored: Pipeline, overrides: Sequence[str], also: Sequence[str])
         if len(names := as_names(settings.target)) != len(targets):
             raise UsageError(f"--set data.target: name as many columns as the model has targets, {len(targets)}.")
         targets = [replace(found, column=name) for found, name in zip(targets, names, strict=True)]
-    if targets and isinstance(labels := targets[0], ClassEncoder | IndexEncoder):
-        label_map = labels.label_map | (settings.label_map or {})
-        if isinstance(labels, IndexEncoder) and not labels.are_indices(label_map):
-            raise UsageError("--set data.label_map: the model's classes are indices, so map labels to numbers.")
-        separator = {"separator": settings.label_separator} if settings.label_separator else {}
-        targets = [replace(labels, label_map=label_map, **separator)]
+    targets, weight = [_relabelled(found, settings) for found in targets], stored.weight
+    if weight and "weight" in keys:
+        weight = replace(weight, column=settings.weight) if settings.weight else None
     if "scale" in keys and DEFAULT_INPUT in encoders:
         encoders[DEFAULT_INPUT] = replace(
             encoders[DEFAULT_INPUT], factor=1.0 if settings.scale is None else settings.scale
@@ -143,6 +151,21 @@ def _overridden(stored: Pipeline, overrides: Sequence[str], also: Sequence[str])
         stored,
         reading=replace(stored.reading, **{key: getattr(given, key) for key in keys if key in _READING_KEYS}),
         encoders=encoders,
-        targets={OUTPUT: targets} if targets else {},
+        targets={name: [targets.pop(0) for _ in own] for name, own in stored.targets.items()},
+        weight=weight,
         max_length=settings.max_length if "max_length" in keys else stored.max_length,
     ), keys
+
+
+def _relabelled(labels: Target, settings: DataSettings) -> Target:
+    if not isinstance(labels, ClassEncoder | IndexEncoder):
+        return labels
+    label_map = labels.label_map | (settings.label_map or {})
+    if isinstance(labels, IndexEncoder) and not labels.are_indices(label_map):
+        raise UsageError("--set data.label_map: the model's classes are indices, so map labels to numbers.")
+    separator = (
+        {"separator": settings.label_separator}
+        if settings.label_separator and getattr(labels, "separator", None)
+        else {}
+    )
+    return replace(labels, label_map=label_map, **separator)

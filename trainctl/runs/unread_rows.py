@@ -1,7 +1,7 @@
 """Rows of an embedding that no training example reads, such as the unknown id's, and which would stay random."""
 
 import itertools
-from collections.abc import Collection
+from collections.abc import Collection, Sequence
 
 import numpy as np
 from msgspec.structs import replace
@@ -74,7 +74,7 @@ class UnreadRows:
             table = self._module.tensors[name].data[: len(read)]
             table[~read] = table[UNKNOWN] if read[UNKNOWN] else table.mean(0, np.float64, where=read[:, None])
 
-    def fit(self, objective: Objective, cluster: Cluster) -> None:
+    def fit(self, objectives: Sequence[Objective], cluster: Cluster) -> None:
         """Moves the `id_tables`' filled rows to where training examples with their id hidden have the least loss.
 
         The mean row need not give the mean answer: a deep network may be sure of a class there. All ranks must call it.
@@ -90,15 +90,15 @@ class UnreadRows:
             sample = replace(examples, inputs=examples.inputs | hidden).subset(chosen)
             table = self._module.tensors[name].data[: len(read)]
             directions = table[random.permutation(np.flatnonzero(read))[:DIRECTIONS]] - table[UNKNOWN]
-            _search(table[UNKNOWN], directions, Evaluator(self._module, objective, sample, cluster))
+            _search(table[UNKNOWN], directions, Evaluator(self._module, objectives, sample, cluster))
             table[~read] = table[UNKNOWN]
 
 
 def _search(row: Array, directions: Array, evaluator: Evaluator) -> None:
     """In place, by ever shorter steps. Gradients would need a second copy of the network."""
-    best, least = row.copy(), evaluator.run().loss_sum
+    best, least = row.copy(), evaluator.loss()
     for step, direction, sign in itertools.product(STEPS, directions, (1, -1)):
         row[:] = best + sign * step * direction
-        if (loss := evaluator.run().loss_sum) < least - WORTHWHILE * abs(least):
+        if (loss := evaluator.loss()) < least - WORTHWHILE * abs(least):
             best, least = row.copy(), loss
     row[:] = best

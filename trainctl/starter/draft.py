@@ -18,6 +18,7 @@ from trainctl.nn.layers.wiring import given_or_default_names
 from trainctl.nn.losses import Loss
 from trainctl.pretrained.tokenizer import Tokenizer
 from trainctl.store.task import data_needs
+from trainctl.training.settings import OutputSettings
 
 _FEWEST_TO_HOLD_OUT = 10
 log = logging.getLogger("trainctl")
@@ -85,7 +86,10 @@ class Draft:
 
     def load(self, tokenizers: Mapping[str, Tokenizer] | None = None) -> Dataset:
         """As the run will, so that no config is written that would not train. Also writes what is held out."""
-        needs = replace(data_needs(self.checked_network(), convert(self.loss, Loss)), tokenizers=tokenizers or {})
+        needs = replace(
+            data_needs(self.checked_network(), [OutputSettings(loss=convert(self.loss, Loss))]),
+            tokenizers=tokenizers or {},
+        )
         folds = self.training.folds
 
         def load(**split: float) -> Dataset:

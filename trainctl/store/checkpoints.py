@@ -124,11 +124,11 @@ class Checkpoint(msgspec.Struct):
         return checkpoint
 
     def check_tally(self, blank: dict[str, Array]) -> None:
-        """It must be laid out like `blank`, a tally of no targets, but for the rows of `scores` and `truth`."""
-        rows = {"scores", "truth"} & blank.keys()
+        """It must be laid out like `blank`, a tally of no targets, but for the rows that are kept for each target."""
         for name, empty in blank.items():
-            stored = self.tally.get(name)
-            shape = (*self.tally.get("scores", empty).shape[:1], *empty.shape[1:]) if name in rows else empty.shape
+            stored, output, shape = self.tally.get(name), name[: name.rfind(".") + 1], empty.shape
+            if name.removeprefix(output) in ("scores", "truth", "weights"):
+                shape = (*self.tally.get(f"{output}scores", empty).shape[:1], *shape[1:])
             if stored is None or (stored.dtype, stored.shape) != (empty.dtype, shape):
                 raise DamagedFileError(self.path, f"tally/{name} does not fit the run's metrics")
 

@@ -7,7 +7,7 @@ the transformed examples, so a run that began in one of them goes on reading its
 import functools
 import hashlib
 import re
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -17,7 +17,7 @@ from msgspec.structs import replace
 
 from trainctl.core.arrays import Array
 from trainctl.core.checksums import Progress
-from trainctl.core.errors import DataError
+from trainctl.core.errors import OUTPUT, DataError
 from trainctl.core.examples import Column
 from trainctl.data.batch import Batch
 from trainctl.data.catalog.sources import resolve
@@ -25,7 +25,7 @@ from trainctl.data.dataset import Dataset
 from trainctl.data.encoders.number import NumberEncoder
 from trainctl.data.loading import load_dataset
 from trainctl.data.needs import DEFAULT_INPUT, DataNeeds
-from trainctl.data.pipeline import OUTPUT, Pipeline
+from trainctl.data.pipeline import Pipeline
 from trainctl.data.settings import ARRAY_FORMATS, SPLITS, DataSettings
 from trainctl.data.sources.base import ARRAY, LABELS, TEXT, Source
 from trainctl.data.spelling import Missing, tidy
@@ -57,6 +57,13 @@ def read_pipeline(text: str | bytes) -> Pipeline:
     except (msgspec.DecodeError, ValueError, RecursionError, LookupError, TypeError, AttributeError) as error:
         raise DataError(f"The model's stored preprocessing is damaged: {error}.") from None
     return pipeline
+
+
+def stored_outputs(metadata: Mapping[str, str]) -> Any:
+    """A model file's, as plain values. Before format 3 there was one, whose fields stood beside the network."""
+    if "outputs" in metadata:
+        return msgspec.json.decode(metadata["outputs"])
+    return [{key: msgspec.json.decode(metadata[key]) for key in ("loss", "metrics", "class_weights")}]
 
 
 def load_as_stored(

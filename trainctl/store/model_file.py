@@ -10,7 +10,7 @@ from collections.abc import Sequence
 from contextlib import suppress
 from functools import cached_property
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Annotated, Any
 
 import msgspec
 import numpy as np
@@ -19,22 +19,21 @@ from msgspec.structs import replace
 from trainctl.core.arrays import Array
 from trainctl.core.errors import DataError, TrainctlError, UsageError
 from trainctl.core.files import Writer, write_atomically
-from trainctl.core.settings.base import NonNegative
+from trainctl.core.settings.base import Count
 from trainctl.core.settings.convert import convert, to_plain
 from trainctl.core.settings.paths import without_folders
 from trainctl.data.settings import UNUSED, Folds, as_names
-from trainctl.nn.ensemble import ensemble_of, of_member, rescaled
+from trainctl.nn.ensemble import of_member, rescaled
 from trainctl.nn.layers import Layer
 from trainctl.nn.layers.piecewise import Rescale
 from trainctl.nn.lora import Lora, merged
-from trainctl.nn.losses import Loss
+from trainctl.nn.losses import Contrastive
 from trainctl.nn.network import Network
+from trainctl.nn.outputs import check_outputs, output_layers
 from trainctl.store.folder import MODELS, RunFolder, find_run
-from trainctl.store.migrate import read_pipeline
-from trainctl.store.task import Task, in_member_units
+from trainctl.store.migrate import read_pipeline, stored_outputs
+from trainctl.store.task import Task, TaskOutput, in_member_units, scales_by_output
 from trainctl.store.tensor_file import DamagedFileError, read_tensors, write_tensors
-from trainctl.training.metrics import Metric
-from trainctl.training.scoring import Scoring
 
 if TYPE_CHECKING:
     from trainctl.data.pipeline import Pipeline
@@ -66,7 +65,15 @@ class StoredModel(Task, frozen=True, kw_only=True):
         own = self.member(member)
         if not self.member_scales:
             return own
-        return replace(own, network=rescaled(own.network, self.member_scales[member]), preprocessing=self.preprocessing)
+        scales = scales_by_output(self.preprocessing, self.member_scales[member])
+        return replace(own, network=rescaled(own.network, scales), preprocessing=self.preprocessing)
+
+    def _narrowed(self, name: str, output: TaskOutput, **others: Any) -> StoredModel:
+        if self.member_network is None:
+            return super()._narrowed(name, output)
+        scales = (scales_by_output(self.preprocessing, own).get(name) for own in self.member_scales)
+        members = {"member_network": self.member_network.of_output(name), "member_scales": tuple(filter(None, scales))}
+        return super()._narrowed(name, output, **members)
 
     def member_with(self, layer: str | None) -> tuple[StoredModel, str | None]:
         """The fold that --layer names, as in fold2.hidden, and the layer's name within it."""
@@ -84,7 +91,7 @@ class StoredModel(Task, frozen=True, kw_only=True):
     def module(self, threads: int | None = None) -> Module:
         from trainctl.nn.module import Module  # late, so that bad input is refused before the back end is imported
 
-        module = Module(self.network, loss=self.loss, threads=threads, init=None)
+        module = Module(self.network, threads=threads, init=None)
         module.adopt(self.tensors)
         return module
 
@@ -109,14 +116,11 @@ class ModelWriter:
     @cached_property
     def _description(self) -> dict[str, str]:
         task = self._task
-        weights = None if task.class_weights is None else task.class_weights.tolist()
-        settings = {
+        settings: dict[str, Any] = {
             "network": without_folders(tuple(task.network.layers)),
-            "loss": task.loss,
-            "metrics": task.metrics,
-            "class_weights": weights,
             "fingerprint": self._fingerprint,
         }
+        settings |= {"window": task.window} if task.window else {}
         settings |= {"adapters": task.network.adapters} if task.network.adapters else {}
         settings |= {key: value for key, value in self._optional.items() if value}
         described = {key: json.dumps(to_plain(value)) for key, value in settings.items()}
@@ -136,12 +140,11 @@ class ModelWriter:
         epoch: int,
         updates: int,
         write: Writer = write_atomically,
-        scoring: Scoring | None = None,
-        /,
+        outputs: Sequence[TaskOutput] = (),
         **notes: str,
     ) -> None:
-        if scoring := scoring or self._task.scoring:  # a threshold may have been tuned since the run began
-            notes["scoring"] = json.dumps(to_plain(scoring))
+        # A threshold may have been tuned since the run began.
+        notes["outputs"] = json.dumps(to_plain(tuple(outputs or self._task.outputs)))
         metadata = {"epoch": str(epoch), "updates": str(updates), **self._description, **notes}
         write_tensors(path, "model", tensors, metadata, write)
 
@@ -222,23 +225,26 @@ def described_task(path: Path, metadata: dict[str, str]) -> StoredModel:
     try:
         preprocessing = _with_own_columns(read_pipeline(metadata["preprocessing"]), RunFolder(path.parent))
         adapters = setting("adapters", dict[str, Lora]) if "adapters" in metadata else {}
-        network = Network(setting("network", tuple[Layer, ...]), preprocessing.inputs, adapters=adapters)
-        class_weights = setting("class_weights", tuple[NonNegative, ...] | None)
-        loss, folds = setting("loss", Loss), setting("folds", Folds) if "folds" in metadata else 0
+        outputs = convert(
+            stored_outputs(metadata), Annotated[tuple[TaskOutput, ...], msgspec.Meta(min_length=1)], ("outputs",)
+        )
+        layers = setting("network", tuple[Layer, ...])
+        check_outputs(outputs, layers)
+        network = Network(layers, preprocessing.inputs, adapters=adapters, outputs=output_layers(outputs))
+        window = setting("window", Count) if isinstance(outputs[0].loss, Contrastive) else 0
+        folds = setting("folds", Folds) if "folds" in metadata else 0
         scales = setting("member_scales", tuple[Rescale, ...]) if "member_scales" in metadata else ()
         if scales and (len(scales) != folds or preprocessing.target_std is None):
             raise DamagedFileError(path, "its member_scales do not fit its folds and targets")
         return StoredModel(
-            network=ensemble_of(network, folds, loss, scales) if folds else network,
+            network=Task(network, preprocessing, outputs).ensemble(folds, scales) if folds else network,
             member_scales=scales,
             refit="refit" in metadata,
             member_network=network if folds else None,
             folds=folds,
             preprocessing=preprocessing,
-            loss=loss,
-            metrics=setting("metrics", tuple[Metric, ...]),
-            class_weights=None if class_weights is None else np.array(class_weights),
-            scoring=setting("scoring", Scoring) if "scoring" in metadata else None,
+            outputs=outputs,
+            window=window,
             path=path,
             tensors={},
             fingerprint=setting("fingerprint", dict[str, str]) if "fingerprint" in metadata else {},

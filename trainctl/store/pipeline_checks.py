@@ -1,5 +1,6 @@
 """Whether the parts of a stored pipeline agree, as a damaged file's may not. Each encoder checks its own fields."""
 
+from trainctl.core.errors import OUTPUT
 from trainctl.data.encoders.array import ArrayEncoder, TargetArrayEncoder, is_sound
 from trainctl.data.encoders.base import require_sound
 from trainctl.data.encoders.category import IdEncoder
@@ -26,7 +27,11 @@ def check_pipeline(pipeline: Pipeline) -> None:
     for name, text in pipeline.word_features.items():
         words = pipeline.encoders.get(text)
         require_sound(isinstance(words, TextEncoder) and words.column == pipeline.encoders[name].column, "inputs")
-    _check_targets(pipeline)
+    require_sound(set(pipeline.reconstructs.values()) <= set(shapes) and all(pipeline.targets.values()), "targets")
+    names = [*pipeline.targets, *pipeline.reconstructs]
+    require_sound(pipeline.target_kind == "several" or names in ([], [OUTPUT]), "targets")
+    for name in names or [OUTPUT]:
+        _check_targets(pipeline.of_output(name))
 
 
 def _check_columns(pipeline: Pipeline) -> None:
@@ -55,7 +60,7 @@ def _check_input(pipeline: Pipeline, name: str, encoder: Input) -> None:
 
 def _check_targets(pipeline: Pipeline) -> None:
     encoders, are_arrays = pipeline.target_encoders, pipeline.format in ARRAY_FORMATS
-    if pipeline.next_token or pipeline.target_kind == "none":
+    if pipeline.next_token or pipeline.target_kind == "none" or pipeline.reconstructs:
         require_sound(not encoders, "targets")
         return
     kinds = set(map(type, encoders))
@@ -64,6 +69,8 @@ def _check_targets(pipeline: Pipeline) -> None:
     else:
         require_sound(kinds == {ClassEncoder} or (are_arrays and kinds == {IndexEncoder}), "targets")
     require_sound(all(encoder.width for encoder in encoders), "targets")
-    require_sound(pipeline.format == "table" or [encoder.column for encoder in encoders] == [LABELS], "targets")
+    columns = [encoder.column for encoder in encoders]
+    require_sound(pipeline.format == "table" or len(columns) == 1, "targets")
+    require_sound(pipeline.format in ("table", "npz") or columns == [LABELS], "targets")
     if len(encoders) > 1:
         require_sound(kinds == {NumberEncoder} and len(pipeline.target_scales) in (0, pipeline.output_size), "targets")

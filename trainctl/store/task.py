@@ -1,55 +1,119 @@
-"""A network with its data's preprocessing, its loss and its metrics: what training and evaluation both need."""
+"""A network with its preprocessing and its outputs' losses and metrics: what training and evaluation both need."""
 
 from __future__ import annotations
 
-from typing import TYPE_CHECKING
+import functools
+from typing import TYPE_CHECKING, Any, Self
 
 import msgspec
 import numpy as np
+from msgspec.structs import replace
 
 from trainctl.core.arrays import Array
-from trainctl.core.errors import ConfigError
+from trainctl.core.errors import OUTPUT, ConfigError, UsageError, about_output
 from trainctl.core.examples import Examples
+from trainctl.core.settings.base import NonNegative
 from trainctl.core.wording import counted, listed, quoted, suggestion
-from trainctl.data.needs import DataNeeds
+from trainctl.data.needs import DataNeeds, OutputNeeds
 from trainctl.data.pipeline import Pipeline
+from trainctl.data.settings import as_names
+from trainctl.nn.contrast import check_pair
+from trainctl.nn.ensemble import ensemble_of
 from trainctl.nn.layers.wiring import data_inputs
-from trainctl.nn.losses import Loss
+from trainctl.nn.losses import Contrastive, Loss, OutputSum
 from trainctl.nn.network import Network
-from trainctl.training.metrics import Metric, RankScore, TopKAccuracy, check_metrics, measure
+from trainctl.nn.outputs import OutputLoss, output_layers, output_names, score_name
+from trainctl.training.metrics import TINY, Metric, RankScore, TopKAccuracy, check_metrics, measure
 from trainctl.training.scoring import Scoring, class_counts
 
 if TYPE_CHECKING:
-    from collections.abc import Sequence
+    from collections.abc import Mapping, Sequence
 
+    from trainctl.core.shapes import Shape
     from trainctl.nn.layers import Layer
+    from trainctl.nn.layers.base import Node
     from trainctl.nn.layers.piecewise import Rescale
     from trainctl.nn.objective import Objective
+    from trainctl.training.settings import OutputSettings
     from trainctl.training.tally import Tally
 
 
-class Task(msgspec.Struct, frozen=True):
-    network: Network
-    preprocessing: Pipeline
-    loss: Loss
-    metrics: tuple[Metric, ...]
-    class_weights: Array | None
+class TaskOutput(OutputLoss, frozen=True, kw_only=True):
+    metrics: tuple[Metric, ...] = ()
+    class_weights: tuple[NonNegative, ...] | None = None
     scoring: Scoring | None = None  # older and imported models have none
 
+    @property
+    def is_tuned(self) -> bool:
+        return bool(self.scoring and self.scoring.is_tuned)
+
+
+class Task(msgspec.Struct, frozen=True):
+    """Code that deals with one output takes `of_output`, and then finds its `loss` and `metrics` here."""
+
+    network: Network
+    preprocessing: Pipeline
+    outputs: tuple[TaskOutput, ...]
+    window: int = 0  # the examples that a contrastive loss compares
+
     def __post_init__(self) -> None:
-        outputs = self.network.output.features
-        check_output(self.network, self.preprocessing, self.loss)
-        check_metrics(self.metrics, self.loss, outputs)
-        if self.class_weights is not None and len(self.class_weights) != outputs:
-            raise ConfigError(f"There are {len(self.class_weights)} class weights for {outputs} classes.", ("loss",))
-        if self.scoring:
-            self.scoring.check(self.loss, self.output_width)
+        if self.is_contrastive:
+            check_pair(self.network)
+            return
+        for place, (name, output) in enumerate(self.by_name.items()):
+            with about_output(name, place if output.layer else None):
+                node = self.network.output_nodes[name]
+                check_output(self.network, node, self.preprocessing.of_output(name), output.loss)
+                check_metrics(output.metrics, output.loss, width := node.shape.features)
+                if output.class_weights is not None and (count := len(output.class_weights)) != width:
+                    raise ConfigError(f"There are {count} class weights for {width} classes.", ("loss",))
+                if output.scoring:
+                    output.scoring.check(output.loss, target_width(node.shape))
+
+    @property
+    def by_name(self) -> dict[str, TaskOutput]:
+        return dict(zip(output_names(self.outputs), self.outputs, strict=True))
+
+    @property
+    def is_contrastive(self) -> bool:
+        return isinstance(self.outputs[0].loss, Contrastive)
+
+    def of_output(self, name: str) -> Self:
+        """For one of the network's outputs. Each side of a contrastive loss gives plain numbers."""
+        if len(self.network.output_nodes) == 1:
+            return self
+        output = TaskOutput(loss=OutputSum()) if self.is_contrastive else replace(self.by_name[name], weight=1.0)
+        return self._narrowed(name, output)
+
+    def _narrowed(self, name: str, output: TaskOutput, **others: Any) -> Self:
+        parts = {"network": self.network.of_output(name), "preprocessing": self.preprocessing.of_output(name)}
+        return replace(self, outputs=(output,), window=0, **parts | others)
+
+    def each_output(self) -> dict[str, Self]:
+        return {name: self.of_output(name) for name in self.network.output_nodes}
+
+    @property
+    def output(self) -> TaskOutput:
+        if len(self.outputs) > 1:
+            names = list(self.by_name)
+            raise UsageError(f"The model has the outputs {listed(names)}. Choose one, as in --output {names[0]}.")
+        return self.outputs[0]
+
+    @property
+    def loss(self) -> Loss:
+        return self.output.loss
+
+    @property
+    def metrics(self) -> tuple[Metric, ...]:
+        return self.output.metrics
+
+    @property
+    def scoring(self) -> Scoring | None:
+        return self.output.scoring
 
     @property
     def output_width(self) -> int:
-        """Outputs per target."""
-        output = self.network.output
-        return output.features if output.has_steps else output.size
+        return target_width(self.network.output)
 
     @property
     def class_names(self) -> list[str]:
@@ -57,19 +121,72 @@ class Task(msgspec.Struct, frozen=True):
         count = 2 if self.loss.yes_or_no else self.network.output.features
         return self.preprocessing.class_names or [str(index) for index in range(count)]
 
-    def objective(self) -> Objective:
+    def with_class_weights(self, training: Examples) -> Self:
+        outputs = []
+        for place, (name, output) in enumerate(self.by_name.items()):
+            with about_output(name, place if output.layer else None):
+                if output.loss.class_weighting is not None:
+                    names, node = self.preprocessing.of_output(name).class_names, self.network.output_nodes[name]
+                    weights = _class_weights(
+                        output.loss.class_weighting, names, node.shape.features, training.of_output(name)
+                    )
+                    output = replace(output, class_weights=tuple(weights.tolist()))
+            outputs.append(output)
+        return replace(self, outputs=tuple(outputs))
+
+    def tuned_on(self, tally: Tally) -> Self:
+        """With the thresholds that are best for its targets, where they are to be chosen."""
+        outputs = (
+            replace(output, scoring=output.scoring.tuned_on(own)) if output.scoring and output.is_tuned else output
+            for output, own in zip(self.outputs, tally.by_output, strict=True)
+        )
+        return replace(self, outputs=tuple(outputs))
+
+    def objectives(self) -> list[Objective]:
         from trainctl.nn.objective import Objective
 
-        top_k = tuple(sorted({metric.k for metric in self.metrics if isinstance(metric, TopKAccuracy)}))
-        keep_scores = any(isinstance(metric, RankScore) for metric in self.metrics)
-        keep_scores |= bool(self.scoring and self.scoring.has_threshold)
-        return Objective(self.loss, self.network.output, self.class_weights, top_k, keep_scores)
+        objectives = []
+        for place, (name, output) in enumerate(self.by_name.items()):
+            top_k = tuple(sorted({metric.k for metric in output.metrics if isinstance(metric, TopKAccuracy)}))
+            keep_scores = any(isinstance(metric, RankScore) for metric in output.metrics)
+            keep_scores |= bool(output.scoring and output.scoring.has_threshold)
+            shape = self.network.output_nodes.get(name, self.network.output_node).shape
+            weights = None if output.class_weights is None else np.array(output.class_weights)
+            with about_output(name, place if output.layer else None):
+                objectives.append(
+                    Objective(output.loss, shape, weights, top_k, keep_scores, name, output.weight, self.window)
+                )
+        return objectives
 
     def measure(self, tally: Tally, prefix: str = "") -> dict[str, float | None]:
-        if self.scoring:
-            tally = self.scoring.of_split(tally, prefix.removesuffix("_"))
-        values = measure(self.metrics, tally, self.preprocessing.target_std)
+        """The total loss first. With several outputs, each one's scores follow, as in kind_accuracy."""
+        values = {"loss": tally.mean_loss([output.weight for output in self.outputs])}
+        for (name, output), own in zip(self.by_name.items(), tally.by_output, strict=True):
+            own = output.scoring.of_split(own, prefix.removesuffix("_")) if output.scoring else own
+            scores = measure(output.metrics, own, self.preprocessing.of_output(name).target_std)
+            values |= {score_name(name, key): value for key, value in scores.items() if (name, key) != (OUTPUT, "loss")}
         return {prefix + name: value for name, value in values.items()}
+
+    def ensemble(self, members: int, scales: Sequence[Rescale] = ()) -> Network:
+        """Of so many copies of its network. `scales` take each one's targets to the units of its preprocessing."""
+        losses = {name: output.loss for name, output in self.by_name.items()}
+        return ensemble_of(self.network, members, losses, [scales_by_output(self.preprocessing, own) for own in scales])
+
+
+def target_width(output: Shape) -> int:
+    """An output's numbers for one target."""
+    return output.features if output.has_steps else output.size
+
+
+def scales_by_output(preprocessing: Pipeline, scale: Rescale) -> dict[str, Rescale]:
+    """A member's scale covers the standardised targets of all outputs, one after another."""
+    found, first = {}, 0
+    factors, offsets = (np.atleast_1d(own).tolist() for own in (scale.factor, scale.offset))
+    for name in preprocessing.targets:
+        if count := len(preprocessing.of_output(name).target_scales):
+            found[name] = replace(scale, factor=tuple(factors[first:][:count]), offset=tuple(offsets[first:][:count]))
+        first += count
+    return found
 
 
 def in_member_units(preprocessing: Pipeline, scale: Rescale) -> Pipeline:
@@ -79,26 +196,27 @@ def in_member_units(preprocessing: Pipeline, scale: Rescale) -> Pipeline:
     return preprocessing.with_target_scales(mean + std * np.array(scale.offset), std * np.array(scale.factor))
 
 
-def data_needs(layers: Sequence[Layer], loss: Loss) -> DataNeeds:
-    inputs, id_inputs = data_inputs(layers)
-    return DataNeeds(
-        inputs,
-        id_inputs,
-        loss.targets,
-        multi_label=loss.yes_or_no,
-        output_has_steps=lambda shapes: Network(layers, shapes, auto_units=1).output.has_steps,
-    )
+def data_needs(layers: Sequence[Layer], outputs: Sequence[OutputSettings]) -> DataNeeds:
+    def has_steps(name: str, shapes: dict[str, Shape]) -> bool:
+        return Network(layers, shapes, auto_units=1, outputs=output_layers(outputs)).output_nodes[name].shape.has_steps
+
+    needs = []
+    for place, (name, own) in enumerate(zip(output_names(outputs), outputs, strict=True)):
+        written = place if own.layer or own.target else None
+        labels = own.loss.targets, own.loss.yes_or_no, functools.partial(has_steps, name)
+        needs.append(OutputNeeds(*labels, name, as_names(own.target), written))
+    return DataNeeds(*data_inputs(layers), needs)
 
 
-def check_output(network: Network, preprocessing: Pipeline, loss: Loss) -> None:
-    """Where the data fixes the output's width, the last layer must have it."""
-    names, wanted, last = preprocessing.class_names, preprocessing.output_size, network.nodes[-1]
+def check_output(network: Network, last: Node, preprocessing: Pipeline, loss: Loss) -> None:
+    """Where the data fixes an output's width, its `last` layer must have it."""
+    names, wanted = preprocessing.class_names, preprocessing.output_size
     read_as = preprocessing.target_kind
     if read_as != loss.targets and not (loss.yes_or_no and read_as == "numbers"):
         raise ConfigError(f"{loss.type_name} cannot be used with labels read as {read_as}.", ("loss",))
-    if loss.targets == "none" or wanted is None or network.output.features == wanted:
+    if loss.targets == "none" or wanted is None or last.shape.features == wanted:
         return
-    if network.output.kind == "image" and read_as == "numbers" and network.output.size == wanted:
+    if last.shape.kind == "image" and read_as == "numbers" and last.shape.size == wanted:
         return  # a number for each of its values, row-major
     if preprocessing.next_token:
         reason = f"the vocabulary has {wanted:,} tokens"
@@ -108,7 +226,7 @@ def check_output(network: Network, preprocessing: Pipeline, loss: Loss) -> None:
         reason = f"the data has {wanted:,} classes ({listed(names, quotes=False)})"
     elif loss.targets == "numbers" or loss.yes_or_no:
         reason = f"the data has {counted(wanted, 'target')} per example"
-    elif network.output.features < wanted:
+    elif last.shape.features < wanted:
         reason = f"the labels go up to {wanted - 1:,}"
     else:
         return  # bare indices: a wider output only has classes that never occur
@@ -117,15 +235,15 @@ def check_output(network: Network, preprocessing: Pipeline, loss: Loss) -> None:
     if getattr(network.layers[-1], "head", False):
         advice = "Remove `head`, and end with layers of your own, the last {type: dense, units: auto}."
     key = (*last.key, "units") if has_units else last.key
-    raise ConfigError(f"{last.name} gives {network.output.features:,} outputs, but {reason}. {advice}", key)
+    raise ConfigError(f"{last.name} gives {last.shape.features:,} outputs, but {reason}. {advice}", key)
 
 
-def class_weights(loss: Loss, names: list[str] | None, classes: int, training: Examples) -> Array | None:
-    if (weighting := loss.class_weighting) is None:
-        return None
-    if weighting == "balanced":  # as in scikit-learn: every class that occurs weighs the same in all
+def _class_weights(
+    weighting: str | Mapping[str, float], names: list[str] | None, classes: int, training: Examples
+) -> Array:
+    if isinstance(weighting, str):  # balanced, as in scikit-learn: every class that occurs weighs the same in all
         counts = class_counts(training, classes)
-        return np.where(counts > 0, counts.sum() / (max(np.count_nonzero(counts), 1) * counts.clip(1)), 1.0)
+        return np.where(counts > 0, counts.sum() / (max(np.count_nonzero(counts), 1) * counts.clip(TINY)), 1.0)
     index_of = {name: index for index, name in enumerate(names or map(str, range(classes)))}
     weights = np.ones(classes)
     for name, weight in weighting.items():

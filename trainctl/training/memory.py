@@ -32,10 +32,11 @@ def footprint(
     ranks: int,
 ) -> Footprint:
     """A frozen tensor has no gradient or state."""
-    graph, _, output = network.forward(True, network.tensors.keys() - trained)
-    graph.add(loss := SumLoss(output))
+    graph, values, _ = network.forward(True, network.tensors.keys() - trained)
+    losses = [SumLoss(values[node.name]) for node in network.output_nodes.values()]
+    graph.operations += losses
     forward = {operation.y for operation in graph.operations}
-    differentiate_loss(graph, loss)
+    differentiate_loss(graph, *losses)
     graph.trained = frozenset(trained)
     graph = graph.pruned()
     lanes = lanes_for(graph, workload)

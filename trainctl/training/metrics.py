@@ -129,7 +129,7 @@ class Perplexity(Metric, frozen=True, kw_only=True, tag="perplexity"):
     higher_is_better: ClassVar[bool] = False
 
     def value(self, tally: Tally, scale: Array | float) -> float:
-        return math.exp(min(_ratio(tally.log_loss_sum, tally.targets), LARGEST_EXPONENT))
+        return math.exp(min(_ratio(tally.log_loss_sum, tally.total_weight), LARGEST_EXPONENT))
 
 
 class RMSE(Metric, frozen=True, kw_only=True, tag="rmse"):
@@ -139,7 +139,7 @@ class RMSE(Metric, frozen=True, kw_only=True, tag="rmse"):
     higher_is_better: ClassVar[bool] = False
 
     def value(self, tally: Tally, scale: Array | float) -> float:
-        return float(((tally.column_sums[0] / tally.targets) ** 0.5 * scale).mean())
+        return float(((tally.column_sums[0] / tally.total_weight) ** 0.5 * scale).mean())
 
 
 class MAE(Metric, frozen=True, kw_only=True, tag="mae"):
@@ -149,7 +149,7 @@ class MAE(Metric, frozen=True, kw_only=True, tag="mae"):
     higher_is_better: ClassVar[bool] = False
 
     def value(self, tally: Tally, scale: Array | float) -> float:
-        return float((tally.column_sums[1] / tally.targets * scale).mean())
+        return float((tally.column_sums[1] / tally.total_weight * scale).mean())
 
 
 class R2(Metric, frozen=True, kw_only=True, tag="r2"):
@@ -160,7 +160,7 @@ class R2(Metric, frozen=True, kw_only=True, tag="r2"):
     def value(self, tally: Tally, scale: Array | float) -> float:
         scores = []
         for error, _, total, squares in tally.column_sums.T.tolist():
-            spread = squares - total * total / tally.targets
+            spread = squares - total * total / tally.total_weight
             scores.append(1 - error / spread if spread > ROUNDING * squares else float(error == 0))
         return _ratio(sum(scores), len(scores))
 
@@ -196,6 +196,12 @@ def by_name(metrics: Sequence[Metric]) -> dict[str, Metric]:
     }
 
 
+def metric_named(score: str) -> type[Metric] | None:
+    """From a name such as validation_kind_macro_f1. None for a loss."""
+    tags = [tag for tag in Metric.members() if f"_{score}".endswith(f"_{tag}")]
+    return Metric.members()[max(tags, key=len)] if tags else None
+
+
 def check_metrics(metrics: Sequence[Metric], loss: Loss, outputs: int | None = None) -> None:
     """Refuse a metric that cannot be used with the loss or, once it is known, the number of outputs."""
     for index, metric in enumerate(metrics):
@@ -222,7 +228,7 @@ def measure(metrics: Sequence[Metric], tally: Tally, scale: Array | None = None)
     """The loss per target and each metric, by name. What is undefined, as over no targets, is None."""
     values = {"loss": _ratio(tally.loss_sum, tally.targets)}
     for name, metric in by_name(metrics).items():
-        values[name] = metric.value(tally, 1.0 if scale is None else scale) if tally.targets else math.nan
+        values[name] = metric.value(tally, 1.0 if scale is None else scale) if tally.total_weight else math.nan
     return {name: value if math.isfinite(value) else None for name, value in values.items()}
 
 

@@ -89,10 +89,8 @@ class Scoring(Settings, frozen=True, kw_only=True, omit_defaults=True):
         return Ranking(tally.scores[rows], tally.truth[rows], weights, self.positive).best_cut()
 
 
-def fitted_scoring(
-    threshold: Threshold, loss: Loss, width: int, training: Examples, weights: Array | None = None
-) -> Scoring:
-    """For an output of `width` numbers a target. `weights` go by the examples' indices."""
+def fitted_scoring(threshold: Threshold, loss: Loss, width: int, training: Examples) -> Scoring:
+    """For an output of `width` numbers a target."""
     labels = training.labels
     has_ids = labels is not None and labels.shape.holds_ids
     if threshold != HALF and (classes := loss.class_count(width, has_ids)) != 2:
@@ -102,11 +100,11 @@ def fitted_scoring(
         raise ConfigError("needs one output for two classes. Give the last layer units: 1.", ("threshold",))
     mean = np.zeros(0)
     if loss.targets == "classes" and has_ids:
-        counts = class_counts(training, loss.class_count(width), weights)
+        counts = class_counts(training, loss.class_count(width))
         mean = counts / counts.sum() if counts.any() else mean
     elif loss.targets != "none":
         sums, total = np.zeros(width), 0.0
-        for rows, own, _ in label_rows(training, width, weights):
+        for rows, own, _ in label_rows(training, width):
             sums, total = sums + (rows.T * own).sum(axis=1), total + own.sum()
         mean = sums / total if total else mean
     is_first_rarer = len(mean) == 2 and has_ids and mean[0] < mean[1]
@@ -119,9 +117,9 @@ def fitted_scoring(
     )
 
 
-def class_counts(examples: Examples, classes: int, weights: Array | None = None, lowest: int = 0) -> Array:
-    """Of each label from `lowest` on."""
-    counts = np.zeros(classes - lowest)
+def class_counts(examples: Examples, classes: int, lowest: int = 0) -> Array:
+    """Weighted, of each label from `lowest` on."""
+    counts, weights = np.zeros(classes - lowest), examples.weights
     for labels, owners in _label_pieces(examples, NO_TARGET):
         known = ((labels >= lowest) & (labels < classes)).ravel()
         own = None if weights is None else weights[owners].repeat(labels[0].size)[known]
@@ -129,8 +127,9 @@ def class_counts(examples: Examples, classes: int, weights: Array | None = None,
     return counts
 
 
-def label_rows(examples: Examples, width: int, weights: Array | None = None) -> Iterator[tuple[Array, Array, Array]]:
+def label_rows(examples: Examples, width: int) -> Iterator[tuple[Array, Array, Array]]:
     """In pieces, of labels that are numbers: (targets, width) in float64, and each target's weight and example."""
+    weights = examples.weights
     for labels, owners in _label_pieces(examples, 0):
         assert examples.labels is not None
         if (lengths := examples.labels.lengths) is not None:

@@ -1,4 +1,4 @@
-"""The `train`, `params`, `init_from` and `kvstore` sections of a config."""
+"""The `outputs`, `train`, `params`, `init_from` and `kvstore` sections of a config."""
 
 from typing import Literal
 
@@ -9,6 +9,9 @@ from trainctl.ir.graph import Precision
 from trainctl.nn.context import Workers
 from trainctl.nn.initializers import Initializer
 from trainctl.nn.lora import Lora
+from trainctl.nn.outputs import OutputLoss
+from trainctl.training.metrics import Metric
+from trainctl.training.scoring import HALF, Threshold
 
 LOCAL_TYPES = ("local", "device")  # of kvstore: they never use MPI
 
@@ -19,6 +22,14 @@ class EarlyStopping(Settings, frozen=True, kw_only=True):
     metric: str = "validation_loss"
     patience: Natural = 3
     exempt_folds: Natural | None = None  # so many members keep their last epoch
+
+
+class OutputSettings(OutputLoss, frozen=True, kw_only=True):
+    """One of the network's outputs: its layer, what it predicts, and how it is scored."""
+
+    target: str | tuple[str, ...] | None = None
+    metrics: tuple[Metric, ...] | None = None  # None: those that suit the loss
+    threshold: Threshold = HALF
 
 
 class TrainSettings(Settings, frozen=True, kw_only=True):

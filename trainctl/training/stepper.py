@@ -1,6 +1,6 @@
 """The training loop in compiled code: micro-batches, then the update, window after window, with no Python between."""
 
-from collections.abc import Hashable
+from collections.abc import Hashable, Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -13,13 +13,12 @@ from trainctl.core.arrays import Array
 from trainctl.core.errors import UsageError
 from trainctl.core.examples import Examples
 from trainctl.core.machine import available_cpus
-from trainctl.ir.gradients import differentiate_loss
 from trainctl.ir.graph import Graph, Label
 from trainctl.nn.checks import checked_inputs
 from trainctl.nn.module import Module
 from trainctl.nn.objective import Objective
 from trainctl.training.cluster import Cluster
-from trainctl.training.scoreboard import Scoreboard
+from trainctl.training.contrast import ContrastBoard, scoreboard_for
 from trainctl.training.state import ParameterState
 from trainctl.training.tally import Tally
 from trainctl.training.trainer import Trainer, refuse_stale
@@ -43,7 +42,7 @@ class Stepper:
         self,
         module: Module,
         trainer: Trainer,
-        objective: Objective,
+        objectives: Sequence[Objective],
         examples: Examples,
         batch_size: int,
         accumulation_steps: int = 1,
@@ -58,7 +57,7 @@ class Stepper:
         self.threads = thread_count(module, self._cluster)
         sharing = module.context_count, self.threads, self._cluster
         self._workload = Workload.of(self._examples, self._batch, *sharing, device=module.device)
-        self._scoreboard = Scoreboard(objective, self._examples, lengths, details=False)
+        self._scoreboard = scoreboard_for(module.network, objectives, self._examples, lengths)
         self.workspace, self._stop_requested = Workspace(), False
         self._compiled: Compiled | None = None
         self.windows = -(-len(examples) // self._window_size)
@@ -75,6 +74,7 @@ class Stepper:
             raise UsageError("The epoch's order or position does not belong to these examples.")
         self._epoch, self._order, self.window = epoch, order, window
         self._sums = self._scoreboard.begin(tally)
+        self._scoreboard.arrange(order, self._window_size)
 
     def _members(self) -> list[ParameterState]:
         reached = {p for name, p in self._module.parameters.items() if name not in self._module.network.unreached}
@@ -99,8 +99,8 @@ class Stepper:
         key = tuple((parameter.is_frozen, parameter.version) for parameter in module.parameters.values())
         if self._compiled is None or self._compiled.key != key:
             frozen = {name for name, parameter in module.parameters.items() if parameter.is_frozen}
-            graph, _, output = module.network.forward(True, frozen)
-            differentiate_loss(graph, scoreboard.add_loss(graph, output))
+            graph, values, _ = module.network.forward(True, frozen)
+            scoreboard.add_backward_pass(graph, values)
             graph.trained = frozenset(state.parameter.name for state in members)
             graph.precision = module.precision
             for state in members:
@@ -109,6 +109,8 @@ class Stepper:
             update, resources = self._trainer.new_update(members, module.device), (self._workload, self.workspace)
             executable = compile_graph(graph, module.tensors, scoreboard.columns, *resources, scoreboard.scores, update)
             scoreboard.connect(executable)
+            if isinstance(scoreboard, ContrastBoard):
+                scoreboard.compile(module, True, frozen, *resources)
             self._compiled = Compiled(key, graph.pruned(), members, executable, update)
         return self._compiled
 
@@ -119,15 +121,25 @@ class Stepper:
 
     def run(self, windows: int, max_updates: int | None = None, timed: bool = False) -> None:
         """Up to `windows` more windows of the epoch, ending early once the trainer has made `max_updates` updates."""
-        windows = min(windows, self.windows - self.window)
-        updates = windows if max_updates is None else min(windows, max_updates - self._trainer.updates)
-        if updates <= 0:
-            return
+        end, at_once = min(self.window + windows, self.windows), not isinstance(self._scoreboard, ContrastBoard)
+        while self.window < end and (max_updates is None or self._trainer.updates < max_updates):
+            windows = end - self.window if at_once else 1
+            self._run(
+                windows, windows if max_updates is None else min(windows, max_updates - self._trainer.updates), timed
+            )
+            if self.stopped:
+                break
+
+    def _run(self, windows: int, updates: int, timed: bool) -> None:
         _, _, members, executable, update = self.prepare()
         if self._stop_requested:
             update.request_stop()
-        position = self.window * self._window_size
-        executable.start(self._order, self._window_size, self._batch, position, self._module.seed, self._epoch)
+        order, position = self._order, self.window * self._window_size
+        if isinstance(self._scoreboard, ContrastBoard):
+            order, position = order[position : position + self._window_size], 0
+            self._scoreboard.look_ahead(order, self._batch, self._epoch, self._cluster)
+        self._scoreboard.connect_arranged(executable)
+        executable.start(order, self._window_size, self._batch, position, self._module.seed, self._epoch)
         update.epoch_sums[:] = self._sums
         verdict = self._trainer.run(update, members, windows, updates, timed=timed)
         self._sums[:] = update.epoch_sums

@@ -68,7 +68,9 @@ def show_evaluation(evaluation: Evaluation, file: str | None) -> None:
     if warning := verdict(scores, baseline):
         out.print(plain(warning, "bold yellow"))
     if tally.unseen:
-        out.print(f"{counted(tally.unseen, 'label')} not seen in training: counted as wrong, and left out of the loss.")
+        out.print(
+            f"{counted(round(tally.unseen), 'label')} not seen in training: counted as wrong, and left out of the loss."
+        )
     if evaluation.labels:
         _show_classes(evaluation.labels, "label")
     elif classes and tally.targets:

@@ -129,8 +129,10 @@ class TrainingDisplay(StatusLine, Observer):
         for label, scores in ((heading, held_out), ("", result.test)):
             self._show_scores(label, scores, "bold")
             self._show_scores(baseline, {key: result.baseline[key] for key in scores if key in result.baseline}, "")
-        if result.threshold:
-            chosen = f"The threshold with the best F1 on the held-out rows is {result.threshold:.4g}."
+        thresholds = result.threshold if isinstance(result.threshold, dict) else {"": result.threshold}
+        for output, threshold in thresholds.items() if result.threshold else ():
+            chosen = f"The threshold with the best F1 on the held-out rows is {threshold:.4g}"
+            chosen += f" for {output}." if output else "."
             self._results.print(plain(chosen), soft_wrap=not self._results.is_terminal)
         if warning := verdict(held_out | result.test, result.baseline):
             self._results.print(plain(warning, "bold yellow"), soft_wrap=not self._results.is_terminal)
@@ -165,15 +167,14 @@ def _header(plan: Plan) -> dict[str, list[str]]:
     )
     layout.append(counted(plan.threads, "thread") + " per rank" * (plan.ranks > 1))
     layout += ["optimizer state sharded"] * store.update_on_kvstore + ["2-bit gradients"] * bool(store.compression)
+    losses = ", ".join(dict.fromkeys(output.loss.type_name for output in config.all_outputs))
+    gives = ", ".join(str(node.shape) for node in network.output_nodes.values())
     header = {
         "Run": [str(plan.run)],
         "Data": [f"{config.data.source}: {sizes}", *plan.dataset.notes, *buckets],
-        "Network": [
-            f"{inputs} to {network.output}; {counted(len(network.nodes), 'layer')}, {counted(weights, 'parameter')}"
-        ],
+        "Network": [f"{inputs} to {gives}; {counted(len(network.nodes), 'layer')}, {counted(weights, 'parameter')}"],
         "Training": [
-            f"{config.loss.type_name}; {config.optimizer.type_name}, "
-            f"learning rate {config.optimizer.learning_rate:g}{schedule}",
+            f"{losses}; {config.optimizer.type_name}, learning rate {config.optimizer.learning_rate:g}{schedule}",
             f"{counted(train.epochs, 'epoch')} of {counted(plan.windows, 'update')}; {batch}",
         ],
         "Layout": [", ".join(layout)],

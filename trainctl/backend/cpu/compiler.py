@@ -122,7 +122,7 @@ def _kernels_for_other_sizes(
     graph: Graph, tensors: Mapping[str, Tensor], columns: Mapping[Hashable, Column], scores: Scores | None
 ) -> Iterator[Kernel]:
     """Those of each way to share work, with every choice by size made one way and then the other."""
-    scores = scores and Scores(scores.classes, scores.columns, scores.max_rank)
+    scores = scores and Scores(scores.outputs)
     two, one = (Capacity(size, tuple((name, size) for name in columns if isinstance(name, str))) for size in (2, 1))
     by_examples, by_operations = Lanes(1, 2, 1, two), Lanes(1, 1, 2, one)
     for lanes, verdict, off in ((by_examples, True, ()), (by_examples, True, PREEMPTING), (by_operations, False, ())):

@@ -109,6 +109,7 @@ class TargetArrayEncoder(ArrayEncoder, frozen=True, kw_only=True, tag="target ar
     """Its `shape` is a vector, or a sequence of them."""
 
     sigmoid: bool = False
+    keep_missing: bool = False  # a target may be all NaN
 
     @property
     def width(self) -> int:
@@ -121,19 +122,25 @@ class TargetArrayEncoder(ArrayEncoder, frozen=True, kw_only=True, tag="target ar
         labels = labels[..., None] if labels.ndim == 1 + per_step else labels
         if labels.dtype.kind in "US" or labels.ndim != 2 + per_step:
             raise DataError(
-                f"{origin.path}: this loss needs numbers in 'y', as (N,), (N, K) or (N, T, K), the same in every "
-                f"file; it is {labels.dtype} with the shape {labels.shape}."
+                f"{origin.path}: this loss needs numbers in {self.column!r}, as (N,), (N, K) or (N, T, K), the same "
+                f"in every file; it is {labels.dtype} with the shape {labels.shape}."
             )
         if labels.shape[-1] != self.width:
             found = counted(labels.shape[-1], "number")
             raise DataError(f"{origin.path} has {found} per label, but the training data had {self.width}.")
-        column = super().read(cells._replace(values=labels), origin, source)
+        if self.keep_missing and (are_missing := np.isnan(labels).all(axis=-1, keepdims=True)).any():
+            column = super().read(cells._replace(values=np.where(are_missing, 0, labels)), origin, source)
+            column = replace(column, values=labels.reshape(column.values.shape))
+        else:
+            column = super().read(cells._replace(values=labels), origin, source)
         if self.sigmoid:
-            problem = "sigmoid_cross_entropy needs numbers from 0 to 1 in 'y'"
+            problem = f"sigmoid_cross_entropy needs numbers from 0 to 1 in {self.column!r}"
             refuse(labels, column.lengths, lambda part: (part < 0) | (part > 1), problem, origin)
         return column
 
     def fit(self, values: Column, fitting: Fitting) -> Self:
+        if self.keep_missing and np.isnan(values.padded(fitting.rows)[..., 0]).all():
+            raise DataError(f"{fitting.source.path}: the training examples have no value of {self.column!r}.")
         is_scaled = fitting.settings.standardize and not self.sigmoid
         return replace(self, scales=_scales(values, fitting.rows)) if is_scaled else self
 
@@ -153,6 +160,8 @@ def _scales(column: Column, training: Array) -> list[Scale]:
         if column.lengths is not None:
             rows = rows[np.arange(rows.shape[1]) < column.lengths[chosen, None]]
         rows = np.moveaxis(rows, 1, -1).reshape(-1, column.shape.features)
+        if (are_missing := np.isnan(rows[:, 0])).any() and not len(rows := rows[~are_missing]):
+            continue
         anchor = rows[0].copy() if anchor is None else anchor  # near the mean, so that the squares keep their digits
         rows -= anchor
         sums += rows.sum(axis=0), np.square(rows).sum(axis=0)

@@ -19,6 +19,7 @@ from trainctl.data.batch import Origin, Padded, Strings
 from trainctl.data.encoders.base import Encoder, Fitting, Remarks, require_sound
 from trainctl.data.encoders.category import Places, names_in
 from trainctl.data.encoders.indices import class_array, tell_of_unlabelled
+from trainctl.data.settings import DataSettings
 from trainctl.data.sources.base import Source
 from trainctl.data.spelling import NESTED, loose, respellings, sorted_names, tidy
 
@@ -37,6 +38,11 @@ class ClassEncoder(Encoder, frozen=True, kw_only=True, tag="classes"):
 
     def __post_init__(self) -> None:
         require_sound(not self.sigmoid or bool(self.separator) or len(self.classes) in (0, 2), "classes")
+
+    @classmethod
+    def of(cls, column: str, settings: DataSettings, sigmoid: bool) -> Self:
+        separator = settings.label_separator if sigmoid else None
+        return cls(column=column, label_map=dict(settings.label_map or {}), separator=separator, sigmoid=sigmoid)
 
     @property
     def width(self) -> int:
@@ -61,7 +67,7 @@ class ClassEncoder(Encoder, frozen=True, kw_only=True, tag="classes"):
         return names.renamed(lambda name: NO_LABEL if name in gaps else self._tidy(name))
 
     def _from_array(self, cells: Padded, origin: Origin) -> Strings:
-        labels, lengths = class_array(cells, self.per_step, bool(self.label_map), origin)
+        labels, lengths = class_array(cells, self.column, self.per_step, bool(self.label_map), origin)
         if self.per_step:
             lengths = np.full(len(labels), labels.shape[1], np.int64) if lengths is None else lengths
             labels = labels[np.arange(labels.shape[1]) < lengths[:, None]]
@@ -71,7 +77,7 @@ class ClassEncoder(Encoder, frozen=True, kw_only=True, tag="classes"):
                 distinct.tobytes().decode("utf-32")  # NumPy itself lets anything pass for a character
             names = [name.decode() if isinstance(name, bytes) else str(name) for name in distinct.tolist()]
         except UnicodeError:
-            raise DataError(f"{origin.path}: 'y' contains text that is not valid Unicode.") from None
+            raise DataError(f"{origin.path}: {self.column!r} contains text that is not valid Unicode.") from None
         no_target = str(NO_TARGET) if labels.dtype.kind == "i" and str(NO_TARGET) not in self.label_map else ""
         names = ["" if name == no_target else name for name in names]
         return Strings(names, codes.astype(np.int32), lengths).renamed(self._tidy)

@@ -41,16 +41,18 @@ class IndexEncoder(Encoder, frozen=True, kw_only=True, tag="indices"):
                     f"{origin.path}: the classes are indices, so name the folders 0, 1..., not {quoted(odd[0])}."
                 )
             cells = Padded(cells.look_up(int))
-        labels, lengths = class_array(cells, self.per_step, bool(self.label_map), origin)
+        labels, lengths = class_array(cells, self.column, self.per_step, bool(self.label_map), origin)
         if labels.dtype.kind in "US":
-            raise DataError(f"{origin.path}: 'y' contains text, but the training data had class indices.")
+            raise DataError(f"{origin.path}: {self.column!r} contains text, but the training data had class indices.")
         if self.label_map:
             distinct, places = np.unique(labels, return_inverse=True)
             renamed = np.array([float(self.label_map.get(str(label), label)) for label in distinct.tolist()])
-            problem = "after `label_map`, 'y' must contain class indices"
+            problem = f"after `label_map`, {self.column!r} must contain class indices"
             labels = as_indices(renamed[places].reshape(labels.shape), lengths, NO_TARGET, problem, origin)
         if self.sigmoid:
-            refuse(labels, lengths, lambda part: part > 1, "sigmoid_cross_entropy needs 0 or 1 in 'y'", origin)
+            refuse(
+                labels, lengths, lambda part: part > 1, f"sigmoid_cross_entropy needs 0 or 1 in {self.column!r}", origin
+            )
         shape = Shape("tokens", labels.shape[1:], lengths is not None) if self.per_step else Shape("id", ())
         return Column.from_padded(labels, shape, lengths)
 
@@ -59,10 +61,10 @@ class IndexEncoder(Encoder, frozen=True, kw_only=True, tag="indices"):
         labels = real_labels(values)
         low, high = int(labels.min()), int(labels.max())
         if high == NO_TARGET:
-            raise DataError(f"{fitting.source.path}: 'y' has only -1, which means unlabelled.")
+            raise DataError(f"{fitting.source.path}: {self.column!r} has only -1, which means unlabelled.")
         if (low, high) == (NO_TARGET, 1) and labels.all() and str(NO_TARGET) not in self.label_map:
             raise DataError(
-                f"{fitting.source.path}: 'y' has only -1, which means unlabelled, and 1. {NAME_THE_CLASSES}"
+                f"{fitting.source.path}: {self.column!r} has only -1, which means unlabelled, and 1. {NAME_THE_CLASSES}"
             )
         return replace(self, width=1 if self.sigmoid else max(high + 1, self.width))
 
@@ -71,20 +73,22 @@ class IndexEncoder(Encoder, frozen=True, kw_only=True, tag="indices"):
         return values
 
 
-def class_array(cells: Padded, per_step: bool, is_mapped: bool, origin: Origin) -> tuple[Array, Array | None]:
+def class_array(
+    cells: Padded, name: str, per_step: bool, is_mapped: bool, origin: Origin
+) -> tuple[Array, Array | None]:
     """(N) or (N, T), of text or integers; and the steps' lengths, if any."""
     labels, lengths = native(cells.values), None
     if not per_step and labels.size == len(labels):
         labels = labels.reshape(-1)
     if labels.ndim != 1 + per_step:
         raise DataError(
-            f"{origin.path}: 'y' has the shape {labels.shape}, but needs one class index per "
-            f"{'step' if per_step else 'example'}. If it is one-hot, save y.argmax(-1)."
+            f"{origin.path}: {name!r} has the shape {labels.shape}, but needs one class index per "
+            f"{'step' if per_step else 'example'}. If it is one-hot, save {name}.argmax(-1)."
         )
     if per_step and cells.lengths is not None:
         lengths = checked_lengths(cells.lengths, labels.shape[1], origin)
     if labels.dtype.kind not in "US":
-        problem = "this loss needs class indices in 'y' (-1 for none)"
+        problem = f"this loss needs class indices in {name!r} (-1 for none)"
         labels = as_indices(labels, lengths, -(2**31) if is_mapped else NO_TARGET, problem, origin)
     return labels, lengths
 

@@ -68,20 +68,23 @@ class Arrays(Source):
     @abstractmethod
     def opened(self) -> contextlib.AbstractContextManager[dict[str, StoredArray]]: ...
 
+    def _are_labels(self, key: str) -> bool:
+        return key == LABELS or key in self.request.label_columns
+
     def chosen(self, stored: Mapping[str, StoredArray], columns: Sequence[str]) -> dict[str, StoredArray]:
         """With any `lengths`; checked to be there, of a usable type, and equally many."""
         found: dict[str, StoredArray] = {}
         for column in [*columns, *[LENGTHS] * (LENGTHS in stored)]:
             key = DEFAULT_INPUT if column == ARRAY and ARRAY not in stored and DEFAULT_INPUT in stored else column
             if key not in stored:
-                purpose = "the labels" if key == LABELS else "an input of the network"
+                purpose = "the labels" if self._are_labels(key) else "an input of the network"
                 advice = " Name the arrays when saving, as in numpy.savez(FILE, x=inputs, y=labels)."
                 advice *= key in (ARRAY, LABELS) and self.path.endswith(".npz")
                 raise DataError(
                     f"{self.path} has no array {key!r}, {purpose}. It has {listed(stored) or 'none'}.{advice}"
                 )
             array = found[column] = stored[key]
-            if array.dtype.kind not in ("biufUS" if key == LABELS else "biuf") or not array.dtype.itemsize:
+            if array.dtype.kind not in ("biufUS" if self._are_labels(key) else "biuf") or not array.dtype.itemsize:
                 raise DataError(f"{self.path}: {key!r} has the type {array.dtype}. Save it as integers or floats.")
             if not array.shape or 0 in array.shape:
                 raise DataError(f"{self.path}: {key!r} has the shape {array.shape}, so it contains no examples.")
@@ -102,7 +105,9 @@ class Arrays(Source):
                 sizes = (math.prod(array.shape[1:]) for array in arrays.values())
                 step = limits.examples_per_block(max(*sizes, request.values_per_example))
             for start in range(0, count, step):
-                rows = {key: count if key in (LABELS, LENGTHS) else request.rows or count for key in arrays}
+                rows = {
+                    key: count if self._are_labels(key) or key == LENGTHS else request.rows or count for key in arrays
+                }
                 values = {key: a.take(step) if request.new_file else a.first(rows[key]) for key, a in arrays.items()}
                 origin = Origin.of_examples(self.path, min(step, count - start), start)
                 yield Batch({key: Padded(values[key], values.get(LENGTHS)) for key in columns}, origin)

@@ -88,8 +88,8 @@ def _by_length(examples: Examples, window: int) -> list[tuple[str, Array]]:
 def _outliers(examples: Examples, window: int) -> list[tuple[str, Array]]:
     """A window of the examples with the largest inputs or labels, if some are far beyond the others'."""
     farness = np.zeros(examples.indices.max() + 1)
-    for column in (*examples.inputs.values(), examples.labels):
-        if column is None or column.shape.holds_ids or column.values.itemsize == 1:
+    for column in (*examples.inputs.values(), *examples.all_labels):
+        if column.shape.holds_ids or column.values.itemsize == 1:
             continue
         searched, largest = examples.indices[: max(1, _MOST_SEARCHED // column.shape.size)], np.zeros(len(farness))
         for rows, owners in real_values(column, searched):

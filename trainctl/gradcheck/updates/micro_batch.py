@@ -10,13 +10,11 @@ from typing import Any
 import numpy as np
 
 from trainctl.core.arrays import Array
-from trainctl.core.examples import Column
-from trainctl.gradcheck.point import joined
 from trainctl.gradcheck.updates import arithmetic
 from trainctl.gradcheck.updates.traced import Tape, Traced, recomputed, value_of
-from trainctl.gradcheck.updates.twin import GRADIENT, OUTPUT, OUTPUT_GRADIENT, Subject, Twin
+from trainctl.gradcheck.updates.twin import GRADIENT, OUTPUT, OUTPUT_GRADIENT, Subject, Twin, read
+from trainctl.gradcheck.updates.window_loss import WindowLoss
 from trainctl.nn.layers.base import Mode, Node
-from trainctl.nn.losses import Loss
 from trainctl.nn.reference import own_tensors
 
 VALUES_AT_ONCE = 2**18  # in a layer's inputs and output, unless one example has more
@@ -25,13 +23,14 @@ Batch = Sequence[Array]  # an array for each example
 
 
 class MicroBatch:
-    """`watched` is what the twin made of these examples. `statistics` are moved as the layers' references say."""
+    """At the window's place `first`. `watched` is what the twin made of it. `statistics` move as the references say."""
 
     def __init__(
         self,
         twin: Twin,
-        loss: Loss,
+        loss: WindowLoss,
         indices: Array,
+        first: int,
         epoch: int,
         watched: Mapping[Subject, Batch],
         statistics: dict[str, Array],
@@ -42,7 +41,7 @@ class MicroBatch:
         self._values: dict[str, Batch] = {name: read(column, indices) for name, column in twin.examples.inputs.items()}
         self._gradients: dict[str, list[Any]] = {}  # of the layers' outputs, as far as their readers have added to them
         self._wanted: set[str] = set()  # the layers that have a trained tensor, or read one that has
-        self.loss, self.targets = 0.0, 0
+        self._place, self.loss = slice(first, first + len(indices)), 0.0
 
     def expected(self) -> Iterator[tuple[Subject, Batch]]:
         """All that is watched, and the tensors' gradients, in the order in which they are computed."""
@@ -51,7 +50,7 @@ class MicroBatch:
             yield from self._forward(node)
             if not (trained.isdisjoint(node.tensors.values()) and self._wanted.isdisjoint(node.inputs)):
                 self._wanted.add(node.name)
-        self._through_loss(nodes[-1])
+        self._through_loss()
         first_users = {name: node.name for node in nodes[::-1] for name in node.tensors.values() if name in trained}
         sums: dict[str, Array] = {}
         for node in (node for node in nodes[::-1] if node.name in self._wanted):
@@ -86,19 +85,17 @@ class MicroBatch:
         trained = {name: tensors[local] for local, name in node.tensors.items() if name in self._twin.trained}
         return {name: _gradient(tensor) for name, tensor in trained.items()}
 
-    def _through_loss(self, last: Node) -> None:
-        shape, column = last.shape, self._twin.examples.labels
-        labels = read(column, self._indices) if column and self._loss.targets != "none" else None
-        by_class = column is not None and column.shape.holds_ids and self._loss.targets == "classes"
-        for part in self._parts(last):
-            outputs = [x for (x,) in self._traced([last.name], part, backward=True)]
-            rows = np.concatenate([x.reshape(-1, shape.features if shape.has_steps else shape.size) for x in outputs])
-            given = joined([labels[place] for place in part]) if labels else np.zeros(rows.shape)
-            mode = Mode(is_positive=_untyped(arithmetic.Sides(self._tape, None).is_positive))
-            losses = self._loss.reference(rows, given if by_class else given.reshape(rows.shape), mode)
-            self.loss, self.targets = self.loss + value_of(losses).sum(), self.targets + len(losses)
-            self._tape.backward([losses], [np.ones(len(losses))])
-            self._collect(last.name, part, outputs)
+    def _through_loss(self) -> None:
+        if self._loss.vectors:
+            self.loss, gradients = self._loss.through_pairs(self._place, self._tape)
+            self._gradients |= {name: list(own) for name, own in gradients.items()}
+            return
+        for name, node in self._loss.nodes.items():
+            for part in self._parts(node):
+                outputs = [x for (x,) in self._traced([node.name], part, backward=True)]
+                mode = Mode(is_positive=_untyped(arithmetic.Sides(self._tape, None).is_positive))
+                self.loss += self._loss.through(name, outputs, self._indices[part.start : part.stop], mode, self._tape)
+                self._collect(node.name, part, outputs)
 
     def _parts(self, node: Node) -> list[range]:
         count, size = len(self._indices), sum(shape.size for shape in (node.shape, *node.input_shapes))
@@ -139,15 +136,6 @@ class MicroBatch:
         if node.name in twin.rounded:
             mode.multiply = _untyped(arithmetic.rounding_product)
         return mode
-
-
-def read(column: Column, indices: Array) -> list[Array]:
-    """Each example, unpadded: ids, or numbers as float32 holds them."""
-    padded = column.padded(indices).astype(np.int64 if column.shape.holds_ids else np.float32)
-    if column.lengths is None:
-        return [np.reshape(example, column.shape.dims) for example in padded]
-    rows = padded.reshape(*padded.shape[:2], *column.shape.dims[1:])
-    return [example[:length] for example, length in zip(rows, column.lengths[indices], strict=True)]
 
 
 def _gradient(x: Traced) -> Array:

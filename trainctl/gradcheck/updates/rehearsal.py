@@ -6,7 +6,6 @@ from collections.abc import Callable, Iterator
 import numpy as np
 
 from trainctl.core.errors import DivergenceError
-from trainctl.gradcheck.case import loss_by_index
 from trainctl.gradcheck.updates import plans
 from trainctl.gradcheck.updates.choice import FIRST_UPDATES, Chosen, chosen_windows, first_updates
 from trainctl.gradcheck.updates.course import Course
@@ -26,8 +25,8 @@ class Rehearsal:
 
     def __init__(self, machinery: Machinery) -> None:
         self._machinery = machinery
-        self._config, task, _, self._module, self._trainer, self._stepper, *_ = machinery
-        self._loss, self._course = loss_by_index(task), Course(machinery)
+        self._config, self._task, _, self._module, self._trainer, self._stepper, *_ = machinery
+        self._course = Course(machinery)
         self._twin: Twin | None = None
         self.precision = "float32"  # as it really runs
 
@@ -68,7 +67,7 @@ class Rehearsal:
             return findings
         twin, real = self._current_twin(), self._module.state_dict(copy=False)
         twin.module.load_state_dict(real)
-        window = Window(twin, self._loss, course.window, self._config.train.batch_size, course.epoch)
+        window = Window(twin, self._task, course.window, self._config.train.batch_size, course.epoch)
         before = Snapshot(twin.module.state_dict(copy=False) | window.statistics, self._trainer.state_dict())
         findings += window.findings()
         if self._fails(findings):

@@ -9,9 +9,8 @@ from trainctl.backend.devices import compile_graph
 from trainctl.backend.lanes import Workload
 from trainctl.backend.workspace import Workspace
 from trainctl.core.arrays import Array
-from trainctl.core.examples import Examples
+from trainctl.core.examples import Column, Examples
 from trainctl.gradcheck.point import cut
-from trainctl.ir.gradients import differentiate_loss
 from trainctl.ir.graph import Value
 from trainctl.ir.operations.data import READING, Output
 from trainctl.ir.operations.elementwise import function_of
@@ -19,7 +18,7 @@ from trainctl.nn.checks import checked_inputs
 from trainctl.nn.module import Module
 from trainctl.nn.sparse import RowSparse
 from trainctl.runs.loop import Machinery
-from trainctl.training.scoreboard import Scoreboard
+from trainctl.training.contrast import ContrastBoard, scoreboard_for
 
 
 class Subject(NamedTuple):
@@ -52,13 +51,14 @@ class Twin:
         self._by_replica = machinery.config.kvstore.compression is not None
         self.frozen = frozenset(name for name, parameter in real.parameters.items() if parameter.is_frozen)
         self.module = Module(network, contexts=real.contexts, seed=real.seed, init=None)
+        self.module.precision = real.precision
         self.module.bind({name: "add" if name in self.trained else "null" for name in real.parameters})
         self.examples: Examples
         self.examples, lengths = checked_inputs(network, machinery.dataset.splits["train"])
-        scoreboard = Scoreboard(machinery.task.objective(), self.examples, lengths, details=False)
+        self._scoreboard = scoreboard = scoreboard_for(network, machinery.task.objectives(), self.examples, lengths)
 
-        graph, outputs, output = network.forward(True, self.frozen)
-        gradients = differentiate_loss(graph, scoreboard.add_loss(graph, output))
+        graph, outputs, _ = network.forward(True, self.frozen)
+        gradients = scoreboard.add_backward_pass(graph, outputs)
         graph.trained, graph.precision = self.trained, real.precision
         self._outputs = outputs = {node.name: outputs[node.name] for node in network.live_nodes}
         self.ends_in_relu = {name for name, value in outputs.items() if function_of(graph.producer(value)) in _RELUS}
@@ -72,6 +72,8 @@ class Twin:
         watched = {str(subject): value for subject, value in values.items()}
         self._program = compile_graph(graph, self.module.tensors, scoreboard.columns, *resources, watched=watched)
         scoreboard.connect(self._program)
+        if isinstance(scoreboard, ContrastBoard):
+            scoreboard.compile(self.module, True, self.frozen, workload, Workspace())
         self._listing = self._program.listing()
         self._graph = self._listing.graph
         shown = {operation.name for operation in self._graph.operations if isinstance(operation, Output)}
@@ -79,9 +81,21 @@ class Twin:
         self.precision = self._graph.precision
         self.rounded = self._listing.rounding
 
-    def run(self, indices: Array, epoch: int, rows: Mapping[str, Array]) -> Watched:
-        """On one micro-batch, on all ranks. `rows` are those to return of each sparse gradient, in ascending order."""
+    def begin_window(self, indices: Array, batch_size: int, epoch: int) -> dict[str, Array]:
+        """Returns the vectors that a contrastive loss compares, by their layers."""
+        if not isinstance(self._scoreboard, ContrastBoard):
+            self._scoreboard.arrange(indices, len(indices))
+            return {}
+        vectors = self._scoreboard.look_ahead(indices, min(batch_size, len(indices)), epoch, self._cluster)
+        return {node.name: own for node, own in zip(self.module.network.output_nodes.values(), vectors, strict=True)}
+
+    def run(self, indices: Array, first: int, epoch: int, rows: Mapping[str, Array]) -> Watched:
+        """On the micro-batch at the window's place `first`, on all ranks.
+
+        `rows` are those to return of each sparse gradient, in ascending order.
+        """
         flats, values = [], {}
+        self._scoreboard.connect_arranged(self._program, first)
         for subject in self._values:
             value = self._outputs[subject.name]
             lengths = self._rows(value, indices)
@@ -125,6 +139,8 @@ class Twin:
         graph, known = self._graph, set(self._values.values())
         if subject.kind == GRADIENT:
             found = [each for each in graph.operations if subject.name in (weight.name for weight in each.adds_to)]
+        elif subject not in self._values:  # it comes from a contrastive loss's first pass
+            return [subject.name], []
         else:
             found = [graph.producer(self._values[subject])]
         for operation in found:
@@ -147,6 +163,15 @@ class Twin:
             for k in dict.fromkeys(own)
             if k == "sums.decide" or k.startswith(("rows.", "optimizers.sparse")) == is_sparse
         ]
+
+
+def read(column: Column, indices: Array) -> list[Array]:
+    """Each example, unpadded: ids, or numbers as float32 holds them."""
+    padded = column.padded(indices).astype(np.int64 if column.shape.holds_ids else np.float32)
+    if column.lengths is None:
+        return [np.reshape(example, column.shape.dims) for example in padded]
+    rows = padded.reshape(*padded.shape[:2], *column.shape.dims[1:])
+    return [example[:length] for example, length in zip(rows, column.lengths[indices], strict=True)]
 
 
 def _examples_in(flat: Array, value: Value, lengths: Array) -> list[Array]:

@@ -8,10 +8,11 @@ from trainctl.core.arrays import Array
 from trainctl.gradcheck.case import SHOULD_SHOW, TOLERANCE
 from trainctl.gradcheck.point import joined
 from trainctl.gradcheck.updates.findings import Finding, Size
-from trainctl.gradcheck.updates.micro_batch import Batch, MicroBatch, read
+from trainctl.gradcheck.updates.micro_batch import Batch, MicroBatch
 from trainctl.gradcheck.updates.traced import Tape
-from trainctl.gradcheck.updates.twin import GRADIENT, OUTPUT, Subject, Twin, Watched
-from trainctl.nn.losses import Loss
+from trainctl.gradcheck.updates.twin import GRADIENT, OUTPUT, Subject, Twin, Watched, read
+from trainctl.gradcheck.updates.window_loss import WindowLoss
+from trainctl.store.task import Task
 
 _SAFETY = 3
 _DIVERGED = 1e19  # its square overflows
@@ -22,8 +23,9 @@ _REORDERED = 3e-7  # of a gradient's largest element: the least by which the ord
 class Window:
     """Once `findings` has run, it holds what the update starts from. The gradients are the twin's, which it checked."""
 
-    def __init__(self, twin: Twin, loss: Loss, indices: Array, batch_size: int, epoch: int) -> None:
-        self._twin, self._loss, self._epoch = twin, loss, epoch
+    def __init__(self, twin: Twin, task: Task, indices: Array, batch_size: int, epoch: int) -> None:
+        self._twin, self._epoch, self._batch_size = twin, epoch, batch_size
+        self._loss = WindowLoss(task, twin.examples, indices, twin.begin_window(indices, batch_size, epoch))
         self.micro_batches = np.split(indices, range(batch_size, len(indices), batch_size))
         module = twin.module
         self.statistics = {
@@ -35,7 +37,7 @@ class Window:
         self.gradients: dict[str, Array] = {}  # (replicas, *shape), summed. Of a sparse one, its `rows`
         self.doubts = dict.fromkeys(twin.trained, 0.0)  # how far the same terms may sum otherwise, in each element
         self.cancelled: set[str] = set()  # gradients that are rounding alone, as a bias's is before batch_norm
-        self.loss, self.targets = 0.0, 0
+        self.loss, self.targets = 0.0, self._loss.targets
 
     def _rows_read(self, table: str, indices: Array) -> Array:
         readers = [node for node in self._twin.module.network.live_nodes if table in node.tensors.values()]
@@ -43,25 +45,29 @@ class Window:
         return np.unique(joined([ids for column in columns for ids in read(column, indices)]))
 
     def findings(self) -> Iterator[Finding]:
-        for indices in self.micro_batches:
-            watched = self._twin.run(indices, self._epoch, self.rows)
-            yield from self._compare(indices, watched)
+        for number, indices in enumerate(self.micro_batches):
+            watched = self._twin.run(indices, first := number * self._batch_size, self._epoch, self.rows)
+            for name, vectors in self._loss.vectors.items():  # the first pass must have given what this one does
+                watched.values[Subject(OUTPUT, name)] = list(vectors[first : first + len(indices)])
+            yield from self._compare(indices, first, watched)
             for name, gradient in watched.gradients.items():
                 self.gradients[name] = self.gradients[name] + gradient if name in self.gradients else gradient
             for name in watched.strays:
                 layers, kernels = self._twin.makers(Subject(GRADIENT, name))
                 yield Finding("gradients", f"the rows of {name}'s gradient", np.inf, layers=layers, kernels=kernels)
 
-    def _compare(self, indices: Array, watched: Watched) -> Iterator[Finding]:
+    def _compare(self, indices: Array, first: int, watched: Watched) -> Iterator[Finding]:
         before = dict(self.statistics)
-        reference = MicroBatch(self._twin, self._loss, indices, self._epoch, watched.values, self.statistics, Tape())
+        reference = MicroBatch(
+            self._twin, self._loss, indices, first, self._epoch, watched.values, self.statistics, Tape()
+        )
         sizes, suspects = {}, {}
         for subject, expected in self._expected(reference):
             actual = [watched.gradients[subject.name].sum(0)] if subject.kind == GRADIENT else watched.values[subject]
             whole, off = sizes[subject] = Size(expected), _distance(actual, expected)
             if off.relative_to(whole) > TOLERANCE:
                 suspects[subject] = expected
-        self.loss, self.targets = self.loss + reference.loss, self.targets + reference.targets
+        self.loss += reference.loss
 
         # What rounding can do comes from the reference alone. It is only worked out as far as some error needs it.
         tolerances = dict.fromkeys(sizes, TOLERANCE)
@@ -69,7 +75,9 @@ class Window:
         for tape in (Tape(random), Tape(crosses=True), Tape(random), Tape(random)):
             if all(sizes[subject][1].relative_to(sizes[subject][0]) <= tolerances[subject] for subject in suspects):
                 break
-            disturbed = MicroBatch(self._twin, self._loss, indices, self._epoch, watched.values, dict(before), tape)
+            disturbed = MicroBatch(
+                self._twin, self._loss, indices, first, self._epoch, watched.values, dict(before), tape
+            )
             for subject, values in self._expected(disturbed):
                 if subject in suspects:
                     noise = _distance(values, suspects[subject]).relative_to(sizes[subject][0])

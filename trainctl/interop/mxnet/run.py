@@ -12,7 +12,7 @@ from trainctl.config import Config, load_config
 from trainctl.config.dumping import dump_briefly
 from trainctl.config.yaml_reader import MAX_FILE_BYTES, read_text
 from trainctl.core.arrays import Array, first_not_finite
-from trainctl.core.errors import ConfigError, DataError, UsageError
+from trainctl.core.errors import OUTPUT, ConfigError, DataError, UsageError
 from trainctl.core.files import change_together, replace_file
 from trainctl.core.machine import require_memory
 from trainctl.core.settings.convert import convert
@@ -22,7 +22,7 @@ from trainctl.data.encoders.array import ArrayEncoder
 from trainctl.data.encoders.indices import IndexEncoder
 from trainctl.data.infer import infer
 from trainctl.data.needs import DEFAULT_INPUT
-from trainctl.data.pipeline import OUTPUT, Pipeline
+from trainctl.data.pipeline import Pipeline
 from trainctl.data.sources.arrays import MemoryArrays
 from trainctl.data.sources.base import ARRAY, LABELS, Reading, Request
 from trainctl.interop.mxnet.builder import MOST_VALUES
@@ -36,7 +36,7 @@ from trainctl.nn.network import Network
 from trainctl.nn.renaming import Dims
 from trainctl.store.folder import CONFIG, IMPORTED_FROM, MODELS, RunFolder
 from trainctl.store.model_file import ModelWriter
-from trainctl.store.task import Task, data_needs
+from trainctl.store.task import Task, TaskOutput, data_needs
 from trainctl.training.metrics import default_metrics
 
 TRAINING_FILE = "train.npz"  # where the config looks for data, beside itself
@@ -70,7 +70,7 @@ def import_model(
             folder.remove_run(change)
             replace_file(out / CONFIG, model.config.encode(), change.write)
             writer = ModelWriter(model.task, {})
-            writer.write(out / MODELS["final"], model.tensors, 0, 0, change.write, **{IMPORTED_FROM: "mxnet"})
+            writer.write(out / MODELS["final"], model.tensors, 0, 0, change.write, (), **{IMPORTED_FROM: "mxnet"})
         folder.tidy()
     return model
 
@@ -99,9 +99,10 @@ def read_model(
         config = load_config(plain).config
     except ConfigError as problem:
         raise DataError(f"{symbol.path} cannot be written as a config: {problem}") from None
-    if network.output.kind not in config.loss.accepts:
+    chosen = config.all_outputs[0].loss
+    if network.output.kind not in chosen.accepts:
         raise UsageError(f"The model gives an {network.output}, which {loss} does not take. Choose another --loss.")
-    task = Task(network, _preprocessing(config, network), config.loss, default_metrics(config.loss), None)
+    task = Task(network, _preprocessing(config, network), (TaskOutput(loss=chosen, metrics=default_metrics(chosen)),))
 
     size = 4 * sum(spec.size for spec in network.tensors.values())
     require_memory(size, f"The tensors of {params.path}", "Import it on a larger machine.", DataError)
@@ -145,10 +146,10 @@ def _plain_config(translation: Translation, loss: str) -> dict[str, Any]:
 
 def _preprocessing(config: Config, network: Network) -> Pipeline:
     """As if it had been trained on an .npz of one example."""
-    needs, output = data_needs(config.network, config.loss), network.output
+    needs, output, loss = data_needs(config.network, config.all_outputs), network.output, config.all_outputs[0].loss
     steps = output.dims[:1] if output.has_steps else ()
     width = output.features if output.has_steps else output.size
-    is_one_label = config.loss.one_class or (config.loss.yes_or_no and width == 1)
+    is_one_label = loss.one_class or (loss.yes_or_no and width == 1)
     labels = np.zeros((1, *steps) if is_one_label else (1, *steps, width), np.float32)
     arrays = {ARRAY: np.zeros((1, *network.inputs[DEFAULT_INPUT].dims), np.float32), LABELS: labels}
     settings = replace(config.data, shape=config.data.shape or network.inputs[DEFAULT_INPUT].dims or None)

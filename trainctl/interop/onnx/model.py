@@ -1,4 +1,4 @@
-"""A whole network as an ONNX model: its inputs, its output and its metadata."""
+"""A whole network as an ONNX model: its inputs, its outputs and its metadata."""
 
 import json
 from collections.abc import Mapping
@@ -6,7 +6,7 @@ from importlib.metadata import version
 from typing import Any
 
 from trainctl.core.arrays import Array
-from trainctl.core.errors import UsageError
+from trainctl.core.errors import OUTPUT, UsageError
 from trainctl.core.extras import require
 from trainctl.core.shapes import Shape
 from trainctl.data.encoders.subwords import SubwordEncoder
@@ -15,12 +15,12 @@ from trainctl.inference.targets import Targets
 from trainctl.interop.onnx import attention, formulas, tables  # noqa: F401  (they register their exporters)
 from trainctl.interop.onnx.builder import Builder, Padded
 from trainctl.interop.onnx.operations import EXPORTERS
-from trainctl.interop.onnx.recipe import recipe
+from trainctl.interop.onnx.recipe import recipe, target_recipe
 from trainctl.nn.lora import merged
 from trainctl.nn.network import Network
 from trainctl.store.model_file import StoredModel
 
-OUTPUT, LENGTHS = "output", "lengths"
+LENGTHS = "lengths"
 # The oldest operator set with LayerNormalization, and the file format of its time, so that older runtimes load it.
 OPSET, IR_VERSION = 17, 8
 _MOST_TENSOR_BYTES = 2_000_000_000  # a protobuf message holds 2 GiB
@@ -29,16 +29,32 @@ _MOST_TENSOR_BYTES = 2_000_000_000  # a protobuf message holds 2 GiB
 def export_model(model: StoredModel) -> Any:
     """An onnx.ModelProto of the network, with all that is needed to feed it and read it in its metadata."""
     stored = model.preprocessing
-    metadata = {"preprocessing": recipe(stored), "loss": model.loss.type_name}
+    views = model.each_output()
+    metadata = {"preprocessing": recipe(stored if len(views) == 1 else stored.with_targets({}, {}))}
+    for name, own in views.items():
+        described = _described(own) | (
+            {"targets": json.dumps(target_recipe(own.preprocessing))} if len(views) > 1 else {}
+        )
+        metadata |= {_of_output(key, name): text for key, text in described.items()}
+    # A tokenizer cuts its own texts, since it keeps their closing tokens.
+    most = None if any(isinstance(found, SubwordEncoder) for found in stored.encoders.values()) else stored.max_length
+    # An .npz has one `lengths` for all its sequences; a table's text columns each have their own.
+    return export_network(model.network, model.tensors, metadata, stored.format == "npz", stored.word_features, most)
+
+
+def _described(model: StoredModel) -> dict[str, str]:
+    """How to read one output."""
+    metadata = {"loss": model.loss.type_name}
     if (targets := Targets(model)).has_probabilities:
         metadata["class_names"] = json.dumps(targets.names)
     if targets.scoring.has_threshold:  # the graph decides no class
         metadata["threshold"] = repr(targets.scoring.threshold)
         metadata |= {"threshold_class": targets.names[targets.scoring.positive]} if targets.has_classes else {}
-    # A tokenizer cuts its own texts, since it keeps their closing tokens.
-    most = None if any(isinstance(found, SubwordEncoder) for found in stored.encoders.values()) else stored.max_length
-    # An .npz has one `lengths` for all its sequences; a table's text columns each have their own.
-    return export_network(model.network, model.tensors, metadata, stored.format == "npz", stored.word_features, most)
+    return metadata
+
+
+def _of_output(key: str, output: str) -> str:
+    return key if output == OUTPUT else f"{key}_{output}"
 
 
 def export_network(
@@ -78,13 +94,16 @@ def export_network(
                 kind = type(operation).__name__
                 raise UsageError(f"Layer {name} cannot be exported: its operation {kind} has no ONNX form.")
             graph.values[operation.y] = EXPORTERS[type(operation)](graph, operation)
-    graph.op("Identity", graph.masked(graph[forward.output], graph.number(0.0)), output=OUTPUT)
+    outputs = []
+    for name, node in free.output_nodes.items():
+        own = _of_output(OUTPUT, name)
+        graph.op("Identity", graph.masked(graph[forward.values[node.name]], graph.number(0.0)), output=own)
+        outputs.append(helper.make_tensor_value_info(own, types.FLOAT, _dims(node.shape, f"{own}_time")))
 
-    output = helper.make_tensor_value_info(OUTPUT, types.FLOAT, _dims(free.output, "output_time"))
     used = {name for onnx_node in graph.nodes for name in onnx_node.input}
     initializers = [tensor for name, tensor in graph.initializers.items() if name in used]
     model = helper.make_model(
-        helper.make_graph(graph.nodes, "network", declared, [output], initializers),
+        helper.make_graph(graph.nodes, "network", declared, outputs, initializers),
         opset_imports=[helper.make_opsetid("", OPSET)],
         ir_version=IR_VERSION,
         producer_name="trainctl",
@@ -98,7 +117,8 @@ def _input_values(network: Network, shared_lengths: bool, texts: Mapping[str, st
     ragged = {name: texts.get(name, name) for name, shape in network.inputs.items() if shape.ragged}
     shared_lengths |= len(set(ragged.values())) == 1
     lengths = {name: LENGTHS if shared_lengths else f"{text}_{LENGTHS}" for name, text in ragged.items()}
-    if taken := network.inputs.keys() & {OUTPUT, *lengths.values(), *network.tensors}:
+    outputs = (_of_output(OUTPUT, name) for name in network.output_nodes)
+    if taken := network.inputs.keys() & {*outputs, *lengths.values(), *network.tensors}:
         raise UsageError(
             f"The name {min(taken)!r} is reserved in the ONNX file, but an input of this network uses it. "
             "Rename that column or array, and train again."
@@ -117,7 +137,7 @@ def _dims(shape: Shape, steps: str) -> list[str | int]:
 
 
 def signature(model: Any) -> list[tuple[str, str, str]]:
-    """The name, type and shape of each input of an exported model, and last of its output."""
+    """The name, type and shape of each input of an exported model, and last of its outputs."""
     helper, rows = require("onnx.helper", "onnx"), []
     for value in (*model.graph.input, *model.graph.output):
         tensor = value.type.tensor_type

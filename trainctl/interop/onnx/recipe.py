@@ -28,7 +28,6 @@ def recipe(pipeline: Pipeline) -> str:
         layout |= {"framing": x.framing, "scale": x.factor}
         layout |= {"pixel_range": x.style.range} if isinstance(x, ImageEncoder) else {}
     background = {"background": x.style.background} if isinstance(x, ImageEncoder) else {}
-    columns = [encoder.column for encoder in pipeline.target_encoders] * len(pipeline.target_scales)
     return msgspec.json.encode(
         {
             "layout": {key: value for key, value in layout.items() if value} | background,
@@ -37,10 +36,14 @@ def recipe(pipeline: Pipeline) -> str:
             "array_scales": {
                 name: [_scale(str(at), s) for at, s in enumerate(e.scales)] for name, e in arrays.items() if e.scales
             },
-            "target_scales": list(map(_scale, columns, pipeline.target_scales)) or None,
-            "classes": pipeline.classes,
+            **target_recipe(pipeline),
         }
     ).decode()
+
+
+def target_recipe(pipeline: Pipeline) -> dict[str, Any]:
+    columns = [encoder.column for encoder in pipeline.target_encoders] * len(pipeline.target_scales)
+    return {"target_scales": list(map(_scale, columns, pipeline.target_scales)) or None, "classes": pipeline.classes}
 
 
 def _scale(column: str, scale: Scale) -> dict[str, Any]:

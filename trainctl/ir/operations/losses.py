@@ -7,8 +7,16 @@ from trainctl.core.shapes import Shape
 from trainctl.ir.graph import Operation, Saved, Value
 
 
-class LossOperation(Operation):
-    """Adds to the program's scores. `y` has two columns for each target: the class guessed, and the loss."""
+class _Scored(Operation, kw_only=True):
+    output: int = 0  # its place among the program's scores
+    weights: Value | None = None  # for each example: how much it counts in the scores, and the factor of its gradient
+
+
+class LossOperation(_Scored):
+    """Adds to the program's scores. `y` has two columns for each target: the class guessed, and the loss.
+
+    A label of −1, or numbers that start with a NaN, are no target: they are not counted, and give no gradient.
+    """
 
     z: Value
 

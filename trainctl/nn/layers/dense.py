@@ -64,7 +64,9 @@ class Dense(Layer, frozen=True, kw_only=True, tag="dense"):
         if self.units != "auto":
             return self
         if auto_units is None:
-            raise ConfigError("has units: auto, but the data has no labels to count. Give a number.", ("units",))
+            raise ConfigError(
+                "has units: auto, but no labels of one output settle its size. Give a number.", ("units",)
+            )
         return replace(self, units=auto_units)
 
     def output_shape(self, shapes: Sequence[Shape]) -> Shape:

@@ -1,8 +1,8 @@
 """Layers' names and what each reads, in a network or inside a block. None of it needs the data."""
 
 import re
-from collections import Counter
-from collections.abc import Collection, Iterable, Sequence
+from collections import Counter, defaultdict
+from collections.abc import Collection, Iterable, Mapping, Sequence
 
 from trainctl.core.errors import ConfigError
 from trainctl.core.settings.convert import Key
@@ -49,6 +49,24 @@ def data_inputs(layers: Sequence[Layer], first: str = DEFAULT_INPUT) -> tuple[li
     outside = [(name, layer) for name, layer in reads if _outermost(name, composites) not in own]
     ids = [name for name, layer in outside if layer.reads_ids]
     return list(dict.fromkeys(name for name, _ in outside)), list(dict.fromkeys(ids))
+
+
+def widths_by_layer(
+    layers: Sequence[Layer], outputs: Mapping[str, str] | None, widths: int | Mapping[str, int | None] | None
+) -> dict[str, int | None]:
+    """What `units: auto` means in each layer: the width of the output that it is, or of all that it leads to."""
+    names = [name.partition(".")[0] for name in layer_names(layers)]
+    if not isinstance(widths, Mapping):
+        return dict.fromkeys(names, widths)
+    own = {
+        layer.partition(".")[0]: {widths[name]} for name, layer in (outputs or dict.fromkeys(widths, names[-1])).items()
+    }
+    reached = defaultdict[str, set[int | None]](set)
+    for name, sources in zip(names[::-1], input_names(layers)[::-1], strict=True):
+        reached[name] = own.get(name) or reached[name] or set(widths.values())
+        for source in sources:
+            reached[source.partition(".")[0]] |= reached[name]
+    return {name: reached[name].pop() if len(reached[name]) == 1 else None for name in names}
 
 
 def check_wiring(layers: Sequence[Layer], path: Key = ("network",), first: str = DEFAULT_INPUT) -> None:

@@ -18,7 +18,7 @@ from trainctl.data.settings import IdxFiles
 from trainctl.runs import ranks
 from trainctl.runs.evaluate import evaluate_run
 from trainctl.runs.history import improvement_sign, watched_metric
-from trainctl.runs.outcome import unlike_scores
+from trainctl.runs.outcome import compared_settings, unlike_scores
 from trainctl.runs.resuming import differences
 from trainctl.runs.setup import build_task, prepare
 from trainctl.runs.signals import Interrupted, Signals
@@ -131,7 +131,8 @@ def _checked(
         raise UsageError(
             "A sweep needs a validation split to rank the trials. Add one, as with --set data.validation=0.2."
         )
-    higher_is_better = improvement_sign(metric, build_task(config, dataset, network).metrics) > 0
+    build_task(config, dataset, network)  # which finds more of the config's faults, before any trial
+    higher_is_better = improvement_sign(metric, config.metrics_by_output) > 0
     _check_comparable([corner.config for corner in corners], metric, dataset.preprocessing.next_token)
     plain = to_plain(config)
     plain["train"]["threads"] = None  # a sweep may go on with other threads
@@ -151,15 +152,15 @@ def _checked(
 
 
 def _check_comparable(configs: list[Config], metric: str, is_language_model: bool) -> None:
-    first = to_plain(configs[0])
-    changed = {change.key for config in configs for change in differences(first, to_plain(config))}
+    first = compared_settings(configs[0])
+    changed = {change.key for config in configs for change in differences(first, compared_settings(config))}
     if not is_language_model:  # whose labels are its tokens
         changed.discard("data.tokens")
     if metric.startswith("validation_") and isinstance(configs[0].data.validation, str | IdxFiles):
         changed -= set(_TRAINING_ROWS)
     if unlike := unlike_scores(sorted(changed), metric):
         advice = "Train those runs one by one, and score them on one file with `trainctl eval --data`."
-        if unlike.startswith(("loss", "data.standardize_target")):
+        if unlike_scores([unlike], "validation_accuracy") is None:
             advice = "Rank by another score, with --metric."
         elif unlike in _TRAINING_ROWS:
             advice = "Give data.validation a file of its own."

@@ -134,7 +134,7 @@ def _classes(evaluation: Evaluation) -> Markup:
     )
     note = f"The {len(shown)} most common of {len(rows):,} classes." if len(shown) < len(rows) else ""
     if unseen := evaluation.tally.unseen:
-        note += f" {counted(unseen, 'label')} not seen in training count as wrong, and are not shown."
+        note += f" {counted(round(unseen), 'label')} not seen in training count as wrong, and are not shown."
     layout = f"--least: {420 if len(shown) <= 11 else 1000}px"
     confusion = _confusion(evaluation, evaluation.classes, [0, 1] if evaluation.labels else shown)
     cards = tag("div", confusion, scores, class_="grid", style=layout)

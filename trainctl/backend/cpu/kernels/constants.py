@@ -54,8 +54,10 @@ ARRIVED, GENERATION, ABORTED, SLEEPERS, MUTEX, CONDITION, SHARED_WORDS = range(0
 # A row set's header.
 ROW_COUNT, ROW_WIDTH, ROW_IDS, ROW_VALUES, ROW_SLOTS, ROW_SLOT_MASK, ROW_HEADER = range(7)
 
-# A window's sums, in float64. Numeric losses append Σerror², Σ|error|, Σy and Σy² for each output.
-TARGETS, LOSS, LOG_LOSS, STOP_VOTES, WINDOW_SUMS = range(5)
+# A window's sums, in float64: these over all outputs, and then each output's own.
+TARGETS, LOSS, STOP_VOTES, WINDOW_SUMS = range(4)
+# An output's own are TARGETS, LOSS and these. Numeric losses append Σerror², Σ|error|, Σy and Σy² for each column.
+LOG_LOSS, WEIGHT, OUTPUT_SUMS = range(2, 5)
 
 # What a thread decided about the window, and how far it has come.
 APPLY, UPDATES, WINDOWS, DIVERGED, OVERFLOWED, STOPPED, GO_ON, VERDICT = range(8)

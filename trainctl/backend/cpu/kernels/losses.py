@@ -1,7 +1,8 @@
 """Losses, their gradients, and the counts from which metrics come. A row is one target.
 
-Each adds to `sums` (see `constants`) and writes `outcomes`: per row the class guessed (−1 for no target) and the loss.
-`counts` is hits, guesses and labels for each class, then the number of unseen labels.
+Each adds to the `window`'s sums and its output's own `sums` (see `constants`), and writes `outcomes`: per row the class
+guessed (−1 for no target) and the loss. `counts` is hits, guesses and labels for each class, then the unseen labels.
+`weights`, if given, has two numbers a row: how much it counts in the sums, and the factor of its gradient.
 """
 
 import math
@@ -23,7 +24,7 @@ from trainctl.backend.cpu.jit.vectors import (
     store,
     where,
 )
-from trainctl.backend.cpu.kernels.constants import LOG_LOSS, LOSS, TARGETS, WINDOW_SUMS
+from trainctl.backend.cpu.kernels.constants import LOG_LOSS, LOSS, OUTPUT_SUMS, TARGETS, WEIGHT
 from trainctl.backend.cpu.kernels.vector_math import exp, sigmoid, softplus
 from trainctl.core.examples import NO_TARGET, UNSEEN_CLASS
 
@@ -72,13 +73,27 @@ def _rank(z: Floats, width: int, label: int) -> int:
 
 
 @inline
-def _count(counts: Ints, classes: int, guess: int, label: int) -> None:
-    counts[classes + guess] += 1
+def _count(counts: Doubles, classes: int, guess: int, label: int, amount: float) -> None:
+    counts[classes + guess] += amount
     if label == UNSEEN_CLASS:
-        counts[3 * classes] += 1
+        counts[3 * classes] += amount
     else:
-        counts[label] += guess == label
-        counts[2 * classes + label] += 1
+        counts[label] += amount * (guess == label)
+        counts[2 * classes + label] += amount
+
+
+@inline
+def _weights_of(weights: Floats, row: int) -> tuple[float, float]:
+    return (1.0 * weights[2 * row], 1.0 * weights[2 * row + 1]) if given(weights) else (1.0, 1.0)
+
+
+@inline
+def _add_target(window: Doubles, sums: Doubles, amount: float, loss: float) -> None:
+    window[TARGETS] += 1
+    window[LOSS] += amount * loss
+    sums[TARGETS] += 1
+    sums[LOSS] += amount * loss
+    sums[WEIGHT] += amount
 
 
 def softmax(
@@ -88,9 +103,11 @@ def softmax(
     labels: Ints,
     rows: int,
     width: int,
+    weights: Floats,
+    window: Doubles,
     sums: Doubles,
-    counts: Ints,
-    ranks: Ints,
+    counts: Doubles,
+    ranks: Doubles,
     max_rank: int,
     smoothing: float,
     class_weights: Floats,
@@ -98,18 +115,20 @@ def softmax(
     """`ranks[r]` counts the labels that r classes come before, for r below `max_rank`."""
     for row in range(rows):
         scores, gradient, label = z + row * width, dz + row * width, labels[row]
+        amount, factor = _weights_of(weights, row)
         highest = _row_max(scores, width)
         guess = -1 if label == NO_TARGET else _first_equal(scores, width, highest)
         outcomes[2 * row], outcomes[2 * row + 1] = guess, 0.0
         if label != NO_TARGET:
-            _count(counts, width, guess, label)
+            _count(counts, width, guess, label, amount)
         if label < 0:
             fill(gradient, width, 0.0)
             continue
         if max_rank:
-            ranks[min(_rank(scores, width, label), max_rank)] += 1
+            ranks[min(_rank(scores, width, label), max_rank)] += amount
         total = _exponentials(gradient, scores, width, highest)
-        weight = class_weights[label] if given(class_weights) else 1.0
+        class_weight = class_weights[label] if given(class_weights) else 1.0
+        weight = class_weight * factor
         share, spread, below = splat(weight / total), splat(-weight * smoothing / width), splat(0.0)
         for j in range(0, width, WIDTH):
             store(gradient + j, fma(load(gradient + j, width - j), share, spread), width - j)
@@ -117,11 +136,10 @@ def softmax(
                 below += padded(highest - load(scores + j, width - j), width - j, 0.0)
         gradient[label] -= weight * (1 - smoothing)
         log_total, own_gap = math.log(1.0 * total), 1.0 * highest - scores[label]
-        loss = weight * (log_total + (1 - smoothing) * own_gap + smoothing * lane_sum(below) / width)
+        loss = class_weight * (log_total + (1 - smoothing) * own_gap + smoothing * lane_sum(below) / width)
         outcomes[2 * row + 1] = loss
-        sums[TARGETS] += 1
-        sums[LOSS] += loss
-        sums[LOG_LOSS] += log_total + own_gap
+        _add_target(window, sums, amount, loss)
+        sums[LOG_LOSS] += amount * (log_total + own_gap)
 
 
 def logistic(
@@ -131,25 +149,28 @@ def logistic(
     labels: Ints,
     rows: int,
     width: int,
+    weights: Floats,
+    window: Doubles,
     sums: Doubles,
-    counts: Ints,
-    ranks: Ints,
+    counts: Doubles,
+    ranks: Doubles,
     max_rank: int,
     answers: Floats,
 ) -> None:
     """Takes `answers`, one for each output, or class `labels`: 0 or 1 for a single output, else the one that is 1."""
     for row in range(rows):
         scores, gradient = z + row * width, dz + row * width
-        label = labels[row] if given(labels) else 0
+        label = labels[row] if given(labels) else NO_TARGET if math.isnan(answers[row * width]) else 0
+        amount, factor = _weights_of(weights, row)
         guess = int(scores[0] > 0) if width == 1 else _first_equal(scores, width, _row_max(scores, width))
         outcomes[2 * row], outcomes[2 * row + 1] = -1 if label == NO_TARGET else guess, 0.0
-        if given(answers):
+        if label != NO_TARGET and given(answers):
             for j in range(width):
-                _count(counts, 2, int(scores[j] > 0), int(answers[row * width + j] >= 0.5))
+                _count(counts, 2, int(scores[j] > 0), int(answers[row * width + j] >= 0.5), amount)
         elif label != NO_TARGET:
-            _count(counts, max(width, 2), guess, label)
+            _count(counts, max(width, 2), guess, label, amount)
             if max_rank and label >= 0:
-                ranks[min(int(guess != label) if width == 1 else _rank(scores, width, label), max_rank)] += 1
+                ranks[min(int(guess != label) if width == 1 else _rank(scores, width, label), max_rank)] += amount
         if label < 0:
             fill(gradient, width, 0.0)
             continue
@@ -162,12 +183,11 @@ def logistic(
             else:
                 truth = where(first_lanes(hot - j), 0.0, where(first_lanes(hot - j + 1), 1.0, 0.0))
             total += padded(softplus(values) - values * truth, left, 0.0)
-            store(gradient + j, (sigmoid(values) - truth) * (1 / width), left)
+            store(gradient + j, (sigmoid(values) - truth) * (factor / width), left)
         loss = lane_sum(total) / width
         outcomes[2 * row + 1] = loss
-        sums[TARGETS] += 1
-        sums[LOSS] += loss
-        sums[LOG_LOSS] += loss
+        _add_target(window, sums, amount, loss)
+        sums[LOG_LOSS] += amount * loss
 
 
 # An output's loss and slope, from its error and huber's delta.
@@ -188,34 +208,56 @@ def regression(name: str) -> Callable[..., None]:
     penalty = _PENALTIES[name]
 
     def kernel(
-        dz: Floats, outcomes: Floats, z: Floats, answers: Floats, rows: int, width: int, sums: Doubles, delta: float
+        dz: Floats,
+        outcomes: Floats,
+        z: Floats,
+        answers: Floats,
+        rows: int,
+        width: int,
+        weights: Floats,
+        window: Doubles,
+        sums: Doubles,
+        delta: float,
     ) -> None:
-        columns, share = sums + WINDOW_SUMS, 1 / width
+        columns = sums + OUTPUT_SUMS
         for row in range(rows):
-            total = 0.0
+            if math.isnan(answers[row * width]):
+                fill(dz + row * width, width, 0.0)
+                outcomes[2 * row], outcomes[2 * row + 1] = -1.0, 0.0
+                continue
+            amount, factor = _weights_of(weights, row)
+            total, share = 0.0, factor / width
             for j in range(width):
                 answer = 1.0 * answers[row * width + j]
                 error = z[row * width + j] - answer
                 loss, slope = penalty(error, delta)
                 total += loss
                 dz[row * width + j] = slope * share
-                columns[j] += error * error
-                columns[width + j] += abs(error)
-                columns[2 * width + j] += answer
-                columns[3 * width + j] += answer * answer
-            outcomes[2 * row], outcomes[2 * row + 1] = 0.0, total * share
-            sums[TARGETS] += 1
-            sums[LOSS] += total * share
+                columns[j] += amount * error * error
+                columns[width + j] += amount * abs(error)
+                columns[2 * width + j] += amount * answer
+                columns[3 * width + j] += amount * answer * answer
+            outcomes[2 * row], outcomes[2 * row + 1] = 0.0, total * (1 / width)
+            _add_target(window, sums, amount, total * (1 / width))
 
     return kernel
 
 
-def output_sum(dz: Floats, outcomes: Floats, z: Floats, rows: int, width: int, sums: Doubles) -> None:
-    fill(dz, rows * width, 1.0)
+def output_sum(
+    dz: Floats, outcomes: Floats, z: Floats, rows: int, width: int, weights: Floats, window: Doubles, sums: Doubles
+) -> None:
     for row in range(rows):
+        amount, factor = _weights_of(weights, row)
+        fill(dz + row * width, width, factor)
         total = 0.0
         for j in range(width):
             total += z[row * width + j]
         outcomes[2 * row], outcomes[2 * row + 1] = 0.0, total
-        sums[TARGETS] += 1
-        sums[LOSS] += total
+        _add_target(window, sums, amount, total)
+
+
+def for_each_step(out: Floats, weights: Floats, count: int, starts: Ints) -> None:
+    """From `weights` for each example. Its steps are the rows from `starts[i]`."""
+    for i in range(count):
+        for row in range(starts[i], starts[i + 1]):
+            out[2 * row], out[2 * row + 1] = weights[2 * i], weights[2 * i + 1]

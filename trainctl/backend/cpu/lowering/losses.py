@@ -20,29 +20,38 @@ def _by_target(lane: Lane, value: Value | None) -> Along:
 def _call(lane: Lane, operation: LossOperation, kernel: Kernel | str, labels: list[Along], *rest: LaneArgument) -> None:
     z, outcomes = _by_target(lane, operation.z), lane.result(operation)
     dz = lane.saved[operation.saved] = lane.buffer(lane[operation.z].buffer.size)
-    sums = _counters(lane)[0]
-    lane.divide(outcomes.rows, kernel, Along(dz, z.stride), outcomes, z, *labels, COUNT, z.stride, sums, *rest)
+    scoring = _weights(lane, operation, outcomes), *_counters(lane, operation)[:2]
+    lane.divide(outcomes.rows, kernel, Along(dz, z.stride), outcomes, z, *labels, COUNT, z.stride, *scoring, *rest)
 
 
-def _counters(lane: Lane) -> tuple[PerThread, PerThread, PerThread, int]:
+def _weights(lane: Lane, operation: LossOperation, outcomes: Operand) -> Along:
+    """Two numbers for each target."""
+    if operation.weights is None or not operation.z.shape.has_steps:
+        return _by_target(lane, operation.weights)
+    spread = lane.buffer(2 * outcomes.rows.most)
+    lane.divide(lane.count, "losses.for_each_step", spread, lane[operation.weights], COUNT, Along(outcomes.rows.starts))
+    return Along(spread, 2)
+
+
+def _counters(lane: Lane, operation: LossOperation) -> tuple[PerThread, PerThread, PerThread, PerThread, int]:
     scores = lane.job.scores
     assert scores is not None
-    each = [scores.of_thread(lane.first_thread + thread) for thread in range(len(lane.threads))]
-    sums, counts, ranks = map(PerThread, zip(*each, strict=True))
-    return sums, counts, ranks, scores.max_rank
+    each = [scores.of_output(operation.output, lane.first_thread + thread) for thread in range(len(lane.threads))]
+    window, sums, counts, ranks = map(PerThread, zip(*each, strict=True))
+    return window, sums, counts, ranks, scores.outputs[operation.output].max_rank
 
 
 @lowers(SoftmaxLoss, divided=1)
 def _softmax(lane: Lane, operation: SoftmaxLoss) -> None:
     weights = None if operation.class_weights is None else np.ascontiguousarray(operation.class_weights, np.float32)
     labels = [_by_target(lane, operation.labels)]
-    _call(lane, operation, "losses.softmax", labels, *_counters(lane)[1:], operation.smoothing, weights)
+    _call(lane, operation, "losses.softmax", labels, *_counters(lane, operation)[2:], operation.smoothing, weights)
 
 
 @lowers(SigmoidLoss, divided=1)
 def _sigmoid(lane: Lane, operation: SigmoidLoss) -> None:
     classes, answers = (operation.labels, None) if operation.labels.shape.holds_ids else (None, operation.labels)
-    rest = *_counters(lane)[1:], _by_target(lane, answers)
+    rest = *_counters(lane, operation)[2:], _by_target(lane, answers)
     _call(lane, operation, "losses.logistic", [_by_target(lane, classes)], *rest)
 
 
