@@ -1,5 +1,6 @@
 """Several outputs, examples' weights, and the contrastive loss: what they train, against plain NumPy."""
 
+import csv
 import json
 from pathlib import Path
 
@@ -300,6 +301,76 @@ def test_a_row_with_some_targets_missing_teaches_the_others():
     assert result.record["examples"] == 60 and result.threshold.keys() == {"kind"}
     assert result.record["validation_kind_auc"] > 0.95 and result.record["validation_tags_accuracy"] > 0.9
     assert result.record["validation_mass_rmse"] < 10 < result.baseline["validation_mass_rmse"]
+
+
+def command(*words, status=0):
+    done = CliRunner().invoke(main, list(map(str, words)))
+    assert done.exit_code == status, done.output
+    return done.stdout if not status else done.output
+
+
+def test_every_command_follows_the_outputs():
+    onnxruntime = pytest.importorskip("onnxruntime")
+    config = write_table()
+    config["data"]["folds"] = 3
+    result, run = trainctl.train(config, "run"), "run"
+    scores = json.loads(command("eval", run, "--json"))
+    assert scores["loss"] == pytest.approx(result.record["validation_loss"])
+    assert scores["loss"] == pytest.approx(sum(own["loss"] for own in scores["outputs"].values()))
+    assert scores["outputs"]["mass"]["rmse"] == pytest.approx(result.record["validation_mass_rmse"])
+    assert [own["targets"] for own in scores["outputs"].values()] == [45, 45, 45]
+    assert "mass: 45 targets" in command("eval", run)
+
+    command("predict", run, "--data", "t.csv", "--out", "found.csv")
+    found, table = (list(csv.DictReader(Path(name).read_text().splitlines())) for name in ("found.csv", "t.csv"))
+    classes = ["kind_prediction", "kind_p_down", "kind_p_up", "mass_prediction", "tags_prediction"]
+    assert list(found[0]) == [*classes, "tags_p_x", "tags_p_y"]
+    known = [(own, row) for own, row in zip(found, table, strict=True) if row["mass"]]
+    squares = [(float(own["mass_prediction"]) - float(row["mass"])) ** 2 for own, row in known]
+    for weights, option in (([float(row["trust"]) for _, row in known], ()), (None, ("--set", "data.weight=null"))):
+        on_file = json.loads(command("eval", run, "--data", "t.csv", "--json", *option))["outputs"]["mass"]
+        assert on_file["rmse"] == pytest.approx(np.average(squares, weights=weights) ** 0.5, 1e-4)
+    Path("new.csv").write_text(Path("t.csv").read_text().replace("trust", "other"))
+    assert "--set data.weight=null" in command("eval", run, "--data", "new.csv", status=2)
+    assert command("predict", run, "--split", "validation").startswith("line,fold,kind_prediction,")
+
+    predictions = trainctl.load(run).predict([{"a": 1, "b": -1}, {"a": -1, "b": 1}])
+    assert predictions["kind"].predictions.tolist() == ["up", "down"]
+    assert predictions.to_arrow().column_names == list(found[0])
+    assert predictions["mass"].predictions == pytest.approx([900, 1100], abs=10)
+
+    command("export", run, "--out", "m.onnx")
+    session = onnxruntime.InferenceSession("m.onnx")
+    metadata = session.get_modelmeta().custom_metadata_map
+    scales = json.loads(metadata["preprocessing"])["features"]
+    x = (np.array([[1, -1], [-1, 1]]) - [own["mean"] for own in scales]) / [own["std"] for own in scales]
+    for name, outputs in zip(
+        predictions, session.run([f"output_{n}" for n in predictions], {"data": x.astype("f")}), strict=True
+    ):
+        np.testing.assert_allclose(outputs, predictions[name].outputs, atol=1e-4)
+    assert json.loads(metadata["class_names_kind"]) == ["down", "up"]
+
+    assert "--output kind" in command("explain", run, status=2)
+    command("explain", run, "--output", "mass", "--out", "why.npz")
+    by_a, by_b = np.abs(np.load("why.npz")["attributions"]).mean(0)
+    assert by_b > 10 * by_a
+    command("report", run)
+    assert all(f"{name}: importance" in Path("run/report.html").read_text() for name in predictions)
+
+
+def test_a_contrastive_model_is_scored_in_its_windows_and_embeds_one_side(monkeypatch):
+    trainctl.train(pairs(), "run")
+    w, data = tensors("run"), dict(np.load("d.npz"))
+    windows = [slice(first, first + WINDOW) for first in range(0, COUNT, WINDOW)]
+    expected = sum(loss_of_pairs(w, data, rows) * len(data["x"][rows]) for rows in windows) / COUNT
+    monkeypatch.setattr("trainctl.data.limits.examples_per_block", lambda values: 5)
+    for source in ((), ("--data", "d.npz")):
+        assert json.loads(command("eval", "run", "--json", *source))["loss"] == pytest.approx(expected, 1e-5)
+    command("predict", "run", "--data", "d.npz", "--out", "both.npz")
+    np.savez("one.npz", other=data["other"])
+    command("predict", "run", "--data", "one.npz", "--layer", "answer", "--out", "found.npz")
+    for found in (np.load("both.npz")["outputs_answer"], np.load("found.npz")["outputs"]):
+        np.testing.assert_allclose(found, layer(w, "answer", data["other"]), atol=1e-5)
 
 
 def test_an_autoencoder_needs_no_labels():

@@ -26,7 +26,8 @@ RANKED_EXAMPLES = 200  # explained by default to rank a table's columns, though 
     default="integrated-gradients",
     help="Default: integrated-gradients.",
 )
-@click.option("--target", metavar="K", help="The output to explain, by index or name. Default: each example's largest.")
+@click.option("--output", metavar="LAYER", help="Which of the model's outputs, if it has several.")
+@click.option("--target", metavar="K", help="The class or number to explain, by index or name. Default: the largest.")
 @click.option(
     "--steps", type=click.IntRange(1, 2000), metavar="N", help="Integration steps. Default: 50, or more if needed."
 )
@@ -51,6 +52,7 @@ def command(
     run: Path | None,
     data: Path | None,
     method: Literal["integrated-gradients", "gradient"],
+    output: str | None,
     target: str | None,
     steps: int | None,
     baseline: Path | None,
@@ -82,7 +84,7 @@ def command(
     suffix = check_destination(path, [".html", ".png", ".npz"], run, overwrite, [data, baseline]) if path else ""
     if suffix == ".png":
         require("matplotlib", "plots")
-    model = load_model(run, weights)
+    model = (whole := load_model(run, weights)).chosen_output(output)
     index = None if target is None else output_index(Targets(model), target)
     question = Question(method, steps, index, -1 if step is None and model.preprocessing.next_token else step)
     baselines = None if baseline is None else Baselines(baseline, model)
@@ -94,7 +96,7 @@ def command(
 
     completeness = Completeness(question, Targets(model).scales if curator else None)
     with ExampleCounter("Explaining") as counter:
-        source, chunks = open_examples(model, data, counter.downloading, overrides)
+        source, chunks = open_examples(whole, data, counter.downloading, overrides)
         explainer = Explainer(model, question, threads)
         explained = (
             completeness.counted(explainer.explain(batch, baselines.take(batch) if baselines else {}))

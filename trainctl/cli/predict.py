@@ -69,8 +69,9 @@ def command(
         form = by_name
     stored, kept = load_model(run, weights), list(dict.fromkeys(keep))
     if data is not None:
-        chunks = read_new_file(data, stored, False, overrides, kept)
-        model = Model(stored if layer is None else up_to_layer(stored, layer), threads)
+        shown, pipeline = stored if layer is None else up_to_layer(stored, layer), stored.preprocessing
+        chunks = read_new_file(data, pipeline.with_inputs(shown.network.live_inputs), False, overrides, kept)
+        model = Model(shown, threads)
     else:
         stored, own = open_split(stored, split, None, overrides)
         model, chunks = split_predictor(stored, own, kept, layer, threads)
@@ -82,7 +83,7 @@ def command(
         if form == "npz":
             with array_file(path, overwrite) as arrays:
                 for batch, found, dims in counter.counting(stream_outputs(model, chunks), lambda r: len(r[0].examples)):
-                    arrays.append(with_kept_columns(batch, found), {"outputs": dims})
+                    arrays.append(with_kept_columns(batch, found), dims)
         else:
             results = counter.counting(stream_predictions(model, chunks), lambda result: len(result[0].examples))
             with result_file(path, overwrite) as file:

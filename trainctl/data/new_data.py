@@ -57,8 +57,9 @@ def read_examples(
     labels: bool,
     given: Collection[str] = (),
     keep: Sequence[str] = (),
+    is_whole: bool = False,
 ) -> Iterator[Chunk]:
-    """One example for each row, line, sentence or image, in file order and in chunks of bounded size.
+    """One example for each row, line, sentence or image, in file order and in chunks of bounded size, or whole.
 
     With `labels` the file must have them, and rows without one are skipped. `given` are the reading options that were
     set for this file. `keep` are columns for each chunk's origin. Warnings come at the end.
@@ -71,7 +72,7 @@ def read_examples(
             raise DataError(f"{path} contains images, but the model has other inputs.")
         images = ImageEncoder.like(pipeline.encoders[DEFAULT_INPUT], path, "scale" in given)
         pipeline = replace(pipeline, encoders={DEFAULT_INPUT: images})
-    request = replace(_request(pipeline, labels and pipeline.reads_labels), given=given)
+    request = replace(_request(pipeline, labels and pipeline.reads_labels), given=given, is_whole=is_whole)
     source = open_source(format, place, request, [found.column for found in pipeline.slots().values()])
     for batch, encoded in _encoded(pipeline, source, _batches(pipeline, source, keep)):
         yield Chunk(
@@ -85,7 +86,7 @@ def examples_from(data: Any, pipeline: Pipeline) -> Examples:
     Arrays: an array, or a dict of them by input, with `lengths` if they are padded. Tables: a list of dict rows, a
     dict of columns or a data frame. Text: a list of strings, or of lists of tokens.
     """
-    request = Request(pipeline.reading, labels=False, new_file=True)
+    request = Request(pipeline.reading, labels=False, new_file=True, is_whole=True)
     if isinstance(data, str) and os.path.isfile(data):
         raise UsageError(
             f"{quoted(data)} names a file. To read it, pass a pathlib.Path; to use it as text, pass a list."
@@ -100,7 +101,7 @@ def examples_from(data: Any, pipeline: Pipeline) -> Examples:
     else:
         source = MemoryArrays(_IN_MEMORY, {}, request)
         batches = [_texts_of([data] if isinstance(data, str) else data, pipeline, source)]
-    ((_, encoded),) = _encoded(pipeline, source, batches or _batches(pipeline, source, is_whole=True))
+    ((_, encoded),) = _encoded(pipeline, source, batches or _batches(pipeline, source))
     return encoded.examples
 
 
@@ -124,7 +125,7 @@ def _request(pipeline: Pipeline, labels: bool) -> Request:
     )
 
 
-def _batches(pipeline: Pipeline, source: Source, keep: Sequence[str] = (), is_whole: bool = False) -> Iterator[Batch]:
+def _batches(pipeline: Pipeline, source: Source, keep: Sequence[str] = ()) -> Iterator[Batch]:
     """A series must be sorted, so it cannot be streamed."""
     slots = (pipeline if pipeline.forecast else replace(pipeline, order_by=[])).slots(source.request.labels)
     batches = read_batches(pipeline, source, slots, keep)
@@ -132,11 +133,12 @@ def _batches(pipeline: Pipeline, source: Source, keep: Sequence[str] = (), is_wh
         if batch := join(batches):
             yield as_series(in_time_order(batch, pipeline, source), pipeline, source)
         return
+    if source.request.is_whole:
+        yield from filter(None, [join(batches)])
+        return
     step = limits.examples_per_block(source.request.values_per_example)
     for batch in batches:
-        yield from (
-            [batch] if is_whole else (batch.take(slice(start, start + step)) for start in range(0, batch.size, step))
-        )
+        yield from (batch.take(slice(start, start + step)) for start in range(0, batch.size, step))
 
 
 def _encoded(pipeline: Pipeline, source: Source, batches: Iterable[Batch]) -> Iterator[tuple[Batch, Encoded]]:

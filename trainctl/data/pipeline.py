@@ -1,6 +1,6 @@
 """The encoders of a model's columns. The model stores them, and all of its data goes through them."""
 
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from typing import Any, Literal, NamedTuple
 
 import msgspec
@@ -87,6 +87,12 @@ class Pipeline(msgspec.Struct, frozen=True, kw_only=True, omit_defaults=True):
             {OUTPUT: self.targets[name]} if name in self.targets else {},
             {OUTPUT: self.reconstructs[name]} if name in self.reconstructs else {},
         )
+
+    def with_inputs(self, inputs: Collection[str]) -> "Pipeline":
+        """To predict from a file that may lack the others, such as one side of a pair."""
+        read = {*inputs, *(text for name, text in self.word_features.items() if name in inputs)}
+        encoders = {name: encoder for name, encoder in self.encoders.items() if name in read}
+        return replace(self, features=self.features * (DEFAULT_INPUT in read), encoders=encoders, reconstructs={})
 
     def with_targets(self, targets: dict[str, list[Target]], reconstructs: dict[str, str]) -> "Pipeline":
         """For one output, or for none."""

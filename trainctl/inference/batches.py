@@ -85,7 +85,7 @@ def _parts(lengths: Array, capacity: Callable[[int], int]) -> Iterator[slice]:
 def _check(network: Network, examples: Examples) -> None:
     """The engine would refuse the same, but with advice for someone who can still change the network."""
     lengths, places = lengths_of(examples), examples.indices
-    for name, shape in network.inputs.items():
+    for name, shape in ((name, network.inputs[name]) for name in network.live_inputs):
         if shape.has_steps and not shape.ragged and (wrong := np.flatnonzero(lengths[name] != shape.dims[0])).size:
             raise ExampleError(
                 places[wrong[0]],

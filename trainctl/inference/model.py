@@ -11,13 +11,13 @@ import numpy as np
 from msgspec.structs import replace
 
 from trainctl.core.arrays import Array
-from trainctl.core.errors import UsageError
+from trainctl.core.errors import OUTPUT, UsageError
 from trainctl.core.examples import Examples
 from trainctl.core.machine import available_cpus
 from trainctl.core.system import HUGE_PAGE, map_small_pages
 from trainctl.data.new_data import WORD_STARTS, Chunk, examples_from
 from trainctl.inference.batches import Batch, batches, with_free_lengths
-from trainctl.inference.prediction import Prediction
+from trainctl.inference.prediction import Prediction, Predictions
 from trainctl.inference.targets import Targets
 from trainctl.nn.batch_size import bounded_batch, forward_batch
 from trainctl.runs.stored_data import read_new_file
@@ -26,6 +26,8 @@ from trainctl.store.model_file import StoredModel, load_model
 if TYPE_CHECKING:
     from trainctl.nn.module import Module
 
+Raw = dict[str, tuple[Array, Array | None]]  # by output: its values, padded to the batch's longest, and their lengths
+
 
 class Model:
     """Made by `trainctl.load`."""
@@ -33,15 +35,18 @@ class Model:
     def __init__(self, stored: StoredModel, threads: int | None = None) -> None:
         self._stored, self._threads = stored, threads
         self._network = with_free_lengths(stored.network)
-        self._targets = Targets(stored)
+        self._targets = {name: Targets(own) for name, own in stored.each_output().items()}
 
     @property
-    def class_names(self) -> list[str] | None:
-        return list(self._targets.names) if self._targets.has_probabilities else None
+    def class_names(self) -> Any:
+        """A list, or None for numbers. With several outputs, a dict of those."""
+        names = {name: list(own.names) if own.has_probabilities else None for name, own in self._targets.items()}
+        return names.get(OUTPUT, names)
 
-    def predict(self, data: Any, lengths: Any = None, *, overrides: Sequence[str] = ()) -> Prediction:
+    def predict(self, data: Any, lengths: Any = None, *, overrides: Sequence[str] = ()) -> Any:
         """Preprocess `data` as the training data was, and run the network on it in eval mode.
 
+        Returns a Prediction, or for several outputs a mapping of them by layer.
         Arrays: an array, or a dict of them by input, with `lengths` if they are padded. Tables: a list of dict rows,
         a dict of columns or a data frame. Text: a string, or a list of strings or of lists of tokens.
         A pathlib.Path is a file or folder, as for `trainctl predict`, and `overrides` are its --set.
@@ -53,21 +58,25 @@ class Model:
             data = {**(data if isinstance(data, dict) else {"x": data}), "lengths": lengths}
         if isinstance(data, os.PathLike):
             chunks = read_new_file(
-                Path(data), self._stored, False, [overrides] if isinstance(overrides, str) else overrides
+                Path(data), preprocessing, False, [overrides] if isinstance(overrides, str) else overrides
             )
         elif overrides:
             raise UsageError("`overrides` say how a file is read. Give the file as a pathlib.Path.")
         else:
             chunks = iter([Chunk(examples_from(data, preprocessing), None, None, None)])
-        parts = [(batch, *self._forward(batch.examples)) for batch in self._batches(chunks)]
-        dims = max(self._padded_dims(batch.examples, outputs) for batch, outputs, _ in parts)
+        passes = [(batch, self._forward(batch.examples)) for batch in self._batches(chunks)]
+        found = {name: self._joined(name, [(batch, *own[name]) for batch, own in passes]) for name in self._targets}
+        return found[OUTPUT] if OUTPUT in found else Predictions(found)
+
+    def _joined(self, name: str, parts: list[tuple[Batch, Array, Array | None]]) -> Prediction:
+        dims = max(self._padded_dims(name, batch.examples, outputs) for batch, outputs, _ in parts)
         count, filled = sum(len(outputs) for _, outputs, _ in parts), sum(outputs.size for _, outputs, _ in parts)
         whole, done = _zeros((count, *dims), np.dtype(np.float32), filled), 0
         for _, outputs, _ in parts:
             whole[done : done + len(outputs), : outputs.shape[1]] = outputs
             done += len(outputs)
         steps = [lengths for _, _, lengths in parts if lengths is not None]
-        return self._interpret(whole, np.concatenate(steps) if steps else None, [batch for batch, _, _ in parts])
+        return self._interpret(name, whole, np.concatenate(steps) if steps else None, [batch for batch, _, _ in parts])
 
     @cached_property
     def _module(self) -> "Module":
@@ -81,25 +90,29 @@ class Model:
     def _batches(self, chunks: Iterator[Chunk]) -> Iterator[Batch]:
         return batches(self._network, chunks, self._capacity)
 
-    def _forward(self, examples: Examples) -> tuple[Array, Array | None]:
-        """The outputs, padded to the longest of these, and their lengths."""
-        module = self._module
+    def _forward(self, examples: Examples) -> Raw:
+        module, starts = self._module, examples.inputs.get(WORD_STARTS)
         with module.lock:  # so that the lengths are this pass's, when Python threads share the model
-            outputs = module.forward(examples)
-            lengths = np.array(module.output_lengths) if self._targets.per_step else None
-        if lengths is not None and (starts := examples.inputs.get(WORD_STARTS)):
-            return _by_word(outputs, starts.padded(examples.indices))
-        return outputs, lengths
+            outputs, lengths = module.forward(examples), module.output_lengths
+        raw = (
+            {OUTPUT: (outputs, lengths)} if OUTPUT in self._targets else {n: (outputs[n], lengths[n]) for n in outputs}
+        )
+        for name, (values, steps) in raw.items():
+            if starts and steps is not None:
+                raw[name] = _by_word(values, starts.padded(examples.indices))
+        return raw
 
-    def _padded_dims(self, examples: Examples, outputs: Array) -> tuple[int, ...]:
+    def _padded_dims(self, name: str, examples: Examples, outputs: Array) -> tuple[int, ...]:
         """Of one output in an array of all: as wide as the input's own padding makes it, whatever the batch."""
-        if not self._targets.per_step or WORD_STARTS in examples.inputs:
+        if not self._targets[name].per_step or WORD_STARTS in examples.inputs:
             return outputs.shape[1:]
-        padded = {name: column.shape.dims[0] for name, column in examples.inputs.items() if column.shape.has_steps}
-        return max(self._network.output_steps(padded), outputs.shape[1]), outputs.shape[2]
+        padded = {key: column.shape.dims[0] for key, column in examples.inputs.items() if column.shape.has_steps}
+        return max(
+            self._network.output_steps(padded, self._network.output_nodes[name]), outputs.shape[1]
+        ), outputs.shape[2]
 
-    def _interpret(self, outputs: Array, lengths: Array | None, batches: list[Batch]) -> Prediction:
-        targets = self._targets
+    def _interpret(self, name: str, outputs: Array, lengths: Array | None, batches: list[Batch]) -> Prediction:
+        targets = self._targets[name]
         real = None if lengths is None else np.arange(outputs.shape[1]) < lengths[:, None]
         scores = outputs.reshape(len(outputs), -1) if real is None else outputs[real]
         predictions = np.array(targets.predictions(scores))
@@ -142,15 +155,21 @@ def load(run: str | os.PathLike[str] | None = None, *, weights: str = "final", t
     return Model(load_model(run, weights), threads)
 
 
-def stream_predictions(model: Model, chunks: Iterator[Chunk]) -> Iterator[tuple[Batch, Prediction]]:
+def stream_predictions(model: Model, chunks: Iterator[Chunk]) -> Iterator[tuple[Batch, Predictions]]:
     """Each batch is padded to its own longest example."""
     for batch in model._batches(chunks):
-        yield batch, model._interpret(*model._forward(batch.examples), [batch])
+        raw = model._forward(batch.examples)
+        yield batch, Predictions({name: model._interpret(name, *own, [batch]) for name, own in raw.items()})
 
 
-def stream_outputs(model: Model, chunks: Iterator[Chunk]) -> Iterator[tuple[Batch, dict[str, Array], tuple[int, ...]]]:
-    """The raw `outputs` and any `lengths`, and the shape that an array of all outputs gives each."""
+def stream_outputs(
+    model: Model, chunks: Iterator[Chunk]
+) -> Iterator[tuple[Batch, dict[str, Array], dict[str, tuple[int, ...]]]]:
+    """The raw `outputs` and any `lengths`; and for the first, the shape that an array of all gives each example."""
     for batch in model._batches(chunks):
-        outputs, lengths = model._forward(batch.examples)
-        arrays = {"outputs": outputs} | ({} if lengths is None else {"lengths": lengths})
-        yield batch, arrays, model._padded_dims(batch.examples, outputs)
+        arrays, dims = dict[str, Array](), {}
+        for name, (outputs, lengths) in model._forward(batch.examples).items():
+            suffix = f"_{name}" * (name != OUTPUT)
+            arrays |= {f"outputs{suffix}": outputs} | ({} if lengths is None else {f"lengths{suffix}": lengths})
+            dims[f"outputs{suffix}"] = model._padded_dims(name, batch.examples, outputs)
+        yield batch, arrays, dims

@@ -1,35 +1,29 @@
 """A model's predictions for some examples, and the columns that they have in any table."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, TypeVar
 
 import numpy as np
 
 from trainctl.core.arrays import Array
 from trainctl.inference.targets import Form
+from trainctl.nn.outputs import score_name
 
 if TYPE_CHECKING:
     import pyarrow as pa
 
+Cells = TypeVar("Cells")
 Columns = dict[str, Array | list[str]]  # numbers, or text
 
 
-@dataclass(frozen=True)
-class Prediction:
-    """One entry per example, in the input's order. Where the output is a sequence, the second axis is its steps."""
-
-    predictions: Array  # class names (indices, if classes have no names), or numbers in the target's own units
-    probabilities: Array | None  # in the order of `Model.class_names`; None where the targets are numbers
-    outputs: Array  # the last layer's, raw
-    lengths: Array | None  # the output's real steps. Beyond them are zeros, but None for a name and -1 for an index
-    form: Form = field(repr=False)
-    tokens: list[list[str]] | None = field(default=None, repr=False)  # as a file has them, given an output for each
-    files: list[str] | None = field(default=None, repr=False)  # of images
+class _Table:
+    def columns(self) -> Columns:
+        raise NotImplementedError
 
     def to_arrow(self) -> "pa.Table":
         """With the columns of `trainctl predict`'s CSV."""
-        return arrow_table(columns_of(self))
+        return arrow_table(self.columns())
 
     def to_pandas(self) -> Any:
         """With the columns of `trainctl predict`'s CSV. Needs pandas."""
@@ -40,11 +34,53 @@ class Prediction:
         return self.to_arrow().__arrow_c_stream__(requested_schema)
 
 
-def columns_of(prediction: Prediction) -> Columns:
-    columns = _columns(prediction) if prediction.lengths is None else _step_columns(prediction)
-    if prediction.tokens:
-        columns["tokens"] = [prediction.form.space.join(words) for words in prediction.tokens]
-    return columns | ({"file": prediction.files} if prediction.files else {})
+@dataclass(frozen=True)
+class Prediction(_Table):
+    """One entry per example, in the input's order. Where the output is a sequence, the second axis is its steps."""
+
+    predictions: Array  # class names (indices, if classes have no names), or numbers in the target's own units
+    probabilities: Array | None  # in the order of `Model.class_names`; None where the targets are numbers
+    outputs: Array  # the last layer's, raw
+    lengths: Array | None  # the output's real steps. Beyond them are zeros, but None for a name and -1 for an index
+    form: Form = field(repr=False)
+    tokens: list[list[str]] | None = field(default=None, repr=False)  # as a file has them, given an output for each
+    files: list[str] | None = field(default=None, repr=False)  # of images
+
+    def columns(self) -> Columns:
+        columns = _columns(self) if self.lengths is None else _step_columns(self)
+        if self.tokens:
+            columns["tokens"] = [self.form.space.join(words) for words in self.tokens]
+        return columns | ({"file": self.files} if self.files else {})
+
+
+class Predictions(_Table, Mapping[str, Prediction]):
+    """Those of each output, by its layer."""
+
+    def __init__(self, by_output: dict[str, Prediction]) -> None:
+        self._by_output = by_output
+
+    def __getitem__(self, name: str) -> Prediction:
+        return self._by_output[name]
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self._by_output)
+
+    def __len__(self) -> int:
+        return len(self._by_output)
+
+    def __repr__(self) -> str:
+        return repr(self._by_output)
+
+    def columns(self) -> Columns:
+        return self.side_by_side(Prediction.columns)
+
+    def side_by_side(self, columns_of: Callable[[Prediction], Mapping[str, Cells]]) -> dict[str, Cells]:
+        """Each output's columns start with its name, but for those that describe the example."""
+        return {
+            key if key in ("tokens", "file") else score_name(name, key): cells
+            for name, own in self.items()
+            for key, cells in columns_of(own).items()
+        }
 
 
 def arrow_table(columns: Columns) -> "pa.Table":

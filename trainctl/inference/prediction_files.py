@@ -13,10 +13,10 @@ import numpy as np
 from trainctl.core.arrays import Array
 from trainctl.core.errors import UsageError
 from trainctl.inference.batches import Batch
-from trainctl.inference.prediction import Prediction, arrow_table, by_step, columns_of, digits
+from trainctl.inference.prediction import Prediction, Predictions, arrow_table, by_step, digits
 from trainctl.inference.targets import Form
 
-Results = Iterable[tuple[Batch, Prediction]]
+Results = Iterable[tuple[Batch, Predictions]]
 
 _GROUP_BYTES = 16 << 20  # of a Parquet file's row groups
 # Where a spreadsheet may start a cell (some split at semicolons or tabs), followed by what starts a formula.
@@ -33,7 +33,7 @@ def spreadsheet_safe(text: str) -> str:
 def csv_text(results: Results) -> Iterator[str]:
     """A piece of the file for each batch."""
     for batch, prediction in results:
-        columns = _with_kept(batch, columns_of(prediction))
+        columns = _with_kept(batch, prediction.columns())
         # The csv module quotes a cell with a CR only if rows end in one, so they do until they are joined.
         rows: list[str] = []
         writer = csv.writer(SimpleNamespace(write=rows.append))
@@ -54,7 +54,7 @@ def write_parquet(results: Results, file: BinaryIO) -> None:
     import pyarrow as pa
     import pyarrow.parquet as pq
 
-    tables = (arrow_table(_with_kept(batch, columns_of(prediction))) for batch, prediction in results)
+    tables = (arrow_table(_with_kept(batch, prediction.columns())) for batch, prediction in results)
     held, size = [first := next(tables)], first.nbytes
     with pq.ParquetWriter(file, first.schema) as writer:
         for table in tables:
@@ -82,7 +82,7 @@ def with_kept_columns(batch: Batch, arrays: dict[str, Array]) -> dict[str, Array
 def json_lines(results: Results) -> Iterator[str]:
     """A piece of the file for each batch."""
     for batch, prediction in results:
-        values = _with_kept(batch, _json_columns(prediction))
+        values = _with_kept(batch, prediction.side_by_side(_json_columns))
         columns = (cells if isinstance(cells, list) else cells.tolist() for cells in values.values())
         yield "".join(json.dumps(dict(zip(values, row, strict=True))) + "\n" for row in zip(*columns, strict=True))
 

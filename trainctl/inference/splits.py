@@ -13,7 +13,7 @@ from trainctl.data.new_data import Chunk
 from trainctl.data.settings import ARRAY_FORMATS
 from trainctl.inference.batches import Placed
 from trainctl.inference.layer_output import up_to_layer
-from trainctl.inference.model import Model
+from trainctl.inference.model import Model, Raw
 from trainctl.runs.evaluate import chose_threshold
 from trainctl.runs.stored_data import StoredSplit, read_new_file
 from trainctl.store.model_file import StoredModel
@@ -26,17 +26,21 @@ class _OutOfFold(Model):
         super().__init__(stored.scorer(0), threads)
         self._members = [Model(stored.scorer(fold), threads) for fold in range(stored.folds)]
 
-    def _forward(self, examples: Examples) -> tuple[Array, Array | None]:
+    def _forward(self, examples: Examples) -> Raw:
         folds = examples.inputs[_FOLD].values[examples.indices]
         parts = [
-            (folds == fold, *self._members[fold]._forward(examples.subset(examples.indices[folds == fold])))
+            (folds == fold, self._members[fold]._forward(examples.subset(examples.indices[folds == fold])))
             for fold in np.unique(folds)
         ]
-        whole = np.zeros((len(folds), *max(outputs.shape[1:] for _, outputs, _ in parts)), np.float32)
-        steps = np.zeros(len(folds), np.int64)
-        for own, outputs, lengths in parts:
-            whole[own, : outputs.shape[1]], steps[own] = outputs, 0 if lengths is None else lengths
-        return whole, steps if self._targets.per_step else None
+        joined: Raw = {}
+        for name, targets in self._targets.items():
+            whole = np.zeros((len(folds), *max(raw[name][0].shape[1:] for _, raw in parts)), np.float32)
+            steps = np.zeros(len(folds), np.int64)
+            for own, raw in parts:
+                outputs, lengths = raw[name]
+                whole[own, : outputs.shape[1]], steps[own] = outputs, 0 if lengths is None else lengths
+            joined[name] = whole, steps if targets.per_step else None
+        return joined
 
 
 def split_predictor(
@@ -48,22 +52,20 @@ def split_predictor(
         logging.getLogger("trainctl").info(
             "These rows chose the threshold, so an F1 computed from them is too high. `trainctl eval` allows for that."
         )
-    chunks = _chunks(model, split, keep, split.dataset.fold_of if is_out_of_fold else None)
+    chunks = _chunks(split, keep, split.dataset.fold_of if is_out_of_fold else None)
     if is_out_of_fold:
         return _OutOfFold(model, threads), chunks
     return Model(model if layer is None else up_to_layer(model, layer), threads), chunks
 
 
-def _chunks(model: StoredModel, split: StoredSplit, keep: Sequence[str], fold_of: Array | None) -> Iterator[Chunk]:
+def _chunks(split: StoredSplit, keep: Sequence[str], fold_of: Array | None) -> Iterator[Chunk]:
     dataset = split.dataset
     examples, origin = dataset.splits[split.name], dataset.origins[split.name]
     pipeline, chunks = dataset.preprocessing, iter([Chunk(examples, None, origin.files, origin)])
     places, wanted = None, examples.indices
     if keep or not (pipeline.format in (*ARRAY_FORMATS, "table") or pipeline.next_token):
         # The data set has no unused cells and no words as they are written, so the file is read again.
-        chunks = read_new_file(
-            origin.path, replace(model, preprocessing=pipeline), model.loss.targets != "none", (), keep
-        )
+        chunks = read_new_file(origin.path, pipeline, True, (), keep)
         wanted = wanted[np.argsort(origin.lines[wanted])]
         places = origin.lines[wanted]
     for chunk in chunks:

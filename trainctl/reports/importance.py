@@ -39,7 +39,12 @@ def column_importance(evaluation: Evaluation, threads: int | None = None) -> dic
         assert own.labels is not None
         inputs, donors = {name: _taken(column, rows) for name, column in own.inputs.items()}, random.permutation(rows)
         others = {name: _taken(column, donors) for name, column in own.inputs.items()}
-        sample = Examples(inputs, _taken(own.labels, rows), np.arange(len(rows)))
+        sample = Examples(
+            inputs,
+            _taken(own.labels, rows),
+            np.arange(len(rows)),
+            weights=None if own.weights is None else own.weights[rows],
+        )
         evaluator = Evaluator(member.module(threads), [replace(member.objectives()[0], keep_scores=False)], sample)
         targets += (intact := evaluator.run()).targets
         for place, parts in enumerate(columns.values()):

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from trainctl.core.arrays import Array
+from trainctl.core.errors import OUTPUT
 from trainctl.core.examples import NO_TARGET, UNSEEN_CLASS
 from trainctl.data.new_data import Chunk
 from trainctl.inference.model import Model, stream_predictions
@@ -79,7 +80,8 @@ class Reviewer:
         probabilities, are_right = [], []
         for model, own in self._models:
             chunk = Chunk(own.subset(own.indices[:: int(steps)]), None, None, None)
-            for batch, found in stream_predictions(model, iter([chunk])):
+            for batch, by_output in stream_predictions(model, iter([chunk])):
+                found = by_output[OUTPUT]
                 assert found.probabilities is not None
                 guesses = found.probabilities.argmax(axis=-1)
                 labels = self._examples.labels.padded(batch.examples.indices, NO_TARGET).reshape(guesses.shape)
@@ -91,7 +93,8 @@ class Reviewer:
         """An example's labels and prediction, without padding."""
         assert self._examples.labels is not None
         model, alone = next(model for model, own in self._models if index in own.indices), np.array([index])
-        ((_, whole),) = stream_predictions(model, iter([Chunk(self._examples.subset(alone), None, None, None)]))
+        ((_, by_output),) = stream_predictions(model, iter([Chunk(self._examples.subset(alone), None, None, None)]))
+        whole = by_output[OUTPUT]
         part = 0 if whole.lengths is None else (0, slice(whole.lengths[0]))
         probabilities = None if whole.probabilities is None else whole.probabilities[part]
         own = Prediction(np.asarray(whole.predictions[part]), probabilities, whole.outputs[part], None, whole.form)

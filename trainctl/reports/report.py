@@ -27,6 +27,18 @@ _MOST_SCATTERS = 4
 
 
 @dataclass
+class Review:
+    """Of one output."""
+
+    evaluation: Evaluation
+    mistakes: list[Mistake] = field(default_factory=list)
+    scatters: dict[str, Array] = field(default_factory=dict)  # by numeric target: (points, 2), actual and predicted
+    curves: Curves | None = None
+    calibration: Array | None = None  # of the predicted class, among more than two
+    importance: dict[str, float] = field(default_factory=dict)
+
+
+@dataclass
 class Report:
     name: str
     outcome: Record
@@ -34,11 +46,7 @@ class Report:
     config: str
     network: Network | None = None
     evaluation: Evaluation | None = None
-    mistakes: list[Mistake] = field(default_factory=list)
-    scatters: dict[str, Array] = field(default_factory=dict)  # by numeric target: (points, 2), actual and predicted
-    curves: Curves | None = None
-    calibration: Array | None = None  # of the predicted class, among more than two
-    importance: dict[str, float] = field(default_factory=dict)
+    reviews: dict[str, Review] = field(default_factory=dict)  # by output
     notice: str = ""  # why there is no evaluation, or that its data has changed. It names no file
 
 
@@ -67,15 +75,22 @@ def build_report(
             cause = f" {problem}"
     if report.evaluation is None:
         logging.getLogger("trainctl").warning("%s%s", report.notice, cause)
-    elif report.evaluation.model.loss.targets != "none" and report.evaluation.tally.targets:
-        reviewer, targets = Reviewer(report.evaluation, threads), Targets(report.evaluation.model)
-        report.mistakes = reviewer.worst(_MOST_MISTAKES)
-        if not targets.has_probabilities:
-            points = reviewer.actual_and_predicted()
-            report.scatters = dict(zip(targets.names[:_MOST_SCATTERS], points, strict=False))
-        elif targets.has_classes and len(targets.names) > 2:
-            report.calibration = calibration(*reviewer.confidences())
-        else:
-            report.curves = curves_of(report.evaluation)
-        report.importance = column_importance(report.evaluation, threads)
+    else:
+        report.reviews = {name: _review(own, threads) for name, own in report.evaluation.by_output.items()}
     return report
+
+
+def _review(evaluation: Evaluation, threads: int | None) -> Review:
+    review = Review(evaluation)
+    if evaluation.model.loss.targets == "none" or not evaluation.tally.targets:
+        return review
+    reviewer, targets = Reviewer(evaluation, threads), Targets(evaluation.model)
+    review.mistakes = reviewer.worst(_MOST_MISTAKES)
+    if not targets.has_probabilities:
+        review.scatters = dict(zip(targets.names[:_MOST_SCATTERS], reviewer.actual_and_predicted(), strict=False))
+    elif targets.has_classes and len(targets.names) > 2:
+        review.calibration = calibration(*reviewer.confidences())
+    else:
+        review.curves = curves_of(evaluation)
+    review.importance = column_importance(evaluation, threads)
+    return review

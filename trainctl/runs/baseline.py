@@ -1,6 +1,6 @@
 """What a model has to beat: always giving the training split's answer, or for a forecast the last season's values."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Mapping
 
 import numpy as np
 from msgspec.structs import replace
@@ -16,9 +16,8 @@ from trainctl.data.needs import DEFAULT_INPUT
 from trainctl.data.pipeline import Pipeline
 from trainctl.nn.layers.base import Mode
 from trainctl.nn.losses import SoftmaxCrossEntropy
-from trainctl.nn.outputs import score_name
 from trainctl.store.task import Task
-from trainctl.training.metrics import Precision, Recall, TopKAccuracy, measure, metric_named
+from trainctl.training.metrics import Precision, Recall, TopKAccuracy, metric_named
 from trainctl.training.scoring import class_counts, label_rows
 from trainctl.training.tally import Tally
 
@@ -30,11 +29,16 @@ _NARROW_WIN = 0.02  # of the way from the baseline to a perfect score
 
 
 def baseline_tally(task: Task, examples: Examples) -> Tally | None:
-    """Of one output, for checked examples. None if the model does not know its training labels."""
-    tally = _weighted_tally(task, examples)
-    if tally and examples.weights is not None and (plain := _weighted_tally(task, replace(examples, weights=None))):
-        tally.targets, tally.weight_sum = plain.targets, tally.targets  # a loss is divided by the number of targets
-    return tally
+    """For checked examples. None if the model does not know its training labels, or an output has none."""
+    tallies = []
+    for name, own in task.each_scored().items():
+        labelled = examples.of_output(name)
+        if (tally := _weighted_tally(own, labelled)) is None:
+            return None
+        if labelled.weights is not None and (plain := _weighted_tally(own, replace(labelled, weights=None))):
+            tally.targets, tally.weight_sum = plain.targets, tally.targets  # a loss is divided by the targets' number
+        tallies.append(tally)
+    return Tally.of_outputs(tallies)
 
 
 def _weighted_tally(task: Task, examples: Examples) -> Tally | None:
@@ -49,19 +53,8 @@ def _weighted_tally(task: Task, examples: Examples) -> Tally | None:
     return _of_flags(task, mean[-task.output_width :], examples)
 
 
-def baseline_scores(task: Task, tally: Tally | None) -> Scores:
-    return measure(task.metrics, tally, task.preprocessing.target_std) if tally else {}
-
-
-def baseline_of_outputs(task: Task, tallies: Sequence[Tally | None], prefix: str = "") -> Scores:
-    """From each output's, and named as `Task.measure` names them."""
-    known = [tally for tally in tallies if tally]
-    weights = [output.weight for output in task.outputs]
-    values = {"loss": Tally.of_outputs(known).mean_loss(weights)} if len(known) == len(weights) else {}
-    for name, tally in zip(task.by_name, tallies, strict=True):
-        scores = baseline_scores(task.of_output(name), tally) if tally else {}
-        values = {**values, **{score_name(name, key): value for key, value in scores.items()}, **values}
-    return {prefix + name: value for name, value in values.items()}
+def baseline_scores(task: Task, tally: Tally | None, prefix: str = "") -> Scores:
+    return task.scores(tally, prefix) if tally else {}
 
 
 def baseline_name(task: Task) -> str:

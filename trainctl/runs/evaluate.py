@@ -2,17 +2,19 @@
 
 from __future__ import annotations
 
+import dataclasses
 import os
 from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass, field
+from functools import cached_property
 from typing import TYPE_CHECKING, NamedTuple
 
 import numpy as np
 from msgspec.structs import replace
 
 from trainctl.core.arrays import Array
-from trainctl.core.errors import UsageError, naming_examples
+from trainctl.core.errors import OUTPUT, UsageError, naming_examples
 from trainctl.core.examples import Examples
 from trainctl.data.dataset import Dataset
 from trainctl.data.settings import SPLITS
@@ -20,7 +22,7 @@ from trainctl.runs.baseline import baseline_scores, baseline_tally
 from trainctl.runs.stored_data import StoredSplit, load_split, read_new_file
 from trainctl.store.folder import BEFORE_REFIT, RunFolder
 from trainctl.store.model_file import StoredModel, load_model
-from trainctl.training.metrics import RankScore, class_scores, measure
+from trainctl.training.metrics import RankScore, class_scores
 from trainctl.training.tally import Tally
 
 if TYPE_CHECKING:
@@ -29,7 +31,7 @@ if TYPE_CHECKING:
 
 class ClassRow(NamedTuple):
     name: str
-    targets: int
+    targets: float  # weighted, if the examples are
     precision: float
     recall: float
     f1: float
@@ -46,27 +48,54 @@ class Outcomes:
         assert tally.truth is not None and tally.guess is not None
         if tally.truth.ndim == 2:
             truth, guess = tally.truth > 0.5, tally.guess > 0
-            self.flags = self.flags + np.stack([truth & guess, guess, truth]).sum(axis=1)
+            self.flags = self.flags + _summed(np.stack([truth & guess, guess, truth]), tally.weights)
         elif (classes := len(tally.actual)) > 2:
             known = tally.truth >= 0
-            pairs, counts = np.unique(tally.truth[known] * classes + tally.guess[known], return_counts=True)
+            pairs, places = np.unique(tally.truth[known] * classes + tally.guess[known], return_inverse=True)
+            counts = np.bincount(places, None if tally.weights is None else tally.weights[known], len(pairs))
             self.pairs.update(
                 {divmod(pair, classes): n for pair, n in zip(pairs.tolist(), counts.tolist(), strict=True)}
             )
 
 
+def _summed(flags: Array, weights: Array | None) -> Array:
+    """Over the targets, which are the second axis."""
+    return np.asarray(flags.sum(axis=1) if weights is None else (flags * weights[:, None]).sum(axis=1, dtype=float))
+
+
 @dataclass(frozen=True)
 class Evaluation:
-    """For a split, `tally` has each counted target's `example`, `truth`, `guess` and `losses`."""
+    """For a split, `tally` has each counted target's `example`, `truth`, `guess` and `losses`.
+
+    With several outputs it has their scores together, and all else is in each one's own, `by_output`.
+    """
 
     model: StoredModel
     split: str | None  # None for a file
     dataset: Dataset | None
     examples: int
     tally: Tally
-    outcomes: Outcomes
+    counted: Sequence[Outcomes]  # for each output
     baseline_tally: Tally | None
     notice: str = ""  # that the split is not the one that the run had
+
+    @cached_property
+    def by_output(self) -> dict[str, Evaluation]:
+        if not self.tally.parts:
+            return {OUTPUT: self}
+        baselines = self.baseline_tally.parts if self.baseline_tally else [None] * len(self.counted)
+        parts = zip(self.model.each_output().items(), self.tally.parts, self.counted, baselines, strict=True)
+        return {
+            name: dataclasses.replace(
+                self,
+                model=model,
+                dataset=self.dataset and self.dataset.of_output(name),
+                tally=tally,
+                counted=[outcomes],
+                baseline_tally=baseline,
+            )
+            for (name, model), tally, outcomes, baseline in parts
+        }
 
     @property
     def is_out_of_fold(self) -> bool:
@@ -80,7 +109,7 @@ class Evaluation:
     @property
     def metrics(self) -> dict[str, float | None]:
         """The loss first."""
-        return measure(self.model.metrics, self.tally, self.model.preprocessing.target_std)
+        return self.model.scores(self.tally)
 
     @property
     def baseline(self) -> dict[str, float | None]:
@@ -102,7 +131,7 @@ class Evaluation:
     @property
     def labels(self) -> list[ClassRow]:
         """One row per output, where there are several that each say yes or no."""
-        flags = self.outcomes.flags
+        flags = self.counted[0].flags
         if self.model.loss.targets != "classes" or isinstance(flags, int) or flags.shape[1] < 2:
             return []
         names = self.model.preprocessing.target_names or list(map(str, range(flags.shape[1])))
@@ -115,21 +144,20 @@ class Evaluation:
         if classes == 2:  # which also covers several yes-or-no outputs, pooled
             misses = tally.actual - tally.hits
             return np.array([0, 0, 1, 1]), np.array([0, 1, 0, 1]), np.r_[tally.hits[0], misses, tally.hits[1]]
-        truth, guess, counts = (
-            np.array([(*pair, n) for pair, n in sorted(self.outcomes.pairs.items())], int).reshape(-1, 3).T
-        )
-        return truth, guess, counts
+        pairs = dict(sorted(self.counted[0].pairs.items()))
+        truth, guess = np.array(list(pairs), int).reshape(-1, 2).T
+        return truth, guess, np.array(list(pairs.values()), tally.actual.dtype)
 
     def confusion_matrix(self) -> Array:
         """Rows are true classes, and columns guesses."""
         truth, guess, counts = self.confusions()
-        matrix = np.zeros((len(self.tally.actual),) * 2, np.int64)
+        matrix = np.zeros((len(self.tally.actual),) * 2, counts.dtype)
         matrix[truth, guess] = counts
         return matrix
 
 
 def chose_threshold(model: StoredModel, split: str | None, notice: str) -> bool:
-    return bool(model.scoring and model.scoring.is_tuned) and split == "validation" and not notice
+    return any(output.is_tuned for output in model.outputs) and split == "validation" and not notice
 
 
 def _rows(names: list[str], tally: Tally) -> list[ClassRow]:
@@ -158,17 +186,24 @@ def evaluate_run(
 
     from trainctl.training.evaluation import Evaluator
 
-    examples, outcomes = stored.dataset.splits[stored.name], Outcomes()
+    examples, outcomes = stored.dataset.splits[stored.name], [Outcomes() for _ in model.outputs]
     with naming_examples(stored.dataset.origins[stored.name].__getitem__):
         parts = scorers(model, stored.dataset, stored.name)
         objectives = [replace(own, keep_scores=True) for own in model.objectives()]  # for the report's curves
         tally = Tally.total([Evaluator(m.module(threads), objectives, own, details=True).run() for m, own in parts])
-    if model.scoring:
-        tally = model.scoring.decided(tally, chose_threshold(model, stored.name, stored.notice))
-    if model.loss.targets == "classes":
-        outcomes.add(tally)
+    tally = _decided(model, tally, outcomes, chose_threshold(model, stored.name, stored.notice))
     baseline = baseline_tally(model, examples)
     return Evaluation(model, stored.name, stored.dataset, len(examples), tally, outcomes, baseline, stored.notice)
+
+
+def _decided(model: StoredModel, tally: Tally, outcomes: Sequence[Outcomes], is_validation: bool = False) -> Tally:
+    """By each output's threshold. Also adds to its `outcomes`."""
+    tallies = []
+    for output, own, counted in zip(model.outputs, tally.by_output, outcomes, strict=True):
+        tallies.append(output.scoring.decided(own, is_validation) if output.scoring else own)
+        if output.loss.targets == "classes":
+            counted.add(tallies[-1])
+    return Tally.of_outputs(tallies)
 
 
 def open_split(
@@ -202,25 +237,23 @@ def _evaluate_file(model: StoredModel, path: str, threads: int | None, overrides
     """In flat memory, but for the metrics that need each target's score."""
     from trainctl.training.evaluation import Evaluator
 
-    chunks = read_new_file(path, model, True, overrides)
-    module, objective, outcomes, count = model.module(threads), model.objectives(), Outcomes(), 0
+    chunks = read_new_file(
+        path, model.preprocessing, True, overrides, is_whole=model.is_contrastive
+    )  # no chunk may end a window
+    module, outcomes, count = model.module(threads), [Outcomes() for _ in model.outputs], 0
     tallies, baselines, evaluator = list[Tally](), list[Tally](), None
-    keeps_scores = any(isinstance(metric, RankScore) for metric in model.metrics)
+    keeps_scores = any(isinstance(metric, RankScore) for output in model.outputs for metric in output.metrics)
+    dropped = dict.fromkeys(("example", "guess", "losses", *(() if keeps_scores else ("scores", "truth", "weights"))))
     for chunk in chunks:
         with chunk.naming_examples():
             if evaluator is None:
-                evaluator = Evaluator(module, objective, chunk.examples, details=True)
+                evaluator = Evaluator(module, model.objectives(), chunk.examples, details=True)
             else:
                 evaluator.take(chunk.examples)
-            tally = evaluator.run()
-        tally = model.scoring.decided(tally) if model.scoring else tally
+            tally = _decided(model, evaluator.run(), outcomes)
         baselines += filter(None, [baseline_tally(model, chunk.examples)])
-        if model.loss.targets == "classes":
-            outcomes.add(tally)
-        tallies.append(replace(tally, example=None, guess=None, losses=None))
-        if not keeps_scores:
-            tallies = [Tally.total([replace(own, scores=None, truth=None, weights=None) for own in tallies])]
+        tallies.append(Tally.of_outputs([replace(own, **dropped) for own in tally.by_output]))
+        tallies = tallies if keeps_scores else [Tally.total(tallies)]
         count += len(chunk.examples)
-    return Evaluation(
-        model, None, None, count, Tally.total(tallies), outcomes, Tally.total(baselines) if baselines else None
-    )
+    baseline = Tally.total(baselines) if baselines else None
+    return Evaluation(model, None, None, count, Tally.total(tallies), outcomes, baseline)

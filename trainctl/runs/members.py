@@ -13,7 +13,7 @@ from trainctl.data.dataset import Dataset
 from trainctl.nn.ensemble import joined
 from trainctl.nn.layers.piecewise import Rescale
 from trainctl.nn.module import Module
-from trainctl.runs.baseline import baseline_of_outputs, baseline_tally
+from trainctl.runs.baseline import baseline_scores, baseline_tally
 from trainctl.runs.callbacks import Callbacks
 from trainctl.runs.history import is_score, mean_by_epoch, mean_score
 from trainctl.runs.loop import Loop, Pause
@@ -185,10 +185,8 @@ class Members:
         return self._task.tuned_on(best).outputs if best else self.outputs
 
     def _score_baseline(self, split: str) -> None:
-        task, examples = self._task, self._dataset.splits[split]
-        if not task.is_contrastive:
-            tallies = [baseline_tally(own, examples.of_output(name)) for name, own in task.each_output().items()]
-            self.baseline |= baseline_of_outputs(task, tallies, f"{split}_")
+        tally = baseline_tally(self._task, self._dataset.splits[split])
+        self.baseline |= baseline_scores(self._task, tally, f"{split}_")
 
     def _next(self) -> list[Loop]:
         """Those that go on now. One whose epochs the others judge waits even for another that has stopped."""

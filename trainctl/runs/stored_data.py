@@ -50,11 +50,16 @@ class StoredSplit:
 
 
 def read_new_file(
-    path: Path | str, model: StoredModel, labels: bool, overrides: Sequence[str] = (), keep: Sequence[str] = ()
+    path: Path | str,
+    stored: Pipeline,
+    labels: bool,
+    overrides: Sequence[str] = (),
+    keep: Sequence[str] = (),
+    is_whole: bool = False,
 ) -> Iterator[Chunk]:
-    preprocessing, given = _overridden(model.preprocessing, overrides, ())
+    preprocessing, given = _overridden(stored, overrides, ())
     try:
-        yield from read_examples(path, preprocessing, labels, given, keep)
+        yield from read_examples(path, preprocessing, labels, given, keep, is_whole)
     except DataError as error:
         if named := [key for key in _file_keys(preprocessing) if f"`{key}" in str(error)]:
             error.add_note(f"For this file, that is --set data.{named[0]}=VALUE.")

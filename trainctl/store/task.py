@@ -25,6 +25,7 @@ from trainctl.nn.network import Network
 from trainctl.nn.outputs import OutputLoss, output_layers, output_names, score_name
 from trainctl.training.metrics import TINY, Metric, RankScore, TopKAccuracy, check_metrics, measure
 from trainctl.training.scoring import Scoring, class_counts
+from trainctl.training.tally import Tally
 
 if TYPE_CHECKING:
     from collections.abc import Mapping, Sequence
@@ -35,7 +36,6 @@ if TYPE_CHECKING:
     from trainctl.nn.layers.piecewise import Rescale
     from trainctl.nn.objective import Objective
     from trainctl.training.settings import OutputSettings
-    from trainctl.training.tally import Tally
 
 
 class TaskOutput(OutputLoss, frozen=True, kw_only=True):
@@ -89,14 +89,26 @@ class Task(msgspec.Struct, frozen=True):
         parts = {"network": self.network.of_output(name), "preprocessing": self.preprocessing.of_output(name)}
         return replace(self, outputs=(output,), window=0, **parts | others)
 
+    def chosen_output(self, name: str | None) -> Self:
+        """The one that a user names, who need not name the only one."""
+        names = list(self.network.output_nodes)
+        if name not in (names if len(names) > 1 else (None, self.network.output_node.name)):
+            if len(names) == 1:
+                raise UsageError("The model has only one output. Remove --output.")
+            raise UsageError(f"The model has the outputs {listed(names)}. Choose one, as in --output {names[0]}.")
+        return self.of_output(name or OUTPUT)
+
+    def each_scored(self) -> dict[str, Self]:
+        """A view for each loss."""
+        return {OUTPUT: self} if self.is_contrastive else self.each_output()
+
     def each_output(self) -> dict[str, Self]:
         return {name: self.of_output(name) for name in self.network.output_nodes}
 
     @property
     def output(self) -> TaskOutput:
         if len(self.outputs) > 1:
-            names = list(self.by_name)
-            raise UsageError(f"The model has the outputs {listed(names)}. Choose one, as in --output {names[0]}.")
+            raise UsageError(f"This is for a model with one output, but this one has {listed(self.by_name)}.")
         return self.outputs[0]
 
     @property
@@ -159,10 +171,15 @@ class Task(msgspec.Struct, frozen=True):
         return objectives
 
     def measure(self, tally: Tally, prefix: str = "") -> dict[str, float | None]:
+        """While a run trains. The `prefix` names the split."""
+        pairs, split = zip(self.outputs, tally.by_output, strict=True), prefix.removesuffix("_")
+        decided = [output.scoring.of_split(own, split) if output.scoring else own for output, own in pairs]
+        return self.scores(Tally.of_outputs(decided), prefix)
+
+    def scores(self, tally: Tally, prefix: str = "") -> dict[str, float | None]:
         """The total loss first. With several outputs, each one's scores follow, as in kind_accuracy."""
         values = {"loss": tally.mean_loss([output.weight for output in self.outputs])}
         for (name, output), own in zip(self.by_name.items(), tally.by_output, strict=True):
-            own = output.scoring.of_split(own, prefix.removesuffix("_")) if output.scoring else own
             scores = measure(output.metrics, own, self.preprocessing.of_output(name).target_std)
             values |= {score_name(name, key): value for key, value in scores.items() if (name, key) != (OUTPUT, "loss")}
         return {prefix + name: value for name, value in values.items()}

@@ -7,12 +7,13 @@ from rich.cells import cell_len
 from rich.table import Table
 from rich.text import Text
 
+from trainctl.core.errors import OUTPUT
 from trainctl.core.wording import counted, listed, quoted
 from trainctl.inference.targets import Targets, visible
 from trainctl.runs.baseline import baseline_name, verdict
 from trainctl.runs.evaluate import ClassRow, Evaluation
 from trainctl.ui.console import out, plain
-from trainctl.ui.numbers import metric_text
+from trainctl.ui.numbers import count_text, metric_text
 
 MOST_CLASS_ROWS = 30
 MOST_MISTAKES = 15
@@ -22,24 +23,27 @@ NARROW = 50  # columns
 
 
 def evaluation_json(evaluation: Evaluation) -> dict[str, Any]:
+    result = {"model": str(evaluation.model.path), "split": evaluation.split, "examples": evaluation.examples}
+    about: dict[str, Any] = {"data_changed": bool(evaluation.notice)} if evaluation.split else {}
+    if evaluation.model.folds:
+        about |= {"folds": evaluation.model.folds, "out_of_fold": evaluation.is_out_of_fold}
+    if evaluation.is_before_refit or evaluation.model.refit:
+        about["refit"] = "before" if evaluation.is_before_refit else "after"
+    outputs = {name: _output_json(own) for name, own in evaluation.by_output.items()}
+    if OUTPUT in outputs:
+        return result | about | outputs[OUTPUT]
+    total = {"loss": evaluation.metrics["loss"]}
+    baseline = {"baseline": {"loss": evaluation.baseline["loss"]}} if evaluation.baseline else {}
+    return result | about | total | baseline | {"outputs": outputs}
+
+
+def _output_json(evaluation: Evaluation) -> dict[str, Any]:
     tally, classes = evaluation.tally, evaluation.classes
-    result: dict[str, Any] = {
-        "model": str(evaluation.model.path),
-        "split": evaluation.split,
-        "examples": evaluation.examples,
-        "targets": tally.targets,
-        **evaluation.metrics,
-    }
+    result: dict[str, Any] = {"targets": tally.targets, **evaluation.metrics}
     if evaluation.baseline:
         result["baseline"] = evaluation.baseline
     if (scoring := evaluation.model.scoring) and scoring.has_threshold:
         result["threshold"] = scoring.threshold
-    if evaluation.split:
-        result["data_changed"] = bool(evaluation.notice)
-    if evaluation.model.folds:
-        result |= {"folds": evaluation.model.folds, "out_of_fold": evaluation.is_out_of_fold}
-    if evaluation.is_before_refit or evaluation.model.refit:
-        result["refit"] = "before" if evaluation.is_before_refit else "after"
     if evaluation.labels:
         result["labels"] = [row._asdict() for row in evaluation.labels]
     if classes:
@@ -50,13 +54,24 @@ def evaluation_json(evaluation: Evaluation) -> dict[str, Any]:
 
 
 def show_evaluation(evaluation: Evaluation, file: str | None) -> None:
-    tally, classes = evaluation.tally, evaluation.classes
-    size = counted(evaluation.examples, "example")
-    if tally.targets + tally.unseen != evaluation.examples:
-        size += f", {counted(tally.targets, 'target')}"
+    size, outputs = counted(evaluation.examples, "example"), evaluation.by_output
     source = file or f"the {evaluation.split} split{', out of fold' * evaluation.is_out_of_fold}"
     source += ", before the refit" * evaluation.is_before_refit
+    tally = evaluation.tally
+    if OUTPUT in outputs and tally.targets + tally.unseen != evaluation.examples:
+        size += f", {counted(tally.targets, 'target')}"
     out.print(plain(f"{evaluation.model.path} on {source}: {size}"), soft_wrap=True)
+    if OUTPUT not in outputs:
+        baseline = f" (baseline {metric_text(evaluation.baseline['loss'])})" if evaluation.baseline else ""
+        out.print(plain(f"Total loss {metric_text(evaluation.metrics['loss'])}{baseline}"))
+    for name, own in outputs.items():
+        if name != OUTPUT:
+            out.print(plain(f"\n{name}: {counted(own.tally.targets, 'target')}", "bold underline"))
+        _show_output(own)
+
+
+def _show_output(evaluation: Evaluation) -> None:
+    tally, classes = evaluation.tally, evaluation.classes
     scores, baseline = evaluation.metrics, evaluation.baseline
     metrics = _table("", "model", *["baseline"] * bool(baseline))
     metrics.show_header, metrics.columns[1].style = bool(baseline), "bold"
@@ -82,6 +97,8 @@ def score_notes(evaluation: Evaluation) -> str:
     """What the baseline is, and how classes were decided."""
     model = evaluation.model
     notes = [f"The baseline is {baseline_name(model)}."] if evaluation.baseline else []
+    if evaluation.tally.weight_sum is not None:
+        notes.append("Scores and counts are weighted.")
     targets = Targets(model)
     notes += filter(None, [targets.threshold_text])
     if evaluation.chose_threshold:
@@ -119,7 +136,7 @@ def _show_classes(classes: list[ClassRow], heading: str) -> None:
         column.no_wrap = True
     for row in shown:
         table.add_row(
-            _name(row), f"{row.targets:,}", *(f"{score:.4f}" for score in (row.precision, row.recall, row.f1))
+            _name(row), count_text(row.targets), *(f"{score:.4f}" for score in (row.precision, row.recall, row.f1))
         )
     out.print("", table)
     if len(shown) < len(classes):
@@ -130,7 +147,7 @@ def _show_classes(classes: list[ClassRow], heading: str) -> None:
 def _show_confusions(evaluation: Evaluation, classes: list[ClassRow]) -> None:
     """The matrix if it fits, and else the commonest mistakes."""
     if len(classes) <= MOST_CLASS_ROWS:
-        matrix = evaluation.confusion_matrix().tolist()
+        matrix = evaluation.confusion_matrix().round(1).tolist()
         names = [_name(row) for row in classes]
         numbers = [Text(str(number)) for number in range(1, len(classes) + 1)]
         numbered = [Text.assemble(f"{number!s:>2} ", name) for number, name in zip(numbers, names, strict=True)]
@@ -144,12 +161,12 @@ def _show_confusions(evaluation: Evaluation, classes: list[ClassRow]) -> None:
     mistakes = [index for index in np.argsort(-counts, kind="stable") if truth[index] != guess[index] and counts[index]]
     table = _table("true class", "predicted as", "times")
     for index in mistakes[:MOST_MISTAKES]:
-        table.add_row(_name(classes[truth[index]]), _name(classes[guess[index]]), f"{counts[index]:,}")
+        table.add_row(_name(classes[truth[index]]), _name(classes[guess[index]]), count_text(counts[index].item()))
     if mistakes:
         out.print(plain("\nThe most common confusions", "bold"), table)
 
 
-def _show_matrix(matrix: list[list[int]], labels: list[Text], heads: list[Text], widths: list[int]) -> None:
+def _show_matrix(matrix: list[list[float]], labels: list[Text], heads: list[Text], widths: list[int]) -> None:
     margin = max(label.cell_len for label in labels)
     out.print(Text.assemble(("\nConfusion matrix", "bold"), " (rows: true class; columns: predicted)"))
     cells = (" " * (width - cell_len(head.plain)) + head.plain for head, width in zip(heads, widths, strict=True))

@@ -20,3 +20,8 @@ def duration_text(seconds: float) -> str:
 def rate_text(examples: float, seconds: float) -> str:
     rate = examples / max(seconds, 1e-6)
     return f"{rate:,.0f}" if rate >= 10 else f"{rate:.2f}"
+
+
+def count_text(count: float) -> str:
+    """A sum of weights is no whole number."""
+    return f"{count:,.1f}" if isinstance(count, float) else f"{count:,}"

@@ -101,7 +101,7 @@ class Arrays(Source):
         with self.opened() as stored:
             arrays = self.chosen(stored, columns)
             count = step = arrays[columns[0]].shape[0]
-            if request.new_file and arrays[columns[0]].whole is None:
+            if request.streams and arrays[columns[0]].whole is None:
                 sizes = (math.prod(array.shape[1:]) for array in arrays.values())
                 step = limits.examples_per_block(max(*sizes, request.values_per_example))
             for start in range(0, count, step):

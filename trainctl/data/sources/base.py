@@ -84,7 +84,12 @@ class Request(msgspec.Struct, frozen=True):
     known_labels: Collection[str] | None = ()
     wordlike_labels: Collection[str] = ()
     rows: int | None = None  # a source may stop after this many examples' inputs, but reads every label
+    is_whole: bool = False  # a new file is not streamed after all
     values_per_example: int = 1  # once encoded; it sizes a new file's batches
+
+    @property
+    def streams(self) -> bool:
+        return self.new_file and not self.is_whole
 
     def binding(self, key: str) -> Any:
         """A reading option if it holds for this file; None if it tells only how the training file was saved."""

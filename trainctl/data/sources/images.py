@@ -18,7 +18,7 @@ from trainctl.data.sources.folders import entries, is_image, list_files, split_o
 class ImageFolder(Source):
     def batches(self, columns: Sequence[str]) -> Iterator[Batch]:
         request, (files, labels) = self.request, self.listing
-        step = limits.examples_per_block(request.values_per_example) if request.new_file else len(files)
+        step = limits.examples_per_block(request.values_per_example) if request.streams else len(files)
         for start in range(0, len(files), step):
             block = files[start : start + step]
             origin = Origin.of_examples(self.path, len(block), start, list(map(readable, block)))
@@ -26,9 +26,10 @@ class ImageFolder(Source):
 
     @functools.cached_property
     def listing(self) -> tuple[list[str], list[str]]:
-        """The images, and their classes unless a new file needs none."""
+        """The images, and their classes unless none are needed."""
         check_exists(path := self.path)
-        if self.request.labels or not self.request.new_file:
+        is_flat = self.request.new_file or (os.path.isdir(path) and not subfolders(path))
+        if self.request.labels or not is_flat:
             return self._by_class()
         if not os.path.isdir(path):
             return [path], []

@@ -24,7 +24,7 @@ def open_examples(
 ) -> tuple[str, Iterator[Chunk]]:
     """A name for the examples, and the examples: a file's, or else those of the split that `eval` would score."""
     if data is not None:
-        return os.path.basename(os.path.abspath(data)), read_new_file(data, model, False, overrides)
+        return os.path.basename(os.path.abspath(data)), read_new_file(data, model.preprocessing, False, overrides)
     stored = load_split(model, None, progress, overrides)
     split, dataset = stored.name, stored.dataset
     examples, files = dataset.splits[split], dataset.origins[split].files
@@ -40,7 +40,7 @@ class Baselines:
         self._inputs = [name for name, shape in model.network.inputs.items() if not shape.holds_ids]
         if not self._inputs:
             raise UsageError("This model reads only tokens or ids, whose baseline is the zero vector. Drop --baseline.")
-        rows = self._rows(read_new_file(path, model, labels=False))
+        rows = self._rows(read_new_file(path, model.preprocessing, labels=False))
         head = list(itertools.islice(rows, 2))
         self._remaining = itertools.repeat(head[0]) if len(head) == 1 else itertools.chain(head, rows)
 

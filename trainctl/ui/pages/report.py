@@ -5,12 +5,14 @@ from collections.abc import Iterator
 
 import numpy as np
 
+from trainctl.core.arrays import Array
+from trainctl.core.errors import OUTPUT
 from trainctl.core.wording import counted
 from trainctl.inference.explain.cards import Bars
 from trainctl.inference.targets import visible
 from trainctl.nn.network import Network
 from trainctl.reports.mistakes import Mistake
-from trainctl.reports.report import Report
+from trainctl.reports.report import Report, Review
 from trainctl.runs.baseline import verdict
 from trainctl.runs.evaluate import ClassRow, Evaluation
 from trainctl.runs.history import is_score
@@ -18,7 +20,7 @@ from trainctl.store.folder import Record
 from trainctl.ui.colours import picture_colours
 from trainctl.ui.comparison import result_text
 from trainctl.ui.evaluation import score_notes
-from trainctl.ui.numbers import metric_text
+from trainctl.ui.numbers import count_text, metric_text
 from trainctl.ui.pages.charts import Points, bar_chart, line_chart, scatter_chart, share_chart
 from trainctl.ui.pages.markup import Markup, page, picture, section, table, tag
 
@@ -42,21 +44,30 @@ def report_page(report: Report) -> str:
             subtitle += " The curves are from before the refit on the training and validation splits together."
         elif evaluation.model.folds:
             subtitle += " The curves are the folds' means, and the network shown is one fold's."
-    curves, charts = list(_curves(report.records)), list(_probabilities(report))
+    curves, only = list(_curves(report.records)), report.reviews.get(OUTPUT)
     return page(
         report.name,
         subtitle,
         tag("div", report.notice, class_="card notice") if report.notice else None,
         _scores(evaluation) if evaluation else None,
         section("Training", tag("div", curves, class_="grid gallery", style="--least: 340px")) if curves else None,
-        _classes(evaluation) if evaluation and evaluation.classes and evaluation.tally.targets else None,
-        section("Probabilities", tag("div", charts, class_="grid gallery", style="--least: 340px")) if charts else None,
-        _scatters(report) if report.scatters else None,
-        _importance(report.importance) if report.importance else None,
-        section("Worst mistakes", _mistakes(report.mistakes)) if report.mistakes else None,
+        (part for name, own in report.reviews.items() for part in _review("" if only else f"{name}: ", own)),
         section("Network", _layers(report.network)) if report.network else None,
         section("Config", tag("pre", report.config, class_="card")),
     )
+
+
+def _review(prefix: str, review: Review) -> Iterator[Markup]:
+    """The `prefix` of each title names the output."""
+    evaluation, charts = review.evaluation, list(_probabilities(review))
+    parts = {
+        "Classes": evaluation.classes and evaluation.tally.targets and _classes(evaluation),
+        "Probabilities": charts and tag("div", charts, class_="grid gallery", style="--least: 340px"),
+        "Predictions": review.scatters and _scatters(review.scatters),
+        "Importance of the columns": review.importance and _importance(review.importance),
+        "Worst mistakes": review.mistakes and _mistakes(review.mistakes),
+    }
+    return (section(prefix + (title.lower() if prefix else title), part) for title, part in parts.items() if part)
 
 
 def _scores(evaluation: Evaluation) -> Iterator[Markup]:
@@ -74,16 +85,17 @@ def _scores(evaluation: Evaluation) -> Iterator[Markup]:
         for name, value in scores.items()
     )
     yield tag("div", tiles, class_="grid tiles")
-    if notes := score_notes(evaluation):
-        yield tag("p", notes, class_="muted")
+    for output, own in evaluation.by_output.items():
+        if notes := score_notes(own):
+            yield tag("p", notes if output == OUTPUT else f"{output}: {notes}", class_="muted")
 
 
-def _probabilities(report: Report) -> Iterator[Markup]:
+def _probabilities(review: Review) -> Iterator[Markup]:
     diagonal, axes = [(0, 0), (1, 1)], ("predicted probability", "observed share")
     trusted = "Probabilities on the dashed line can be taken at face value."
-    if report.calibration is not None and (bins := report.calibration.tolist()):
+    if review.calibration is not None and (bins := review.calibration.tolist()):
         yield share_chart("Calibration of the predicted class", trusted, axes, bins, diagonal, bins)
-    if curves := report.curves:
+    if curves := review.curves:
         name, (recall, precision, false_rate) = _shortened(curves.name), curves.decided
         yield share_chart(
             f"Precision and recall: {name}",
@@ -99,15 +111,13 @@ def _probabilities(report: Report) -> Iterator[Markup]:
         yield share_chart(f"Calibration: {name}", trusted, axes, bins, diagonal, bins)
 
 
-def _importance(rises: dict[str, float]) -> Markup:
+def _importance(rises: dict[str, float]) -> list[Markup]:
     names = list(rises)[:_MOST_COLUMNS]
     note = "The rise in the loss when a column is shuffled. Columns that say the same thing share their importance."
     if len(names) < len(rises):
         note += f" These are the first {len(names)} of {len(rises):,}."
     bars = Bars("", names, np.array([rises[name] for name in names]), signed=False)
-    return section(
-        "Importance of the columns", tag("p", note, class_="muted"), tag("div", bar_chart(bars), class_="card")
-    )
+    return [tag("p", note, class_="muted"), tag("div", bar_chart(bars), class_="card")]
 
 
 def _curves(records: list[Record]) -> Iterator[Markup]:
@@ -122,13 +132,13 @@ def _curves(records: list[Record]) -> Iterator[Markup]:
         yield line_chart("learning rate", {"": points("learning_rate")})
 
 
-def _classes(evaluation: Evaluation) -> Markup:
+def _classes(evaluation: Evaluation) -> list[Markup]:
     rows = evaluation.labels or evaluation.classes
     shown = sorted(sorted(range(len(rows)), key=lambda index: -rows[index].targets)[:_MOST_CLASSES])
     scores = table(
         ["class", "targets", "precision", "recall", "f1"],
         (
-            [_label(row), f"{row.targets:,}", *(f"{score:.3f}" for score in (row.precision, row.recall, row.f1))]
+            [_label(row), count_text(row.targets), *(f"{score:.3f}" for score in (row.precision, row.recall, row.f1))]
             for row in (rows[index] for index in shown)
         ),
     )
@@ -138,7 +148,7 @@ def _classes(evaluation: Evaluation) -> Markup:
     layout = f"--least: {420 if len(shown) <= 11 else 1000}px"
     confusion = _confusion(evaluation, evaluation.classes, [0, 1] if evaluation.labels else shown)
     cards = tag("div", confusion, scores, class_="grid", style=layout)
-    return section("Classes", tag("p", note, class_="muted") if note else None, cards)
+    return [tag("p", note, class_="muted"), cards] if note else [cards]
 
 
 def _label(row: ClassRow) -> str:
@@ -150,7 +160,10 @@ def _shortened(name: str) -> str:
 
 
 def _confusion(evaluation: Evaluation, rows: list[ClassRow], shown: list[int]) -> Markup:
-    counts = {(truth, guess): count for truth, guess, count in np.transpose(evaluation.confusions()).tolist()}
+    counts = {
+        (truth, guess): count
+        for truth, guess, count in zip(*(own.tolist() for own in evaluation.confusions()), strict=True)
+    }
 
     def cell(truth: int, guess: int) -> Markup:
         if not (count := counts.get((truth, guess), 0)):
@@ -159,7 +172,7 @@ def _confusion(evaluation: Evaluation, rows: list[ClassRow], shown: list[int]) -
         # The root lets rare mistakes show beside a full diagonal.
         colour = f"var(--{'first' if truth == guess else 'second'}) {8 + 50 * math.sqrt(share):.0f}%"
         hint = f"{share:.1%} of {rows[truth].name} predicted as {rows[guess].name}"
-        return tag("td", f"{count:,}", title=hint, style=f"background: color-mix(in srgb, {colour}, transparent)")
+        return tag("td", count_text(count), title=hint, style=f"background: color-mix(in srgb, {colour}, transparent)")
 
     labels = [_label(rows[index]) for index in shown]
     upright = "upright" if max(map(len, labels)) > max(48 // len(labels), 4) else None
@@ -177,10 +190,10 @@ def _confusion(evaluation: Evaluation, rows: list[ClassRow], shown: list[int]) -
     )
 
 
-def _scatters(report: Report) -> Markup:
-    finite = {name: points[np.isfinite(points).all(axis=1)].tolist() for name, points in report.scatters.items()}
+def _scatters(scatters: dict[str, Array]) -> Markup:
+    finite = {name: points[np.isfinite(points).all(axis=1)].tolist() for name, points in scatters.items()}
     charts = (scatter_chart(f"{name}: predicted against actual", points) for name, points in finite.items() if points)
-    return section("Predictions", tag("div", charts, class_="grid gallery", style="--least: 420px"))
+    return tag("div", charts, class_="grid gallery", style="--least: 420px")
 
 
 def _mistakes(mistakes: list[Mistake]) -> Markup:
