@@ -7,7 +7,7 @@ the transformed examples, so a run that began in one of them goes on reading its
 import functools
 import hashlib
 import re
-from collections.abc import Collection, Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -57,13 +57,6 @@ def read_pipeline(text: str | bytes) -> Pipeline:
     except (msgspec.DecodeError, ValueError, RecursionError, LookupError, TypeError, AttributeError) as error:
         raise DataError(f"The model's stored preprocessing is damaged: {error}.") from None
     return pipeline
-
-
-def stored_outputs(metadata: Mapping[str, str]) -> Any:
-    """A model file's, as plain values. Before format 3 there was one, whose fields stood beside the network."""
-    if "outputs" in metadata:
-        return msgspec.json.decode(metadata["outputs"])
-    return [{key: msgspec.json.decode(metadata[key]) for key in ("loss", "metrics", "class_weights")}]
 
 
 def load_as_stored(

@@ -31,7 +31,7 @@ from trainctl.nn.losses import Contrastive
 from trainctl.nn.network import Network
 from trainctl.nn.outputs import check_outputs, output_layers
 from trainctl.store.folder import MODELS, RunFolder, find_run
-from trainctl.store.migrate import read_pipeline, stored_outputs
+from trainctl.store.migrate import read_pipeline
 from trainctl.store.task import Task, TaskOutput, in_member_units, scales_by_output
 from trainctl.store.tensor_file import DamagedFileError, read_tensors, write_tensors
 
@@ -39,6 +39,7 @@ if TYPE_CHECKING:
     from trainctl.data.pipeline import Pipeline
     from trainctl.nn.module import Module
 
+_SHORT_FORM = ("loss", "metrics", "class_weights", "scoring")
 _PATH_KEYS = ("_name_or_path", "name_or_path", "tokenizer_file", "special_tokens_map_file", "vocab_file", "merges_file")
 
 
@@ -143,10 +144,28 @@ class ModelWriter:
         outputs: Sequence[TaskOutput] = (),
         **notes: str,
     ) -> None:
-        # A threshold may have been tuned since the run began.
-        notes["outputs"] = json.dumps(to_plain(tuple(outputs or self._task.outputs)))
+        notes |= _described_outputs(outputs or self._task.outputs)  # a threshold may be tuned after the run began
         metadata = {"epoch": str(epoch), "updates": str(updates), **self._description, **notes}
         write_tensors(path, "model", tensors, metadata, write)
+
+
+def _described_outputs(outputs: Sequence[TaskOutput]) -> dict[str, str]:
+    """As in a config, one output has a short form."""
+    plain = to_plain(tuple(outputs))
+    if len(outputs) > 1 or outputs[0].layer or outputs[0].weight != 1:
+        return {"outputs": json.dumps(plain)}
+    return {key: json.dumps(plain[0].get(key)) for key in _SHORT_FORM}
+
+
+def _stored_outputs(metadata: dict[str, str]) -> tuple[TaskOutput, ...]:
+    outputs: tuple[TaskOutput, ...]
+    if "outputs" in metadata:
+        kind = Annotated[tuple[TaskOutput, ...], msgspec.Meta(min_length=1)]
+        outputs = convert(msgspec.json.decode(metadata["outputs"]), kind, ("outputs",))
+    else:
+        texts = {"scoring": "null"} | metadata  # older and imported models have none
+        outputs = (convert({key: msgspec.json.decode(texts[key]) for key in _SHORT_FORM}, TaskOutput),)
+    return outputs
 
 
 def _with_columns(pipeline: Pipeline, columns: list[str] | None) -> Pipeline:
@@ -225,9 +244,7 @@ def described_task(path: Path, metadata: dict[str, str]) -> StoredModel:
     try:
         preprocessing = _with_own_columns(read_pipeline(metadata["preprocessing"]), RunFolder(path.parent))
         adapters = setting("adapters", dict[str, Lora]) if "adapters" in metadata else {}
-        outputs = convert(
-            stored_outputs(metadata), Annotated[tuple[TaskOutput, ...], msgspec.Meta(min_length=1)], ("outputs",)
-        )
+        outputs = _stored_outputs(metadata)
         layers = setting("network", tuple[Layer, ...])
         check_outputs(outputs, layers)
         network = Network(layers, preprocessing.inputs, adapters=adapters, outputs=output_layers(outputs))
