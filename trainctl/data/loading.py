@@ -118,6 +118,7 @@ class _Loader:
             pipeline = replace(pipeline, assignment=zlib.compress(assignment.tobytes()))
         parts = self._parts(assignment)
         pipeline = fit(pipeline, batch, whole, Fitting(parts["train"], settings, source), kept)
+        pipeline = pipeline.with_raw_labels([own.name for own in needs.outputs if own.is_raw])
         names = self._files.class_names
         for output, (target, *_) in pipeline.targets.items():
             if names and isinstance(target, IndexEncoder) and target.width == len(names) and not settings.label_map:

@@ -22,6 +22,7 @@ class OutputNeeds(msgspec.Struct, frozen=True):
     name: str = OUTPUT
     target: tuple[str, ...] = ()  # its columns or its array, if `data.target` or the source does not settle them
     place: int | None = None  # in the config's `outputs`
+    is_raw: bool = False  # its labels are never standardised
 
 
 class DataNeeds(msgspec.Struct, frozen=True):

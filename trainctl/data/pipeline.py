@@ -201,6 +201,17 @@ class Pipeline(msgspec.Struct, frozen=True, kw_only=True, omit_defaults=True):
 
         return replace(self, targets={name: list(map(rescaled, own)) for name, own in self.targets.items()})
 
+    def with_raw_labels(self, outputs: Collection[str]) -> "Pipeline":
+        """Those outputs' labels are not standardised."""
+
+        def raw(encoder: Target) -> Target:
+            if isinstance(encoder, TargetArrayEncoder):
+                return replace(encoder, scales=None)
+            return replace(encoder, scale=None) if isinstance(encoder, NumberEncoder) else encoder
+
+        targets = {name: list(map(raw, own)) if name in outputs else own for name, own in self.targets.items()}
+        return replace(self, targets=targets)
+
     def token_names(self, input: str = DEFAULT_INPUT) -> list[str] | None:
         return self.tokens[input].vocabulary if input in self.tokens else None
 

@@ -15,7 +15,7 @@ from trainctl.gradcheck.engine import takes_label
 from trainctl.ir.graph import Precision
 from trainctl.nn.layers import Layer
 from trainctl.nn.layers.wiring import DEFAULT_INPUT
-from trainctl.nn.losses import Loss
+from trainctl.nn.losses import ByFormula, Loss
 from trainctl.nn.network import Network
 from trainctl.store.task import TaskOutput
 
@@ -75,7 +75,7 @@ class Case:
     tensors: Mapping[str, Array] = field(default_factory=dict)  # those that are not given are drawn
     tolerance: float = TOLERANCE
     precision: Precision = "float32"  # bfloat16 needs coarse values and one layer, so that it rounds nothing away
-    has_domain: bool = False  # a user's formula, which is checked only at points where it and its slope are finite
+    has_domain: bool = False  # it has a formula, which is checked only where that and its slope are finite
 
     @property
     def weights(self) -> int:
@@ -95,7 +95,8 @@ def label_forms(loss: Loss, output: Shape) -> list[int]:
     """The `classes` of each form of label that the loss takes for this output."""
     counts = (max(output.features, 2), 1) if loss.targets == "classes" and output.kind != "image" else ()
     forms = [classes for classes in counts if takes_label(loss, output, np.array(classes - 1))][:1]
-    return forms + [0] * takes_label(loss, output, np.zeros(output.dims[output.has_steps :], np.float32))
+    numbers = np.zeros(loss.label_shape(output).dims[output.has_steps :], np.float32)
+    return forms + [0] * takes_label(loss, output, numbers)
 
 
 def loss_by_index(output: TaskOutput) -> Loss:
@@ -109,9 +110,9 @@ def loss_by_index(output: TaskOutput) -> Loss:
 def loss_cases(loss: Loss, output: Shape, name: str) -> list[Case]:
     """One for each form of label. A `scale` layer gives the loss a parameter to write and add to."""
     network = network_of([{"type": "scale", "name": "outputs", "per_feature": True}], {DEFAULT_INPUT: output})
-    forms = label_forms(loss, output)
+    forms, has_domain = label_forms(loss, output), isinstance(loss, ByFormula)
     endings = [", class labels" if classes else ", a label per output" for classes in forms]
     return [
-        Case(name + ending * (len(forms) > 1), loss.type_name, network, loss, classes)
+        Case(name + ending * (len(forms) > 1), loss.type_name, network, loss, classes, has_domain=has_domain)
         for classes, ending in zip(forms, endings, strict=True)
     ]

@@ -31,6 +31,8 @@ from trainctl.nn.layers.base import Sample
 from trainctl.nn.losses import Loss
 from trainctl.pretrained import Pretrained  # noqa: F401 (registers the layer type)
 
+Operator = type[Layer] | type[Loss]
+
 _WIDTHS = ("units", "channels", "hidden_size", "output_dim")  # the settings that a wide case enlarges
 _OTHER_OUTPUTS = Shape("vector", (1,)), Shape("image", (2, 3, 2))
 _FEW_EXAMPLES = 3
@@ -56,14 +58,15 @@ def sample_case(type_name: str, sample: Sample) -> Case:
     return Case(_title(type_name, sample), type_name, network)
 
 
-def _cases_of(type_name: str, sample: Sample) -> list[Case]:
-    if type_name not in Loss.members():
+def _cases_of(kind: Operator, sample: Sample) -> list[Case]:
+    type_name = str(kind.__struct_config__.tag)
+    if issubclass(kind, Layer):
         return [sample_case(type_name, sample)]
     loss = convert({"type": type_name, **sample.settings}, Loss, ("loss",))
     return loss_cases(loss, sample.inputs[0], _title(type_name, sample))
 
 
-def _wider(type_name: str, sample: Sample) -> Sample:
+def _wider(kind: Operator, sample: Sample) -> Sample:
     """As wide as a square matrix's worth of weights allows. The sample's groups and heads still divide its sizes."""
     groups = sample.settings.get("groups") or 2 * sample.settings.get("heads", 0) or 1
     for growth in (WIDE, SIDE, SIDE // 2, SIDE // 4, SIDE // 8):
@@ -71,12 +74,12 @@ def _wider(type_name: str, sample: Sample) -> Sample:
         widths = {key: value + added for key, value in sample.settings.items() if key in _WIDTHS}
         shapes = [shape if shape.holds_ids else shape.with_features(shape.features + added) for shape in sample.inputs]
         wider = Sample(sample.settings | widths, tuple(shapes))
-        if all(case.weights <= SIDE * SIDE for case in _cases_of(type_name, wider)):
+        if all(case.weights <= SIDE * SIDE for case in _cases_of(kind, wider)):
             break
     return wider
 
 
-def _longer(type_name: str, sample: Sample) -> Sample:
+def _longer(kind: Operator, sample: Sample) -> Sample:
     """More steps, pixels or ids."""
 
     def longer(shape: Shape) -> Shape:
@@ -89,20 +92,20 @@ def _longer(type_name: str, sample: Sample) -> Sample:
     return Sample(sample.settings, tuple(map(longer, sample.inputs)))
 
 
-def _at_every_size(type_name: str, sample: Sample) -> Iterator[Case]:
+def _at_every_size(kind: Operator, sample: Sample) -> Iterator[Case]:
     """As it is, with extreme values too; then past the kernels' blocks in examples, in features and in length."""
-    if getattr(Layer.members().get(type_name), "is_composite", False):  # its parts' own cases take them further
-        yield sample_case(type_name, sample)
+    if getattr(kind, "is_composite", False):  # its parts' own cases take them further
+        yield from _cases_of(kind, sample)
         return
     one_row_each = all(shape.kind in ("id", "vector") for shape in sample.inputs)
-    for case in _cases_of(type_name, sample):
+    for case in _cases_of(kind, sample):
         yield replace(case, values=(ORDINARY, *EXTREMES))
         count = MANY_ROWS if one_row_each else SOME_ROWS
         yield replace(case, name=f"{case.name}, {count} examples", examples=count, workers=threads(1, 2, MANY_THREADS))
     for enlarge in (_wider, _longer):
         try:
-            larger = enlarge(type_name, sample)
-            cases = _cases_of(type_name, larger) if larger != sample else []
+            larger = enlarge(kind, sample)
+            cases = _cases_of(kind, larger) if larger != sample else []
         except ConfigError:  # its settings fix its input's size, as a reshape's do
             continue
         for case in cases:
@@ -112,8 +115,7 @@ def _at_every_size(type_name: str, sample: Sample) -> Iterator[Case]:
             yield replace(case, examples=count, values=values, workers=threads(2, 1))
 
 
-def _samples(type_name: str) -> list[Sample]:
-    layer = Loss.members().get(type_name) or Layer.members()[type_name]
+def _samples(type_name: str, layer: Operator) -> list[Sample]:
     try:
         samples = layer.samples()
     except NotImplementedError:
@@ -125,14 +127,16 @@ def _samples(type_name: str) -> list[Sample]:
 
 def library_cases(only: Sequence[str] = ()) -> list[Case]:
     """`only` narrows them to some operators."""
-    types = [*sorted(Layer.members()), *Loss.members()]
-    if unknown := [name for name in only if name not in (operators := [*types, NETWORK])]:
+    types: list[tuple[str, Operator]] = [*sorted(Layer.members().items()), *Loss.members().items()]
+    operators = [*dict(types), NETWORK]  # `formula` is both a layer and a loss
+    if unknown := [name for name in only if name not in operators]:
         advice = suggest_choice(unknown[0], operators) or f"The operators are {', '.join(operators)}."
         raise UsageError(f"There is no operator {quoted(unknown[0])}. {advice}")
-    chosen = [name for name in types if name in only or not only]
-    cases = [case for name in chosen for sample in _samples(name) for case in _at_every_size(name, sample)]
-    losses = [name for name in chosen if name in Loss.members()]
-    cases += [case for name in losses for shape in _OTHER_OUTPUTS for case in _cases_of(name, Sample({}, (shape,)))]
+    chosen = [(kind, _samples(name, kind)) for name, kind in types if name in only or not only]
+    cases = [case for kind, samples in chosen for sample in samples for case in _at_every_size(kind, sample)]
+    for kind, (first, *_) in chosen:
+        for shape in _OTHER_OUTPUTS if issubclass(kind, Loss) else ():
+            cases += _cases_of(kind, Sample(first.settings, (shape,)))
     cases += [case for case in network_cases() if case.operator in only or not only]
     # At these sizes, threads seldom choose to divide each operation.
     return list({case.name: replace(case, workers=(*case.workers, _DIVIDED)) for case in cases}.values())

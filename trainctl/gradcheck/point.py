@@ -10,7 +10,7 @@ from trainctl.core.arrays import Array
 from trainctl.core.errors import OUTPUT, DataError
 from trainctl.core.examples import NO_TARGET
 from trainctl.core.shapes import Shape
-from trainctl.gradcheck.case import ORDINARY, Case, Values
+from trainctl.gradcheck.case import NARROW, ORDINARY, Case, Values
 from trainctl.nn.layers.tensors import TensorSpec
 from trainctl.nn.network import Network
 
@@ -82,7 +82,8 @@ def draw_point(
     state = {name: tuple(normal(shape, 0.5) for shape in shapes) for name, shapes in (states or {}).items()}
 
     output_lengths = network.output_lengths(lengths, np.arange(count))[OUTPUT]
-    sizes = [size[:-1] if case.classes else size for size in _sizes(network.output, output_lengths, count)]
+    shape = case.loss.label_shape(network.output) if case.loss else network.output
+    sizes = [size[:-1] if case.classes else size for size in _sizes(shape, output_lengths, count)]
     total = sum(map(math.prod, sizes))
     if case.precision == "bfloat16":
         targets: Array = normal(total, values.output_gradient)
@@ -91,8 +92,11 @@ def draw_point(
     elif case.classes:
         targets = random.integers(case.classes, size=total)
         targets[1::5] = NO_TARGET
+    elif case.loss.targets == "classes":
+        targets = random.random(total, np.float32)
     else:
-        targets = random.random(total, np.float32) if case.loss.targets == "classes" else normal(total, 1.0)
+        targets = normal(total, values.inputs) + values.mean if values in NARROW else normal(total, 1.0)
+        targets = np.abs(targets) if case.loss.takes_counts else targets
     return Point(
         values, tensors, inputs, cut(targets, sizes), lengths, output_lengths, state, int(random.integers(2**31 - 1))
     )

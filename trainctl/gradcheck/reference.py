@@ -80,7 +80,7 @@ class Reference:
             return Evaluation(outputs, outputs * targets)
         shape = case.network.output
         rows = outputs.reshape(-1, shape.features if shape.has_steps else shape.size)
-        labels = targets if case.classes else targets.reshape(rows.shape)
+        labels = targets if case.classes else targets.reshape(len(rows), -1)
         return Evaluation(outputs, case.loss.reference(rows, labels, mode))
 
     @functools.cached_property

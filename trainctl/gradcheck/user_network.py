@@ -81,8 +81,7 @@ def user_cases(
 
 
 def _has_formula(case: Case) -> bool:
-    parts = case.loss, *(node.layer for node in case.network.live_nodes)
-    return any(part is not None and part.type_name == "formula" for part in parts)
+    return case.has_domain or any(node.layer.type_name == "formula" for node in case.network.live_nodes)
 
 
 def _of(output: str) -> str:

@@ -51,7 +51,15 @@ class Targets:
         """Of the classes; else of the outputs."""
         if self.has_classes:
             return self._task.class_names
-        return self._task.preprocessing.target_names or [str(index) for index in range(self.width)]
+        labels, levels = self.label_names, self._task.loss.level_names
+        if len(labels) == 1 or not levels:
+            return levels or labels
+        return [f"{label}_{level}" for level in levels for label in labels]
+
+    @property
+    def label_names(self) -> list[str]:
+        """Of labels that are numbers, each of which may have several outputs."""
+        return self._task.preprocessing.target_names or [str(index) for index in range(self._task.label_width)]
 
     @property
     def output_names(self) -> list[str]:
@@ -62,7 +70,7 @@ class Targets:
     def scales(self) -> Array:
         """The target's own units per unit of each raw output."""
         scales = self._task.preprocessing.target_std
-        return np.ones(self.width) if scales is None else scales
+        return np.ones(self.width) if scales is None else np.resize(scales, self.width)
 
     @property
     def threshold_text(self) -> str:
@@ -82,9 +90,12 @@ class Targets:
         return self.scoring.says_second(outputs[..., -1] - (0 if self.is_sigmoid else outputs[..., 0])).astype(np.int64)
 
     def numbers(self, outputs: Array) -> Array:
+        return self.in_own_units(self._task.loss.numbers(outputs))
+
+    def in_own_units(self, values: Array) -> Array:
         """Standardisation undone, in float64: a mean of 1e9 would leave float32 no digits for the prediction."""
-        mean = self._task.preprocessing.target_mean
-        return outputs if mean is None else outputs * self.scales + mean
+        mean, count = self._task.preprocessing.target_mean, values.shape[-1]
+        return values if mean is None else values * self.scales[:count] + np.resize(mean, count)
 
     def predictions(self, outputs: Array) -> Array:
         """Class names, or indices where classes have none; 0 or 1 for each yes-or-no output; or numbers."""

@@ -162,6 +162,11 @@ def gradients(formula: Formula, g: Formula, y: Formula) -> dict[Formula, Formula
     return found
 
 
+def slope(formula: Formula, by: Formula) -> Formula:
+    """The gradient of its sum, for one of its arguments."""
+    return gradients(formula, Formula(1.0), formula).get(by, Formula(0.0))
+
+
 @functools.cache
 def expanded(formula: Formula) -> Formula:
     """With only the functions that a back end implements."""

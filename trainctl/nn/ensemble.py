@@ -4,6 +4,7 @@ import itertools
 from collections.abc import Mapping, Sequence
 from typing import TypeVar
 
+import numpy as np
 from msgspec.structs import replace
 
 from trainctl.nn.layers import Layer
@@ -64,6 +65,8 @@ def _copy(network: Network, prefix: str, scales: Mapping[str, Rescale]) -> tuple
         layers.append(replace(node.layer, name=prefix + node.name, inputs=inputs, share=share))
     ends = {name: prefix + node.name for name, node in network.output_nodes.items()}
     for name, scale in scales.items():
-        layers.append(replace(scale, name=f"{ends[name]}.rescaled", inputs=(ends[name],)))
+        width = network.output_nodes[name].shape.features  # a label may have an output for each of several levels
+        factor, offset = (tuple(np.resize(own, width).tolist()) for own in (scale.factor, scale.offset))
+        layers.append(Rescale(name=f"{ends[name]}.rescaled", inputs=(ends[name],), factor=factor, offset=offset))
         ends[name] += ".rescaled"
     return layers, ends

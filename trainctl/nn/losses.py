@@ -3,23 +3,31 @@
 A loss takes the network's raw output, and is averaged over the window's targets.
 """
 
+import itertools
 from collections.abc import Mapping
 from typing import Annotated, ClassVar, Literal
 
 import msgspec
 import numpy as np
+from msgspec.structs import replace
 
 from trainctl.core.arrays import Array
 from trainctl.core.errors import ConfigError
 from trainctl.core.settings.base import Choice, NonNegative, Positive
-from trainctl.core.shapes import Kind
-from trainctl.ir.graph import Value
-from trainctl.ir.operations.losses import LossOperation, RegressionLoss, SigmoidLoss, SoftmaxLoss, SumLoss
+from trainctl.core.shapes import Kind, Shape
+from trainctl.ir.expression import as_map, names_in, parse
+from trainctl.ir.graph import Graph, Value
+from trainctl.ir.operations.elementwise import Term
+from trainctl.ir.operations.losses import FormulaLoss, LossOperation, RegressionLoss, SigmoidLoss, SoftmaxLoss, SumLoss
+from trainctl.ir.operations.shapes import Concat, View
 from trainctl.nn.layers.activation import log_sum_exp, sigmoid
 from trainctl.nn.layers.base import NUMBERS, SEQUENCE, VECTOR, Mode, Sample
+from trainctl.nn.layers.expressions import evaluate
 
 Targets = Literal["classes", "numbers", "none"]
 SMALLEST_NORM = 1e-12  # of a vector whose cosine is taken
+_LEAST_COUNT = 1e-7  # so that a baseline's expected count of 0 has a finite loss
+_Level = Annotated[float, msgspec.Meta(gt=0, lt=1)]
 
 
 class Loss(Choice, frozen=True, kw_only=True):
@@ -29,6 +37,8 @@ class Loss(Choice, frozen=True, kw_only=True):
     accepts: ClassVar[tuple[Kind, ...]] = NUMBERS
     one_class: ClassVar[bool] = False  # the outputs compete: a target has exactly one of their classes
     yes_or_no: ClassVar[bool] = False  # each output is a question of its own, so labels may also be numbers
+    takes_raw_labels: ClassVar[bool] = False  # they are never standardised
+    takes_counts: ClassVar[bool] = False  # no label may be negative
 
     @classmethod
     def samples(cls) -> list[Sample]:
@@ -38,17 +48,42 @@ class Loss(Choice, frozen=True, kw_only=True):
     def class_weighting(self) -> Literal["balanced"] | Mapping[str, float] | None:
         return None
 
+    @property
+    def level_names(self) -> list[str]:
+        """If each label has several predictions. The outputs are then all labels' for one level, and so on."""
+        return []
+
+    @property
+    def outputs_per_label(self) -> int:
+        return len(self.level_names) or 1
+
+    def label_shape(self, output: Shape) -> Shape:
+        """Of labels that are numbers."""
+        return output.with_features(output.features // self.outputs_per_label)
+
     def class_count(self, outputs: int, class_labels: bool = True) -> int:
         """Of the classes that labels name and that metrics count."""
         return 0
 
-    def operation(self, z: Value, labels: Value, class_weights: Array | None) -> LossOperation:
-        """`labels` is `z` itself if the loss takes none."""
+    def operation(self, graph: Graph, z: Value, labels: Value, class_weights: Array | None) -> LossOperation:
+        """`labels` is `z` itself if the loss takes none. What else the operation reads is added to the graph."""
         raise NotImplementedError
 
     def probabilities(self, outputs: Array) -> Array:
         """For a loss on classes: from the last axis's raw outputs."""
         raise NotImplementedError
+
+    def numbers(self, outputs: Array) -> Array:
+        """For a loss on numbers: what the last axis's raw outputs predict, in the units of its labels."""
+        return outputs
+
+    def scored_numbers(self, outputs: Array) -> Array:
+        """Those that the metrics compare with the labels."""
+        return self.numbers(outputs)
+
+    def outputs_for(self, numbers: Array) -> Array:
+        """The reverse, or NaN where that is not known."""
+        return numbers
 
     def reference(self, outputs: Array, labels: Array, mode: Mode) -> Array:
         """Each target's loss in float64. `outputs` is (targets, width); `labels` is alike, or (targets,) classes."""
@@ -83,7 +118,7 @@ class SoftmaxCrossEntropy(Loss, tag="softmax_cross_entropy", frozen=True, kw_onl
     def class_count(self, outputs: int, class_labels: bool = True) -> int:
         return outputs
 
-    def operation(self, z: Value, labels: Value, class_weights: Array | None) -> LossOperation:
+    def operation(self, graph: Graph, z: Value, labels: Value, class_weights: Array | None) -> LossOperation:
         return SoftmaxLoss(z, labels, self.label_smoothing, class_weights)
 
     def probabilities(self, outputs: Array) -> Array:
@@ -106,7 +141,7 @@ class SigmoidCrossEntropy(Loss, tag="sigmoid_cross_entropy", frozen=True, kw_onl
     def class_count(self, outputs: int, class_labels: bool = True) -> int:
         return max(outputs, 2) if class_labels else 2
 
-    def operation(self, z: Value, labels: Value, class_weights: Array | None) -> LossOperation:
+    def operation(self, graph: Graph, z: Value, labels: Value, class_weights: Array | None) -> LossOperation:
         return SigmoidLoss(z, labels)
 
     def probabilities(self, outputs: Array) -> Array:
@@ -120,7 +155,7 @@ class SigmoidCrossEntropy(Loss, tag="sigmoid_cross_entropy", frozen=True, kw_onl
 class MSE(Loss, tag="mse", frozen=True, kw_only=True):
     """The mean squared error."""
 
-    def operation(self, z: Value, labels: Value, class_weights: Array | None) -> LossOperation:
+    def operation(self, graph: Graph, z: Value, labels: Value, class_weights: Array | None) -> LossOperation:
         return RegressionLoss(z, labels, "mse")
 
     def reference_targets(self, outputs: Array, answers: Array, mode: Mode) -> Array:
@@ -130,7 +165,7 @@ class MSE(Loss, tag="mse", frozen=True, kw_only=True):
 class MAE(Loss, tag="mae", frozen=True, kw_only=True):
     """The mean absolute error."""
 
-    def operation(self, z: Value, labels: Value, class_weights: Array | None) -> LossOperation:
+    def operation(self, graph: Graph, z: Value, labels: Value, class_weights: Array | None) -> LossOperation:
         return RegressionLoss(z, labels, "mae")
 
     def reference_targets(self, outputs: Array, answers: Array, mode: Mode) -> Array:
@@ -147,7 +182,7 @@ class Huber(Loss, tag="huber", frozen=True, kw_only=True):
     def samples(cls) -> list[Sample]:
         return [Sample({}, (VECTOR,)), Sample({"delta": 0.4}, (SEQUENCE,))]
 
-    def operation(self, z: Value, labels: Value, class_weights: Array | None) -> LossOperation:
+    def operation(self, graph: Graph, z: Value, labels: Value, class_weights: Array | None) -> LossOperation:
         return RegressionLoss(z, labels, "huber", self.delta)
 
     def reference_targets(self, outputs: Array, answers: Array, mode: Mode) -> Array:
@@ -155,12 +190,134 @@ class Huber(Loss, tag="huber", frozen=True, kw_only=True):
         return np.where(distance <= delta, distance**2 / 2, delta * (distance - delta / 2)).mean(1)
 
 
+class ByFormula(Loss, frozen=True, kw_only=True):
+    """A loss that is made of Maps. Each subclass's reference is written apart from its expressions."""
+
+    def formula_loss(
+        self, graph: Graph, z: Value, labels: Value, loss: str, prediction: str = "z", **others: Term
+    ) -> FormulaLoss:
+        """From the expressions for one output."""
+        row, y = (self._as_rows(graph, value) for value in (z, labels))
+        y = graph.add(Concat((y,) * self.outputs_per_label)) if self.outputs_per_label > 1 else y
+        each = as_map(parse(loss), {"z": row, "y": y, **others}, row.width)
+        losses, slopes = graph.add(each), graph.add(each.slope(0))
+        predictions = row if prediction == "z" else graph.add(as_map(parse(prediction), {"z": row}, row.width))
+        return FormulaLoss(z, labels, losses, slopes, predictions)
+
+    @staticmethod
+    def _as_rows(graph: Graph, value: Value) -> Value:
+        """A whole image is one target, so `sum` and `mean` cover all of it."""
+        is_image = value.shape.kind == "image"
+        return graph.add(View(value, y=Value(Shape("vector", (value.shape.size,))))) if is_image else value
+
+
+class Formula(ByFormula, tag="formula", frozen=True, kw_only=True):
+    """An expression of each raw output z and its label y, which is never standardised."""
+
+    expression: str
+    prediction: str = "z"  # an expression of z, in the labels' units
+
+    takes_raw_labels: ClassVar[bool] = True
+
+    def __post_init__(self) -> None:
+        for key, names in (("expression", ("z", "y")), ("prediction", ("z",))):
+            if "z" not in names_in(parse(getattr(self, key), names, key)):
+                raise ConfigError("does not use z, the network's output.", (key,))
+
+    @classmethod
+    def samples(cls) -> list[Sample]:
+        return [Sample({"expression": "abs(z - y) / sqrt(mean(z * z) + 1)"}, (shape,)) for shape in (VECTOR, SEQUENCE)]
+
+    def operation(self, graph: Graph, z: Value, labels: Value, class_weights: Array | None) -> LossOperation:
+        return self.formula_loss(graph, z, labels, self.expression, self.prediction)
+
+    def numbers(self, outputs: Array) -> Array:
+        return evaluate(parse(self.prediction), {"z": outputs}, outputs.shape, -1, Mode()).astype(outputs.dtype)
+
+    def outputs_for(self, numbers: Array) -> Array:
+        return numbers if self.prediction == "z" else np.full(numbers.shape, np.nan)
+
+    def reference_targets(self, outputs: Array, answers: Array, mode: Mode) -> Array:
+        return evaluate(parse(self.expression), {"z": outputs, "y": answers}, outputs.shape, -1, mode).mean(1)
+
+
+class Poisson(ByFormula, tag="poisson", frozen=True, kw_only=True):
+    """For counts. Each output is the logarithm of the expected count."""
+
+    prediction: ClassVar[str] = "exp(z)"
+    takes_raw_labels: ClassVar[bool] = True
+    takes_counts: ClassVar[bool] = True
+
+    def operation(self, graph: Graph, z: Value, labels: Value, class_weights: Array | None) -> LossOperation:
+        return self.formula_loss(graph, z, labels, "exp(z) - y * z", self.prediction)
+
+    def numbers(self, outputs: Array) -> Array:
+        with np.errstate(over="ignore"):
+            return np.exp(outputs)
+
+    def outputs_for(self, numbers: Array) -> Array:
+        return np.log(numbers.clip(_LEAST_COUNT))
+
+    def reference_targets(self, outputs: Array, answers: Array, mode: Mode) -> Array:
+        return (np.exp(outputs) - answers * outputs).mean(1)
+
+
+class Quantile(ByFormula, tag="quantile", frozen=True, kw_only=True):
+    """The pinball loss. For each of the `levels`, it predicts the value that such a share of labels lie below."""
+
+    levels: Annotated[tuple[_Level, ...], msgspec.Meta(min_length=1, max_length=100)] = (0.1, 0.5, 0.9)
+
+    accepts: ClassVar[tuple[Kind, ...]] = ("vector", "sequence")
+
+    def __post_init__(self) -> None:
+        if any(low >= high for low, high in itertools.pairwise(self.levels)):
+            raise ConfigError("must increase, as in [0.1, 0.5, 0.9].", ("levels",))
+
+    @classmethod
+    def samples(cls) -> list[Sample]:
+        several = Sample({"levels": [0.05, 0.2, 0.5, 0.7, 0.9]}, (SEQUENCE.with_features(10),))
+        return [Sample({"levels": [0.8]}, (VECTOR,)), several]
+
+    @property
+    def level_names(self) -> list[str]:
+        return [f"q{level}" for level in self.levels] if len(self.levels) > 1 else []
+
+    @property
+    def scored_level(self) -> int:
+        """The place of the one that is nearest to the median."""
+        return int(np.abs(np.array(self.levels) - 0.5).round(12).argmin())
+
+    def operation(self, graph: Graph, z: Value, labels: Value, class_weights: Array | None) -> LossOperation:
+        each = tuple(np.repeat(self.levels, labels.width).tolist())
+        operation = self.formula_loss(graph, z, labels, "(y - z) * (level - (y < z))", level=each)
+        return replace(operation, levels=len(self.levels), scored=self.scored_level)
+
+    def _by_level(self, outputs: Array) -> Array:
+        """(…, levels, labels). Sorting those that cross never raises the loss."""
+        return np.sort(
+            outputs.reshape(*outputs.shape[:-1], len(self.levels), outputs.shape[-1] // len(self.levels)), -2
+        )
+
+    def numbers(self, outputs: Array) -> Array:
+        return self._by_level(outputs).reshape(outputs.shape)
+
+    def scored_numbers(self, outputs: Array) -> Array:
+        return self._by_level(outputs)[..., self.scored_level, :]
+
+    def outputs_for(self, numbers: Array) -> Array:
+        return np.tile(numbers, len(self.levels))
+
+    def reference_targets(self, outputs: Array, answers: Array, mode: Mode) -> Array:
+        over, levels = outputs - self.outputs_for(answers), np.repeat(self.levels, answers.shape[1])
+        return np.where(mode.is_positive(over), (1 - levels) * over, -levels * over).mean(1)
+
+
 class OutputSum(Loss, tag="output_sum", frozen=True, kw_only=True):
     """The sum of the outputs. Needs no labels."""
 
     targets: ClassVar[Targets] = "none"
 
-    def operation(self, z: Value, labels: Value, class_weights: Array | None) -> LossOperation:
+    def operation(self, graph: Graph, z: Value, labels: Value, class_weights: Array | None) -> LossOperation:
         return SumLoss(z)
 
     def reference(self, outputs: Array, labels: Array, mode: Mode) -> Array:
@@ -184,7 +341,7 @@ class Contrastive(Loss, tag="contrastive", frozen=True, kw_only=True):
     def samples(cls) -> list[Sample]:
         return []  # it belongs to a window, so it is checked in a config's updates
 
-    def operation(self, z: Value, labels: Value, class_weights: Array | None) -> LossOperation:
+    def operation(self, graph: Graph, z: Value, labels: Value, class_weights: Array | None) -> LossOperation:
         """`z` has each example's loss, from `nn.contrast`."""
         return SumLoss(z)
 

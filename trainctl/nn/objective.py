@@ -46,6 +46,9 @@ class Objective(msgspec.Struct, frozen=True, eq=False):
             raise ConfigError(
                 f"takes {kinds}, but the output is {self.output}. End the network with a dense layer.", ("loss",)
             )
+        if self.width % (each := self.loss.outputs_per_label):
+            problem = f"takes {each} outputs for each label, but the output is {self.output}. Write units: auto."
+            raise ConfigError(problem, ("loss",))
         if self.class_weights is not None and np.shape(self.class_weights) != (self.width,):
             raise ConfigError(f"has {np.size(self.class_weights)} class weights for {self.width} outputs.", ("loss",))
 
@@ -64,6 +67,11 @@ class Objective(msgspec.Struct, frozen=True, eq=False):
     def width(self) -> int:
         """Outputs per target."""
         return self.output.features if self.output.has_steps else self.output.size
+
+    @property
+    def label_width(self) -> int:
+        """Labels per target, if they are numbers."""
+        return self.width // self.loss.outputs_per_label
 
     def _column_of(self, labels: Any, count: int, lengths: Array | None) -> Column:
         values, steps = as_array("labels", labels), int(self.output.has_steps)
@@ -132,12 +140,17 @@ class Objective(msgspec.Struct, frozen=True, eq=False):
             return column
         if self.loss.one_class:
             raise DataError(f"The loss {name} takes a class index as the label, not {shape}.")
-        if (shape.features if shape.has_steps else shape.size) != self.width:
+        if (shape.features if shape.has_steps else shape.size) != self.label_width:
+            each = self.loss.outputs_per_label
+            needed = "the same shape for both" if each == 1 else f"{each} outputs for each label"
             raise DataError(
-                f"The output is {output}, but each example's label is {shape}. The loss {name} needs the same shape "
-                "for both."
+                f"The output is {output}, but each example's label is {shape}. The loss {name} needs {needed}."
             )
-        return column if shape.has_steps else replace(column, shape=output)
+        for rows, owners in real_values(column, indices) if self.loss.takes_counts else ():
+            if (wrong := np.argwhere(rows < 0)).size:
+                problem = f"has the label {rows[tuple(wrong[0])] * column.scale:g}, but the loss {name} is for counts"
+                raise ExampleError(owners[wrong[0, 0]], f"{problem}, which are not negative. Fix it, or use mse.")
+        return column if shape.has_steps else replace(column, shape=self.loss.label_shape(output))
 
     def target_counts(self, labels: Column | None, indices: Array, lengths: Array | None) -> Array:
         """Of each of these examples, from checked `labels`."""
@@ -158,14 +171,15 @@ class Objective(msgspec.Struct, frozen=True, eq=False):
         graph.label, labels, weights = ("loss", "forward"), z, None
         if (column := given.get(key := (Given.LABELS, self.name))) is not None:
             ids = Shape("tokens", z.shape.dims[:1], z.shape.ragged) if z.shape.has_steps else Shape("id", ())
-            labels = graph.add(Input(key, by_place, y=z.like(ids if column.shape.holds_ids else None)))
+            numbers = self.loss.label_shape(z.shape)
+            labels = graph.add(Input(key, by_place, y=z.like(ids if column.shape.holds_ids else numbers)))
         if (key := (Given.WEIGHTS, self.name)) in given:
             weights = graph.add(Input(key, by_place=True, y=Value(WEIGHTS)))
-        operation = self.loss.operation(z, labels, self.class_weights)
+        operation = self.loss.operation(graph, z, labels, self.class_weights)
         graph.add(operation := replace(operation, output=place, weights=weights))
         return operation
 
     def counted(self, labels: Column | None) -> Counted:
         classes = self.loss.class_count(self.width, labels is not None and labels.shape.holds_ids)
-        columns = self.width * (self.loss.targets == "numbers")
+        columns = self.label_width * (self.loss.targets == "numbers")
         return Counted(classes, columns, min(max(self.top_k, default=0), classes))

@@ -71,7 +71,7 @@ class Reviewer:
         """(outputs, points, 2), for numeric targets, in their own units: of targets spread evenly over the split."""
         assert self._tally.truth is not None and self._tally.guess is not None
         pairs = np.stack([self._tally.truth, self._tally.guess])[:, :: -(-self._tally.targets // _MOST_POINTS)]
-        return self._targets.numbers(pairs).T
+        return self._targets.in_own_units(pairs).T
 
     def confidences(self) -> tuple[Array, Array]:
         """For classes, of examples spread evenly over the split: each guess's probability, and whether it is right."""
@@ -110,7 +110,7 @@ class Reviewer:
             )
             return truth, guess
         if prediction.probabilities is None:
-            actual = targets.numbers(labels.reshape(-1, targets.width))
+            actual = targets.in_own_units(labels.reshape(-1, len(targets.label_names)))
             truth, guess = (
                 _shortened([f"{n:.5g}" for n in values.flat]) for values in (actual, prediction.predictions)
             )

@@ -87,7 +87,7 @@ def _review(evaluation: Evaluation, threads: int | None) -> Review:
     reviewer, targets = Reviewer(evaluation, threads), Targets(evaluation.model)
     review.mistakes = reviewer.worst(_MOST_MISTAKES)
     if not targets.has_probabilities:
-        review.scatters = dict(zip(targets.names[:_MOST_SCATTERS], reviewer.actual_and_predicted(), strict=False))
+        review.scatters = dict(zip(targets.label_names[:_MOST_SCATTERS], reviewer.actual_and_predicted(), strict=False))
     elif targets.has_classes and len(targets.names) > 2:
         review.calibration = calibration(*reviewer.confidences())
     else:

@@ -83,7 +83,7 @@ def verdict(scores: Mapping[str, float | None], baseline: Mapping[str, float | N
         gain = ours - theirs if perfect else theirs - ours
         if gain <= 0 and ours != perfect:
             lost.append(key)
-        elif gain < _NARROW_WIN * abs(perfect - theirs):
+        elif gain < _NARROW_WIN * (perfect - theirs if perfect else theirs):  # a negative loss has no known best
             narrow.append(key)
     found = {"does not beat": lost, "barely beats": narrow}
     claims = [f"{verb} the baseline on {listed(keys, 20, quotes=False)}" for verb, keys in found.items() if keys]
@@ -127,13 +127,13 @@ def _of_flags(task: Task, shares: Array, examples: Examples) -> Tally:
 
 
 def _of_numbers(task: Task, examples: Examples, answer: Callable[[Array], Array]) -> Tally:
-    """`answer` gives the outputs for some examples' indices."""
-    tally = Tally(column_sums=np.zeros((4, task.output_width)))
-    for rows, own, indices in label_rows(examples, task.output_width):
-        outputs = np.broadcast_to(answer(indices), rows.shape)
+    """`answer` gives the predictions for some examples' indices."""
+    tally = Tally(column_sums=np.zeros((4, task.label_width)))
+    for rows, own, indices in label_rows(examples, task.label_width):
+        answers = np.broadcast_to(answer(indices), rows.shape)
         tally.targets += own.sum()
-        tally.loss_sum += (own * task.loss.reference(outputs, rows, Mode())).sum()
-        errors = np.abs(outputs - rows)
+        tally.loss_sum += (own * task.loss.reference(task.loss.outputs_for(answers), rows, Mode())).sum()
+        errors = np.abs(answers - rows)
         tally.column_sums += [(values.T * own).sum(axis=1) for values in (errors**2, errors, rows, rows**2)]
     return tally
 

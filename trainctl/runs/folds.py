@@ -69,7 +69,7 @@ def fitted_scales(task: Task, dataset: Dataset, folds: int) -> list[MemberScale]
     """The run's targets are standardised on every fold. Each member standardises them again, on those it trains on."""
     counts = {name: len(task.preprocessing.of_output(name).target_scales) for name in task.preprocessing.targets}
     scaled = [name for name, count in counts.items() if count]
-    if not scaled or any(counts[name] != task.network.output_nodes[name].shape.features for name in scaled):
+    if not scaled or any(task.network.output_nodes[name].shape.features % counts[name] for name in scaled):
         return []
     scales = []
     for fold in range(folds):

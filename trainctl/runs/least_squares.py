@@ -30,7 +30,9 @@ def least_squares_tensors(network: Network, names: Collection[str], dataset: Dat
             if "weight" in node.tensors
             else False
         )
-        if not (is_dense and labels and labels.shape == node.shape and own.preprocessing.target_kind == "numbers"):
+        levels = node.shape.features // labels.shape.features if labels else 0  # as a quantile loss has
+        fits = labels and labels.shape.with_features(levels * labels.shape.features) == node.shape
+        if not (is_dense and labels and fits and own.preprocessing.target_kind == "numbers"):
             raise ConfigError(
                 f"least_squares needs a dense layer with one output per numeric target, but {node.name} is not one.",
                 ("params",),
@@ -45,7 +47,7 @@ def least_squares_tensors(network: Network, names: Collection[str], dataset: Dat
         chosen = examples.subset(rows[counts if examples.weights is None else counts & (examples.weights[rows] > 0)])
         x = np.array(_values(network, node.inputs[0], node, chosen), np.float64).reshape(len(chosen), -1)
         weight, y = np.zeros((node.shape.size, width), np.float32), labels.padded(chosen.indices).astype(np.float64)
-        weight[:, used], bias = _ridge(x[:, used], y, "bias" in node.tensors)
+        weight[:, used], bias = _ridge(x[:, used], np.tile(y, levels), "bias" in node.tensors)
         found |= {node.tensors["weight"]: weight, node.tensors.get("bias", ""): bias.astype(np.float32)}
     return {name: found[name] for name in names if name in found}
 

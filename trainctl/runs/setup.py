@@ -25,7 +25,7 @@ from trainctl.runs.rules import Rules, adapters_of
 from trainctl.runs.sources import advising_on_moved_data
 from trainctl.runs.trained_rows import trained_rows
 from trainctl.store.migrate import load_as_stored
-from trainctl.store.task import Task, TaskOutput, data_needs, target_width
+from trainctl.store.task import Task, TaskOutput, data_needs, target_width, wanted_outputs
 from trainctl.training.python_objects import PythonObjects, WithObjects
 from trainctl.training.scoring import fitted_scoring
 
@@ -74,7 +74,8 @@ def load_and_size(
         dataset = models.kept_in(dataset) if models else dataset
         layers, dataset = fitted_layers(layers, dataset, stored or inherited)
         preprocessing = dataset.preprocessing
-        widths = {name: preprocessing.of_output(name).output_size for name in output_names(config.all_outputs)}
+        named = zip(output_names(config.all_outputs), config.all_outputs, strict=True)
+        widths = {name: wanted_outputs(preprocessing.of_output(name), own.loss) for name, own in named}
         ends = output_layers(config.all_outputs)
         network = Network(layers, preprocessing.inputs, widths.get(OUTPUT, widths), outputs=ends)
         check_missing(network, preprocessing)
@@ -109,6 +110,7 @@ def build_task(config: Config, dataset: Dataset, network: Network) -> Task:
     for (name, settings, locating), output in zip(config.about_outputs(), task.outputs, strict=True):
         with locating:
             width = target_width(network.output_nodes.get(name, network.output_node).shape)
+            width //= output.loss.outputs_per_label
             scoring = fitted_scoring(settings.threshold, output.loss, width, training.of_output(name))
         outputs.append(replace(output, scoring=scoring))
     return replace(task, outputs=tuple(outputs)).with_class_weights(training)

@@ -68,7 +68,7 @@ class Task(msgspec.Struct, frozen=True):
                 if output.class_weights is not None and (count := len(output.class_weights)) != width:
                     raise ConfigError(f"There are {count} class weights for {width} classes.", ("loss",))
                 if output.scoring:
-                    output.scoring.check(output.loss, target_width(node.shape))
+                    output.scoring.check(output.loss, target_width(node.shape) // output.loss.outputs_per_label)
 
     @property
     def by_name(self) -> dict[str, TaskOutput]:
@@ -126,6 +126,10 @@ class Task(msgspec.Struct, frozen=True):
     @property
     def output_width(self) -> int:
         return target_width(self.network.output)
+
+    @property
+    def label_width(self) -> int:
+        return self.output_width // self.loss.outputs_per_label
 
     @property
     def class_names(self) -> list[str]:
@@ -221,13 +225,18 @@ def data_needs(layers: Sequence[Layer], outputs: Sequence[OutputSettings]) -> Da
     for place, (name, own) in enumerate(zip(output_names(outputs), outputs, strict=True)):
         written = place if own.layer or own.target else None
         labels = own.loss.targets, own.loss.yes_or_no, functools.partial(has_steps, name)
-        needs.append(OutputNeeds(*labels, name, as_names(own.target), written))
+        needs.append(OutputNeeds(*labels, name, as_names(own.target), written, own.loss.takes_raw_labels))
     return DataNeeds(*data_inputs(layers), needs)
+
+
+def wanted_outputs(preprocessing: Pipeline, loss: Loss) -> int | None:
+    """What `units: auto` means for one output."""
+    return preprocessing.output_size and preprocessing.output_size * loss.outputs_per_label
 
 
 def check_output(network: Network, last: Node, preprocessing: Pipeline, loss: Loss) -> None:
     """Where the data fixes an output's width, its `last` layer must have it."""
-    names, wanted = preprocessing.class_names, preprocessing.output_size
+    names, wanted = preprocessing.class_names, wanted_outputs(preprocessing, loss)
     read_as = preprocessing.target_kind
     if read_as != loss.targets and not (loss.yes_or_no and read_as == "numbers"):
         raise ConfigError(f"{loss.type_name} cannot be used with labels read as {read_as}.", ("loss",))
@@ -241,6 +250,8 @@ def check_output(network: Network, last: Node, preprocessing: Pipeline, loss: Lo
         reason = f"{loss.type_name} takes one output for the two classes ({listed(names, quotes=False)})"
     elif names:
         reason = f"the data has {wanted:,} classes ({listed(names, quotes=False)})"
+    elif (levels := loss.outputs_per_label) > 1:
+        reason = f"the loss has {levels} levels, and the data {counted(wanted // levels, 'target')} per example"
     elif loss.targets == "numbers" or loss.yes_or_no:
         reason = f"the data has {counted(wanted, 'target')} per example"
     elif last.shape.features < wanted:

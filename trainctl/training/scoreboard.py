@@ -195,11 +195,11 @@ class _Scored:
             else:
                 if labels.shape.kind == "image":  # as the outputs lie
                     truth = np.moveaxis(truth.reshape(-1, *labels.shape.dims), 1, -1)
-                found["truth"] = (truth.reshape(-1, self.objective.width) * labels.scale).astype(np.float32)
+                found["truth"] = (truth.reshape(-1, self.objective.label_width) * labels.scale).astype(np.float32)
         if "outputs" in self.kept:
             outputs = self.kept["outputs"][seen]
             if not self._has_class_labels:
-                found["guess"] = outputs
+                found["guess"] = self.objective.loss.scored_numbers(outputs)
             if self._keeps_scores:
                 margins = outputs[:, -1] - (outputs[:, 0] if outputs.shape[1] == 2 else 0)
                 found["scores"] = margins if self._has_class_labels else outputs

@@ -213,6 +213,8 @@ class Curator:
         if self._targets.per_step:
             where = " over all steps" if step is None else " at the last step" if step == -1 else f" at step {step}"
         change, error = _figure(found.change[position] * scale, "+"), abs(found.delta[position] * scale)
+        if self._model.loss.takes_raw_labels:  # its prediction may be a function of the output, as a count is
+            where = f", raw output{where}"
         return (
             f"{self._output_name(target)}{where}: {change} from the baseline (completeness error {error_text(error)})"
         )

@@ -83,6 +83,11 @@ def _computes(node: Node, part: Layer) -> bool:
 
 def in_target_units(stored: StoredModel, tensors: dict[str, Array]) -> dict[str, Array]:
     """The run scales its outputs back after the network. An export must do so in its last layer."""
+    if stored.loss.level_names or getattr(stored.loss, "prediction", "z") != "z":
+        raise UsageError(
+            f"A transformers model cannot turn the outputs of the loss {stored.loss.type_name} into predictions. "
+            "Use --format onnx."
+        )
     mean, std = stored.preprocessing.target_mean, stored.preprocessing.target_std
     if mean is None or std is None:
         return tensors

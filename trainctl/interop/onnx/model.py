@@ -17,6 +17,7 @@ from trainctl.interop.onnx.builder import Builder, Padded
 from trainctl.interop.onnx.operations import EXPORTERS
 from trainctl.interop.onnx.recipe import recipe, target_recipe
 from trainctl.nn.lora import merged
+from trainctl.nn.losses import Formula, Poisson, Quantile
 from trainctl.nn.network import Network
 from trainctl.store.model_file import StoredModel
 
@@ -45,6 +46,10 @@ def export_model(model: StoredModel) -> Any:
 def _described(model: StoredModel) -> dict[str, str]:
     """How to read one output."""
     metadata = {"loss": model.loss.type_name}
+    if isinstance(loss := model.loss, Quantile):
+        metadata["levels"] = json.dumps(loss.levels)
+    elif isinstance(loss, Formula | Poisson):
+        metadata["prediction"] = loss.prediction
     if (targets := Targets(model)).has_probabilities:
         metadata["class_names"] = json.dumps(targets.names)
     if targets.scoring.has_threshold:  # the graph decides no class

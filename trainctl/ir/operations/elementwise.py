@@ -41,6 +41,10 @@ class Map(_OfTerms):
     def values(self) -> list[Value]:
         return [term for term in self.terms if isinstance(term, Value)]
 
+    def slope(self, place: int) -> "Map":
+        """The gradient of the sum of `y`, for one of its values. It does not read `y`."""
+        return Map(functions.slope(self.formula, argument(place)), self.terms)
+
     def gradient(self, place: int, dy: Value) -> tuple[Formula, tuple[Term, ...]]:
         """Of one of the terms, as a formula of terms of its own."""
         formula, places = _gradient(self.formula, len(self.terms), place)

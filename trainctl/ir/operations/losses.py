@@ -48,5 +48,20 @@ class RegressionLoss(LossOperation):
     delta: float = 0.0
 
 
+class FormulaLoss(LossOperation):
+    """Other operations have worked out each output's loss, its slope by z, and its prediction.
+
+    With several `levels`, the outputs are a prediction of all labels for each. In order of size, the `scored` one
+    counts in the metrics.
+    """
+
+    labels: Value
+    losses: Value
+    slopes: Value
+    predictions: Value
+    levels: int = 1
+    scored: int = 0
+
+
 class SumLoss(LossOperation):
     pass

@@ -66,7 +66,7 @@ class Transpose(Rearrangement):
 
 
 class View(Operation):
-    """The same numbers in the same order, as `y`. It costs nothing. Only rewrites make it."""
+    """The same numbers in the same order, as `y`. It costs nothing, and has no gradient."""
 
     x: Value
 

@@ -204,6 +204,14 @@ _PENALTIES: dict[str, Callable[[float, float], tuple[float, float]]] = {
 }
 
 
+@inline
+def _add_error(column: Doubles, columns: int, amount: float, error: float, answer: float) -> None:
+    column[0] += amount * error * error
+    column[columns] += amount * abs(error)
+    column[2 * columns] += amount * answer
+    column[3 * columns] += amount * answer * answer
+
+
 def regression(name: str) -> Callable[..., None]:
     penalty = _PENALTIES[name]
 
@@ -233,14 +241,62 @@ def regression(name: str) -> Callable[..., None]:
                 loss, slope = penalty(error, delta)
                 total += loss
                 dz[row * width + j] = slope * share
-                columns[j] += amount * error * error
-                columns[width + j] += amount * abs(error)
-                columns[2 * width + j] += amount * answer
-                columns[3 * width + j] += amount * answer * answer
+                _add_error(columns + j, width, amount, error, answer)
             outcomes[2 * row], outcomes[2 * row + 1] = 0.0, total * (1 / width)
             _add_target(window, sums, amount, total * (1 / width))
 
     return kernel
+
+
+@inline
+def _in_order(values: Floats, count: int, stride: int, place: int) -> float:
+    """The one at that place, if they were sorted. It is usually there already, so that is tried first."""
+    found: float = values[place * stride]
+    for tried in range(count):
+        found, smaller, equal = values[(place + tried) % count * stride], 0, 0
+        for other in range(count):
+            smaller += values[other * stride] < found
+            equal += values[other * stride] == found
+        if smaller <= place < smaller + equal:
+            break
+    return found
+
+
+def formula(
+    dz: Floats,
+    outcomes: Floats,
+    z: Floats,
+    answers: Floats,
+    rows: int,
+    width: int,
+    weights: Floats,
+    window: Doubles,
+    sums: Doubles,
+    losses: Floats,
+    slopes: Floats,
+    predictions: Floats,
+    levels: int,
+    scored: int,
+) -> None:
+    """`losses`, `slopes` and `predictions` are like z: (rows, levels, answers in a row)."""
+    count = width // levels
+    for row in range(rows):
+        first = row * width
+        if math.isnan(answers[row * count]):
+            fill(dz + first, width, 0.0)
+            outcomes[2 * row], outcomes[2 * row + 1] = -1.0, 0.0
+            continue
+        amount, factor = _weights_of(weights, row)
+        total, share = 0.0, factor / width
+        for j in range(first, first + width):
+            total += losses[j]
+            dz[j] = slopes[j] * share
+        for j in range(count):
+            answer = 1.0 * answers[row * count + j]
+            error = _in_order(predictions + (first + j), levels, count, scored) - answer
+            _add_error(sums + (OUTPUT_SUMS + j), count, amount, error, answer)
+        outcomes[2 * row], outcomes[2 * row + 1] = 0.0, total * (1 / width)
+        _add_target(window, sums, amount, total * (1 / width))
 
 
 def output_sum(

@@ -7,7 +7,15 @@ from trainctl.backend.cpu.lowering.lane import Lane
 from trainctl.backend.cpu.lowering.rules import lowers
 from trainctl.backend.cpu.lowering.team import COUNT, Along, LaneArgument, Operand, PerThread
 from trainctl.ir.graph import Value
-from trainctl.ir.operations.losses import LossGradient, LossOperation, RegressionLoss, SigmoidLoss, SoftmaxLoss, SumLoss
+from trainctl.ir.operations.losses import (
+    FormulaLoss,
+    LossGradient,
+    LossOperation,
+    RegressionLoss,
+    SigmoidLoss,
+    SoftmaxLoss,
+    SumLoss,
+)
 
 
 def _by_target(lane: Lane, value: Value | None) -> Along:
@@ -59,6 +67,13 @@ def _sigmoid(lane: Lane, operation: SigmoidLoss) -> None:
 def _regression(lane: Lane, operation: RegressionLoss) -> None:
     kernel = Kernel("losses.regression", (operation.penalty,))
     _call(lane, operation, kernel, [_by_target(lane, operation.labels)], operation.delta)
+
+
+@lowers(FormulaLoss, divided=1)
+def _formula(lane: Lane, operation: FormulaLoss) -> None:
+    known = (_by_target(lane, value) for value in (operation.losses, operation.slopes, operation.predictions))
+    labels = [_by_target(lane, operation.labels)]
+    _call(lane, operation, "losses.formula", labels, *known, operation.levels, operation.scored)
 
 
 @lowers(SumLoss, divided=1)

@@ -6,8 +6,9 @@ from trainctl.backend.cpu.lowering.elementwise import call_formulas
 from trainctl.backend.cpu.lowering.lane import Lane
 from trainctl.backend.cpu.lowering.rules import lowers
 from trainctl.backend.cpu.rewrites.context import RewriteContext
+from trainctl.ir import functions
 from trainctl.ir.formula import Formula, argument, parts_of
-from trainctl.ir.functions import REDUCTIONS, expanded, gradients
+from trainctl.ir.functions import REDUCTIONS, expanded
 from trainctl.ir.graph import Graph, Operation, Saved, Value
 from trainctl.ir.operations.elementwise import Map
 
@@ -27,7 +28,7 @@ _COSTLY = {"exp", "log", "sin", "cos", "sigmoid", "tanh", "softplus", "normal_cd
 @functools.cache
 def _slope(formula: Formula) -> Formula | None:
     """By argument 0, if it is worth keeping."""
-    slope = gradients(formula, Formula(1.0), formula).get(argument(0), Formula(0.0))
+    slope = functions.slope(formula, argument(0))
     heads = {part.head for part in parts_of(expanded(slope))}
     return slope if heads & _COSTLY and heads.isdisjoint(REDUCTIONS) else None
 
