@@ -121,7 +121,9 @@ def vector_function(
             known[part] = builder.fcmp_ordered("==", features, known[part])
         for place, (kind, pointer) in enumerate(zip(kinds, cgutils.unpack_tuple(builder, terms), strict=True)):
             if kind == "one":
-                known[argument(place)] = emit_splat(builder, builder.load(pointer))
+                number = builder.load(pointer)  # no result overwrites it, so LLVM may move its uses out of loops
+                number.set_metadata("invariant.load", builder.module.add_metadata([]))
+                known[argument(place)] = emit_splat(builder, number)
             else:
                 first = builder.gep(pointer, [builder.add(start, j) if kind == "element" else j])
                 known[argument(place)] = emit_load_up_to(builder, first, left)

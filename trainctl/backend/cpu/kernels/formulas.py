@@ -28,7 +28,7 @@ from trainctl.backend.cpu.jit.vectors import (
 )
 from trainctl.backend.cpu.kernels import vector_math
 from trainctl.backend.cpu.kernels.constants import SUM_ROWS
-from trainctl.ir.formula import Formula, parts_of
+from trainctl.ir.formula import Formula, argument, parts_of, rebuilt
 from trainctl.ir.functions import REDUCTIONS
 
 
@@ -96,11 +96,32 @@ def _and_then(earlier: Any, of_row: Any) -> Any:
     return reduce
 
 
+def _with_reciprocals(formula: Formula, kinds: tuple[str, ...]) -> Formula:
+    """Division is slow, so by something that comes from a row's sums it is done once for the row."""
+    per_row, from_sums = {argument(place) for place, kind in enumerate(kinds) if kind == "one"}, set[Formula]()
+
+    def changed(part: Formula) -> Formula:
+        if part.head == "sum" or from_sums.intersection(part.operands):
+            from_sums.add(part)
+        if (
+            part.head in ("sum", "max")
+            or isinstance(part.head, float)
+            or (part.operands and per_row >= {*part.operands})
+        ):
+            per_row.add(part)
+        elif part.head == "/" and part.operands[1] in per_row & from_sums:
+            return part.operands[0] * (1 / part.operands[1])
+        return part
+
+    return rebuilt(formula, changed)
+
+
 def _for_rows(formulas: tuple[Formula, ...], kinds: tuple[str, ...]) -> tuple[Any, Any, bool]:
     """`reduce(terms, start, width)` makes a pass over a row for each reduction, and gives what is then known.
 
     `compute(terms, start, j, left, known)` gives a vector of each formula. The flag says whether rows matter at all.
     """
+    formulas = tuple(_with_reciprocals(formula, kinds) for formula in formulas)
     reductions = [part for part in parts_of(*formulas) if part.head in REDUCTIONS]
     reduce = inline(lambda terms, start, width: (splat(0.0),))
     for count, reduction in enumerate(reductions):
