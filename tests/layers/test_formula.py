@@ -94,6 +94,13 @@ def test_the_first_of_equal_maxima_gets_the_gradient():
     np.testing.assert_allclose(slopes, 37 * 0.3 * np.eye(37)[[5, 20, 0]], rtol=1e-6)
 
 
+def test_a_feature_whose_branch_is_not_taken_still_counts_in_a_sum_that_is():
+    x = torch.tensor([[-1.0, 2, 0.5], [-1, -2, -3]], requires_grad=True)
+    torch.where(x > 0, (x * x).sum(1, keepdim=True) * x.softmax(1), 0).sum().backward()
+    _, slopes = values_and_slopes("where(x > 0, sum(x * x) * softmax(x), 0)", x.tolist())
+    np.testing.assert_allclose(slopes, x.grad, rtol=1e-5)
+
+
 def test_inputs_keep_their_names_in_a_block_and_weights_start_as_told():
     second = formula("twice - input * w", inputs=["input", "twice"], weights={"w": {"type": "constant", "value": 5}})
     inner = [formula("input * 2", name="twice"), second]

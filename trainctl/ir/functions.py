@@ -156,8 +156,9 @@ def gradients(formula: Formula, g: Formula, y: Formula) -> dict[Formula, Formula
             for operand, share in zip(part.operands, shares, strict=False):
                 if share is None:
                     continue
-                if part in guarded and part.head not in ("+", "-", *_CHOOSING):
-                    share = where(call("==", found[part], 0.0), 0.0, share)
+                if part in guarded and part.head not in ("+", "-", "sum", *_CHOOSING):
+                    reaching = total(call("abs", found[part])) if part.head == "softmax" else found[part]
+                    share = where(call("==", reaching, 0.0), 0.0, share)
                 found[operand] = found[operand] + share if operand in found else share
     return found
 

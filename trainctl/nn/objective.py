@@ -147,9 +147,11 @@ class Objective(msgspec.Struct, frozen=True, eq=False):
                 f"The output is {output}, but each example's label is {shape}. The loss {name} needs {needed}."
             )
         for rows, owners in real_values(column, indices) if self.loss.takes_counts else ():
-            if (wrong := np.argwhere(rows < 0)).size:
-                problem = f"has the label {rows[tuple(wrong[0])] * column.scale:g}, but the loss {name} is for counts"
-                raise ExampleError(owners[wrong[0, 0]], f"{problem}, which are not negative. Fix it, or use mse.")
+            if (negative := np.argwhere(rows < 0)).size:
+                problem = (
+                    f"has the label {rows[tuple(negative[0])] * column.scale:g}, but the loss {name} is for counts"
+                )
+                raise ExampleError(owners[negative[0, 0]], f"{problem}, which are not negative. Fix it, or use mse.")
         return column if shape.has_steps else replace(column, shape=self.loss.label_shape(output))
 
     def target_counts(self, labels: Column | None, indices: Array, lengths: Array | None) -> Array:
