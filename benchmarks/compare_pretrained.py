@@ -119,7 +119,8 @@ def loaded(kind, model):
 
 @torch.no_grad()
 def reference(model, kind, pictures):
-    network = loaded(kind, model)
+    """In float64, since some models amplify float32's rounding, which would then be counted twice."""
+    network = loaded(kind, model).double()
     if pictures:
         prepare = transformers.AutoImageProcessor.from_pretrained(model)
         inputs = [prepare(load_image(str(path)), return_tensors="pt") for path in pictures]

@@ -22,6 +22,7 @@ COMMANDS = {
     "sweep": "Search for the settings with the best validation score.",
     "eval": "Score a trained model.",
     "predict": "Run a trained model on new data.",
+    "embed": "Turn texts or images into vectors.",
     "explain": "Show which inputs drove a prediction.",
     "generate": "Sample text from a language model.",
     "export": "Write a trained model as ONNX, or for transformers.",
