@@ -88,6 +88,15 @@ def test_counts_are_predicted_and_scored_as_counts(loss):
     assert onnxruntime.InferenceSession("m.onnx").get_modelmeta().custom_metadata_map["prediction"] == "exp(z)"
 
 
+def test_counts_start_at_their_mean_unless_a_rule_says_otherwise():
+    mean = table()["big"].mean()
+    for run, rule, expected in (("first", {}, mean), ("second", {"init": "ones"}, np.e)):
+        params = [{"match": "*.bias", "grad_req": "null", **rule}]
+        run_command("train", write_config({"target": "big"}, 1, loss="poisson", params=params), "--out", run)
+        bias = trainctl.load(run).predict([{"x": table()["x"].mean()}]).predictions
+        assert bias == pytest.approx([expected], rel=1e-4)
+
+
 def test_quantiles_of_two_targets_hold_their_shares_with_folds():
     columns = table()
     run_command("train", write_config({"target": ["big", "small"], "folds": 2}, loss=QUANTILE), "--out", "run")

@@ -25,10 +25,10 @@ from trainctl.pretrained.layer import has_pretrained
 from trainctl.runs import ranks, resuming
 from trainctl.runs.callbacks import Callback, Callbacks
 from trainctl.runs.data_frames import Frames
+from trainctl.runs.first_tensors import tensors_from_data
 from trainctl.runs.folds import fitted_scales, members_of, rescales
 from trainctl.runs.history import improvement_sign, watched_metric
 from trainctl.runs.init_from import inherited_preprocessing, inherited_scales, initial_tensors, source_file
-from trainctl.runs.least_squares import least_squares_tensors
 from trainctl.runs.notices import give_notices
 from trainctl.runs.observer import Observer, Plan, RunResult
 from trainctl.runs.output import Output, RefitOutput, require_tensorboard
@@ -289,9 +289,9 @@ class Session:
         threads = ranks.threads_per_rank(cluster, config.train.threads)
         at_once, trained = self._at_once(config, task, dataset, threads), Rules(config, network).ever_trained()
         budget = self._checked_budget(config, task, dataset, origin, threads)
-        loops, from_data = [], Rules(config, network).started_from_data()
+        loops, rules = [], Rules(config, network)
         for member in members_of(config, task, dataset, origin):
-            initial = least_squares_tensors(network, from_data, member.dataset) if is_new and self._leads else {}
+            initial = tensors_from_data(task, rules, member.dataset) if is_new and self._leads else {}
             if is_new and self._leads and config.init_from:
                 initial |= initial_tensors(config.init_from, network, member.fold or 0, folds)
             module = build_module(
