@@ -100,13 +100,13 @@ class _Estimator(BaseEstimator):  # type: ignore[misc]
         if y is None:
             raise UsageError(f"{type(self).__name__} requires y to be passed, but the target y is None.")
 
-    def _train(self, columns: dict[str, Any], targets: list[Array], loss: str) -> None:
+    def _train(self, columns: dict[str, Any], targets: list[Array], loss: str, weights: Array | None) -> None:
         check_consistent_length(next(iter(columns.values())), *targets)
         names = [unused(f"y{number}" if len(targets) > 1 else "y", set(columns)) for number in range(len(targets))]
         with tempfile.TemporaryDirectory(prefix="trainctl-") as folder:
             table, path = str(Path(folder, "table.parquet")), Path(folder, "config.yaml")
             try:
-                draft = self._draft(table, columns | dict(zip(names, targets, strict=True)), names, loss)
+                draft = self._draft(table, columns | dict(zip(names, targets, strict=True)), names, loss, weights)
                 path.write_text(config_text(draft, draft.load()), "utf-8")
                 config = load_config(path, self._overrides()).config
                 result = train(config, Path(folder, "run"))
@@ -118,10 +118,15 @@ class _Estimator(BaseEstimator):  # type: ignore[misc]
         self.config_ = dump_config(shareable(config))
         self.scores_ = {name: value for name, value in result.record.items() if is_score(name)}
 
-    def _draft(self, table: str, columns: dict[str, Any], targets: list[str], loss: str) -> Draft:
+    def _draft(
+        self, table: str, columns: dict[str, Any], targets: list[str], loss: str, weights: Array | None
+    ) -> Draft:
         """Also saves the table."""
-        MemoryTable("X", columns).save(table)
         draft = Draft({"source": "table", "train": table})
+        if weights is not None:
+            draft.data["weight"] = unused("sample_weight", columns)
+            columns = columns | {draft.data["weight"]: weights}
+        MemoryTable("X", columns).save(table)
         is_array = not hasattr(self, "feature_names_in_")  # no name can show that a column is an id
         draft_for_table(draft, targets, loss=loss, keeps_all=is_array)
         return draft
@@ -142,6 +147,17 @@ class _Estimator(BaseEstimator):  # type: ignore[misc]
         return [*given, *([self.overrides] if isinstance(self.overrides, str) else self.overrides)]
 
 
+def _weights(sample_weight: Any, y: Array) -> Array | None:
+    if sample_weight is None:
+        return None
+    weights = np.asarray(sample_weight, np.float64)
+    if weights.shape not in ((), y.shape[:1]):
+        raise UsageError(f"sample_weight has the shape {weights.shape}, but there are {len(y):,} examples.")
+    if not weights.any():
+        raise UsageError("Every sample_weight is zero, so there is nothing to learn.")
+    return np.broadcast_to(weights, len(y))
+
+
 def _is_plain_name(label: str) -> bool:
     is_word = label.isalpha() and label.lower() not in map(str.lower, MISSING_VALUES)
     return is_word or (label.isalnum() and len(label) > 4)
@@ -154,7 +170,7 @@ class Classifier(ClassifierMixin, _Estimator):  # type: ignore[misc]
     After `fit`, `config_` is the config that was trained and `scores_` has its validation scores.
     """
 
-    def fit(self, X: Any, y: Any) -> Self:
+    def fit(self, X: Any, y: Any, sample_weight: Any = None) -> Self:
         self._require_targets(y)
         columns, y = self._columns(X, is_training=True), column_or_1d(y, warn=True)
         check_classification_targets(y)
@@ -162,7 +178,7 @@ class Classifier(ClassifierMixin, _Estimator):  # type: ignore[misc]
         names = [str(label) for label in classes.tolist()]
         if len(set(map(str.lower, names))) < len(names) or not all(map(_is_plain_name, names)):
             names = [f"class_{code}" for code in range(len(names))]  # a table might read them as one, or as missing
-        self._train(columns, [np.array(names, object)[codes]], "softmax_cross_entropy")
+        self._train(columns, [np.array(names, object)[codes]], "softmax_cross_entropy", _weights(sample_weight, y))
         self.classes_, self._outputs = classes, list(map((self._model.class_names or []).index, names))
         return self
 
@@ -183,13 +199,13 @@ class Classifier(ClassifierMixin, _Estimator):  # type: ignore[misc]
 class Regressor(RegressorMixin, _Estimator):  # type: ignore[misc]
     """A neural network for one number or several, on arrays and data frames. Its arguments are `Classifier`'s."""
 
-    def fit(self, X: Any, y: Any) -> Self:
+    def fit(self, X: Any, y: Any, sample_weight: Any = None) -> Self:
         self._require_targets(y)
         columns, y = (
             self._columns(X, is_training=True),
             check_array(y, ensure_2d=False, dtype=np.float64, input_name="y"),
         )
-        self._train(columns, list(y.reshape(len(y), -1).T), "mse")
+        self._train(columns, list(y.reshape(len(y), -1).T), "mse", _weights(sample_weight, y))
         self._target_shape = y.shape[1:]
         return self
 

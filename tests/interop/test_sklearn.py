@@ -18,7 +18,11 @@ QUICK = {"epochs": 12, "learning_rate": 0.01, "overrides": ("data.folds=2",), "t
 FRUIT = pd.DataFrame(fruit(150))
 
 
-@parametrize_with_checks([Classifier(**QUICK), Regressor(**QUICK)])
+def not_to_be_expected(estimator):
+    return {"check_sample_weight_equivalence_on_dense_data": "repeating rows changes the batches and the folds"}
+
+
+@parametrize_with_checks([Classifier(**QUICK), Regressor(**QUICK)], expected_failed_checks=not_to_be_expected)
 def test_scikit_learns_own_checks(estimator, check):
     check(estimator)
 
@@ -53,3 +57,12 @@ def test_in_a_pipeline_on_two_processes():
     pipeline = make_pipeline(StandardScaler(), Regressor(epochs=30))
     scores = cross_val_score(pipeline, FRUIT[["weight", "noise"]], FRUIT["price"], cv=2, n_jobs=2)
     assert scores.min() > 0.9
+
+
+def test_sample_weights_decide_between_rows_that_disagree():
+    x, y = np.random.default_rng(0).normal(size=(200, 2)), np.arange(200) % 2
+    weights = np.where(y, 9, 1)
+    assert Regressor(**QUICK).fit(x, y, weights).predict(x).mean() == pytest.approx(0.9, abs=0.05)
+    assert Classifier(**QUICK).fit(x, y, sample_weight=weights).predict_proba(x)[:, 1].mean() > 0.8
+    with pytest.raises(ValueError, match="is -1"):
+        Regressor(**QUICK).fit(x, y, weights - 2)

@@ -98,7 +98,7 @@ def test_inherited_variables_do_not_split_a_run():
 def test_with_a_local_kvstore_each_process_has_a_run_and_reports_it():
     config = write_config(classifier(kvstore={"type": "local"}))
     done = run_process(MPIEXEC, "-n", 2, *TRAINCTL, "train", config, "--json")
-    assert (done.returncode, len(os.listdir("runs")), done.stdout.count('"test_loss"')) == (0, 2, 2), done.stderr
+    assert (done.returncode, len(os.listdir("runs")), done.stdout.count('"status"')) == (0, 2, 2), done.stderr
 
 
 @pytest.mark.ranks

@@ -443,3 +443,14 @@ def test_a_bad_weight_is_refused_at_its_line(cell, problem):
 def test_a_bad_contrastive_loss_is_refused(override, message):
     with pytest.raises(ConfigError, match=message):
         trainctl.train(pairs(), overrides=override)
+
+
+def test_init_gives_mixed_targets_an_output_each():
+    write_table(rows=120, spoil=lambda lines: ["a,b,output,mass.g,tags,trust", *lines[1:]])
+    command(
+        "init", "--data", "t.csv", "--target", "output", "--target", "mass.g", "--weight", "trust", "--interval", 0.8
+    )
+    command("train", "config.yaml", "--out", "run", "--threads", 1, "--set", "data.folds=2", "--set", "train.epochs=20")
+    found = trainctl.load("run").predict([{"a": 1, "b": 1, "tags": "y"}]).to_arrow().to_pylist()[0]
+    assert found["output_layer_prediction"] == "up"
+    assert 1000 < found["mass_g_lower"] < found["mass_g_prediction"] < found["mass_g_upper"] < 1250

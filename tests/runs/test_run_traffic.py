@@ -8,6 +8,7 @@ import pytest
 from launchers import MPIEXEC
 from small_runs import classifier, largest_difference, records, result, run_process, tagger, write_config
 
+from trainctl.backend.cpu.kernels.constants import OUTPUT_SUMS, WINDOW_SUMS
 from trainctl.runs.api import train
 
 pytestmark = pytest.mark.ranks
@@ -71,7 +72,8 @@ def test_dense_gradients_travel_once_an_update_and_not_once_a_micro_batch(figure
 
 
 def test_compression_sends_two_bits_a_value_to_each_peer(figures):
-    assert figures["compressed"]["bytes_per_update"] == pytest.approx(2 * WEIGHTS / 4, rel=0.01)
+    sums = 8 * (WINDOW_SUMS + OUTPUT_SUMS)  # of the loss, which travel as they are
+    assert figures["compressed"]["bytes_per_update"] == pytest.approx(2 * (WEIGHTS / 4 + sums), rel=0.01)
 
 
 def test_only_touched_rows_travel(figures):

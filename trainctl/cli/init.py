@@ -34,6 +34,13 @@ def _complete_template(_context: click.Context, _parameter: click.Parameter, inc
     help="Forecast the target column HORIZON rows ahead.",
 )
 @click.option("--group", metavar="COLUMN", help="Rows with the same value in this column stay in one split.")
+@click.option("--weight", metavar="COLUMN", help="How much each row counts.")
+@click.option(
+    "--interval",
+    type=click.FloatRange(0, 1, min_open=True, max_open=True),
+    metavar="P",
+    help="Also predict a lower and an upper bound that hold this share of new values, such as 0.9.",
+)
 @click.option("--set", "overrides", multiple=True, metavar="data.KEY=VALUE", help="Say how the data is read.")
 @click.option("--out", "path", type=click.Path(path_type=Path), default="config.yaml", show_default=True, help="Where.")
 @click.option("--list", "list_templates", is_flag=True, help="List the templates.")
@@ -44,6 +51,8 @@ def command(
     pretrained: str | None,
     forecast: int | None,
     group: str | None,
+    weight: str | None,
+    interval: float | None,
     overrides: tuple[str, ...],
     path: Path,
     list_templates: bool,
@@ -61,7 +70,7 @@ def command(
     if data and template:
         raise click.UsageError("Give a TEMPLATE or --data, not both.")
     given = {"--target": targets, "--pretrained": pretrained is not None, "--forecast": forecast, "--group": group}
-    for option, is_given in (given | {"--set": overrides}).items():
+    for option, is_given in (given | {"--weight": weight, "--interval": interval, "--set": overrides}).items():
         if is_given and not data:
             raise click.UsageError(f"{option} is for a config that is made for your data: give it with --data.")
     if forecast and pretrained is not None:
@@ -73,8 +82,8 @@ def command(
 
         # The config's paths are relative to its own folder.
         place = data if path.parent.resolve() == Path.cwd() else data.absolute()
-        grouping = [f"data.group={dump_line(group)}"] if group else []
-        text = suggest_config(place, targets, pretrained, forecast, [*grouping, *overrides])
+        named = [f"data.{key}={dump_line(name)}" for key, name in (("group", group), ("weight", weight)) if name]
+        text = suggest_config(place, targets, pretrained, forecast, [*named, *overrides], interval)
     else:
         text = read_template(template or "quickstart")
     out.print(f"Wrote {', '.join(map(str, write_starter(text, path)))}.", soft_wrap=True)

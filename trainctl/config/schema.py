@@ -29,8 +29,10 @@ class Config(Settings, frozen=True, kw_only=True):
     examples: ClassVar[tuple[tuple[str, str], ...]] = (  # offered when a required key is missing
         ("data", "mnist-sample"),
         ("network", "[{type: dense, units: auto}]"),
+        ("loss", "softmax_cross_entropy"),
         ("optimizer", "adam"),
     )
+    required_unless: ClassVar[tuple[tuple[str, str], ...]] = (("loss", "outputs"),)
 
     seed: Annotated[int, msgspec.Meta(ge=0, le=2**63 - 1)] = 0
     data: DataSettings

@@ -117,13 +117,17 @@ class Model:
         scores = outputs.reshape(len(outputs), -1) if real is None else outputs[real]
         predictions = np.array(targets.predictions(scores))
         probabilities = targets.probabilities(scores) if targets.has_probabilities else None
+        bounds = targets.bounds(scores) or []
         if real is not None:
+            bounds = [_spread(bound, real, 0) for bound in bounds]
             blank = None if predictions.dtype == object else -1 if targets.has_classes else 0
             predictions = _spread(predictions, real, blank)
             probabilities = None if probabilities is None else _spread(probabilities, real, 0)
         texts = (next(iter(batch.tokens.values())) for batch in batches if batch.tokens and targets.per_step)
         tokens, files = [words for text in texts for words in text], [n for batch in batches for n in batch.names or ()]
-        return Prediction(predictions, probabilities, outputs, lengths, targets.form, tokens or None, files or None)
+        return Prediction(
+            predictions, probabilities, outputs, lengths, targets.form, tokens or None, files or None, *bounds
+        )
 
 
 def _spread(values: Array, real: Array, blank: int | None) -> Array:

@@ -45,6 +45,13 @@ class Prediction(_Table):
     form: Form = field(repr=False)
     tokens: list[list[str]] | None = field(default=None, repr=False)  # as a file has them, given an output for each
     files: list[str] | None = field(default=None, repr=False)  # of images
+    lower: Array | None = None  # of an interval, like `predictions`
+    upper: Array | None = None
+
+    def numbers(self) -> dict[str, Array]:
+        """The predictions and any bounds, by their columns' name."""
+        named = {"prediction": self.predictions, "lower": self.lower, "upper": self.upper}
+        return {name: values for name, values in named.items() if values is not None}
 
     def columns(self) -> Columns:
         columns = _columns(self) if self.lengths is None else _step_columns(self)
@@ -103,7 +110,11 @@ def _columns(prediction: Prediction) -> Columns:
     elif form.is_multi_label:
         columns = {"prediction": ["|".join(form.chosen(row)) for row in values]}
     else:
-        columns = dict(zip(_number_headers(form), values.reshape(len(values), -1).T, strict=True))
+        columns = {
+            header: own.reshape(len(own), -1)[:, place]
+            for name, own in prediction.numbers().items()
+            for place, header in enumerate(_number_headers(name, form))
+        }
     if prediction.probabilities is not None:
         columns |= zip((f"p_{name}" for name in form.names), prediction.probabilities.T, strict=True)
     return columns
@@ -122,8 +133,9 @@ def _step_columns(prediction: Prediction) -> Columns:
         columns = {"prediction": [["|".join(form.chosen(row)) or "_" for row in values] for values, _ in rows]}
     else:
         columns = {
-            header: [digits(values.reshape(len(values), -1)[:, output]) for values, _ in rows]
-            for output, header in enumerate(_number_headers(form))
+            header: [digits(values.reshape(len(values), -1)[:, place]) for values in unpadded(own, prediction)]
+            for name, own in prediction.numbers().items()
+            for place, header in enumerate(_number_headers(name, form))
         }
     return {header: [" ".join(steps) for steps in cells] for header, cells in columns.items()}
 
@@ -136,8 +148,13 @@ def by_step(prediction: Prediction) -> Iterator[tuple[Array, Array]]:
         yield prediction.predictions[position, :length], probabilities[:length]
 
 
-def _number_headers(form: Form) -> list[str]:
-    return ["prediction"] if len(form.names) == 1 else [f"prediction_{name}" for name in form.names]
+def unpadded(values: Array, prediction: Prediction) -> Iterator[Array]:
+    assert prediction.lengths is not None
+    return (own[:length] for own, length in zip(values, prediction.lengths, strict=True))
+
+
+def _number_headers(kind: str, form: Form) -> list[str]:
+    return [kind] if len(form.names) == 1 else [f"{kind}_{name}" for name in form.names]
 
 
 def digits(values: Array) -> list[str]:

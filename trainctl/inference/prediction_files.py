@@ -13,7 +13,7 @@ import numpy as np
 from trainctl.core.arrays import Array
 from trainctl.core.errors import UsageError
 from trainctl.inference.batches import Batch
-from trainctl.inference.prediction import Prediction, Predictions, arrow_table, by_step, digits
+from trainctl.inference.prediction import Prediction, Predictions, arrow_table, by_step, digits, unpadded
 from trainctl.inference.targets import Form
 
 Results = Iterable[tuple[Batch, Predictions]]
@@ -91,11 +91,12 @@ def _json_columns(prediction: Prediction) -> dict[str, list[Any]]:
     """By key, each example's value."""
     form, columns = prediction.form, dict[str, list[Any]]()
     if prediction.lengths is None:
-        columns["prediction"] = _json_values(form, prediction.predictions)
+        columns |= {name: _json_values(form, own) for name, own in prediction.numbers().items()}
         if prediction.probabilities is not None:
             columns["probabilities"] = _by_name(form, prediction.probabilities)
     else:
-        columns["prediction"] = [_json_values(form, values) for values, _ in by_step(prediction)]
+        for name, own in prediction.numbers().items():
+            columns[name] = [_json_values(form, values) for values in unpadded(own, prediction)]
         if form.has_classes:
             columns["probability"] = [_rounded(own.max(axis=-1)) for _, own in by_step(prediction)]
     return columns | {key: cells for key, cells in (("tokens", prediction.tokens), ("file", prediction.files)) if cells}

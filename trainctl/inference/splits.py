@@ -14,7 +14,7 @@ from trainctl.data.settings import ARRAY_FORMATS
 from trainctl.inference.batches import Placed
 from trainctl.inference.layer_output import up_to_layer
 from trainctl.inference.model import Model, Raw
-from trainctl.runs.evaluate import chose_threshold
+from trainctl.runs.evaluate import is_tuned_on
 from trainctl.runs.stored_data import StoredSplit, read_new_file
 from trainctl.store.model_file import StoredModel
 
@@ -48,9 +48,9 @@ def split_predictor(
 ) -> tuple[Model, Iterator[Chunk]]:
     """The chunks have their examples' places in the file, and any folds."""
     is_out_of_fold = split.name == "validation" and bool(model.folds) and layer is None
-    if chose_threshold(model, split.name, split.notice) and layer is None:
+    if is_tuned_on(model, split.name, split.notice) and layer is None:
         logging.getLogger("trainctl").info(
-            "These rows chose the threshold, so an F1 computed from them is too high. `trainctl eval` allows for that."
+            "These rows chose the threshold or the bounds, which flatters their scores. `eval` allows for that."
         )
     chunks = _chunks(split, keep, split.dataset.fold_of if is_out_of_fold else None)
     if is_out_of_fold:

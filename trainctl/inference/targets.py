@@ -16,6 +16,10 @@ def visible(name: str) -> str:
     return name if name.strip() == name and any(map(str.isalnum, name)) else repr(name)
 
 
+def _plain(numbers: Array) -> Array:
+    return numbers[..., 0] if numbers.shape[-1] == 1 else numbers
+
+
 class Form(NamedTuple):
     """What a table needs to know of a model's predictions."""
 
@@ -44,7 +48,12 @@ class Targets:
     def form(self) -> Form:
         stored = self._task.preprocessing
         are_characters = stored.next_token and any(getattr(e, "tokens", "") == "char" for e in stored.encoders.values())
-        return Form(self.names, self.has_classes, self.is_multi_label, "" if are_characters else " ")
+        return Form(
+            self.label_names if self.scoring.widening else self.names,
+            self.has_classes,
+            self.is_multi_label,
+            "" if are_characters else " ",
+        )
 
     @cached_property
     def names(self) -> list[str]:
@@ -104,8 +113,12 @@ class Targets:
             return indices if self._task.preprocessing.class_names is None else self._name_array[indices]
         if self.is_multi_label:
             return self.scoring.says_second(outputs).astype(np.int64)
-        numbers = self.numbers(outputs)
-        return numbers[..., 0] if self.width == 1 else numbers
+        return _plain(self.numbers(outputs)[..., : len(self.form.names)])
+
+    def bounds(self, outputs: Array) -> list[Array] | None:
+        """The lower and the upper, like `predictions`."""
+        widening = self.scoring.widening
+        return [_plain(self.in_own_units(bound)) for bound in widening.bounds(outputs)] if widening else None
 
     @cached_property
     def _name_array(self) -> Array:

@@ -19,7 +19,7 @@ from trainctl.ir.expression import as_map, names_in, parse
 from trainctl.ir.graph import Graph, Value
 from trainctl.ir.operations.elementwise import Term
 from trainctl.ir.operations.losses import FormulaLoss, LossOperation, RegressionLoss, SigmoidLoss, SoftmaxLoss, SumLoss
-from trainctl.ir.operations.shapes import Concat, View
+from trainctl.ir.operations.shapes import Columns, Concat, View
 from trainctl.nn.layers.activation import log_sum_exp, sigmoid
 from trainctl.nn.layers.base import NUMBERS, SEQUENCE, VECTOR, Mode, Sample
 from trainctl.nn.layers.expressions import evaluate
@@ -56,6 +56,11 @@ class Loss(Choice, frozen=True, kw_only=True):
     @property
     def outputs_per_label(self) -> int:
         return len(self.level_names) or 1
+
+    @property
+    def quantiles(self) -> list[float | None]:
+        """For each level, the share of the labels that should lie below its prediction; None for their mean."""
+        return [None]
 
     def label_shape(self, output: Shape) -> Shape:
         """Of labels that are numbers."""
@@ -283,6 +288,10 @@ class Quantile(ByFormula, tag="quantile", frozen=True, kw_only=True):
         return [f"q{level}" for level in self.levels] if len(self.levels) > 1 else []
 
     @property
+    def quantiles(self) -> list[float | None]:
+        return list(self.levels)
+
+    @property
     def scored_level(self) -> int:
         """The place of the one that is nearest to the median."""
         return int(np.abs(np.array(self.levels) - 0.5).round(12).argmin())
@@ -310,6 +319,45 @@ class Quantile(ByFormula, tag="quantile", frozen=True, kw_only=True):
     def reference_targets(self, outputs: Array, answers: Array, mode: Mode) -> Array:
         over, levels = outputs - self.outputs_for(answers), np.repeat(self.levels, answers.shape[1])
         return np.where(mode.is_positive(over), (1 - levels) * over, -levels * over).mean(1)
+
+
+class Interval(ByFormula, tag="interval", frozen=True, kw_only=True):
+    """The squared error, and the pinball losses of two bounds that hold a `share` of the labels between them."""
+
+    share: _Level = 0.9
+
+    accepts: ClassVar[tuple[Kind, ...]] = ("vector", "sequence")
+
+    @classmethod
+    def samples(cls) -> list[Sample]:
+        return [Sample({}, (VECTOR.with_features(3),)), Sample({"share": 0.5}, (SEQUENCE.with_features(6),))]
+
+    @property
+    def level_names(self) -> list[str]:
+        return ["prediction", "lower", "upper"]
+
+    @property
+    def quantiles(self) -> list[float | None]:
+        return [None, (1 - self.share) / 2, (1 + self.share) / 2]
+
+    def operation(self, graph: Graph, z: Value, labels: Value, class_weights: Array | None) -> LossOperation:
+        each = tuple(np.repeat([level or 0.0 for level in self.quantiles], labels.width).tolist())
+        loss = "3 * (y - z) * where(level > 0, level - (y < z), y - z)"  # the outputs' mean is the three losses' sum
+        mean = graph.add(Columns(z, 0, y=labels.like()))  # the metrics score it, wherever the bounds lie
+        return replace(
+            self.formula_loss(graph, z, labels, loss, level=each), levels=3, predictions=graph.add(Concat((mean,) * 3))
+        )
+
+    def scored_numbers(self, outputs: Array) -> Array:
+        return outputs[..., : outputs.shape[-1] // 3]
+
+    def outputs_for(self, numbers: Array) -> Array:
+        return np.tile(numbers, 3)
+
+    def reference_targets(self, outputs: Array, answers: Array, mode: Mode) -> Array:
+        width, tail = answers.shape[1], (1 - self.share) / 2
+        bounds = Quantile(levels=(tail, 1 - tail)).reference_targets(outputs[:, width:], answers, mode)
+        return ((outputs[:, :width] - answers) ** 2).mean(1) + 2 * bounds
 
 
 class OutputSum(Loss, tag="output_sum", frozen=True, kw_only=True):

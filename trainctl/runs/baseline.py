@@ -17,7 +17,8 @@ from trainctl.data.pipeline import Pipeline
 from trainctl.nn.layers.base import Mode
 from trainctl.nn.losses import SoftmaxCrossEntropy
 from trainctl.store.task import Task
-from trainctl.training.metrics import Precision, Recall, TopKAccuracy, metric_named
+from trainctl.training.intervals import Widening
+from trainctl.training.metrics import Coverage, Precision, Recall, TopKAccuracy, metric_named
 from trainctl.training.scoring import class_counts, label_rows
 from trainctl.training.tally import Tally
 
@@ -77,7 +78,7 @@ def verdict(scores: Mapping[str, float | None], baseline: Mapping[str, float | N
     lost, narrow = [], []
     for key, theirs in baseline.items():
         metric = metric_named(key)
-        if (ours := scores.get(key)) is None or theirs is None or metric in (Precision, Recall):
+        if (ours := scores.get(key)) is None or theirs is None or metric in (Precision, Recall, Coverage):
             continue  # a constant answer can have all of one, at the other's cost
         perfect = int(bool(metric and metric.higher_is_better))
         gain = ours - theirs if perfect else theirs - ours
@@ -129,10 +130,18 @@ def _of_flags(task: Task, shares: Array, examples: Examples) -> Tally:
 def _of_numbers(task: Task, examples: Examples, answer: Callable[[Array], Array]) -> Tally:
     """`answer` gives the predictions for some examples' indices."""
     tally = Tally(column_sums=np.zeros((4, task.label_width)))
+    assert task.scoring is not None
+    # Each level lies as far from the answer as training's quantile does from its mean.
+    usual, mean = map(np.array, (task.scoring.usual_outputs, task.scoring.mean_label))
+    spread = usual - task.loss.outputs_for(mean) if len(usual) else 0
     for rows, own, indices in label_rows(examples, task.label_width):
         answers = np.broadcast_to(answer(indices), rows.shape)
         tally.targets += own.sum()
-        tally.loss_sum += (own * task.loss.reference(task.loss.outputs_for(answers), rows, Mode())).sum()
+        outputs = task.loss.outputs_for(answers) + spread
+        tally.loss_sum += (own * task.loss.reference(outputs, rows, Mode())).sum()
+        if task.scoring.widening:
+            held = Widening.none(task.label_width).held_and_width(outputs, rows, own)
+            tally.bounds = held if tally.bounds is None else tally.bounds + held
         errors = np.abs(answers - rows)
         tally.column_sums += [(values.T * own).sum(axis=1) for values in (errors**2, errors, rows, rows**2)]
     return tally

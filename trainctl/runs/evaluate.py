@@ -117,9 +117,9 @@ class Evaluation:
         return baseline_scores(self.model, self.baseline_tally)
 
     @property
-    def chose_threshold(self) -> bool:
-        """Then each part of these examples is decided by the threshold that the other parts choose."""
-        return chose_threshold(self.model, self.split, self.notice)
+    def is_tuned_here(self) -> bool:
+        """Then each part of these examples is decided by the threshold or widening that the other parts choose."""
+        return is_tuned_on(self.model, self.split, self.notice)
 
     @property
     def classes(self) -> list[ClassRow]:
@@ -156,7 +156,7 @@ class Evaluation:
         return matrix
 
 
-def chose_threshold(model: StoredModel, split: str | None, notice: str) -> bool:
+def is_tuned_on(model: StoredModel, split: str | None, notice: str) -> bool:
     return any(output.is_tuned for output in model.outputs) and split == "validation" and not notice
 
 
@@ -191,7 +191,7 @@ def evaluate_run(
         parts = scorers(model, stored.dataset, stored.name)
         objectives = [replace(own, keep_scores=True) for own in model.objectives()]  # for the report's curves
         tally = Tally.total([Evaluator(m.module(threads), objectives, own, details=True).run() for m, own in parts])
-    tally = _decided(model, tally, outcomes, chose_threshold(model, stored.name, stored.notice))
+    tally = _decided(model, tally, outcomes, is_tuned_on(model, stored.name, stored.notice))
     baseline = baseline_tally(model, examples)
     return Evaluation(model, stored.name, stored.dataset, len(examples), tally, outcomes, baseline, stored.notice)
 

@@ -38,11 +38,13 @@ def refit_config(config: Config, first: RunResult) -> Config:
 
 
 def refit_task(task: Task, first: Sequence[TaskOutput]) -> Task:
-    """It has the thresholds that the `first` training's validation split chose, if there was one."""
+    """It has the thresholds and widenings that the `first` training's validation split chose, if there was one."""
     outputs = list(task.outputs)
     for place, earlier in enumerate(first):
         if earlier.scoring and earlier.is_tuned and (own := outputs[place].scoring):
-            scoring = replace(earlier.scoring, mean_label=own.mean_label, is_tuned=False)
+            scoring = replace(
+                earlier.scoring, mean_label=own.mean_label, usual_outputs=own.usual_outputs, is_tuned=False
+            )
             outputs[place] = replace(outputs[place], scoring=scoring)
     return replace(task, outputs=tuple(outputs))
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import gc
+import math
 from collections.abc import Callable, Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass
@@ -274,10 +275,8 @@ class Session:
         start = Checkpoint(Position(), to_plain(config), fingerprint, dataset.preprocessing.to_json(), replicas)
         task = refit_task(build_task(config, dataset, network), self._outputs)
         for name, _, locating in config.about_outputs():
-            if task.by_name[name].is_tuned and "validation" not in dataset.splits:
-                with locating:
-                    advice = "Add data.validation or data.folds, or give a number."
-                    raise ConfigError(f"f1 is chosen on held-out rows, but there are none. {advice}", ("threshold",))
+            with locating:
+                _check_held_out(task.by_name[name], len(dataset.splits.get("validation", ())))
         return task, dataset, start
 
     def _build(self, config: Config, task: Task, dataset: Dataset, origin: Checkpoint, is_new: bool) -> _Training:
@@ -375,10 +374,27 @@ class Session:
         last_epoch = members.epochs if plan.config.train.early_stopping else None
         self._outputs = members.outputs
         named = zip(plan.task.by_name, members.outputs, strict=True)
-        tuned = {name: own.scoring.threshold for name, own in named if own.scoring and own.is_tuned}
+        tuned = {
+            name: own.scoring.threshold
+            for name, own in named
+            if own.scoring and own.is_tuned and own.scoring.has_threshold
+        }
         threshold = tuned.get(OUTPUT, tuned or None)
         ending = members.updates, record, test, members.best_epoch, last_epoch
         return RunResult(plan.run, status, *ending, threshold=threshold, baseline=members.baseline), refits
+
+
+def _check_held_out(output: TaskOutput, examples: int) -> None:
+    if not (output.scoring and output.is_tuned):
+        return
+    advice = "Add data.validation or data.folds"
+    if (share := output.scoring.share) and examples < (fewest := math.ceil(round(share / (1 - share), 9))):
+        found = f"needs {fewest:,} held-out examples to calibrate its bounds, but there are {examples:,}"
+        raise ConfigError(f"{found}. {advice}, or lower `share`.", ("loss",))
+    if not examples:
+        raise ConfigError(
+            f"f1 is chosen on held-out rows, but there are none. {advice}, or give a number.", ("threshold",)
+        )
 
 
 def _spare_sources(folder: RunFolder, loaded: LoadedConfig) -> None:

@@ -8,14 +8,13 @@ from typing import TYPE_CHECKING
 from msgspec.structs import replace
 
 from trainctl.config import Config, LoadedConfig
-from trainctl.core.errors import OUTPUT, ConfigError
+from trainctl.core.errors import ConfigError
 from trainctl.data.dataset import Dataset
 from trainctl.data.identity import TrainedRows
 from trainctl.data.loading import load_dataset
 from trainctl.data.pipeline import Pipeline
 from trainctl.nn.losses import Contrastive
 from trainctl.nn.network import Network
-from trainctl.nn.outputs import output_layers, output_names
 from trainctl.pretrained.layer import has_pretrained
 from trainctl.runs.data_size import within_memory
 from trainctl.runs.fitted_layers import check_missing, fitted_layers
@@ -25,7 +24,7 @@ from trainctl.runs.rules import Rules, adapters_of
 from trainctl.runs.sources import advising_on_moved_data
 from trainctl.runs.trained_rows import trained_rows
 from trainctl.store.migrate import load_as_stored
-from trainctl.store.task import Task, TaskOutput, data_needs, target_width, wanted_outputs
+from trainctl.store.task import Task, TaskOutput, data_needs, sized_network, target_width
 from trainctl.training.python_objects import PythonObjects, WithObjects
 from trainctl.training.scoring import fitted_scoring
 
@@ -74,10 +73,7 @@ def load_and_size(
         dataset = models.kept_in(dataset) if models else dataset
         layers, dataset = fitted_layers(layers, dataset, stored or inherited)
         preprocessing = dataset.preprocessing
-        named = zip(output_names(config.all_outputs), config.all_outputs, strict=True)
-        widths = {name: wanted_outputs(preprocessing.of_output(name), own.loss) for name, own in named}
-        ends = output_layers(config.all_outputs)
-        network = Network(layers, preprocessing.inputs, widths.get(OUTPUT, widths), outputs=ends)
+        network = sized_network(layers, config.all_outputs, preprocessing)
         check_missing(network, preprocessing)
         network = network.with_adapters(adapters_of(config, network))
         _bare_task(config, preprocessing, network)

@@ -19,7 +19,7 @@ from trainctl.starter.writing import config_text
 
 _SETTABLE = (
     *("encoding", "comment", "delimiter", "columns", "sheet", "missing_values", "decimal"),
-    *("day_first", "first_year", "time_zone", "label_map", "group"),
+    *("day_first", "first_year", "time_zone", "label_map", "group", "weight"),
 )
 _DRAFTERS = {
     "npz": arrays.draft_for_arrays,
@@ -37,14 +37,17 @@ def suggest_config(
     pretrained: str | None = None,
     forecast: int | None = None,
     overrides: Sequence[str] = (),
+    interval: float | None = None,
 ) -> str:
     """YAML that names `path` as it is given. What was found, and what is in doubt, is logged.
 
     `pretrained` is a published model to start from, or "" for one that suits the data. `forecast` is a horizon.
-    `overrides`, as for --set, settle what the data leaves ambiguous.
+    `overrides`, as for --set, settle what the data leaves ambiguous. `interval` is a share of new values.
     """
     try:
         draft = _draft_for(os.fspath(path), list(map(readable, targets)), forecast, overrides)
+        if interval:
+            _ask_for_interval(draft, interval)
         if pretrained is not None:
             from trainctl.starter.pretrained import fine_tuning_text
 
@@ -58,6 +61,14 @@ def suggest_config(
         elif "`step: row`" in str(error):
             error.add_note("For init, that is --set data.forecast.step=row.")
         raise
+
+
+def _ask_for_interval(draft: Draft, share: float) -> None:
+    if "mse" not in (draft.loss, *draft.losses.values()):
+        raise UsageError("--interval is for numbers, but this target has classes, whose probabilities say as much.")
+    if draft.has_output or "forecast" in draft.data:
+        raise UsageError("--interval is not available for series yet. Leave it out.")
+    draft.interval = share
 
 
 def _draft_for(path: str, targets: list[str], horizon: int | None, overrides: Sequence[str]) -> Draft:

@@ -7,15 +7,14 @@ from typing import Any, NamedTuple
 
 from msgspec.structs import replace
 
-from trainctl.core.errors import UsageError
+from trainctl.core.errors import OUTPUT, UsageError
 from trainctl.core.settings.convert import convert
 from trainctl.data.dataset import Dataset
 from trainctl.data.loading import load_dataset
 from trainctl.data.settings import DataSettings
 from trainctl.data.sources.base import Reading, Request
 from trainctl.nn import layers as nn
-from trainctl.nn.layers.wiring import given_or_default_names
-from trainctl.nn.losses import Loss
+from trainctl.nn.layers.wiring import DEFAULT_INPUT, given_or_default_names
 from trainctl.pretrained.tokenizer import Tokenizer
 from trainctl.store.task import data_needs
 from trainctl.training.settings import OutputSettings
@@ -49,6 +48,8 @@ class Draft:
     layers: list[Layer] = field(default_factory=list)
     has_output: bool = False  # among the layers
     loss: str = "softmax_cross_entropy"
+    losses: dict[str, str] = field(default_factory=dict)  # by column, if each target is an output of its own
+    interval: float | None = None  # the share of new values that each number's bounds are to hold
     training: Training = field(default_factory=Training)
     refits: bool = False  # on every row, since the latest are held out
     rules: list[tuple[Layer, str]] = field(default_factory=list)  # of `params`, each with its reason
@@ -69,13 +70,38 @@ class Draft:
         return [*self.data.get("text_columns", ()), *self.data.get("id_columns", ())]
 
     def network(self) -> list[Layer]:
-        output = [] if self.has_output else [{"type": "dense", "name": "output", "units": "auto"}]
-        layers, taken = [*self.layers, *output], self.input_columns
+        layers, taken = list(self.layers), self.input_columns
+        if not (self.has_output or self.losses):
+            layers.append({"type": "dense", "name": "output", "units": "auto"})
         names = given_or_default_names((layer["type"], layer.get("name")) for layer in layers)
-        return [
+        layers = [
             layer | {"name": unused(name, taken)} if name in taken else layer
             for layer, name in zip(layers, names, strict=True)
         ]
+        if not self.losses:
+            return layers
+        shared, taken = {"name": unused(names[-1], taken)}, [*taken, *names, DEFAULT_INPUT, OUTPUT]
+        layers[-1] = layers[-1] | shared
+        for column in self.losses:  # a layer's name is printable, and has no dot
+            taken.append(unused("".join(c if c.isprintable() and c != "." else "_" for c in column), taken))
+            layers.append({"type": "dense", "name": taken[-1], "inputs": [shared["name"]], "units": "auto"})
+        return layers
+
+    def outputs(self) -> list[dict[str, Any]]:
+        """Each one's entry. The only one has just its loss."""
+        if not self.losses:
+            return [{"loss": self._with_interval(self.loss)}]
+        layers = self.network()[-len(self.losses) :]
+        return [
+            {"layer": layer["name"], "target": column, "loss": self._with_interval(loss)}
+            for layer, (column, loss) in zip(layers, self.losses.items(), strict=True)
+        ]
+
+    def _with_interval(self, loss: str) -> str | dict[str, Any]:
+        return {"type": "interval", "share": self.interval} if self.interval and loss == "mse" else loss
+
+    def checked_outputs(self) -> tuple[OutputSettings, ...]:
+        return convert(self.outputs(), tuple[OutputSettings, ...], ("outputs",))
 
     def checked_network(self) -> tuple[nn.Layer, ...]:
         return convert(self.network(), tuple[nn.Layer, ...], ("network",))
@@ -86,10 +112,7 @@ class Draft:
 
     def load(self, tokenizers: Mapping[str, Tokenizer] | None = None) -> Dataset:
         """As the run will, so that no config is written that would not train. Also writes what is held out."""
-        needs = replace(
-            data_needs(self.checked_network(), [OutputSettings(loss=convert(self.loss, Loss))]),
-            tokenizers=tokenizers or {},
-        )
+        needs = replace(data_needs(self.checked_network(), self.checked_outputs()), tokenizers=tokenizers or {})
         folds = self.training.folds
 
         def load(**split: float) -> Dataset:

@@ -1,5 +1,6 @@
 """Turns a starter config for text or images into one that fine-tunes a published model."""
 
+import glob
 import math
 import os
 
@@ -124,6 +125,7 @@ def _for_texts(
         if len(draft.layers) == 1 + len(pooling):  # one text and nothing else needs no wiring
             draft.layers = [model, *pooling]
             if sentence and sentence.gives_unit_vectors:
-                rule = {"match": f"{draft.network()[-1]['name']}.*", "lr_mult": 10}
-                draft.rules.append((rule, "a higher rate, since it reads vectors of length 1"))
+                for layer in draft.network()[len(draft.layers) :]:
+                    rule = {"match": f"{glob.escape(layer['name'])}.*", "lr_mult": 10}
+                    draft.rules.append((rule, "a higher rate, since it reads vectors of length 1"))
     return _cost(trunk, Shape("tokens", (min(subwords, longest),)), passes=3)

@@ -47,6 +47,11 @@ def draft_for_table(
         group = profiles.pop(table.places_of([draft.data["group"]])[0])
         if group.name in names or horizon:
             raise UsageError("--group cannot name the target column, or be used with --forecast.")
+    if "weight" in draft.data:
+        (place,) = table.places_of([draft.data["weight"]])
+        if place not in profiles or place in table.places_of(names) or horizon:
+            raise UsageError("--weight cannot name the target or the group, or be used with --forecast.")
+        del profiles[place]
     places = list(dict.fromkeys(table.places_of(names))) or [likely_target(draft, profiles)]
     targets = [profiles.pop(place) for place in places]
     draft.title = f"Predicts {', '.join(dump_line(target.name) for target in targets)} from a table."
@@ -55,7 +60,8 @@ def draft_for_table(
         draft.loss = loss or "mse"
     else:
         choose_loss(draft, targets)
-    relations = [Target(target, draft.loss == "mse", independent) for target in targets]
+    amounts = [target for target in targets if draft.losses.get(target.name, draft.loss) == "mse"]
+    relations = [Target(target, target in amounts, independent) for target in targets]
     columns = list(profiles.values())
     verdicts = {column.name: judge_feature(column, relations[0]) for column in columns}
     if loss:
@@ -84,7 +90,7 @@ def draft_for_table(
         raise DataError(f"{path} has no column to predict {quoted(targets[0].name)} from.{found}")
     _write_verdicts(draft, verdicts)
     numeric = [column for column in used if column.is_numeric and verdicts[column.name].use == "feature"]
-    written = [*numeric, *targets] if draft.loss == "mse" and not loss else numeric
+    written = numeric if loss else [*numeric, *amounts]
     _write_units_and_gaps(draft, written, targets, [*used, *targets, *filter(None, [group])])
     _write_decimal_mark(draft, written, table.delimiter)
     if horizon:
@@ -207,14 +213,23 @@ def _write_units_and_gaps(draft: Draft, numeric: list[Profile], targets: list[Pr
         draft.data["missing_values"] = [*draft.request().reading.missing_values, *strays]
         found = listed(column.name for column in numeric if column.strays or column.sentinel in sentinels)
         draft.doubt("missing_values", f"{listed(strays, 5)} among the numbers of {found}: treated as missing values")
-    if draft.loss != "softmax_cross_entropy" or "label_map" in draft.data:
+    if "label_map" not in draft.data:
+        _write_label_map(
+            draft, [t for t in targets if draft.losses.get(t.name, draft.loss) == "softmax_cross_entropy"], strays
+        )
+
+
+def _write_label_map(draft: Draft, classes: list[Profile], strays: list[str]) -> None:
+    """It holds for all target columns of classes."""
+    if len(classes) == 1 and (flag := classes[0]).distinct == 1 and flag.filled < flag.rows:
+        draft.set("label_map", {"": f"not {flag.sample[0]}"}, "a flag: an empty cell is the other class")
         return
-    if (target := targets[0]).distinct == 1 and target.filled < target.rows:
-        draft.set("label_map", {"": f"not {target.sample[0]}"}, "a flag: an empty cell is the other class")
-    elif not target.is_numeric:
+    kept = []
+    for target in (target for target in classes if not target.is_numeric):
         are_codes = all(cell.isupper() and len(cell) <= 5 for cell in target.sample)  # as NA is beside EU and APAC
-        if kept := [word for word in sorted(target.words) if word in strays or (word == "NA" and are_codes)]:
-            draft.set("label_map", {word: word for word in kept}, "a class here, and not one of the missing_values")
+        kept += [word for word in sorted(target.words) if word in strays or (word == "NA" and are_codes)]
+    if kept:
+        draft.set("label_map", {word: word for word in kept}, "a class here, and not one of the missing_values")
 
 
 def _write_decimal_mark(draft: Draft, numeric: list[Profile], delimiter: str | None) -> None:

@@ -3,7 +3,7 @@
 import logging
 
 from trainctl.core.errors import DataError
-from trainctl.core.wording import counted, listed, quoted
+from trainctl.core.wording import counted, quoted
 from trainctl.data.spelling import TRUTHS
 from trainctl.starter.columns import judge_feature
 from trainctl.starter.draft import Draft
@@ -34,28 +34,36 @@ def choose_loss(draft: Draft, targets: list[Profile]) -> None:
         raise DataError(f"{path}: the target column, {quoted(empty[0])}, is empty.")
     if first.is_nested and first.rows == 1:
         raise DataError(f"{path} is one object. Save an array of objects, as pandas does with orient='records'.")
-    if len(targets) > 1:
-        are_flags = all({cell.lower().removesuffix(".0") for cell in t.sample} <= {"0", "1", *TRUTHS} for t in targets)
-        if not are_flags and (named := [target.name for target in targets if not target.is_numeric]):
-            raise DataError(
-                f"{path}: several targets must all be numbers, or all yes or no. Train a separate model for "
-                f"{listed(named)}."
-            )
+    if len(targets) == 1:
+        draft.loss = _loss_for(draft, first)
+        return
+    are_flags = all({cell.lower().removesuffix(".0") for cell in t.sample} <= {"0", "1", *TRUTHS} for t in targets)
+    are_amounts = all(target.is_numeric and not _holds_classes(target)[0] for target in targets)
+    if (are_flags or are_amounts) and len({target.filled for target in targets}) == 1:
         draft.loss = "sigmoid_cross_entropy" if are_flags else "mse"
-    elif separator := _label_separator(first):
-        draft.loss = "sigmoid_cross_entropy"
+        return
+    # Each is an output of its own, so that a row which lacks one still teaches the others.
+    draft.losses = {target.name: _loss_for(draft, target) for target in targets}
+    draft.loss = draft.losses[first.name]
+
+
+def _loss_for(draft: Draft, target: Profile) -> str:
+    path = draft.data["train"]
+    if separator := _label_separator(target):
+        if draft.data.get("label_separator", separator) != separator:
+            raise DataError(f"{path}: the target columns join their labels with different marks. Use one in all.")
         draft.set("label_separator", separator, "a row may have several labels")
-    else:
-        are_classes, doubt = _holds_classes(first)
-        if are_classes and first.distinct > FEW_VALUES and first.repeats < 1.5:
-            found = f"{counted(first.distinct, 'distinct value')} in {counted(first.filled, 'row')}"
-            raise DataError(
-                f"{path}: {quoted(first.name)} has {found}, so it cannot be predicted as classes or numbers. Choose "
-                "another column with --target."
-            )
-        draft.loss = draft.loss if are_classes else "mse"
-        if doubt:
-            draft.doubt("loss", f"{quoted(first.name)} has {first.distinct:,} distinct integers, {doubt}")
+        return "sigmoid_cross_entropy"
+    are_classes, doubt = _holds_classes(target)
+    if are_classes and target.distinct > FEW_VALUES and target.repeats < 1.5:
+        found = f"{counted(target.distinct, 'distinct value')} in {counted(target.filled, 'row')}"
+        raise DataError(
+            f"{path}: {quoted(target.name)} has {found}, so it cannot be predicted as classes or numbers. Choose "
+            "another column with --target."
+        )
+    if doubt:
+        draft.doubt("loss", f"{quoted(target.name)} has {target.distinct:,} distinct integers, {doubt}")
+    return "softmax_cross_entropy" if are_classes else "mse"
 
 
 def _holds_classes(target: Profile) -> tuple[bool, str]:

@@ -8,10 +8,9 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from trainctl.config.dumping import dump_line
-from trainctl.core.errors import DataError
+from trainctl.core.errors import OUTPUT, DataError
 from trainctl.core.examples import longest_lengths
 from trainctl.core.machine import available_cpus
-from trainctl.core.settings.convert import convert
 from trainctl.core.system import forward_slashes
 from trainctl.core.wording import counted, listed
 from trainctl.data.dataset import Dataset
@@ -19,9 +18,10 @@ from trainctl.data.encoders.indices import IndexEncoder
 from trainctl.data.encoders.text import WORD_FEATURE
 from trainctl.data.settings import SPLITS
 from trainctl.nn.losses import Loss
-from trainctl.nn.network import Network
+from trainctl.nn.outputs import output_names
 from trainctl.runs.fitted_layers import fitted_layers
 from trainctl.starter.draft import Draft, Layer
+from trainctl.store.task import sized_network
 from trainctl.training.scoring import HALF, fitted_scoring
 
 # The rates of a recent x86-64 core, per second.
@@ -32,7 +32,11 @@ _USEFUL_CORES = 8
 _CORE_SECONDS = 25  # for all of a run's folds, as far as the fewest epochs allow
 _RARE = 0.2  # a share of the answers
 _FEWEST_RARE = 10  # held out, to choose a threshold on
-_METRICS = {"mse": ["rmse", "mae", "r2"], "sigmoid_cross_entropy": ["accuracy", "f1"]}
+_METRICS = {
+    "mse": ["rmse", "mae", "r2"],
+    "interval": ["rmse", "r2", "coverage", "width"],
+    "sigmoid_cross_entropy": ["accuracy", "f1"],
+}
 _LAYER_REASONS = {
     "quantile_bins": "bins each number: sharp thresholds as in trees, and robust to outliers",
     "scale": "a learned importance for each bin and category",
@@ -57,7 +61,7 @@ class Cost(NamedTuple):
     @classmethod
     def of(cls, draft: Draft, dataset: Dataset) -> "Cost":
         layers, _ = fitted_layers(draft.checked_network(), dataset, None)
-        network = Network(layers, dataset.preprocessing.inputs, dataset.preprocessing.output_size)
+        network = sized_network(layers, draft.checked_outputs(), dataset.preprocessing)
         lengths = longest_lengths(dataset.splits["train"])
         steps = [shape.dims[0] for shape in network.inputs.values() if shape.has_steps]
         share = 1 if lengths is None or not steps else float(lengths.mean()) / max(steps)
@@ -74,20 +78,44 @@ class _Line(NamedTuple):
 def config_text(draft: Draft, dataset: Dataset, cost: Cost | None = None, advice: str = "") -> str:
     """What was found is logged too. Without a `cost`, it is that of the draft's network on this data."""
     training, time = _training(draft, dataset, cost or Cost.of(draft, dataset))
-    found = list(filter(None, [_finding(dataset), time, advice]))
+    found = list(filter(None, [*_findings(draft, dataset), time, advice]))
     for line in [*dataset.notes, *found]:
         log.info("%s", line)
     data = {key: _portable(value) if key in SPLITS else value for key, value in draft.data.items()}
+    data |= {"target": None} if draft.losses else {}
     config = {
         "data": {key: _explained(value, draft.reasons.get(key, "")) for key, value in data.items()},
         "network": list(_explained_layers(draft.network())),
-        "loss": _Line(draft.loss, draft.reasons.get("loss", "")),
-        "metrics": _Line(_metrics(draft.loss, dataset)),
-        "threshold": _threshold(draft, dataset),
+        **_outputs(draft, dataset),
         "params": [_Line(*rule) for rule in draft.rules],
         **training,
     }
     return "".join(f"# {line}\n" for line in (draft.title, *found)) + "".join(_yaml_lines(config))
+
+
+def _outputs(draft: Draft, dataset: Dataset) -> dict[str, Any]:
+    """The only output's keys, or a list of several."""
+    entries, outputs = [], draft.checked_outputs()
+    for name, written, output in zip(output_names(outputs), draft.outputs(), outputs, strict=True):
+        own = dataset.of_output(name)
+        entry = {key: _Line(value) for key, value in written.items()}
+        if not isinstance(written["loss"], str):
+            entry["loss"] = _Line(written["loss"], "the mean, and bounds that are calibrated on the held-out rows")
+        entries.append(
+            entry | {"metrics": _Line(_metrics(output.loss.type_name, own)), "threshold": _threshold(output.loss, own)}
+        )
+    if not draft.losses:
+        loss = entries[0]["loss"]
+        return entries[0] | {"loss": _Line(loss.value, draft.reasons.get("loss", loss.comment))}
+    return {
+        "outputs": [
+            _Line(
+                {key: line.value for key, line in entry.items() if line.value is not None},
+                "; ".join(line.comment for line in entry.values() if line.comment),
+            )
+            for entry in entries
+        ]
+    }
 
 
 def _yaml_lines(block: dict[str, Any] | list[Any], indent: str = "") -> Iterator[str]:
@@ -129,9 +157,9 @@ def _metrics(loss: str, dataset: Dataset) -> list[str]:
     return _METRICS.get(loss, ["accuracy"] if are_tags else ["accuracy", "macro_f1"])
 
 
-def _threshold(draft: Draft, dataset: Dataset) -> _Line:
+def _threshold(loss: Loss, dataset: Dataset) -> _Line:
     """Where yes is rare, a probability above one half is rarer still."""
-    loss, width = convert(draft.loss, Loss), dataset.preprocessing.output_size or 0
+    width = dataset.preprocessing.output_size or 0
     training, held_out = dataset.splits["train"], dataset.splits.get("validation", ())
     has_ids = training.labels is not None and training.labels.shape.holds_ids
     if not width or loss.class_count(width, has_ids) != 2:
@@ -144,7 +172,14 @@ def _threshold(draft: Draft, dataset: Dataset) -> _Line:
     return _Line("f1" if is_rare else None, reason)
 
 
-def _finding(dataset: Dataset) -> str:
+def _findings(draft: Draft, dataset: Dataset) -> Iterator[str]:
+    size = counted(sum(dataset.sizes.values()), "example")
+    classes = {name: _classes(dataset.of_output(name)) for name in output_names(draft.checked_outputs())}
+    yield f"Found {size}, and {classes[OUTPUT]}." if classes.get(OUTPUT) else f"Found {size}."
+    yield from (f"{name} has {text}." for name, text in classes.items() if text and name != OUTPUT)
+
+
+def _classes(dataset: Dataset) -> str:
     stored, training = dataset.preprocessing, dataset.splits["train"]
     names, labels = stored.classes, training.labels
     if labels is not None and any(isinstance(encoder, IndexEncoder) for encoder in stored.target_encoders):
@@ -152,9 +187,8 @@ def _finding(dataset: Dataset) -> str:
     if names is not None and len(names) < 2:
         classes = counted(len(names), "class", "classes")
         raise DataError(f"{dataset.origins['train'].path} has {classes}: nothing to learn.")
-    size = counted(sum(dataset.sizes.values()), "example")
     kind = "labels, of which an example may have several" if stored.has_label_sets else "classes"
-    return f"Found {size}, and {len(names):,} {kind}: {listed(names, 30)}." if names else f"Found {size}."
+    return f"{len(names):,} {kind}: {listed(names, 30)}" if names else ""
 
 
 def _training(draft: Draft, dataset: Dataset, cost: Cost) -> tuple[dict[str, Any], str]:

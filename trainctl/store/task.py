@@ -165,7 +165,7 @@ class Task(msgspec.Struct, frozen=True):
         for place, (name, output) in enumerate(self.by_name.items()):
             top_k = tuple(sorted({metric.k for metric in output.metrics if isinstance(metric, TopKAccuracy)}))
             keep_scores = any(isinstance(metric, RankScore) for metric in output.metrics)
-            keep_scores |= bool(output.scoring and output.scoring.has_threshold)
+            keep_scores |= bool(output.scoring and output.scoring.decides)
             shape = self.network.output_nodes.get(name, self.network.output_node).shape
             weights = None if output.class_weights is None else np.array(output.class_weights)
             with about_output(name, place if output.layer else None):
@@ -227,6 +227,12 @@ def data_needs(layers: Sequence[Layer], outputs: Sequence[OutputSettings]) -> Da
         labels = own.loss.targets, own.loss.yes_or_no, functools.partial(has_steps, name)
         needs.append(OutputNeeds(*labels, name, as_names(own.target), written, own.loss.takes_raw_labels))
     return DataNeeds(*data_inputs(layers), needs)
+
+
+def sized_network(layers: Sequence[Layer], outputs: Sequence[OutputLoss], preprocessing: Pipeline) -> Network:
+    named = zip(output_names(outputs), outputs, strict=True)
+    widths = {name: wanted_outputs(preprocessing.of_output(name), own.loss) for name, own in named}
+    return Network(layers, preprocessing.inputs, widths.get(OUTPUT, widths), outputs=output_layers(outputs))
 
 
 def wanted_outputs(preprocessing: Pipeline, loss: Loss) -> int | None:

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, ClassVar
 
 from trainctl.core.errors import ConfigError
 from trainctl.core.settings.base import Choice, Count
-from trainctl.nn.losses import Loss, Targets
+from trainctl.nn.losses import Interval, Loss, Targets
 from trainctl.training.ranking import Ranking
 
 if TYPE_CHECKING:
@@ -165,6 +165,30 @@ class R2(Metric, frozen=True, kw_only=True, tag="r2"):
         return _ratio(sum(scores), len(scores))
 
 
+class IntervalScore(Metric, frozen=True, kw_only=True):
+    """Of the bounds of the loss `interval`."""
+
+    @classmethod
+    def suits(cls, loss: Loss) -> bool:
+        return isinstance(loss, Interval)
+
+
+class Coverage(IntervalScore, frozen=True, kw_only=True, tag="coverage"):
+    """The fraction of labels that lie between their bounds."""
+
+    def value(self, tally: Tally, scale: Array | float) -> float:
+        return math.nan if tally.bounds is None else float(tally.bounds[0].mean() / tally.total_weight)
+
+
+class Width(IntervalScore, frozen=True, kw_only=True, tag="width"):
+    """The mean distance between the bounds, in the target's own units."""
+
+    higher_is_better: ClassVar[bool] = False
+
+    def value(self, tally: Tally, scale: Array | float) -> float:
+        return math.nan if tally.bounds is None else float((tally.bounds[1] * scale).mean() / tally.total_weight)
+
+
 def ranking_of(tally: Tally, positive: int = 1) -> Ranking:
     assert tally.scores is not None and tally.truth is not None
     return Ranking(tally.scores, tally.truth, tally.weights, positive)
@@ -181,7 +205,7 @@ def class_scores(tally: Tally) -> dict[str, Array]:
 
 def default_metrics(loss: Loss, next_token: bool = False) -> tuple[Metric, ...]:
     if loss.targets == "numbers":
-        return RMSE(), MAE(), R2()
+        return RMSE(), MAE(), R2(), *((Coverage(), Width()) if isinstance(loss, Interval) else ())
     if loss.one_class and next_token:
         return Accuracy(), Perplexity()
     return (Accuracy(),) if loss.targets == "classes" else ()

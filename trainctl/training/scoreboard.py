@@ -16,6 +16,7 @@ from trainctl.ir.graph import Graph, Value
 from trainctl.ir.operations.data import Output
 from trainctl.ir.operations.losses import LossOperation
 from trainctl.nn.checks import real_values
+from trainctl.nn.losses import Interval
 from trainctl.nn.network import Network
 from trainctl.nn.objective import WEIGHTS, Given, Objective
 from trainctl.training.cluster import Cluster
@@ -138,7 +139,9 @@ class _Scored:
         with about_output(objective.name):
             self.labels = labels = objective.checked_labels(examples.labels, examples.indices, lengths)
         self._has_class_labels = labels is not None and labels.shape.holds_ids
-        self._keeps_scores = objective.keep_scores and objective.counted(labels).classes == 2
+        self._keeps_scores = objective.keep_scores and (
+            objective.counted(labels).classes == 2 or isinstance(objective.loss, Interval)
+        )
         self.kept: dict[str, Array] = {}  # for each target: the class guessed and the loss, and the raw outputs
         if not (details or self._keeps_scores):
             return

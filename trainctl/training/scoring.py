@@ -1,4 +1,4 @@
-"""What one output keeps from its run in order to be scored: the training split's mean label, and the threshold."""
+"""What one output keeps from its run in order to be scored: the training split's answer, and a threshold or bounds."""
 
 import math
 from collections.abc import Iterator
@@ -12,7 +12,8 @@ from trainctl.core.arrays import Array
 from trainctl.core.errors import ConfigError
 from trainctl.core.examples import NO_TARGET, Examples
 from trainctl.core.settings.base import Settings
-from trainctl.nn.losses import Loss
+from trainctl.nn.losses import Interval, Loss
+from trainctl.training.intervals import Widening, quantile
 from trainctl.training.ranking import Ranking
 from trainctl.training.tally import Tally
 
@@ -31,11 +32,19 @@ class Scoring(Settings, frozen=True, kw_only=True, omit_defaults=True):
     mean_label: tuple[float, ...] = ()  # each class's share, or each output's mean as the loss sees it
     threshold: Probability = HALF  # the probability of the class `positive` above which it is predicted
     positive: Literal[0, 1] = 1
-    is_tuned: bool = False  # the validation split chooses the threshold, once the run ends
+    usual_outputs: tuple[float, ...] = ()  # for a loss on quantiles: the training labels' own
+    share: Probability | None = None  # that an interval is to hold
+    widening: Widening | None = None
+    is_tuned: bool = False  # the validation split chooses the threshold or the widening, once the run ends
 
     @property
     def has_threshold(self) -> bool:
-        return self.is_tuned or self.threshold != HALF
+        return not self.widening and (self.is_tuned or self.threshold != HALF)
+
+    @property
+    def decides(self) -> bool:
+        """Whether scoring needs each target's raw outputs."""
+        return self.has_threshold or bool(self.widening)
 
     @property
     def cut(self) -> float:
@@ -45,6 +54,14 @@ class Scoring(Settings, frozen=True, kw_only=True, omit_defaults=True):
         """That it can belong to such an output, if a file has it."""
         if len(self.mean_label) not in (0, width, loss.class_count(width)):
             raise ConfigError(f"has {len(self.mean_label):,} values for {width:,} outputs.", ("scoring", "mean_label"))
+        sizes = {width} if isinstance(loss, Interval) and self.share else set()
+        if ({len(self.widening.factor), len(self.widening.offset)} if self.widening else set()) != sizes or len(
+            self.usual_outputs
+        ) not in (
+            0,
+            width * loss.outputs_per_label,
+        ):
+            raise ConfigError("does not fit the loss's levels.", ("scoring",))
         if self.has_threshold and loss.class_count(width, class_labels=False) != 2:
             raise ConfigError("is for two classes or sets of labels.", ("threshold",))
 
@@ -54,12 +71,14 @@ class Scoring(Settings, frozen=True, kw_only=True, omit_defaults=True):
         return margins > cut if self.positive else margins >= -cut
 
     def tuned_on(self, tally: Tally) -> "Scoring":
+        if self.widening:
+            return replace(self, widening=self._widening_on(tally, slice(None)))
         cut = min(max(self._best_cut(tally, slice(None)), -_LARGEST_CUT), _LARGEST_CUT)
         return replace(self, threshold=1 / (1 + math.exp(-cut)))
 
     def of_split(self, tally: Tally, split: str) -> Tally:
         """While a run trains, and has no tuned threshold yet. An epoch's training scores have their own best one."""
-        scoring = self.tuned_on(tally) if self.is_tuned and split == "train" else self
+        scoring = self.tuned_on(tally) if self.has_threshold and self.is_tuned and split == "train" else self
         return scoring.decided(tally, split == "validation")
 
     def decided(self, tally: Tally, is_validation: bool = False) -> Tally:
@@ -67,8 +86,10 @@ class Scoring(Settings, frozen=True, kw_only=True, omit_defaults=True):
 
         The rows that tune a threshold would flatter it, so none of them is decided by one that it helped to choose.
         """
-        if not self.has_threshold or tally.scores is None or tally.truth is None:
+        if not self.decides or tally.scores is None or tally.truth is None:
             return tally
+        if self.widening:
+            return replace(tally, bounds=self._held_and_width(tally, self.is_tuned and is_validation))
         cuts = None
         if self.is_tuned and is_validation:
             part = np.arange(len(tally.scores)) % PARTS
@@ -83,10 +104,27 @@ class Scoring(Settings, frozen=True, kw_only=True, omit_defaults=True):
         kept = None if tally.guess is None else guess.astype(tally.guess.dtype)
         return replace(tally, hits=counts(no & ~guess, yes & guess), predicted=counts(~guess, guess), guess=kept)
 
+    def _held_and_width(self, tally: Tally, in_parts: bool) -> Array:
+        assert tally.scores is not None and self.widening
+        if not in_parts:
+            return self.widening.held_and_width(*_some(tally, slice(None)))
+        part = np.arange(len(tally.scores)) % PARTS
+        each = (
+            self._widening_on(tally, part != own).held_and_width(*_some(tally, part == own)) for own in range(PARTS)
+        )
+        return np.asarray(sum(each))
+
+    def _widening_on(self, tally: Tally, rows: Array | slice) -> Widening:
+        assert self.share
+        return Widening.fitted(*_some(tally, rows), self.share)
+
     def _best_cut(self, tally: Tally, rows: Array | slice) -> float:
-        assert tally.scores is not None and tally.truth is not None
-        weights = None if tally.weights is None else tally.weights[rows]
-        return Ranking(tally.scores[rows], tally.truth[rows], weights, self.positive).best_cut()
+        return Ranking(*_some(tally, rows), self.positive).best_cut()
+
+
+def _some(tally: Tally, rows: Array | slice) -> tuple[Array, Array, Array | None]:
+    assert tally.scores is not None and tally.truth is not None
+    return tally.scores[rows], tally.truth[rows], None if tally.weights is None else tally.weights[rows]
 
 
 def fitted_scoring(threshold: Threshold, loss: Loss, width: int, training: Examples) -> Scoring:
@@ -109,12 +147,23 @@ def fitted_scoring(threshold: Threshold, loss: Loss, width: int, training: Examp
         mean = sums / total if total else mean
     is_first_rarer = len(mean) == 2 and has_ids and mean[0] < mean[1]
     is_first_rarer |= len(mean) == 1 and loss.yes_or_no and mean[0] > HALF
+    share = loss.share if isinstance(loss, Interval) else None
     return Scoring(
         mean_label=tuple(mean.tolist()),
         threshold=HALF if threshold == "f1" else threshold,
         positive=0 if is_first_rarer and loss.targets == "classes" else 1,
-        is_tuned=threshold == "f1",
+        usual_outputs=_usual_outputs(loss, mean, training),
+        share=share,
+        widening=Widening.none(width) if share else None,
+        is_tuned=threshold == "f1" or bool(share),
     )
+
+
+def _usual_outputs(loss: Loss, mean: Array, training: Examples) -> tuple[float, ...]:
+    if not any(loss.quantiles) or not len(mean):
+        return ()
+    rows, weights, _ = map(np.concatenate, zip(*label_rows(training, len(mean)), strict=True))
+    return tuple(np.concatenate([quantile(rows, own, weights) if own else mean for own in loss.quantiles]).tolist())
 
 
 def class_counts(examples: Examples, classes: int, lowest: int = 0) -> Array:

@@ -45,6 +45,7 @@ class Tally(msgspec.Struct):
     guess: Array | None = None
     losses: Array | None = None
     weights: Array | None = None
+    bounds: Array | None = None  # (2, columns), once an interval is decided: the labels that it holds, and Σwidth
     weight_sum: float | None = None  # None without weights
     parts: list["Tally"] = []
 

@@ -101,10 +101,9 @@ def score_notes(evaluation: Evaluation) -> str:
         notes.append("Scores and counts are weighted.")
     targets = Targets(model)
     notes += filter(None, [targets.threshold_text])
-    if evaluation.chose_threshold:
-        notes.append(
-            "These rows chose that threshold, so each fifth of them is scored with the one that the rest choose."
-        )
+    if evaluation.is_tuned_here:
+        what = "how far the bounds are widened" if targets.scoring.widening else "that threshold"
+        notes.append(f"These rows chose {what}, so each fifth of them is scored with what the rest choose.")
     one_sided = [name for name in evaluation.metrics if name in ("precision", "recall", "f1", "average_precision")]
     if one_sided and not targets.scoring.positive:
         notes.append(

@@ -164,7 +164,8 @@ class _Converter:
         arguments = {}
         for name, value in given.items():
             arguments[fields[name].name] = self.convert(value, fields[name].type, (*key, name))
-        missing = [name for name, field in fields.items() if field.required and name not in given]
+        unreplaced = [name for name, other in getattr(settings, "required_unless", ()) if other not in given]
+        missing = [name for name, own in fields.items() if (own.required or name in unreplaced) and name not in given]
         if missing:
             owner = f"{settings.__struct_config__.tag} " if family else "" if key else "the config "
             examples = [f"`{name}: {text}`" for name, text in getattr(settings, "examples", ()) if name in missing]

@@ -8,6 +8,7 @@ from typing import Any
 from trainctl.core.arrays import Array
 from trainctl.core.errors import OUTPUT, UsageError
 from trainctl.core.extras import require
+from trainctl.core.settings.convert import to_plain
 from trainctl.core.shapes import Shape
 from trainctl.data.encoders.subwords import SubwordEncoder
 from trainctl.inference.batches import with_free_lengths
@@ -55,6 +56,8 @@ def _described(model: StoredModel) -> dict[str, str]:
     if targets.scoring.has_threshold:  # the graph decides no class
         metadata["threshold"] = repr(targets.scoring.threshold)
         metadata |= {"threshold_class": targets.names[targets.scoring.positive]} if targets.has_classes else {}
+    if widening := targets.scoring.widening:
+        metadata["widening"] = json.dumps(to_plain(widening))
     return metadata
 
 
