@@ -64,6 +64,27 @@ def torch_epoch(workload: str, in_bfloat16: bool = False) -> Callable[[], float]
     return epoch
 
 
+def torch_objective(workload: str) -> Callable[[], float]:
+    """The network gives its own loss. It takes each window whole, as accumulating would change a contrastive one."""
+    import torch
+    from torch_models import build
+
+    (batch, steps, by_length), (net, optimizer) = batching(workload), build(workload)
+    data = [torch.from_numpy(values) for values in arrays(workload).values()]
+
+    def epoch() -> float:
+        total, order = 0.0, torch.randperm(len(data[0]))
+        for rows in (order[data[-1][order].argsort(stable=True)] if by_length else order).split(batch * steps):
+            loss = net(*(values.index_select(0, rows) for values in data))
+            loss.backward()
+            optimizer.step()
+            optimizer.zero_grad()
+            total += loss.item() * len(rows)
+        return total / len(order)
+
+    return epoch
+
+
 def torch_evaluation(workload: str) -> Callable[[], float]:
     import torch
     from torch_models import build
@@ -117,6 +138,7 @@ def jax_epoch(workload: str) -> Callable[[], float]:
 
 def main(peer: str, workload: str, epochs: str = "3") -> None:
     peers = {"torch": torch_epoch, "torch_eval": torch_evaluation, "jax": jax_epoch}
+    peers |= {"torch": torch_objective} if workload in ("two_outputs", "contrastive") else {}
     epoch = torch_epoch(workload, True) if peer == "torch_bfloat16" else peers[peer](workload)
     seconds, losses = [], []
     for _ in range(int(epochs)):

@@ -24,6 +24,7 @@ TABLES = {
     "heavy": speed.heavy,
     "bfloat16": speed.bfloat16,
     "small": speed.small,
+    "objectives": speed.objectives,
     "evaluation": inference.evaluation,
     "generation": inference.generation,
     "processes": waiting.whole_processes,

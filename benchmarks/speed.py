@@ -10,6 +10,7 @@ from trainctl.core.machine import available_cpus
 
 SMALL = ("mlp_accum", "mlp", "lenet", "lstm", "sparse", "depthwise", "gru_text", "word_model", "odd_sizes", "batch_1")
 HEAVY = ("gpt", "minilm", "resnet18", "resnet", "wide_mlp")
+OBJECTIVES = ("two_outputs", "contrastive")
 IN_JAX = ("mlp_accum", "mlp", "gpt", "wide_mlp")
 
 
@@ -24,7 +25,7 @@ class Epoch(NamedTuple):
 
 def peer_epochs(name: str, workload: str, epochs: int = 3) -> Iterator[Epoch]:
     """On a small workload PyTorch runs on one thread too."""
-    for threads in {available_cpus(), available_cpus() if name == "jax" or workload in HEAVY else 1}:
+    for threads in {available_cpus(), available_cpus() if name == "jax" or workload in (*HEAVY, "contrastive") else 1}:
         process = peer(name, workload, epochs, OMP_NUM_THREADS=threads)
         yield Epoch(min(process.json["seconds"][1:]), process.json["loss"][-1], process.mebibytes)
 
@@ -54,6 +55,10 @@ def small(bench: Bench) -> None:
 
 def heavy(bench: Bench) -> None:
     _table(bench, HEAVY, {"torch": "PyTorch", "jax": "JAX"})
+
+
+def objectives(bench: Bench) -> None:
+    _table(bench, OBJECTIVES, {"torch": "PyTorch"})
 
 
 def bfloat16(bench: Bench) -> None:

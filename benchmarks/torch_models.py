@@ -92,6 +92,31 @@ class Published(nn.Module):
         return self.out((h * real[..., None]).sum(1) / lengths[:, None])
 
 
+class TwoOutputs(nn.Module):
+    def __init__(self) -> None:
+        super().__init__()
+        self.trunk = nn.Sequential(*mlp(40, 128, 128, 128), nn.ReLU())
+        self.kind, self.amount = nn.Linear(128, 5), nn.Linear(128, 1)
+
+    def forward(self, x: torch.Tensor, kind: torch.Tensor, amount: torch.Tensor) -> torch.Tensor:
+        h, losses = self.trunk(x), nn.functional
+        return losses.cross_entropy(self.kind(h), kind, ignore_index=-1) + 0.5 * losses.huber_loss(
+            self.amount(h), amount
+        )
+
+
+class Pairs(Published):
+    """Both sides go through the model in one batch."""
+
+    def __init__(self) -> None:
+        super().__init__("sentence-transformers/all-MiniLM-L6-v2", 384, 1, add_pooling_layer=False)
+        self.out = nn.Identity()
+
+    def forward(self, x: torch.Tensor, answers: torch.Tensor, lengths: torch.Tensor) -> torch.Tensor:
+        first, second = nn.functional.normalize(super().forward(torch.cat([x, answers]), lengths.repeat(2))).chunk(2)
+        return nn.functional.cross_entropy(20 * first @ second.T, torch.arange(len(x)))
+
+
 def lenet() -> list[nn.Module]:
     convolutions = nn.Conv2d(1, 6, 5), nn.Conv2d(6, 16, 5)
     return [*(module for c in convolutions for module in (c, nn.ReLU(), nn.MaxPool2d(2))), *mlp(256, 120, 84, 10)]
@@ -122,6 +147,8 @@ LAYERS = {
     "resnet": resnet,
     "resnet18": lambda: [Published("microsoft/resnet-18", 512, 10)],
     "minilm": lambda: [Published("sentence-transformers/all-MiniLM-L6-v2", 384, 4, add_pooling_layer=False)],
+    "two_outputs": lambda: [TwoOutputs()],
+    "contrastive": lambda: [Pairs()],
     "gpt": lambda: [Gpt()],
     "depthwise": depthwise,
     "gru_text": lambda: [TextGru()],
@@ -129,7 +156,7 @@ LAYERS = {
     "odd_sizes": lambda: mlp(301, 67, 33, activation=nn.Tanh),
 }
 SGD_RATES = {"mlp": 0.01, "mlp_accum": 0.01, "batch_1": 0.001}
-ADAM_RATES = {"minilm": 5e-5, "resnet18": 1e-4}
+ADAM_RATES = {"minilm": 5e-5, "contrastive": 5e-5, "resnet18": 1e-4}
 
 
 def build(workload: str) -> tuple[nn.Module, torch.optim.Optimizer]:

@@ -49,6 +49,18 @@ def sentences(count: int, usual_length: int) -> dict[str, np.ndarray]:
     return {"x": x, "y": x[:, 0] % 4, "lengths": lengths}
 
 
+def class_and_number(count: int, width: int) -> dict[str, np.ndarray]:
+    """A fifth of the classes are missing."""
+    x, kind = noise(count, (width,), 5).values()
+    return {"x": x, "kind": np.where(np.arange(count) % 5, kind, -1), "amount": x[:, 5:8].sum(1, keepdims=True)}
+
+
+def sentence_pairs(count: int, usual_length: int) -> dict[str, np.ndarray]:
+    """Each answer has half of its question's words."""
+    x, _, lengths = sentences(count, usual_length).values()
+    return {"x": x, "answers": np.where(np.arange(x.shape[1]) % 2, x, x[::-1]), "lengths": lengths}
+
+
 def next_words(count: int, length: int = 35, vocabulary: int = 10_000) -> dict[str, np.ndarray]:
     text = words(count, length + 1, vocabulary)["x"]
     return {"x": text[:, :-1].copy(), "y": text[:, 1:].copy()}
@@ -69,6 +81,8 @@ DATA = {
     "gru_text": lambda: sentences(1024, 16),
     "word_model": lambda: next_words(160),
     "odd_sizes": lambda: noise(30_000, (301,), 33),
+    "two_outputs": lambda: class_and_number(51_200, 40),
+    "contrastive": lambda: sentence_pairs(384, 12),
     "batch_1": lambda: digits(3000),
     "large_pictures": lambda: noise(8, (3, 256, 256), 10),
     "wide_rows": lambda: noise(2048, (4096,), 10),
