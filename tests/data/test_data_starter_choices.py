@@ -116,13 +116,15 @@ def test_the_classes_are_shown(cells, classes, caplog):
 
 
 def test_several_targets():
-    config, fitted = from_columns("a", "b", x=NOISE, a=X, b=CODES % 2)
+    config, fitted = from_columns("a", "b", x=NOISE, a=X, b=X**2)
     assert (config.loss.type_name, fitted.target_names, len(fitted.features)) == ("mse", ["a", "b"], 1)
     assert from_columns("a", "b", x=NOISE, a=X > 0, b=CODES % 2)[0].loss.type_name == "sigmoid_cross_entropy"
     letters = np.where(X > 0, "Y", "N")
     assert from_columns("a", "b", x=NOISE, a=letters, b=CODES % 2)[0].loss.type_name == "sigmoid_cross_entropy"
-    with pytest.raises(UsageError, match="Train a separate model for 'b'"):
-        from_columns("a", "b", x=NOISE, a=X, b=KINDS)
+    gappy = np.where(CODES % 2, X.round(3).astype(str), "")
+    for second, loss in ((KINDS, "softmax_cross_entropy"), (CODES % 2, "softmax_cross_entropy"), (gappy, "mse")):
+        outputs = from_columns("a", "b", x=NOISE, a=X, b=second)[0].outputs
+        assert [(own.layer, own.target, own.loss.type_name) for own in outputs] == [("a", "a", "mse"), ("b", "b", loss)]
 
 
 BODY = "".join(f"{x},{noise},{kind}\n" for x, noise, kind in zip(X[:99], NOISE, KINDS, strict=False))

@@ -66,6 +66,6 @@ def test_the_optimizers_page_has_every_type_key_and_default():
         stated = {"learning_rate": rate} | dict(re.findall(r"`(\w+)` (?:\S )?(\d[\d.e-]*)", others))
         stated = {key: float(value) for key, value in stated.items()}
         assert (DEFAULTS["adam"] | stated if others == "as `adam`" else stated) == defaults
-    (example,) = map(yaml.safe_load, blocks("optimizers.md", "yaml"))
+    example, *_ = map(yaml.safe_load, blocks("optimizers.md", "yaml"))
     assert convert(example["loss"], Loss).label_smoothing == 0.1
     assert convert(example["optimizer"], Optimizer).lr_scheduler.warmup_updates == 100

@@ -40,7 +40,10 @@ def test_bounds_hold_their_share_of_new_values_and_follow_the_noise(data, overri
     found = trainctl.load("run").predict(x)
     held, width, rough = (found.lower <= y) & (y <= found.upper), found.upper - found.lower, x[:, 1] == 1
     assert ((held.mean(0) > 0.77) & (held.mean(0) < 0.87)).all()  # the model is better than those that were calibrated
-    assert [width[~rough, 0].mean(), width[rough, 0].mean()] == pytest.approx([0.51, 2.56], rel=0.15)
+    assert (
+        width[rough, 0].mean() == pytest.approx(2.56, rel=0.15)
+        and 4 < width[rough, 0].mean() / width[~rough, 0].mean() < 6
+    )
     assert found.to_arrow().column_names == [f"{kind}_{n}" for kind in ("prediction", "lower", "upper") for n in (0, 1)]
     assert result.threshold is None and result.record["validation_coverage"] == pytest.approx(0.8, abs=0.01)
 

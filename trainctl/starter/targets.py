@@ -4,6 +4,7 @@ import logging
 
 from trainctl.core.errors import DataError
 from trainctl.core.wording import counted, quoted
+from trainctl.data.encoders.classes import MOST_UNSEEN
 from trainctl.data.spelling import TRUTHS
 from trainctl.starter.columns import judge_feature
 from trainctl.starter.draft import Draft
@@ -39,7 +40,8 @@ def choose_loss(draft: Draft, targets: list[Profile]) -> None:
         return
     are_flags = all({cell.lower().removesuffix(".0") for cell in t.sample} <= {"0", "1", *TRUTHS} for t in targets)
     are_amounts = all(target.is_numeric and not _holds_classes(target)[0] for target in targets)
-    if (are_flags or are_amounts) and len({target.filled for target in targets}) == 1:
+    has_gaps = sum(target.rows - target.filled for target in targets) > MOST_UNSEEN * first.rows
+    if (are_flags or are_amounts) and not has_gaps:
         draft.loss = "sigmoid_cross_entropy" if are_flags else "mse"
         return
     # Each is an output of its own, so that a row which lacks one still teaches the others.
