@@ -1,9 +1,11 @@
 """A run as it trains: its header, its progress, a row per epoch, and how it ended."""
 
+import itertools
 import math
 import time
 
 from msgspec.structs import replace
+from rich.table import Column, Table
 from rich.text import Text
 
 from trainctl.core.system import shell_words
@@ -13,6 +15,7 @@ from trainctl.runs.history import is_score
 from trainctl.runs.observer import Observer, Plan, RunResult
 from trainctl.store.checkpoints import Position
 from trainctl.store.folder import Record, RunFolder
+from trainctl.training.metrics import metric_named
 from trainctl.ui.console import err, out, plain
 from trainctl.ui.numbers import duration_text, metric_text, rate_text
 from trainctl.ui.status import StatusLine
@@ -127,6 +130,9 @@ class TrainingDisplay(StatusLine, Observer):
         heading = "Before the refit: " if refit else "Out of fold: " if folds else "Saved model: "
         baseline = "Baseline: " if self._had_ended else f"Baseline ({baseline_name(self._plan.task)}): "
         for label, scores in ((heading, held_out), ("", result.test)):
+            if self._results.is_terminal and sum(metric_named(key) is None for key in scores) > 1:
+                self._show_table(label.removesuffix(": "), scores, result.baseline)
+                continue
             self._show_scores(label, scores, "bold")
             self._show_scores(baseline, {key: result.baseline[key] for key in scores if key in result.baseline}, "")
         thresholds = result.threshold if isinstance(result.threshold, dict) else {"": result.threshold}
@@ -137,6 +143,14 @@ class TrainingDisplay(StatusLine, Observer):
         if warning := verdict(held_out | result.test, result.baseline):
             self._results.print(plain(warning, "bold yellow"), soft_wrap=not self._results.is_terminal)
         err.print(plain(f"Next: {then}", "dim"), soft_wrap=True)
+
+    def _show_table(self, heading: str, scores: Record, baseline: Record) -> None:
+        """Several outputs have too many scores for a line."""
+        figures = (Column(name, justify="right") for name in ("model", "baseline"))
+        table = Table(Column(heading, overflow="fold"), *figures, box=None, pad_edge=False)
+        for key, value in scores.items():
+            table.add_row(plain(key), metric_text(value), metric_text(baseline.get(key)))
+        self._results.print("", table)
 
     def _show_scores(self, label: str, scores: Record, style: str) -> None:
         if scores:
@@ -209,7 +223,12 @@ def _fitting_columns(keys: list[str], room: int) -> dict[str, int]:
     if validation:
         widths[validation[0]] = len(" validation")
     widths |= TIMING_WIDTHS
-    spare = ["examples/s", *training[:1:-1], "time", *training[1:2], *validation[:1:-1], training[0]]
+    # Several outputs each have a loss, and then their metrics. The first of those says most.
+    losses = [key for key in validation[1:] if metric_named(key) is None]
+    firsts = [key for before, key in itertools.pairwise(validation) if before in losses and key not in losses]
+    firsts = firsts or validation[1:2]
+    others = [key for key in validation[1:] if key not in firsts]
+    spare = ["examples/s", *training[:1:-1], "time", *training[1:2], *others[::-1], training[0], *firsts[:0:-1]]
     while spare and len(widths) > 1 and len("epoch *") + sum(widths.values()) + len(widths) > room:
         del widths[spare.pop(0)]
     return widths

@@ -71,23 +71,24 @@ def _review(prefix: str, review: Review) -> Iterator[Markup]:
 
 
 def _scores(evaluation: Evaluation) -> Iterator[Markup]:
-    scores, baseline = evaluation.metrics, evaluation.baseline
-    if warning := verdict(scores, baseline):
+    if warning := verdict(evaluation.metrics, evaluation.baseline):
         yield tag("div", warning, class_="card notice")
-    tiles = (
-        tag(
-            "div",
-            tag("span", f"{evaluation.split} {name}", class_="muted"),
-            tag("strong", metric_text(value)),
-            tag("span", f"baseline {metric_text(baseline[name])}", class_="muted") if baseline else None,
-            class_="card",
-        )
-        for name, value in scores.items()
-    )
-    yield tag("div", tiles, class_="grid tiles")
     for output, own in evaluation.by_output.items():
+        tiles = (
+            tag(
+                "div",
+                tag("span", f"{own.split} {name}", class_="muted"),
+                tag("strong", metric_text(value)),
+                tag("span", f"baseline {metric_text(own.baseline[name])}", class_="muted") if own.baseline else None,
+                class_="card",
+            )
+            for name, value in own.metrics.items()
+        )
+        if output != OUTPUT:
+            yield tag("h2", output)
+        yield tag("div", tiles, class_="grid tiles")
         if notes := score_notes(own):
-            yield tag("p", notes if output == OUTPUT else f"{output}: {notes}", class_="muted")
+            yield tag("p", notes, class_="muted")
 
 
 def _probabilities(review: Review) -> Iterator[Markup]:
