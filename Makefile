@@ -4,7 +4,7 @@ VENV ?= .venv
 BIN := $(VENV)/bin
 export PATH := $(if $(filter /%,$(VENV)),,$(CURDIR)/)$(BIN):$(PATH)
 
-.PHONY: train test test-windows test-arm test-mpi lint format bench mutations compare-pretrained compare-tables clean
+.PHONY: train test test-windows test-arm test-mpi test-gpu test-emulated lint format bench mutations compare-pretrained compare-tables clean
 
 train: $(VENV)/.core  ## train the quickstart on the shipped sample of MNIST
 	$(BIN)/trainctl train configs/quickstart.yaml
@@ -24,6 +24,14 @@ test-windows test-arm: test-%: $(VENV)/.core
 
 test-mpi: $(VENV)/.test  ## the tests that start ranks, with Debian's Open MPI and MPICH: apt install openmpi-bin mpich
 	tests/platforms/each-mpi $(BIN)/python -m pytest -m ranks $(ARGS)
+
+# tests/cuda, then the CPU's own tests of operations and runs on cuda:0, then grad-check's library.
+ON_GPU := $(addprefix tests/backend/test_kernel_,attention.py elementwise.py losses.py piecewise.py sequences.py windows.py)
+test-gpu: export TRAINCTL_TEST_GPU := 1
+test-gpu test-emulated: $(VENV)/.test
+	$(BIN)/python -m pytest tests/cuda
+	PYTHONPATH=tests/cuda $(BIN)/python -m pytest -p everywhere $(ON_GPU) tests/conformance/test_conformance_cases.py
+	$(BIN)/python tests/cuda/stand_in.py grad-check --device cuda $(ARGS)
 
 lint: $(VENV)/.dev
 	$(BIN)/ruff check .

@@ -1,4 +1,4 @@
-"""Describe a neural network in YAML and train it on a CPU. The names in `__all__` are the stable Python API."""
+"""Describe a neural network in YAML and train it. The names in `__all__` are the stable Python API."""
 
 import importlib
 from typing import TYPE_CHECKING, Any
@@ -7,7 +7,7 @@ if TYPE_CHECKING:
     from trainctl.core.errors import DivergenceError, StaleGradientError, TrainctlError
     from trainctl.inference.model import load
     from trainctl.nn.bucketing import BucketingModule
-    from trainctl.nn.context import cpu
+    from trainctl.nn.context import cpu, gpu
     from trainctl.nn.module import Module
     from trainctl.nn.parameter import Parameter
     from trainctl.nn.sparse import RowSparse
@@ -30,6 +30,7 @@ __all__ = [
     "Trainer",
     "cpu",
     "create_optimizer",
+    "gpu",
     "load",
     "train",
 ]
@@ -48,6 +49,7 @@ _HOMES = {
     "Trainer": "training.trainer",
     "cpu": "nn.context",
     "create_optimizer": "training.optimizers",
+    "gpu": "nn.context",
     "load": "inference.model",
     "train": "runs.api",
 }

@@ -47,10 +47,11 @@ class _Estimator(BaseEstimator):  # type: ignore[misc]
         learning_rate: float | None = None,
         overrides: Sequence[str] = (),
         threads: int | None = None,
+        device: str = "auto",
         random_state: Any = 0,
     ) -> None:
         self.network, self.epochs, self.learning_rate = network, epochs, learning_rate
-        self.overrides, self.threads, self.random_state = overrides, threads, random_state
+        self.overrides, self.threads, self.device, self.random_state = overrides, threads, device, random_state
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """As a model file, for `trainctl.load` and the commands."""
@@ -73,7 +74,7 @@ class _Estimator(BaseEstimator):  # type: ignore[misc]
         if "_model_file" in state:
             with tempfile.TemporaryDirectory(prefix="trainctl-") as folder:
                 replace_file(path := Path(folder, MODELS["final"]), self._model_file)
-                self._model = load(path, threads=self._threads())
+                self._model = load(path, threads=self._threads(), device=self.device)
 
     def _threads(self) -> int | None:
         """joblib tells each of its workers its share of the cores through OpenMP's variable."""
@@ -114,7 +115,7 @@ class _Estimator(BaseEstimator):  # type: ignore[misc]
                 error.args = (str(error).replace(table, "X"),)
                 raise
             self._model_file = (result.run / MODELS["final"]).read_bytes()
-            self._model = load(result.run, threads=self._threads())
+            self._model = load(result.run, threads=self._threads(), device=self.device)
         self.config_ = dump_config(shareable(config))
         self.scores_ = {name: value for name, value in result.record.items() if is_score(name)}
 
@@ -138,6 +139,7 @@ class _Estimator(BaseEstimator):  # type: ignore[misc]
             "threshold": 0.5,  # scikit-learn expects the likeliest class, and scores by accuracy
             "train.checkpoint_every": 0,
             "train.threads": self._threads(),
+            "train.device": self.device,
             "train.epochs": self.epochs,
             "optimizer.learning_rate": self.learning_rate,
         }

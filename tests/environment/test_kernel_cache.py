@@ -173,7 +173,7 @@ def key_of(monkeypatch):
     """As a new process would work it out, after an edit to one file."""
 
     def forget():
-        for function in (cache._sources_digest, cache._toolchain, cache._files, cache._imported_words):
+        for function in (cache._sources_digest, cache.toolchain, cache._files, cache._imported_words):
             function.cache_clear()
 
     def key(module, edited=None, variant=()):

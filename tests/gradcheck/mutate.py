@@ -18,8 +18,9 @@ PACKAGE = Path(trainctl.__file__).parent
 
 
 def locate(bug):
-    """The bug's file, relative to the package."""
-    found = [path for path in PACKAGE.rglob(bug.file) for _ in range(path.read_text("utf-8").count(bug.old))]
+    """The bug's file, relative to the package. grad-check runs on the CPU here, so no bug lies in the GPU's code."""
+    files = (path for path in PACKAGE.rglob(bug.file) if "cuda" not in path.relative_to(PACKAGE).parts)
+    found = [path for path in files for _ in range(path.read_text("utf-8").count(bug.old))]
     if len(found) != 1:
         raise LookupError(
             f"The bug {bug.name!r} no longer applies: {bug.old!r} occurs {len(found)} times in files called "

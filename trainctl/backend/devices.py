@@ -3,6 +3,7 @@
 A device is `cpu` or `cuda:N`. Programs, and the updates that are compiled into them, must be of one device.
 """
 
+import importlib
 from collections.abc import Hashable, Mapping, Sequence
 from typing import Any
 
@@ -13,6 +14,7 @@ from trainctl.backend.scores import Scores
 from trainctl.backend.tensor import Tensor
 from trainctl.backend.workspace import Workspace
 from trainctl.core.arrays import Array
+from trainctl.core.device import CPU, chosen_device
 from trainctl.core.examples import Column
 from trainctl.ir.graph import Graph, Value
 
@@ -21,13 +23,24 @@ even_slice = memory.even_slice  # how ranks share a parameter's optimizer state
 
 def zeros(size: int, device: str) -> Array:
     """Floats that NumPy can read and write, in the memory that suits the device's programs best."""
-    return memory.zeros(size)
+    if device == CPU:
+        return memory.zeros(size)
+    from trainctl.backend.cuda.driver import open_gpu
+
+    return open_gpu(device).zeros(size)
+
+
+def usable_gpu(name: str, local_rank: int) -> str:
+    """Plain `cuda` gives the ranks on a host its GPUs in turn. If that one cannot be used, the error says why."""
+    from trainctl.backend.cuda.driver import open_gpu
+
+    if name == "cuda" and local_rank:
+        name = f"cuda:{local_rank % open_gpu('cuda:0').count}"
+    return open_gpu(chosen_device(name)).name
 
 
 def _compiler(device: str) -> Any:
-    from trainctl.backend.cpu import compiler
-
-    return compiler
+    return importlib.import_module(f"{__package__}.{device.partition(':')[0]}.compiler")
 
 
 def compile_graph(
@@ -68,7 +81,7 @@ def new_update(
     rule: Rule | None = None,
 ) -> Update:
     """A `rule` in Python takes the place of that in the settings."""
-    return _compiler(device).new_update(settings, states, cluster, shards, rule)
+    return _compiler(device).new_update(device, settings, states, cluster, shards, rule)
 
 
 def lanes_for(graph: Graph, workload: Workload) -> Lanes:

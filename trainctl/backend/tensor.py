@@ -1,13 +1,16 @@
 """Stored tensors as they lie in memory, and what the back end needs of the trainable ones."""
 
 import math
-from typing import Protocol, TypeAlias
+from collections.abc import Mapping
+from typing import Protocol, TypeAlias, cast
 
 import numpy as np
 
 from trainctl.backend.cpu.runtime.row_set import RowSet as RowSet
 from trainctl.core.arrays import Array
 from trainctl.core.errors import UsageError
+from trainctl.ir.graph import Graph, Operation
+from trainctl.ir.operations.lookup import LookupGradient
 
 Gradient: TypeAlias = Array | RowSet  # as kernels fill it; an array lies like the parameter's storage
 
@@ -82,3 +85,11 @@ def clear(gradient: Gradient) -> None:
         gradient.clear()
     else:
         gradient[:] = 0
+
+
+def require_dense_gradients(operation: Operation, graph: Graph, tensors: Mapping[str, Tensor]) -> None:
+    for weight in () if isinstance(operation, LookupGradient) else operation.adds_to:
+        if weight.name in graph.trained and cast(Trainable, tensors[weight.name]).is_sparse:
+            raise UsageError(
+                f"Layer {operation.label[0]} reads all of {weight.name}, so its grad_stype must be 'default'."
+            )

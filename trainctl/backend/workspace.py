@@ -1,6 +1,7 @@
 """The memory that a family of programs works in. Only one of them may be in use at a time."""
 
 from collections import defaultdict
+from typing import Any
 
 from trainctl.backend.cpu.runtime.buffers import Arena
 from trainctl.backend.tensor import Gradient, Trainable
@@ -13,7 +14,8 @@ SMALLER_EXAMPLES = "Make the examples smaller, with data.max_length, data.sequen
 
 class Workspace:
     def __init__(self) -> None:
-        self.arenas: defaultdict[int, Arena] = defaultdict(Arena)  # by thread
+        self.arenas: defaultdict[int, Arena] = defaultdict(Arena)  # the CPU's, by thread
+        self.rooms: dict[str, Any] = {}  # each GPU's
         self._spares: dict[tuple[Trainable, int, int], tuple[int, Gradient]] = {}
 
     def gradient(self, parameter: Trainable, context: int, thread: int) -> Gradient:

@@ -5,7 +5,7 @@ from pathlib import Path
 import click
 
 from trainctl.cli.model_options import PATH, data_option, overwrite_option, weights_option
-from trainctl.cli.options import threads_option
+from trainctl.cli.options import device_option, threads_option
 
 
 @click.command("embed")
@@ -22,6 +22,7 @@ from trainctl.cli.options import threads_option
 @overwrite_option
 @weights_option
 @threads_option
+@device_option
 def command(
     model: str,
     data: Path,

@@ -3,7 +3,7 @@
 import click
 
 from trainctl.cli.model_options import data_option
-from trainctl.cli.options import json_option, threads_option
+from trainctl.cli.options import device_option, json_option, threads_option
 
 
 @click.command("eval")
@@ -15,6 +15,7 @@ from trainctl.cli.options import json_option, threads_option
 @click.option("--weights", type=click.Choice(["final", "best"]), default="final", help="Default: final.")
 @data_option
 @threads_option
+@device_option
 @json_option
 def command(
     run: str | None,

@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Literal
 import click
 
 from trainctl.cli.model_options import PATH, data_option, overwrite_option, run_argument, weights_option
-from trainctl.cli.options import threads_option
+from trainctl.cli.options import device_option, threads_option
 
 if TYPE_CHECKING:
     from trainctl.inference.explain.cards import Exhibit
@@ -48,6 +48,7 @@ RANKED_EXAMPLES = 200  # explained by default to rank a table's columns, though 
 @overwrite_option
 @weights_option
 @threads_option
+@device_option
 def command(
     run: Path | None,
     data: Path | None,

@@ -6,7 +6,7 @@ from pathlib import Path
 import click
 
 from trainctl.cli.model_options import run_argument, weights_option
-from trainctl.cli.options import threads_option_with
+from trainctl.cli.options import device_option, threads_option_with
 
 
 @click.command("generate")
@@ -29,6 +29,7 @@ from trainctl.cli.options import threads_option_with
 @click.option("--seed", type=click.IntRange(0), metavar="N", help="Makes the text repeatable. Default: new each time.")
 @weights_option
 @threads_option_with(help="Threads to use. Default: the available CPUs, or fewer for a small model.")
+@device_option
 def command(
     run: Path | None,
     prompt: str,

@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING
 
 import click
 
-from trainctl.cli.options import json_option, set_option
+from trainctl.cli.options import device_option, json_option, set_option
 from trainctl.core.errors import UsageError
 
 if TYPE_CHECKING:
@@ -28,6 +28,7 @@ _MODES: dict[str, tuple[ModeName, ...]] = {"train": ("train",), "eval": ("eval",
     help="Processes to use. Default: 1 for a config or run, else up to 8.",
 )
 @set_option
+@device_option
 @json_option
 def command(
     target: str | None,

@@ -5,7 +5,7 @@ from pathlib import Path
 import click
 
 from trainctl.cli.model_options import PATH, data_option, overwrite_option, run_argument, weights_option
-from trainctl.cli.options import threads_option
+from trainctl.cli.options import device_option, threads_option
 
 FORMATS = {".csv": "csv", ".jsonl": "jsonl", ".ndjson": "jsonl", ".parquet": "parquet", ".npz": "npz"}
 
@@ -30,6 +30,7 @@ FORMATS = {".csv": "csv", ".jsonl": "jsonl", ".ndjson": "jsonl", ".parquet": "pa
 @overwrite_option
 @weights_option
 @threads_option
+@device_option
 def command(
     run: Path | None,
     data: Path | None,

@@ -2,7 +2,7 @@
 
 import click
 
-from trainctl.cli.options import json_option, set_option, threads_option
+from trainctl.cli.options import device_option, json_option, set_option, threads_option
 
 
 @click.command("profile")
@@ -12,6 +12,7 @@ from trainctl.cli.options import json_option, set_option, threads_option
 )
 @set_option
 @threads_option
+@device_option
 @json_option
 def command(config: str, seconds: float, overrides: tuple[str, ...], threads: int | None, as_json: bool) -> None:
     """Train CONFIG for a moment, and show each layer's time, share and GFLOP/s. Nothing is saved."""

@@ -5,7 +5,7 @@ from pathlib import Path
 import click
 
 from trainctl.cli.model_options import PATH, overwrite_option, run_argument, weights_option
-from trainctl.cli.options import threads_option
+from trainctl.cli.options import device_option, threads_option
 
 
 @click.command("report")
@@ -17,6 +17,7 @@ from trainctl.cli.options import threads_option
 @overwrite_option
 @weights_option
 @threads_option
+@device_option
 def command(
     run: Path | None, path: Path | None, split: str | None, overwrite: bool, weights: str, threads: int | None
 ) -> None:

@@ -2,7 +2,7 @@
 
 import click
 
-from trainctl.cli.options import json_option, set_option, threads_option
+from trainctl.cli.options import device_option, json_option, set_option, threads_option
 
 
 @click.command("summary")
@@ -11,6 +11,7 @@ from trainctl.cli.options import json_option, set_option, threads_option
 @click.option("--unfold", is_flag=True, help="Show every repeat of a block, with the layers' full names.")
 @set_option
 @threads_option
+@device_option
 @json_option
 def command(
     config: str, with_plan: bool, unfold: bool, overrides: tuple[str, ...], threads: int | None, as_json: bool

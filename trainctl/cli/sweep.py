@@ -4,7 +4,7 @@ from pathlib import Path
 
 import click
 
-from trainctl.cli.options import json_option, set_option, threads_option
+from trainctl.cli.options import device_option_with, json_option, set_option, threads_option
 
 
 @click.command("sweep")
@@ -36,6 +36,7 @@ from trainctl.cli.options import json_option, set_option, threads_option
 )
 @set_option
 @threads_option
+@device_option_with()
 @json_option
 def command(
     config: str,
@@ -47,6 +48,7 @@ def command(
     parallel: int | None,
     overrides: tuple[str, ...],
     threads: int | None,
+    device: str | None,
     as_json: bool,
 ) -> None:
     """Train CONFIG with several settings, and find those with the best validation score.
@@ -58,6 +60,7 @@ def command(
     from trainctl.ui.sweep import SweepDisplay, show_ranking, sweep_json
 
     overrides += (f"train.threads={threads}",) if threads else ()
+    overrides += (f"train.device={device}",) if device else ()
     with SweepDisplay() as display:
         result = sweep(Request(config, tries, overrides, out, trials, seconds, metric, parallel), display)
     if result and as_json:

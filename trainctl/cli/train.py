@@ -2,7 +2,7 @@
 
 import click
 
-from trainctl.cli.options import json_option, set_option, threads_option
+from trainctl.cli.options import device_option_with, json_option, set_option, threads_option
 
 
 @click.command("train")
@@ -18,6 +18,7 @@ from trainctl.cli.options import json_option, set_option, threads_option
 )
 @set_option
 @threads_option
+@device_option_with()
 @click.option("--overwrite", is_flag=True, help="Replace the run in --out. Other files there are kept.")
 @json_option
 def command(
@@ -26,6 +27,7 @@ def command(
     resume: str | None,
     overrides: tuple[str, ...],
     threads: int | None,
+    device: str | None,
     overwrite: bool,
     as_json: bool,
 ) -> None:
@@ -39,8 +41,7 @@ def command(
 
     if resume is not None and (config or out or overwrite):
         raise click.UsageError("--resume uses the run's own config and folder: remove CONFIG, --out and --overwrite.")
-    if threads:
-        overrides = (*overrides, f"train.threads={threads}")
+    overrides += tuple(f"train.{key}={value}" for key, value in (("threads", threads), ("device", device)) if value)
     with TrainingDisplay(results_on_stderr=as_json) as display:
         result = train(
             config, resume or out or None, overrides, overwrite=overwrite, resume=resume is not None, observer=display

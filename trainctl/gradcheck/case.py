@@ -8,6 +8,7 @@ import numpy as np
 from msgspec.structs import replace
 
 from trainctl.core.arrays import Array
+from trainctl.core.device import CPU
 from trainctl.core.settings.convert import convert
 from trainctl.core.shapes import Shape
 from trainctl.core.wording import counted
@@ -50,8 +51,11 @@ class Workers(NamedTuple):
     threads: int
     contexts: int = 1
     divided: bool = False  # they divide each operation, whatever the sizes
+    device: str = CPU
 
     def __str__(self) -> str:
+        if self.device != CPU:
+            return f"on {self.device}"
         contexts = f" in {self.contexts} contexts" if self.contexts > 1 else ""
         return f"on {counted(self.threads, 'thread')}{contexts}" + " that divide each operation" * self.divided
 

@@ -9,13 +9,15 @@ from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import BrokenExecutor, ProcessPoolExecutor
 from contextlib import contextmanager
+from dataclasses import replace
 from typing import Any, Literal, NotRequired, TypedDict
 
 import numpy as np
 
+from trainctl.core.device import CPU, chosen_device
 from trainctl.core.errors import TrainctlError
 from trainctl.core.settings.base import GradReq
-from trainctl.gradcheck.case import NARROW, SHOULD_SHOW, Case
+from trainctl.gradcheck.case import NARROW, SHOULD_SHOW, Case, Workers
 from trainctl.gradcheck.comparison import Comparison
 from trainctl.gradcheck.point import Point, draw_point
 from trainctl.gradcheck.reference import Reference
@@ -59,6 +61,8 @@ def check_cases(
     """Each case has its own random numbers, so the report does not depend on the number of `jobs`, or processes."""
     checks: list[Check] = []
     notes: list[str] = []
+    if (device := chosen_device()) != CPU:  # which has no threads to choose, and one process to serve
+        cases, jobs = [replace(case, workers=(Workers(1, device=device),)) for case in cases], 1
     with _mapping(min(jobs, len(cases))) as each:
         results = each(functools.partial(_check_case, modes=modes, seed=seed), cases)
         for number, case in enumerate(cases):

@@ -10,6 +10,7 @@ from msgspec.structs import replace
 
 from trainctl.config import Config, LoadedConfig, load_config
 from trainctl.core.checksums import Progress
+from trainctl.core.device import using_device
 from trainctl.core.errors import TrainctlError
 from trainctl.gradcheck.case import Case
 from trainctl.gradcheck.report import ModeName, Report, check_cases, report_of
@@ -64,7 +65,7 @@ def check_config(path: str, overrides: Sequence[str], options: Options) -> Repor
             task = build_task(config, *prepare(loaded, options.downloading))
             cases, notes = user_cases(task, {}, config, beside_updates=False)
             notes += [f"{_NO_UPDATES}. They need {_PYTHON_OBJECTS}"] * ("train" in options.modes)
-    return None if cluster.rank else _with_differences(updates, cases, notes, options)
+    return None if cluster.rank else _with_differences(updates, cases, notes, options, config)
 
 
 def check_run(path: str, options: Options) -> Report | None:
@@ -83,11 +84,14 @@ def check_run(path: str, options: Options) -> Report | None:
         cases, notes = user_cases(model, model.tensors, config, beside_updates=machinery is not None)
         updates = check_updates(machinery, options.progress) if machinery else updates
         del machinery
-    return None if cluster.rank else _with_differences(updates, cases, notes, options)
+    return None if cluster.rank else _with_differences(updates, cases, notes, options, config)
 
 
-def _with_differences(updates: Report, cases: list[Case], notes: list[str], options: Options) -> Report:
-    differences = check_cases(cases, options.modes, options.seed, options.progress, options.jobs)
+def _with_differences(
+    updates: Report, cases: list[Case], notes: list[str], options: Options, config: Config | None
+) -> Report:
+    with using_device(config.train.device if config else "auto"):
+        differences = check_cases(cases, options.modes, options.seed, options.progress, options.jobs)
     return _joined(report_of([], notes), differences, updates)
 
 

@@ -11,6 +11,7 @@ import numpy as np
 from msgspec.structs import replace
 
 from trainctl.core.arrays import Array
+from trainctl.core.device import chosen_device, using_device
 from trainctl.core.errors import OUTPUT, UsageError
 from trainctl.core.examples import Examples
 from trainctl.core.machine import available_cpus
@@ -32,8 +33,8 @@ Raw = dict[str, tuple[Array, Array | None]]  # by output: its values, padded to 
 class Model:
     """Made by `trainctl.load`."""
 
-    def __init__(self, stored: StoredModel, threads: int | None = None) -> None:
-        self._stored, self._threads = stored, threads
+    def __init__(self, stored: StoredModel, threads: int | None = None, device: str = "auto") -> None:
+        self._stored, self._threads, self._device = stored, threads, chosen_device(device)
         self._network = with_free_lengths(stored.network)
         self._targets = {name: Targets(own) for name, own in stored.each_output().items()}
 
@@ -80,7 +81,8 @@ class Model:
 
     @cached_property
     def _module(self) -> "Module":
-        return replace(self._stored, network=self._network).module(self._threads)
+        with using_device(self._device):
+            return replace(self._stored, network=self._network).module(self._threads)
 
     def _capacity(self, steps: int) -> int:
         """A small network takes more than in evaluating, since each batch is a round of Python here."""
@@ -154,9 +156,15 @@ def _by_word(outputs: Array, starts: Array) -> tuple[Array, Array]:
     return words, lengths
 
 
-def load(run: str | os.PathLike[str] | None = None, *, weights: str = "final", threads: int | None = None) -> Model:
+def load(
+    run: str | os.PathLike[str] | None = None,
+    *,
+    weights: str = "final",
+    threads: int | None = None,
+    device: str = "auto",
+) -> Model:
     """Open a run folder or a model.safetensors; by default the newest run under ./runs. `weights` may be "best"."""
-    return Model(load_model(run, weights), threads)
+    return Model(load_model(run, weights), threads, device)
 
 
 def stream_predictions(model: Model, chunks: Iterator[Chunk]) -> Iterator[tuple[Batch, Predictions]]:

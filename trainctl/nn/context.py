@@ -18,7 +18,9 @@ class Context(msgspec.Struct, frozen=True):
     device: str = CPU
 
     def __repr__(self) -> str:
-        return f"cpu({self.index})"
+        if self.device == CPU:
+            return f"cpu({self.index})"
+        return f"gpu({self.device.partition(':')[2]})" + f"[{self.index}]" * bool(self.index)
 
 
 Contexts = int | Context | Sequence[Context]
@@ -26,9 +28,18 @@ Contexts = int | Context | Sequence[Context]
 
 def cpu(index: int = 0) -> Context:
     """A replica's name. It does not pin anything to a core."""
-    if not isinstance(index, numbers.Integral) or index < 0:
+    return Context(_number(index))
+
+
+def gpu(index: int = 0) -> Context:
+    """A replica on the NVIDIA GPU of that number."""
+    return Context(0, f"cuda:{_number(index)}")
+
+
+def _number(index: object) -> int:
+    if not isinstance(index, numbers.Integral) or int(index) < 0:
         raise UsageError(f"A context's number must be 0 or more, not {index!r}.")
-    return Context(int(index))
+    return int(index)
 
 
 def context_list(contexts: Contexts) -> list[Context]:
@@ -39,6 +50,8 @@ def context_list(contexts: Contexts) -> list[Context]:
         return [Context(index, chosen_device()) for index in range(int(contexts))]
     listed = list(contexts) if isinstance(contexts, Sequence) else []
     if listed and all(isinstance(item, Context) for item in listed) and len(set(listed)) == len(listed):
+        if len({context.device for context in listed}) > 1:
+            raise UsageError(f"contexts must all be on one device, and {listed} are not.")
         return listed
     raise UsageError(
         f"contexts must be a number from 1 to {MAX_CONTEXTS}, or different contexts such as [cpu(0), cpu(1)]; "

@@ -55,7 +55,7 @@ class Members:
             module = loops[0].module
             if self._is_ensemble:
                 ensemble = task.ensemble(len(loops), scales)
-                module = Module(ensemble, threads=self.threads, init=None)
+                module = Module(ensemble, contexts=loops[0].module.contexts[:1], threads=self.threads, init=None)
             with naming_examples(dataset.origins["test"].__getitem__):
                 test = dataset.splits["test"]
                 self._test = Evaluator(module, task.objectives(), test, cluster, workspace=loops[0].workspace)

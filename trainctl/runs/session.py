@@ -14,6 +14,7 @@ import msgspec
 from msgspec.structs import replace
 
 from trainctl.config import Config, LoadedConfig, load_config
+from trainctl.core.device import CPU, chosen_device, using_device
 from trainctl.core.errors import OUTPUT, ConfigError, DivergenceError, UsageError
 from trainctl.core.failures import PeerError
 from trainctl.core.files import change_together, remove_if_empty
@@ -244,9 +245,18 @@ class Session:
         config, self._refit_folds = loaded.config, loaded.config.data.folds
         self._objects.check_against(config.optimizer, f"Call {call}.")
         ranks.check_kvstore(config, self._cluster)
+        self._device(config)
         improvement_sign(watched_metric(config), config.metrics_by_output)
         if self._leads and config.train.tensorboard:
             require_tensorboard()
+
+    def _device(self, config: Config) -> str:
+        """This rank's. If it cannot be used, the error says why."""
+        if chosen_device(config.train.device) == CPU:
+            return CPU
+        from trainctl.backend.devices import usable_gpu
+
+        return usable_gpu(config.train.device, self._cluster.local_rank)
 
     def _load(
         self,
@@ -293,9 +303,10 @@ class Session:
             initial = tensors_from_data(task, rules, member.dataset) if is_new and self._leads else {}
             if is_new and self._leads and config.init_from:
                 initial |= initial_tensors(config.init_from, network, member.fold or 0, folds)
-            module = build_module(
-                member.config, network, threads // at_once, contexts, init_from=False, published=is_new
-            )
+            with using_device(self._device(config)):
+                module = build_module(
+                    member.config, network, threads // at_once, contexts, init_from=False, published=is_new
+                )
             if is_new:
                 module.load_state_dict(ranks.share_tensors(cluster, initial), strict=False)
             del initial

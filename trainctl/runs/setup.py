@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING
 from msgspec.structs import replace
 
 from trainctl.config import Config, LoadedConfig
+from trainctl.core.device import using_device
 from trainctl.core.errors import ConfigError
 from trainctl.data.dataset import Dataset
 from trainctl.data.identity import TrainedRows
@@ -129,7 +130,8 @@ def build_module(
     rules = Rules(config, network)
     threads = threads or config.train.threads
     sources = network.saved_weights() if published else []
-    module = Module(network, contexts=contexts, threads=threads, seed=config.seed, init=None)
+    with using_device(config.train.device):
+        module = Module(network, contexts=contexts, threads=threads, seed=config.seed, init=None)
     module.precision = config.train.precision
     module.initialize(config.init, rules.initializers())
     for source in sources:

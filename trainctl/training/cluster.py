@@ -41,6 +41,7 @@ class Cluster:
         self._messenger = messenger
         self.rank, self.size = (messenger.rank, messenger.size) if messenger else (0, 1)
         self.local_size = messenger.local_size if messenger else 1
+        self.local_rank = messenger.local_rank if messenger else 0
         self._peers = [rank for rank in range(self.size) if rank != self.rank]
         self._guarded = False
 

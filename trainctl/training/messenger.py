@@ -29,6 +29,7 @@ class Messenger:
         self.size: int = self._world.size
         host = self._world.Split_type(mpi.COMM_TYPE_SHARED)
         self.local_size: int = host.size
+        self.local_rank: int = host.rank
         host.Free()
         self.bytes_sent = 0
         self._data_tag, self._report_tag = 0, 1

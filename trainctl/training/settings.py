@@ -1,7 +1,10 @@
 """The `outputs`, `train`, `params`, `init_from` and `kvstore` sections of a config."""
 
-from typing import Literal
+from typing import Annotated, Literal
 
+import msgspec
+
+from trainctl.core.device import DEVICE_PATTERN
 from trainctl.core.errors import ConfigError
 from trainctl.core.settings.base import Count, GradReq, Natural, NonNegative, Positive, Settings
 from trainctl.core.settings.paths import FilePath
@@ -42,6 +45,7 @@ class TrainSettings(Settings, frozen=True, kw_only=True):
     shuffle: bool = True
     ignore_stale_grad: bool = False
     threads: Workers | None = None
+    device: Annotated[str, msgspec.Meta(pattern=DEVICE_PATTERN)] = "auto"
     max_updates: Natural | None = None
     checkpoint_every: Natural | None = None  # None: at each epoch's end
     checkpoint_seconds: Positive | None = None  # None: as often as costs little

@@ -6,6 +6,7 @@ from rich import box
 from rich.filesize import decimal
 from rich.table import Column, Table
 
+from trainctl.core.device import CPU
 from trainctl.core.wording import counted
 from trainctl.reports.summary import Summary
 from trainctl.ui.console import out, plain
@@ -50,7 +51,9 @@ def _print_plan(plan: "ProgramPlan") -> None:
         table.add_row(plain(f"  {row['layer']}"), row["operation"], plain(row["result"]), ", ".join(row["steps"]))
     out.print(table)
     threads, examples = plan["threads"], f"up to {counted(plan['examples_per_lane'], 'example')}"
-    if plan["sharing"] == "operations":
+    if plan["device"] != CPU:
+        out.print(f"Device: {plan['device']}, with {examples} at a time")
+    elif plan["sharing"] == "operations":
         out.print(f"Threads: {threads}, which divide each operation on {examples} and share one gradient")
     else:
         out.print(f"Threads: {threads}, {'each ' * (threads > 1)}with {examples} at a time")

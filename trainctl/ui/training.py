@@ -8,6 +8,7 @@ from msgspec.structs import replace
 from rich.table import Column, Table
 from rich.text import Text
 
+from trainctl.core.device import CPU, chosen_device
 from trainctl.core.system import shell_words
 from trainctl.core.wording import counted, listed
 from trainctl.runs.baseline import baseline_name, verdict
@@ -179,7 +180,8 @@ def _header(plan: Plan) -> dict[str, list[str]]:
     layout = [counted(plan.ranks, "rank")] * (plan.ranks > 1) + [counted(store.contexts, "context")] * (
         store.contexts > 1
     )
-    layout.append(counted(plan.threads, "thread") + " per rank" * (plan.ranks > 1))
+    device = chosen_device(train.device)
+    layout.append(counted(plan.threads, "thread") + " per rank" * (plan.ranks > 1) if device == CPU else device)
     layout += ["optimizer state sharded"] * store.update_on_kvstore + ["2-bit gradients"] * bool(store.compression)
     losses = ", ".join(dict.fromkeys(output.loss.type_name for output in config.all_outputs))
     gives = ", ".join(str(node.shape) for node in network.output_nodes.values())

@@ -23,13 +23,11 @@ from trainctl.backend.cpu.update.update import Update
 from trainctl.backend.interface import OptimizerState, Rule, UpdateSettings
 from trainctl.backend.lanes import Capacity, Lanes, Ranks, Workload
 from trainctl.backend.scores import Scores
-from trainctl.backend.tensor import Tensor
+from trainctl.backend.tensor import Tensor, require_dense_gradients
 from trainctl.backend.workspace import Workspace
-from trainctl.core.errors import UsageError
 from trainctl.core.examples import Column
 from trainctl.ir.graph import Graph, Operation, Value
 from trainctl.ir.operations.data import Pause, with_outputs
-from trainctl.ir.operations.lookup import LookupGradient
 
 
 def compile_graph(
@@ -74,7 +72,12 @@ def compile_continuation(
 
 
 def new_update(
-    settings: UpdateSettings, states: Sequence[OptimizerState], cluster: Ranks, shards: Ranks, rule: Rule | None
+    device: str,
+    settings: UpdateSettings,
+    states: Sequence[OptimizerState],
+    cluster: Ranks,
+    shards: Ranks,
+    rule: Rule | None,
 ) -> Update:
     if rule is None:
         return Update(settings, states, cluster, shards)
@@ -95,20 +98,12 @@ def _lower(job: Job) -> tuple[list[Lowered], Sequence[Operation] | None]:
                 for lane in job.members:
                     lane.keep(item)
             return lowered, operations[index + 1 :]
-        _require_dense_gradients(job, operation)
+        require_dense_gradients(operation, job.graph, job.tensors)
         before = len(first_thread)
         for lane in job.members:
             lower(lane, operation)
         lowered.append(Lowered(operation, first_thread[before:]))
     return lowered, None
-
-
-def _require_dense_gradients(job: Job, operation: Operation) -> None:
-    for weight in () if isinstance(operation, LookupGradient) else operation.adds_to:
-        if weight.name in job.graph.trained and job.gradients.parameters[weight.name].is_sparse:
-            raise UsageError(
-                f"Layer {operation.label[0]} reads all of {weight.name}, so its grad_stype must be 'default'."
-            )
 
 
 def _place(job: Job, earlier: Sequence[Allocation] = ()) -> Placement:

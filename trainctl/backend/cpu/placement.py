@@ -73,14 +73,14 @@ def place(
     sizes, kept = {}, {}
     for arena, allocations in by_arena.items():
         allocations.sort(key=lambda item: (item not in fixed, -item.size))
-        _fit(allocations, everything, fixed)
+        fit(allocations, everything, fixed)
         sizes[arena] = max(item.offset + item.size for item in allocations)
         kept[arena] = max((item.offset + item.size for item in allocations if item in fixed), default=0)
     permanent = [item for item in everything if item.permanent]
     return Placement(sizes, kept, permanent, sum(item.size for item in everything))
 
 
-def _fit(
+def fit(
     allocations: Sequence[Allocation], lives: Mapping[Allocation, Lifetime], fixed: Mapping[Allocation, object]
 ) -> None:
     """Each in turn takes the lowest gap that is free for all of its lifetime."""

@@ -54,7 +54,7 @@ def check_updates(machinery: Machinery, progress: Callable[[str, float], None]) 
 
 def _how_it_ran(machinery: Machinery, precision: str) -> str:
     config, ranks = machinery.config, machinery.trainer.cluster.size
-    workers = Workers(machinery.stepper.threads, config.kvstore.contexts)
+    workers = Workers(machinery.stepper.threads, config.kvstore.contexts, device=machinery.module.device)
     where = f"{workers}" + f", on each of {ranks} ranks" * (ranks > 1)
     wanted = f", as this CPU trains a {config.train.precision} config" * (precision != config.train.precision)
     whose = ", for the first fold" * bool(config.data.folds)

@@ -57,7 +57,7 @@ def _sources_digest(module: str) -> bytes:
 
 
 @functools.cache
-def _toolchain() -> bytes:
+def toolchain() -> bytes:
     import llvmlite
 
     # Numba's version file is read, not imported: importing Numba would double the start-up time.
@@ -71,7 +71,7 @@ def _toolchain() -> bytes:
 
 def key_of(name: str, variant: tuple[Hashable, ...]) -> str:
     """Also the kernel's symbol, so that no two variants can be mistaken for each other."""
-    digest = hashlib.sha256(_toolchain() + _sources_digest(name.rpartition(".")[0]) + repr((name, variant)).encode())
+    digest = hashlib.sha256(toolchain() + _sources_digest(name.rpartition(".")[0]) + repr((name, variant)).encode())
     return f"{name.replace('.', '_')}_{digest.hexdigest()[:24]}"
 
 

@@ -39,7 +39,7 @@ def _linker() -> Any:
 
 
 @functools.cache
-def _announce_compiling() -> None:
+def announce_compiling() -> None:
     logging.getLogger("trainctl").info("Compiling the kernels that this network needs. They are kept for later runs.")
 
 
@@ -61,7 +61,7 @@ def fetch(kernels: Iterable[Kernel], others: Callable[[], Iterable[Kernel]] = tu
         if missing := _missing(kernels):
             from trainctl.backend.cpu.jit.building import build
 
-            _announce_compiling()
+            announce_compiling()
             missing |= _missing(others())
             _contents.update((missing[key], content) for key, content in build(missing).items())
 

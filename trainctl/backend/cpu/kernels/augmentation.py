@@ -8,7 +8,7 @@ from trainctl.backend.cpu.kernels.dropout import example_key
 
 
 @inline
-def _draw(seed: int, epoch: int, place: int, example: int, number: int, choices: int) -> int:
+def draw(seed: int, epoch: int, place: int, example: int, number: int, choices: int) -> int:
     """The example's draw of this number, in [0, choices). A place has 32 bits."""
     return (example_key(seed, epoch, place + (number << 32), example) & (2**31 - 1)) * choices >> 31
 
@@ -29,8 +29,8 @@ def flip(
 ) -> None:
     line = width * channels
     for i in range(count):
-        across = horizontal * _draw(seed, epoch, place, examples[i], 0, 2)
-        down = vertical * _draw(seed, epoch, place, examples[i], 1, 2)
+        across = horizontal * draw(seed, epoch, place, examples[i], 0, 2)
+        down = vertical * draw(seed, epoch, place, examples[i], 1, 2)
         for row in range(height):
             target, source = (
                 out + (i * height + row) * line,
@@ -66,10 +66,10 @@ def crop(direction: str) -> Callable[..., None]:
         for at in range(count * height * width * channels):
             out[at] = 0
         for i in range(count):
-            tall = least_height + _draw(seed, epoch, place, examples[i], 0, height - least_height + 1)
-            wide = least_width + _draw(seed, epoch, place, examples[i], 1, width - least_width + 1)
-            top = _draw(seed, epoch, place, examples[i], 2, height + 2 * padding - tall + 1) - padding
-            left = _draw(seed, epoch, place, examples[i], 3, width + 2 * padding - wide + 1) - padding
+            tall = least_height + draw(seed, epoch, place, examples[i], 0, height - least_height + 1)
+            wide = least_width + draw(seed, epoch, place, examples[i], 1, width - least_width + 1)
+            top = draw(seed, epoch, place, examples[i], 2, height + 2 * padding - tall + 1) - padding
+            left = draw(seed, epoch, place, examples[i], 3, width + 2 * padding - wide + 1) - padding
             for row in range(height):
                 from_row = top + (2 * row + 1) * tall // (2 * height)
                 if not 0 <= from_row < height:
@@ -109,12 +109,12 @@ def erase(
     """`out` may be `x`."""
     copy(out, x, count * height * width * channels)
     for i in range(count):
-        if _draw(seed, epoch, place, examples[i], 4, 2**24) >= probability * 2**24:
+        if draw(seed, epoch, place, examples[i], 4, 2**24) >= probability * 2**24:
             continue
-        tall = 1 + _draw(seed, epoch, place, examples[i], 0, most_height)
-        wide = 1 + _draw(seed, epoch, place, examples[i], 1, most_width)
-        top = _draw(seed, epoch, place, examples[i], 2, height - tall + 1)
-        left = _draw(seed, epoch, place, examples[i], 3, width - wide + 1)
+        tall = 1 + draw(seed, epoch, place, examples[i], 0, most_height)
+        wide = 1 + draw(seed, epoch, place, examples[i], 1, most_width)
+        top = draw(seed, epoch, place, examples[i], 2, height - tall + 1)
+        left = draw(seed, epoch, place, examples[i], 3, width - wide + 1)
         for row in range(top, top + tall):
             start = out + ((i * height + row) * width + left) * channels
             for at in range(wide * channels):

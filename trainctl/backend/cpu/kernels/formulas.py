@@ -38,8 +38,8 @@ def _sigmoid(x: Vector) -> Vector:
     return where(x < -87.0, 0.0, vector_math.sigmoid(x))
 
 
-_CALLS = {name: getattr(vector_math, name) for name in ("exp", "log", "sin", "cos", "tanh", "softplus", "normal_cdf")}
-_CALLS["sigmoid"] = _sigmoid
+CALLS = {name: getattr(vector_math, name) for name in ("exp", "log", "sin", "cos", "tanh", "softplus", "normal_cdf")}
+CALLS["sigmoid"] = _sigmoid
 
 
 @inline
@@ -125,9 +125,9 @@ def _for_rows(formulas: tuple[Formula, ...], kinds: tuple[str, ...]) -> tuple[An
     reductions = [part for part in parts_of(*formulas) if part.head in REDUCTIONS]
     reduce = inline(lambda terms, start, width: (splat(0.0),))
     for count, reduction in enumerate(reductions):
-        operand = vector_function(reduction.operands, kinds, reductions[:count], _CALLS)
+        operand = vector_function(reduction.operands, kinds, reductions[:count], CALLS)
         reduce = _and_then(reduce, _PASSES[str(reduction.head)](operand))
-    return reduce, vector_function(formulas, kinds, reductions, _CALLS), bool(reductions) or "feature" in kinds
+    return reduce, vector_function(formulas, kinds, reductions, CALLS), bool(reductions) or "feature" in kinds
 
 
 def each(formulas: tuple[Formula, ...], kinds: tuple[str, ...]) -> Callable[..., None]:

@@ -249,7 +249,7 @@ def regression(name: str) -> Callable[..., None]:
 
 
 @inline
-def _in_order(values: Floats, count: int, stride: int, place: int) -> float:
+def in_order(values: Floats, count: int, stride: int, place: int) -> float:
     """The one at that place, if they were sorted. It is usually there already, so that is tried first."""
     found: float = values[place * stride]
     for tried in range(count):
@@ -293,7 +293,7 @@ def formula(
             dz[j] = slopes[j] * share
         for j in range(count):
             answer = 1.0 * answers[row * count + j]
-            error = _in_order(predictions + (first + j), levels, count, scored) - answer
+            error = in_order(predictions + (first + j), levels, count, scored) - answer
             _add_error(sums + (OUTPUT_SUMS + j), count, amount, error, answer)
         outcomes[2 * row], outcomes[2 * row + 1] = 0.0, total * (1 / width)
         _add_target(window, sums, amount, total * (1 / width))

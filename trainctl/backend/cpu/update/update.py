@@ -22,6 +22,15 @@ from trainctl.backend.workspace import Workspace
 from trainctl.core.arrays import Array
 
 
+def settings_table(settings: UpdateSettings) -> Array:
+    numbers = memory.zeros(constants.RULE_SETTINGS + len(settings.rule_settings), np.float64)
+    numbers[constants.RULE_SETTINGS :] = settings.rule_settings
+    numbers[[constants.RESCALE, constants.DECAY]] = settings.rescale, settings.decay
+    numbers[constants.CLIP_NORM] = settings.clip_norm or math.inf
+    numbers[constants.CLIP_ELEMENT] = settings.clip_element or math.inf
+    return numbers
+
+
 class Update:
     """Of the parameters with these `states`. `backend.interface` describes the public methods."""
 
@@ -32,17 +41,23 @@ class Update:
     ) -> None:
         self.states, self._settings, self._cluster, self._shards = states, settings, cluster, shards
         self._stop, self._rates, self._limits = Cell(), Cell(), (Cell(), Cell())
-        self._numbers = memory.zeros(constants.RULE_SETTINGS + len(settings.rule_settings), np.float64)
-        self._numbers[constants.RULE_SETTINGS :] = settings.rule_settings
-        self._numbers[[constants.RESCALE, constants.DECAY]] = settings.rescale, settings.decay
-        self._numbers[constants.CLIP_NORM] = settings.clip_norm or math.inf
-        self._numbers[constants.CLIP_ELEMENT] = settings.clip_element or math.inf
+        self._numbers = settings_table(settings)
 
     def alone(self, threads: int) -> "Update":
-        lists = [Steps() for _ in range(threads)]
-        self.lower(lists, GradientBuffers({state.name: state.parameter for state in self.states}, Workspace()), None)
-        self.program = Program(lists, threads)
+        self.after(None, None, threads)
         return self
+
+    def after(self, window: Callable[[], None] | None, scores: Scores | None, threads: int) -> None:
+        """A program of its own, which calls `window` for each window's gradients: those of another device."""
+        lists = [Steps() for _ in range(threads)]
+        gradients = GradientBuffers({state.name: state.parameter for state in self.states}, Workspace())
+        if window:
+            for steps in lists:
+                steps.add(HostCall(window))
+            tables = (state for state in self.states if state.parameter.is_sparse)
+            gradients.touched_rows.update({state.name: state.parameter.shape[0] for state in tables})
+        self.lower(lists, gradients, scores)
+        self.program = Program(lists, threads)
 
     def lower(self, threads: Sequence[Steps], gradients: GradientBuffers, scores: Scores | None) -> None:
         """Adds its steps to a program's, and repeats them all while more windows are wanted.

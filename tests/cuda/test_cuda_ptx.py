@@ -1,0 +1,79 @@
+"""Every kernel assembles for each architecture, and the emulator notices what a GPU would punish."""
+
+import importlib
+import importlib.util
+import inspect
+import pkgutil
+import re
+import subprocess
+from pathlib import Path
+
+import numpy as np
+import pytest
+from emulator import Emulator
+
+from trainctl import Module, TrainctlError, create_optimizer, gpu
+from trainctl.backend.cuda import compiler, kernels
+from trainctl.backend.cuda.loader import Kernel, compiled
+from trainctl.ir.formula import argument, call
+from trainctl.ir.functions import expanded
+
+VARIANTS = {
+    "batches.gather": [("uint8", "float32"), ("int64", "int64")],
+    "formulas.each_element": [((expanded(call("gelu", argument(0))),), 1)],
+    "formulas.each_row": [((expanded(call("softmax", argument(0))),), 1)],
+    "optimizers.apply": [(create_optimizer("adam").recorded_rule()[0],)],
+    "product.multiply": [("Matrix",), ("Patches",)],
+    "rows.average": [("softmax",)],
+    "rows.average_backward": [("sigmoid",)],
+}
+IN_FLOAT32 = ("attention.", "formulas.", "product.", "recurrent.", "steps.", "tables.", "windows.")
+
+
+def every_kernel():
+    for file in pkgutil.iter_modules(kernels.__path__):
+        module = importlib.import_module(f"{kernels.__name__}.{file.name}")
+        for name, function in inspect.getmembers(module, inspect.isfunction):
+            if function.__module__ == module.__name__ and file.name != "threads" and not name.startswith("_"):
+                yield from (Kernel(f"{file.name}.{name}", own) for own in VARIANTS.get(f"{file.name}.{name}", [()]))
+
+
+def test_no_kernel_has_atomics_or_needless_float64():
+    for kernel in every_kernel():
+        ptx = compiled(kernel).ptx.decode()
+        assert not re.search(r"\b(atom|red)\.", ptx), kernel
+        assert not (kernel.name.startswith(IN_FLOAT32) and ".f64" in ptx), kernel  # many GPUs run it at 1/64
+
+
+@pytest.mark.parametrize("architecture", [80, 86, 89, 90])
+def test_ptxas_assembles_them_without_spills(architecture):
+    package = pytest.importorskip("nvidia.cuda_nvcc")
+    ptxas, texts = Path(package.__path__[0], "bin", "ptxas"), [compiled(each).ptx.decode() for each in every_kernel()]
+    header = texts[0][: texts[0].index(".address_size 64")] + ".address_size 64\n"
+    Path("all.ptx").write_text(header + "".join(text.partition(".address_size 64")[2] for text in texts))
+    report = subprocess.run([ptxas, "-v", f"-arch=sm_{architecture}", "all.ptx"], capture_output=True, text=True)
+    assert report.returncode == 0, report.stderr
+    assert re.findall(r"(\d+) bytes stack frame", report.stderr) == ["0"] * len(texts)
+
+
+def with_changed_ptx(other_driver, monkeypatch, old, new, backwards=False):
+    class Changing(Emulator):
+        def _new_handle(self, out, item):
+            is_product = isinstance(item, str) and "mma.sync" in item
+            super()._new_handle(out, re.sub(old, new, item) if is_product else item)
+
+    library = Changing()
+    library.backwards = backwards
+    other_driver(lambda: library)
+    monkeypatch.setattr(compiler, "require_sound", lambda *_: None)
+    return Module([{"type": "dense", "units": 5}], (40,), contexts=gpu()).forward(np.ones((3, 40), np.float32))
+
+
+def test_the_emulator_shows_a_missing_barrier(other_driver, monkeypatch):
+    results = [with_changed_ptx(other_driver, monkeypatch, r"bar\.sync 0;", "", order) for order in (False, True)]
+    assert not np.array_equal(*results, equal_nan=True)
+
+
+def test_the_emulator_faults_on_a_stray_access(other_driver, monkeypatch):
+    with pytest.raises(TrainctlError, match="error 700"):
+        with_changed_ptx(other_driver, monkeypatch, r"(st\.global\.\w+\s+\[%\w+)\]", r"\1+1000000]")

@@ -1,0 +1,202 @@
+"""Whole runs on a GPU: their results, repeating and resuming them, and the guard against NaN."""
+
+import json
+import pickle
+import subprocess
+import sys
+from pathlib import Path
+
+import numpy as np
+import pytest
+import stand_in
+from conformance.test_conformance_cases import CASES, assert_trained_as_expected
+from conformance.test_conformance_cases import trainctl as command
+from emulator import Emulator
+from launchers import MPIEXEC
+from plain_networks import assert_close, quarters
+from plain_optimizers import DEFAULTS, PlainTrainer
+from safetensors.numpy import load_file
+
+import trainctl
+from trainctl import DivergenceError, Module, Parameter, Trainer, gpu
+
+FOLDERS = {case.name: case for case in CASES}
+SOME_CASES = ["kvstore-2bit", "kvstore-batch-norm", "kvstore-sparse-sharded", "layers-tagger", "sparse-adam"]
+SOME_CASES += ["sparse-not-lazy", "trainer-clip", "trainer-label-smoothing", "trainer-loss-huber"]
+SOME_CASES += ["trainer-window-without-targets"]
+MLP = [{"type": "dense", "units": 9, "activation": "tanh"}, {"type": "dropout", "rate": 0.2}]
+
+
+def config(x=None, y=None, **changes):
+    random = np.random.default_rng(0)
+    x = random.normal(size=(45, 5)).astype(np.float32) if x is None else x
+    np.savez("data.npz", x=x, y=random.integers(3, size=len(x)) if y is None else y)
+    return {
+        "data": {"source": "npz", "train": "data.npz", "test": "data.npz", "validation": 0},
+        "network": [*MLP, {"type": "dense", "units": 3}],
+        "loss": "softmax_cross_entropy",
+        "optimizer": "adam",
+        "train": {"epochs": 2, "batch_size": 4, "accumulation_steps": 2, "threads": 1, "device": "cuda"},
+    } | changes
+
+
+def weights(run):
+    return load_file(Path(run, "model.safetensors"))
+
+
+def assert_alike(run, other):
+    for name, values in weights(run).items():
+        assert_close(values, weights(other)[name], 1e-4)
+
+
+@pytest.mark.parametrize("name", SOME_CASES)
+def test_training_gives_what_pytorch_does(name):
+    command("train", FOLDERS[name] / "config.yaml", "--out", "run", "--device", "cuda")
+    assert "device: cuda" in Path("run/config.yaml").read_text()
+    assert_trained_as_expected(FOLDERS[name])
+
+
+@pytest.mark.parametrize(
+    ("loss", "labels", "metrics"),
+    [
+        ("softmax_cross_entropy", None, ["accuracy", "macro_f1", {"type": "top_k_accuracy", "k": 2}]),
+        ("sigmoid_cross_entropy", np.random.default_rng(1).integers(2, size=(45, 3)), ["accuracy", "f1"]),
+        ("mae", np.random.default_rng(1).normal(size=(45, 3)), ["rmse", "mae", "r2"]),
+        ("quantile", np.random.default_rng(1).normal(size=45), ["mae"]),
+    ],
+)
+def test_weighted_scores_are_those_of_the_cpu(loss, labels, metrics):
+    settings = config(y=labels, loss=loss, metrics=metrics)
+    np.savez("data.npz", **dict(np.load("data.npz")), w=np.arange(45.0) % 4)
+    settings["data"]["weight"] = "w"
+    ours, theirs = (trainctl.train(settings, device, [f"train.device={device}"]).record for device in ("cuda", "cpu"))
+    scores = [name for name in theirs if name.startswith("train_") and name != "train_seconds"]
+    assert len(scores) == 1 + len(metrics)
+    assert {name: ours[name] for name in scores} == pytest.approx({name: theirs[name] for name in scores}, rel=1e-4)
+
+
+def test_a_run_resumes_bit_for_bit_and_on_either_device():
+    trainctl.train(config(), "whole")
+    for first, second in (("cuda", "cuda"), ("cuda", "cpu"), ("cpu", "cuda")):
+        trainctl.train(config(), run := first + second, [f"train.device={first}", "train.max_updates=4"])
+        command("train", "--resume", run, "--device", second, "--set", "train.max_updates=null")
+        assert_alike(run, "whole")
+    np.testing.assert_equal(weights("cudacuda"), weights("whole"))
+
+
+def test_the_other_commands_compute_there_and_agree_with_the_cpu(emulator):
+    Path("config.yaml").write_text(json.dumps(config(train={"epochs": 1, "threads": 1})))
+    command("train", "config.yaml", "--out", "run")
+
+    def results(device):
+        found = []
+        for arguments in (
+            ["eval", "run", "--json"],
+            ["predict", "run", "--data", "data.npz", "--out", f"{device}.npz"],
+        ):
+            before = emulator.waits
+            found.append(command(*arguments, "--device", device))
+            assert (emulator.waits > before) == (device == "cuda")
+        return json.loads(found[0])["loss"], np.load(f"{device}.npz")["outputs"]
+
+    for ours, theirs in zip(results("cuda"), results("cpu"), strict=True):
+        np.testing.assert_allclose(ours, theirs, rtol=1e-5, atol=1e-6)
+    report = json.loads(command("grad-check", "config.yaml", "--device", "cuda", "--mode", "train", "--json"))
+    assert report["passed"] and "cuda:0" in json.dumps(report)
+    assert "product.multiply" in command("summary", "config.yaml", "--plan", "--json", "--device", "cuda")
+    profile = json.loads(command("profile", "config.yaml", "--seconds", 0.1, "--json", "--device", "cuda"))
+    assert {"dense1", "loss", "optimizer"} <= {part["name"] for part in profile["parts"] if part["seconds"] > 0}
+
+
+def test_updates_follow_each_other_with_no_trip_to_the_host(emulator):
+    settings, waits = config(np.ones((400, 2), np.float32), network=[{"type": "dense", "units": 3}]), emulator.waits
+    assert trainctl.train(settings, "run", ["train.epochs=1", "train.accumulation_steps=1"]).record["updates"] == 100
+    assert emulator.waits - waits < 50
+
+
+@pytest.mark.parametrize("name", DEFAULTS)
+def test_each_optimizer_follows_its_rule(name):
+    random, settings = np.random.default_rng(0), {"wd": 0.2, "clip_global_norm": 5, "clip_gradient": 0.06}
+    parameters = {f"p{n}": Parameter(f"p{n}", n, init="uniform", contexts=gpu()) for n in (1, 257, 8200)}
+    trainer = Trainer(parameters, name, settings)
+    plain = PlainTrainer({key: parameter.data for key, parameter in parameters.items()}, name, **settings)
+    for step in range(3):
+        sums = {key: quarters(random, parameter.size) * 4**step + 1 / 16 for key, parameter in parameters.items()}
+        for key, parameter in parameters.items():
+            parameter.grad = sums[key]
+        trainer.step(7)
+        plain.step(sums, 7)
+    assert_close(
+        *(np.concatenate(list(each)) for each in ((p.data for p in parameters.values()), plain.weights.values())), 1e-5
+    )
+    assert not any(parameter.grad.any() for parameter in parameters.values())
+
+
+def test_a_nan_leaves_the_weights_intact():
+    good, bad = (Parameter(name, 5000, init="uniform", contexts=gpu()) for name in ("good", "bad"))
+    trainer, before = Trainer([good, bad], "adam"), [good.data.copy(), bad.data.copy()]
+    good.grad, bad.grad = 1.0, 1.0
+    bad.grad[4999] = np.nan
+    with pytest.raises(DivergenceError, match="the gradient of bad"):
+        trainer.step(1)
+    np.testing.assert_equal([good.data, bad.data], before)
+    assert not (good.grad.any() or bad.grad.any())
+
+
+def test_the_windows_queued_after_a_divergence_do_nothing():
+    x = np.random.default_rng(0).normal(size=(160, 2)).astype(np.float32)
+    x[100] = 3e38
+    network = [{"type": "dense", "units": 3, "activation": "relu"}, {"type": "dense", "units": 1}]
+    settings = config(x, np.ones((160, 1)), network=network, loss="mse")
+    settings["data"] |= {"standardize": False}
+    for device in ("cuda", "cpu"):
+        with pytest.raises(DivergenceError, match="at update 13: NaN or infinity"):
+            trainctl.train(settings, device, [f"train.device={device}", "train.shuffle=false"])
+
+
+def test_folds_of_a_table_with_bins():
+    settings = config(network=["quantile_bins", {"type": "dense", "units": 3}])
+    for device in ("cuda", "cpu"):
+        trainctl.train(settings, device, [f"train.device={device}", "train.epochs=1", "data.folds=2"])
+    assert_alike("cuda", "cpu")
+    x = np.load("data.npz")["x"]
+    ours, theirs = (trainctl.load("cpu", device=device).predict(x).outputs for device in ("cuda", "cpu"))
+    assert_close(ours, theirs, 1e-5)
+
+
+def test_generate_keeps_its_cache_there():
+    Path("text.txt").write_text("a quick brown fox jumps over the lazy dog. " * 9)
+    network = [{"type": "embedding", "output_dim": 8}, {"type": "attention", "heads": 2, "causal": True, "rotary": 50}]
+    settings = config(network=[*network, {"type": "dense", "units": "auto"}], train={"epochs": 0})
+    trainctl.train(settings | {"data": {"source": "text", "train": "text.txt", "sequence_length": 48}}, "run")
+    arguments = "generate", "run", "--prompt", "a quick brown fox jumps over the", "--length", 12, "--temperature", 0
+    assert command(*arguments, "--device", "cuda") == command(*arguments, "--device", "cpu")
+
+
+def test_without_managed_memory_the_weights_are_copied(other_driver, emulator):
+    trainctl.train(config(), "managed")
+    other_driver(lambda: Emulator(has_managed_memory=False))
+    trainctl.train(config(), "copied")
+    np.testing.assert_equal(weights("copied"), weights("managed"))
+
+
+def test_a_pickled_module_still_computes_there():
+    module, x = Module(MLP, (5,), contexts=gpu()), np.ones((2, 5), np.float32)
+    y, copy = module.forward(x), pickle.loads(pickle.dumps(module))
+    assert copy.device == "cuda:0"
+    np.testing.assert_array_equal(copy.forward(x), y)
+
+
+@pytest.mark.ranks
+def test_two_ranks_share_the_gpu():
+    case = FOLDERS["kvstore-batch-norm"]
+    arguments = "train", case / "config.yaml", "--out", "run", "--device", "cuda", "--set", "kvstore.contexts=1"
+    ended = subprocess.run(
+        [MPIEXEC, "-n", "2", sys.executable, stand_in.__file__, *arguments, "--set", "kvstore.type=dist_sync"],
+        capture_output=True,
+        text=True,
+        timeout=300,
+    )
+    assert ended.returncode == 0, ended.stderr
+    assert "the CPU applies them" in ended.stderr
+    assert_trained_as_expected(case)
