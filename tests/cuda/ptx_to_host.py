@@ -73,7 +73,7 @@ class Translation:
         parameters = re.findall(r"\.param \.\w(\d+) .*?(\w+),?$", header, re.MULTILINE)
         self.parameter_sizes = [int(bits) // 8 for bits, _ in parameters]
         self._parameters = {name: index for index, (_, name) in enumerate(parameters)}
-        self.most_threads = int(re.search(r"\.maxntid (\d+)", ptx)[1])
+        self.most_threads = min(map(int, re.findall(r"\.maxntid (\d+)", ptx)), default=1024)
         self.shared_size, self._shared, self._registers = 0, {}, {"%tid.x": THREAD, "%ctaid.x": BLOCK}
         self.words, self._lines, self._declared, self._meetings = REGISTERS, [], set(), 0
         for statement in re.sub(r"(\$\w+:)", r"\1;", body).split(";"):

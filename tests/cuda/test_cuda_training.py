@@ -75,6 +75,29 @@ def test_weighted_scores_are_those_of_the_cpu(loss, labels, metrics):
     assert {name: ours[name] for name in scores} == pytest.approx({name: theirs[name] for name in scores}, rel=1e-4)
 
 
+@pytest.mark.parametrize(
+    "objective",
+    [
+        {"loss": {"type": "contrastive", "layers": ["left", "right"]}},
+        {
+            "outputs": [
+                {"layer": "left", "loss": "softmax_cross_entropy"},
+                {"layer": "right", "target": "z", "loss": "mse"},
+            ]
+        },
+    ],
+    ids=["contrastive", "two outputs"],
+)
+def test_objectives_whose_inputs_change_with_each_window_or_epoch(objective):
+    heads = [{"type": "dense", "units": 3, "name": name, "inputs": ["dropout1"]} for name in ("left", "right")]
+    settings = config(network=[*MLP, *heads], loss=None) | objective
+    arrays = dict(np.load("data.npz"))
+    np.savez("data.npz", **arrays, z=arrays["x"][:, :3], w=1.0 + np.arange(45) % 4)
+    for device in ("cuda", "cpu"):
+        trainctl.train(settings, device, [f"train.device={device}", "data.weight=w"])
+    assert_alike("cuda", "cpu")
+
+
 def test_a_run_resumes_bit_for_bit_and_on_either_device():
     trainctl.train(config(), "whole")
     for first, second in (("cuda", "cuda"), ("cuda", "cpu"), ("cpu", "cuda")):

@@ -52,7 +52,10 @@ class Executable(Protocol):
         """Takes its memory, and compiles what the cache lacks. Once is enough, and `run` does it too."""
 
     def read_from(self, name: Hashable, column: Column) -> None:
-        """For the Input of that name. The column is checked, and has the shape and type that were compiled for."""
+        """For the Input of that name. The column is checked, and has the shape and type that were compiled for.
+
+        Its values may change between runs only if it is read by place.
+        """
 
     def write_to(self, name: str, array: Array, starts: Array | None = None) -> None:
         """For the Output of that name: float32 rows. `starts` has each example's first, unless all have one size."""

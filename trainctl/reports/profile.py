@@ -30,6 +30,7 @@ class Part(TypedDict):
 
 
 class Profile(TypedDict):
+    device: str
     threads: int
     updates: int
     examples: int
@@ -73,8 +74,10 @@ def profile(loaded: LoadedConfig, seconds: float, threads: int | None, progress:
         )
         for (name, phase), part in spent.items()
     ]
+    layout = stepper.compiled().executable.listing().layout
     return Profile(
-        threads=stepper.compiled().executable.listing().layout["threads"],
+        device=layout["device"],
+        threads=layout["threads"],
         updates=windows,
         examples=len(trained),
         seconds_per_update=total / windows,

@@ -6,6 +6,7 @@ from collections import defaultdict
 from rich import box
 from rich.table import Column, Table
 
+from trainctl.core.device import CPU
 from trainctl.core.wording import counted
 from trainctl.reports.profile import Part, Profile
 from trainctl.ui.console import out, plain
@@ -40,7 +41,7 @@ def print_profile(profile: Profile) -> None:
     for part in others:
         table.add_row(f"{part['name']}: {part['phase']}", *cells([part])[:2])
     out.print(table)
-    threads = counted(profile["threads"], "thread")
+    threads = counted(profile["threads"], "thread") if profile["device"] == CPU else profile["device"]
     out.print(
         f"{profile['seconds_per_update'] * per_second:,.1f} {unit} per update and "
         f"{profile['examples_per_second']:,.0f} examples/s, over {profile['updates']:,} updates on {threads}."

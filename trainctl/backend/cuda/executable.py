@@ -63,8 +63,11 @@ class Executable:
         order, end = (self._earlier or self)._order, min((position // window + windows) * window, total)
         self._ports.order.point_at(order[position:end])
         for read in (operation for operation in self.steps if isinstance(operation, Input)):
-            indices = np.arange(total) if read.by_place else order
-            self._ports.feeds[read.name].hold(indices[position:end], indices)
+            feed = self._ports.feeds[read.name]
+            if read.by_place:
+                feed.copy(position, end)
+            elif not feed.holds(order[position:end]):
+                feed.copy(int(order.min()), int(order.max()) + 1)
 
         def phases() -> Iterator[int]:
             for first in range(position - position % window, max(end, 1), window):

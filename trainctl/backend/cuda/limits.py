@@ -5,6 +5,7 @@ Refused, with an error:
 - data that does not fit the GPU's memory, since nothing is streamed
 
 Done by the CPU, with a notice: the update, where the gradients must visit the host in any case.
+The contrastive loss is worked out from a window's vectors by NumPy, whatever the device.
 """
 
 import functools

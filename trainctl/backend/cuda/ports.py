@@ -16,7 +16,7 @@ TOTAL, WINDOW, BATCH, POSITION, FIRST_POSITION, SEED, EPOCH, PAST, _NUMBERS = ra
 
 
 class Feed:
-    """Where an Input reads. The stretch of its column that runs need is copied once, and stays on the GPU."""
+    """Where an Input reads. A copy of a stretch of its column stays on the GPU."""
 
     def __init__(self, gpu: Gpu, column: Column) -> None:
         self._arrays = values, starts, lengths, first, scale = [HostArray(gpu, constant=True) for _ in range(5)]
@@ -28,13 +28,14 @@ class Feed:
         assert column.values.dtype == self.values.dtype
         self._column, self._held = column, range(0)
 
-    def hold(self, needed: Array, later: Array) -> None:
-        """The examples of these indices. If that takes a copy, it covers the `later` ones too, which include them."""
-        if not len(needed) or (int(needed.min()) in self._held and int(needed.max()) in self._held):
-            return
-        column, low, high = self._column, int(later.min()), int(later.max()) + 1
+    def holds(self, examples: Array) -> bool:
+        return not len(examples) or (int(examples.min()) in self._held and int(examples.max()) in self._held)
+
+    def copy(self, low: int, high: int) -> None:
+        """This stretch of examples, as they are when the next run begins."""
+        column = self._column
         parts: list[Array | None] = [column.values[low:high], None, None]
-        if column.starts is not None and column.lengths is not None:
+        if column.starts is not None and column.lengths is not None and low < high:
             starts, lengths = column.starts[low:high], column.lengths[low:high]
             parts = [column.values[starts.min() : (starts + lengths).max()], starts - starts.min(), lengths]
         parts += np.array([low], np.int64), np.array([column.scale], np.float32)
