@@ -219,6 +219,13 @@ def test_python_onnx_and_grad_check_see_the_same_model(family):
     assert "trunk.layers.0.self_attn" in run_command("grad-check", "run", "--mode", "eval", "--json").stdout
 
 
+def test_layers_that_share_a_relative_bias_are_explained():
+    publish("mpnet")
+    train(arrays("mpnet"), trunk(head=True), overrides=UNTRAINED)
+    run_command("explain", "run", "--data", "data.npz", "--out", "found.npz")  # which checks that they add up
+    assert np.load("found.npz")["attributions"].any()
+
+
 def test_a_plain_config_imports_none_of_it():
     Path("config.yaml").write_text(yaml.safe_dump(config_for(arrays("vit"), {"type": "dense", "units": 2})))
     program = "import sys, trainctl; trainctl.train('config.yaml'); print(*sys.modules)"

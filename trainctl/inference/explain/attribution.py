@@ -111,7 +111,9 @@ class Explainer:
             else:  # a shared tensor's owner may be an embedding, so every layer gets its own
                 layers.append(replace(node.layer, share=None))
                 tensors |= {f"{node.name}.{local}": model.tensors[stored] for local, stored in node.tensors.items()}
-        self._module = replace(model, network=Network(layers, shapes, from_nodes=True), tensors=tensors).module(threads)
+        copy = Network(layers, shapes, from_nodes=True)
+        tensors = {name: tensors[name] for name in copy.tensors}  # a block's copies still share a relative bias
+        self._module = replace(model, network=copy, tensors=tensors).module(threads)
         self._module.bind(inputs_need_grad=True)
 
     def capacity(self, steps: int) -> int:
