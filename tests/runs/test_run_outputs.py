@@ -385,17 +385,93 @@ def test_an_autoencoder_needs_no_labels():
         trainctl.train(config, overrides="outputs.0.loss=sigmoid_cross_entropy")
 
 
-def test_init_from_keeps_the_classes_of_a_head_that_gains_company():
+def test_an_autoencoder_of_shares_predicts_numbers():
+    x = np.random.default_rng(0).random((60, 1)).repeat(3, 1)
+    np.savez("d.npz", x=x)
+    config = write_table() | {"data": {"source": "npz", "train": "d.npz"}, "network": [dense("back", "auto")]}
+    config["outputs"] = [{"layer": "back", "target": "data", "loss": "sigmoid_cross_entropy"}]
+    assert trainctl.train(config, "run").record["train_r2"] > 0.9
+    np.testing.assert_allclose(trainctl.load("run").predict(x).predictions, x, atol=0.15)
+
+
+def test_init_from_keeps_a_head_s_classes_and_scale_wherever_it_stands():
     config = write_table()
-    single = {key: own for key, own in config.items() if key != "outputs"} | {"loss": "softmax_cross_entropy"}
-    single |= {"network": config["network"][:2], "data": {"source": "table", "train": "t.csv", "target": "kind"}}
-    single["data"]["features"] = config["data"]["features"] = ["a", "b"]
-    first = trainctl.train(single).run
+    trunk, kind, mass, _ = config["network"]
+    after = {"type": "dropout", "name": "late", "inputs": ["mass"], "rate": 0}
+    config["outputs"] = [config["outputs"][0], config["outputs"][1] | {"layer": "late"}]
+    config["data"] = {"source": "table", "train": "t.csv", "features": ["a", "b"]}
+    first = trainctl.train(config | {"network": [trunk, kind, mass, after]}).run
     write_table(spoil=lambda lines: [line for line in lines if "down" not in line])
-    second = trainctl.train(
-        config | {"init_from": {"path": str(first), "match": "[tk][ri]*"}}, overrides="train.epochs=0"
+    config |= {"network": [trunk, mass, kind, after], "init_from": str(first)}
+    second = trainctl.train(config, overrides="train.epochs=0").run
+    old, new = (trainctl.load(run).predict([{"a": -1, "b": 1}]).to_arrow() for run in (first, second))
+    assert old == new
+
+
+@pytest.mark.parametrize("source", ["table", "npz"])
+@pytest.mark.parametrize("init", ["xavier", "least_squares"])
+def test_rows_that_are_weighted_down_do_not_set_the_scale(source, init):
+    x = np.random.default_rng(0).normal(size=90).round(3)
+    y, w = np.r_[1e6, -1e5, 3 * x[2:]], np.r_[0, 1e-14, np.ones(88)]
+    np.savez("d.npz", x=x[:, None], y=y, w=w)
+    Path("t.csv").write_text("\n".join(["x,y,w", *(",".join(map(str, row)) for row in zip(x, y, w, strict=True))]))
+    data = {"train": "t.csv", "target": "y"} if source == "table" else {"train": "d.npz", "standardize": True}
+    config = {
+        "data": {"source": source, "weight": "w", "folds": 2, **data},
+        "network": [dense("out", 1)],
+        "loss": "mse",
+    }
+    config |= {
+        "optimizer": {"type": "adam", "learning_rate": 0.1},
+        "params": [{"match": "out.*" if init == "least_squares" else "*.weight", "init": init}],
+    }
+    trainctl.train(config | {"train": {"epochs": 60 * (init == "xavier"), "threads": 1}}, "run")
+    new = [{"x": 1}] if source == "table" else np.ones((1, 1))
+    assert trainctl.load("run").predict(new).predictions == pytest.approx([3], abs=0.1)
+
+
+def test_every_class_output_is_held_out_in_proportion():
+    rows = [f"{row},{'abc'[row % 3]},{'rare' if row % 20 == 7 else 'usual'}" for row in range(100)]
+    Path("t.csv").write_text("\n".join(["x,kind,flag", *rows]))
+    config = write_table("other.csv") | {"network": [dense("kind", "auto"), dense("flag", "auto", inputs=["data"])]}
+    config["outputs"] = [{"layer": name, "target": name, "loss": "softmax_cross_entropy"} for name in ("kind", "flag")]
+    for seed in range(6):
+        config["data"] = {"source": "table", "train": "t.csv", "validation": 0.4, "split_seed": seed}
+        trainctl.train(config, "run", ["train.epochs=1", "outputs.flag.threshold=f1"], overwrite=True)
+    config["data"] |= {"order_by": "x", "validation": 0.1}
+    with pytest.raises(ConfigError, match=r"outputs\.1\.threshold.*lack one of the two answers"):
+        trainctl.train(config, overrides="outputs.flag.threshold=f1")
+
+
+def test_early_stopping_needs_its_output_s_targets():
+    config = write_table()
+    write_table("v.csv", spoil=lambda lines: [lines[0], *lines[2::4]])  # those without a mass
+    config["data"]["validation"] = "v.csv"
+    with pytest.raises(ConfigError, match="no held-out example has that target"):
+        trainctl.train(config, overrides="train.early_stopping.metric=validation_mass_rmse")
+
+
+def test_a_data_frame_keeps_its_targets_and_weights():
+    pandas = pytest.importorskip("pandas")
+    config = write_table()
+    config["data"] |= {"train": pandas.read_csv("t.csv"), "features": ["a", "b"], "validation": 0.3}
+    trainctl.train(config, "run", "train.epochs=1")
+    assert command("predict", "run", "--split", "validation", "--keep", "trust").startswith(
+        "example,trust,kind_prediction"
     )
-    assert np.array_equal(tensors(second.run)["kind.weight"], tensors(first)["kind.weight"])
+
+
+def test_init_settles_each_target_by_itself():
+    rows = [
+        f"{row % 7},{'x' * (row % 2)},{['NA', 'EU'][row % 2]},{['NA', 'low', 'high'][row % 3]},{row % 5}"
+        for row in range(60)
+    ]
+    Path("t.csv").write_text("\n".join(["a,flag,region,level,stars_given", *rows]))
+    targets = (word for name in ("flag", "region", "level", "stars_given") for word in ("--target", name))
+    command("init", "--data", "t.csv", *targets, "--interval", 0.5)
+    trainctl.train("config.yaml", "run", ["train.epochs=1", "data.folds=2", "train.threads=1"])
+    names = {"flag": ["not x", "x"], "region": ["EU", "NA"], "level": ["high", "low"], "stars_given": None}
+    assert trainctl.load("run").class_names == names
 
 
 @pytest.mark.parametrize(

@@ -77,5 +77,7 @@ def _tell_threshold(model: "StoredModel") -> None:
     from trainctl.inference.targets import Targets
     from trainctl.ui.console import out, plain
 
-    for rule in filter(None, (Targets(own).threshold_text for own in model.each_output().values())):
+    rules = {name: rule for name, own in model.each_output().items() if (rule := Targets(own).threshold_text)}
+    for name, rule in rules.items():
+        rule = f"{name}: {rule}" if len(model.outputs) > 1 else rule
         out.print(plain(f"{rule} The export gives raw outputs, so apply that threshold yourself."), soft_wrap=True)

@@ -131,7 +131,8 @@ def _set(node: Any, parts: list[str], value: Any, annotation: Any, place: str, n
 
 def _index(items: Items, word: str, place: str) -> int:
     """By a layer's name, given or default, or by position from 0. The position past the end adds an item."""
-    names = layer_names(items)
+    layers = [text_of(item.get("layer")) if isinstance(item, Section) else None for item in items]  # of outputs
+    names = [layer or name for layer, name in zip(layers, layer_names(items), strict=True)]
     if word in names:
         return names.index(word)
     if re.fullmatch("[0-9]{1,9}", word) and int(word) <= len(items):

@@ -5,6 +5,7 @@ from contextlib import AbstractContextManager
 from typing import Annotated, Any, ClassVar
 
 import msgspec
+from msgspec.structs import replace
 
 from trainctl.core.errors import ConfigError, about_output
 from trainctl.core.settings.base import Settings
@@ -12,8 +13,8 @@ from trainctl.core.settings.convert import Key
 from trainctl.data.settings import DataSettings, as_names
 from trainctl.nn.initializers import Initializer, Xavier
 from trainctl.nn.layers import Layer
-from trainctl.nn.layers.wiring import DEFAULT_INPUT
-from trainctl.nn.losses import Loss
+from trainctl.nn.layers.wiring import DEFAULT_INPUT, data_inputs
+from trainctl.nn.losses import ON_SHARES, Loss
 from trainctl.nn.outputs import output_names
 from trainctl.pretrained import Pretrained  # noqa: F401 (registers the layer type)
 from trainctl.training.metrics import Metric, default_metrics
@@ -63,11 +64,12 @@ class Config(Settings, frozen=True, kw_only=True):
 
     @property
     def all_outputs(self) -> tuple[OutputSettings, ...]:
-        """`loss` and `metrics` are the short form of one."""
-        return (
-            self.outputs
-            if self.loss is None
-            else (OutputSettings(loss=self.loss, metrics=self.metrics, threshold=self.threshold),)
+        """`loss` and `metrics` are the short form of one. An input's values are numbers, and no sets of labels."""
+        if self.loss is not None:
+            return (OutputSettings(loss=self.loss, metrics=self.metrics, threshold=self.threshold),)
+        inputs = data_inputs(self.network)[0] if self.data.format != "table" else [DEFAULT_INPUT]
+        return tuple(
+            replace(own, loss=ON_SHARES) if own.loss.yes_or_no and own.target in inputs else own for own in self.outputs
         )
 
     @property

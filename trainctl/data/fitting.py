@@ -50,6 +50,9 @@ def _spelled(encoder: ClassEncoder, whole: Batch, head: Sequence[str]) -> ClassE
 def fit(pipeline: Pipeline, batch: Batch, whole: Batch, fitting: Fitting, kept: Sequence[Encoder]) -> Pipeline:
     """`whole` is the file before its `limit`. Encoders that are `kept`, and known classes, stay as they are."""
     path, kept_ids = batch.origin.path, set(map(id, kept))
+    weight = pipeline.weight and pipeline.weight.fit(batch.columns[slot("weight", pipeline.weight)], fitting)
+    if weight:  # a row that is weighted down for its wild values must not set their scale
+        fitting = fitting._replace(weights=fitting.chosen(batch.columns[slot("weight", weight)]) / weight.mean)
 
     def fitted(use: str, encoder: Any) -> Any:
         values = (whole if isinstance(encoder, IndexEncoder) else batch).columns[slot(use, encoder)]
@@ -83,6 +86,6 @@ def fit(pipeline: Pipeline, batch: Batch, whole: Batch, fitting: Fitting, kept: 
         features=list(filter(None, features.values())),
         encoders={name: fitted("input", found) for name, found in pipeline.encoders.items()},
         targets={name: [targets.pop(0) for _ in own] for name, own in pipeline.targets.items()},
-        weight=pipeline.weight and fitted("weight", pipeline.weight),
+        weight=weight,
         order_by=[fitted("order", found) if isinstance(found, DateEncoder) else found for found in pipeline.order_by],
     )

@@ -19,6 +19,7 @@ from trainctl.data.settings import DataSettings
 from trainctl.data.spelling import loose
 from trainctl.data.splits import TRAINING, assign, joined_groups
 
+_FEWEST_IN_COMBINATION = 10  # examples, on average
 GROUP = "group"  # the slot of the column that `group` names
 
 
@@ -75,14 +76,25 @@ def refuse_trained(batch: Batch, keys: Keys, trained: TrainedRows) -> None:
 
 
 def classes_of(batch: Batch, pipeline: Pipeline) -> Array | None:
-    """A number for each example's class; None unless an example has one class."""
+    """A number for each example's class; None unless an example has one class.
+
+    With several outputs it stands for their classes together, as far as those combinations stay common, and the output
+    with the rarest class goes first.
+    """
+    found = []
     for encoder in pipeline.target_encoders:
         if isinstance(encoder, ClassEncoder | IndexEncoder) and not (
             encoder.per_step or getattr(encoder, "separator", None)
         ):
             values = batch.columns[slot("target", encoder)]
-            return encoder.named(values).codes if isinstance(encoder, ClassEncoder) else values.values
-    return None
+            found.append(encoder.named(values).codes if isinstance(encoder, ClassEncoder) else values.values)
+    if len(found) < 2:
+        return next(iter(found), None)
+    joint, *others = sorted(found, key=lambda own: np.unique(own, return_counts=True)[1].min())
+    for other in others:
+        combinations, codes = np.unique(np.c_[joint, other], axis=0, return_inverse=True)
+        joint = codes.ravel() if _FEWEST_IN_COMBINATION * len(combinations) <= batch.size else joint
+    return joint
 
 
 def _first_of_the_latest(batch: Batch, pipeline: Pipeline, fraction: float, known: Array | None) -> int:

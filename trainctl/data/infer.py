@@ -148,7 +148,7 @@ def _of_text(source: Source, settings: DataSettings, needs: DataNeeds, pipeline:
 def _of_lines(source: LinesFile, settings: DataSettings, needs: OutputNeeds) -> Target:
     if needs.targets == "numbers":
         return NumberEncoder(column=LABELS, scale=None)
-    classes = ClassEncoder.of(LABELS, settings, needs.multi_label)
+    classes = ClassEncoder.of(LABELS, settings, needs)
     are_sets = classes.sigmoid and not classes.separator and source.has_label_sets()
     return replace(classes, separator=" ") if are_sets else classes
 
@@ -156,13 +156,13 @@ def _of_lines(source: LinesFile, settings: DataSettings, needs: OutputNeeds) -> 
 def _of_tags(settings: DataSettings, needs: OutputNeeds) -> Target:
     if needs.targets == "numbers":
         raise ConfigError("conll gives a tag for each word, which needs a cross-entropy loss", ("loss",))
-    return replace(ClassEncoder.of(LABELS, settings, needs.multi_label), per_step=True)
+    return replace(ClassEncoder.of(LABELS, settings, needs), per_step=True)
 
 
 def _of_folders(settings: DataSettings, needs: OutputNeeds) -> Target:
     if needs.targets == "numbers":
         raise ConfigError("the folders of an images source are classes, which need a cross-entropy loss", ("loss",))
-    return ClassEncoder.of(LABELS, settings, needs.multi_label)
+    return ClassEncoder.of(LABELS, settings, needs)
 
 
 def _of_images(source: ImageFolder, settings: DataSettings, needs: DataNeeds) -> dict[str, Input]:
@@ -225,7 +225,7 @@ def _of_arrays(source: Arrays, settings: DataSettings, needs: DataNeeds, pipelin
         raise ConfigError("`scale` applies to the numbers in x, which this network does not read", ("data", "scale"))
 
     def target_of(own: OutputNeeds) -> Target:
-        classes = ClassEncoder.of(targets[own.name], settings, own.multi_label)
+        classes = ClassEncoder.of(targets[own.name], settings, own)
         return _of_labels(labels[classes.column], encoders, own, classes, source.path)
 
     weight = WeightEncoder(column=settings.weight, scale=None) if settings.weight else None

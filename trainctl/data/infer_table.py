@@ -217,7 +217,7 @@ def of_table(table: Source, settings: DataSettings, needs: DataNeeds, pipeline: 
                 options = {"is_share": output.multi_label, "keep_missing": name != OUTPUT}
                 targets[name].append(NumberEncoder(column=number.column, style=style, scale=scale, **options))
             else:
-                targets[name].append(replace(ClassEncoder.of("", settings, output.multi_label), **as_names_of(place)))
+                targets[name].append(replace(ClassEncoder.of("", settings, output), **as_names_of(place)))
             if settings.forecast:  # which also learns from the targets' past
                 features[place] = number or CategoryEncoder(**as_names_of(place))
     weights = (as_numbers(place, is_forced=True) for place in chosen["weight"])

@@ -23,6 +23,7 @@ class OutputNeeds(msgspec.Struct, frozen=True):
     target: tuple[str, ...] = ()  # its columns or its array, if `data.target` or the source does not settle them
     place: int | None = None  # in the config's `outputs`
     is_raw: bool = False  # its labels are never standardised
+    label_map: Mapping[str, str] = {}
 
 
 class DataNeeds(msgspec.Struct, frozen=True):

@@ -65,7 +65,7 @@ def _chunks(split: StoredSplit, keep: Sequence[str], fold_of: Array | None) -> I
     places, wanted = None, examples.indices
     if keep or not (pipeline.format in (*ARRAY_FORMATS, "table") or pipeline.next_token):
         # The data set has no unused cells and no words as they are written, so the file is read again.
-        chunks = read_new_file(origin.path, pipeline, True, (), keep)
+        chunks = read_new_file(split.file, pipeline, True, (), keep)
         wanted = wanted[np.argsort(origin.lines[wanted])]
         places = origin.lines[wanted]
     for chunk in chunks:

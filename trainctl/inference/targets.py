@@ -118,7 +118,11 @@ class Targets:
     def bounds(self, outputs: Array) -> list[Array] | None:
         """The lower and the upper, like `predictions`."""
         widening = self.scoring.widening
-        return [_plain(self.in_own_units(bound)) for bound in widening.bounds(outputs)] if widening else None
+        if not widening:
+            return None
+        lower, upper = widening.bounds(outputs)
+        at_floor = lower == [np.nan if own is None else own for own in widening.floor]
+        return [_plain(np.where(at_floor, 0, self.in_own_units(lower))), _plain(self.in_own_units(upper))]
 
     @cached_property
     def _name_array(self) -> Array:

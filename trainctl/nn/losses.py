@@ -246,6 +246,9 @@ class Formula(ByFormula, tag="formula", frozen=True, kw_only=True):
         return evaluate(parse(self.expression), {"z": outputs, "y": answers}, outputs.shape, -1, mode).mean(1)
 
 
+ON_SHARES = Formula(expression="softplus(z) - y * z", prediction="sigmoid(z)")  # sigmoid_cross_entropy, as numbers
+
+
 class Poisson(ByFormula, tag="poisson", frozen=True, kw_only=True):
     """For counts. Each output is the logarithm of the expected count."""
 

@@ -22,7 +22,7 @@ from trainctl.runs.resuming import differences
 from trainctl.runs.sweep.record import SweepRecord
 from trainctl.store.folder import MODELS, RUNS, RunFolder, find_run
 from trainctl.store.tensor_file import read_metadata
-from trainctl.training.metrics import metric_named
+from trainctl.training.metrics import Coverage, metric_named
 
 
 @dataclass(frozen=True)
@@ -41,7 +41,8 @@ class Comparison:
             return None
         if key.partition("_")[0] in self.data:
             return None
-        metric = metric_named(key)
+        if (metric := metric_named(key)) is Coverage:  # it should be near its share
+            return None
         return max(values) if metric and metric.higher_is_better else min(values)
 
 

@@ -140,7 +140,7 @@ def _of_numbers(task: Task, examples: Examples, answer: Callable[[Array], Array]
         outputs = task.loss.outputs_for(answers) + spread
         tally.loss_sum += (own * task.loss.reference(outputs, rows, Mode())).sum()
         if task.scoring.widening:
-            held = Widening.none(task.label_width).held_and_width(outputs, rows, own)
+            held = Widening.none(task.scoring.widening.floor).held_and_width(outputs, rows, own)
             tally.bounds = held if tally.bounds is None else tally.bounds + held
         errors = np.abs(answers - rows)
         tally.column_sums += [(values.T * own).sum(axis=1) for values in (errors**2, errors, rows, rows**2)]

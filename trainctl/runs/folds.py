@@ -6,7 +6,6 @@ import numpy as np
 from msgspec.structs import replace
 
 from trainctl.config import Config
-from trainctl.core.arrays import Array
 from trainctl.core.examples import Column, Examples
 from trainctl.data.dataset import Dataset
 from trainctl.data.encoders.scale import Scale
@@ -74,17 +73,18 @@ def fitted_scales(task: Task, dataset: Dataset, folds: int) -> list[MemberScale]
     scales = []
     for fold in range(folds):
         training = dataset.member(fold).splits["train"]
-        columns = [Scale.of(column) for name in scaled for column in _labels(training.of_output(name)).T]
+        columns = [own for name in scaled for own in _scales(training.of_output(name))]
         scales.append(([own.std for own in columns], [own.mean for own in columns]))
     return scales
 
 
-def _labels(examples: Examples) -> Array:
-    """(targets, outputs)"""
+def _scales(examples: Examples) -> list[Scale]:
+    """Of each column of the labels."""
     labels = examples.labels
     assert labels is not None
-    rows = np.concatenate([rows for rows, _ in real_values(labels, examples.indices)], dtype=np.float64)
-    return rows.reshape(len(rows), -1) * labels.scale
+    rows, owners = map(np.concatenate, zip(*real_values(labels, examples.indices), strict=True))
+    weights = None if examples.weights is None else examples.weights[owners]
+    return [Scale.of(column * labels.scale, weights) for column in rows.reshape(len(rows), -1).astype(np.float64).T]
 
 
 def _standardised(examples: Examples, scales: dict[str, Rescale]) -> Examples:

@@ -10,7 +10,7 @@ from trainctl.core.settings.suggestions import meant_choice
 from trainctl.core.wording import quoted
 from trainctl.nn.outputs import score_name
 from trainctl.store.folder import Record, record_lines
-from trainctl.training.metrics import Metric, by_name
+from trainctl.training.metrics import Coverage, Metric, by_name, metric_named
 
 DEFAULT_WATCHED = "validation_loss"
 KEY = ("train", "early_stopping", "metric")
@@ -103,6 +103,8 @@ def improvement_sign(watched: str, metrics: Mapping[str, Sequence[Metric]]) -> i
         signs[score_name(output, "loss")] = -1
         signs |= {score_name(output, name): 1 if m.higher_is_better else -1 for name, m in by_name(own).items()}
     known = {f"{split}_{name}": sign for split in ("validation", "train") for name, sign in signs.items()}
+    if watched in known and metric_named(watched) is Coverage:
+        raise ConfigError(f"{watched} should be near `share`, and neither high nor low. Use the loss or `width`.", KEY)
     if watched in known:
         return known[watched]
     bare = watched.removeprefix("validation_").removeprefix("train_").removeprefix("val_")

@@ -1,6 +1,7 @@
 """What `init_from` starts a run with: tensors, and the preprocessing that they depend on."""
 
 import logging
+from collections.abc import Sequence
 from pathlib import Path
 
 import numpy as np
@@ -14,7 +15,7 @@ from trainctl.data.pipeline import Pipeline
 from trainctl.nn.ensemble import of_member
 from trainctl.nn.layers import Layer
 from trainctl.nn.layers.tensors import ADAPTER_SUFFIXES
-from trainctl.nn.layers.wiring import data_inputs, layer_names
+from trainctl.nn.layers.wiring import data_inputs, input_names, layer_names
 from trainctl.nn.lora import merged
 from trainctl.nn.network import Network
 from trainctl.nn.outputs import output_names
@@ -26,6 +27,7 @@ from trainctl.store.tensor_file import read_metadata, read_tensors
 from trainctl.training.settings import InitFrom
 
 KEY = ("init_from",)
+_LONGEST_WAY = 100  # of layers after the last matrix, where residual joins would double a list each time
 
 
 def source_file(init_from: InitFrom) -> Path:
@@ -84,26 +86,27 @@ def inherited_scales(
 
 def _loaded_outputs(old: Network, loaded: set[str], config: Config) -> dict[str, str]:
     """By their new and old names: those whose last layer with a matrix is loaded, and that go on from it as before."""
-    found, layers = {}, dict(zip(layer_names(config.network), config.network, strict=True))
-    old_layers = dict(zip(layer_names(old.layers), old.layers, strict=True))
+    found, outputs = {}, config.all_outputs
     for old_name, end in old.output_nodes.items():
         nodes = old.of_output(old_name).live_nodes
         with_matrix = [n for n in nodes if any(len(old.tensors[name].shape) > 1 for name in n.tensors.values())]
-        if not with_matrix or loaded.isdisjoint(with_matrix[-1].tensors.values()):
+        if not with_matrix or loaded.isdisjoint((last := with_matrix[-1]).tensors.values()):
             continue
-        ending = _types_between(old_layers, with_matrix[-1].name, end.name)
-        for name, output in zip(output_names(config.all_outputs), config.all_outputs, strict=True):
-            if _types_between(layers, with_matrix[-1].name, output.layer or list(layers)[-1]) == ending:
+        ending = _types_on_the_way(old.layers, last.name, end.name)
+        for name, output in zip(output_names(outputs), outputs, strict=True):
+            if _types_on_the_way(config.network, last.name, output.layer or layer_names(config.network)[-1]) == ending:
                 found[name] = old_name
     return found
 
 
-def _types_between(layers: dict[str, Layer], first: str, last: str) -> list[str]:
-    """From one layer to another, or the blocks that hold them."""
-    names, (first, last) = list(layers), (name.partition(".")[0] for name in (first, last))
-    return (
-        [layers[name].type_name for name in names[names.index(first) : names.index(last) + 1]] if first in names else []
-    )
+def _types_on_the_way(layers: Sequence[Layer], first: str, last: str) -> list[str]:
+    """Of the layers that lead from one to another, or of the blocks that hold them. Empty if none do."""
+    ways = dict[str, list[str]]()
+    for name, layer, sources in zip(layer_names(layers), layers, input_names(layers), strict=True):
+        before = [kind for source in sources for kind in ways.get(source.partition(".")[0], ())]
+        if before or name == first.partition(".")[0]:
+            ways[name] = [*before[:_LONGEST_WAY], layer.type_name]
+    return ways.get(last.partition(".")[0], [])
 
 
 def initial_tensors(

@@ -47,7 +47,8 @@ def least_squares_tensors(network: Network, names: Collection[str], dataset: Dat
         chosen = examples.subset(rows[counts if examples.weights is None else counts & (examples.weights[rows] > 0)])
         x = np.array(_values(network, node.inputs[0], node, chosen), np.float64).reshape(len(chosen), -1)
         weight, y = np.zeros((node.shape.size, width), np.float32), labels.padded(chosen.indices).astype(np.float64)
-        weight[:, used], bias = _ridge(x[:, used], np.tile(y, levels), "bias" in node.tensors)
+        weights = np.ones(len(x)) if examples.weights is None else examples.weights[chosen.indices].astype(np.float64)
+        weight[:, used], bias = _ridge(x[:, used], np.tile(y, levels), weights, "bias" in node.tensors)
         found |= {node.tensors["weight"]: weight, node.tensors.get("bias", ""): bias.astype(np.float32)}
     return {name: found[name] for name in names if name in found}
 
@@ -77,11 +78,12 @@ def _values(network: Network, name: str, reader: Node, examples: Examples) -> li
     return node.layer.reference(node, batch, {}, Mode())
 
 
-def _ridge(x: Array, y: Array, has_bias: bool) -> tuple[Array, Array]:
+def _ridge(x: Array, y: Array, weights: Array, has_bias: bool) -> tuple[Array, Array]:
     """The weight and the bias, under the penalty with the least error by generalised cross-validation."""
-    x_mean, y_mean = x.mean(axis=0) * has_bias, y.mean(axis=0) * has_bias
-    left, singular, right = np.linalg.svd(x - x_mean, full_matrices=False)
-    along, total = left.T @ (y - y_mean), np.square(y - y_mean).sum()
+    x_mean, y_mean = (np.average(values, 0, weights) * has_bias for values in (x, y))
+    x, y = (values * np.sqrt(weights)[:, None] for values in (x - x_mean, y - y_mean))
+    left, singular, right = np.linalg.svd(x, full_matrices=False)
+    along, total = left.T @ y, np.square(y).sum()
     penalties = _PENALTIES[:, None] * max(singular[0] ** 2, 1e-30)
     kept = singular**2 / (singular**2 + penalties)
     errors = total - ((2 - kept) * kept) @ np.square(along).sum(axis=1)

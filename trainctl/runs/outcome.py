@@ -19,6 +19,7 @@ _EVERY_SPLIT = (
     "data.target",
     "data.weight",
     "outputs.*.target",
+    "outputs.*.label_map",
     "data.label_map",
     "data.tokens",
     "data.tag_column",

@@ -8,7 +8,7 @@ from trainctl.core.errors import ConfigError
 from trainctl.data.dataset import Dataset
 from trainctl.nn.checks import real_values
 from trainctl.nn.layers.base import Node
-from trainctl.nn.losses import Loss
+from trainctl.nn.losses import ON_SHARES, Loss
 from trainctl.nn.network import Network
 
 _BOUNDED = ("softmax", "sigmoid", "tanh")
@@ -24,7 +24,7 @@ def check_output_range(network: Network, last: Node, loss: Loss, dataset: Datase
     """For the output that ends in the `last` layer, with its own `dataset`."""
     is_standardised = dataset.preprocessing.has_standardised_labels  # so about half are negative
     labels = dataset.splits["train"].labels
-    if loss.yes_or_no and dataset.preprocessing.reconstructs and labels and not labels.shape.holds_ids:
+    if loss == ON_SHARES and dataset.preprocessing.reconstructs and labels and not labels.shape.holds_ids:
         extremes = [(rows.min(), rows.max()) for rows, _ in real_values(labels, dataset.splits["train"].indices)]
         if np.min(extremes) * labels.scale < 0 or np.max(extremes) * labels.scale > 1 + 1e-6:
             raise ConfigError("needs targets from 0 to 1, but this input has others. Use mse.", ("loss",))
@@ -32,8 +32,9 @@ def check_output_range(network: Network, last: Node, loss: Loss, dataset: Datase
         # A softmax takes only the differences between scores, so they need not be negative.
         if function not in _BOUNDED and (function not in _NEVER_NEGATIVE or loss.one_class):
             continue
-        if loss.targets == "classes":
-            problem = f"{loss.type_name} takes raw scores (logits) and computes the probabilities itself"
+        if loss.targets == "classes" or loss == ON_SHARES:
+            name = "sigmoid_cross_entropy" if loss == ON_SHARES else loss.type_name
+            problem = f"{name} takes raw scores (logits) and computes the probabilities itself"
             raise ConfigError(
                 f"{node.name} ends in {function}, but {problem}. Remove that activation.", (*node.key, key)
             )

@@ -1,14 +1,14 @@
 """`train.refit`: the configs of a run's two trainings, and the result that they make together."""
 
-from collections.abc import Sequence
 from dataclasses import replace as with_fields
 
+import numpy as np
 from msgspec.structs import replace
 
 from trainctl.config import Config
 from trainctl.data.settings import DataSettings
 from trainctl.runs.observer import RunResult, Status
-from trainctl.store.task import Task, TaskOutput
+from trainctl.store.task import Task
 
 
 def first_config(config: Config) -> Config:
@@ -37,15 +37,19 @@ def refit_config(config: Config, first: RunResult) -> Config:
     return replace(config, data=refit_data(config.data), train=train)
 
 
-def refit_task(task: Task, first: Sequence[TaskOutput]) -> Task:
+def refit_task(task: Task, first: Task | None) -> Task:
     """It has the thresholds and widenings that the `first` training's validation split chose, if there was one."""
     outputs = list(task.outputs)
-    for place, earlier in enumerate(first):
-        if earlier.scoring and earlier.is_tuned and (own := outputs[place].scoring):
-            scoring = replace(
-                earlier.scoring, mean_label=own.mean_label, usual_outputs=own.usual_outputs, is_tuned=False
-            )
-            outputs[place] = replace(outputs[place], scoring=scoring)
+    for place, (name, earlier) in enumerate(first.by_name.items() if first else ()):
+        if first and (chosen := earlier.scoring) and chosen.is_tuned and (own := outputs[place].scoring):
+            own = replace(own, threshold=chosen.threshold, positive=chosen.positive, is_tuned=False)
+            if chosen.widening and own.widening:  # the refit standardises its targets again
+                then, now = (each.preprocessing.of_output(name).target_std for each in (first, task))
+                offset = np.array(chosen.widening.offset) * (1 if then is None or now is None else then / now)
+                own = replace(
+                    own, widening=replace(chosen.widening, offset=tuple(offset.tolist()), floor=own.widening.floor)
+                )
+            outputs[place] = replace(outputs[place], scoring=own)
     return replace(task, outputs=tuple(outputs))
 
 

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import gc
-import math
 from collections.abc import Callable, Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass
@@ -15,7 +14,7 @@ from msgspec.structs import replace
 
 from trainctl.config import Config, LoadedConfig, load_config
 from trainctl.core.device import CPU, chosen_device, using_device
-from trainctl.core.errors import OUTPUT, ConfigError, DivergenceError, UsageError
+from trainctl.core.errors import OUTPUT, DivergenceError, UsageError
 from trainctl.core.failures import PeerError
 from trainctl.core.files import change_together, remove_if_empty
 from trainctl.core.settings.convert import to_plain
@@ -29,6 +28,7 @@ from trainctl.runs.callbacks import Callback, Callbacks
 from trainctl.runs.data_frames import Frames
 from trainctl.runs.first_tensors import tensors_from_data
 from trainctl.runs.folds import fitted_scales, members_of, rescales
+from trainctl.runs.held_out import check_held_out
 from trainctl.runs.history import improvement_sign, watched_metric
 from trainctl.runs.init_from import inherited_preprocessing, inherited_scales, initial_tensors, source_file
 from trainctl.runs.notices import give_notices
@@ -45,7 +45,7 @@ from trainctl.store.checkpoints import Checkpoint, Checkpoints, Method, Position
 from trainctl.store.folder import BEFORE_REFIT, CONFIG, MODELS, OWN_FILES, RunFolder, find_run, new_run
 from trainctl.store.migrate import read_pipeline
 from trainctl.store.model_file import ModelWriter
-from trainctl.store.task import Task, TaskOutput
+from trainctl.store.task import Task
 from trainctl.training.cluster import Cluster
 from trainctl.training.python_objects import PythonObjects
 
@@ -99,7 +99,7 @@ class Session:
         self._leads = cluster.rank == 0
         self._observer = observer if self._leads else Observer()
         self._refit_folds: int | None = None
-        self._outputs: Sequence[TaskOutput] = ()  # of the training that has ended
+        self._task: Task | None = None  # of the training that has ended
         self._check_room: CheckRoom = lambda *sizes: None
         self.wait_for_memory: Callable[[int], None] = lambda size: None  # where other runs share the process
 
@@ -272,21 +272,13 @@ class Session:
             from trainctl.runs.pretrained import with_poolers
 
             dataset = with_poolers(dataset, network)
-        if config.train.early_stopping and watched_metric(config).partition("_")[0] not in dataset.splits:
-            raise ConfigError(
-                f"monitors {watched_metric(config)}, but there is no validation split. Add one, as in "
-                "data.validation: 0.1.",
-                ("train", "early_stopping"),
-            )
         Rules(config, network).refuse_stale()
         fingerprint = dataset.fingerprint()
         ranks.check_same_fingerprint(self._cluster, fingerprint)
         replicas = self._cluster.size * config.kvstore.contexts
         start = Checkpoint(Position(), to_plain(config), fingerprint, dataset.preprocessing.to_json(), replicas)
-        task = refit_task(build_task(config, dataset, network), self._outputs)
-        for name, _, locating in config.about_outputs():
-            with locating:
-                _check_held_out(task.by_name[name], len(dataset.splits.get("validation", ())))
+        task = refit_task(build_task(config, dataset, network), self._task)
+        check_held_out(config, task, dataset.splits.get("validation"))
         return task, dataset, start
 
     def _build(self, config: Config, task: Task, dataset: Dataset, origin: Checkpoint, is_new: bool) -> _Training:
@@ -383,7 +375,7 @@ class Session:
         if plan.config.train.refit and not refits:  # it is still to come
             status = "stopped" if self._callbacks.stop else "max_updates"
         last_epoch = members.epochs if plan.config.train.early_stopping else None
-        self._outputs = members.outputs
+        self._task = replace(plan.task, outputs=members.outputs)
         named = zip(plan.task.by_name, members.outputs, strict=True)
         tuned = {
             name: own.scoring.threshold
@@ -393,19 +385,6 @@ class Session:
         threshold = tuned.get(OUTPUT, tuned or None)
         ending = members.updates, record, test, members.best_epoch, last_epoch
         return RunResult(plan.run, status, *ending, threshold=threshold, baseline=members.baseline), refits
-
-
-def _check_held_out(output: TaskOutput, examples: int) -> None:
-    if not (output.scoring and output.is_tuned):
-        return
-    advice = "Add data.validation or data.folds"
-    if (share := output.scoring.share) and examples < (fewest := math.ceil(round(share / (1 - share), 9))):
-        found = f"needs {fewest:,} held-out examples to calibrate its bounds, but there are {examples:,}"
-        raise ConfigError(f"{found}. {advice}, or lower `share`.", ("loss",))
-    if not examples:
-        raise ConfigError(
-            f"f1 is chosen on held-out rows, but there are none. {advice}, or give a number.", ("threshold",)
-        )
 
 
 def _spare_sources(folder: RunFolder, loaded: LoadedConfig) -> None:

@@ -5,6 +5,7 @@ from __future__ import annotations
 from pathlib import Path
 from typing import TYPE_CHECKING
 
+import numpy as np
 from msgspec.structs import replace
 
 from trainctl.config import Config, LoadedConfig
@@ -108,7 +109,9 @@ def build_task(config: Config, dataset: Dataset, network: Network) -> Task:
         with locating:
             width = target_width(network.output_nodes.get(name, network.output_node).shape)
             width //= output.loss.outputs_per_label
-            scoring = fitted_scoring(settings.threshold, output.loss, width, training.of_output(name))
+            scales = dataset.preprocessing.of_output(name).target_scales
+            zeros = np.array([-own.mean / own.std for own in scales]) if scales else None
+            scoring = fitted_scoring(settings.threshold, output.loss, width, training.of_output(name), zeros)
         outputs.append(replace(output, scoring=scoring))
     return replace(task, outputs=tuple(outputs)).with_class_weights(training)
 

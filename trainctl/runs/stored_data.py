@@ -17,6 +17,7 @@ from trainctl.config import load_config
 from trainctl.config.loading import load_data_overrides
 from trainctl.core.errors import DataError, UsageError
 from trainctl.core.wording import quoted
+from trainctl.data.catalog.sources import resolve
 from trainctl.data.dataset import Dataset
 from trainctl.data.encoders.classes import ClassEncoder
 from trainctl.data.encoders.indices import IndexEncoder
@@ -46,7 +47,14 @@ logger = logging.getLogger("trainctl")
 class StoredSplit:
     name: str
     dataset: Dataset
+    settings: DataSettings
     notice: str = ""  # that its data is not what the run had
+
+    @property
+    def file(self) -> str:
+        """To read again. A stored data frame's origin is not its path."""
+        files = resolve(self.settings)
+        return str(files.place(self.name if files.has_files(self.name) else "train"))
 
 
 def read_new_file(
@@ -65,6 +73,8 @@ def read_new_file(
             error.add_note(f"For this file, that is --set data.{named[0]}=VALUE.")
         elif (weight := preprocessing.weight) and f"{quoted(weight.column)}" in str(error).partition(". ")[0]:
             error.add_note("To score without weights, add --set data.weight=null.")
+        elif labels and " has no column" in str(error) and preprocessing.target_kind == "several":
+            error.add_note("Every output needs its target column, which may be empty.")
         elif labels and " has no column" in str(error):
             error.add_note("If the labels are under another name, give it with --set data.target=NAME.")
         raise
@@ -89,7 +99,7 @@ def load_split(
             dataset = load_as_stored(data, needs, preprocessing, (split,), progress)
         if split in dataset.splits:
             is_share = split == "validation" and (bool(model.folds) or isinstance(loaded.config.data.validation, float))
-            return StoredSplit(split, dataset, _change_notice(model, dataset, split, is_share))
+            return StoredSplit(split, dataset, data, _change_notice(model, dataset, split, is_share))
     raise UsageError(f"{path.parent} has no {wanted} split. Choose another --split.")
 
 

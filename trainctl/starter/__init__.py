@@ -45,9 +45,9 @@ def suggest_config(
     `overrides`, as for --set, settle what the data leaves ambiguous. `interval` is a share of new values.
     """
     try:
-        draft = _draft_for(os.fspath(path), list(map(readable, targets)), forecast, overrides)
+        draft = _draft_for(os.fspath(path), list(map(readable, targets)), forecast, overrides, interval)
         if interval:
-            _ask_for_interval(draft, interval)
+            _check_interval(draft)
         if pretrained is not None:
             from trainctl.starter.pretrained import fine_tuning_text
 
@@ -63,16 +63,17 @@ def suggest_config(
         raise
 
 
-def _ask_for_interval(draft: Draft, share: float) -> None:
+def _check_interval(draft: Draft) -> None:
     if "mse" not in (draft.loss, *draft.losses.values()):
         raise UsageError("--interval is for numbers, but this target has classes, whose probabilities say as much.")
     if draft.has_output or "forecast" in draft.data:
         raise UsageError("--interval is not available for series yet. Leave it out.")
-    draft.interval = share
 
 
-def _draft_for(path: str, targets: list[str], horizon: int | None, overrides: Sequence[str]) -> Draft:
-    draft = Draft({"source": "table", "train": path})
+def _draft_for(
+    path: str, targets: list[str], horizon: int | None, overrides: Sequence[str], interval: float | None
+) -> Draft:
+    draft = Draft({"source": "table", "train": path}, interval=interval)
     steps = {override: step for override in overrides if horizon and (step := _step_in(override))}
     if overrides := [override for override in overrides if override not in steps]:
         settings, keys = load_data_overrides("table", overrides, _SETTABLE)

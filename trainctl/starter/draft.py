@@ -49,6 +49,7 @@ class Draft:
     has_output: bool = False  # among the layers
     loss: str = "softmax_cross_entropy"
     losses: dict[str, str] = field(default_factory=dict)  # by column, if each target is an output of its own
+    label_maps: dict[str, dict[str, str]] = field(default_factory=dict)  # of such columns
     interval: float | None = None  # the share of new values that each number's bounds are to hold
     training: Training = field(default_factory=Training)
     refits: bool = False  # on every row, since the latest are held out
@@ -94,6 +95,7 @@ class Draft:
         layers = self.network()[-len(self.losses) :]
         return [
             {"layer": layer["name"], "target": column, "loss": self._with_interval(loss)}
+            | ({"label_map": self.label_maps[column]} if column in self.label_maps else {})
             for layer, (column, loss) in zip(layers, self.losses.items(), strict=True)
         ]
 

@@ -213,23 +213,25 @@ def _write_units_and_gaps(draft: Draft, numeric: list[Profile], targets: list[Pr
         draft.data["missing_values"] = [*draft.request().reading.missing_values, *strays]
         found = listed(column.name for column in numeric if column.strays or column.sentinel in sentinels)
         draft.doubt("missing_values", f"{listed(strays, 5)} among the numbers of {found}: treated as missing values")
-    if "label_map" not in draft.data:
-        _write_label_map(
-            draft, [t for t in targets if draft.losses.get(t.name, draft.loss) == "softmax_cross_entropy"], strays
-        )
+    for target in targets if "label_map" not in draft.data else ():
+        if draft.losses.get(target.name, draft.loss) == "softmax_cross_entropy" and (
+            mapped := _label_map(target, strays)
+        ):
+            if draft.losses:
+                draft.label_maps[target.name] = mapped[0]
+            else:
+                draft.set("label_map", *mapped)
 
 
-def _write_label_map(draft: Draft, classes: list[Profile], strays: list[str]) -> None:
-    """It holds for all target columns of classes."""
-    if len(classes) == 1 and (flag := classes[0]).distinct == 1 and flag.filled < flag.rows:
-        draft.set("label_map", {"": f"not {flag.sample[0]}"}, "a flag: an empty cell is the other class")
-        return
-    kept = []
-    for target in (target for target in classes if not target.is_numeric):
+def _label_map(target: Profile, strays: list[str]) -> tuple[dict[str, str], str] | None:
+    """With its reason."""
+    if not target.is_numeric:
         are_codes = all(cell.isupper() and len(cell) <= 5 for cell in target.sample)  # as NA is beside EU and APAC
-        kept += [word for word in sorted(target.words) if word in strays or (word == "NA" and are_codes)]
-    if kept:
-        draft.set("label_map", {word: word for word in kept}, "a class here, and not one of the missing_values")
+        if kept := [word for word in sorted(target.words) if word in strays or (word == "NA" and are_codes)]:
+            return {word: word for word in kept}, "a class here, and not one of the missing_values"
+    if target.distinct == 1 and target.filled < target.rows:
+        return {"": f"not {target.sample[0]}"}, "a flag: an empty cell is the other class"
+    return None
 
 
 def _write_decimal_mark(draft: Draft, numeric: list[Profile], delimiter: str | None) -> None:

@@ -57,6 +57,8 @@ def _loss_for(draft: Draft, target: Profile) -> str:
         draft.set("label_separator", separator, "a row may have several labels")
         return "sigmoid_cross_entropy"
     are_classes, doubt = _holds_classes(target)
+    if draft.interval and doubt and not (isinstance(draft.data["target"], list) and target.is_named(_CLASS_WORDS)):
+        return "mse"  # whole numbers, which the wish for an interval settles
     if are_classes and target.distinct > FEW_VALUES and target.repeats < 1.5:
         found = f"{counted(target.distinct, 'distinct value')} in {counted(target.filled, 'row')}"
         raise DataError(

@@ -12,7 +12,7 @@ from trainctl.core.errors import OUTPUT, DataError
 from trainctl.core.examples import longest_lengths
 from trainctl.core.machine import available_cpus
 from trainctl.core.system import forward_slashes
-from trainctl.core.wording import counted, listed
+from trainctl.core.wording import counted, listed, quoted
 from trainctl.data.dataset import Dataset
 from trainctl.data.encoders.indices import IndexEncoder
 from trainctl.data.encoders.text import WORD_FEATURE
@@ -22,7 +22,7 @@ from trainctl.nn.outputs import output_names
 from trainctl.runs.fitted_layers import fitted_layers
 from trainctl.starter.draft import Draft, Layer
 from trainctl.store.task import sized_network
-from trainctl.training.scoring import HALF, fitted_scoring
+from trainctl.training.scoring import HALF, class_counts, fitted_scoring
 
 # The rates of a recent x86-64 core, per second.
 _MULTIPLY_ADDS = 45e9
@@ -160,14 +160,16 @@ def _metrics(loss: str, dataset: Dataset) -> list[str]:
 def _threshold(loss: Loss, dataset: Dataset) -> _Line:
     """Where yes is rare, a probability above one half is rarer still."""
     width = dataset.preprocessing.output_size or 0
-    training, held_out = dataset.splits["train"], dataset.splits.get("validation", ())
+    training, held_out = dataset.splits["train"], dataset.splits.get("validation")
     has_ids = training.labels is not None and training.labels.shape.holds_ids
     if not width or loss.class_count(width, has_ids) != 2:
         return _Line(None)
     scoring = fitted_scoring(HALF, loss, width, training)
     shares = np.array(scoring.mean_label[-1:] if has_ids else scoring.mean_label)
     shares = shares if scoring.positive else 1 - shares
-    is_rare = shares.sum() * len(held_out) >= _FEWEST_RARE and shares.mean() < _RARE
+    is_rare = shares.sum() * len(held_out or ()) >= _FEWEST_RARE and shares.mean() < _RARE
+    if is_rare and held_out and has_ids:  # the latest rows, or some groups, may have none
+        is_rare = class_counts(held_out, 2).all()
     reason = f"{shares.mean():.1%} are positive, so it is chosen for F1; 0.5 gives the best accuracy" if is_rare else ""
     return _Line("f1" if is_rare else None, reason)
 
@@ -186,7 +188,8 @@ def _classes(dataset: Dataset) -> str:
         names = [str(label) for label in np.unique(labels.padded(training.indices, fill=-1)) if label >= 0]
     if names is not None and len(names) < 2:
         classes = counted(len(names), "class", "classes")
-        raise DataError(f"{dataset.origins['train'].path} has {classes}: nothing to learn.")
+        where = "".join(f" in {quoted(own.column)}" for own in stored.target_encoders if stored.format == "table")
+        raise DataError(f"{dataset.origins['train'].path} has {classes}{where}: nothing to learn.")
     kind = "labels, of which an example may have several" if stored.has_label_sets else "classes"
     return f"{len(names):,} {kind}: {listed(names, 30)}" if names else ""
 

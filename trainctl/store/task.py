@@ -225,7 +225,9 @@ def data_needs(layers: Sequence[Layer], outputs: Sequence[OutputSettings]) -> Da
     for place, (name, own) in enumerate(zip(output_names(outputs), outputs, strict=True)):
         written = place if own.layer or own.target else None
         labels = own.loss.targets, own.loss.yes_or_no, functools.partial(has_steps, name)
-        needs.append(OutputNeeds(*labels, name, as_names(own.target), written, own.loss.takes_raw_labels))
+        needs.append(
+            OutputNeeds(*labels, name, as_names(own.target), written, own.loss.takes_raw_labels, own.label_map or {})
+        )
     return DataNeeds(*data_inputs(layers), needs)
 
 

@@ -4,7 +4,10 @@ This is conformalised quantile regression (Romano, Patterson and Candès, 2019).
 last axis, and outputs have those of the mean, the lower bound and the upper bound in turn.
 """
 
+from collections.abc import Sequence
+
 import numpy as np
+from msgspec.structs import replace
 
 from trainctl.core.arrays import Array
 from trainctl.core.settings.base import Settings
@@ -19,28 +22,31 @@ class Widening(Settings, frozen=True):
 
     factor: tuple[float, ...]
     offset: tuple[float, ...]
+    floor: tuple[float | None, ...]  # the output that means 0, where no training label was below that
 
     @classmethod
-    def none(cls, columns: int) -> "Widening":
-        return cls((1.0,) * columns, (0.0,) * columns)
+    def none(cls, floor: Sequence[float | None]) -> "Widening":
+        return cls((1.0,) * len(floor), (0.0,) * len(floor), tuple(floor))
 
-    @classmethod
-    def fitted(cls, outputs: Array, truth: Array, weights: Array | None, share: float) -> "Widening":
+    def fitted(self, outputs: Array, truth: Array, weights: Array | None, share: float) -> "Widening":
         """On held-out targets."""
         if not len(truth) or (weights is not None and not weights.any()):
-            return cls.none(truth.shape[-1])
-        _, middle, half = _parts(outputs)
+            return self
+        mean, middle, half = _parts(outputs)
         even = np.maximum(_EVEN_PART * half.mean(axis=0), 1e-30)
         misses = (np.abs(truth - middle) - half) / (half + even)
-        # A new value is as likely to fall in any of the n + 1 gaps between these.
-        stretch = quantile(misses, min(share * (len(truth) + 1) / len(truth), 1), weights)
-        return cls(tuple((1 + stretch).tolist()), tuple((stretch * even).tolist()))
+        misses[(truth - mean) * (truth - middle) <= 0] = -1  # any bounds hold these
+        # A new value is as likely to fall in any of the n + 1 gaps between the misses.
+        count = len(truth) if weights is None else effective_count(weights)
+        stretch = quantile(misses, min(share * (count + 1) / count, 1), weights)
+        return replace(self, factor=tuple((1 + stretch).tolist()), offset=tuple((stretch * even).tolist()))
 
     def bounds(self, outputs: Array) -> tuple[Array, Array]:
         """The lower and the upper, which always have the prediction between them."""
         mean, middle, half = _parts(outputs)
         half = np.maximum(half * self.factor + self.offset, 0)
-        return np.minimum(middle - half, mean), np.maximum(middle + half, mean)
+        lower = np.maximum(middle - half, [-np.inf if own is None else own for own in self.floor])
+        return np.minimum(lower, mean), np.maximum(middle + half, mean)
 
     def held_and_width(self, outputs: Array, truth: Array, weights: Array | None) -> Array:
         """(2, columns), summed over the targets."""
@@ -53,6 +59,11 @@ def _parts(outputs: Array) -> tuple[Array, Array, Array]:
     """The mean, and the middle and half-width of the network's bounds, which may cross."""
     mean, lower, upper = np.split(outputs.astype(np.float64), 3, axis=-1)
     return mean, (lower + upper) / 2, np.abs(upper - lower) / 2
+
+
+def effective_count(weights: Array) -> float:
+    """Of equally weighted targets that would say as much (Kish's)."""
+    return float(weights.sum(dtype=float) ** 2 / np.square(weights, dtype=float).sum()) if weights.any() else 0.0
 
 
 def quantile(values: Array, share: float, weights: Array | None) -> Array:

@@ -190,7 +190,7 @@ class _Scored:
             "losses": outcomes[seen, 1],
         }
         if self._examples.weights is not None:
-            found["weights"] = self._examples.weights[found["example"]]
+            found["weights"] = self._examples.weights[found["example"]].astype(np.float64)
         if labels is not None:
             truth = np.concatenate([labels.values[:0], *(rows for rows, _ in real_values(labels, indices))])[seen]
             if self._has_class_labels:

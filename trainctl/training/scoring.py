@@ -55,9 +55,9 @@ class Scoring(Settings, frozen=True, kw_only=True, omit_defaults=True):
         if len(self.mean_label) not in (0, width, loss.class_count(width)):
             raise ConfigError(f"has {len(self.mean_label):,} values for {width:,} outputs.", ("scoring", "mean_label"))
         sizes = {width} if isinstance(loss, Interval) and self.share else set()
-        if ({len(self.widening.factor), len(self.widening.offset)} if self.widening else set()) != sizes or len(
-            self.usual_outputs
-        ) not in (
+        if (
+            {len(self.widening.factor), len(self.widening.offset), len(self.widening.floor)} if self.widening else set()
+        ) != sizes or len(self.usual_outputs) not in (
             0,
             width * loss.outputs_per_label,
         ):
@@ -115,8 +115,8 @@ class Scoring(Settings, frozen=True, kw_only=True, omit_defaults=True):
         return np.asarray(sum(each))
 
     def _widening_on(self, tally: Tally, rows: Array | slice) -> Widening:
-        assert self.share
-        return Widening.fitted(*_some(tally, rows), self.share)
+        assert self.share and self.widening
+        return self.widening.fitted(*_some(tally, rows), self.share)
 
     def _best_cut(self, tally: Tally, rows: Array | slice) -> float:
         return Ranking(*_some(tally, rows), self.positive).best_cut()
@@ -127,8 +127,10 @@ def _some(tally: Tally, rows: Array | slice) -> tuple[Array, Array, Array | None
     return tally.scores[rows], tally.truth[rows], None if tally.weights is None else tally.weights[rows]
 
 
-def fitted_scoring(threshold: Threshold, loss: Loss, width: int, training: Examples) -> Scoring:
-    """For an output of `width` numbers a target."""
+def fitted_scoring(
+    threshold: Threshold, loss: Loss, width: int, training: Examples, zeros: Array | None = None
+) -> Scoring:
+    """For an output of `width` numbers a target, whose 0 is at `zeros` if they are standardised."""
     labels = training.labels
     has_ids = labels is not None and labels.shape.holds_ids
     if threshold != HALF and (classes := loss.class_count(width, has_ids)) != 2:
@@ -154,9 +156,16 @@ def fitted_scoring(threshold: Threshold, loss: Loss, width: int, training: Examp
         positive=0 if is_first_rarer and loss.targets == "classes" else 1,
         usual_outputs=_usual_outputs(loss, mean, training),
         share=share,
-        widening=Widening.none(width) if share else None,
+        widening=Widening.none(_floors(training, width, zeros)) if share else None,
         is_tuned=threshold == "f1" or bool(share),
     )
+
+
+def _floors(training: Examples, width: int, zeros: Array | None) -> list[float | None]:
+    """A price or a count is never negative, so neither is its bound. A 0 must read the same as the labels' own."""
+    zeros = np.zeros(width) if zeros is None else zeros.astype(np.float32)
+    lowest = np.min([rows.min(axis=0, initial=np.inf) for rows, _, _ in label_rows(training, width)], axis=0)
+    return [zero if zero <= low else None for zero, low in zip(zeros.tolist(), lowest, strict=True)]
 
 
 def _usual_outputs(loss: Loss, mean: Array, training: Examples) -> tuple[float, ...]:
@@ -186,7 +195,11 @@ def label_rows(examples: Examples, width: int) -> Iterator[tuple[Array, Array, A
         if labels.size == len(owners) * width:  # labels of another width are refused where the loss meets them
             rows = labels.reshape(-1, width).astype(np.float64)
             known = np.isfinite(rows).all(axis=1)
-            yield rows[known], np.ones(known.sum()) if weights is None else weights[owners[known]], owners[known]
+            yield (
+                rows[known],
+                np.ones(known.sum()) if weights is None else weights[owners[known]].astype(float),
+                owners[known],
+            )
 
 
 def _label_pieces(examples: Examples, fill: int) -> Iterator[tuple[Array, Array]]:

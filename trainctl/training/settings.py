@@ -31,6 +31,7 @@ class OutputSettings(OutputLoss, frozen=True, kw_only=True):
     """One of the network's outputs: its layer, what it predicts, and how it is scored."""
 
     target: str | tuple[str, ...] | None = None
+    label_map: dict[str, str] | None = None  # beside the data's
     metrics: tuple[Metric, ...] | None = None  # None: those that suit the loss
     threshold: Threshold = HALF
 

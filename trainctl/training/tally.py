@@ -62,7 +62,7 @@ class Tally(msgspec.Struct):
         means = [
             weight * own.loss_sum / own.targets
             for weight, own in zip(weights, self.by_output, strict=True)
-            if own.targets
+            if own.total_weight
         ]
         return sum(means) if means and math.isfinite(sum(means)) else None
 

@@ -78,7 +78,7 @@ class ArrayEncoder(Encoder, frozen=True, kw_only=True, tag="array"):
     def fit(self, values: Column, fitting: Fitting) -> Self:
         if self.shape.holds_ids:
             return self
-        scales = _scales(values, fitting.rows) if fitting.settings.standardize else None
+        scales = _scales(values, fitting.rows, fitting.weights) if fitting.settings.standardize else None
         return replace(self, scales=scales, range=Scale.of(_sampled(values, fitting.rows)[1].ravel()))
 
     def transform(self, values: Column, origin: Origin, remarks: Remarks) -> Column:
@@ -142,7 +142,7 @@ class TargetArrayEncoder(ArrayEncoder, frozen=True, kw_only=True, tag="target ar
         if self.keep_missing and np.isnan(values.padded(fitting.rows)[..., 0]).all():
             raise DataError(f"{fitting.source.path}: the training examples have no value of {self.column!r}.")
         is_scaled = fitting.settings.standardize and not self.sigmoid
-        return replace(self, scales=_scales(values, fitting.rows)) if is_scaled else self
+        return replace(self, scales=_scales(values, fitting.rows, fitting.weights)) if is_scaled else self
 
 
 def _sampled(column: Column, examples: Array) -> tuple[Array, Array]:
@@ -151,21 +151,31 @@ def _sampled(column: Column, examples: Array) -> tuple[Array, Array]:
     return chosen, column.padded(chosen).astype(np.float64)
 
 
-def _scales(column: Column, training: Array) -> list[Scale]:
+def _scales(column: Column, training: Array, weights: Array | None) -> list[Scale]:
     """Over real steps. A constant feature is only centred."""
-    step, count, anchor = limits.examples_per_block(column.shape.size), 0, None
+    step, count, anchor = limits.examples_per_block(column.shape.size), 0.0, None
     sums = np.zeros((2, column.shape.features))
     for start in range(0, len(training), step):
         rows = column.padded(chosen := training[start : start + step]).astype(np.float64)
+        own = np.ones(len(chosen)) if weights is None else weights[start : start + step]
         if column.lengths is not None:
-            rows = rows[np.arange(rows.shape[1]) < column.lengths[chosen, None]]
+            rows, own = (
+                rows[np.arange(rows.shape[1]) < column.lengths[chosen, None]],
+                own.repeat(column.lengths[chosen]),
+            )
         rows = np.moveaxis(rows, 1, -1).reshape(-1, column.shape.features)
-        if (are_missing := np.isnan(rows[:, 0])).any() and not len(rows := rows[~are_missing]):
+        own = own.repeat(len(rows) // len(own))  # an image has a row for each pixel
+        if not (counts := ~np.isnan(rows[:, 0]) & (own > 0)).all():
+            rows, own = rows[counts], own[counts]
+        if not len(rows):
             continue
         anchor = rows[0].copy() if anchor is None else anchor  # near the mean, so that the squares keep their digits
         rows -= anchor
-        sums += rows.sum(axis=0), np.square(rows).sum(axis=0)
-        count += len(rows)
+        weighted = rows if weights is None else rows * own[:, None]
+        sums += weighted.sum(axis=0), (weighted * rows).sum(axis=0)
+        count += own.sum()
+    if anchor is None:
+        return [Scale()] * column.shape.features
     offsets = sums[0] / count
     pairs = zip((anchor + offsets).tolist(), np.sqrt((sums[1] / count - offsets**2).clip(0)).tolist(), strict=True)
     return [Scale(mean, std or 1.0) for mean, std in pairs]

@@ -17,6 +17,7 @@ class Fitting(NamedTuple):
     rows: Array  # those to train on
     settings: DataSettings
     source: Source
+    weights: Array | None = None  # of those rows
 
     def chosen(self, values: Array) -> Array:
         return values if len(self.rows) == len(values) else values.take(self.rows)

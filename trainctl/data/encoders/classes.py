@@ -19,6 +19,7 @@ from trainctl.data.batch import Origin, Padded, Strings
 from trainctl.data.encoders.base import Encoder, Fitting, Remarks, require_sound
 from trainctl.data.encoders.category import Places, names_in
 from trainctl.data.encoders.indices import class_array, tell_of_unlabelled
+from trainctl.data.needs import OutputNeeds
 from trainctl.data.settings import DataSettings
 from trainctl.data.sources.base import Source
 from trainctl.data.spelling import NESTED, loose, respellings, sorted_names, tidy
@@ -40,9 +41,10 @@ class ClassEncoder(Encoder, frozen=True, kw_only=True, tag="classes"):
         require_sound(not self.sigmoid or bool(self.separator) or len(self.classes) in (0, 2), "classes")
 
     @classmethod
-    def of(cls, column: str, settings: DataSettings, sigmoid: bool) -> Self:
+    def of(cls, column: str, settings: DataSettings, needs: OutputNeeds) -> Self:
+        label_map, sigmoid = {**(settings.label_map or {}), **needs.label_map}, needs.multi_label
         separator = settings.label_separator if sigmoid else None
-        return cls(column=column, label_map=dict(settings.label_map or {}), separator=separator, sigmoid=sigmoid)
+        return cls(column=column, label_map=label_map, separator=separator, sigmoid=sigmoid)
 
     @property
     def width(self) -> int:

@@ -39,7 +39,7 @@ class NumberEncoder(Encoder, frozen=True, kw_only=True, tag="number"):
         return source.readers[key].read(cells, origin)
 
     def fit(self, values: Array, fitting: Fitting) -> Self | None:
-        if not (scale := Scale.of(known := fitting.chosen(values))).extremes:
+        if not (scale := Scale.of(known := fitting.chosen(values), fitting.weights)).extremes:
             return None
         low, high = scale.extremes
         is_whole = low.is_integer() and high.is_integer() and not (known > np.floor(known)).any()

@@ -5,6 +5,7 @@ from typing import Annotated
 
 import msgspec
 import numpy as np
+from msgspec.structs import replace
 
 from trainctl.core.arrays import Array, thinned
 from trainctl.data.batch import Origin
@@ -23,8 +24,15 @@ class Scale(msgspec.Struct, frozen=True, omit_defaults=True):
     typical: float = 0.0  # the median size of the numbers that are not zero
 
     @classmethod
-    def of(cls, values: Array) -> "Scale":
-        """Of those that are not NaN; without `extremes` if all are. A constant is only centred."""
+    def of(cls, values: Array, weights: Array | None = None) -> "Scale":
+        """Of those that are not NaN and have some weight; without `extremes` if none do. A constant is only centred."""
+        if weights is not None:
+            counts = (weights > 0) & ~np.isnan(values)
+            plain, values, weights = cls.of(values[counts]), values[counts], weights[counts]
+            if not plain.extremes or plain.extremes[0] == plain.extremes[1]:
+                return plain
+            mean = float(np.average(values, weights=weights))
+            return replace(plain, mean=mean, std=math.sqrt(np.average((values - mean) ** 2, weights=weights)) or 1.0)
         if math.isnan(low := float(np.minimum.reduce(values, initial=math.inf))):
             return cls.of(values[~np.isnan(values)])
         if not len(values):
