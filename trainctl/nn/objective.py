@@ -39,6 +39,7 @@ class Objective(msgspec.Struct, frozen=True, eq=False):
     name: str = OUTPUT
     weight: float = 1.0  # of this output's mean loss, in the total
     window: int = 0  # the examples that a contrastive loss compares
+    tags: tuple[str, ...] = ()  # the classes' names, if entities are counted
 
     def __post_init__(self) -> None:
         if self.output.kind not in self.loss.accepts:

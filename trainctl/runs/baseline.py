@@ -18,7 +18,7 @@ from trainctl.nn.layers.base import Mode
 from trainctl.nn.losses import SoftmaxCrossEntropy
 from trainctl.store.task import Task
 from trainctl.training.intervals import Widening
-from trainctl.training.metrics import Coverage, Precision, Recall, TopKAccuracy, metric_named
+from trainctl.training.metrics import Coverage, EntityF1, Precision, Recall, TopKAccuracy, metric_named
 from trainctl.training.scoring import class_counts, label_rows
 from trainctl.training.tally import Tally
 
@@ -110,6 +110,8 @@ def _of_classes(task: Task, shares: Array, actual: Array, unseen: float) -> Tall
     tally = Tally(actual.sum(), (actual * losses).sum(), (actual * surprise).sum(), actual * is_given)
     tally.predicted, tally.actual, tally.unseen = (actual.sum() + unseen) * is_given, actual, unseen  # type: ignore[assignment]
     tally.top_k_hits = {m.k: actual[order[: m.k]].sum() for m in task.metrics if isinstance(m, TopKAccuracy)}
+    if EntityF1() in task.metrics and task.class_names[order[0]] == "O":
+        tally.entities = np.array([0, 0, 1])  # it finds none, however many there are
     if len(shares) == 2:
         tally.scores, tally.truth, tally.weights = np.zeros(2), classes, actual
     return tally

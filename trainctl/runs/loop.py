@@ -307,7 +307,7 @@ class Loop:
     def keep_model(self) -> tuple[int, int]:
         """Under early stopping, goes back to the best weights. Returns the epoch and the updates of the weights."""
         best = self.history.best
-        objectives = [replace(own, top_k=(), keep_scores=False) for own in self._own_task.objectives()]
+        objectives = [replace(own, top_k=(), keep_scores=False, tags=()) for own in self._own_task.objectives()]
         goes_back = bool(self._config.train.early_stopping and best)
         if goes_back or (best and self.fits_unknown_ids):
             last = {} if goes_back else {name: tensor.copy() for name, tensor in self._unfixed().items()}

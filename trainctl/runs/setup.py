@@ -26,7 +26,8 @@ from trainctl.runs.rules import Rules, adapters_of
 from trainctl.runs.sources import advising_on_moved_data
 from trainctl.runs.trained_rows import trained_rows
 from trainctl.store.migrate import load_as_stored
-from trainctl.store.task import Task, TaskOutput, data_needs, sized_network, target_width
+from trainctl.store.task import Task, TaskOutput, data_needs, has_entities, sized_network, target_width
+from trainctl.training.metrics import EntityF1
 from trainctl.training.python_objects import PythonObjects, WithObjects
 from trainctl.training.scoring import fitted_scoring
 
@@ -95,11 +96,13 @@ def load_and_size(
 
 def _bare_task(config: Config, preprocessing: Pipeline, network: Network) -> Task:
     """It checks that the parts fit."""
-    pairs = zip(config.all_outputs, config.metrics_by_output.values(), strict=True)
-    outputs = tuple(
-        TaskOutput(layer=own.layer, loss=own.loss, weight=own.weight, metrics=metrics) for own, metrics in pairs
-    )
-    return Task(network, preprocessing, outputs, config.train.window * isinstance(outputs[0].loss, Contrastive))
+    outputs = []
+    for (name, metrics), own in zip(config.metrics_by_output.items(), config.all_outputs, strict=True):
+        # A migrated run goes on with the scores that it began with.
+        if own.metrics is None and own.loss.one_class and not preprocessing.begun_in:
+            metrics += (EntityF1(),) * has_entities(preprocessing.of_output(name))
+        outputs.append(TaskOutput(layer=own.layer, loss=own.loss, weight=own.weight, metrics=metrics))
+    return Task(network, preprocessing, tuple(outputs), config.train.window * isinstance(outputs[0].loss, Contrastive))
 
 
 def build_task(config: Config, dataset: Dataset, network: Network) -> Task:

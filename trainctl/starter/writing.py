@@ -21,7 +21,7 @@ from trainctl.nn.losses import Loss
 from trainctl.nn.outputs import output_names
 from trainctl.runs.fitted_layers import fitted_layers
 from trainctl.starter.draft import Draft, Layer
-from trainctl.store.task import sized_network
+from trainctl.store.task import has_entities, sized_network
 from trainctl.training.scoring import HALF, class_counts, fitted_scoring
 
 # The rates of a recent x86-64 core, per second.
@@ -153,6 +153,8 @@ def _explained_layers(layers: list[Layer]) -> Iterator[_Line]:
 def _metrics(loss: str, dataset: Dataset) -> list[str]:
     if dataset.preprocessing.next_token:
         return ["perplexity", "accuracy"]
+    if loss == "softmax_cross_entropy" and has_entities(dataset.preprocessing):
+        return ["accuracy", "entity_f1"]
     are_tags = any(getattr(target, "per_step", False) for target in dataset.preprocessing.target_encoders)
     return _METRICS.get(loss, ["accuracy"] if are_tags else ["accuracy", "macro_f1"])
 

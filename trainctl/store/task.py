@@ -23,7 +23,8 @@ from trainctl.nn.layers.wiring import data_inputs
 from trainctl.nn.losses import Contrastive, Loss, OutputSum
 from trainctl.nn.network import Network
 from trainctl.nn.outputs import OutputLoss, output_layers, output_names, score_name
-from trainctl.training.metrics import TINY, Metric, RankScore, TopKAccuracy, check_metrics, measure
+from trainctl.training.entities import are_entity_tags
+from trainctl.training.metrics import TINY, EntityF1, Metric, RankScore, TopKAccuracy, check_metrics, measure
 from trainctl.training.scoring import Scoring, class_counts
 from trainctl.training.tally import Tally
 
@@ -65,6 +66,8 @@ class Task(msgspec.Struct, frozen=True):
                 node = self.network.output_nodes[name]
                 check_output(self.network, node, self.preprocessing.of_output(name), output.loss)
                 check_metrics(output.metrics, output.loss, width := node.shape.features)
+                if EntityF1() in output.metrics and not has_entities(self.preprocessing.of_output(name)):
+                    raise ConfigError("entity_f1 needs a tag for each step, such as B-PER, I-PER or O.", ("metrics",))
                 if output.class_weights is not None and (count := len(output.class_weights)) != width:
                     raise ConfigError(f"There are {count} class weights for {width} classes.", ("loss",))
                 if output.scoring:
@@ -167,10 +170,11 @@ class Task(msgspec.Struct, frozen=True):
             keep_scores = any(isinstance(metric, RankScore) for metric in output.metrics)
             keep_scores |= bool(output.scoring and output.scoring.decides)
             shape = self.network.output_nodes.get(name, self.network.output_node).shape
+            tags = tuple(self.preprocessing.of_output(name).class_names or ()) if EntityF1() in output.metrics else ()
             weights = None if output.class_weights is None else np.array(output.class_weights)
             with about_output(name, place if output.layer else None):
                 objectives.append(
-                    Objective(output.loss, shape, weights, top_k, keep_scores, name, output.weight, self.window)
+                    Objective(output.loss, shape, weights, top_k, keep_scores, name, output.weight, self.window, tags)
                 )
         return objectives
 
@@ -192,6 +196,13 @@ class Task(msgspec.Struct, frozen=True):
         """Of so many copies of its network. `scales` take each one's targets to the units of its preprocessing."""
         losses = {name: output.loss for name, output in self.by_name.items()}
         return ensemble_of(self.network, members, losses, [scales_by_output(self.preprocessing, own) for own in scales])
+
+
+def has_entities(preprocessing: Pipeline) -> bool:
+    """Of one output."""
+    return any(getattr(own, "per_step", False) for own in preprocessing.target_encoders) and are_entity_tags(
+        preprocessing.class_names
+    )
 
 
 def target_width(output: Shape) -> int:

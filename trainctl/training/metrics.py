@@ -122,6 +122,15 @@ class AveragePrecision(RankScore, frozen=True, kw_only=True, tag="average_precis
         return ranking_of(tally).average_precision()
 
 
+class EntityF1(Metric, frozen=True, kw_only=True, tag="entity_f1"):
+    """The F1 of whole entities, for tags such as B-PER and I-PER."""
+
+    needs_one_class: ClassVar[bool] = True
+
+    def value(self, tally: Tally, scale: Array | float) -> float:
+        return math.nan if tally.entities is None else _ratio(2 * tally.entities[0], tally.entities[1:].sum())
+
+
 class Perplexity(Metric, frozen=True, kw_only=True, tag="perplexity"):
     """The exponential of the mean cross-entropy, without class weights or smoothing."""
 

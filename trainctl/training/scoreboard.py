@@ -20,6 +20,7 @@ from trainctl.nn.losses import Interval
 from trainctl.nn.network import Network
 from trainctl.nn.objective import WEIGHTS, Given, Objective
 from trainctl.training.cluster import Cluster
+from trainctl.training.entities import entity_counts
 from trainctl.training.tally import Tally
 
 Lengths = Mapping[str, Array | None]  # of each output's steps
@@ -143,7 +144,7 @@ class _Scored:
             objective.counted(labels).classes == 2 or isinstance(objective.loss, Interval)
         )
         self.kept: dict[str, Array] = {}  # for each target: the class guessed and the loss, and the raw outputs
-        if not (details or self._keeps_scores):
+        if not (details or self._keeps_scores or objective.tags):
             return
         self._rows = np.ones(len(examples), np.int64) if lengths is None else lengths
         self._starts = self._by_example(np.cumsum(self._rows) - self._rows)
@@ -173,7 +174,13 @@ class _Scored:
         unseen = counts.unseen + earlier.unseen
         tally = Tally(sums.targets, sums.loss, sums.log_loss, hits, predicted, actual, unseen, top_k, sums.columns)
         tally.weight_sum = None if self._examples.weights is None else sums.weight
-        for name, values in self._per_target().items():
+        found = self._per_target()
+        if tags := self.objective.tags:
+            tally.entities = entity_counts(tags, found["truth"], found["guess"], found["example"], found.get("weights"))
+            cluster.sum(tally.entities)
+            tally.entities += 0 if earlier.entities is None else earlier.entities
+        wanted = found if self._details else ("scores", "truth", "weights") * self._keeps_scores
+        for name, values in ((name, found[name]) for name in wanted if name in found):
             before = getattr(earlier, name)
             setattr(tally, name, np.concatenate([*([] if before is None else [before]), *cluster.gather_all(values)]))
         return tally
@@ -206,8 +213,4 @@ class _Scored:
             if self._keeps_scores:
                 margins = outputs[:, -1] - (outputs[:, 0] if outputs.shape[1] == 2 else 0)
                 found["scores"] = margins if self._has_class_labels else outputs
-        return (
-            found
-            if self._details
-            else {name: own for name, own in found.items() if name in ("scores", "truth", "weights")}
-        )
+        return found

@@ -45,6 +45,7 @@ class Tally(msgspec.Struct):
     guess: Array | None = None
     losses: Array | None = None
     weights: Array | None = None
+    entities: Array | None = None  # of tags: those found exactly, those guessed, and those that there are
     bounds: Array | None = None  # (2, columns), once an interval is decided: the labels that it holds, and Σwidth
     weight_sum: float | None = None  # None without weights
     parts: list["Tally"] = []
@@ -106,6 +107,7 @@ class Tally(msgspec.Struct):
         try:
             shape, count = arrays["hits"].size, float if "weight_sum" in arrays else int
             given: dict[str, Any] = {
+                "entities": np.array(arrays["entities"], float).reshape(3) if "entities" in arrays else None,
                 "targets": int(arrays["targets"].item()),
                 "unseen": count(arrays["unseen"].item()),
                 "weight_sum": float(arrays["weight_sum"].item()) if count is float else None,
