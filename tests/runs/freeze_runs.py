@@ -113,6 +113,28 @@ def bins(random):
 
 
 @case
+def outputs(random):
+    """Two, each with gaps, on weighted rows: one with a threshold, and one with an interval."""
+
+    def row(at):
+        size = random.normal()
+        flag, cost = "yes" if size > 0.3 else "no", f"{500 + 40 * size + random.normal(0, 9):.0f}"
+        return f"{size:.2f},{'' if at % 7 == 2 else flag},{'' if at % 7 == 4 else cost},{1 + at % 3}"
+
+    write("train.csv", ["size,flag,cost,trust", *map(row, range(36))])
+    write("new.csv", ["size,flag,cost,trust", *map(row, range(6))])
+    return {
+        "data": table("train.csv", None, weight="trust"),
+        "network": [OUT, OUT | {"name": "amount", "inputs": ["data"]}],
+        "loss": None,
+        "outputs": [
+            {"layer": "out", "target": "flag", "loss": "softmax_cross_entropy", "threshold": "f1"},
+            {"layer": "amount", "target": "cost", "loss": {"type": "interval", "share": 0.6}, "weight": 0.5},
+        ],
+    }
+
+
+@case
 def parquet(random):
     def save(path, count):
         times = [later(random) for _ in range(count)]

@@ -1,6 +1,7 @@
 """What a user sees of a stored run. freeze_runs.py records it in expected.json, and the tests compare with that."""
 
 import json
+from collections.abc import Mapping
 from pathlib import Path
 
 from trained_runs import run_command
@@ -14,11 +15,14 @@ _LAYOUT_KEYS = ("keep_missing", "history", "word_features", "tokenizers", "frami
 
 def scores(run, *options):
     result = json.loads(run_command("eval", run, "--json", "--threads", 1, *options).stdout)
-    return {key: value for key, value in result.items() if isinstance(value, int | float) or key == "confusion_matrix"}
+    kept = ("confusion_matrix", "outputs")
+    return {key: value for key, value in result.items() if isinstance(value, int | float) or key in kept}
 
 
 def predictions(run, data):
     result = trainctl.load(run, threads=1).predict(data)
+    if isinstance(result, Mapping):
+        return result.to_arrow().to_pydict()
     return {"predictions": result.predictions.tolist(), "outputs": result.outputs.tolist()}
 
 
