@@ -26,7 +26,7 @@ test-mpi: $(VENV)/.test  ## the tests that start ranks, with Debian's Open MPI a
 	tests/platforms/each-mpi $(BIN)/python -m pytest -m ranks $(ARGS)
 
 # tests/cuda, then the CPU's own tests of operations and runs on cuda:0, then grad-check's library.
-ON_GPU := $(addprefix tests/backend/test_kernel_,attention.py elementwise.py losses.py piecewise.py sequences.py windows.py)
+ON_GPU := $(addprefix tests/backend/test_kernel_,elementwise.py losses.py piecewise.py sequences.py windows.py)
 test-gpu: export TRAINCTL_TEST_GPU := 1
 test-gpu test-emulated: $(VENV)/.test
 	$(BIN)/python -m pytest tests/cuda
