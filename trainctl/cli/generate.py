@@ -1,18 +1,27 @@
 """`trainctl generate`"""
 
+import contextlib
+import logging
 import math
+import sys
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 import click
 
 from trainctl.cli.model_options import run_argument, weights_option
 from trainctl.cli.options import device_option, threads_option_with
 
+if TYPE_CHECKING:
+    from trainctl.inference.conversation import Conversation
+
 
 @click.command("generate")
 @run_argument
-@click.option("--prompt", default="", help="Text for the model to continue.")
-@click.option("--length", type=click.IntRange(0), metavar="N", help="Tokens to add. Default: 200.")
+@click.option("--prompt", default="", help="Text for the model to continue; with --chat, to answer.")
+@click.option("--chat", is_flag=True, help="Print only the answer. With no --prompt, hold a conversation.")
+@click.option("--system", metavar="TEXT", help="With --chat: the system message.")
+@click.option("--length", type=click.IntRange(0), metavar="N", help="Tokens to add. Default: 200; with --chat, 1000.")
 @click.option(
     "--temperature",
     type=click.FloatRange(0),
@@ -33,6 +42,8 @@ from trainctl.cli.options import device_option, threads_option_with
 def command(
     run: Path | None,
     prompt: str,
+    chat: bool,
+    system: str | None,
     length: int | None,
     temperature: float | None,
     top_k: int | None,
@@ -41,7 +52,7 @@ def command(
     weights: str,
     threads: int | None,
 ) -> None:
-    """Sample text from a model that was trained with `source: text`.
+    """Sample text from a model that was trained with `source: text` or `source: chat`.
 
     A pretrained model's generation_config.json takes the place of the defaults.
 
@@ -55,5 +66,48 @@ def command(
     for option, value in (("--temperature", temperature or 0), ("--top-p", top_p or 0)):
         if not math.isfinite(value):
             raise click.BadParameter("it must be a finite number.", param_hint=option)
-    print_pieces(generate(load_model(run, weights), readable(prompt), length, temperature, top_k, seed, threads, top_p))
+    if system is not None and not chat:
+        raise click.UsageError("--system needs --chat.")
+    model, prompt = load_model(run, weights), readable(prompt)
+    if chat:
+        from trainctl.inference.conversation import Conversation
+
+        conversation = Conversation(
+            model, system and readable(system), length, temperature, top_k, top_p, seed, threads
+        )
+        if not prompt and sys.stdin.isatty():
+            _converse(conversation)
+        elif prompt := prompt or sys.stdin.buffer.read().decode("utf-8-sig", "replace").strip():
+            _print_answer(conversation, prompt)
+        else:
+            raise click.UsageError("--chat needs a message: give --prompt, or write it to standard input.")
+    else:
+        print_pieces(generate(model, prompt, length, temperature, top_k, seed, threads, top_p))
+        print_pieces(["\n"])
+
+
+def _print_answer(conversation: "Conversation", message: str) -> None:
+    from trainctl.ui.text_stream import print_pieces
+
+    print_pieces(conversation.answer(message))
     print_pieces(["\n"])
+    if conversation.cut_at:
+        logging.getLogger("trainctl").warning(
+            "The answer is unfinished: it was stopped at %s tokens. See --length.", f"{conversation.cut_at:,}"
+        )
+
+
+def _converse(conversation: "Conversation") -> None:
+    from trainctl.core.settings.paths import readable
+    from trainctl.pretrained.chat import ConversationError
+    from trainctl.ui.console import err, plain, print_error
+
+    with contextlib.suppress(ImportError):
+        import readline  # noqa: F401 (gives input() editing, and lines of any length)
+    err.print(plain("Write a message. An empty line ends the conversation.", "dim"))
+    with contextlib.suppress(EOFError):
+        while message := readable(input("> ")).strip():
+            try:
+                _print_answer(conversation, message)
+            except ConversationError as problem:
+                print_error(str(problem))

@@ -10,7 +10,7 @@ from msgspec.structs import replace
 from trainctl.core.errors import ConfigError, about_output
 from trainctl.core.settings.base import Settings
 from trainctl.core.settings.convert import Key
-from trainctl.data.settings import DataSettings, as_names
+from trainctl.data.settings import NEXT_TOKEN_FORMATS, DataSettings, as_names
 from trainctl.nn.initializers import Initializer, Xavier
 from trainctl.nn.layers import Layer
 from trainctl.nn.layers.wiring import DEFAULT_INPUT, data_inputs
@@ -74,8 +74,9 @@ class Config(Settings, frozen=True, kw_only=True):
 
     @property
     def metrics_by_output(self) -> dict[str, tuple[Metric, ...]]:
+        next_token = self.data.format in NEXT_TOKEN_FORMATS
         return {
-            name: default_metrics(output.loss, self.data.format == "text") if output.metrics is None else output.metrics
+            name: default_metrics(output.loss, next_token) if output.metrics is None else output.metrics
             for name, output in zip(output_names(self.all_outputs), self.all_outputs, strict=True)
         }
 

@@ -43,9 +43,9 @@ def hold_out(
     known = None if trained is None else _folds_trained(own, trained, folds)
     if not folds and not fraction:
         assignment = np.full(count, TRAINING, np.uint8)
-    elif folds and pipeline.next_token:  # consecutive parts of the text
+    elif folds and pipeline.is_running_text:  # consecutive parts of the text
         assignment = (np.arange(count) * folds // count).astype(np.uint8)
-    elif not folds and (pipeline.next_token or pipeline.order_by):
+    elif not folds and (pipeline.is_running_text or pipeline.order_by):
         assignment = np.full(count, TRAINING, np.uint8)
         assignment[_first_of_the_latest(batch, pipeline, fraction, known) :] = 0
         if (firsts := _copies(batch, keys, pipeline, notes, is_random=False)) is not None:

@@ -11,6 +11,7 @@ from trainctl.core.shapes import Shape
 from trainctl.core.wording import counted, listed
 from trainctl.data import pixels
 from trainctl.data.encoders.array import ArrayEncoder, TargetArrayEncoder
+from trainctl.data.encoders.chat import ChatEncoder
 from trainctl.data.encoders.classes import ClassEncoder
 from trainctl.data.encoders.image import ImageEncoder
 from trainctl.data.encoders.indices import IndexEncoder
@@ -20,7 +21,7 @@ from trainctl.data.encoders.text import WORD_FEATURE, TextEncoder
 from trainctl.data.encoders.weight import WeightEncoder
 from trainctl.data.needs import DEFAULT_INPUT, DataNeeds, OutputNeeds
 from trainctl.data.pipeline import Input, Pipeline, Target
-from trainctl.data.settings import DataSettings, as_names
+from trainctl.data.settings import NEXT_TOKEN_FORMATS, DataSettings, as_names
 from trainctl.data.sources.arrays import LENGTHS, Arrays, StoredArray
 from trainctl.data.sources.base import ARRAY, LABELS, TEXT, Source
 from trainctl.data.sources.conll import ConllFile, is_conllu
@@ -43,6 +44,8 @@ def infer(source: Source, settings: DataSettings, needs: DataNeeds) -> Pipeline:
     elif isinstance(source, ImageFolder):
         pipeline = replace(pipeline, encoders=_of_images(source, settings, needs))
         pipeline = _with_labels(pipeline, needs, lambda own: _of_folders(settings, own))
+    elif settings.format == "chat":
+        pipeline = replace(pipeline, encoders={DEFAULT_INPUT: _of_chat(needs)})
     else:
         pipeline = _of_words(source, settings, needs, pipeline)
     if len(needs.outputs) > 1:
@@ -53,17 +56,16 @@ def infer(source: Source, settings: DataSettings, needs: DataNeeds) -> Pipeline:
 
 
 def _check_outputs(needs: DataNeeds, labelled: list[OutputNeeds], settings: DataSettings) -> None:
-    if (settings.format == "text" or settings.forecast) and any(own.name != OUTPUT for own in needs.outputs):
+    next_token = settings.format in NEXT_TOKEN_FORMATS
+    if (next_token or settings.forecast) and any(own.name != OUTPUT for own in needs.outputs):
         raise ConfigError(f"{'A forecast' if settings.forecast else 'Running text'} has one output.", ("outputs",))
+    if next_token and (needs.outputs[0].targets == "numbers" or needs.outputs[0].multi_label):
+        raise ConfigError("next-token prediction needs softmax_cross_entropy", ("loss",))
     for own in needs.outputs:
         with about_output(own.name, own.place):
             if own.target and own.targets == "none":
                 raise ConfigError("This loss takes no labels. Remove `target`.", ("target",))
-            if (
-                own.target
-                and own not in labelled
-                and (settings.forecast or settings.keep_missing or settings.format == "text")
-            ):
+            if own.target and own not in labelled and (settings.forecast or settings.keep_missing or next_token):
                 raise ConfigError(
                     "An input cannot be a target with `forecast`, `keep_missing` or running text.", ("target",)
                 )
@@ -135,14 +137,22 @@ def _of_text(source: Source, settings: DataSettings, needs: DataNeeds, pipeline:
                 "only CoNLL-U has named columns. Give the column's number, from 1", ("data", "tag_column")
             )
         return _with_labels(pipeline, needs, lambda own: _of_tags(settings, own))
-    if needs.outputs[0].targets == "numbers" or needs.outputs[0].multi_label:
-        raise ConfigError("next-token prediction needs softmax_cross_entropy", ("loss",))
     longest = tokenizer.longest if (tokenizer := needs.tokenizers.get(DEFAULT_INPUT)) else 2**31
     if (settings.sequence_length or 0) > longest:
         raise ConfigError(
             f"must be at most {longest:,}, the pretrained model's longest input", ("data", "sequence_length")
         )
     return replace(pipeline, sequence_length=settings.sequence_length or min(DEFAULT_SEQUENCE_LENGTH, longest))
+
+
+def _of_chat(needs: DataNeeds) -> ChatEncoder:
+    if needs.chat_template is None or DEFAULT_INPUT not in needs.tokenizers:
+        raise ConfigError(
+            "source chat needs a language model's tokenizer and chat template. Write "
+            "network: [{type: pretrained, model: MODEL, head: true}]",
+            ("network",),
+        )
+    return ChatEncoder(column=TEXT, tokenizer=needs.tokenizers[DEFAULT_INPUT], template=needs.chat_template)
 
 
 def _of_lines(source: LinesFile, settings: DataSettings, needs: OutputNeeds) -> Target:

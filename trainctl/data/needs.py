@@ -7,6 +7,7 @@ import msgspec
 
 from trainctl.core.errors import OUTPUT
 from trainctl.core.shapes import Shape
+from trainctl.pretrained.chat import ChatTemplate
 from trainctl.pretrained.framing import Framing
 from trainctl.pretrained.tokenizer import Tokenizer
 
@@ -32,6 +33,7 @@ class DataNeeds(msgspec.Struct, frozen=True):
     outputs: Sequence[OutputNeeds] = (OutputNeeds(),)
     # What pretrained layers bring.
     tokenizers: Mapping[str, Tokenizer] = {}  # by input
+    chat_template: ChatTemplate | None = None
     framing: Framing | None = None
     classes: Sequence[str] = ()  # of a published head, in the order of its outputs
 

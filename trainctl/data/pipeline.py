@@ -18,6 +18,7 @@ from trainctl.data.batch import Batch, Origin, Strings
 from trainctl.data.encoders.array import ArrayEncoder, TargetArrayEncoder
 from trainctl.data.encoders.base import Encoder, Remarks
 from trainctl.data.encoders.category import UNSEEN, CategoryEncoder, IdEncoder
+from trainctl.data.encoders.chat import ChatEncoder
 from trainctl.data.encoders.classes import NO_LABEL, ClassEncoder
 from trainctl.data.encoders.image import ImageEncoder
 from trainctl.data.encoders.indices import IndexEncoder
@@ -28,10 +29,11 @@ from trainctl.data.encoders.text import TextEncoder
 from trainctl.data.encoders.weight import WeightEncoder
 from trainctl.data.forecast import Windows
 from trainctl.data.needs import DEFAULT_INPUT, TargetKind
+from trainctl.data.settings import NEXT_TOKEN_FORMATS
 from trainctl.data.sources.base import Reading
 
 Feature = NumberEncoder | DateEncoder | CategoryEncoder
-TokenEncoder = TextEncoder | SubwordEncoder | IdEncoder
+TokenEncoder = TextEncoder | SubwordEncoder | ChatEncoder | IdEncoder
 Input = TokenEncoder | ArrayEncoder | ImageEncoder
 Target = NumberEncoder | ClassEncoder | IndexEncoder | TargetArrayEncoder
 IS_REAL = "real"  # a forecast's column that is false for the rows that stand in for absent steps
@@ -77,6 +79,10 @@ class Pipeline(msgspec.Struct, frozen=True, kw_only=True, omit_defaults=True):
 
     @property
     def next_token(self) -> bool:
+        return self.format in NEXT_TOKEN_FORMATS
+
+    @property
+    def is_running_text(self) -> bool:
         return self.format == "text"
 
     def of_output(self, name: str) -> "Pipeline":
@@ -254,7 +260,9 @@ class Pipeline(msgspec.Struct, frozen=True, kw_only=True, omit_defaults=True):
                 subwords[name] = encoder.subwords(values, self.max_length)
             inputs[name] = subwords[name].ids if name in subwords else encoder.transform(values, origin, remarks)
         examples = Examples(inputs, None, np.arange(batch.size, dtype=np.int64))
-        if labels and self.next_token:
+        if labels and isinstance(chat := self.encoders.get(DEFAULT_INPUT), ChatEncoder):
+            examples = replace(examples, labels=chat.labels(batch.columns[slot("input", chat)], inputs[DEFAULT_INPUT]))
+        elif labels and self.next_token:
             examples = replace(examples, labels=replace(text := inputs[DEFAULT_INPUT], values=text.values[1:]))
         else:
             columns = {name: inputs[source] for name, source in self.reconstructs.items()}

@@ -15,6 +15,7 @@ from trainctl.data.batch import Batch, Origin, Strings, StringsJoiner
 from trainctl.data.dates import DAY
 from trainctl.data.encoders.base import Encoder
 from trainctl.data.encoders.category import names_in
+from trainctl.data.encoders.chat import ChatEncoder
 from trainctl.data.encoders.classes import MOST_UNSEEN, NO_LABEL, ClassEncoder
 from trainctl.data.encoders.number import DateEncoder, NumberEncoder
 from trainctl.data.encoders.subwords import SubwordEncoder
@@ -29,7 +30,10 @@ def read_batches(
     pipeline: Pipeline, source: Source, slots: dict[str, Encoder], keep: Sequence[str] = ()
 ) -> Iterator[Batch]:
     """With the values of `slots`, and the cells of `keep` in each origin. A row with no target value is skipped."""
-    if pipeline.next_token:
+    if isinstance(chat := pipeline.encoders.get(DEFAULT_INPUT), ChatEncoder):
+        yield from chat.batches(source, slot("input", chat), pipeline.max_length)
+        return
+    if pipeline.is_running_text:
         yield from _running_text(pipeline, source)
         return
     targets = {name: found for name, found in slots.items() if name.startswith("target")}

@@ -11,10 +11,10 @@ from trainctl.core.errors import ConfigError
 from trainctl.core.settings.base import Count, Fraction, Natural, Settings
 from trainctl.core.settings.paths import FilePath
 
-Format = Literal["idx", "npz", "table", "lines", "conll", "text", "images"]
+Format = Literal["idx", "npz", "table", "lines", "conll", "text", "chat", "images"]
 Source = Literal[
     "mnist", "fashion-mnist", "mnist-sample", "trec", "ud-atis", "penguins", "tinyshakespeare",
-    "idx", "npz", "table", "lines", "conll", "text", "images",
+    "idx", "npz", "table", "lines", "conll", "text", "chat", "images",
 ]  # fmt: skip
 SPLITS = ("train", "validation", "test")
 MOST_FOLDS = 100
@@ -38,6 +38,7 @@ PRESET_FORMATS: dict[str, Format] = {
     "penguins": "table",
     "tinyshakespeare": "text",
 }
+NEXT_TOKEN_FORMATS = ("text", "chat")  # whose labels are their own next tokens
 _SHARE = re.compile(r"0?[.,]\d+|\d+ ?%")  # where a path belongs
 _TEXT_FORMATS = ("table", "lines", "conll", "text")
 _COLUMN_KEYS = "target text_columns id_columns group weight ignore categorical features units censored dates order_by"
@@ -47,7 +48,8 @@ _TABLE_KEYS = (
 )
 _FORMATS_OF_KEY: dict[str, tuple[str, ...]] = {
     **dict.fromkeys(_TABLE_KEYS.split(), ("table",)),
-    **dict.fromkeys(("encoding", "comment", "lowercase", "max_vocabulary", "min_count"), _TEXT_FORMATS),
+    **dict.fromkeys(("encoding", "comment"), (*_TEXT_FORMATS, "chat")),
+    **dict.fromkeys(("lowercase", "max_vocabulary", "min_count"), _TEXT_FORMATS),
     "weight": ("table", "npz"),
     "tokens": ("table", "lines", "text"),
     "shape": ("npz", "idx", "images"),

@@ -38,19 +38,13 @@ def generate(
             "text`, such as that of `trainctl init shakespeare_gpt`. For this one, use `trainctl predict`."
         )
     if isinstance(encoder := stored.encoders[DEFAULT_INPUT], SubwordEncoder):
+        if stored.format == "chat":
+            logging.getLogger("trainctl").info("This continues the prompt as plain text. For an answer, add --chat.")
         tokenizer = encoder.tokenizer
-        ids, rules = tokenizer.prompt(prompt), tokenizer.generation
-        if temperature is None:
-            temperature = rules.temperature if rules.do_sample or top_k or top_p else 0
-        if length is None:
-            room = _USUAL_LENGTH if rules.max_length is None else max(rules.max_length - len(ids), 1)
-            length = rules.max_new_tokens or min(room, _USUAL_LENGTH)
-        top_k, top_p = top_k or rules.top_k or None, top_p or (rules.top_p if rules.top_p < 1 else None)
-        sampling = Sampling(
-            temperature, top_k, top_p, seed, ends=tokenizer.ends, context=tokenizer.longest, rules=rules
-        )
+        ids, sampling = tokenizer.prompt(prompt), Sampling.of(tokenizer, temperature, top_k, top_p, seed)
+        length = sampling.usual_length(len(ids), _USUAL_LENGTH) if length is None else length
         yield prompt
-        yield from _continuation(tokenizer, ids, sample_ids(model, ids, length, sampling, threads))
+        yield from continuation(tokenizer, ids, sample_ids(model, ids, length, sampling, threads))
         return
     assert isinstance(encoder, TextEncoder)
     vocabulary = encoder.vocabulary
@@ -77,7 +71,7 @@ def generate(
         yield ("" if is_spaced else space) + vocabulary[chosen]
 
 
-def _continuation(tokenizer: Tokenizer, prompt: list[int], drawn: Iterable[int]) -> Iterator[str]:
+def continuation(tokenizer: Tokenizer, prompt: list[int], drawn: Iterable[int]) -> Iterator[str]:
     """A subword is decoded after those before it, which settle its space. One that ends inside a character waits."""
     ids = prompt[-_DECODED_BEFORE:]
     text = shown = tokenizer.decode(ids)

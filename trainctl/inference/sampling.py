@@ -13,6 +13,7 @@ from trainctl.inference.batches import with_free_lengths
 from trainctl.ir.operations.attention import Attention
 from trainctl.nn.network import Network
 from trainctl.pretrained.generation import Generation
+from trainctl.pretrained.tokenizer import Tokenizer
 from trainctl.store.model_file import StoredModel
 
 _WEIGHTS_PER_THREAD = 4_000_000  # with fewer, one token's work is too little to share out
@@ -28,13 +29,40 @@ class Sampling(NamedTuple):
     context: int | None = None  # the most tokens that attention sees, if not as many as in training
     rules: Generation = Generation()  # a pretrained model's own, beyond the settings above
 
+    @classmethod
+    def of(
+        cls, tokenizer: Tokenizer, temperature: float | None, top_k: int | None, top_p: float | None, seed: int | None
+    ) -> "Sampling":
+        """A setting that is None is the pretrained model's own."""
+        rules = tokenizer.generation
+        if temperature is None:
+            temperature = rules.temperature if rules.do_sample or top_k or top_p else 0
+        top_k, top_p = top_k or rules.top_k or None, top_p or (rules.top_p if rules.top_p < 1 else None)
+        return cls(temperature, top_k, top_p, seed, ends=tokenizer.ends, context=tokenizer.longest, rules=rules)
+
+    def usual_length(self, prompt: int, usual: int) -> int:
+        """How many tokens to add to so many, unless the user says."""
+        room = usual if self.rules.max_length is None else max(self.rules.max_length - prompt, 1)
+        return self.rules.max_new_tokens or min(room, usual)
+
 
 def sample_ids(
     model: StoredModel, prompt: Sequence[int], length: int, sampling: Sampling, threads: int | None = None
 ) -> Iterator[int]:
     """Up to `length` tokens that follow a prompt of at least one."""
     read = next_token_reader(model, len(prompt) + length, sampling.context, threads)
-    ids, text, random = list(prompt), list(prompt), np.random.default_rng(sampling.seed)
+    yield from drawn_ids(read, prompt, length, sampling, np.random.default_rng(sampling.seed))
+
+
+def drawn_ids(
+    read: Callable[[list[int]], Array],
+    prompt: Sequence[int],
+    length: int,
+    sampling: Sampling,
+    random: np.random.Generator,
+) -> Iterator[int]:
+    """`read` is given the prompt, and then each token but the last."""
+    ids, text = list(prompt), list(prompt)
     for drawn in range(length):
         scores = _penalised(read(ids), text, sampling.rules.repetition_penalty)
         banned = {number for number in _banned(text, drawn, sampling) if number < len(scores)}
@@ -74,8 +102,7 @@ def next_token_reader(
 
     network = with_free_lengths(model.network)
     fitting = min(total, _context(network, context, model.preprocessing.sequence_length) or total)
-    repaying = 1 + sum(spec.size for spec in network.tensors.values()) // _WEIGHTS_PER_THREAD
-    decoder = Decoder(replace(model, network=network).module(), fitting, threads or min(available_cpus(), repaying))
+    decoder = Decoder(replace(model, network=network).module(), fitting, threads or usual_threads(network))
     latest = list[int]()
 
     def read(ids: list[int]) -> Array:
@@ -87,6 +114,10 @@ def next_token_reader(
         return decoder.read(latest)
 
     return read
+
+
+def usual_threads(network: Network) -> int:
+    return min(available_cpus(), 1 + sum(spec.size for spec in network.tensors.values()) // _WEIGHTS_PER_THREAD)
 
 
 def _context(network: Network, wanted: int | None, trained: int) -> int | None:

@@ -49,6 +49,12 @@ class Decoder:
             for part in parts:
                 part[:] = 0
 
+    def back_to(self, steps: int) -> None:
+        """Forgets the later steps; or all of them, since a recurrent state cannot go back."""
+        if steps < self.steps and self._states:
+            self.restart()
+        self.steps = min(steps, self.steps)
+
     def read(self, ids: list[int]) -> Array:
         """The output at the last of these steps."""
         assert self.steps + len(ids) <= self._most_steps and (self.streams or not self.steps)

@@ -19,12 +19,12 @@ GENERATION, WEIGHTS, INDEX = "generation_config.json", "model.safetensors", "mod
 TOKENIZER_CONFIG, SPECIAL_TOKENS, ADDED_TOKENS = "tokenizer_config.json", "special_tokens_map.json", "added_tokens.json"
 WORD_PIECES, BYTE_PAIRS, MERGES, PROCESSOR = "vocab.txt", "vocab.json", "merges.txt", "processor_config.json"
 VOCABULARIES = (TOKENIZER, WORD_PIECES, BYTE_PAIRS, MERGES)  # the first makes the others needless
-MODULES, SENTENCE_CONFIG = "modules.json", "sentence_bert_config.json"
+MODULES, SENTENCE_CONFIG, CHAT_TEMPLATE = "modules.json", "sentence_bert_config.json", "chat_template.jinja"
 SENTENCE_MODEL, MODULE_FOLDER = "config_sentence_transformers.json", r"[0-9]+_[A-Za-z]+"
 # A trained model keeps these, to read its data and to be exported.
 _KEPT_FILES = (
     CONFIG, PREPROCESSOR, PROCESSOR, GENERATION, *VOCABULARIES, TOKENIZER_CONFIG, SPECIAL_TOKENS, ADDED_TOKENS,
-    "chat_template.jinja", MODULES, SENTENCE_CONFIG, SENTENCE_MODEL,
+    CHAT_TEMPLATE, MODULES, SENTENCE_CONFIG, SENTENCE_MODEL,
 )  # fmt: skip
 _MODULE_FILES = "[0-9]*_*/"
 _LARGEST_TEXT = 40 * 10**6

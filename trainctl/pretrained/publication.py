@@ -1,5 +1,6 @@
 """A model's small files, and all that they say: its architecture, tokenizer, image preparation and class names."""
 
+import datetime
 import json
 from collections.abc import Collection, Mapping
 from typing import Any, Self
@@ -7,6 +8,7 @@ from typing import Any, Self
 from msgspec.structs import replace
 
 from trainctl.core.errors import ConfigError
+from trainctl.pretrained.chat import ChatTemplate
 from trainctl.pretrained.families import read_architecture
 from trainctl.pretrained.families.architecture import Architecture, ImageArchitecture, TextArchitecture
 from trainctl.pretrained.families.rotary import without
@@ -15,6 +17,7 @@ from trainctl.pretrained.framing import Framing
 from trainctl.pretrained.generation import GENERATION_FIELDS, Generation, read_generation
 from trainctl.pretrained.hub import (
     ADDED_TOKENS,
+    CHAT_TEMPLATE,
     CONFIG,
     GENERATION,
     MODULES,
@@ -89,6 +92,21 @@ class Publication:
             padding=family.skipped_padding if head else None,
             generation=self._generation() if generates else Generation(),
         )
+
+    def chat_template(self) -> ChatTemplate:
+        source = self.files.get(CHAT_TEMPLATE) or self.fields(TOKENIZER_CONFIG).get("chat_template")
+        if isinstance(source, list):
+            named = (entry for entry in source if isinstance(entry, dict) and entry.get("name") == "default")
+            source = next(named, {}).get("template")
+        if not source or not isinstance(source, str):
+            raise ConfigError(
+                f"{self.model} has no chat template. Choose a model that was tuned for chat (its name often ends in "
+                f"Instruct), or put a {CHAT_TEMPLATE} in its folder.",
+                ("model",),
+            )
+        config = read_tokenizer_config(self.fields, self.model)
+        tokens = {f"{role}_token": config.token(role) or "" for role in config.special if "." not in role}
+        return ChatTemplate(source, tokens, datetime.date.today() if "strftime_now" in source else None)
 
     def framing(self, family: ImageArchitecture) -> Framing:
         nested = self.fields(PROCESSOR).get("image_processor")

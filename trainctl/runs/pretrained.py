@@ -12,6 +12,7 @@ from trainctl.config import Config, LoadedConfig
 from trainctl.core.errors import ConfigError, DataError
 from trainctl.data.dataset import Dataset
 from trainctl.data.needs import DataNeeds
+from trainctl.data.settings import NEXT_TOKEN_FORMATS
 from trainctl.nn.layers import Layer
 from trainctl.nn.layers.wiring import input_names, layer_names
 from trainctl.nn.network import Network
@@ -66,7 +67,7 @@ class Publications:
     def __init__(self, config: Config, stored: Mapping[str, Files] | None) -> None:
         self.layers, self._format = list(config.network), config.data.format
         self._new = dict[str, Publication]()
-        self._reads_text = self._format in ("table", "lines", "conll", "text")
+        self._reads_text = self._format in ("table", "lines", "conll", *NEXT_TOKEN_FORMATS)
         for index, name, layer in _pretrained(config.network):
             with _at_layer(index):
                 if stored is None:
@@ -87,7 +88,9 @@ class Publications:
             publication, family, (source,) = self._new[name], layer.family, input_names(self.layers)[index]
             with _at_layer(index):
                 if isinstance(family, TextArchitecture) and self._reads_text:
-                    tokenizer = publication.tokenizer(family, layer.head, generates=self._format == "text")
+                    tokenizer = publication.tokenizer(family, layer.head, generates=self._format in NEXT_TOKEN_FORMATS)
+                    if self._format == "chat":
+                        needs = replace(needs, chat_template=publication.chat_template())
                     if tokenizers.setdefault(source, tokenizer) != tokenizer:
                         raise ConfigError(
                             f"reads {source!r}, which an earlier pretrained layer reads with a different tokenizer."

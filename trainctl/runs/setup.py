@@ -86,8 +86,9 @@ def load_and_size(
                     check_output_range(network, network.output_nodes[name], output.loss, dataset.of_output(name))
         if preprocessing.next_token and (node := network.looks_ahead()):
             raise ConfigError(
-                f"{node.name} sees later steps, including the token that it should predict. With source: text, use "
-                "layers that look only back, such as a one-way lstm or gru, or attention with causal: true.",
+                f"{node.name} sees later steps, including the token that it should predict. With source: "
+                f"{preprocessing.format}, use layers that look only back, such as a one-way lstm or gru, or attention "
+                "with causal: true.",
                 node.key,
             )
         Rules(config, network)

@@ -26,6 +26,7 @@ _DRAFTERS = {
     "idx": arrays.draft_for_idx,
     "images": images.draft_for_images,
     "text": text.draft_for_running_text,
+    "chat": text.draft_for_chat,
     "conll": text.draft_for_tags,
     "lines": text.draft_for_lines,
 }
@@ -48,10 +49,10 @@ def suggest_config(
         draft = _draft_for(os.fspath(path), list(map(readable, targets)), forecast, overrides, interval)
         if interval:
             _check_interval(draft)
-        if pretrained is not None:
+        if pretrained is not None or draft.data["source"] == "chat":
             from trainctl.starter.pretrained import fine_tuning_text
 
-            return fine_tuning_text(draft, pretrained)
+            return fine_tuning_text(draft, pretrained or "")
         could_tune = draft.data["source"] in ("images", "lines", "conll") or "text_columns" in draft.data
         advice = "A pretrained model will probably do better: see `trainctl init --pretrained`." if could_tune else ""
         return config_text(draft, draft.load(), advice=advice)

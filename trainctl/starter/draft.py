@@ -1,7 +1,7 @@
 """A config in the making, and loading the data as it describes them."""
 
 import logging
-from collections.abc import Callable, Collection, Mapping
+from collections.abc import Callable, Collection
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
@@ -15,7 +15,6 @@ from trainctl.data.settings import DataSettings
 from trainctl.data.sources.base import Reading, Request
 from trainctl.nn import layers as nn
 from trainctl.nn.layers.wiring import DEFAULT_INPUT, given_or_default_names
-from trainctl.pretrained.tokenizer import Tokenizer
 from trainctl.store.task import data_needs
 from trainctl.training.settings import OutputSettings
 
@@ -112,9 +111,12 @@ class Draft:
         """To look at the data, as far as it has been described."""
         return Request(Reading.of(convert(self.data, DataSettings, ("data",))))
 
-    def load(self, tokenizers: Mapping[str, Tokenizer] | None = None) -> Dataset:
-        """As the run will, so that no config is written that would not train. Also writes what is held out."""
-        needs = replace(data_needs(self.checked_network(), self.checked_outputs()), tokenizers=tokenizers or {})
+    def load(self, **published: Any) -> Dataset:
+        """As the run will, so that no config is written that would not train. Also writes what is held out.
+
+        `published` are the needs that a pretrained layer brings.
+        """
+        needs = replace(data_needs(self.checked_network(), self.checked_outputs()), **published)
         folds = self.training.folds
 
         def load(**split: float) -> Dataset:

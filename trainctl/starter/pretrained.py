@@ -25,9 +25,10 @@ from trainctl.pretrained.publication import Publication
 from trainctl.starter.draft import Draft, Layer, Training, unused
 from trainctl.starter.writing import Cost, config_text
 
-_TASKS = {"images": "images", "idx": "images", "text": "next-token prediction"}  # by source; for any other, text
+_TASKS = {"images": "images", "idx": "images", "text": "next-token prediction", "chat": "chat"}  # else text
 _SMALL_SIDE = 64  # images below this are stretched to it, and not to the model's own size
 _SUBWORDS_PER_WORD = 1.2  # for the estimate of time
+_TOKENS_AT_ONCE = 512  # in a micro-batch of conversations, which bounds the memory
 _TUNING = Training(0.001, updates=600, epochs=(2, 10), batch=16, warmup=0.1, clip=1, stops_early=False)
 
 
@@ -37,7 +38,11 @@ def fine_tuning_text(draft: Draft, model: str) -> str:
     if source in ("table", "npz") and "text_columns" not in draft.data:
         lacks = "no column of text" if source == "table" else "only arrays"
         raise UsageError(f"--pretrained is for text and images, but this data has {lacks}. Leave it out.")
-    dataset, task = draft.load(), _TASKS.get(source, "text")  # as for training from scratch, which needs no model
+    task = _TASKS.get(source, "text")
+    if source == "chat":  # which cannot be read without its model
+        model = model or defaults.LANGUAGE_MODEL
+    else:
+        dataset = draft.load()  # as for training from scratch
     for key in ("tokens", "lowercase", "max_vocabulary", "shape"):  # the model has its own
         draft.data.pop(key, None)
     model = model or _default_model(task, dataset)
@@ -52,6 +57,8 @@ def fine_tuning_text(draft: Draft, model: str) -> str:
             cost = _for_texts(draft, trunk, family, publication, dataset)
         elif source == "text" and isinstance(family, Decoder):
             dataset, cost = _for_running_text(draft, trunk, family, publication)
+        elif source == "chat" and isinstance(family, Decoder):
+            dataset, cost = _for_chat(draft, trunk, family, publication)
         else:
             raise UsageError(
                 f"--pretrained {model}: this data needs a model for {task}. Leave the name out to get one."
@@ -91,15 +98,33 @@ def _for_images(draft: Draft, trunk: Layer, family: ImageArchitecture, framing: 
 def _for_running_text(draft: Draft, trunk: Layer, family: Decoder, publication: Publication) -> tuple[Dataset, Cost]:
     tokenizer = publication.tokenizer(family, head=False, generates=True)
     draft.data["sequence_length"] = min(256, tokenizer.longest)
-    dataset = draft.load({DEFAULT_INPUT: tokenizer})  # an example is so many subwords, and not characters
+    dataset = draft.load(tokenizers={DEFAULT_INPUT: tokenizer})  # an example is so many subwords, and not characters
     draft.title = "Adapts a language model to a text. `trainctl generate` then writes more of it."
+    _adapt(draft, trunk)
+    draft.training = _TUNING._replace(learning_rate=0.0005, epochs=(1, 1), batch=1, accumulation_steps=4, warmup=0)
+    return dataset, _cost(draft.layers[0], dataset.preprocessing.inputs[DEFAULT_INPUT], passes=2.2)
+
+
+def _for_chat(draft: Draft, trunk: Layer, family: Decoder, publication: Publication) -> tuple[Dataset, Cost]:
+    tokenizer = publication.tokenizer(family, head=False, generates=True)
+    _adapt(draft, trunk)
+    dataset = draft.load(tokenizers={DEFAULT_INPUT: tokenizer}, chat_template=publication.chat_template())
+    lengths = dataset.splits["train"].inputs[DEFAULT_INPUT].lengths
+    assert lengths is not None
+    batch = next((size for size in (8, 4, 2) if size * lengths.max() <= _TOKENS_AT_ONCE), 1)
+    draft.training = _TUNING._replace(
+        learning_rate=0.0005, updates=100, epochs=(1, 3), batch=batch, accumulation_steps=8 // batch
+    )
+    return dataset, _cost(draft.layers[0], Shape("tokens", (int(lengths.mean()),)), passes=2.2)
+
+
+def _adapt(draft: Draft, trunk: Layer) -> None:
+    """The whole language model, with LoRA."""
     draft.layers, draft.has_output = [trunk | {"head": True}], True
     draft.rules = [
         ({"match": f"{trunk['name']}.*", "grad_req": "null"}, "frozen"),
         ({"match": f"{trunk['name']}.layers.*", "lora": {"rank": 8}}, "trains a small LoRA adapter on each matrix"),
     ]
-    draft.training = _TUNING._replace(learning_rate=0.0005, epochs=(1, 1), batch=1, accumulation_steps=4, warmup=0)
-    return dataset, _cost(draft.layers[0], dataset.preprocessing.inputs[DEFAULT_INPUT], passes=2.2)
 
 
 def _for_texts(

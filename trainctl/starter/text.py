@@ -19,6 +19,7 @@ _LONGEST_SENTENCES = 500  # on average, in words or characters
 _EVEN = 0.95
 _AMOUNT = re.compile(r"-?\d+(\.\d+)?", re.ASCII)
 _SPAN_TAG = re.compile(r"O|[BIES]-\S+")
+_JSON_KEY = re.compile(r'"(\w+)"\s*:')
 _BY_ENDING = dict.fromkeys((".csv", ".tsv", ".jsonl", ".json"), "table") | {".conll": "conll", ".conllu": "conll"}
 
 
@@ -37,7 +38,7 @@ def text_format(draft: Draft) -> str:
     if not filled:
         return "text"
     if "".join("".join(filled[:3]).split()).startswith(('{"', '[{"')):
-        return "table"
+        return "chat" if _is_chat("".join(filled[:_SAMPLED_LINES])) else "table"
     if _is_conllu(filled[:_SAMPLED_LINES]) or _tag_place(lines) is not None:
         return "conll"
     labels = [found[1] for found in map(PREFIXED.search, filled) if found]
@@ -48,6 +49,11 @@ def text_format(draft: Draft) -> str:
     if _is_table(filled[:_SAMPLED_LINES]):
         return "table"
     return "lines" if _start_with_classes(filled) or _start_with_amounts(filled) else "text"
+
+
+def _is_chat(json_text: str) -> bool:
+    keys = {key.lower() for key in _JSON_KEY.findall(json_text)}
+    return keys >= {"messages", "role"} or keys >= {"prompt", "completion"}
 
 
 def _is_conllu(lines: list[str]) -> bool:
@@ -112,6 +118,11 @@ def draft_for_running_text(draft: Draft) -> None:
     draft.data |= {"tokens": "char", "sequence_length": 64}
     draft.layers = [{"type": "embedding", "output_dim": 32}, {"type": "lstm", "hidden_size": size}]
     draft.training = Training(0.005, updates=1000, epochs=(1, 60))
+
+
+def draft_for_chat(draft: Draft) -> None:
+    """Its network is always a pretrained one."""
+    draft.title = "Teaches a chat model the answers in these conversations. Try it with `trainctl generate --chat`."
 
 
 def draft_for_tags(draft: Draft) -> None:

@@ -4,6 +4,7 @@ from trainctl.core.errors import OUTPUT
 from trainctl.data.encoders.array import ArrayEncoder, TargetArrayEncoder, is_sound
 from trainctl.data.encoders.base import require_sound
 from trainctl.data.encoders.category import IdEncoder
+from trainctl.data.encoders.chat import ChatEncoder
 from trainctl.data.encoders.classes import ClassEncoder
 from trainctl.data.encoders.indices import IndexEncoder
 from trainctl.data.encoders.number import NumberEncoder
@@ -20,7 +21,10 @@ def check_pipeline(pipeline: Pipeline) -> None:
     shapes, names = pipeline.inputs, [*[DEFAULT_INPUT] * bool(pipeline.features), *pipeline.encoders]
     require_sound(bool(shapes) and list(shapes) == names, "inputs")
     require_sound(all(map(is_sound, shapes.values())), "shapes")
-    require_sound(pipeline.next_token == bool(pipeline.sequence_length), "shapes")
+    require_sound(pipeline.is_running_text == bool(pipeline.sequence_length), "shapes")
+    require_sound(
+        (pipeline.format == "chat") == isinstance(pipeline.encoders.get(DEFAULT_INPUT), ChatEncoder), "inputs"
+    )
     _check_columns(pipeline)
     for name, encoder in pipeline.encoders.items():
         _check_input(pipeline, name, encoder)

@@ -59,14 +59,14 @@ class JsonTable(Table):
 
     def _blocks(self) -> Iterator[Rows]:
         if self._is_array:
-            records = self._parsed(1, "".join(block.text for block in self._file.blocks(long_lines=True)))
+            records = parsed(self.path, 1, "".join(block.text for block in self._file.blocks(long_lines=True)))
             yield from [self._rows(records, Origin.of_examples(self.path, len(records)))] if records else ()
             return
         for lines in self._file.filled_lines(limits.block_bytes(4, self.request.new_file)):
             numbers, texts = zip(*lines, strict=True)
             origin = Origin(self.path, np.array(numbers))
             if (columns := self._decoded(texts)) is None:
-                columns = self._rows([self._parsed(*line) for line in lines], origin)[0]
+                columns = self._rows([parsed(self.path, *line) for line in lines], origin)[0]
             yield columns, origin
 
     def _decoded(self, lines: Sequence[str]) -> list[Cells] | None:
@@ -105,13 +105,15 @@ class JsonTable(Table):
         if len(self._keys) > limits.COLUMNS:
             raise DataError(f"{self.path} has more than {limits.COLUMNS:,} keys, the limit for columns.")
 
-    def _parsed(self, line: int, text: str) -> Any:
-        try:
-            return json.loads(text)
-        except json.JSONDecodeError as error:
-            around = f"{text[: error.pos][-99:]}\0{text[error.pos : error.pos + 99]}"
-            cause = next((cause for form, cause in _FAULTS.items() if re.match(form, around, re.DOTALL)), error.msg)
-            where = f"{self.path}, line {line + error.lineno - 1}, character {error.colno}"
-            raise DataError(f"{where}: {cause}. {_ADVICE}") from None
-        except (RecursionError, ValueError):
-            raise DataError(f"{self.path}, line {line} is nested too deeply, or has too long a number.") from None
+
+def parsed(path: str, line: int, text: str, advice: str = _ADVICE) -> Any:
+    """JSON that starts on that line of a file."""
+    try:
+        return json.loads(text)
+    except json.JSONDecodeError as error:
+        around = f"{text[: error.pos][-99:]}\0{text[error.pos : error.pos + 99]}"
+        cause = next((cause for form, cause in _FAULTS.items() if re.match(form, around, re.DOTALL)), error.msg)
+        where = f"{path}, line {line + error.lineno - 1}, character {error.colno}"
+        raise DataError(f"{where}: {cause}. {advice}") from None
+    except (RecursionError, ValueError):
+        raise DataError(f"{path}, line {line} is nested too deeply, or has too long a number.") from None

@@ -7,12 +7,14 @@ import numpy as np
 from trainctl.core.arrays import Array
 from trainctl.core.errors import UsageError
 from trainctl.core.wording import listed
+from trainctl.data.encoders.chat import ChatEncoder
+from trainctl.data.needs import DEFAULT_INPUT
 from trainctl.interop.huggingface.head import added_head, heads_described, in_target_units, label_fields, other_nodes
 from trainctl.interop.huggingface.inputs import Reading, reading_of, write_reading
 from trainctl.pretrained.families.architecture import Architecture
 from trainctl.pretrained.families.decoder import Decoder
 from trainctl.pretrained.fields import Fields
-from trainctl.pretrained.hub import CONFIG, MODULES, SENTENCE_CONFIG, SENTENCE_MODEL, WEIGHTS, is_model_file
+from trainctl.pretrained.hub import CONFIG, GENERATION, MODULES, SENTENCE_CONFIG, SENTENCE_MODEL, WEIGHTS, is_model_file
 from trainctl.pretrained.layer import Pretrained
 from trainctl.pretrained.publication import Publication
 from trainctl.pretrained.tokenizer import marks_of
@@ -74,6 +76,8 @@ def export_model(stored: StoredModel, only: str | None = None) -> Export:
     publication = Publication(layer.model, {file: text for file, text in kept.items() if is_model_file(file)})
     write_reading(reading, publication, family)
     _write_config(publication, changes)
+    if isinstance(encoder := stored.preprocessing.encoders.get(DEFAULT_INPUT), ChatEncoder):
+        _write_end_of_turn(publication, encoder)
     weights = _weight_files(tensors, family, has_head, prefixed=not is_base)
     if is_base and POOLER in kept:
         try:
@@ -114,6 +118,13 @@ def _write_config(publication: Publication, changes: Fields) -> None:
     config.update((key, "float32") for key in config.keys() & {"dtype", "torch_dtype"})
     stale = ("num_labels", "_num_labels", "function_to_apply") if "id2label" in changes else ()
     publication.write(CONFIG, {key: value for key, value in config.items() if key not in stale} | changes)
+
+
+def _write_end_of_turn(publication: Publication, encoder: ChatEncoder) -> None:
+    """A base model may not stop at the token that it has now learnt to end its answers with."""
+    if encoder.chat.end not in (ends := encoder.tokenizer.ends):
+        fields = publication.fields(GENERATION) | {"eos_token_id": [*ends, encoder.chat.end]}
+        publication.write(GENERATION, {key: own for key, own in fields.items() if key != "_from_model_config"})
 
 
 def _weight_files(
