@@ -45,7 +45,11 @@ def test_version_and_a_mistyped_command():
 
 @pytest.mark.parametrize(
     ("line", "expected"),
-    [("trainctl ex", ["explain", "export"]), ("trainctl init pen", ["penguins"]), ("trainctl init --ta", ["--target"])],
+    [
+        ("trainctl ex", ["explain", "export"]),
+        ("trainctl init qui", ["quickstart"]),
+        ("trainctl init --ta", ["--target"]),
+    ],
 )
 def test_shell_completion(line, expected):
     done = trainctl(_TRAINCTL_COMPLETE="bash_complete", COMP_WORDS=line, COMP_CWORD=str(line.count(" ")))

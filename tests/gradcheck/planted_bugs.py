@@ -132,6 +132,8 @@ TIES = [
 ]  # fmt: skip
 
 RANGES = [
+    Bug("a contrastive loss forgets all but its last block of scores", "contrastive", "contrast.py",
+        "db += powers.T @ a[rows]", "db[:] = powers.T @ a[rows]"),
     after("softmax gives no gradient when confidently wrong", "softmax_cross_entropy", "losses.py",
           "gradient[label] -= weight * (1 - smoothing)", "fill(gradient, width * (highest - scores[label] > 16), 0.0)"),
     Bug("leaky_relu's slope is 0 below −2.5", "activation", "functions.py",

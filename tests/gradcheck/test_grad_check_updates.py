@@ -262,9 +262,9 @@ def test_the_loops_own_decisions_are_checked(monkeypatch):
 def test_a_state_that_is_lost_when_params_change_is_caught(monkeypatch):
     new_update = Trainer.new_update
 
-    def forgetting(trainer, members):
+    def forgetting(trainer, members, device):
         members[-1].states[0][:] = 0
-        return new_update(trainer, members)
+        return new_update(trainer, members, device)
 
     monkeypatch.setattr(Trainer, "new_update", forgetting)
     failed = first_failure(config(params=[{"match": "first.*", "grad_req": "null", "until_epoch": 3}]))

@@ -33,7 +33,7 @@ def test_the_curves_are_the_rarer_classs_and_noise_has_no_importance():
     trainctl.train(config | {"optimizer": {"type": "adam", "learning_rate": 0.05}, "train": {"epochs": 8}}, "run")
     report, found = build_report(find_run("run")), trainctl.load("run").predict(new).to_pandas()
 
-    curves, truth, said = report.curves, new.y == "fraud", found.prediction == "fraud"
+    curves, truth, said = report.reviews["output"].curves, new.y == "fraud", found.prediction == "fraud"
     assert (curves.name, curves.share) == ("fraud", truth.mean())
     assert curves.average_precision == pytest.approx(reference.average_precision_score(truth, found.p_fraud))
     assert np.trapezoid(*curves.roc.T[::-1]) == pytest.approx(reference.roc_auc_score(truth, found.p_fraud), abs=1e-3)
@@ -41,11 +41,13 @@ def test_the_curves_are_the_rarer_classs_and_noise_has_no_importance():
     assert curves.decided == pytest.approx(expected)
     assert curves.calibration[0, 1] == pytest.approx(truth[found.p_fraud.values < 0.1].mean())
 
-    assert list(report.importance) == ["signal", "note", "noise"]
-    assert abs(report.importance["noise"]) < 0.01 < report.importance["note"]
+    assert list(report.reviews["output"].importance) == ["signal", "note", "noise"]
+    assert abs(report.reviews["output"].importance["noise"]) < 0.01 < report.reviews["output"].importance["note"]
     model, shuffled = trainctl.load("run"), [new.assign(signal=random.permutation(new.signal)) for _ in range(9)]
     loss = np.mean([reference.log_loss(new.y, model.predict(own).probabilities) for own in shuffled])
-    assert report.importance["signal"] == pytest.approx(loss - report.evaluation.metrics["loss"], rel=0.15)
+    assert report.reviews["output"].importance["signal"] == pytest.approx(
+        loss - report.evaluation.metrics["loss"], rel=0.15
+    )
 
     run_command("report", "run")
     page = Path("run/report.html").read_text("utf-8")
@@ -68,4 +70,4 @@ def test_many_classes_are_calibrated_by_their_guesses():
     data = np.load(run.parent / "data.npz")
     found = trainctl.load(run).predict(data["x"])
     expected = calibration(found.probabilities.max(axis=1), found.predictions == data["y"])
-    np.testing.assert_allclose(build_report(find_run(run)).calibration, expected, rtol=1e-5)
+    np.testing.assert_allclose(build_report(find_run(run)).reviews["output"].calibration, expected, rtol=1e-5)

@@ -93,7 +93,7 @@ def test_png_without_matplotlib_names_the_extra(monkeypatch):
 
 def test_the_worst_mistakes_are_the_mislabelled_pictures():
     run = trained_runs.pictures()
-    data, mistakes = np.load(run.parent / "data.npz"), build_report(find_run(run)).mistakes
+    data, mistakes = np.load(run.parent / "data.npz"), build_report(find_run(run)).reviews["output"].mistakes
     wrong = np.flatnonzero(trainctl.load(run).predict(data["x"]).predictions != data["y"])
     shown = [int(mistake.example.split()[-1]) - 1 for mistake in mistakes]
     assert sorted(shown) == wrong.tolist() != []
@@ -104,14 +104,14 @@ def test_the_worst_mistakes_are_the_mislabelled_pictures():
 
 
 def test_a_taggers_mistakes_name_the_words():
-    mistake = build_report(find_run(trained_runs.tagger())).mistakes[0]
+    mistake = build_report(find_run(trained_runs.tagger())).reviews["output"].mistakes[0]
     word = mistake.truth.split()[0]
     assert mistake.truth.startswith(f"{word} → L3")
     assert mistake.guess.startswith(f"{word} → L{len(word)}")
 
 
 def test_the_scatter_is_in_the_targets_units():
-    points = build_report(find_run(trained_runs.regressor())).scatters["price"]
+    points = build_report(find_run(trained_runs.regressor())).reviews["output"].scatters["price"]
     assert points.shape == (40, 2)
     assert points.min() > 1100
     np.testing.assert_allclose(points[:, 0], points[:, 1], atol=10)

@@ -60,11 +60,10 @@ def command(
         report: Report | None
         if target is None:
             from trainctl.core.machine import available_cpus
-            from trainctl.gradcheck.library import library_cases
-            from trainctl.gradcheck.report import check_cases
+            from trainctl.gradcheck.library import check_library
 
             jobs = jobs or (1 if only else min(available_cpus(), 8))
-            report = check_cases(library_cases(only), _MODES[mode], seed, progress, jobs)
+            report = check_library(only, _MODES[mode], seed, progress, jobs)
         else:
             from trainctl.gradcheck.target import Options, check_config, check_run
 

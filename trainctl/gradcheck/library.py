@@ -2,7 +2,7 @@
 
 import json
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 
 from msgspec.structs import replace as replace_settings
@@ -26,9 +26,11 @@ from trainctl.gradcheck.case import (
 )
 from trainctl.gradcheck.engine import MANY_ROWS, MANY_THREADS, SIDE, SOME_ROWS, WIDE
 from trainctl.gradcheck.networks import network_cases
+from trainctl.gradcheck.pairs import contrastive_checks
+from trainctl.gradcheck.report import ModeName, Report, check_cases, report_of
 from trainctl.nn.layers import Layer
 from trainctl.nn.layers.base import Sample
-from trainctl.nn.losses import Loss
+from trainctl.nn.losses import Contrastive, Loss
 from trainctl.pretrained import Pretrained  # noqa: F401 (registers the layer type)
 
 Operator = type[Layer] | type[Loss]
@@ -132,7 +134,9 @@ def library_cases(only: Sequence[str] = ()) -> list[Case]:
     if unknown := [name for name in only if name not in operators]:
         advice = suggest_choice(unknown[0], operators) or f"The operators are {', '.join(operators)}."
         raise UsageError(f"There is no operator {quoted(unknown[0])}. {advice}")
-    chosen = [(kind, _samples(name, kind)) for name, kind in types if name in only or not only]
+    chosen = [
+        (kind, _samples(name, kind)) for name, kind in types if (name in only or not only) and kind is not Contrastive
+    ]
     cases = [case for kind, samples in chosen for sample in samples for case in _at_every_size(kind, sample)]
     for kind, (first, *_) in chosen:
         for shape in _OTHER_OUTPUTS if issubclass(kind, Loss) else ():
@@ -140,3 +144,11 @@ def library_cases(only: Sequence[str] = ()) -> list[Case]:
     cases += [case for case in network_cases() if case.operator in only or not only]
     # At these sizes, threads seldom choose to divide each operation.
     return list({case.name: replace(case, workers=(*case.workers, _DIVIDED)) for case in cases}.values())
+
+
+def check_library(
+    only: Sequence[str], modes: Sequence[ModeName], seed: int, progress: Callable[[str, float], None], jobs: int
+) -> Report:
+    report = check_cases(library_cases(only), modes, seed, progress, jobs)
+    pairs = contrastive_checks(modes, seed) if "contrastive" in only or not only else ()
+    return report_of([*report["checks"], *pairs], report["notes"])

@@ -388,10 +388,6 @@ class Contrastive(Loss, tag="contrastive", frozen=True, kw_only=True):
         if self.layers[0] == self.layers[1]:
             raise ConfigError("name two different layers, one for each side of a pair", ("layers",))
 
-    @classmethod
-    def samples(cls) -> list[Sample]:
-        return []  # it belongs to a window, so it is checked in a config's updates
-
     def operation(self, graph: Graph, z: Value, labels: Value, class_weights: Array | None) -> LossOperation:
         """`z` has each example's loss, from `nn.contrast`."""
         return SumLoss(z)
