@@ -116,6 +116,64 @@ def test_a_pooled_gradient_is_spread_out_where_every_row_is_needed_or_few_are_ze
     assert "convolve_from_argmax" not in checked(layers, normal(2, 4, 8, 8))
 
 
+BINS = {
+    "type": "quantile_bins",
+    "name": "bins",
+    "edges": [np.linspace(-2, 2, 33).tolist(), [0, 1], [-1, -0.5, 0.25, 1], [-1, 0, 1, 2], [-3, -1, 0]],
+    "medians": [0.1, 0, -0.5, -1, 0],  # inside a bin, on an inner edge, and at either end
+    "flagged": [0, 1],
+}
+SCALE = {"type": "scale", "name": "scale", "per_feature": True}
+
+
+def binned_pass(layers, x, threads=1, frozen=()):
+    """The outputs and gradients, as in training, where the numbers get none; and the names of what ran."""
+    module = Module(layers, x.shape[1:], threads=threads)
+    module.load_state_dict({name: normal(*tensor.shape) for name, tensor in module.state_dict().items()})
+    module.bind(dict.fromkeys(frozen, "null"))
+    with noting_programs() as programs:
+        y = module.forward(x, train_mode=True)
+        module.backward(normal(*y.shape))
+    gradients = [total_gradient(parameter) for name, parameter in module.parameters.items() if name not in frozen]
+    return np.concatenate([y, *gradients], axis=None), names(programs)
+
+
+@pytest.mark.parametrize(
+    ("layers", "shape", "sharing", "frozen"),
+    [
+        ([SCALE, dense(192, activation="relu")], (41, 5), "examples", ()),
+        ([SCALE, dense(64, use_bias=False)], (41, 5), "operations", ()),
+        ([dense(64)], (9, 7, 5), "operations", ()),
+        ([SCALE, dense(64)], (41, 5), "examples", ["scale.weight"]),
+        ([SCALE, dense(64, name="fc")], (41, 5), "examples", ["fc.weight"]),
+    ],
+)
+def test_look_up_bins(layers, shape, sharing, frozen):
+    x = normal(*shape) * 2
+    x[::3], x[::4, ..., :3] = np.round(x[::3]), np.nan
+    with switched(sharing=sharing):
+        found, ran = binned_pass([BINS, *layers], x, 3, frozen)
+        with switched(rewrites_off=frozenset(["look_up_bins"])):
+            plain, ran_plainly = binned_pass([BINS, *layers], x, 3, frozen)
+    assert "BinLookupGradient" in ran - ran_plainly
+    np.testing.assert_allclose(found, plain, rtol=1e-4, atol=1e-4, equal_nan=False)
+
+
+@pytest.mark.parametrize(
+    "layers",
+    [
+        [BINS, SCALE, dense(64, name="fc"), {"type": "concat", "inputs": ["fc", "bins"]}],
+        [BINS, SCALE, dense(64, name="fc"), {"type": "concat", "inputs": ["fc", "scale"]}],
+        [BINS, "scale", dense(64)],
+        [BINS, SCALE, dense(67)],
+        [dense(5), BINS, SCALE, dense(64)],
+        [dense(5), BINS, dense(64)],
+    ],
+)
+def test_bins_are_written_out_where_a_lookup_cannot_serve(layers):
+    assert "look_up_bins" not in binned_pass(layers, normal(41, 5))[1]
+
+
 @pytest.mark.parametrize("density", [1, 0.1])
 def test_skip_zeros(density):
     x = normal(11, 101) * (np.random.default_rng(0).random((11, 101)) < density)

@@ -79,6 +79,9 @@ SPARSE_SIDE = _past(
     constants.SPARSE_ROWS, constants.SPARSE_DEPTH, constants.SPARSE_STEPS, 2 * thresholds.SMALLEST_SPARSE_SIDE
 )
 SPARSE_COLUMNS = _past(constants.SPARSE_PANEL)
+# Bins of a feature, and rows on three threads, from which a dense layer looks the bins up.
+MANY_BINS = _past(thresholds.FEWEST_BINS_LOOKED_UP)
+BINNED_ROWS = _past(thresholds.FEWEST_ROWS_LOOKED_UP)
 
 offers_bfloat16 = precision.offers_bfloat16
 

@@ -25,10 +25,12 @@ from trainctl.gradcheck.case import (
     threads,
 )
 from trainctl.gradcheck.engine import (
+    BINNED_ROWS,
     BLOCK,
     FEW_ROWS,
     FEWEST_CHANNELS,
     LONG_SEQUENCE,
+    MANY_BINS,
     MANY_CHANNELS,
     MANY_ROWS,
     MANY_THREADS,
@@ -201,6 +203,15 @@ def _products() -> Iterator[Case]:
     tied = [_table(SIDE, name="table"), _dense(SIDE + 2, share="table")]
     yield _case("a large tied table", "dense", _tokens(MANY_ROWS, SIDE + 2), tied, examples=2)
     yield _case("one row and a tied table", "dense", _tokens(1, SIDE + 2), tied, examples=1)
+
+
+def _bins() -> Iterator[Case]:
+    """A dense layer looks them up, in the passes that give the numbers no gradient."""
+    edges = [np.linspace(-2, 2, MANY_BINS + 1).tolist(), [0, 0.5], [-1, -0.5, 0.25, 1]]
+    bins = {"type": "quantile_bins", "edges": edges, "medians": [0.25, 0, -0.5], "flagged": [1]}
+    layers = [bins, {"type": "scale", "per_feature": True}, _dense(2 * PANEL, "tanh")]
+    workers = Workers(3), Workers(1), Workers(2, divided=True)
+    yield _case("looked up", "quantile_bins", _vector(3), layers, "mse", examples=BINNED_ROWS, workers=workers)
 
 
 def _shared_work() -> Iterator[Case]:
@@ -390,6 +401,7 @@ def _ranges() -> Iterator[Case]:
 def network_cases() -> list[Case]:
     return [
         *_products(),
+        *_bins(),
         *_shared_work(),
         *_convolutions(),
         *_winograd(),

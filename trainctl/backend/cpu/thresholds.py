@@ -16,6 +16,10 @@ SMALLEST_SPARSE_SIDE = (
     96  # rows, inputs and units, from which each row skips its own: that repays packing both operands
 )
 
+# After quantile bins, it looks up each number's bin.
+FEWEST_ROWS_LOOKED_UP = 8  # fewer do not repay adding up the weights of whole bins
+FEWEST_BINS_LOOKED_UP = 8  # on average, among the features that have several
+
 # A convolution goes back from each argmax.
 ROWS_PER_MAXIMUM = 3  # with fewer, tiles are quicker
 

@@ -4,11 +4,17 @@ import math
 
 import numpy as np
 
-from trainctl.backend.cpu.jit.pointers import Floats, Ints
+from trainctl.backend.cpu.jit.pointers import Floats, Ints, inline
 from trainctl.backend.cpu.jit.vectors import WIDTH, at_least, at_most, load, store, where
 from trainctl.ir.constants import SOFT_LIMIT
 
 _SOFTNESS = SOFT_LIMIT**-2
+
+
+@inline
+def soft_copy(x: float, centre: float, gain: float) -> float:
+    z = (np.float64(x) - centre) * gain  # in float64, whose square cannot overflow
+    return 0.0 if math.isnan(z) else float(z / math.sqrt(1 + z * z * _SOFTNESS))
 
 
 def forward(
@@ -35,8 +41,7 @@ def forward(
             ramp = (clipped - load(centres + j, left)) * load(gains + j, left)
             store(out + j, where(ramp < math.inf, ramp, 0.0), left)
         for j in range(ramps, ramps + copies):
-            z = (np.float64(out[j]) - centres[j]) * gains[j]  # in float64, whose square cannot overflow
-            out[j] = 0 if math.isnan(z) else z / math.sqrt(1 + z * z * _SOFTNESS)
+            out[j] = soft_copy(out[j], centres[j], gains[j])
         for j in range(ramps + copies, width):
             out[j] = math.isnan(out[j])
 

@@ -7,6 +7,7 @@ from trainctl.backend.cpu.rewrites.convolve_from_argmax import convolve_from_arg
 from trainctl.backend.cpu.rewrites.depthwise import depthwise
 from trainctl.backend.cpu.rewrites.fuse_formulas import fuse_formulas
 from trainctl.backend.cpu.rewrites.keep_slope import keep_slope
+from trainctl.backend.cpu.rewrites.look_up_bins import look_up_bins
 from trainctl.backend.cpu.rewrites.read_columns import read_columns
 from trainctl.backend.cpu.rewrites.skip_zeros import skip_zeros
 from trainctl.backend.cpu.rewrites.sparse_rows import sparse_rows
@@ -28,6 +29,7 @@ REWRITES: dict[str, Callable[[Graph, RewriteContext], Graph]] = {
     "depthwise": depthwise,
     "winograd": winograd,
     "convolve_from_argmax": convolve_from_argmax,
+    "look_up_bins": look_up_bins,
     "split_by_inputs": split_by_inputs,
     "read_columns": read_columns,
     "sparse_rows": sparse_rows,
@@ -35,11 +37,11 @@ REWRITES: dict[str, Callable[[Graph, RewriteContext], Graph]] = {
     "fuse_formulas": lambda graph, context: fuse_formulas(graph),
 }
 # These multiply in float32, and apply or not as the window is cut. In bfloat16 the cut would then show in the update.
-_FLOAT32_ONLY = {"sparse_rows", "skip_zeros"}
+_FLOAT32_ONLY = {"look_up_bins", "sparse_rows", "skip_zeros"}
 
 
 # Where these apply, they leave nothing for later ones that serve other sizes.
-PREEMPTING = {"winograd", "sparse_rows"}
+PREEMPTING = {"winograd", "look_up_bins", "sparse_rows"}
 
 
 def rewrite(graph: Graph, context: RewriteContext, off: Collection[str] = ()) -> tuple[Graph, list[str]]:
