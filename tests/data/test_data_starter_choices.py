@@ -299,8 +299,12 @@ def test_what_cannot_train_gets_no_config(content, message):
         suggest_config(write("d.csv", content))
 
 
-@pytest.mark.parametrize(("copies", "exempt"), [(0, 0), (ROWS // 4, 2), (3 * ROWS, 3)])
-def test_folds_are_exempt_from_early_stopping_as_rows_are_copies(copies, exempt):
+@pytest.mark.parametrize(
+    ("copies", "are_classes", "exempt"),
+    [(0, False, 0), (ROWS // 50, False, 2), (3 * ROWS, False, 7), (ROWS // 4, True, 2), (3 * ROWS, True, 3)],
+)
+def test_folds_are_exempt_from_early_stopping_as_rows_are_copies(copies, are_classes, exempt):
     rows = np.arange(ROWS + copies) % ROWS
-    config, _ = from_columns("y", x=X[rows], noise=NOISE[rows], z=np.roll(X, 1)[rows], y=(X + NOISE).round(2)[rows])
+    y = np.where(np.median(X + NOISE) < X + NOISE, "high", "low") if are_classes else (X + NOISE).round(2)
+    config, _ = from_columns("y", x=X[rows], noise=NOISE[rows], z=np.roll(X, 1)[rows], y=y[rows])
     assert (config.data.folds, config.train.exempt_folds) == (10, exempt)

@@ -64,8 +64,7 @@ def draft_for_arrays(draft: Draft) -> None:
         change = 1.0 if ragged or draft.loss != "mse" else _unexplained(x[:, -1], y[: len(x)])
         _for_sequences(draft, "last_step" if ragged or is_long else "flatten", dims[-1], change)
     elif dims and dims[0] <= _MOST_MEASUREMENTS:
-        recipes.for_table(draft, count)
-        draft.layers = [*recipes.number_layers(draft, count, dims[0]), *recipes.dense_layers(draft.loss)]
+        draft.layers = [*recipes.number_layers(draft, count, dims[0]), *recipes.for_table(draft, count)]
     else:
         draft.layers = list(_PLAIN_LAYERS)
 

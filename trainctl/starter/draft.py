@@ -35,9 +35,11 @@ class Training(NamedTuple):
     beta2: float | None = None
     wd: float | None = None
     warmup: float | None = None  # a share of the updates
+    falls_linearly: bool = False  # the rate, and not along a cosine
     clip: int = 5
     stops_early: bool = True
     copies: float = 0  # the share of the rows that repeat an earlier one
+    exempt: float = 0  # the share of the folds that never stop early
 
 
 @dataclass

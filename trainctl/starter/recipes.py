@@ -13,30 +13,72 @@ _WORD_FEATURES = ("pair", "prefix4", "suffix3")
 _FEW_PHOTOS = 1000
 _SMALL_TABLE = 10_000  # rows
 _MOST_ROWS_IN_FOLDS = 200_000  # beyond it, one network learns more in the same time
+_MOST_ROWS_DECAYED = 90_000  # rows × wd_mult: with more, the first layer would forget a row long before it comes again
+_MOST_BINS = 1200  # of all columns together
+_EXEMPT_EXCESS = 0.15  # about how much more squared error exempt folds make on new rows
 
 
-def for_table(draft: Draft, rows: int) -> None:
-    folds = 0 if rows > _MOST_ROWS_IN_FOLDS else 5 if rows > _SMALL_TABLE else 10
-    batch = min(max(2 ** round(math.log2(rows / 100)), 32 if rows > 400 else 16), 256)
-    updates = 4000 if rows > _SMALL_TABLE else 2000
-    draft.training = Training(0.0025, updates, epochs=(8, 100), batch=batch, folds=folds, beta2=0.95, wd=1)
+def for_table(draft: Draft, rows: int) -> list[Layer]:
+    """Returns the hidden layers. A class says less than an amount does, so it takes more decay and dropout."""
+    is_small, are_amounts = rows <= _SMALL_TABLE, draft.loss == "mse"
+    folds = 0 if rows > _MOST_ROWS_IN_FOLDS else 10 if is_small else 5
+    batch = min(max(2 ** round(math.log2(rows / (50 if is_small else 100))), 64 if rows > 400 else 16), 256)
+    updates = (1500 if is_small else 4000) if are_amounts else (1200 if is_small else 2000)
+    rate = 0.005 if are_amounts else 0.0075
+    draft.training = Training(
+        rate, updates, (8, 130), batch, folds=folds, beta2=0.95, wd=0.5, warmup=0.05, falls_linearly=True
+    )
+    names = ("hidden", "thinned", "gate", "gated", "output")
+    hidden, thinned, gate, gated, output = (unused(name, draft.input_columns) for name in names)
+    decay = min(1.5 if are_amounts else 3, max(round(_MOST_ROWS_DECAYED / rows, 1), 1))
+    first: Layer = {"match": f"{hidden}.weight", "wd_mult": decay}
+    if is_small or not are_amounts:
+        first["init"] = {"type": "normal", "sigma": 0.02}
+    draft.rules += [(first, "keeps only what many rows support"), ({"match": "*.bias", "wd_mult": 0}, "")]
+    if not draft.losses:  # several outputs are named after their columns
+        draft.rules.append(({"match": f"{output}.weight", "wd_mult": 0}, ""))
+    layers: list[Layer] = [
+        dense_layer(draft.loss, 192 if are_amounts and not is_small else 128, name=hidden),
+        {"type": "dropout", "name": thinned, "rate": 0.1 if are_amounts else 0.15},
+    ]
+    if are_amounts and is_small:  # with few rows, a product's large values for unusual ones cost more than it gains
+        return [*layers, dense_layer(draft.loss)]
+    return [
+        *layers,
+        dense_layer(draft.loss, 64, name=gate),
+        {"type": "dense", "name": gated, "inputs": [thinned], "units": 64},
+        {"type": "multiply", "inputs": [gate, gated]},
+    ]
+
+
+def for_copies(draft: Draft, copies: float) -> None:
+    """Folds that never stop early remember the rows that recur, and do worse on the others: with classes, far worse."""
+    training = draft.training._replace(copies=copies, exempt=min(copies, 0.3))
+    if draft.loss == "mse" and training.folds:
+        recurring = min(2 * copies, 1)  # about the share of new rows that are known
+        best_blend = recurring / (recurring + _EXEMPT_EXCESS * (1 - recurring))
+        exempt = round(min(best_blend, 0.7), 1)
+        training = training._replace(exempt=exempt, updates=round(training.updates * (1 + exempt)))
+    draft.training = training
 
 
 def number_layers(draft: Draft, rows: int, columns: int) -> list[Layer]:
     """For a vector of measurements."""
     bins, importance = (unused(name, draft.input_columns) for name in ("bins", "importance"))
-    decay = 0 if columns < 30 else 0.3 if columns < 100 else 1  # among few columns, it would cost their interactions
+    # Among few columns, decay would cost an amount their interactions.
+    decay = 1 if columns >= 100 else 0.3 if columns >= 30 else 0 if draft.loss == "mse" else 0.1
     reason = "finds the useful bins early" + ", and lets the others fade" * bool(decay)
-    draft.rules.append(({"match": f"{importance}.*", "lr_mult": 20, "wd_mult": decay}, reason))
+    draft.rules.append(({"match": f"{importance}.*", "lr_mult": 15, "wd_mult": decay}, reason))
+    count = max(min(rows // 100, _MOST_BINS // columns, 72), 4)
     return [
-        {"type": "quantile_bins", "name": bins, "inputs": [DEFAULT_INPUT], "bins": min(max(rows // 150, 4), 48)},
+        {"type": "quantile_bins", "name": bins, "inputs": [DEFAULT_INPUT], "bins": count},
         {"type": "scale", "name": importance, "per_feature": True},
     ]
 
 
-def dense_layers(loss: str, count: int = 3) -> list[Layer]:
+def dense_layer(loss: str, units: int = 128, **keys: str) -> Layer:
     """Sharp bends did better on amounts, and smooth ones on probabilities."""
-    return [{"type": "dense", "units": 128, "activation": "relu" if loss == "mse" else "gelu"}] * count
+    return {"type": "dense", **keys, "units": units, "activation": "relu" if loss == "mse" else "gelu"}
 
 
 def lacks_spaces(texts: list[str]) -> bool:

@@ -102,7 +102,8 @@ def draft_for_table(
             found = f"{listed(leaks)} {'give' if len(leaks) > 1 else 'gives'} the target {quoted(target.name)} away"
             draft.doubt("target", f"{found}; list under `ignore` any column that will not be known when you predict")
     _write_network(draft, used, verdicts, numeric)
-    draft.training = draft.training._replace(copies=0 if group else 1 - independent.mean())
+    if not group:
+        recipes.for_copies(draft, 1 - independent.mean())
     if group and group.distinct > 1:
         draft.training = draft.training._replace(folds=min(draft.training.folds, group.distinct))
 
@@ -125,12 +126,11 @@ def _write_network(draft: Draft, used: list[Profile], verdicts: dict[str, Verdic
     by_character = is_short or any(recipes.lacks_spaces(column.sample) for column in texts)
     if texts:
         recipes.for_text(draft, used[0].rows, by_character)
-    else:
-        recipes.for_table(draft, used[0].rows)
     if any(not column.is_complete or column.sentinel for column in numeric):
         draft.set("keep_missing", True, "a missing value may itself be informative")
     numbers = recipes.number_layers(draft, used[0].rows, len(used)) if len(used) > len(draft.input_columns) else []
-    draft.with_text_layers = functools.partial(_layers, draft, numbers)
+    hidden = [recipes.dense_layer(draft.loss)] if texts else recipes.for_table(draft, used[0].rows)
+    draft.with_text_layers = functools.partial(_layers, draft, numbers, hidden)
     draft.layers = draft.with_text_layers(functools.partial(recipes.text_layers, by_character=by_character))
 
 
@@ -270,9 +270,9 @@ def _timestamps(draft: Draft, table: Table, column: Profile) -> Array:
     return np.concatenate([encoder.read(cells[column.name], origin, table) for cells, origin in batches])
 
 
-def _layers(draft: Draft, numbers: list[Layer], text_layers: TextLayers) -> list[Layer]:
-    """A branch for the numbers and for each text and id column, and the layers that read them all."""
-    columns, texts, loss = draft.input_columns, draft.data.get("text_columns", ()), draft.loss
+def _layers(draft: Draft, numbers: list[Layer], hidden: list[Layer], text_layers: TextLayers) -> list[Layer]:
+    """A branch for the numbers and for each text and id column, and the `hidden` layers that read them all."""
+    columns, texts = draft.input_columns, draft.data.get("text_columns", ())
     branches = [numbers] if numbers else []
     for number, column in enumerate(columns, 1):
         source = RENAMED_INPUT if numbers and column == DEFAULT_INPUT else column
@@ -283,6 +283,6 @@ def _layers(draft: Draft, numbers: list[Layer], text_layers: TextLayers) -> list
         embedding = {"type": "embedding", "name": name, "inputs": [source], "output_dim": 16}
         branches.append(text_layers(source, name) if column in texts else [embedding])
     if len(branches) == 1:
-        return branches[0] if texts else [*branches[0], *recipes.dense_layers(loss)]
+        return branches[0] if texts else [*branches[0], *hidden]
     joined = {"type": "concat", "inputs": [branch[-1]["name"] for branch in branches]}
-    return [*itertools.chain(*branches), joined, *recipes.dense_layers(loss, 1 if texts else 3)]
+    return [*itertools.chain(*branches), joined, *hidden]

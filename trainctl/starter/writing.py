@@ -40,6 +40,7 @@ _METRICS = {
 _LAYER_REASONS = {
     "quantile_bins": "bins each number: sharp thresholds as in trees, and robust to outliers",
     "scale": "a learned importance for each bin and category",
+    "multiply": "one layer gates the other, which finds interactions",
     "pair": "each word with the one before it",
     "prefix": "prefixes and suffixes help with unknown words",
     "shape": "capitals, digits and punctuation",
@@ -210,13 +211,14 @@ def _training(draft: Draft, dataset: Dataset, cost: Cost) -> tuple[dict[str, Any
     stops_early = recipe.stops_early and scored > 0 and epochs > 3
     stopping = {"metric": "validation_loss", "patience": max(epochs * 2 // 5, 3)}
     kept = "keeps the best epoch"
-    if exempt := min(round(recipe.copies * members), members // 3):
+    if exempt := round(recipe.exempt * members):
         stopping["exempt_folds"] = exempt
         kept += f"; {recipe.copies:.0%} of the rows are copies, so exempt folds go on, and learn rows that may recur"
     schedule = _Line("cosine", "lowers the rate to zero by the last epoch")
     if recipe.warmup:
-        warmup = int(epochs * updates * recipe.warmup)
-        schedule = _Line({"type": "cosine", "warmup_updates": warmup}, "warms up, then decays to zero")
+        shape = {"type": "poly", "power": 1} if recipe.falls_linearly else {"type": "cosine"}
+        warmup = min(int(epochs * updates * recipe.warmup), updates)
+        schedule = _Line(shape | {"warmup_updates": warmup}, "warms up, then decays to zero")
     optimizer = {
         "type": _Line("adamw"),
         "learning_rate": _Line(recipe.learning_rate),
