@@ -123,7 +123,7 @@ def reference(model, kind, pictures):
     network = loaded(kind, model).double()
     if pictures:
         prepare = transformers.AutoImageProcessor.from_pretrained(model)
-        inputs = [prepare(load_image(str(path)), return_tensors="pt") for path in pictures]
+        inputs = [prepare(load_image(str(path)), return_tensors="pt").to(torch.float64) for path in pictures]
     else:
         prepare = transformers.AutoTokenizer.from_pretrained(model)
         inputs = [prepare(text, return_tensors="pt") for text in TEXTS]
