@@ -184,7 +184,7 @@ def test_init_refuses_a_model_that_does_not_suit():
 def test_the_manuals_page_works_as_written():
     publish("bert")
     page = (Path(__file__).parents[2] / "docs/pretrained.md").read_text("utf-8")
-    page = page[: page.index("\n## The pretrained layer")]
+    page = next(part for part in page.split("\n## ") if part.startswith("Fine-tune a text classifier"))
     words = np.random.default_rng(0).choice(WORD_PIECES[4:10], (40, 8))
     rows = [{"body": " ".join(text), "team": ["billing", "delivery"][at % 2]} for at, text in enumerate(words)]
     write_csv("tickets.csv", rows), write_csv("new.csv", rows[:3])
