@@ -13,37 +13,42 @@ if TYPE_CHECKING:
 
 @click.command("export")
 @run_argument
-@click.option("--out", "path", required=True, type=PATH, help="FILE.onnx; or, for transformers, a folder.")
-@click.option("--format", "form", type=click.Choice(["onnx", "transformers"]), default="onnx", help="Default: onnx.")
-@click.option("--layer", metavar="NAME", help="For transformers: export this pretrained layer alone.")
+@click.option("--out", "path", required=True, type=PATH, help="FILE.onnx; or, for the other formats, a folder.")
+@click.option(
+    "--format", "form", type=click.Choice(["onnx", "transformers", "peft"]), default="onnx", help="Default: onnx."
+)
+@click.option("--layer", metavar="NAME", help="For transformers or peft: export this pretrained layer alone.")
 @overwrite_option
 @weights_option
 def command(run: Path | None, path: Path, form: str, layer: str | None, overwrite: bool, weights: str) -> None:
     """Write a trained network as ONNX, with its preprocessing in the file's metadata.
 
     With --format transformers, write a fine-tuned model, with its head and tokenizer, for `transformers` to load.
+    With --format peft, write only its LoRA adapters.
 
     RUN is a run's folder or a model file. Default: the newest run under ./runs.
     """
-    if form == "transformers":
-        _export_transformers(run, path, layer, overwrite, weights)
+    if form != "onnx":
+        _export_folder(run, path, form, layer, overwrite, weights)
     elif layer is not None:
-        raise click.UsageError("--layer needs --format transformers.")
+        raise click.UsageError("--layer needs --format transformers or peft.")
     else:
         _export_onnx(run, path, overwrite, weights)
 
 
-def _export_transformers(run: Path | None, path: Path, layer: str | None, overwrite: bool, weights: str) -> None:
+def _export_folder(run: Path | None, path: Path, form: str, layer: str | None, overwrite: bool, weights: str) -> None:
     from trainctl.cli.destinations import sources_of
     from trainctl.core.wording import listed
+    from trainctl.interop.huggingface.adapters import export_adapters
     from trainctl.interop.huggingface.export import export_model
     from trainctl.interop.huggingface.folder import write_folder
     from trainctl.store.model_file import load_model
     from trainctl.ui.console import out, plain
 
-    export = export_model(stored := load_model(run, weights), layer)
-    write_folder(export, path, overwrite, sources_of(run))
-    out.print(plain(f"Wrote {path}, for {export.task_class}."), soft_wrap=True)
+    stored, sources = load_model(run, weights), sources_of(run)
+    export = export_adapters(stored, layer, sources) if form == "peft" else export_model(stored, layer)
+    write_folder(export, path, overwrite, sources)
+    out.print(plain(f"Wrote {path}, for {'PEFT on ' * (form == 'peft')}{export.task_class}."), soft_wrap=True)
     if export.left_out:
         out.print(
             plain(f"Layers not exported: {listed(export.left_out)}. ONNX export keeps every layer."), soft_wrap=True

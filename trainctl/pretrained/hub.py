@@ -21,6 +21,7 @@ WORD_PIECES, BYTE_PAIRS, MERGES, PROCESSOR = "vocab.txt", "vocab.json", "merges.
 VOCABULARIES = (TOKENIZER, WORD_PIECES, BYTE_PAIRS, MERGES)  # the first makes the others needless
 MODULES, SENTENCE_CONFIG, CHAT_TEMPLATE = "modules.json", "sentence_bert_config.json", "chat_template.jinja"
 SENTENCE_MODEL, MODULE_FOLDER = "config_sentence_transformers.json", r"[0-9]+_[A-Za-z]+"
+ADAPTER_CONFIG, ADAPTER_WEIGHTS = "adapter_config.json", "adapter_model.safetensors"
 # A trained model keeps these, to read its data and to be exported.
 _KEPT_FILES = (
     CONFIG, PREPROCESSOR, PROCESSOR, GENERATION, *VOCABULARIES, TOKENIZER_CONFIG, SPECIAL_TOKENS, ADDED_TOKENS,
@@ -65,14 +66,14 @@ class Repository:
             raise ConfigError(f"{self.model} has no {CONFIG}, so it is not in the `transformers` format.", ("model",))
         needless = VOCABULARIES[1:] if (self.folder / TOKENIZER).is_file() else ()
         return {
-            name: self._text(name) for name in model_files(self.folder) if is_model_file(name) and name not in needless
+            name: self.text(name) for name in model_files(self.folder) if is_model_file(name) and name not in needless
         }
 
     def weight_files(self, modules: Sequence[str] = ()) -> list[Path]:
         """With those in the folders `modules`. From the hub, they are downloaded now, unless they are in the cache."""
         names = [WEIGHTS]
         if (self.folder / INDEX).is_file() and not (self.folder / WEIGHTS).is_file():
-            shards = json_object(self._text(INDEX), f"{self.model}: {INDEX}").get("weight_map")
+            shards = json_object(self.text(INDEX), f"{self.model}: {INDEX}").get("weight_map")
             if not isinstance(shards, dict) or not all(map(_is_shard_name, shards.values())):
                 raise DataError(f"{self.model}: the weight_map of {INDEX} must name .safetensors files beside it.")
             names = sorted(set(shards.values()))
@@ -90,7 +91,7 @@ class Repository:
                 )
         return [self.folder / name for name in names]
 
-    def _text(self, name: str) -> str:
+    def text(self, name: str) -> str:
         path = self.folder / name
         try:
             if path.stat().st_size > _LARGEST_TEXT:
@@ -106,7 +107,7 @@ def model_files(folder: Path) -> list[str]:
     """The names of those in a folder that a run keeps or an export writes."""
     modules = sorted(path.name for path in folder.glob(_MODULE_FILES) if re.fullmatch(MODULE_FOLDER, path.name))
     names = [*_KEPT_FILES, WEIGHTS, *(f"{module}/{name}" for module in modules for name in (CONFIG, WEIGHTS))]
-    return [name for name in names if (folder / name).is_file()]
+    return [name for name in (*names, ADAPTER_CONFIG, ADAPTER_WEIGHTS) if (folder / name).is_file()]
 
 
 def is_model_file(name: str) -> bool:

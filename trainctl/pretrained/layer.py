@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, ClassVar, Self
 from msgspec.structs import replace
 
 from trainctl.core.errors import ConfigError
-from trainctl.core.settings.paths import FolderOrName
+from trainctl.core.settings.paths import FilePath, FolderOrName
 from trainctl.core.shapes import Kind, Shape
 from trainctl.nn.layers.base import Layer, Sample
 from trainctl.nn.layers.composite import Composite, SavedWeights
@@ -23,6 +23,7 @@ class Pretrained(Composite, frozen=True, kw_only=True, tag="pretrained"):
     model: FolderOrName
     revision: str | None = None
     head: bool = False
+    adapter: FilePath | None = None  # a folder of PEFT's LoRA adapters, which are merged into the weights
     ignore_fields: tuple[str, ...] = ()  # of its JSON files, which are then read as if they lacked them
     architecture: str | None = None  # what its config.json says, as JSON. A run fills it in for the model file
 
@@ -67,13 +68,13 @@ class Pretrained(Composite, frozen=True, kw_only=True, tag="pretrained"):
         return family.layers(self.head)
 
     def saved_weights(self, specs: Mapping[str, TensorSpec]) -> SavedWeights | None:
+        from trainctl.pretrained.adapter import AdaptedWeights
         from trainctl.pretrained.weights import PublishedWeights
 
-        return (
-            None
-            if self.share
-            else PublishedWeights(self.model, self.revision, self.family, self.head, str(self.name), specs)
-        )
+        if self.share:
+            return None
+        published = PublishedWeights(self.model, self.revision, self.family, self.head, str(self.name), specs)
+        return AdaptedWeights(published, self.adapter, self.ignore_fields) if self.adapter else published
 
 
 def has_pretrained(layers: Sequence[Layer]) -> bool:

@@ -2,7 +2,7 @@
 
 import base64
 import contextlib
-from collections.abc import Collection, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -49,13 +49,14 @@ class PublishedWeights:
         name: str,
         specs: Mapping[str, TensorSpec],
     ) -> None:
-        self._model, self._sources = model, dict[str, Source]()
+        self._model, self.sources = model, dict[str, Source]()
+        self.family, self.specs = family, specs
         self._stored = _listed(Repository.open(model, revision), family.module_folders if head else ())
         renaming = family.renaming(head, any(key.startswith(f"{family.base_prefix}.") for key in self._stored))
         wanted: dict[str, tuple[int, ...]] = {}
         for ours in own_tensors(specs, name):
-            self._sources[ours] = renaming.source(ours.removeprefix(f"{name}."))
-            wanted |= self._sources[ours].their_shapes(specs[ours].shape)
+            self.sources[ours] = renaming.source(ours.removeprefix(f"{name}."))
+            wanted |= self.sources[ours].their_shapes(specs[ours].shape)
         for ours, again in family.tied_names.items() if head else ():
             self._check_tied(renaming.source(ours).parts[0], again)
         self._check(wanted)
@@ -91,13 +92,35 @@ class PublishedWeights:
                     "implemented. Choose a model that is not quantized."
                 )
 
-    def load(self, tensors: Mapping[str, Tensor], skipped: Collection[str] = ()) -> None:
-        for ours, source in self._sources.items():
+    def load(
+        self,
+        tensors: Mapping[str, Tensor],
+        skipped: Collection[str] = (),
+        changed: Callable[[str, Array], Array] = lambda name, values: values,
+    ) -> None:
+        """Each of the file's tensors goes through `changed`, with its name there."""
+        for ours, source in self.sources.items():
             if ours not in skipped:
                 with np.errstate(over="ignore"):
-                    source.read(lambda name: _read(self._stored[name]), tensors[ours].data)
+                    source.read(lambda name: changed(name, _read(self._stored[name])), tensors[ours].data)
                 if first_not_finite({ours: tensors[ours].storage}):
                     raise DataError(f"{self._model} is damaged: {listed(source.parts)} contains NaN or infinity.")
+
+    def differing(self, tensors: Mapping[str, Array]) -> list[str]:
+        """Those that are not as they were published."""
+        found = []
+        for ours, source in self.sources.items():
+            source.read(lambda name: _read(self._stored[name]), published := np.empty_like(tensors[ours]))
+            found += [] if np.array_equal(published, tensors[ours]) else [ours]
+        return found
+
+
+def tensors_in(path: Path) -> dict[str, Array]:
+    """All of a small file's, as float32."""
+    stored = _headers(path)
+    if odd := [found for found in stored if found.dtype not in _TYPES]:
+        raise DataError(f"{path}: {odd[0].name} has the type {odd[0].dtype}, which is not implemented.")
+    return {found.name: _read(found).astype(np.float32) for found in stored}
 
 
 def packed_pooler(repository: Repository, family: Architecture) -> str | None:
@@ -130,12 +153,16 @@ def _listed(repository: Repository, modules: Sequence[str] = ()) -> dict[str, _S
     found = {}
     for path in repository.weight_files(modules):
         folder = "" if path.parent == repository.folder else f"{path.parent.name}/"
-        with _opened(path) as file:
-            for name in file.keys():  # noqa: SIM118 (not a dict)
-                header, (start, dot, end) = file.get_slice(name), name.rpartition(".")
-                usual = folder + start + _OLD_ENDINGS.get(dot + end, dot + end)
-                found[usual] = _Stored(path, name, header.get_dtype(), tuple(header.get_shape()))
+        for stored in _headers(path):
+            start, dot, end = stored.name.rpartition(".")
+            found[folder + start + _OLD_ENDINGS.get(dot + end, dot + end)] = stored
     return found
+
+
+def _headers(path: Path) -> list[_Stored]:
+    with _opened(path) as file:
+        slices = {name: file.get_slice(name) for name in file.keys()}  # noqa: SIM118 (not a dict)
+        return [_Stored(path, name, own.get_dtype(), tuple(own.get_shape())) for name, own in slices.items()]
 
 
 @contextlib.contextmanager

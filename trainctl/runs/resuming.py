@@ -48,7 +48,7 @@ class Change(msgspec.Struct, frozen=True):
     def moves_a_model(self) -> bool:
         """Resuming does not read a pretrained model's folder, whose path may be one of another system."""
         paths = str(self.before), str(self.after)
-        is_folder = self.is_one_of(("network.*.model",)) and any(map(os.path.isabs, paths))
+        is_folder = self.is_one_of(("network.*.model", "network.*.adapter")) and any(map(os.path.isabs, paths))
         return is_folder and os.path.basename(paths[0]) == os.path.basename(paths[1])
 
 

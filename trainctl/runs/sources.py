@@ -16,7 +16,8 @@ def source_paths(loaded: LoadedConfig) -> list[Path]:
     """Its configs, data and `init_from` and pretrained models."""
     config = loaded.config
     start = [Path(config.init_from.path)] if config.init_from else []
-    start += [Path(layer.model) for layer in config.network if isinstance(layer, Pretrained)]
+    published = [layer for layer in config.network if isinstance(layer, Pretrained)]
+    start += [Path(place) for layer in published for place in (layer.model, layer.adapter) if place]
     models = [path / MODELS["final"] if path.is_dir() else path for path in start]
     return [*map(Path, loaded.files), *map(Path, config.data.paths), *models]
 

@@ -34,13 +34,13 @@ class Export:
 def export_model(stored: StoredModel, only: str | None = None) -> Export:
     """What the run predicts; or, if that has no form in `transformers`, the layer `only`. Adapters are merged."""
     if stored.folds and only is None:
-        name, _ = _chosen(stored.member(0), None)
+        name, _ = chosen_layer(stored.member(0), None)
         raise UsageError(
             f"{stored.path} averages the output of {stored.folds} folds, which `transformers` cannot do. Train "
             f"without data.folds, use --format onnx, or add --layer fold1.{name} to export the first fold's model."
         )
     stored, only = stored.member_with(only)
-    name, layer = _chosen(stored, only)
+    name, layer = chosen_layer(stored, only)
     stored = stored.merged()
     network, family, kept = stored.network, layer.family, stored.preprocessing.published.get(name, {})
     if CONFIG not in kept:
@@ -91,7 +91,7 @@ def export_model(stored: StoredModel, only: str | None = None) -> Export:
     return Export(task_class, left_out, texts, weights)
 
 
-def _chosen(stored: StoredModel, name: str | None) -> tuple[str, Pretrained]:
+def chosen_layer(stored: StoredModel, name: str | None) -> tuple[str, Pretrained]:
     layers = {
         str(layer.name): layer for layer in stored.network.layers if isinstance(layer, Pretrained) and not layer.share
     }
