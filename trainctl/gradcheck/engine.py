@@ -11,6 +11,7 @@ from trainctl.backend import switches
 from trainctl.backend.cpu import precision, thresholds
 from trainctl.backend.cpu.kernels import constants
 from trainctl.core.arrays import Array
+from trainctl.core.device import CPU, chosen_device
 from trainctl.core.errors import DivergenceError, UsageError
 from trainctl.core.examples import Examples
 from trainctl.core.shapes import Shape
@@ -83,9 +84,11 @@ SPARSE_COLUMNS = _past(constants.SPARSE_PANEL)
 MANY_BINS = _past(thresholds.FEWEST_BINS_LOOKED_UP)
 BINNED_ROWS = _past(thresholds.FEWEST_ROWS_LOOKED_UP)
 
-offers_bfloat16 = precision.offers_bfloat16
-
 _RATE = 2.0**30  # so large that the old weights are lost in rounding, and not the gradient
+
+
+def offers_bfloat16() -> bool:
+    return chosen_device() != CPU or precision.offers_bfloat16()
 
 
 def running(divided: bool, exactly: bool) -> AbstractContextManager[None]:
