@@ -29,7 +29,7 @@ def test_every_block_size_sets_a_size_of_the_cases():
 def test_the_bug_still_applies(bug):
     assert bug.new != bug.old
     ast.parse(mutated(bug))
-    assert bug.check in CONFIGS or library_cases([bug.check])
+    assert bug.check in (*CONFIGS, "contrastive") or library_cases([bug.check])  # its checks are not cases
 
 
 def test_a_bug_that_does_not_apply_is_an_error():

@@ -229,6 +229,7 @@ def test_errors_survive_pickling(kind):
     arguments = {
         "ExampleError": (3, "is odd"),
         "PeerError": ("odd", 2),
+        "DriverError": ("odd", 2),
         "Interrupted": (15, "odd"),
         "DamagedFileError": ("file", "odd"),
         "LocatedError": ("file:3", "odd", ("a", 1)),

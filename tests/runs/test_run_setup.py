@@ -73,7 +73,7 @@ def test_class_weights_are_scikit_learns_and_stay_with_the_model():
     expected = compute_class_weight("balanced", classes=np.arange(3), y=np.load("data.npz")["y"])
     np.testing.assert_allclose(load_model(run).output.class_weights, expected)
     run = train(classifier(loss=loss | {"class_weight": {"2": 4}}, train={"epochs": 0})).run
-    assert load_model(run).output.class_weights.tolist() == [1, 1, 4]
+    assert load_model(run).output.class_weights == (1, 1, 4)
 
 
 def test_an_unreached_parameter_is_an_error_even_if_it_thaws_late_unless_ignored():
