@@ -27,7 +27,9 @@ def unread_columns(config: Config) -> list[str]:
     own = [name for name in data.named_columns("text_columns", "id_columns") if name in names or DEFAULT_INPUT in ids]
     described = ("categorical", "censored", "units") if data.features is None else ("features",)
     features = data.named_columns(*described, "dates") if DEFAULT_INPUT in inputs else []
-    read = _keys([*own, *data.named_columns("target", "order_by", "group", "weight"), *config.target_columns])
+    read = _keys(
+        [*own, *data.named_columns("target", "text_pair", "order_by", "group", "weight"), *config.target_columns]
+    )
     read |= _keys(features) - _keys(data.named_columns("ignore"))
     return [name for name in data.named_columns() if read.isdisjoint(_keys([name]))]
 

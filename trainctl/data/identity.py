@@ -37,7 +37,7 @@ class Keys(NamedTuple):
     @classmethod
     def of(cls, batch: Batch, pipeline: Pipeline) -> "Keys":
         inputs, targets = dict[str, Any](), pipeline.target_encoders
-        for encoder in (*pipeline.features, *pipeline.encoders.values()):
+        for encoder in pipeline.input_encoders:
             values = batch.columns[slot("input", encoder)]
             is_folded = isinstance(encoder, TextEncoder) and encoder.lowercase
             inputs[encoder.column] = values.renamed(str.lower) if is_folded else values

@@ -16,10 +16,10 @@ from trainctl.data.encoders.classes import ClassEncoder
 from trainctl.data.encoders.image import ImageEncoder
 from trainctl.data.encoders.indices import IndexEncoder
 from trainctl.data.encoders.number import NumberEncoder
-from trainctl.data.encoders.subwords import SubwordEncoder
+from trainctl.data.encoders.subwords import SegmentEncoder, SubwordEncoder
 from trainctl.data.encoders.text import WORD_FEATURE, TextEncoder
 from trainctl.data.encoders.weight import WeightEncoder
-from trainctl.data.needs import DEFAULT_INPUT, DataNeeds, OutputNeeds
+from trainctl.data.needs import DEFAULT_INPUT, SEGMENTS, DataNeeds, OutputNeeds
 from trainctl.data.pipeline import Input, Pipeline, Target
 from trainctl.data.settings import NEXT_TOKEN_FORMATS, DataSettings, as_names
 from trainctl.data.sources.arrays import LENGTHS, Arrays, StoredArray
@@ -85,10 +85,10 @@ def _with_labels(pipeline: Pipeline, needs: DataNeeds, encoder_of: Callable[[Out
 
 def _of_words(source: Source, settings: DataSettings, needs: DataNeeds, pipeline: Pipeline) -> Pipeline:
     """Of a table or of text."""
+    needs, word_features = _without_word_features(needs, settings)
     if needs.tokenizers and needs.tokenizers.keys() >= set(needs.id_inputs):
         for key in filter(lambda key: getattr(settings, key), ("lowercase", "max_vocabulary", "min_count")):
             raise ConfigError("does not apply: the pretrained model has its own tokenizer. Remove it", ("data", key))
-    needs, word_features = _without_word_features(needs, settings)
     if settings.format == "table":
         from trainctl.data.infer_table import of_table
 
@@ -97,7 +97,10 @@ def _of_words(source: Source, settings: DataSettings, needs: DataNeeds, pipeline
         pipeline = _of_text(source, settings, needs, pipeline)
     encoders = {name: _text_encoder(name, found, settings, needs) for name, found in pipeline.encoders.items()}
     for name, text in word_features.items():
-        if not isinstance(words := encoders.get(text), TextEncoder):
+        if name.endswith(SEGMENTS) and text in encoders and len(encoders[text].columns) > 1:
+            encoders[name] = SegmentEncoder(column=encoders[text].column)
+            continue
+        if not isinstance(words := encoders.get(text), TextEncoder) or name.endswith(SEGMENTS):
             raise ConfigError(
                 f"A layer reads {name!r}, but {text!r} is not a text input with its own vocabulary.", ("network",)
             )
@@ -110,6 +113,9 @@ def _without_word_features(needs: DataNeeds, settings: DataSettings) -> tuple[Da
     columns = {*as_names(settings.text_columns), *as_names(settings.id_columns)}
     names = (name for name in needs.id_inputs if name not in columns and settings.format != "text")
     texts = {name: found["text"] for name in names if (found := WORD_FEATURE.fullmatch(name))}
+    texts |= {
+        name + SEGMENTS: name for name in needs.tokenizers if settings.text_pair and name + SEGMENTS in needs.inputs
+    }
 
     def as_texts(names: Collection[str]) -> list[str]:
         return list(dict.fromkeys(texts.get(name, name) for name in names))

@@ -32,6 +32,7 @@ from trainctl.data.encoders.category import CategoryEncoder, IdEncoder
 from trainctl.data.encoders.classes import ClassEncoder
 from trainctl.data.encoders.number import DateEncoder, NumberEncoder
 from trainctl.data.encoders.scale import Scale
+from trainctl.data.encoders.subwords import SubwordEncoder
 from trainctl.data.encoders.text import TextEncoder
 from trainctl.data.encoders.weight import WeightEncoder
 from trainctl.data.forecast import Windows
@@ -39,7 +40,7 @@ from trainctl.data.needs import DEFAULT_INPUT, DataNeeds, OutputNeeds
 from trainctl.data.number_reader import QUANTITIES
 from trainctl.data.numbers import BOUND, CURRENCIES, INFINITY, NumberStyle, is_unit_of, numeral, seconds_in
 from trainctl.data.pipeline import Feature, Input, Pipeline, Target
-from trainctl.data.settings import RENAMED_INPUT, DataSettings
+from trainctl.data.settings import PAIR_INPUT, RENAMED_INPUT, DataSettings
 from trainctl.data.sources.base import Source
 from trainctl.data.sources.tables import Table
 from trainctl.data.spelling import NESTED, Missing, by_value, cell_text, tidy
@@ -47,17 +48,18 @@ from trainctl.data.spelling import NESTED, Missing, by_value, cell_text, tidy
 _USES = (
     "target",
     "text_columns",
+    "text_pair",
     "id_columns",
     "group",
     "weight",
     "ignore",
 )  # each keeps a column out of the vector `data`
 _RIVALS = {  # each key that names columns, and the earlier keys that may not name the same one
-    **{key: _USES[: min(place, 3)] for place, key in enumerate(_USES)},
-    "categorical": ("text_columns", "id_columns", "group", "weight"),
+    **{key: _USES[: min(place, 4)] for place, key in enumerate(_USES)},
+    "categorical": ("text_columns", "text_pair", "id_columns", "group", "weight"),
     "features": ("target", "group", "weight"),
-    "units": ("text_columns", "id_columns", "categorical"),
-    "censored": ("text_columns", "id_columns", "categorical"),
+    "units": ("text_columns", "text_pair", "id_columns", "categorical"),
+    "censored": ("text_columns", "text_pair", "id_columns", "categorical"),
     "dates": (*_USES, "categorical", "units"),
     "order_by": ("target",),
 }
@@ -226,6 +228,8 @@ def of_table(table: Source, settings: DataSettings, needs: DataNeeds, pipeline: 
         (name, TextEncoder(column=table.names[at])) for at, name in chosen["text_columns"].items()
     ]
     encoders += [(name, IdEncoder(**as_names_of(at))) for at, name in chosen["id_columns"].items()]
+    if settings.text_pair:
+        encoders.append(_of_pair([table.names[at] for at in chosen["text_pair"]], encoders, needs))
     vector, others = _as_network_reads(list(features.values()), encoders, needs, table.path)
     return replace(
         pipeline,
@@ -237,6 +241,21 @@ def of_table(table: Source, settings: DataSettings, needs: DataNeeds, pipeline: 
         order_by=list(order.values()),
         forecast=settings.forecast and Windows(settings.forecast.history, settings.forecast.horizon),
     )
+
+
+def _of_pair(columns: list[str], others: list[tuple[str, Input]], needs: DataNeeds) -> tuple[str, Input]:
+    name, key = PAIR_INPUT if PAIR_INPUT in needs.inputs else DEFAULT_INPUT, ("data", "text_pair")
+    if len(columns) < 2:
+        raise ConfigError("name two different columns", key)
+    if name not in needs.tokenizers:
+        raise ConfigError(
+            f"needs a pretrained layer that reads {name!r}, whose tokenizer joins the texts. For a network of your "
+            "own, list both under `text_columns`",
+            key,
+        )
+    if name in dict(others):
+        raise ConfigError(f"is the input {name!r}, but so is a column of that name. Rename the column", key)
+    return name, SubwordEncoder(column=columns[0], second=columns[1], tokenizer=needs.tokenizers[name])
 
 
 def is_clock(sample: list[Any]) -> bool:
@@ -309,6 +328,9 @@ def _as_network_reads(
     features: list[Feature], named: list[tuple[str, Input]], needs: DataNeeds, path: str
 ) -> tuple[list[Feature], dict[str, Input]]:
     """Names a lone input `data`, and drops those that no layer reads, so that new files need not have them."""
+    if features and any(name == DEFAULT_INPUT and len(encoder.columns) > 1 for name, encoder in named):
+        log.warning("The text pair is `data`, so the columns %s are left out.", listed(own.column for own in features))
+        features = []
     others = {RENAMED_INPUT if features and name == DEFAULT_INPUT else name: encoder for name, encoder in named}
     if len(others) < len(named):
         raise DataError(f"{path}: the columns 'data' and {quoted(RENAMED_INPUT)} would be one input. Rename one.")

@@ -14,7 +14,7 @@ from trainctl.data.encoders.classes import ClassEncoder
 from trainctl.data.encoders.image import ImageEncoder
 from trainctl.data.encoders.indices import IndexEncoder
 from trainctl.data.encoders.number import NumberEncoder
-from trainctl.data.encoders.subwords import SubwordEncoder
+from trainctl.data.encoders.subwords import SegmentEncoder, SubwordEncoder
 from trainctl.data.encoders.text import TextEncoder
 from trainctl.data.needs import DEFAULT_INPUT
 from trainctl.data.pipeline import Input, Pipeline, Target
@@ -77,7 +77,7 @@ def inherit(new: Pipeline, old: Pipeline, settings: DataSettings) -> tuple[Pipel
 
 
 def _input(new: Input, old: Input, settings: DataSettings) -> Input | None:
-    if type(new) is not type(old) or isinstance(old, SubwordEncoder):  # a tokenizer comes with its pretrained layer
+    if type(new) is not type(old) or isinstance(old, SubwordEncoder | SegmentEncoder):  # they come with their layer
         return None
     if isinstance(old, TextEncoder) and settings.tokens not in (None, old.tokens):
         raise ConfigError(f"init_from's vocabulary has {old.tokens} tokens. {REFIT}", ("data", "tokens"))

@@ -13,6 +13,7 @@ from trainctl.pretrained.tokenizer import Tokenizer
 
 TargetKind = Literal["classes", "numbers", "none"]
 DEFAULT_INPUT = "data"
+SEGMENTS = ".segment"  # after the name of a pair's input
 
 
 class OutputNeeds(msgspec.Struct, frozen=True):

@@ -11,7 +11,7 @@ from trainctl.data.encoders.array import ArrayEncoder
 from trainctl.data.encoders.category import CategoryEncoder, IdEncoder
 from trainctl.data.encoders.image import ImageEncoder
 from trainctl.data.encoders.number import DateEncoder, NumberEncoder
-from trainctl.data.encoders.subwords import SubwordEncoder
+from trainctl.data.encoders.subwords import SegmentEncoder, SubwordEncoder
 from trainctl.data.needs import DEFAULT_INPUT
 from trainctl.data.pipeline import Pipeline
 
@@ -36,9 +36,8 @@ def column_notes(stored: Pipeline) -> list[str]:
         )
     for name, found in stored.tokens.items() if stored.format == "table" else ():
         if name not in stored.word_features:
-            notes.append(
-                f"{'Ids' if isinstance(found, IdEncoder) else 'Text'}: {found.column!r}, as the input {name!r}"
-            )
+            kind, columns = "Ids" if isinstance(found, IdEncoder) else "Text", " + ".join(map(repr, found.columns))
+            notes.append(f"{kind}: {columns}, as the input {name!r}")
     if order := [found.column for found in stored.order_by]:
         ahead = f"; {counted(forecast.history, 'row')} forecast the next {forecast.horizon:,}" if forecast else ""
         notes.append(f"In order of {listed(order)}{ahead}")
@@ -70,6 +69,8 @@ def vocabulary_notes(stored: Pipeline, splits: Mapping[str, Examples]) -> list[s
     """Each vocabulary's size and unknown rates. Sequences must not have been cut yet."""
     notes = []
     for name, encoder in stored.tokens.items():
+        if isinstance(encoder, SegmentEncoder):
+            continue
         of_input = f" of {name!r}" if len(stored.inputs) > 1 else ""
         if isinstance(encoder, SubwordEncoder):
             notes.append(f"Tokenizer{of_input}: the model's own, with {encoder.tokenizer.size:,} tokens")

@@ -1,7 +1,7 @@
 """The encoders of a model's columns. The model stores them, and all of its data goes through them."""
 
 from collections.abc import Collection, Sequence
-from typing import Any, Literal, NamedTuple
+from typing import Any, Literal, NamedTuple, cast
 
 import msgspec
 import numpy as np
@@ -24,7 +24,7 @@ from trainctl.data.encoders.image import ImageEncoder
 from trainctl.data.encoders.indices import IndexEncoder
 from trainctl.data.encoders.number import DateEncoder, NumberEncoder
 from trainctl.data.encoders.scale import Scale
-from trainctl.data.encoders.subwords import SubwordEncoder, Subwords
+from trainctl.data.encoders.subwords import SegmentEncoder, SubwordEncoder, Subwords
 from trainctl.data.encoders.text import TextEncoder
 from trainctl.data.encoders.weight import WeightEncoder
 from trainctl.data.forecast import Windows
@@ -33,7 +33,7 @@ from trainctl.data.settings import NEXT_TOKEN_FORMATS
 from trainctl.data.sources.base import Reading
 
 Feature = NumberEncoder | DateEncoder | CategoryEncoder
-TokenEncoder = TextEncoder | SubwordEncoder | ChatEncoder | IdEncoder
+TokenEncoder = TextEncoder | SubwordEncoder | ChatEncoder | SegmentEncoder | IdEncoder
 Input = TokenEncoder | ArrayEncoder | ImageEncoder
 Target = NumberEncoder | ClassEncoder | IndexEncoder | TargetArrayEncoder
 IS_REAL = "real"  # a forecast's column that is false for the rows that stand in for absent steps
@@ -115,6 +115,13 @@ class Pipeline(msgspec.Struct, frozen=True, kw_only=True, omit_defaults=True):
     def reads_labels(self) -> bool:
         """Whether scoring a file needs more of it than the inputs."""
         return bool(self.targets or self.weight) or (self.next_token and self.target_kind != "none")
+
+    @property
+    def input_encoders(self) -> list[Encoder]:
+        """One for each column that an input reads, so two for a pair. Word features share their text's."""
+        own: list[Encoder] = [*self.features, *self.encoders.values()]
+        own += [replace(found, column=second) for found in own for second in found.columns[1:]]
+        return [found for found in own if not getattr(found, "feature", "")]
 
     @property
     def target_encoders(self) -> list[Target]:
@@ -233,19 +240,13 @@ class Pipeline(msgspec.Struct, frozen=True, kw_only=True, omit_defaults=True):
         return shown | {column: f"{values[row]:.0f}" for column, values in exact if not np.isnan(values[row])}
 
     def slots(self, labels: bool = True) -> dict[str, Encoder]:
-        """Word features share their text's."""
         uses: dict[str, Sequence[Encoder]] = {
             "target": self.target_encoders * labels,
             "weight": [self.weight] if self.weight and labels else [],
-            "input": [*self.features, *self.encoders.values()],
+            "input": self.input_encoders,
             "order": self.order_by,
         }
-        return {
-            slot(use, found): found
-            for use, encoders in uses.items()
-            for found in encoders
-            if not getattr(found, "feature", "")
-        }
+        return {slot(use, found): found for use, encoders in uses.items() for found in encoders}
 
     def transform(self, batch: Batch, labels: bool, remarks: Remarks) -> Encoded:
         """From a batch that has been read. `max_length` is not applied yet, but to subwords."""
@@ -257,8 +258,13 @@ class Pipeline(msgspec.Struct, frozen=True, kw_only=True, omit_defaults=True):
         for name, encoder in self.encoders.items():
             values = batch.columns[slot("input", encoder)]
             if isinstance(encoder, SubwordEncoder):
-                subwords[name] = encoder.subwords(values, self.max_length)
-            inputs[name] = subwords[name].ids if name in subwords else encoder.transform(values, origin, remarks)
+                seconds = (batch.columns[slot("input", replace(encoder, column=own))] for own in encoder.columns[1:])
+                subwords[name] = encoder.subwords(values, self.max_length, *seconds)
+                inputs[name] = subwords[name].ids
+            elif isinstance(encoder, SegmentEncoder):
+                inputs[name] = cast(Column, subwords[self.word_features[name]].segments)
+            else:
+                inputs[name] = encoder.transform(values, origin, remarks)
         examples = Examples(inputs, None, np.arange(batch.size, dtype=np.int64))
         if labels and isinstance(chat := self.encoders.get(DEFAULT_INPUT), ChatEncoder):
             examples = replace(examples, labels=chat.labels(batch.columns[slot("input", chat)], inputs[DEFAULT_INPUT]))

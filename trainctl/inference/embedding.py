@@ -119,7 +119,7 @@ def run_embedder(model: StoredModel, column: str | None, layer: str | None) -> S
 def _columns_read(model: StoredModel) -> dict[str, set[str]]:
     """By input and by node. A table's numbers, dates and categories count as one."""
     encoders = model.preprocessing.encoders
-    read = {name: {encoders[name].column if name in encoders else _FEATURES} for name in model.network.inputs}
+    read = {name: set(encoders[name].columns) if name in encoders else {_FEATURES} for name in model.network.inputs}
     for node in model.network.nodes:
         read[node.name] = {column for source in node.inputs for column in read[source]}
     return read

@@ -21,6 +21,7 @@ from trainctl.nn.layers.tensors import ADAPTER_SUFFIXES, TensorSpec
 from trainctl.nn.layers.wiring import (
     BLOCK_INPUT,
     DEFAULT_INPUT,
+    SECOND_INPUT,
     check_wiring,
     data_inputs,
     in_first_copy,
@@ -52,7 +53,7 @@ class _Scope(NamedTuple):
     """Where layers are placed: in the network itself, or in a composite."""
 
     prefix: str = ""
-    source: str = DEFAULT_INPUT  # what its first layer reads
+    sources: tuple[str, ...] = (DEFAULT_INPUT,)  # its first layer reads the first
     owner: Composite | None = None
     key: Key = ("network",)
     is_written: bool = True  # `key` is the owner's own place in the config, not that of a layer around it
@@ -149,11 +150,12 @@ class Network:
     def _place_all(self, layers: Sequence[Layer], scope: _Scope) -> list[Layer]:
         """Returns them named and resolved."""
         placed, first = [], BLOCK_INPUT if scope.owner else DEFAULT_INPUT
+        outer = dict(zip((first, SECOND_INPUT), scope.sources, strict=False))
         for index, (layer, local, reads) in enumerate(
             zip(layers, layer_names(layers), input_names(layers, first), strict=True)
         ):
             name, (key, is_written) = scope.prefix + local, scope.key_of(index)
-            sources = tuple(scope.source if read == first else self.node_name(scope.prefix + read) for read in reads)
+            sources = tuple(outer.get(read) or self.node_name(scope.prefix + read) for read in reads)
             share = scope.twin + local if scope.twin else layer.share and scope.prefix + layer.share
             try:
                 shapes = self._input_shapes(layer, sources)
@@ -166,9 +168,7 @@ class Network:
             except ConfigError as problem:
                 raise ConfigError(f"Layer {name} {problem}", (*key, *problem.key * is_written)) from None
             if isinstance(layer, Composite):
-                layer = layer.settled(
-                    self._place_all(parts, _Scope(f"{name}.", sources[0], layer, key, is_written, twin))
-                )
+                layer = layer.settled(self._place_all(parts, _Scope(f"{name}.", sources, layer, key, is_written, twin)))
                 self.composites[name] = Expanded(layer, sources, next(reversed(self._by_name)))
             placed.append(layer)
         return placed

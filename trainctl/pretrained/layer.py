@@ -58,6 +58,13 @@ class Pretrained(Composite, frozen=True, kw_only=True, tag="pretrained"):
     def reads_ids(self) -> bool:
         return self.family.reads == "tokens"
 
+    def reading(self, inputs: Sequence[str]) -> Self:
+        """A second input has a pair's segment ids."""
+        return self if len(inputs) == 2 else super().reading(inputs)
+
+    def reading_pair(self, ids: str, segments: str) -> Self:
+        return replace(self, inputs=(ids, segments)) if self.family.has_segments else self
+
     def resolved(self, shapes: Sequence[Shape], auto_units: int | None) -> Self:
         return self.described()
 
@@ -65,7 +72,11 @@ class Pretrained(Composite, frozen=True, kw_only=True, tag="pretrained"):
         family = self.family
         if problem := family.objection_to(shape):
             raise ConfigError(f"({self.model}) {problem}")
-        return family.layers(self.head)
+        if len(self.inputs or ()) < 2:
+            return family.layers(self.head)
+        if not family.has_segments:
+            raise ConfigError(f"({self.model}) takes one input, since it has no segment ids.", ("inputs",))
+        return family.with_segments(family.layers(self.head))
 
     def saved_weights(self, specs: Mapping[str, TensorSpec]) -> SavedWeights | None:
         from trainctl.pretrained.adapter import AdaptedWeights

@@ -2,7 +2,7 @@
 
 import functools
 import json
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 import msgspec
@@ -52,13 +52,18 @@ class Tokenizer(msgspec.Struct, frozen=True, dict=True):
         engine.encode_special_tokens = self.splits_special
         return engine
 
-    def finished(self, encoding: Any, most: int) -> tuple[Any, bool]:
-        """An encoding without special tokens as the network reads it, in `most` ids; and whether it was cut."""
-        room = most - self.engine.num_special_tokens_to_add(False)
-        is_cut = len(encoding) > room
+    def finished(self, texts: Sequence[Any], most: int) -> tuple[Any, bool]:
+        """From the encodings of a text or a pair, without special tokens, to the network's `most` ids.
+
+        Also whether it was cut. Of a pair, the shorter text may keep half of the room, and the other gets the rest.
+        """
+        room = most - self.engine.num_special_tokens_to_add(len(texts) > 1)
+        is_cut = sum(map(len, texts)) > room
         # Not by the engine's own setting, since Python threads may share it.
-        encoding.truncate(room, direction="left" if self.keeps_end else "right")
-        encoding = self.engine.post_process(encoding)
+        for done, text in enumerate(sorted(texts, key=len) if is_cut else ()):
+            text.truncate(room // (len(texts) - done), direction="left" if self.keeps_end else "right")
+            room -= len(text)
+        encoding = self.engine.post_process(*texts)
         if self.padding is not None and (ids := encoding.ids)[-1:] == [self.padding]:
             encoding.truncate(1 + max((at for at, number in enumerate(ids) if number != self.padding), default=0))
         return encoding, is_cut

@@ -60,8 +60,10 @@ def _columns(pipeline: Pipeline) -> dict[str, Parts]:
     columns, start = dict[str, Parts](), 0
     for feature in pipeline.features:
         columns[feature.column] = [(DEFAULT_INPUT, slice(start, start := start + feature.width))]
-    for name, encoder in pipeline.encoders.items():
-        columns.setdefault(encoder.column, []).append((name, None))
+    for name in pipeline.encoders:
+        columns.setdefault(" + ".join(pipeline.encoders[pipeline.word_features.get(name, name)].columns), []).append(
+            (name, None)
+        )
     return columns
 
 

@@ -13,7 +13,7 @@ from trainctl.config import Config, LoadedConfig
 from trainctl.config.sharing import unread_columns, without_columns
 from trainctl.core.errors import ConfigError, UsageError
 from trainctl.core.files import FileChange
-from trainctl.data.settings import RENAMED_INPUT, SPLITS
+from trainctl.data.settings import PAIR_INPUT, RENAMED_INPUT, SPLITS
 from trainctl.data.spelling import ColumnFinder
 from trainctl.nn.layers.wiring import DEFAULT_INPUT, data_inputs
 from trainctl.runs.sources import lands_on
@@ -81,7 +81,7 @@ class Frames:
 
 def _is_sound(config: Config, names: list[str]) -> bool:
     """Whether every column that the config names is there, and so is every input."""
-    own = {DEFAULT_INPUT, RENAMED_INPUT, *config.data.named_columns("text_columns", "id_columns")}
+    own = {DEFAULT_INPUT, RENAMED_INPUT, PAIR_INPUT, *config.data.named_columns("text_columns", "id_columns")}
     has_inputs = all(own & {name, name.rpartition(".")[0]} for name in data_inputs(config.network)[0])
     return has_inputs and all(map(ColumnFinder(names).places, [*config.data.named_columns(), *config.target_columns]))
 

@@ -77,7 +77,7 @@ def _of_text(settings: DataSettings, path: str, size: int, is_wanted: bool) -> i
     if re.match(r"\[\s*\{", text):
         return int(scale * _PER_JSON_BYTE * len(sample))
     if text.startswith("{"):  # every key is read
-        return int(scale * (_PER_CELL * text.count('":') + _of_tokens(settings, text) * bool(settings.text_columns)))
+        return int(scale * (_PER_CELL * text.count('":') + _of_tokens(settings, text) * bool(_texts(settings))))
     return int(scale * (text.count("\n") or lines) * _of_a_line(settings, path))
 
 
@@ -87,7 +87,7 @@ def _of_parquet(settings: DataSettings, path: str, is_wanted: bool) -> int:
     files = [file for file in (Path(path), *Path(path).rglob("[!._]*")) if file.is_file()]
     with suppress(pyarrow.ArrowException):
         found = [pyarrow.parquet.read_metadata(file) for file in files]
-        if settings.text_columns or not _surely_fits(sum(own.num_rows * own.num_columns for own in found), is_wanted):
+        if _texts(settings) or not _surely_fits(sum(own.num_rows * own.num_columns for own in found), is_wanted):
             return int(sum(own.num_rows for own in found) * _of_a_line(settings, path))
     return 0
 
@@ -99,7 +99,7 @@ def _of_a_line(settings: DataSettings, path: str) -> float:
 
     table = open_source("table", path, Request(Reading.of(settings), new_file=True, given=Reading.__struct_fields__))
     assert isinstance(table, Table)
-    ignored, worded = (table.places_of(as_names(names)) for names in (settings.ignore, settings.text_columns))
+    ignored, worded = (table.places_of(as_names(names)) for names in (settings.ignore, _texts(settings)))
     columns = len(table.names) - len(ignored)
     if settings.features is not None:
         columns = sum(len(as_names(names)) for names in (settings.features, settings.target, settings.id_columns))
@@ -108,6 +108,10 @@ def _of_a_line(settings: DataSettings, path: str) -> float:
         tokens = sum(_of_tokens(settings, " ".join(sample)) / len(sample) for sample in samples)
         return float((_PER_CELL * columns + tokens) * len(origin.lines) / (origin.lines[-1] - origin.lines[0] + 1))
     return 0.0
+
+
+def _texts(settings: DataSettings) -> tuple[str, ...]:
+    return tuple(settings.named_columns("text_columns", "text_pair"))
 
 
 def _of_tokens(settings: DataSettings, text: str) -> int:

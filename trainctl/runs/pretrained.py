@@ -11,8 +11,8 @@ from msgspec.structs import replace
 from trainctl.config import Config, LoadedConfig
 from trainctl.core.errors import ConfigError, DataError
 from trainctl.data.dataset import Dataset
-from trainctl.data.needs import DataNeeds
-from trainctl.data.settings import NEXT_TOKEN_FORMATS
+from trainctl.data.needs import DEFAULT_INPUT, SEGMENTS, DataNeeds
+from trainctl.data.settings import NEXT_TOKEN_FORMATS, PAIR_INPUT
 from trainctl.nn.layers import Layer
 from trainctl.nn.layers.wiring import input_names, layer_names
 from trainctl.nn.network import Network
@@ -80,12 +80,15 @@ class Publications:
                     architecture = read.family.to_json()
                 else:
                     raise DataError(f"The run's stored preprocessing is damaged: the {CONFIG} of {name} is missing.")
-                self.layers[index] = replace(layer, architecture=architecture)
+                self.layers[index] = layer = replace(layer, architecture=architecture)
+            sources = input_names(config.network)[index]
+            if config.data.text_pair and sources in ((DEFAULT_INPUT,), (PAIR_INPUT,)):
+                self.layers[index] = layer.reading_pair(sources[0], sources[0] + SEGMENTS)
 
     def added_to(self, needs: DataNeeds) -> DataNeeds:
         tokenizers, framing, classes = dict[str, Tokenizer](), None, list[str]()
         for index, name, layer in _pretrained(self.layers) if self._new else ():
-            publication, family, (source,) = self._new[name], layer.family, input_names(self.layers)[index]
+            publication, family, (source, *_) = self._new[name], layer.family, input_names(self.layers)[index]
             with _at_layer(index):
                 if isinstance(family, TextArchitecture) and self._reads_text:
                     tokenizer = publication.tokenizer(family, layer.head, generates=self._format in NEXT_TOKEN_FORMATS)

@@ -8,7 +8,7 @@ from trainctl.data.encoders.chat import ChatEncoder
 from trainctl.data.encoders.classes import ClassEncoder
 from trainctl.data.encoders.indices import IndexEncoder
 from trainctl.data.encoders.number import NumberEncoder
-from trainctl.data.encoders.subwords import SubwordEncoder
+from trainctl.data.encoders.subwords import SegmentEncoder, SubwordEncoder
 from trainctl.data.encoders.text import TextEncoder
 from trainctl.data.needs import DEFAULT_INPUT
 from trainctl.data.pipeline import Input, Pipeline
@@ -30,7 +30,10 @@ def check_pipeline(pipeline: Pipeline) -> None:
         _check_input(pipeline, name, encoder)
     for name, text in pipeline.word_features.items():
         words = pipeline.encoders.get(text)
-        require_sound(isinstance(words, TextEncoder) and words.column == pipeline.encoders[name].column, "inputs")
+        are_segments = isinstance(pipeline.encoders[name], SegmentEncoder)
+        is_source = bool(getattr(words, "second", None)) if are_segments else isinstance(words, TextEncoder)
+        require_sound(is_source and pipeline.encoders[text].column == pipeline.encoders[name].column, "inputs")
+        require_sound(names.index(text) < names.index(name) or not are_segments, "inputs")
     require_sound(set(pipeline.reconstructs.values()) <= set(shapes) and all(pipeline.targets.values()), "targets")
     names = [*pipeline.targets, *pipeline.reconstructs]
     require_sound(pipeline.target_kind == "several" or names in ([], [OUTPUT]), "targets")
@@ -46,8 +49,7 @@ def _check_columns(pipeline: Pipeline) -> None:
     if features:
         history, width = (forecast.history,) if forecast else (), sum(feature.width for feature in features)
         require_sound(pipeline.inputs[DEFAULT_INPUT].dims == (*history, width), "columns")
-    others = [encoder for name, encoder in pipeline.encoders.items() if name not in pipeline.word_features]
-    columns = [encoder.column for encoder in (*features, *others)]
+    columns = [encoder.column for encoder in pipeline.input_encoders]
     require_sound(len(set(columns)) == len(columns), "columns")
 
 
@@ -59,7 +61,9 @@ def _check_input(pipeline: Pipeline, name: str, encoder: Input) -> None:
         return
     size = encoder.tokenizer.size if isinstance(encoder, SubwordEncoder) else len(encoder.vocabulary)
     require_sound(size > 0 and (shape.kind, shape.vocabulary) == ("id" if is_id else "tokens", size), "vocabularies")
-    require_sound(pipeline.format == "table" or (encoder.column == TEXT and not are_arrays and not is_id), "columns")
+    require_sound(
+        pipeline.format == "table" or (encoder.columns == (TEXT,) and not are_arrays and not is_id), "columns"
+    )
 
 
 def _check_targets(pipeline: Pipeline) -> None:

@@ -49,6 +49,11 @@ class Encoder(msgspec.Struct, frozen=True, kw_only=True, omit_defaults=True, dic
 
     column: str
 
+    @property
+    def columns(self) -> tuple[str, ...]:
+        """Only a pair of texts has a second."""
+        return (self.column,)
+
     def read(self, cells: Any, origin: Origin, source: Source) -> Any:
         """From one batch of a source's cells to their values: float64, `Strings` or a `Column`."""
         raise NotImplementedError

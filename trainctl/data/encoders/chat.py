@@ -55,7 +55,7 @@ class ChatEncoder(SubwordEncoder, frozen=True, kw_only=True, tag="chat"):
                 f"Ended after an earlier answer: {shortened:,}. Skipped: {skipped:,}."
             )
 
-    def subwords(self, values: Strings, max_length: int | None) -> Subwords:
+    def subwords(self, values: Strings, max_length: int | None, seconds: Strings | None = None) -> Subwords:
         ids = values.look_up(lambda name: self.tokenizer.engine.token_to_id(name.removeprefix(_ANSWER)) or 0)
         return Subwords(values.as_column(ids, self.tokenizer.size), np.zeros(len(values), bool))
 

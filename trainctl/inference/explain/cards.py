@@ -191,7 +191,9 @@ class Curator:
     def _label(self, name: str) -> str:
         """A table's only text or id column is the input `data`, but is shown under its own name."""
         stored = self._model.preprocessing
-        return stored.encoders[name].column if stored.format == "table" and name in stored.encoders else name
+        return (
+            " + ".join(stored.encoders[name].columns) if stored.format == "table" and name in stored.encoders else name
+        )
 
     def _title(self, found: Attributions, position: int) -> str:
         batch, targets, outputs = found.batch, self._targets, found.outputs[position]

@@ -22,6 +22,7 @@ def recipe(pipeline: Pipeline) -> str:
         "history": pipeline.forecast and pipeline.forecast.history,
         "max_length": pipeline.max_length,
         "word_features": pipeline.word_features,
+        "text_pair": {name: e.columns for name, e in pipeline.encoders.items() if len(e.columns) > 1},
         "tokenizers": {name: e.tokenizer for name, e in pipeline.encoders.items() if isinstance(e, SubwordEncoder)},
     }
     if x := arrays.get(DEFAULT_INPUT):

@@ -11,6 +11,7 @@ from trainctl.nn.layers.base import Layer
 
 DEFAULT_INPUT = "data"
 BLOCK_INPUT = "input"
+SECOND_INPUT = "input.2"  # of a composite that takes two
 
 
 def given_or_default_names(types_and_names: Iterable[tuple[str, str | None]]) -> list[str]:

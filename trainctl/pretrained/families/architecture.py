@@ -64,6 +64,15 @@ class Architecture(msgspec.Struct, frozen=True, kw_only=True, tag_field="model_t
     def layers(self, head: bool) -> Sequence[Layer]:
         return [*self.trunk(), *(self.head() if head else ())]
 
+    @property
+    def has_segments(self) -> bool:
+        """Whether it tells the two texts of a pair apart by ids of their own."""
+        return False
+
+    def with_segments(self, layers: Sequence[Layer]) -> Sequence[Layer]:
+        """Its layers, reading those ids too."""
+        raise NotImplementedError
+
     def trunk(self) -> Sequence[Layer]:
         """From the input to `last_hidden_state`."""
         raise NotImplementedError

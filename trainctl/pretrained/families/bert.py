@@ -7,6 +7,7 @@ import msgspec
 
 from trainctl.nn.layers.attention import Attention
 from trainctl.nn.layers.base import Layer
+from trainctl.nn.layers.combine import Add
 from trainctl.nn.layers.composite import Block
 from trainctl.nn.layers.dense import Dense
 from trainctl.nn.layers.embedding import Embedding
@@ -14,6 +15,7 @@ from trainctl.nn.layers.layer_norm import LayerNorm
 from trainctl.nn.layers.learned_rows import TokenType
 from trainctl.nn.layers.pooling import FirstStep
 from trainctl.nn.layers.position import Position
+from trainctl.nn.layers.wiring import SECOND_INPUT
 from trainctl.nn.renaming import Source
 from trainctl.pretrained.families.architecture import (
     ACTIVATIONS,
@@ -99,6 +101,17 @@ class Bert(TextArchitecture, frozen=True, kw_only=True, tag="bert"):
             *dropout("embedding_dropout", rate),
             Block(name="layers", repeat=self.num_hidden_layers, layers=each),
         ]
+
+    @property
+    def has_segments(self) -> bool:
+        return self.has_token_types and self.type_vocab_size > 1
+
+    def with_segments(self, layers: Sequence[Layer]) -> Sequence[Layer]:
+        words, _, *rest = layers
+        types = Embedding(
+            name="token_type", inputs=(SECOND_INPUT,), input_dim=self.type_vocab_size, output_dim=self.hidden_size
+        )
+        return [words, types, Add(name="with_token_type", inputs=("embedding", "token_type")), *rest]
 
     def trunk_names(self) -> Names:
         each = "encoder.layer.{}."
