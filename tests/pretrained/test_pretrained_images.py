@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 from PIL import Image
 from tiny_models import MEAN, STD, config_for, publish, train, trunk
-from trained_runs import run_command
+from trained_runs import run_command, write_csv
 
 import trainctl
 from trainctl.config import load_config
@@ -101,4 +101,22 @@ def test_init_starts_pictures(family):
     publish(family)
     write_pictures()
     run_command("init", "--data", "pictures", "--pretrained", "model")
+    assert trainctl.train("config.yaml", "run", ["train.epochs=1"]).updates == 1
+
+
+@pytest.mark.parametrize("others", [[], ["back", "price"]])
+def test_init_gives_a_tables_photos_one_model_and_its_preprocessing(others):
+    publish("vit")
+    wanted = normalised([picture.resize((16, 16), BILINEAR) for picture in write_pictures()])
+    cells = [{"front": f"{name}/1.png", "back": f"{name}/./1.png", "price": at + 0.5} for at, name in enumerate("abab")]
+    write_csv(
+        "pictures/all.csv", [{key: row[key] for key in ["front", *others]} | {"y": row["front"][0]} for row in cells]
+    )
+    run_command("init", "--data", "pictures/all.csv", "--pretrained", "model")
+    dataset, network = prepare(load_config("config.yaml"))
+    assert set(network.live_inputs) == ({"data", "front", "back"} if others else {"data"})
+    assert len([name for name in network.tensors if name.endswith("patches.weight")]) == 1
+    np.testing.assert_allclose(
+        dataset.splits["train"].inputs["back" if others else "data"].values[:2], wanted, atol=1e-5
+    )
     assert trainctl.train("config.yaml", "run", ["train.epochs=1"]).updates == 1

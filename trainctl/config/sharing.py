@@ -25,6 +25,7 @@ def unread_columns(config: Config) -> list[str]:
     names = inputs | {DEFAULT_INPUT} if RENAMED_INPUT in inputs else inputs
     # A lone text or id column is called `data`, whatever its name.
     own = [name for name in data.named_columns("text_columns", "id_columns") if name in names or DEFAULT_INPUT in ids]
+    own += [name for name in data.named_columns("image_columns") if name in names or DEFAULT_INPUT in inputs]
     described = ("categorical", "censored", "units") if data.features is None else ("features",)
     features = data.named_columns(*described, "dates") if DEFAULT_INPUT in inputs else []
     read = _keys(
@@ -47,7 +48,16 @@ def without_columns(data: DataSettings, names: Collection[str]) -> DataSettings:
     """For a table from which these columns, none of them an input or a target column, have been removed."""
     lists = {
         key: tuple(name for name in as_names(getattr(data, key)) if name not in names)
-        for key in ("features", "ignore", "categorical", "dates", "censored", "text_columns", "id_columns")
+        for key in (
+            "features",
+            "ignore",
+            "categorical",
+            "dates",
+            "censored",
+            "text_columns",
+            "image_columns",
+            "id_columns",
+        )
         if getattr(data, key) is not None
     }
     units = {name: unit for name, unit in (data.units or {}).items() if name not in names}

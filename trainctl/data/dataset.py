@@ -62,7 +62,8 @@ class Dataset(msgspec.Struct, frozen=True):
                 parts += [
                     f"{key}={cell}" for key, cell in stored.column_values(column.values[index], origin, index).items()
                 ]
-        return ", ".join(parts) or (origin.files[index] if origin.files else f"example {index + 1}")
+        has_place = origin.files or stored.format == "table"
+        return ", ".join(parts) or (origin[index] if has_place else f"example {index + 1}")
 
 
 def digest(content: Array | bytes) -> str:

@@ -8,8 +8,7 @@ from msgspec.structs import replace
 
 from trainctl.core.errors import OUTPUT, ConfigError, DataError, about_output
 from trainctl.core.shapes import Shape
-from trainctl.core.wording import counted, listed
-from trainctl.data import pixels
+from trainctl.core.wording import listed
 from trainctl.data.encoders.array import ArrayEncoder, TargetArrayEncoder
 from trainctl.data.encoders.chat import ChatEncoder
 from trainctl.data.encoders.classes import ClassEncoder
@@ -19,6 +18,7 @@ from trainctl.data.encoders.number import NumberEncoder
 from trainctl.data.encoders.subwords import SegmentEncoder, SubwordEncoder
 from trainctl.data.encoders.text import WORD_FEATURE, TextEncoder
 from trainctl.data.encoders.weight import WeightEncoder
+from trainctl.data.infer_images import framed, of_images
 from trainctl.data.needs import DEFAULT_INPUT, SEGMENTS, DataNeeds, OutputNeeds
 from trainctl.data.pipeline import Input, Pipeline, Target
 from trainctl.data.settings import NEXT_TOKEN_FORMATS, DataSettings, as_names
@@ -27,7 +27,6 @@ from trainctl.data.sources.base import ARRAY, LABELS, TEXT, Source
 from trainctl.data.sources.conll import ConllFile, is_conllu
 from trainctl.data.sources.images import ImageFolder
 from trainctl.data.sources.lines import LinesFile
-from trainctl.pretrained.framing import Framing
 
 DEFAULT_SEQUENCE_LENGTH = 64
 
@@ -42,7 +41,7 @@ def infer(source: Source, settings: DataSettings, needs: DataNeeds) -> Pipeline:
     if isinstance(source, Arrays):
         pipeline = _of_arrays(source, settings, needs, pipeline)
     elif isinstance(source, ImageFolder):
-        pipeline = replace(pipeline, encoders=_of_images(source, settings, needs))
+        pipeline = replace(pipeline, encoders={DEFAULT_INPUT: of_images(source.listing[0], settings, needs)})
         pipeline = _with_labels(pipeline, needs, lambda own: _of_folders(settings, own))
     elif settings.format == "chat":
         pipeline = replace(pipeline, encoders={DEFAULT_INPUT: _of_chat(needs)})
@@ -181,38 +180,6 @@ def _of_folders(settings: DataSettings, needs: OutputNeeds) -> Target:
     return ClassEncoder.of(LABELS, settings, needs)
 
 
-def _of_images(source: ImageFolder, settings: DataSettings, needs: DataNeeds) -> dict[str, Input]:
-    if len(dims := settings.shape or ()) == 1 or (len(dims) == 3 and dims[0] not in (1, 3, 4)):
-        raise ConfigError("write [height, width], or [channels, height, width] with 1, 3 or 4", ("data", "shape"))
-    is_sized = len(dims) == 3 or bool(needs.framing)
-    files = source.listing[0][: settings.limit if len(dims) == 3 else None]
-    surveys = {file: pixels.survey(file) for file in files if not (is_sized and pixels.is_jpeg(file))}
-    style, shapes = pixels.style_for(surveys), [found.shape for found in surveys.values()]
-    if needs.framing:
-        return {DEFAULT_INPUT: replace(_framed(settings, needs.framing), style=style)}
-    if not dims and (odd := next((place for place, shape in enumerate(shapes) if shape[1:] != shapes[0][1:]), 0)):
-        raise DataError(
-            f"{files[odd]} is {list(shapes[odd][1:])} pixels high and wide, and {files[0]} is "
-            f"{list(shapes[0][1:])}. Set `shape`, such as [64, 64], to resize them all."
-        )
-    shape = Shape("image", dims if is_sized else (max(shape[0] for shape in shapes), *(dims or shapes[0][1:])))
-    encoder = ImageEncoder(column=ARRAY, shape=shape, factor=1 / 255, pixel_bytes=True, style=style)
-    return {DEFAULT_INPUT: encoder}
-
-
-def _framed(settings: DataSettings, framing: Framing) -> ImageEncoder:
-    """Arrays that such a model is given later are taken as they stand, so it has no scale of its own."""
-    if settings.scale is not None:
-        raise ConfigError("does not apply: the pretrained model says how its images are scaled", ("data", "scale"))
-    if settings.shape is not None:
-        if len(settings.shape) < 2 or settings.shape[:-2] not in ((), framing.shape[:1]):
-            channels = counted(framing.shape[0], "channel")
-            raise ConfigError(f"write [height, width]: the pretrained model reads {channels}", ("data", "shape"))
-        if not (framing := framing.stretched(*settings.shape[-2:])).is_sound:
-            raise ConfigError("is too large for an image", ("data", "shape"))
-    return ImageEncoder(column=ARRAY, shape=Shape("image", framing.shape), framing=framing)
-
-
 def _of_arrays(source: Arrays, settings: DataSettings, needs: DataNeeds, pipeline: Pipeline) -> Pipeline:
     if source.holds_pixels and set(needs.inputs) != {DEFAULT_INPUT}:
         raise DataError(f"IDX files give one input, 'data', but the network reads {sorted(needs.inputs)}.")
@@ -269,7 +236,7 @@ def _of_array(
     path, file_shape, is_x = source.path, None, name == DEFAULT_INPUT
     column, dims, are_bytes = ARRAY if is_x else name, array.shape[1:], array.dtype == np.uint8
     if source.holds_pixels and needs.framing and are_bytes and len(dims) == 3 and dims[0] in (1, 3):
-        return _framed(settings, needs.framing)
+        return framed(settings, needs.framing)
     if is_x and settings.shape is not None:
         if math.prod(settings.shape) != math.prod(dims):
             raise ConfigError(

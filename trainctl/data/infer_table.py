@@ -36,30 +36,29 @@ from trainctl.data.encoders.subwords import SubwordEncoder
 from trainctl.data.encoders.text import TextEncoder
 from trainctl.data.encoders.weight import WeightEncoder
 from trainctl.data.forecast import Windows
+from trainctl.data.infer_images import of_image_column
 from trainctl.data.needs import DEFAULT_INPUT, DataNeeds, OutputNeeds
 from trainctl.data.number_reader import QUANTITIES
 from trainctl.data.numbers import BOUND, CURRENCIES, INFINITY, NumberStyle, is_unit_of, numeral, seconds_in
 from trainctl.data.pipeline import Feature, Input, Pipeline, Target
-from trainctl.data.settings import PAIR_INPUT, RENAMED_INPUT, DataSettings
+from trainctl.data.settings import INPUT_KEYS, PAIR_INPUT, RENAMED_INPUT, DataSettings
 from trainctl.data.sources.base import Source
 from trainctl.data.sources.tables import Table
 from trainctl.data.spelling import NESTED, Missing, by_value, cell_text, tidy
 
 _USES = (
     "target",
-    "text_columns",
-    "text_pair",
-    "id_columns",
+    *INPUT_KEYS,
     "group",
     "weight",
     "ignore",
 )  # each keeps a column out of the vector `data`
 _RIVALS = {  # each key that names columns, and the earlier keys that may not name the same one
-    **{key: _USES[: min(place, 4)] for place, key in enumerate(_USES)},
-    "categorical": ("text_columns", "text_pair", "id_columns", "group", "weight"),
+    **{key: _USES[: min(place, 1 + len(INPUT_KEYS))] for place, key in enumerate(_USES)},
+    "categorical": (*INPUT_KEYS, "group", "weight"),
     "features": ("target", "group", "weight"),
-    "units": ("text_columns", "text_pair", "id_columns", "categorical"),
-    "censored": ("text_columns", "text_pair", "id_columns", "categorical"),
+    "units": (*INPUT_KEYS, "categorical"),
+    "censored": (*INPUT_KEYS, "categorical"),
     "dates": (*_USES, "categorical", "units"),
     "order_by": ("target",),
 }
@@ -227,6 +226,7 @@ def of_table(table: Source, settings: DataSettings, needs: DataNeeds, pipeline: 
     encoders: list[tuple[str, Input]] = [
         (name, TextEncoder(column=table.names[at])) for at, name in chosen["text_columns"].items()
     ]
+    encoders += [(name, of_image_column(table, at, settings, needs)) for at, name in chosen["image_columns"].items()]
     encoders += [(name, IdEncoder(**as_names_of(at))) for at, name in chosen["id_columns"].items()]
     if settings.text_pair:
         encoders.append(_of_pair([table.names[at] for at in chosen["text_pair"]], encoders, needs))

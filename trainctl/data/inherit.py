@@ -11,7 +11,7 @@ from trainctl.core.wording import listed
 from trainctl.data.encoders.array import ArrayEncoder, TargetArrayEncoder
 from trainctl.data.encoders.base import Encoder
 from trainctl.data.encoders.classes import ClassEncoder
-from trainctl.data.encoders.image import ImageEncoder
+from trainctl.data.encoders.image import ImageColumnEncoder, ImageEncoder
 from trainctl.data.encoders.indices import IndexEncoder
 from trainctl.data.encoders.number import NumberEncoder
 from trainctl.data.encoders.subwords import SegmentEncoder, SubwordEncoder
@@ -37,8 +37,9 @@ def narrowed(source: Pipeline, inputs: Mapping[str, str], outputs: Mapping[str, 
 
 def inherited_settings(settings: DataSettings, old: Pipeline) -> DataSettings:
     """Images keep their size, unless a pretrained model crops them."""
-    images = old.encoders.get(DEFAULT_INPUT)
-    if settings.format != "images" or settings.shape:
+    columns = (found for found in old.encoders.values() if isinstance(found, ImageColumnEncoder))
+    images = next(columns, old.encoders.get(DEFAULT_INPUT))
+    if not (settings.format == "images" or settings.image_columns) or settings.shape:
         return settings
     if not isinstance(images, ArrayEncoder) or images.shape.kind != "image":
         return settings
@@ -77,7 +78,8 @@ def inherit(new: Pipeline, old: Pipeline, settings: DataSettings) -> tuple[Pipel
 
 
 def _input(new: Input, old: Input, settings: DataSettings) -> Input | None:
-    if type(new) is not type(old) or isinstance(old, SubwordEncoder | SegmentEncoder):  # they come with their layer
+    is_alike = type(new) is type(old) or (isinstance(new, ImageEncoder) and isinstance(old, ImageEncoder))
+    if not is_alike or isinstance(old, SubwordEncoder | SegmentEncoder):  # they come with their layer
         return None
     if isinstance(old, TextEncoder) and settings.tokens not in (None, old.tokens):
         raise ConfigError(f"init_from's vocabulary has {old.tokens} tokens. {REFIT}", ("data", "tokens"))

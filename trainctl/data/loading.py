@@ -32,7 +32,7 @@ from trainctl.data.lengths import choose_buckets, cut
 from trainctl.data.needs import DataNeeds
 from trainctl.data.notes import column_notes, vocabulary_notes
 from trainctl.data.pipeline import Pipeline, slot
-from trainctl.data.reading import as_series, in_time_order, read_batches, times_of
+from trainctl.data.reading import as_series, in_time_order, read_batches, times_of, with_images
 from trainctl.data.settings import SPLITS, DataSettings
 from trainctl.data.sources import open_source
 from trainctl.data.sources.base import Reading, Request, Source
@@ -163,6 +163,8 @@ class _Loader:
                     *(counted(len(lost), "class", "classes"), listed(lost)),
                 )
             batch = batch.take(slice(0, limit))
+        batch = with_images(batch, pipeline, source, remarks := Remarks())
+        remarks.tell()
         return as_series(batch, pipeline, source) if pipeline.forecast else batch
 
     def _hold_out(self, batch: Batch, keys: Keys, pipeline: Pipeline, trained: TrainedRows | None) -> Array:

@@ -24,7 +24,7 @@ from trainctl.data.files import check_exists, open_bytes
 from trainctl.data.lengths import cut
 from trainctl.data.needs import DEFAULT_INPUT
 from trainctl.data.pipeline import Encoded, Pipeline, slot
-from trainctl.data.reading import as_series, in_time_order, read_batches
+from trainctl.data.reading import as_series, in_time_order, read_batches, with_images
 from trainctl.data.settings import ARRAY_FORMATS, IdxFiles
 from trainctl.data.sources import open_source
 from trainctl.data.sources.arrays import MemoryArrays
@@ -144,6 +144,7 @@ def _batches(pipeline: Pipeline, source: Source, keep: Sequence[str] = ()) -> It
 def _encoded(pipeline: Pipeline, source: Source, batches: Iterable[Batch]) -> Iterator[tuple[Batch, Encoded]]:
     remarks, path, total = Remarks(is_new_file=True), source.path, 0
     for batch in batches:
+        batch = with_images(batch, pipeline, source, remarks)
         examples, origin, subwords = pipeline.transform(batch, source.request.labels, remarks)
         (examples, shortened), total = cut(examples, pipeline.max_length), total + batch.size
         _tell_of_cuts(shortened, f"`max_length`, {pipeline.max_length}", pipeline, origin, remarks)

@@ -12,7 +12,6 @@ from trainctl.data.encoders.category import CategoryEncoder, IdEncoder
 from trainctl.data.encoders.image import ImageEncoder
 from trainctl.data.encoders.number import DateEncoder, NumberEncoder
 from trainctl.data.encoders.subwords import SegmentEncoder, SubwordEncoder
-from trainctl.data.needs import DEFAULT_INPUT
 from trainctl.data.pipeline import Pipeline
 
 _COLUMNS_SHOWN = 40
@@ -43,7 +42,11 @@ def column_notes(stored: Pipeline) -> list[str]:
         notes.append(f"In order of {listed(order)}{ahead}")
     if scaled := [name for name, found in stored.encoders.items() if isinstance(found, ArrayEncoder) and found.scales]:
         notes.append(f"Standardised: each feature of {listed(scaled)}" + ", and y" * bool(stored.target_scales))
-    if isinstance(images := stored.encoders.get(DEFAULT_INPUT), ImageEncoder):
+    for name, images in stored.encoders.items():
+        if not isinstance(images, ImageEncoder):
+            continue
+        if stored.format == "table":
+            notes.append(f"Images: {images.column!r}, as the input {name!r}")
         if images.style.range:
             notes.append("Images of more than eight bits: {:g} is black, and {:g} white".format(*images.style.range))
         if images.style.background < 255:
@@ -62,7 +65,7 @@ def column_notes(stored: Pipeline) -> list[str]:
         notes.append(f"Target: {listed(found.column for found in own.target_encoders)} ({treatment})")
     if stored.weight:
         notes.append(f"Weights: {stored.weight.column!r}, divided by their mean, {stored.weight.mean:.4g}")
-    return notes
+    return list(dict.fromkeys(notes))
 
 
 def vocabulary_notes(stored: Pipeline, splits: Mapping[str, Examples]) -> list[str]:

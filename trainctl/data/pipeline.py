@@ -20,7 +20,7 @@ from trainctl.data.encoders.base import Encoder, Remarks
 from trainctl.data.encoders.category import UNSEEN, CategoryEncoder, IdEncoder
 from trainctl.data.encoders.chat import ChatEncoder
 from trainctl.data.encoders.classes import NO_LABEL, ClassEncoder
-from trainctl.data.encoders.image import ImageEncoder
+from trainctl.data.encoders.image import ImageColumnEncoder, ImageEncoder
 from trainctl.data.encoders.indices import IndexEncoder
 from trainctl.data.encoders.number import DateEncoder, NumberEncoder
 from trainctl.data.encoders.scale import Scale
@@ -34,7 +34,7 @@ from trainctl.data.sources.base import Reading
 
 Feature = NumberEncoder | DateEncoder | CategoryEncoder
 TokenEncoder = TextEncoder | SubwordEncoder | ChatEncoder | SegmentEncoder | IdEncoder
-Input = TokenEncoder | ArrayEncoder | ImageEncoder
+Input = TokenEncoder | ArrayEncoder | ImageEncoder | ImageColumnEncoder
 Target = NumberEncoder | ClassEncoder | IndexEncoder | TargetArrayEncoder
 IS_REAL = "real"  # a forecast's column that is false for the rows that stand in for absent steps
 KERNEL_FROM_VALUES = 2**20  # of the vector `data`. Fewer stay in cache while each column is written

@@ -13,10 +13,11 @@ from trainctl.core.wording import counted, quoted
 from trainctl.data import limits
 from trainctl.data.batch import Batch, Origin, Strings, StringsJoiner
 from trainctl.data.dates import DAY
-from trainctl.data.encoders.base import Encoder
+from trainctl.data.encoders.base import Encoder, Remarks
 from trainctl.data.encoders.category import names_in
 from trainctl.data.encoders.chat import ChatEncoder
 from trainctl.data.encoders.classes import MOST_UNSEEN, NO_LABEL, ClassEncoder
+from trainctl.data.encoders.image import ImageColumnEncoder
 from trainctl.data.encoders.number import DateEncoder, NumberEncoder
 from trainctl.data.encoders.subwords import SubwordEncoder
 from trainctl.data.encoders.text import TextEncoder
@@ -124,6 +125,16 @@ def _running_text(pipeline: Pipeline, source: Source) -> Iterator[Batch]:
             joiner.add(Strings.of(tokens.names[code] for code in tokens.codes[whole:].tolist()))
     if held > ahead:
         yield sequences(joiner.result(), held - ahead)
+
+
+def with_images(batch: Batch, pipeline: Pipeline, source: Source, remarks: Remarks) -> Batch:
+    """With pixels in place of a table's paths."""
+    decoded = {
+        name: found.decoded(batch.columns[name], batch.origin, source, remarks)
+        for name, found in pipeline.slots(labels=False).items()
+        if isinstance(found, ImageColumnEncoder)
+    }
+    return Batch(batch.columns | decoded, batch.origin)
 
 
 def times_of(batch: Batch, pipeline: Pipeline) -> list[Array]:

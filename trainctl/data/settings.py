@@ -27,7 +27,7 @@ Names = str | tuple[str, ...]
 ARRAY_FORMATS = ("npz", "idx", "images")
 CONLLU_COLUMNS = ("ID", "FORM", "LEMMA", "UPOS", "XPOS", "FEATS", "HEAD", "DEPREL", "DEPS", "MISC")
 UNUSED = "unused"  # in a model file, the name of each of `columns` that is not read
-RENAMED_INPUT = "data_column"  # a text or id column called data, beside the vector of that name
+RENAMED_INPUT = "data_column"  # a text, image or id column called data, beside the vector of that name
 PAIR_INPUT = "text_pair"  # the name of that input, for a network that reads other columns as `data`
 MISSING_VALUES = ("", "NA", "N/A", "NaN", "null", "?")
 PRESET_FORMATS: dict[str, Format] = {
@@ -42,9 +42,8 @@ PRESET_FORMATS: dict[str, Format] = {
 NEXT_TOKEN_FORMATS = ("text", "chat")  # whose labels are their own next tokens
 _SHARE = re.compile(r"0?[.,]\d+|\d+ ?%")  # where a path belongs
 _TEXT_FORMATS = ("table", "lines", "conll", "text")
-_COLUMN_KEYS = (
-    "target text_columns text_pair id_columns group weight ignore categorical features units censored dates order_by"
-)
+INPUT_KEYS = ("text_columns", "text_pair", "image_columns", "id_columns")  # which give inputs beside the vector `data`
+_COLUMN_KEYS = f"target {' '.join(INPUT_KEYS)} group weight ignore categorical features units censored dates order_by"
 _TABLE_KEYS = (
     f"{_COLUMN_KEYS} columns missing_values delimiter decimal standardize_target sheet day_first first_year time_zone "
     "keep_missing forecast"
@@ -113,6 +112,7 @@ class DataSettings(Settings, frozen=True, kw_only=True):
     categorical: Names | None = None
     text_columns: Names | None = None
     text_pair: tuple[str, str] | None = None
+    image_columns: Names | None = None
     id_columns: Names | None = None
     dates: Names | None = None
     day_first: bool | None = None
@@ -150,7 +150,7 @@ class DataSettings(Settings, frozen=True, kw_only=True):
             raise ConfigError("cannot be used with `order_by`, which holds out the latest rows", ("group",))
         if self.forecast and not self.order_by:
             raise ConfigError("needs `order_by`, the column that gives the rows' order in time", ("forecast",))
-        for key in ("text_columns", "text_pair", "id_columns", "label_separator", "max_length", "weight"):
+        for key in (*INPUT_KEYS, "label_separator", "max_length", "weight"):
             if self.forecast and getattr(self, key):
                 raise ConfigError(
                     "cannot be used with `forecast`, whose examples are rows of numbers. Remove it", (key,)
@@ -201,7 +201,8 @@ class DataSettings(Settings, frozen=True, kw_only=True):
     def _check_keys_apply(self) -> None:
         defaults = dict(zip(self.__struct_fields__[::-1], self.__struct_defaults__[::-1], strict=False))
         for key, formats in _FORMATS_OF_KEY.items():
-            if self.format not in formats and getattr(self, key) != defaults[key]:
+            applies = self.format in formats or (key == "shape" and self.image_columns)
+            if not applies and getattr(self, key) != defaults[key]:
                 raise ConfigError(f"`{key}` does not apply to {self.source}, only to {', '.join(formats)}", (key,))
 
     def _check_paths(self) -> None:

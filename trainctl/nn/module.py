@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 import numpy as np
 
 from trainctl.core.arrays import Array
-from trainctl.core.errors import OUTPUT, DataError, UsageError, about_output
+from trainctl.core.errors import DataError, UsageError, about_output
 from trainctl.core.examples import Column, Examples
 from trainctl.core.machine import available_cpus
 from trainctl.core.settings.base import GradReq, Natural
@@ -249,7 +249,7 @@ class Module(Weights):
 
 def _plain(by_output: dict[str, Any]) -> Any:
     """The only output needs no dict."""
-    return by_output[OUTPUT] if len(by_output) == 1 else by_output
+    return next(iter(by_output.values())) if len(by_output) == 1 else by_output
 
 
 def _network_for(declared: Network, examples: Examples) -> Network:

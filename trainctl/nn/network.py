@@ -1,5 +1,6 @@
 """A network's wiring, shapes and tensors, worked out from its layers' settings. Nothing is allocated here."""
 
+import copy
 import functools
 from collections.abc import Collection, Mapping, Sequence
 from typing import NamedTuple
@@ -101,11 +102,16 @@ class Network:
             raise ConfigError(f"{unfit[0]} is not a matrix that can have an adapter.", ("params",))
 
         ends = {name: self._end(layer) for name, layer in (outputs or {OUTPUT: next(reversed(self._by_name))}).items()}
+        self._find_live(ends)
+
+    def _find_live(self, ends: Mapping[str, str]) -> None:
+        """What the outputs depend on, from the nodes where they end back to the inputs."""
         needed = set(ends.values())
         for node in reversed(self._by_name.values()):
-            if node.name in needed:
+            if node.name in needed and node.name not in self.inputs:
                 needed.update(node.inputs)
-        self.nodes = [replace(node, live=node.name in needed) for node in self._by_name.values()]
+        live = needed - self.inputs.keys()
+        self.nodes = [replace(node, live=node.name in live) for node in self._by_name.values()]
         self.live_nodes = [node for node in self.nodes if node.live]
         self.live_inputs = [name for name in self.inputs if name in needed]
         self.number_inputs = [name for name in self.live_inputs if not self.inputs[name].holds_ids]
@@ -114,6 +120,15 @@ class Network:
         self.output = self.output_node.shape
         used = {stored for node in self.live_nodes for stored in node.tensors.values()}
         self.unreached = [name for name, spec in self.tensors.items() if name not in used and not spec.is_statistic]
+
+    def given(self, nodes: Collection[str]) -> "Network":
+        """The same network, but these nodes' values come as inputs of their names."""
+        rest = copy.copy(self)
+        vars(rest).pop("work", None)
+        rest.inputs = self.inputs | {name: self._by_name[name].shape for name in nodes}
+        rest._find_live({name: node.name for name, node in self.output_nodes.items()})
+        rest.inputs = {name: rest.inputs[name] for name in rest.live_inputs}
+        return rest
 
     def with_inputs(self, inputs: Mapping[str, Shape]) -> "Network":
         return Network(self.layers, inputs, None, self.adapters, self._from_nodes, self._outputs)

@@ -2,7 +2,8 @@
 
 from collections.abc import Iterable
 
-IMAGES = "microsoft/resnet-18"
+IMAGES = "facebook/dinov2-small"
+SMALL_IMAGES = "microsoft/resnet-18"  # which is fine-tuned whole
 LANGUAGE_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 ENGLISH = "sentence-transformers/all-MiniLM-L6-v2"
 MULTILINGUAL = "sentence-transformers/paraphrase-multilingual-MiniLM-L12-v2"

@@ -1,5 +1,6 @@
 """Data frames in a config. They become Parquet files that the run keeps, so that resuming needs nothing else."""
 
+import os
 import shutil
 import tempfile
 from collections.abc import Iterable, Mapping
@@ -13,7 +14,8 @@ from trainctl.config import Config, LoadedConfig
 from trainctl.config.sharing import unread_columns, without_columns
 from trainctl.core.errors import ConfigError, UsageError
 from trainctl.core.files import FileChange
-from trainctl.data.settings import PAIR_INPUT, RENAMED_INPUT, SPLITS
+from trainctl.data.settings import INPUT_KEYS, PAIR_INPUT, RENAMED_INPUT, SPLITS, DataSettings
+from trainctl.data.sources.base import Reading, Request
 from trainctl.data.spelling import ColumnFinder
 from trainctl.nn.layers.wiring import DEFAULT_INPUT, data_inputs
 from trainctl.runs.sources import lands_on
@@ -58,6 +60,8 @@ class Frames:
                 return loaded  # the reader or the network will say what is missing, and what there is
             read = _read_columns(names, loaded.config) if trained_on is None else _columns_called(trained_on, names)
             trained_on = read if split == "train" else trained_on
+            for name in _columns_called(data.named_columns("image_columns"), names):
+                table = _with_absolute_paths(table, names.index(name), data)
             if read:
                 pyarrow.parquet.write_table(
                     table.select([i for i, name in enumerate(names) if name in read]), str(path)
@@ -79,9 +83,23 @@ class Frames:
                 shutil.copyfileobj(source, target)
 
 
+def _with_absolute_paths(table: Any, place: int, data: DataSettings) -> Any:
+    """So that the run finds its images from any working folder."""
+    from trainctl.data.cells import from_texts
+    from trainctl.data.encoders.category import names_in
+    from trainctl.data.encoders.image import file_named
+    from trainctl.data.sources.frames import MemoryTable
+
+    name = table.column_names[place]
+    frame = MemoryTable("The data frame", {name: table[name]}, Request(Reading.of(data)))
+    ((cells, origin),) = frame.batches([name])
+    files = (file_named(cell, frame) for (cell,) in names_in(cells[name], name, origin, frame).sequences())
+    return table.set_column(place, name, from_texts(os.path.abspath(f) if os.path.isfile(f) else f for f in files))
+
+
 def _is_sound(config: Config, names: list[str]) -> bool:
     """Whether every column that the config names is there, and so is every input."""
-    own = {DEFAULT_INPUT, RENAMED_INPUT, PAIR_INPUT, *config.data.named_columns("text_columns", "id_columns")}
+    own = {DEFAULT_INPUT, RENAMED_INPUT, PAIR_INPUT, *config.data.named_columns(*INPUT_KEYS)}
     has_inputs = all(own & {name, name.rpartition(".")[0]} for name in data_inputs(config.network)[0])
     return has_inputs and all(map(ColumnFinder(names).places, [*config.data.named_columns(), *config.target_columns]))
 

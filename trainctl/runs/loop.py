@@ -15,6 +15,7 @@ from trainctl.data.dataset import Dataset
 from trainctl.nn.ensemble import rescaled
 from trainctl.nn.module import Module
 from trainctl.runs.folds import Member
+from trainctl.runs.frozen_trunk import FrozenTrunk
 from trainctl.runs.observer import Observer, Status
 from trainctl.runs.rules import Rules
 from trainctl.runs.setup import apply_rules, build_trainer
@@ -61,7 +62,15 @@ class Machinery(NamedTuple):
 class Loop:
     """Every rank runs one, and all take the same decisions: each follows from values that they have in common."""
 
-    def __init__(self, member: Member, task: Task, module: Module, cluster: Cluster, objects: PythonObjects) -> None:
+    def __init__(
+        self,
+        member: Member,
+        task: Task,
+        module: Module,
+        cluster: Cluster,
+        objects: PythonObjects,
+        trunk: FrozenTrunk | None,
+    ) -> None:
         """It goes on from the member's `origin`: a run's start, or a checkpoint whose tensors are then given up."""
         config, dataset, origin = member.config, member.dataset, member.origin
         self._config, self._task, self._dataset, self.module, self._cluster = config, task, dataset, module, cluster
@@ -69,9 +78,11 @@ class Loop:
         train, examples, objectives = config.train, dataset.splits["train"], member.task.objectives()
         self._rules = Rules(config, task.network)
         self._trainer = build_trainer(config, module, len(examples), cluster, objects)
+        self._load_weights(origin)
         with naming_examples(dataset.origins["train"].__getitem__):
+            rest, examples = trunk.after(module, examples, True) if trunk else (module, examples)
             cut = train.batch_size, train.accumulation_steps
-            self._stepper = Stepper(module, self._trainer, objectives, examples, *cut, train.ignore_stale_grad, cluster)
+            self._stepper = Stepper(rest, self._trainer, objectives, examples, *cut, train.ignore_stale_grad, cluster)
         self.windows, self.threads, self.workspace = (
             self._stepper.windows,
             self._stepper.threads,
@@ -85,6 +96,7 @@ class Loop:
                 scorer = Module(network, contexts=module.contexts, threads=module.threads, init=None, shared=module)
             with naming_examples(dataset.origins["validation"].__getitem__):
                 held_out = dataset.splits["validation"]
+                scorer, held_out = trunk.after(scorer, held_out, False) if trunk else (scorer, held_out)
                 self._validation = Evaluator(scorer, task.objectives(), held_out, cluster, workspace=self.workspace)
         self.history = member.history
         self.position = origin.position
@@ -94,7 +106,7 @@ class Loop:
         self.best: dict[str, Array] = {}  # the best epoch's other tensors
         self._chunk = 1
         self._restore(origin)
-        self._unread = UnreadRows(module, set(origin.method.filled_tables) - self.fixed.keys(), examples)
+        self._unread = UnreadRows(rest, set(origin.method.filled_tables) - self.fixed.keys(), examples)
         self.fits_unknown_ids = bool(self._unread.id_tables)  # to the models that it keeps, after their epochs' scores
         apply_rules(module, self._rules, self.position.epochs + 1)
         self._observer, self._signals = Observer(), Signals()
@@ -322,15 +334,18 @@ class Loop:
             self._unread.fit(objectives, self._cluster)
         return self.position.epochs, self.position.updates
 
-    def _restore(self, origin: Checkpoint) -> None:
+    def _load_weights(self, origin: Checkpoint) -> None:
         path, position, network = origin.path, origin.position, self._task.network
-        if position.windows > self.windows:
-            raise DamagedFileError(path, f"it is {position.windows:,} batches into an epoch of {self.windows:,}")
         has_begun = position != Position()
         if origin.model or has_begun:
             seeded = {} if has_begun or self._config.init_from else self.module.state_dict(copy=False)
             check_tensors(path, seeded | origin.model, network)
             self.module.load_state_dict(origin.model, strict=False)
+
+    def _restore(self, origin: Checkpoint) -> None:
+        path, position, network = origin.path, origin.position, self._task.network
+        if position.windows > self.windows:
+            raise DamagedFileError(path, f"it is {position.windows:,} batches into an epoch of {self.windows:,}")
         self.history.judge()
         if self.history.best:
             self.best = origin.model if self._at_best() else origin.best
@@ -338,7 +353,7 @@ class Loop:
         if position.windows:
             origin.check_tally(self._stepper.tally().to_arrays())
         try:
-            if has_begun:
+            if position != Position():
                 self._trainer.load_state_dict(origin.trainer)
             self._tally = Tally.from_arrays(origin.tally) if position.windows else None
         except UsageError as problem:

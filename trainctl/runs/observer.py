@@ -70,6 +70,9 @@ class Observer:
     def downloading(self, name: str, done: int, total: int | None) -> None:
         """So many bytes of a data set's file have come."""
 
+    def running_trunk(self, done: int, total: int) -> None:
+        """Frozen layers, which run only once, have done so many examples."""
+
     def found_ended(self) -> None:
         """The run to resume has nothing left to do."""
 

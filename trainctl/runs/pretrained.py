@@ -66,6 +66,7 @@ class Publications:
 
     def __init__(self, config: Config, stored: Mapping[str, Files] | None) -> None:
         self.layers, self._format = list(config.network), config.data.format
+        self._reads_images = self._format in ("images", "idx") or bool(config.data.image_columns)
         self._new = dict[str, Publication]()
         self._reads_text = self._format in ("table", "lines", "conll", *NEXT_TOKEN_FORMATS)
         for index, name, layer in _pretrained(config.network):
@@ -126,7 +127,7 @@ class Publications:
 
     def _framing(self, publication: Publication, family: ImageArchitecture) -> Framing | None:
         """Arrays are used as they stand, so they can do without."""
-        with contextlib.nullcontext() if self._format in ("images", "idx") else contextlib.suppress(ConfigError):
+        with contextlib.nullcontext() if self._reads_images else contextlib.suppress(ConfigError):
             return publication.framing(family)
         return None
 

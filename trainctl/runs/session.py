@@ -101,6 +101,7 @@ class Session:
         self._refit_folds: int | None = None
         self._task: Task | None = None  # of the training that has ended
         self._check_room: CheckRoom = lambda *sizes: None
+        self._rehearses = False  # a few updates, which would not repay running a frozen trunk on all the data
         self.wait_for_memory: Callable[[int], None] = lambda size: None  # where other runs share the process
 
     def start(self, loaded: LoadedConfig, out: Path | None, overwrite: bool, frames: Frames) -> RunResult:
@@ -167,7 +168,7 @@ class Session:
 
     def rehearsal(self, loaded: LoadedConfig, stored: Checkpoint | None, check_room: CheckRoom) -> Machinery:
         """That of a new run's first member, or of a `stored` one's. Nothing is written."""
-        self._check_room = check_room
+        self._check_room, self._rehearses = check_room, True
         if stored is None and has_pretrained(loaded.config.network):
             from trainctl.runs.pretrained import pinned
 
@@ -283,6 +284,7 @@ class Session:
 
     def _build(self, config: Config, task: Task, dataset: Dataset, origin: Checkpoint, is_new: bool) -> _Training:
         """`origin` gives up its tensors."""
+        from trainctl.runs.frozen_trunk import FrozenTrunk
         from trainctl.runs.loop import Loop
         from trainctl.runs.members import Members
 
@@ -291,6 +293,9 @@ class Session:
         at_once, trained = self._at_once(config, task, dataset, threads), Rules(config, network).ever_trained()
         budget = self._checked_budget(config, task, dataset, origin, threads)
         loops, rules = [], Rules(config, network)
+        trunk = None
+        if config.train.epochs and not self._rehearses:
+            trunk = FrozenTrunk(network, trained, cluster, self._observer.running_trunk)
         for member in members_of(config, task, dataset, origin):
             initial = tensors_from_data(task, rules, member.dataset) if is_new and self._leads else {}
             if is_new and self._leads and config.init_from:
@@ -302,7 +307,7 @@ class Session:
             if is_new:
                 module.load_state_dict(ranks.share_tensors(cluster, initial), strict=False)
             del initial
-            loops.append(Loop(member, task, module, cluster, self._objects))
+            loops.append(Loop(member, task, module, cluster, self._objects, trunk))
         origin.model, origin.best, origin.trainer = {}, {}, {}
         members = Members(config, task, dataset, cluster, loops, at_once, rescales(origin.method))
         budget.check_compiled(members.buffer_bytes())

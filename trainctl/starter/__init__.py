@@ -53,7 +53,7 @@ def suggest_config(
             from trainctl.starter.pretrained import fine_tuning_text
 
             return fine_tuning_text(draft, pretrained or "")
-        could_tune = draft.data["source"] in ("images", "lines", "conll") or "text_columns" in draft.data
+        could_tune = draft.data["source"] in ("images", "lines", "conll") or draft.has_text_or_images
         advice = "A pretrained model will probably do better: see `trainctl init --pretrained`." if could_tune else ""
         return config_text(draft, draft.load(), advice=advice)
     except UsageError as error:

@@ -1,13 +1,17 @@
 """Judges what each column of a table is good for: by its content first, and by its name where that does not tell."""
 
+import os
 from collections import Counter
 from typing import Literal, NamedTuple
 
 import numpy as np
 
+from trainctl.core.arrays import thinned
 from trainctl.core.wording import counted, listed
 from trainctl.data.dates import DayOrder
+from trainctl.data.encoders.image import file_named, why_no_file
 from trainctl.data.numbers import numeral
+from trainctl.data.sources.folders import is_image
 from trainctl.data.spelling import Missing
 from trainctl.starter.profile import FEW_VALUES, Profile, is_date, is_written_date
 from trainctl.starter.recipes import lacks_spaces
@@ -21,7 +25,7 @@ _MOST_CATEGORIES = 200
 
 
 class Verdict(NamedTuple):
-    use: Literal["feature", "categorical", "text", "id", "date", "ignore"]
+    use: Literal["feature", "categorical", "text", "image", "id", "date", "ignore"]
     reason: str = ""
     is_sure: bool = True
 
@@ -50,6 +54,8 @@ def judge_feature(column: Profile, target: Target | None) -> Verdict:
     if column.is_numeric and len(column.strays) <= min(FEW_VALUES, len(column.values) / 2):
         relation = target.relation(column.keys) if target and column.is_whole else Relation(0, 0)
         return _judge_whole_numbers(column, relation) if column.is_whole else Verdict("feature")
+    if (distinct > FEW_VALUES or column.repeats < 5) and (verdict := _judge_paths(column)):
+        return verdict
     units = Counter(found.unit for found in map(numeral, column.sample) if found and found.unit)
     if distinct > FEW_VALUES and 2 * units.total() > len(column.sample):
         return Verdict("ignore", f"numbers in several units, {listed(units, 4)}; convert them to one", False)
@@ -72,10 +78,26 @@ def last_resort(column: Profile) -> Verdict | None:
     if column.distinct == 1 or column.is_nested or not column.filled or column.holds_dates:
         return None
     if not column.is_numeric:
+        if _judge_paths(column):
+            return None
         return Verdict("text", "not ordinary text, but there is nothing else to learn from", False)
     if column.strays or column.is_named(_ID_WORDS):
         return None
     return Verdict("feature", "may be just a row number, but there is nothing else to learn from", False)
+
+
+def _judge_paths(column: Profile) -> Verdict | None:
+    """None unless it names files. Those are never read as text, since a folder's name often is the answer."""
+    sample = thinned(column.sample, 100)
+    found = [cell for cell in sample if "." in cell and os.path.isfile(file_named(cell, column.table))]
+    images = [cell for cell in sample if is_image(cell.partition("?")[0] if "://" in cell else cell)]
+    if 2 * len(images) <= len(sample):
+        return Verdict("ignore", "paths of files that are not images", False) if 2 * len(found) > len(sample) else None
+    if not set(images).intersection(found):
+        return Verdict("ignore", f"paths of images, but {why_no_file(images[0], column.table)}", False)
+    if 2 * column.filled < column.rows:
+        return Verdict("ignore", f"images, in only {counted(column.filled, 'row')}", False)
+    return Verdict("image", "paths of images")
 
 
 def _as_codes(column: Profile, reason: str, is_sure: bool = True) -> Verdict:

@@ -57,6 +57,7 @@ class Draft:
     rules: list[tuple[Layer, str]] = field(default_factory=list)  # of `params`, each with its reason
     reasons: dict[str, Any] = field(default_factory=dict)  # by key: one, or a list with one for each of its columns
     with_text_layers: Callable[[TextLayers], list[Layer]] | None = None  # gives `layers` with others for each text
+    image_layers: TextLayers | None = None  # those of each of a table's image columns
 
     def set(self, key: str, value: Any, reason: str | list[str]) -> None:
         self.data[key], self.reasons[key] = value, reason
@@ -69,7 +70,16 @@ class Draft:
     @property
     def input_columns(self) -> list[str]:
         """Those that are inputs of their own. No layer may have their names."""
-        return [*self.data.get("text_columns", ()), *self.data.get("id_columns", ())]
+        return [
+            *self.data.get("text_columns", ()),
+            *self.data.get("image_columns", ()),
+            *self.data.get("id_columns", ()),
+        ]
+
+    @property
+    def has_text_or_images(self) -> bool:
+        """Among a table's columns."""
+        return "text_columns" in self.data or "image_columns" in self.data
 
     def network(self) -> list[Layer]:
         layers, taken = list(self.layers), self.input_columns

@@ -37,8 +37,8 @@ def write_order(draft: Draft, columns: list[Profile], verdicts: dict[str, Verdic
         )
     if rising and not dates:
         verdicts[rising[0]] = Verdict("ignore", "only gives the order")
-    for name in (name for name, verdict in verdicts.items() if verdict.use in ("text", "id")):
-        verdicts[name] = Verdict("ignore", "text or ids, which a forecast does not read")
+    for name in (name for name, verdict in verdicts.items() if verdict.use in ("text", "image", "id")):
+        verdicts[name] = Verdict("ignore", "text, images or ids, which a forecast does not read")
     rows = columns[0].rows
     history = max(min(max(_USUAL_HISTORY, 2 * horizon), rows // 8), 1)
     reason = f"{counted(history, 'row')} forecast the next {horizon:,}"

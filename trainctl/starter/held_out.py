@@ -98,8 +98,8 @@ def find_group(columns: list[Profile], verdicts: dict[str, Verdict], target: Tar
 
 
 def _is_plain(verdict: Verdict) -> bool:
-    """Neither free text nor dates, nor left out for a flaw such as mixed units."""
-    return verdict.use not in ("text", "date") and (verdict.use != "ignore" or verdict.is_sure)
+    """Neither free text, images nor dates, nor left out for a flaw such as mixed units."""
+    return verdict.use not in ("text", "image", "date") and (verdict.use != "ignore" or verdict.is_sure)
 
 
 def _group_effect(column: Profile, target: Target) -> float:

@@ -1,16 +1,21 @@
-"""The starter config for folders of images."""
+"""The starter config for folders of images, and for a table's columns of them."""
 
 import os
+from typing import TYPE_CHECKING
 
 import numpy as np
 
 from trainctl.core.arrays import thinned
 from trainctl.core.wording import listed, quoted
+from trainctl.data.encoders.image import file_named
 from trainctl.data.pixels import survey
 from trainctl.data.sources.folders import entries, is_image, list_files, split_of, subfolders
 from trainctl.data.sources.images import ImageFolder
 from trainctl.starter.draft import Draft
 from trainctl.starter.recipes import for_images
+
+if TYPE_CHECKING:
+    from trainctl.starter.profile import Profile
 
 _LONGEST_SIDE = 64
 _SMALLEST_PHOTO = 32
@@ -21,12 +26,25 @@ def draft_for_images(draft: Draft) -> None:
     draft.title, draft.data["train"] = "Classifies images, with one class per folder.", _inner(draft.data["train"])
     _find_splits(draft)
     files, _ = ImageFolder(draft.data["train"], draft.request()).listing
+    _write_network(draft, files, len(files))
+
+
+def draft_for_image_columns(draft: Draft, columns: list["Profile"]) -> None:
+    """They get one size, and each its own convolutions."""
+    files = (file_named(cell, column.table) for column in columns for cell in column.sample)
+    _write_network(draft, list(filter(os.path.isfile, files)), columns[0].rows)
+    (first, *between, last), draft.layers = draft.layers, []
+    between += [{"type": "flatten"}] * (between[-1]["type"] != "global_avg_pool")
+    draft.image_layers = lambda source, name: [first | {"inputs": [source]}, *between, last | {"name": name}]
+
+
+def _write_network(draft: Draft, files: list[str], examples: int) -> None:
     shapes = np.array([survey(file).shape for file in thinned(files, _SAMPLED_IMAGES)])
     size = np.median(shapes[:, 1:], axis=0)
     height, width = (max(round(side), 1) for side in size * min(_LONGEST_SIDE / size.max(), 1))
     draft.set("shape", [int(shapes[:, 0].max()), height, width], "channels, height, width; images are resized")
     are_photos = shapes[:, 0].max() > 1 and size.min() >= _SMALLEST_PHOTO
-    for_images(draft, min(height, width), len(files), "photos" if are_photos else "drawings")
+    for_images(draft, min(height, width), examples, "photos" if are_photos else "drawings")
 
 
 def _filled(folder: str) -> list[str]:

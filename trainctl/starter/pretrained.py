@@ -30,26 +30,28 @@ _SMALL_SIDE = 64  # images below this are stretched to it, and not to the model'
 _SUBWORDS_PER_WORD = 1.2  # for the estimate of time
 _TOKENS_AT_ONCE = 512  # in a micro-batch of conversations, which bounds the memory
 _TUNING = Training(0.001, updates=600, epochs=(2, 10), batch=16, warmup=0.1, clip=1, stops_early=False)
+_PROBING = _TUNING._replace(updates=4000, epochs=(10, 30), stops_early=True)  # on a frozen trunk, epochs cost little
 
 
 def fine_tuning_text(draft: Draft, model: str) -> str:
     """An empty `model` is one that suits the data."""
     source, draft.training = draft.data["source"], _TUNING
-    if source in ("table", "npz") and "text_columns" not in draft.data:
-        lacks = "no column of text" if source == "table" else "only arrays"
+    if source in ("table", "npz") and not draft.has_text_or_images:
+        lacks = "no column of either" if source == "table" else "only arrays"
         raise UsageError(f"--pretrained is for text and images, but this data has {lacks}. Leave it out.")
-    task = _TASKS.get(source, "text")
+    task = _TASKS.get(source, "images" if source == "table" and "text_columns" not in draft.data else "text")
     if source == "chat":  # which cannot be read without its model
         model = model or defaults.LANGUAGE_MODEL
     else:
         dataset = draft.load()  # as for training from scratch
     for key in ("tokens", "lowercase", "max_vocabulary", "shape"):  # the model has its own
         draft.data.pop(key, None)
-    model = model or _default_model(task, dataset)
-    place = forward_slashes(os.path.abspath(model)) if os.path.isdir(model) else model
-    trunk = {"type": "pretrained", "name": unused("trunk", draft.input_columns), "model": place}
     try:
-        publication = Publication.of(Repository.open(convert(model, FolderOrName), None))
+        images = Cost(0, 0)
+        if task == "text" and "image_columns" in draft.data:
+            model, images = _for_images_beside_texts(draft, model, dataset)
+        model = model or _default_model(task, dataset)
+        trunk, publication = _opened(draft, model, "trunk")
         family = publication.architecture(head=False)
         if task == "images" and isinstance(family, ImageArchitecture):
             cost = _for_images(draft, trunk, family, publication.framing(family), dataset)
@@ -66,12 +68,20 @@ def fine_tuning_text(draft: Draft, model: str) -> str:
     except ConfigError as problem:
         raise UsageError(f"--pretrained: {problem}") from None
     notes = [note for note in dataset.notes if not note.startswith("Vocabulary")]
-    return config_text(draft, replace(dataset, notes=notes), cost)
+    return config_text(draft, replace(dataset, notes=notes), cost.beside(images))
+
+
+def _opened(draft: Draft, model: str, name: str) -> tuple[Layer, Publication]:
+    place = forward_slashes(os.path.abspath(model)) if os.path.isdir(model) else model
+    trunk = {"type": "pretrained", "name": unused(name, draft.input_columns), "model": place}
+    return trunk, Publication.of(Repository.open(convert(model, FolderOrName), None))
 
 
 def _default_model(task: str, dataset: Dataset) -> str:
+    if task == "images":
+        return defaults.SMALL_IMAGES if _are_small(dataset) else defaults.IMAGES
     if task != "text":
-        return defaults.IMAGES if task == "images" else defaults.LANGUAGE_MODEL
+        return defaults.LANGUAGE_MODEL
     texts = [found for found in dataset.preprocessing.encoders.values() if isinstance(found, TextEncoder)]
     return defaults.encoder_for(word for found in texts if not found.feature for word in found.vocabulary[:2000])
 
@@ -82,17 +92,48 @@ def _cost(trunk: Layer, example: Shape, passes: float) -> Cost:
     return Cost(network.work, sum(spec.size for spec in network.tensors.values()) if passes >= 3 else 0, passes)
 
 
+def _are_small(dataset: Dataset) -> bool:
+    images = (shape for shape in dataset.preprocessing.inputs.values() if shape.kind == "image")
+    return max(side for shape in images for side in shape.dims[1:]) < _SMALL_SIDE
+
+
 def _for_images(draft: Draft, trunk: Layer, family: ImageArchitecture, framing: Framing, dataset: Dataset) -> Cost:
-    everything, side = f"{trunk['name']}.*", max(dataset.preprocessing.inputs[DEFAULT_INPUT].dims[1:])
-    draft.layers = [trunk, {"type": family.pooling}]
-    if side < _SMALL_SIDE and family.reads_any_size and framing.resized:
+    everything, columns, readers = f"{trunk['name']}.*", draft.data.get("image_columns", ()), list[str]()
+    pooled = [trunk, {"type": family.pooling}]
+
+    def shared_model(source: str, name: str) -> list[Layer]:
+        own = trunk | {"name": f"{trunk['name']}_{name}", "share": trunk["name"]} if readers else trunk
+        readers.append(name)
+        # At their own length, the vectors would drown the other columns.
+        return [own | {"inputs": [source]}, pooled[1], {"type": "l2_normalize", "name": name}]
+
+    draft.layers, draft.image_layers = pooled, shared_model
+    if len(dataset.preprocessing.inputs) > 1 and draft.with_text_layers and "text_columns" not in draft.data:
+        draft.layers = draft.with_text_layers(shared_model)
+    if _are_small(dataset) and family.reads_any_size and framing.resized:
         draft.set("shape", [_SMALL_SIDE, _SMALL_SIDE], "the images are small, so they are resized only to this")
-        draft.rules = [({"match": everything, "lr_mult": 0.3}, "a lower learning rate for the pretrained weights")]
+        draft.rules.append(({"match": everything, "lr_mult": 0.3}, "a lower learning rate for the pretrained weights"))
         draft.training = _TUNING._replace(batch=32, updates=500)
-        return _cost(trunk, Shape("image", (framing.shape[0], _SMALL_SIDE, _SMALL_SIDE)), passes=3)
-    draft.rules = [({"match": everything, "grad_req": "null"}, "frozen; with many images, try lr_mult: 0.1")]
-    draft.training = _TUNING._replace(learning_rate=0.003, updates=100)
-    return _cost(trunk, Shape("image", framing.shape), passes=1)
+        cost = _cost(trunk, Shape("image", (framing.shape[0], _SMALL_SIDE, _SMALL_SIDE)), passes=3)
+        return cost._replace(example=cost.example * max(len(columns), 1))
+    reason = "frozen, so it runs only once; with many images, try lr_mult: 0.1"
+    draft.rules.append(({"match": everything, "grad_req": "null"}, reason))
+    draft.training = _PROBING
+    if len(dataset.preprocessing.inputs) > 1:
+        draft.training = _PROBING._replace(learning_rate=0.003)
+    else:
+        for layer in draft.network()[len(pooled) :]:
+            rule = {"match": f"{glob.escape(layer['name'])}.weight", "init": "zeros"}
+            draft.rules.append((rule, "random weights would take many images to unlearn"))
+    return Cost(0, 0, once=_cost(trunk, Shape("image", framing.shape), passes=1).example * max(len(columns), 1))
+
+
+def _for_images_beside_texts(draft: Draft, model: str, dataset: Dataset) -> tuple[str, Cost]:
+    """A `model` that is named serves the kind of column that it reads. Returns that for the texts, or ""."""
+    trunk, publication = _opened(draft, model or _default_model("images", dataset), "image_trunk")
+    if not isinstance(family := publication.architecture(head=False), ImageArchitecture):
+        return model, _for_images_beside_texts(draft, "", dataset)[1]
+    return "", _for_images(draft, trunk, family, publication.framing(family), dataset)
 
 
 def _for_running_text(draft: Draft, trunk: Layer, family: Decoder, publication: Publication) -> tuple[Dataset, Cost]:

@@ -38,7 +38,7 @@ class Profile:
         self.filled = int(self.present.sum())
         self.sample = [cell_text(cell).strip() for cell in sampled(cells, table.missing, _SAMPLED_CELLS)]
         self.words = set(words.values())  # all cells but plain numbers
-        self._values, self._missing = values, table.missing
+        self._values, self._missing, self.table = values, table.missing, table
         self.is_nested = any(word.startswith(NESTED) for word in self.words)
 
         style = number_style(name, cells, table.missing, is_typed=table.delimiter is None)

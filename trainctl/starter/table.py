@@ -26,11 +26,19 @@ from trainctl.starter import held_out, recipes
 from trainctl.starter.columns import Verdict, first_row_is_data, judge_feature, last_resort
 from trainctl.starter.draft import Draft, Layer, TextLayers
 from trainctl.starter.forecast import write_forecaster, write_order
+from trainctl.starter.images import draft_for_image_columns
 from trainctl.starter.profile import Profile
 from trainctl.starter.relations import Target
 from trainctl.starter.targets import choose_loss, likely_target
 
-_KEYS = {"ignore": "ignore", "categorical": "categorical", "id": "id_columns", "text": "text_columns", "date": "dates"}
+_KEYS = {
+    "ignore": "ignore",
+    "categorical": "categorical",
+    "id": "id_columns",
+    "text": "text_columns",
+    "image": "image_columns",
+    "date": "dates",
+}
 log = logging.getLogger("trainctl")
 
 
@@ -126,10 +134,12 @@ def _write_network(draft: Draft, used: list[Profile], verdicts: dict[str, Verdic
     by_character = is_short or any(recipes.lacks_spaces(column.sample) for column in texts)
     if texts:
         recipes.for_text(draft, used[0].rows, by_character)
+    if images := [column for column in used if verdicts[column.name].use == "image"]:
+        draft_for_image_columns(draft, images)
     if any(not column.is_complete or column.sentinel for column in numeric):
         draft.set("keep_missing", True, "a missing value may itself be informative")
     numbers = recipes.number_layers(draft, used[0].rows, len(used)) if len(used) > len(draft.input_columns) else []
-    hidden = [recipes.dense_layer(draft.loss)] if texts else recipes.for_table(draft, used[0].rows)
+    hidden = [recipes.dense_layer(draft.loss)] if texts or images else recipes.for_table(draft, used[0].rows)
     draft.with_text_layers = functools.partial(_layers, draft, numbers, hidden)
     draft.layers = draft.with_text_layers(functools.partial(recipes.text_layers, by_character=by_character))
 
@@ -271,18 +281,20 @@ def _timestamps(draft: Draft, table: Table, column: Profile) -> Array:
 
 
 def _layers(draft: Draft, numbers: list[Layer], hidden: list[Layer], text_layers: TextLayers) -> list[Layer]:
-    """A branch for the numbers and for each text and id column, and the `hidden` layers that read them all."""
+    """A branch for the numbers and for each text, image and id column, and the `hidden` layers that read them all."""
     columns, texts = draft.input_columns, draft.data.get("text_columns", ())
+    images = draft.data.get("image_columns", ())
     branches = [numbers] if numbers else []
     for number, column in enumerate(columns, 1):
         source = RENAMED_INPUT if numbers and column == DEFAULT_INPUT else column
         source = source if numbers or len(columns) > 1 else DEFAULT_INPUT
-        name = f"{'text' if column in texts else 'ids'}{number}"
+        name = f"{'text' if column in texts else 'image' if column in images else 'ids'}{number}"
         while any(other.startswith(name) for other in columns):
             name = f"my_{name}"
         embedding = {"type": "embedding", "name": name, "inputs": [source], "output_dim": 16}
-        branches.append(text_layers(source, name) if column in texts else [embedding])
+        layers = text_layers if column in texts else draft.image_layers if column in images else None
+        branches.append(layers(source, name) if layers else [embedding])
     if len(branches) == 1:
-        return branches[0] if texts else [*branches[0], *hidden]
+        return branches[0] if texts or images else [*branches[0], *hidden]
     joined = {"type": "concat", "inputs": [branch[-1]["name"] for branch in branches]}
     return [*itertools.chain(*branches), joined, *hidden]

@@ -58,6 +58,11 @@ class Cost(NamedTuple):
     example: float  # the multiply-adds of an average one's forward pass
     trained_values: int
     passes: float = 3  # as long as a forward pass: that, and the gradients of the inputs and of the weights
+    once: float = 0  # the multiply-adds of an example in a frozen trunk, which no epoch repeats
+
+    def beside(self, other: "Cost") -> "Cost":
+        example = self.example + other.example * other.passes / self.passes
+        return Cost(example, self.trained_values + other.trained_values, self.passes, self.once + other.once)
 
     @classmethod
     def of(cls, draft: Draft, dataset: Dataset) -> "Cost":
@@ -234,7 +239,8 @@ def _training(draft: Draft, dataset: Dataset, cost: Cost) -> tuple[dict[str, Any
         "early_stopping": _Line(stopping if stops_early else None, kept),
         "refit": _Line(True if draft.refits and scored else None, "after validation, trains again on every row"),
     }
-    return {"optimizer": optimizer, "train": train}, _time_note(epochs * seconds, stops_early and not exempt)
+    total = epochs * seconds + (once := sum(dataset.sizes.values()) * cost.once / _MULTIPLY_ADDS)
+    return {"optimizer": optimizer, "train": train}, _time_note(total, stops_early and not exempt and once < total / 2)
 
 
 def _time_note(core_seconds: float, stops_early: bool) -> str:

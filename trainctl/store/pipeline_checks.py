@@ -6,6 +6,7 @@ from trainctl.data.encoders.base import require_sound
 from trainctl.data.encoders.category import IdEncoder
 from trainctl.data.encoders.chat import ChatEncoder
 from trainctl.data.encoders.classes import ClassEncoder
+from trainctl.data.encoders.image import ImageColumnEncoder
 from trainctl.data.encoders.indices import IndexEncoder
 from trainctl.data.encoders.number import NumberEncoder
 from trainctl.data.encoders.subwords import SegmentEncoder, SubwordEncoder
@@ -57,7 +58,8 @@ def _check_input(pipeline: Pipeline, name: str, encoder: Input) -> None:
     shape, are_arrays, is_id = pipeline.inputs[name], pipeline.format in ARRAY_FORMATS, isinstance(encoder, IdEncoder)
     if isinstance(encoder, ArrayEncoder):
         is_alike = (shape.kind, shape.features) == (encoder.shape.kind, encoder.shape.features)
-        require_sound(are_arrays and is_alike, "shapes")
+        is_column = isinstance(encoder, ImageColumnEncoder) and shape.kind == "image"
+        require_sound((pipeline.format == "table" if is_column else are_arrays) and is_alike, "shapes")
         return
     size = encoder.tokenizer.size if isinstance(encoder, SubwordEncoder) else len(encoder.vocabulary)
     require_sound(size > 0 and (shape.kind, shape.vocabulary) == ("id" if is_id else "tokens", size), "vocabularies")

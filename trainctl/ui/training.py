@@ -37,6 +37,9 @@ class TrainingDisplay(StatusLine, Observer):
         self._had_ended = False
         self.was_used = False  # of several ranks, only the first shows anything
 
+    def running_trunk(self, done: int, total: int) -> None:
+        self.show("running the frozen layers once", done / total, [f"{done:,} of {total:,} examples"])
+
     def found_ended(self) -> None:
         self._had_ended = self.was_used = True
 

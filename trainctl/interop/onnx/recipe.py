@@ -25,7 +25,8 @@ def recipe(pipeline: Pipeline) -> str:
         "text_pair": {name: e.columns for name, e in pipeline.encoders.items() if len(e.columns) > 1},
         "tokenizers": {name: e.tokenizer for name, e in pipeline.encoders.items() if isinstance(e, SubwordEncoder)},
     }
-    if x := arrays.get(DEFAULT_INPUT):
+    images = (found for found in arrays.values() if isinstance(found, ImageEncoder))
+    if x := arrays.get(DEFAULT_INPUT) or next(images, None):
         layout |= {"framing": x.framing, "scale": x.factor}
         layout |= {"pixel_range": x.style.range} if isinstance(x, ImageEncoder) else {}
     background = {"background": x.style.background} if isinstance(x, ImageEncoder) else {}
