@@ -1,8 +1,10 @@
 """`embed`, from published models and from runs."""
 
+import json
 from pathlib import Path
 
 import numpy as np
+import pyarrow.parquet
 import pytest
 import settings_cases as cases
 from settings_cases import TEXTS
@@ -110,3 +112,17 @@ def test_what_cannot_be_embedded_is_refused():
     cases.write_files({"tokenizer_config.json": {"novelty": 1}})
     assert "--ignore-field" in refusal("model", "--column", "body")
     assert embed("model", "--column", "body", "--ignore-field", "novelty")["outputs"].shape == (3, 8)
+
+
+def test_vectors_go_to_tables_too():
+    cases.SENTENCES["first"]()
+    expected = embed("model", "--column", "body")["outputs"]
+    for name in ("v.parquet", "v.jsonl", "v.csv"):
+        run_command("embed", "model", "--data", "new.csv", "--column", "body", "--keep", "id", "--out", name)
+    rows = pyarrow.parquet.read_table("v.parquet").to_pylist()
+    assert [(row["id"], row["vector"]) for row in rows] == list(zip(["n0", "n1", "n2"], expected.tolist(), strict=True))
+    lines = Path("v.jsonl").read_text().splitlines()
+    np.testing.assert_allclose([json.loads(line)["vector"] for line in lines], expected, rtol=1e-6)
+    header, *cells = (line.split(",") for line in Path("v.csv").read_text().splitlines())
+    assert header[:3] == ["id", "vector_0", "vector_1"]
+    np.testing.assert_allclose(np.array([own[1:] for own in cells], float), expected, rtol=1e-6)

@@ -12,7 +12,7 @@ from trainctl.cli.options import device_option, threads_option
 @click.argument("model")
 @click.option("--data", type=PATH, required=True, metavar="FILE", help="A table, lines of text, or a folder of images.")
 @click.option("--column", metavar="NAME", help="The table's column of text.")
-@click.option("--out", "path", type=PATH, required=True, metavar="FILE", help="An .npz, with the vectors as `outputs`.")
+@click.option("--out", "path", type=PATH, required=True, metavar="FILE", help="An .npz, .parquet, .jsonl or .csv.")
 @click.option("--keep", multiple=True, metavar="COLUMN", help="Copy a column, such as an id. May be repeated.")
 @click.option("--layer", metavar="NAME", help="Of a run. Default: the last vector before its output layer.")
 @click.option(
@@ -48,12 +48,13 @@ def command(
     from trainctl.inference.array_files import array_file
     from trainctl.inference.embedding import is_published, published_embedder, run_embedder
     from trainctl.inference.model import Model, stream_outputs
-    from trainctl.inference.prediction_files import with_kept_columns
+    from trainctl.inference.prediction import Vectors
+    from trainctl.inference.prediction_files import FORMATS, with_kept_columns, write_results
     from trainctl.runs.stored_data import read_new_file
     from trainctl.store.model_file import load_model
     from trainctl.ui.counter import ExampleCounter
 
-    check_destination(path, [".npz"], Path(model), overwrite, [data], [*keep, "file"])
+    form = FORMATS[check_destination(path, list(FORMATS), Path(model), overwrite, [data], [*keep, "file"])]
     check_exists(str(data))
     if not is_published(model):
         if ignored:
@@ -71,7 +72,14 @@ def command(
     results = stream_outputs(
         Model(stored, threads), read_new_file(data, stored.preprocessing, False, overrides, list(dict.fromkeys(keep)))
     )
-    with ExampleCounter("Embedding") as counter, array_file(path, overwrite) as arrays:
-        for batch, found, _ in counter.counting(results, lambda result: len(result[0].examples)):
-            arrays.append(with_kept_columns(batch, found | ({"file": np.array(batch.names)} if batch.names else {})))
+    with ExampleCounter("Embedding") as counter:
+        results = counter.counting(results, lambda result: len(result[0].examples))
+        if form == "npz":
+            with array_file(path, overwrite) as arrays:
+                for batch, found, _ in results:
+                    files = {"file": np.array(batch.names)} if batch.names else {}
+                    arrays.append(with_kept_columns(batch, found | files))
+        else:
+            vectors = ((batch, Vectors(found["outputs"], batch.names)) for batch, found, _ in results)
+            write_results(vectors, form, path, overwrite)
     counter.announce("vector", path)

@@ -7,8 +7,6 @@ import click
 from trainctl.cli.model_options import PATH, data_option, overwrite_option, run_argument, weights_option
 from trainctl.cli.options import device_option, threads_option
 
-FORMATS = {".csv": "csv", ".jsonl": "jsonl", ".ndjson": "jsonl", ".parquet": "parquet", ".npz": "npz"}
-
 
 @click.command("predict")
 @run_argument
@@ -52,12 +50,11 @@ def command(
     from trainctl.inference.array_files import array_file
     from trainctl.inference.layer_output import up_to_layer
     from trainctl.inference.model import Model, stream_outputs, stream_predictions
-    from trainctl.inference.prediction_files import csv_text, json_lines, with_kept_columns, write_parquet
+    from trainctl.inference.prediction_files import FORMATS, as_text, with_kept_columns, write_results
     from trainctl.inference.splits import split_predictor
     from trainctl.runs.evaluate import open_split
     from trainctl.runs.stored_data import read_new_file
     from trainctl.store.model_file import load_model
-    from trainctl.store.ownership import result_file
     from trainctl.ui.counter import ExampleCounter
     from trainctl.ui.text_stream import print_pieces
 
@@ -76,9 +73,8 @@ def command(
     else:
         stored, own = open_split(stored, split, None, overrides)
         model, chunks = split_predictor(stored, own, kept, layer, threads)
-    as_text = json_lines if form == "jsonl" else csv_text
     if path is None:
-        print_pieces(as_text(stream_predictions(model, chunks)))
+        print_pieces(as_text(stream_predictions(model, chunks), form))
         return
     with ExampleCounter("Predicting") as counter:
         if form == "npz":
@@ -87,9 +83,5 @@ def command(
                     arrays.append(with_kept_columns(batch, found), dims)
         else:
             results = counter.counting(stream_predictions(model, chunks), lambda result: len(result[0].examples))
-            with result_file(path, overwrite) as file:
-                if form == "parquet":
-                    write_parquet(results, file)
-                else:
-                    file.writelines(text.encode(errors="backslashreplace") for text in as_text(results))
+            write_results(results, str(form), path, overwrite)
     counter.announce("prediction", path)

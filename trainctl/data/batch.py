@@ -159,6 +159,7 @@ class Origin(msgspec.Struct, frozen=True):
     files: list[str] | None = None
     kept: dict[str, list[str]] = {}  # the cells of a table's columns that identify them
     exact: dict[str, Array] = {}  # by column: whole numbers with more digits than their features keep
+    texts: list[str] | None = None  # of sentences that came as raw text
 
     @classmethod
     def of_examples(cls, path: str, count: int, before: int = 0, files: list[str] | None = None) -> Self:
@@ -188,6 +189,7 @@ class Batch(NamedTuple):
         origin = self.origin
         kept = {name: _taken(cells, rows) for name, cells in origin.kept.items()}
         origin = replace(origin, lines=origin.lines[rows], files=origin.files and _taken(origin.files, rows), kept=kept)
+        origin = replace(origin, texts=_taken(origin.texts, rows)) if origin.texts else origin
         return Batch({name: _taken(values, rows) for name, values in self.columns.items()}, origin)
 
 

@@ -32,6 +32,7 @@ from trainctl.data.sources.base import ARRAY, Request, Source
 from trainctl.data.sources.folders import entries, is_image
 from trainctl.data.sources.idx import beside
 from trainctl.data.spelling import tidy
+from trainctl.data.words import words_of
 
 _IN_MEMORY = "The data"
 WORD_STARTS = "word.starts"  # beside a sentence's subwords: whether each starts a word. No layer reads this input
@@ -81,6 +82,10 @@ def read_examples(
 
 
 def examples_from(data: Any, pipeline: Pipeline) -> Examples:
+    return chunk_from(data, pipeline).examples
+
+
+def chunk_from(data: Any, pipeline: Pipeline) -> Chunk:
     """Examples without labels, from the values that suit the model.
 
     Arrays: an array, or a dict of them by input, with `lengths` if they are padded. Tables: a list of dict rows, a
@@ -101,8 +106,10 @@ def examples_from(data: Any, pipeline: Pipeline) -> Examples:
     else:
         source = MemoryArrays(_IN_MEMORY, {}, request)
         batches = [_texts_of([data] if isinstance(data, str) else data, pipeline, source)]
-    ((_, encoded),) = _encoded(pipeline, source, batches or _batches(pipeline, source))
-    return encoded.examples
+    ((batch, encoded),) = _encoded(pipeline, source, batches or _batches(pipeline, source))
+    if pipeline.format != "conll":
+        return Chunk(encoded.examples, None, None, None)
+    return Chunk(encoded.examples, _written_tokens(pipeline, batch, encoded), None, encoded.origin)
 
 
 def _request(pipeline: Pipeline, labels: bool) -> Request:
@@ -223,11 +230,10 @@ def _texts_of(data: Any, pipeline: Pipeline, source: Source) -> Batch:
         raise DataError("The model reads text. Give a list of strings, or of lists of tokens.")
     if are_whole and pipeline.format == "lines":
         return Batch({slot("input", encoder): encoder.read(texts, origin, source)}, origin)
-    if are_whole:
-        texts = [
-            ([word for (word,) in encoder.running(text).sequences()] if pipeline.next_token else text.split()) or [""]
-            for text in texts
-        ]
+    if are_whole and pipeline.next_token:
+        texts = [[word for (word,) in encoder.running(text).sequences()] or [""] for text in texts]
+    elif are_whole:
+        origin, texts = replace(origin, texts=texts), [words_of(text) or [""] for text in texts]
     return Batch({slot("input", encoder): Strings.of_sequences(texts)}, origin)
 
 

@@ -28,6 +28,12 @@ class Placed(Chunk):
 class Batch(Placed):
     first: int  # the number of examples before these
 
+    @property
+    def texts(self) -> list[str]:
+        """Of sentences that came as raw text; else empty."""
+        texts = self.origin and self.origin.texts
+        return [texts[index] for index in self.examples.indices.tolist()] if texts else []
+
 
 def with_free_lengths(network: Network) -> Network:
     """The same network for sequences of any length, unless a layer such as flatten needs training's length."""

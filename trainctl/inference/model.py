@@ -16,7 +16,7 @@ from trainctl.core.errors import OUTPUT, UsageError
 from trainctl.core.examples import Examples
 from trainctl.core.machine import available_cpus
 from trainctl.core.system import HUGE_PAGE, map_small_pages
-from trainctl.data.new_data import WORD_STARTS, Chunk, examples_from
+from trainctl.data.new_data import WORD_STARTS, Chunk, chunk_from
 from trainctl.inference.batches import Batch, batches, with_free_lengths
 from trainctl.inference.prediction import Prediction, Predictions
 from trainctl.inference.targets import Targets
@@ -64,7 +64,7 @@ class Model:
         elif overrides:
             raise UsageError("`overrides` say how a file is read. Give the file as a pathlib.Path.")
         else:
-            chunks = iter([Chunk(examples_from(data, preprocessing), None, None, None)])
+            chunks = iter([chunk_from(data, preprocessing)])
         passes = [(batch, self._forward(batch.examples)) for batch in self._batches(chunks)]
         found = {name: self._joined(name, [(batch, *own[name]) for batch, own in passes]) for name in self._targets}
         return found[OUTPUT] if OUTPUT in found else Predictions(found)
@@ -127,9 +127,9 @@ class Model:
             probabilities = None if probabilities is None else _spread(probabilities, real, 0)
         texts = (next(iter(batch.tokens.values())) for batch in batches if batch.tokens and targets.per_step)
         tokens, files = [words for text in texts for words in text], [n for batch in batches for n in batch.names or ()]
-        return Prediction(
-            predictions, probabilities, outputs, lengths, targets.form, tokens or None, files or None, *bounds
-        )
+        written = [text for batch in batches for text in batch.texts]
+        described = targets.form, tokens or None, files or None, written or None
+        return Prediction(predictions, probabilities, outputs, lengths, *described, *bounds)
 
 
 def _spread(values: Array, real: Array, blank: int | None) -> Array:

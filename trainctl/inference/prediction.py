@@ -7,8 +7,10 @@ from typing import TYPE_CHECKING, Any, TypeVar
 import numpy as np
 
 from trainctl.core.arrays import Array
+from trainctl.data.words import places_of
 from trainctl.inference.targets import Form
 from trainctl.nn.outputs import score_name
+from trainctl.training.entities import spans
 
 if TYPE_CHECKING:
     import pyarrow as pa
@@ -45,6 +47,7 @@ class Prediction(_Table):
     form: Form = field(repr=False)
     tokens: list[list[str]] | None = field(default=None, repr=False)  # as a file has them, given an output for each
     files: list[str] | None = field(default=None, repr=False)  # of images
+    texts: list[str] | None = field(default=None, repr=False)  # of sentences that came as raw text
     lower: Array | None = None  # of an interval, like `predictions`
     upper: Array | None = None
 
@@ -52,6 +55,30 @@ class Prediction(_Table):
         """The predictions and any bounds, by their columns' name."""
         named = {"prediction": self.predictions, "lower": self.lower, "upper": self.upper}
         return {name: values for name, values in named.items() if values is not None}
+
+    @property
+    def sentences(self) -> list[str]:
+        """What `entities` count their characters in: the raw texts, or else the tokens with spaces between them."""
+        return self.texts or [" ".join(words) for words in self.tokens or ()]
+
+    @property
+    def entities(self) -> list[list[dict[str, Any]]] | None:
+        """For tags such as B-PER: each sentence's, with `type`, `text`, `start`, `end` and `probability`."""
+        if not (self.tokens and self.form.has_entities):
+            return None
+        found, index_of = [], {name: index for index, name in enumerate(self.form.names)}
+        for text, words, (tags, probabilities) in zip(self.sentences, self.tokens, by_step(self), strict=True):
+            places, indices = places_of(words, text), np.array([index_of[tag] for tag in tags])
+            sure = probabilities[np.arange(len(indices)), indices]
+            found.append(
+                [
+                    {"type": tags[first][2:], "text": text[start:end], "start": start, "end": end}
+                    | {"probability": float(f"{sure[first : last + 1].min():.7g}")}
+                    for first, last, _ in spans(self.form.names, indices, np.zeros_like(indices)).tolist()
+                    if (start := places[first][0]) < (end := places[last][1])
+                ]
+            )
+        return found
 
     def columns(self) -> Columns:
         columns = _columns(self) if self.lengths is None else _step_columns(self)
@@ -84,10 +111,21 @@ class Predictions(_Table, Mapping[str, Prediction]):
     def side_by_side(self, columns_of: Callable[[Prediction], Mapping[str, Cells]]) -> dict[str, Cells]:
         """Each output's columns start with its name, but for those that describe the example."""
         return {
-            key if key in ("tokens", "file") else score_name(name, key): cells
+            key if key in ("tokens", "text", "file") else score_name(name, key): cells
             for name, own in self.items()
             for key, cells in columns_of(own).items()
         }
+
+
+@dataclass(frozen=True)
+class Vectors:
+    """Embeddings. Their one column has a row of numbers for each example."""
+
+    values: Array
+    files: list[str] | None
+
+    def columns(self) -> Columns:
+        return {"vector": self.values, **({"file": self.files} if self.files else {})}
 
 
 def arrow_table(columns: Columns) -> "pa.Table":
@@ -99,7 +137,10 @@ def arrow_table(columns: Columns) -> "pa.Table":
         except UnicodeEncodeError:  # such as a file's name that is not UTF-8
             return pa.array([cell.encode(errors="backslashreplace") for cell in cells], pa.string())
 
-    return pa.table({name: text(cells) if isinstance(cells, list) else cells for name, cells in columns.items()})
+    def numbers(cells: Array) -> Any:
+        return cells if cells.ndim == 1 else pa.FixedSizeListArray.from_arrays(cells.ravel(), cells.shape[1])
+
+    return pa.table({name: text(own) if isinstance(own, list) else numbers(own) for name, own in columns.items()})
 
 
 def _columns(prediction: Prediction) -> Columns:

@@ -1,10 +1,11 @@
-"""Predictions as CSV, Parquet or JSON Lines, one row for each example, or as arrays."""
+"""Predictions and vectors as CSV, Parquet or JSON Lines, one row for each example, or as arrays."""
 
 import csv
 import json
 import math
 import re
 from collections.abc import Iterable, Iterator, Mapping
+from pathlib import Path
 from types import SimpleNamespace
 from typing import Any, BinaryIO
 
@@ -13,10 +14,12 @@ import numpy as np
 from trainctl.core.arrays import Array
 from trainctl.core.errors import UsageError
 from trainctl.inference.batches import Batch
-from trainctl.inference.prediction import Prediction, Predictions, arrow_table, by_step, digits, unpadded
+from trainctl.inference.prediction import Prediction, Predictions, Vectors, arrow_table, by_step, digits, unpadded
 from trainctl.inference.targets import Form
+from trainctl.store.ownership import result_file
 
-Results = Iterable[tuple[Batch, Predictions]]
+Results = Iterable[tuple[Batch, Predictions | Vectors]]
+FORMATS = {".csv": "csv", ".jsonl": "jsonl", ".ndjson": "jsonl", ".parquet": "parquet", ".npz": "npz"}
 
 _GROUP_BYTES = 16 << 20  # of a Parquet file's row groups
 # Where a spreadsheet may start a cell (some split at semicolons or tabs), followed by what starts a formula.
@@ -30,10 +33,26 @@ def spreadsheet_safe(text: str) -> str:
     return text if _INERT.fullmatch(text) else _FORMULA.sub(r"\1'", text)
 
 
+def write_results(results: Results, form: str, path: Path, overwrite: bool) -> None:
+    """In any of the FORMATS but npz."""
+    with result_file(path, overwrite) as file:
+        if form == "parquet":
+            _write_parquet(results, file)
+        else:
+            file.writelines(text.encode(errors="backslashreplace") for text in as_text(results, form))
+
+
+def as_text(results: Results, form: str | None) -> Iterator[str]:
+    return json_lines(results) if form == "jsonl" else csv_text(results)
+
+
 def csv_text(results: Results) -> Iterator[str]:
     """A piece of the file for each batch."""
     for batch, prediction in results:
-        columns = _with_kept(batch, prediction.columns())
+        columns = prediction.columns()
+        if isinstance(prediction, Vectors):
+            columns = {f"vector_{at}": own for at, own in enumerate(np.transpose(columns.pop("vector")))} | columns
+        columns = _with_kept(batch, columns)
         # The csv module quotes a cell with a CR only if rows end in one, so they do until they are joined.
         rows: list[str] = []
         writer = csv.writer(SimpleNamespace(write=rows.append))
@@ -50,7 +69,7 @@ def _csv_cells(cells: Array | list[str]) -> list[str]:
     return [safe[text] for text in cells]
 
 
-def write_parquet(results: Results, file: BinaryIO) -> None:
+def _write_parquet(results: Results, file: BinaryIO) -> None:
     import pyarrow as pa
     import pyarrow.parquet as pq
 
@@ -82,7 +101,10 @@ def with_kept_columns(batch: Batch, arrays: dict[str, Array]) -> dict[str, Array
 def json_lines(results: Results) -> Iterator[str]:
     """A piece of the file for each batch."""
     for batch, prediction in results:
-        values = _with_kept(batch, prediction.side_by_side(_json_columns))
+        if isinstance(prediction, Vectors):
+            values = _with_kept(batch, prediction.columns() | {"vector": list(map(_rounded, prediction.values))})
+        else:
+            values = _with_kept(batch, prediction.side_by_side(_json_columns))
         columns = (cells if isinstance(cells, list) else cells.tolist() for cells in values.values())
         yield "".join(json.dumps(dict(zip(values, row, strict=True))) + "\n" for row in zip(*columns, strict=True))
 
@@ -99,6 +121,8 @@ def _json_columns(prediction: Prediction) -> dict[str, list[Any]]:
             columns[name] = [_json_values(form, values) for values in unpadded(own, prediction)]
         if form.has_classes:
             columns["probability"] = [_rounded(own.max(axis=-1)) for _, own in by_step(prediction)]
+    if (entities := prediction.entities) is not None:
+        columns |= {"text": prediction.sentences, "entities": entities}
     return columns | {key: cells for key, cells in (("tokens", prediction.tokens), ("file", prediction.files)) if cells}
 
 

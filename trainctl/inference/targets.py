@@ -7,7 +7,7 @@ import numpy as np
 
 from trainctl.core.arrays import Array
 from trainctl.core.wording import quoted
-from trainctl.store.task import Task
+from trainctl.store.task import Task, has_entities
 from trainctl.training.scoring import Scoring
 
 
@@ -27,6 +27,7 @@ class Form(NamedTuple):
     has_classes: bool
     is_multi_label: bool
     space: str  # between steps
+    has_entities: bool  # in tagged sentences
 
     def chosen(self, flags: Array) -> list[str]:
         return [self.names[output] for output in np.flatnonzero(flags)]
@@ -53,6 +54,7 @@ class Targets:
             self.has_classes,
             self.is_multi_label,
             "" if are_characters else " ",
+            stored.format == "conll" and self.has_classes and has_entities(stored),
         )
 
     @cached_property

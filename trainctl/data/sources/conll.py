@@ -17,6 +17,7 @@ from trainctl.data.settings import CONLLU_COLUMNS
 from trainctl.data.sources.base import LABELS, TEXT, Request, Source
 from trainctl.data.sources.text_files import TextFile
 from trainctl.data.spelling import are_headings, tidy
+from trainctl.data.words import words_of
 
 _ID = re.compile(r"\d{1,9}([-.]\d{1,9})?", re.ASCII)
 _SENTENCES_PER_BLOCK = 1000
@@ -28,6 +29,7 @@ class _Sentence:
     line: int = 0
     words: list[str] = dataclasses.field(default_factory=list)
     tags: list[str] = dataclasses.field(default_factory=list)
+    text: str = ""  # if it came as that
 
 
 def cells_of(line: str) -> list[str]:
@@ -61,11 +63,16 @@ class ConllFile(Source):
             sentences = self._columns()
         else:
             self.tell(f"{self.path}: read as one sentence a line.", logging.INFO)
-            sentences = (_Sentence(n, line.split()) for block in self._file.filled_lines() for n, line in block)
+            sentences = (
+                _Sentence(number, words_of(line), text=line)
+                for block in self._file.filled_lines(trimmed=False)
+                for number, line in block
+            )
         sentences = (sentence for sentence in sentences if sentence.words)
         while block := list(itertools.islice(sentences, _SENTENCES_PER_BLOCK)):
             words, tags = [sentence.words for sentence in block], [sentence.tags for sentence in block]
-            origin = Origin(self.path, np.array([sentence.line for sentence in block]))
+            texts = [sentence.text for sentence in block] if block[0].text else None
+            origin = Origin(self.path, np.array([sentence.line for sentence in block]), texts=texts)
             yield Batch({TEXT: Strings.of_sequences(words), LABELS: Strings.of_sequences(tags)}, origin)
 
     def _has_word_lines(self) -> bool:

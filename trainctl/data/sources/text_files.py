@@ -113,11 +113,11 @@ class TextFile:
             lines = enumerate(block.text.removesuffix("\n").split("\n"), block.first_line)
             yield [line for line in lines if not self.is_comment(line[1])] if self._comment else list(lines)
 
-    def filled_lines(self, size: int = 0) -> Iterator[Lines]:
-        """Trimmed, for formats that have an example on each line."""
+    def filled_lines(self, size: int = 0, trimmed: bool = True) -> Iterator[Lines]:
+        """For formats that have an example on each line."""
         first_blank = 0
         for block in self.numbered_lines(size):
-            lines = [(number, text) for number, line in block if (text := line.strip())]
+            lines = [(number, text if trimmed else line) for number, line in block if (text := line.strip())]
             if len(lines) < len(block) and not first_blank:
                 first_blank = next(number for number, line in block if not line.strip())
             if lines and 0 < first_blank < lines[-1][0]:
