@@ -146,14 +146,14 @@ def test_generate_writes_whole_characters_and_stops_at_the_end_token():
 
 def test_init_gives_each_text_column_the_one_model():
     publish("bert")
-    words = np.random.default_rng(0).choice(WORD_PIECES[4:10], (60, 2, 8))
+    words = np.random.default_rng(0).choice(WORD_PIECES[4:10], (60, 3, 8))
     rows = [
-        {"title": " ".join(a), "body": " ".join(b), "size": at % 7 / 2, "kind": "ab"[at % 2]}
-        for at, (a, b) in enumerate(words)
+        {"title": " ".join(a), "body": " ".join(b), "reply": " ".join(c), "size": at % 7 / 2, "kind": "ab"[at % 2]}
+        for at, (a, b, c) in enumerate(words)
     ]
     run_command("init", "--data", write_csv("data.csv", rows), "--target", "kind", "--pretrained", "model")
     layers = yaml.safe_load(Path("config.yaml").read_text())["network"]
-    assert [layer.get("share") for layer in layers if "model" in layer] == [None, "trunk"]
+    assert [layer.get("share") for layer in layers if "model" in layer] == [None, "trunk", "trunk"]
     run_command("train", "config.yaml", "--out", "run", "--set", "train.epochs=1")
     run_command("export", "run", "--format", "transformers", "--layer", "trunk", "--out", "tuned")
     assert Path("tuned/tokenizer.json").read_text() == Path("model/tokenizer.json").read_text()

@@ -33,6 +33,7 @@ def _complete_template(_context: click.Context, _parameter: click.Parameter, inc
     metavar="HORIZON",
     help="Forecast the target column HORIZON rows ahead.",
 )
+@click.option("--pairs", nargs=2, metavar="A B", help="Learn embeddings from two columns of texts that match.")
 @click.option("--group", metavar="COLUMN", help="Rows with the same value in this column stay in one split.")
 @click.option("--weight", metavar="COLUMN", help="How much each row counts.")
 @click.option(
@@ -50,6 +51,7 @@ def command(
     targets: tuple[str, ...],
     pretrained: str | None,
     forecast: int | None,
+    pairs: tuple[str, str] | None,
     group: str | None,
     weight: str | None,
     interval: float | None,
@@ -70,11 +72,14 @@ def command(
     if data and template:
         raise click.UsageError("Give a TEMPLATE or --data, not both.")
     given = {"--target": targets, "--pretrained": pretrained is not None, "--forecast": forecast, "--group": group}
-    for option, is_given in (given | {"--weight": weight, "--interval": interval, "--set": overrides}).items():
+    given |= {"--pairs": pairs, "--weight": weight, "--interval": interval, "--set": overrides}
+    for option, is_given in given.items():
         if is_given and not data:
             raise click.UsageError(f"{option} is for a config that is made for your data: give it with --data.")
     if forecast and pretrained is not None:
         raise click.UsageError("--forecast cannot be used with --pretrained.")
+    if pairs and (targets or forecast):
+        raise click.UsageError("--pairs predicts no column, so it cannot be used with --target or --forecast.")
     refuse_existing(path)
     if data:
         from trainctl.config.dumping import dump_line
@@ -83,7 +88,7 @@ def command(
         # The config's paths are relative to its own folder.
         place = data if path.parent.resolve() == Path.cwd() else data.absolute()
         named = [f"data.{key}={dump_line(name)}" for key, name in (("group", group), ("weight", weight)) if name]
-        text = suggest_config(place, targets, pretrained, forecast, [*named, *overrides], interval)
+        text = suggest_config(place, targets, pretrained, forecast, [*named, *overrides], interval, pairs or ())
     else:
         text = read_template(template or "quickstart")
     out.print(f"Wrote {', '.join(map(str, write_starter(text, path)))}.", soft_wrap=True)

@@ -1,4 +1,4 @@
-"""The contrastive loss of a whole window, and its gradients, from the two vectors of each example."""
+"""From the two vectors of each example: the contrastive loss of a whole window, its gradients, and ranks."""
 
 import numpy as np
 
@@ -20,15 +20,30 @@ def check_pair(network: Network) -> None:
         )
 
 
+def _norms(vectors: Array) -> Array:
+    return np.asarray(np.sqrt(np.square(vectors, dtype=np.float64).sum(1, keepdims=True) + SMALLEST_NORM**2))
+
+
+def ranks(first: Array, second: Array, keys: Array) -> Array:
+    """For each first vector, how many others are at least as near as its own second. Those of one key count once."""
+    _, kept, own = np.unique(keys, return_index=True, return_inverse=True)
+    found, step = np.empty(len(first), np.int64), max(_SCORES_AT_ONCE // len(kept), 64)
+    with np.errstate(all="ignore"):
+        candidates = (second[kept] / _norms(second[kept])).astype(np.float32)
+        for rows in (slice(start, start + step) for start in range(0, len(first), step)):
+            scores = first[rows] @ candidates.T
+            farther = scores < np.take_along_axis(scores, own[rows, None], axis=1)
+            found[rows] = len(kept) - 1 - np.count_nonzero(farther, axis=1)
+    return found
+
+
 def contrast(first: Array, second: Array, scale: float, factors: Array | None) -> tuple[Array, Array, Array]:
     """Each example's loss; and for both (examples, width) arrays, the gradient of Σ `factors` × losses.
 
     Without `factors` the gradients are not worked out.
     """
     with np.errstate(all="ignore"):  # the update reports a NaN
-        norms = [
-            np.sqrt(np.square(x, dtype=np.float64).sum(1, keepdims=True) + SMALLEST_NORM**2) for x in (first, second)
-        ]
+        norms = _norms(first), _norms(second)
         a, b = ((x / norm).astype(np.float32) for x, norm in zip((first, second), norms, strict=True))
         losses, da, db = np.empty(len(a), np.float32), np.zeros_like(a), np.zeros_like(b)
         step = max(_SCORES_AT_ONCE // len(a), 16)

@@ -20,7 +20,7 @@ Mode = Literal["cls", "max", "mean", "lasttoken"]
 POOLINGS: dict[Mode, type[Layer]] = {
     "cls": FirstStep, "max": GlobalMaxPool, "mean": GlobalAvgPool, "lasttoken": LastStep,
 }  # fmt: skip
-_MODE_FLAGS: dict[str, Mode] = {
+MODE_FLAGS: dict[str, Mode] = {
     "pooling_mode_cls_token": "cls", "pooling_mode_max_tokens": "max", "pooling_mode_mean_tokens": "mean",
     "pooling_mode_lasttoken": "lasttoken",
 }  # fmt: skip
@@ -139,9 +139,9 @@ def _modes(fields: Fields, model: str, file: str) -> tuple[Mode, ...]:
     if not fields:
         raise unusable(model, MODULES, f"{file} is missing")
     allowed = dict.fromkeys(("pooling_mode_mean_sqrt_len_tokens", "pooling_mode_weightedmean_tokens"), (False,))
-    known = {*_MODE_FLAGS, *names("pooling_mode word_embedding_dimension embedding_dimension include_prompt")}
+    known = {*MODE_FLAGS, *names("pooling_mode word_embedding_dimension embedding_dimension include_prompt")}
     check_fields(fields, known, allowed, model, file)
-    given = fields.get("pooling_mode") or [mode for flag, mode in _MODE_FLAGS.items() if fields.get(flag)] or "mean"
+    given = fields.get("pooling_mode") or [mode for flag, mode in MODE_FLAGS.items() if fields.get(flag)] or "mean"
     modes: list[Any] = given if isinstance(given, list) else [given]
     for mode in modes:
         check_fields({"pooling_mode": mode or ""}, (), {"pooling_mode": tuple(POOLINGS)}, model, file)

@@ -105,6 +105,8 @@ def improvement_sign(watched: str, metrics: Mapping[str, Sequence[Metric]]) -> i
     known = {f"{split}_{name}": sign for split in ("validation", "train") for name, sign in signs.items()}
     if watched in known and metric_named(watched) is Coverage:
         raise ConfigError(f"{watched} should be near `share`, and neither high nor low. Use the loss or `width`.", KEY)
+    if watched in known and watched.startswith("train_top_") and watched.endswith("_recall"):
+        raise ConfigError("Recall is not counted while training. Watch that of the validation split.", KEY)
     if watched in known:
         return known[watched]
     bare = watched.removeprefix("validation_").removeprefix("train_").removeprefix("val_")

@@ -39,17 +39,21 @@ def suggest_config(
     forecast: int | None = None,
     overrides: Sequence[str] = (),
     interval: float | None = None,
+    pairs: Sequence[str] = (),
 ) -> str:
     """YAML that names `path` as it is given. What was found, and what is in doubt, is logged.
 
     `pretrained` is a published model to start from, or "" for one that suits the data. `forecast` is a horizon.
     `overrides`, as for --set, settle what the data leaves ambiguous. `interval` is a share of new values.
+    `pairs` are two columns of texts that match.
     """
     try:
-        draft = _draft_for(os.fspath(path), list(map(readable, targets)), forecast, overrides, interval)
+        draft = Draft({"source": "table", "train": os.fspath(path)}, interval=interval)
+        draft.data |= {"text_columns": list(map(readable, pairs))} if pairs else {}
+        _fill(draft, list(map(readable, targets)), forecast, overrides)
         if interval:
             _check_interval(draft)
-        if pretrained is not None or draft.data["source"] == "chat":
+        if pretrained is not None or draft.data["source"] == "chat" or draft.matched:
             from trainctl.starter.pretrained import fine_tuning_text
 
             return fine_tuning_text(draft, pretrained or "")
@@ -65,33 +69,33 @@ def suggest_config(
 
 
 def _check_interval(draft: Draft) -> None:
+    if draft.matched:
+        raise UsageError("--interval is for numbers, but pairs of matching texts have no target.")
     if "mse" not in (draft.loss, *draft.losses.values()):
         raise UsageError("--interval is for numbers, but this target has classes, whose probabilities say as much.")
     if draft.has_output or "forecast" in draft.data:
         raise UsageError("--interval is not available for series yet. Leave it out.")
 
 
-def _draft_for(
-    path: str, targets: list[str], horizon: int | None, overrides: Sequence[str], interval: float | None
-) -> Draft:
-    draft = Draft({"source": "table", "train": path}, interval=interval)
+def _fill(draft: Draft, targets: list[str], horizon: int | None, overrides: Sequence[str]) -> None:
     steps = {override: step for override in overrides if horizon and (step := _step_in(override))}
     if overrides := [override for override in overrides if override not in steps]:
         settings, keys = load_data_overrides("table", overrides, _SETTABLE)
         draft.data |= {key: to_plain(getattr(settings, key)) for key in keys}
-    source = draft.data["source"] = _source_of(draft, names_columns=bool(targets or horizon or "group" in draft.data))
+    has_pairs = "text_columns" in draft.data
+    names_columns = bool(targets or horizon or has_pairs or "group" in draft.data)
+    source = draft.data["source"] = _source_of(draft, names_columns)
     if source == "table":
         from trainctl.starter.table import draft_for_table
 
         draft_for_table(draft, targets, horizon)
         for step in steps.values():
             draft.data["forecast"]["step"] = step
-    elif targets or horizon:
-        purpose = "--target names a column of" if targets else "--forecast is for"
-        raise UsageError(f"{purpose} a table, but {path} is read as {source}.")
+    elif targets or horizon or has_pairs:
+        purpose = "--target names a column of" if targets else f"--{'forecast' if horizon else 'pairs'} is for"
+        raise UsageError(f"{purpose} a table, but {draft.data['train']} is read as {source}.")
     else:
         _DRAFTERS[source](draft)
-    return draft
 
 
 def _step_in(override: str) -> str | None:

@@ -11,7 +11,7 @@ from trainctl.core.errors import OUTPUT, UsageError
 from trainctl.core.settings.convert import convert
 from trainctl.data.dataset import Dataset
 from trainctl.data.loading import load_dataset
-from trainctl.data.settings import DataSettings
+from trainctl.data.settings import PAIR_INPUT, DataSettings
 from trainctl.data.sources.base import Reading, Request
 from trainctl.nn import layers as nn
 from trainctl.nn.layers.wiring import DEFAULT_INPUT, given_or_default_names
@@ -51,6 +51,7 @@ class Draft:
     loss: str = "softmax_cross_entropy"
     losses: dict[str, str] = field(default_factory=dict)  # by column, if each target is an output of its own
     label_maps: dict[str, dict[str, str]] = field(default_factory=dict)  # of such columns
+    matched: list[str] = field(default_factory=list)  # the two layers of a contrastive loss, which has no target
     interval: float | None = None  # the share of new values that each number's bounds are to hold
     training: Training = field(default_factory=Training)
     refits: bool = False  # on every row, since the latest are held out
@@ -70,11 +71,11 @@ class Draft:
     @property
     def input_columns(self) -> list[str]:
         """Those that are inputs of their own. No layer may have their names."""
-        return [
-            *self.data.get("text_columns", ()),
-            *self.data.get("image_columns", ()),
-            *self.data.get("id_columns", ()),
-        ]
+        return [*self.text_inputs, *self.data.get("image_columns", ()), *self.data.get("id_columns", ())]
+
+    @property
+    def text_inputs(self) -> list[str]:
+        return [PAIR_INPUT] if "text_pair" in self.data else self.data.get("text_columns", [])
 
     @property
     def has_text_or_images(self) -> bool:
@@ -101,6 +102,8 @@ class Draft:
 
     def outputs(self) -> list[dict[str, Any]]:
         """Each one's entry. The only one has just its loss."""
+        if self.matched:
+            return [{"loss": {"type": "contrastive", "layers": self.matched}}]
         if not self.losses:
             return [{"loss": self._with_interval(self.loss)}]
         layers = self.network()[-len(self.losses) :]

@@ -23,6 +23,7 @@ from trainctl.pretrained.framing import Framing
 from trainctl.pretrained.hub import Repository
 from trainctl.pretrained.publication import Publication
 from trainctl.starter.draft import Draft, Layer, Training, unused
+from trainctl.starter.pairs import Pairs
 from trainctl.starter.writing import Cost, config_text
 
 _TASKS = {"images": "images", "idx": "images", "text": "next-token prediction", "chat": "chat"}  # else text
@@ -31,6 +32,7 @@ _SUBWORDS_PER_WORD = 1.2  # for the estimate of time
 _TOKENS_AT_ONCE = 512  # in a micro-batch of conversations, which bounds the memory
 _TUNING = Training(0.001, updates=600, epochs=(2, 10), batch=16, warmup=0.1, clip=1, stops_early=False)
 _PROBING = _TUNING._replace(updates=4000, epochs=(10, 30), stops_early=True)  # on a frozen trunk, epochs cost little
+_REFINING = _TUNING._replace(updates=300, epochs=(1, 4), stops_early=True)  # a model that can already do the task
 
 
 def fine_tuning_text(draft: Draft, model: str) -> str:
@@ -56,7 +58,7 @@ def fine_tuning_text(draft: Draft, model: str) -> str:
         if task == "images" and isinstance(family, ImageArchitecture):
             cost = _for_images(draft, trunk, family, publication.framing(family), dataset)
         elif task == "text" and isinstance(family, TextArchitecture):
-            cost = _for_texts(draft, trunk, family, publication, dataset)
+            dataset, cost = _for_texts(draft, trunk, family, publication, dataset)
         elif source == "text" and isinstance(family, Decoder):
             dataset, cost = _for_running_text(draft, trunk, family, publication)
         elif source == "chat" and isinstance(family, Decoder):
@@ -170,11 +172,17 @@ def _adapt(draft: Draft, trunk: Layer) -> None:
 
 def _for_texts(
     draft: Draft, trunk: Layer, family: TextArchitecture, publication: Publication, dataset: Dataset
-) -> Cost:
+) -> tuple[Dataset, Cost]:
     lengths, longest = longest_lengths(dataset.splits["train"]), publication.tokenizer(family, head=False).longest
-    subwords = 2 + int(_SUBWORDS_PER_WORD * (1 if lengths is None else lengths.mean()))
-    rate = 0.1 if getattr(family, "hidden_size", math.inf) <= 512 else 0.03
-    draft.rules.insert(0, ({"match": f"{trunk['name']}.*", "lr_mult": rate}, "a lower rate for pretrained weights"))
+    are_pairs = len(draft.text_inputs) == 2 and "image_columns" not in draft.data
+    pairs = Pairs(draft, trunk, publication) if are_pairs else None
+    subwords = 2 + int(_SUBWORDS_PER_WORD * (1 if lengths is None else lengths.mean()) * (2 if pairs else 1))
+    cost = _cost(trunk, Shape("tokens", (min(subwords, longest),)), passes=3 + bool(draft.matched))
+    rule = {"match": f"{trunk['name']}.*", "lr_mult": 0.1 if getattr(family, "hidden_size", math.inf) <= 512 else 0.03}
+    draft.rules.insert(0, (rule, "a lower rate for pretrained weights"))
+    if pairs and (own := pairs.from_own_skill(dataset)):
+        draft.training = _REFINING._replace(accumulation_steps=4 if draft.matched else 2)
+        return own, cost
     draft.layers, draft.training = [trunk], _TUNING._replace(accumulation_steps=2)
     if draft.with_text_layers:  # a tagger has none: it reads every step
         sentence = publication.sentence_head()
@@ -194,4 +202,4 @@ def _for_texts(
                 for layer in draft.network()[len(draft.layers) :]:
                     rule = {"match": f"{glob.escape(layer['name'])}.*", "lr_mult": 10}
                     draft.rules.append((rule, "a higher rate, since it reads vectors of length 1"))
-    return _cost(trunk, Shape("tokens", (min(subwords, longest),)), passes=3)
+    return pairs.load(head=False) if pairs else dataset, cost

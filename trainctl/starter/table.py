@@ -29,7 +29,7 @@ from trainctl.starter.forecast import write_forecaster, write_order
 from trainctl.starter.images import draft_for_image_columns
 from trainctl.starter.profile import Profile
 from trainctl.starter.relations import Target
-from trainctl.starter.targets import choose_loss, likely_target
+from trainctl.starter.targets import choose_loss, find_matching_texts, likely_target
 
 _KEYS = {
     "ignore": "ignore",
@@ -49,7 +49,7 @@ def draft_for_table(
 
     An estimator gives the `loss`. Its user has chosen the columns, so only a name makes an id of numbers.
     """
-    path, (table, profiles) = draft.data["train"], _opened(draft, names)
+    path, (table, profiles) = draft.data["train"], _opened(draft, names or draft.text_inputs)
     independent, group = held_out.rows_without_copies(list(profiles.values())), None
     if "group" in draft.data:
         group = profiles.pop(table.places_of([draft.data["group"]])[0])
@@ -60,6 +60,9 @@ def draft_for_table(
         if place not in profiles or place in table.places_of(names) or horizon:
             raise UsageError("--weight cannot name the target or the group, or be used with --forecast.")
         del profiles[place]
+    if "text_columns" in draft.data or (not (names or horizon or loss) and find_matching_texts(draft, profiles)):
+        _write_matching(draft, table, profiles)
+        return
     places = list(dict.fromkeys(table.places_of(names))) or [likely_target(draft, profiles)]
     targets = [profiles.pop(place) for place in places]
     draft.title = f"Predicts {', '.join(dump_line(target.name) for target in targets)} from a table."
@@ -142,6 +145,21 @@ def _write_network(draft: Draft, used: list[Profile], verdicts: dict[str, Verdic
     hidden = [recipes.dense_layer(draft.loss)] if texts or images else recipes.for_table(draft, used[0].rows)
     draft.with_text_layers = functools.partial(_layers, draft, numbers, hidden)
     draft.layers = draft.with_text_layers(functools.partial(recipes.text_layers, by_character=by_character))
+
+
+def _write_matching(draft: Draft, table: Table, profiles: dict[int, Profile]) -> None:
+    """For the draft's two text columns."""
+    places = table.places_of(draft.data["text_columns"])
+    if len(profiles.keys() & places) < 2:
+        raise UsageError("--pairs takes two different columns, neither of which is the group or the weight.")
+    first, second = draft.data["text_columns"] = [profiles[place].name for place in places]
+    draft.title = f"Gives each {dump_line(first)} a vector near that of its {dump_line(second)}, for `trainctl embed`."
+    draft.reasons["loss"] = "tells each pair from the others in its window"
+    if unread := [column.name for place, column in profiles.items() if place not in places]:
+        draft.set("ignore", unread, "not one of the pair")
+    draft.with_text_layers = functools.partial(_layers, draft, [], [])
+    *draft.layers, joined = draft.with_text_layers(functools.partial(recipes.text_layers, by_character=False))
+    draft.matched, draft.has_output = joined["inputs"], True
 
 
 def _opened(draft: Draft, wanted: Sequence[str]) -> tuple[Table, dict[int, Profile]]:
@@ -282,7 +300,7 @@ def _timestamps(draft: Draft, table: Table, column: Profile) -> Array:
 
 def _layers(draft: Draft, numbers: list[Layer], hidden: list[Layer], text_layers: TextLayers) -> list[Layer]:
     """A branch for the numbers and for each text, image and id column, and the `hidden` layers that read them all."""
-    columns, texts = draft.input_columns, draft.data.get("text_columns", ())
+    columns, texts = draft.input_columns, draft.text_inputs
     images = draft.data.get("image_columns", ())
     branches = [numbers] if numbers else []
     for number, column in enumerate(columns, 1):

@@ -10,14 +10,32 @@ from trainctl.starter.columns import judge_feature
 from trainctl.starter.draft import Draft
 from trainctl.starter.profile import FEW_VALUES, Profile
 
+_TARGET_NAMES = ("target", "label", "class", "y")
 _CLASS_WORDS = {"class", "label", "type", "category", "digit", "species", "group", "cluster"}
 _AMOUNT_WORDS = {"quality", "score", "rating", "stars", "count", "age", "grade", "price", "amount", "number", "num"}
 log = logging.getLogger("trainctl")
 
 
+def find_matching_texts(draft: Draft, profiles: dict[int, Profile]) -> bool:
+    """Whether the table has two columns of text, and nothing to predict. They become its `text_columns`."""
+    if any(column.name.lower() in _TARGET_NAMES for column in profiles.values()):
+        return False
+    texts = []
+    for column in profiles.values():
+        if (use := judge_feature(column, None).use) not in ("text", "ignore"):
+            return False
+        texts += [column.name] * (use == "text")
+    if len(texts) == 2:
+        draft.data["text_columns"] = texts
+        log.info(
+            "There is no column to predict, so %s are taken as texts that match.", " and ".join(map(quoted, texts))
+        )
+    return len(texts) == 2
+
+
 def likely_target(draft: Draft, profiles: dict[int, Profile]) -> int:
     """A column that is named so, else the last that could be one. If that is a year, the first is likelier."""
-    named = [place for place, column in profiles.items() if column.name.lower() in ("target", "label", "class", "y")]
+    named = [place for place, column in profiles.items() if column.name.lower() in _TARGET_NAMES]
     uses = {place: judge_feature(column, None).use for place, column in profiles.items()}
     usable = [place for place, use in uses.items() if use in ("feature", "categorical")]
     if usable and "year" in profiles[usable[-1]].name.lower():

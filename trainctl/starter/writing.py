@@ -148,7 +148,8 @@ def _explained(value: Any, reason: str | list[str]) -> _Line | list[_Line]:
 
 def _explained_layers(layers: list[Layer]) -> Iterator[_Line]:
     """The first layer of each purpose says what it is for."""
-    told = set[str]()
+    takes_cosine = any(layer["type"] == "l2_normalize" for layer in layers)  # whose product is no gate
+    told = {_LAYER_REASONS["multiply"]} if takes_cosine else set()
     for layer in layers:
         feature = WORD_FEATURE.fullmatch(layer.get("inputs", [""])[0]) if layer["type"] == "embedding" else None
         reason = _LAYER_REASONS.get(feature["feature"].rstrip("123456789") if feature else layer["type"], "")
@@ -156,7 +157,9 @@ def _explained_layers(layers: list[Layer]) -> Iterator[_Line]:
         told.add(reason)
 
 
-def _metrics(loss: str, dataset: Dataset) -> list[str]:
+def _metrics(loss: str, dataset: Dataset) -> list[str] | None:
+    if loss == "contrastive":
+        return None
     if dataset.preprocessing.next_token:
         return ["perplexity", "accuracy"]
     if loss == "softmax_cross_entropy" and has_entities(dataset.preprocessing):

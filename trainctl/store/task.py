@@ -24,7 +24,7 @@ from trainctl.nn.losses import Contrastive, Loss, OutputSum
 from trainctl.nn.network import Network
 from trainctl.nn.outputs import OutputLoss, output_layers, output_names, score_name
 from trainctl.training.entities import are_entity_tags
-from trainctl.training.metrics import TINY, EntityF1, Metric, RankScore, TopKAccuracy, check_metrics, measure
+from trainctl.training.metrics import TINY, EntityF1, Metric, RankScore, check_metrics, measure, top_ks
 from trainctl.training.scoring import Scoring, class_counts
 from trainctl.training.tally import Tally
 
@@ -60,6 +60,7 @@ class Task(msgspec.Struct, frozen=True):
     def __post_init__(self) -> None:
         if self.is_contrastive:
             check_pair(self.network)
+            check_metrics(self.metrics, self.loss)
             return
         for place, (name, output) in enumerate(self.by_name.items()):
             with about_output(name, place if output.layer else None):
@@ -166,7 +167,7 @@ class Task(msgspec.Struct, frozen=True):
 
         objectives = []
         for place, (name, output) in enumerate(self.by_name.items()):
-            top_k = tuple(sorted({metric.k for metric in output.metrics if isinstance(metric, TopKAccuracy)}))
+            top_k = top_ks(output.metrics)
             keep_scores = any(isinstance(metric, RankScore) for metric in output.metrics)
             keep_scores |= bool(output.scoring and output.scoring.decides)
             shape = self.network.output_nodes.get(name, self.network.output_node).shape

@@ -5,6 +5,7 @@ vector follow. The pass that trains then starts from those gradients. Both draw 
 that of the whole window, in the memory of one micro-batch.
 """
 
+import hashlib
 from collections.abc import Collection, Mapping, Sequence
 
 import numpy as np
@@ -18,15 +19,17 @@ from trainctl.core.shapes import Shape
 from trainctl.ir.gradients import differentiate
 from trainctl.ir.graph import Graph, Value
 from trainctl.ir.operations.data import Input, Output
-from trainctl.nn.contrast import contrast
+from trainctl.nn.contrast import contrast, ranks
 from trainctl.nn.losses import Contrastive
 from trainctl.nn.module import Module
 from trainctl.nn.network import Network
 from trainctl.nn.objective import Given, Objective
 from trainctl.training.cluster import Cluster
 from trainctl.training.scoreboard import Lengths, Scoreboard
+from trainctl.training.tally import Tally
 
 _ONE_NUMBER = Shape("vector", (1,))
+_MOST_CANDIDATES = 10_000  # pairs that are ranked together, since the time grows with their square
 
 
 class ContrastBoard(Scoreboard):
@@ -37,6 +40,8 @@ class ContrastBoard(Scoreboard):
     ) -> None:
         super().__init__(network, objectives, examples, lengths, details)
         (self._objective,) = objectives
+        self._train_mode = True  # until it is compiled
+        self._seen = list[tuple[Array, Array]]()  # in eval mode, for recall: each window, and its vectors
         rows, shape = min(self._objective.window, len(examples)), network.output
         self._vectors = np.zeros((2, rows, shape.size), np.float32)
         self._losses = self._add_by_place(Given.LOSSES, Column(np.zeros((rows, 1), np.float32), _ONE_NUMBER))
@@ -89,7 +94,37 @@ class ContrastBoard(Scoreboard):
         found = contrast(self._vectors[0, :count], self._vectors[1, :count], loss.scale, factors)
         self._losses[:count, 0], self._gradients[0][:count], self._gradients[1][:count] = found
         self.arrange(window)
+        if self._objective.top_k and not self._train_mode:
+            self._seen.append((window, np.concatenate(self._vectors[:, :count], axis=1)))
         return self._vectors[:, :count]
+
+    def tally(self, sums: Array, cluster: Cluster) -> Tally:
+        """Recall needs vectors that the same weights gave, so training has none."""
+        tally, seen = super().tally(sums, cluster), self._seen
+        tally.top_k_hits, self._seen = {}, []
+        if not self._objective.top_k or self._train_mode:
+            return tally
+        rows = np.concatenate([np.zeros(0, np.int64), *(window for window, _ in seen)])
+        vectors = np.concatenate([np.zeros((0, 2 * self._vectors.shape[2]), np.float32), *(own for _, own in seen)])
+        rows, vectors = cluster.concatenate(rows, vectors)
+        weights = np.ones(len(rows)) if self._examples.weights is None else self._examples.weights[rows]
+        found, keys = np.zeros(len(rows), np.int64), self._second_keys(rows)
+        for part in np.array_split(np.arange(len(rows)), -(-len(rows) // _MOST_CANDIDATES)) if len(rows) else ():
+            first, second = np.hsplit(vectors[part], 2)
+            found[part] = ranks(first, second, keys[part])
+        tally.top_k_hits = {k: float(weights[found < k].sum(dtype=np.float64)) for k in self._objective.top_k}
+        return tally
+
+    def _second_keys(self, rows: Array) -> Array:
+        """Equal for examples whose second sides have the same inputs, as one answer to several questions has."""
+        *_, second = self._network.output_nodes
+        digests = [hashlib.blake2s() for _ in rows]
+        for column in map(self._examples.inputs.__getitem__, self._network.of_output(second).live_inputs):
+            for digest, row in zip(digests, rows.tolist(), strict=True):
+                first = row if column.starts is None else column.starts[row]
+                count = 1 if column.lengths is None else column.lengths[row]
+                digest.update(column.values[first : first + count].tobytes() + bytes(8))
+        return np.array([digest.digest() for digest in digests], "S32")
 
 
 def scoreboard_for(

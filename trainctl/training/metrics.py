@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, ClassVar
 
 from trainctl.core.errors import ConfigError
 from trainctl.core.settings.base import Choice, Count
-from trainctl.nn.losses import Interval, Loss, Targets
+from trainctl.nn.losses import Contrastive, Interval, Loss, Targets
 from trainctl.training.ranking import Ranking
 
 if TYPE_CHECKING:
@@ -53,6 +53,19 @@ class TopKAccuracy(Metric, frozen=True, kw_only=True, tag="top_k_accuracy"):
 
     def value(self, tally: Tally, scale: Array | float) -> float:
         return _ratio(tally.top_k_hits[self.k], tally.actual.sum() + tally.unseen)
+
+
+class TopKRecall(Metric, frozen=True, kw_only=True, tag="top_k_recall"):
+    """The fraction of pairs whose second side is among the k nearest to their first, of all in the split."""
+
+    k: Count = 10
+
+    @classmethod
+    def suits(cls, loss: Loss) -> bool:
+        return isinstance(loss, Contrastive)
+
+    def value(self, tally: Tally, scale: Array | float) -> float:
+        return _ratio(tally.top_k_hits[self.k], tally.total_weight)
 
 
 class ClassScore(Metric, frozen=True, kw_only=True):
@@ -215,6 +228,8 @@ def class_scores(tally: Tally) -> dict[str, Array]:
 def default_metrics(loss: Loss, next_token: bool = False) -> tuple[Metric, ...]:
     if loss.targets == "numbers":
         return RMSE(), MAE(), R2(), *((Coverage(), Width()) if isinstance(loss, Interval) else ())
+    if isinstance(loss, Contrastive):
+        return TopKRecall(k=1), TopKRecall(k=10)
     if loss.one_class and next_token:
         return Accuracy(), Perplexity()
     return (Accuracy(),) if loss.targets == "classes" else ()
@@ -222,11 +237,15 @@ def default_metrics(loss: Loss, next_token: bool = False) -> tuple[Metric, ...]:
 
 def by_name(metrics: Sequence[Metric]) -> dict[str, Metric]:
     """A metric goes by its type; only several values of k need telling apart, as in `top_3_accuracy`."""
-    several = len({metric.k for metric in metrics if isinstance(metric, TopKAccuracy)}) > 1
+    ks = top_ks(metrics)
     return {
-        f"top_{metric.k}_accuracy" if several and isinstance(metric, TopKAccuracy) else metric.type_name: metric
-        for metric in metrics
+        own.type_name.replace("_k_", f"_{own.k}_") if len(ks) > 1 and hasattr(own, "k") else own.type_name: own
+        for own in metrics
     }
+
+
+def top_ks(metrics: Sequence[Metric]) -> tuple[int, ...]:
+    return tuple(sorted({metric.k for metric in metrics if isinstance(metric, TopKAccuracy | TopKRecall)}))
 
 
 def metric_named(score: str) -> type[Metric] | None:
@@ -261,6 +280,8 @@ def measure(metrics: Sequence[Metric], tally: Tally, scale: Array | None = None)
     """The loss per target and each metric, by name. What is undefined, as over no targets, is None."""
     values = {"loss": _ratio(tally.loss_sum, tally.targets)}
     for name, metric in by_name(metrics).items():
+        if isinstance(metric, TopKRecall) and not tally.top_k_hits:  # training counts none
+            continue
         values[name] = metric.value(tally, 1.0 if scale is None else scale) if tally.total_weight else math.nan
     return {name: value if math.isfinite(value) else None for name, value in values.items()}
 

@@ -11,6 +11,7 @@ from trainctl.data.encoders.chat import ChatEncoder
 from trainctl.data.needs import DEFAULT_INPUT
 from trainctl.interop.huggingface.head import added_head, heads_described, in_target_units, label_fields, other_nodes
 from trainctl.interop.huggingface.inputs import Reading, reading_of, write_reading
+from trainctl.interop.huggingface.towers import shared_tower, write_modules
 from trainctl.pretrained.families.architecture import Architecture
 from trainctl.pretrained.families.decoder import Decoder
 from trainctl.pretrained.fields import Fields
@@ -50,7 +51,15 @@ def export_model(stored: StoredModel, only: str | None = None) -> Export:
     others = other_nodes(network, name)
     left_out = list(dict.fromkeys(node.name.partition(".")[0] for node in others))
     has_head = layer.head
-    if left_out and only is None:
+    tower = shared_tower(stored, name) if stored.is_contrastive and only is None else None
+    if stored.is_contrastive and only is None and tower is None:
+        raise UsageError(
+            f"The two sides of {stored.path} are not one shared model with the same pooling, which is all that "
+            f"sentence-transformers can load. Use --format onnx, or add --layer {name} for that model alone."
+        )
+    if tower:
+        left_out = []
+    elif left_out and only is None:
         added = None if layer.head or stored.preprocessing.next_token else added_head(stored, others, family)
         if added is None:
             raise UsageError(
@@ -68,7 +77,7 @@ def export_model(stored: StoredModel, only: str | None = None) -> Export:
     is_base = not has_head or family.head_kind == "sentence"
     task_class = family.base_class if is_base else family.task_class.replace("ForPreTraining", "ForMaskedLM")
     changes: Fields = {"architectures": [task_class], **family.exported}
-    if not left_out:
+    if not left_out and not tower:
         tensors = in_target_units(stored, tensors)
         if has_head and family.head_kind in ("classes", "tags"):
             changes |= label_fields(stored) | _padding_fields(family, reading)
@@ -76,6 +85,10 @@ def export_model(stored: StoredModel, only: str | None = None) -> Export:
     publication = Publication(layer.model, {file: text for file, text in kept.items() if is_model_file(file)})
     write_reading(reading, publication, family)
     _write_config(publication, changes)
+    if tower:
+        write_modules(publication, tower, network.tensors[f"{name}.embedding.weight"].shape[1])
+    if reading.longest and (tower or (has_head and family.head_kind == "sentence")):
+        publication.write(SENTENCE_CONFIG, publication.fields(SENTENCE_CONFIG) | {"max_seq_length": reading.longest})
     if isinstance(encoder := stored.preprocessing.encoders.get(DEFAULT_INPUT), ChatEncoder):
         _write_end_of_turn(publication, encoder)
     weights = _weight_files(tensors, family, has_head, prefixed=not is_base)
@@ -88,7 +101,7 @@ def export_model(stored: StoredModel, only: str | None = None) -> Export:
     if not is_base or (not has_head and ".Dense" in texts.get(MODULES, "")):  # those modules would lack their weights
         sentence_files = (MODULES, SENTENCE_CONFIG, SENTENCE_MODEL)
         texts = {file: text for file, text in texts.items() if file not in sentence_files and "/" not in file}
-    return Export(task_class, left_out, texts, weights)
+    return Export("SentenceTransformer" if tower else task_class, left_out, texts, weights)
 
 
 def chosen_layer(stored: StoredModel, name: str | None) -> tuple[str, Pretrained]:

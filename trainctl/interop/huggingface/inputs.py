@@ -27,6 +27,11 @@ class Reading:
     framing: Framing | None
     scales_arrays: bool
 
+    @property
+    def longest(self) -> int | None:
+        """Of a text, in subwords."""
+        return min(self.tokenizer.longest, self.max_length or self.tokenizer.longest) if self.tokenizer else None
+
 
 def reading_of(preprocessing: Pipeline, source: str) -> Reading:
     """`source` may be a layer that the images pass first, such as a random flip."""
@@ -43,7 +48,7 @@ def write_reading(reading: Reading, publication: Publication, family: Architectu
         spaced = reading.by_word and bool(tokenizer.word_prefix)
         publication.files[TOKENIZER] = with_prefix_space(tokenizer.definition) if spaced else tokenizer.definition
         fields = plain_fields(publication.fields(TOKENIZER_CONFIG), tokenizer, publication.tokenizer_class(family))
-        fields |= {"model_max_length": min(tokenizer.longest, reading.max_length or tokenizer.longest)}
+        fields |= {"model_max_length": reading.longest}
         publication.write(TOKENIZER_CONFIG, fields | ({"add_prefix_space": True} if spaced else {}))
     elif isinstance(family, ImageArchitecture) and reading.framing:
         with suppress(ConfigError):
