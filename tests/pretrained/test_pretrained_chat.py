@@ -209,3 +209,23 @@ def test_a_full_context_forgets_whole_turns_but_not_the_system_message():
     assert "".join(talk.answer("Two")) == afresh(model, "<end>s:Hm<turn>\nu:Two<turn>\na:")
     with pytest.raises(UsageError, match="reads only 30"):
         next(talk.answer("x" * 30))
+
+
+def test_a_question_is_predicted_as_generate_puts_it():
+    chat_model(), write(chat("u:Hi", "a:Yes"))
+    train(DATA | {"max_length": 20}, trunk(head=True), overrides=["train.epochs=0"])
+    write(chat("u:Hi", "a:Yes"), chat("u:Hi"), {"prompt": "Hi"})
+    lines = run_command("predict", "run", "--data", "chats.jsonl", "--format", "jsonl").stdout.splitlines()
+    answered, *asked = map(json.loads, lines)
+    assert ["".join(own["tokens"]) for own in asked] == ["<end>u:Hi<turn>Ċa:"] * 2
+    assert asked[0]["prediction"] == answered["prediction"][:9]
+    assert "no answer" in run_command("eval", "run", "--data", "chats.jsonl", status=2).stderr
+    for long in (chat("u:" + "x" * 20), chat("u:Hi", "a:" + "x" * 20)):
+        write(chat("u:Hi"), long)
+        assert "line 2 does not fit" in run_command("predict", "run", "--data", "chats.jsonl", status=2).stderr
+
+
+def test_explain_says_at_once_that_the_output_leaps_at_the_baseline():
+    chat_model(rms_norm_eps=1e-20), write(chat("u:Hi", "a:Yes"))
+    train(DATA, trunk(head=True), overrides=["train.epochs=0"])
+    assert "leaps right beside the baseline" in " ".join(run_command("explain", "run", status=2).stderr.split())

@@ -25,20 +25,30 @@ class ChatEncoder(SubwordEncoder, frozen=True, kw_only=True, tag="chat"):
         return Chat(self.template, self.tokenizer)
 
     def batches(self, source: Source, slot: str, max_length: int | None) -> Iterator[Batch]:
-        """A conversation that is too long ends after its last answer that fits. With none, it is skipped."""
+        """A conversation that is too long ends after its last answer that fits. With none, it is skipped.
+
+        Where no labels are wanted, every conversation needs its row, and a last question is put as `generate` puts it.
+        """
+        asks = source.request.new_file and not source.request.labels
         chat, pieces, most = self.chat, self.vocabulary, self.longest(max_length)
+        limit = f"{'`max_length`' if most == max_length else 'the longest input of the model'}, {most:,} tokens"
         total, shortened, skipped, first = 0, 0, 0, ""
         for batch in source.batches([self.column]):
             rows, sequences = list[int](), list[list[str]]()
             for row, messages in enumerate(batch.columns[self.column]):
                 try:
-                    ids, answers, is_whole = chat.answered(messages, most)
+                    if asks and messages[-1]["role"] == "user":
+                        ids, answers, is_whole = chat.prompt(messages), list[range](), True
+                    else:
+                        ids, answers, is_whole = chat.answered(messages, most)
                 except ConversationError as problem:
                     raise DataError(f"{batch.origin[row]}: {problem}") from None
+                if asks and not 0 < len(ids) <= most:
+                    raise DataError(f"{batch.origin[row]} does not fit in {limit}. Shorten it, or remove it.")
                 if not is_whole:
                     shortened, skipped = shortened + bool(answers), skipped + (not answers)
                     first = first or batch.origin[row]
-                if answers:
+                if ids:
                     rows.append(row)
                     sequences.append(subwords := [pieces[number] for number in ids])
                     for answer in answers:
@@ -47,7 +57,6 @@ class ChatEncoder(SubwordEncoder, frozen=True, kw_only=True, tag="chat"):
             if rows:
                 yield Batch({slot: Strings.of_sequences(sequences)}, batch.take(np.array(rows)).origin)
         if first:
-            limit = f"{'`max_length`' if most == max_length else 'the longest input of the model'}, {most:,} tokens"
             if skipped == total:
                 raise DataError(f"{source.path}: no conversation's first answer ends within {limit}.")
             source.tell(

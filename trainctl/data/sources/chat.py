@@ -23,8 +23,10 @@ _ADVICE = (
 
 class Conversations(Source):
     def batches(self, columns: Sequence[str]) -> Iterator[Batch]:
+        asks = self.request.new_file and not self.request.labels
         for records, origin in self._records():
-            yield Batch({TEXT: [_messages(record, origin[row]) for row, record in enumerate(records)]}, origin)
+            conversations = [_messages(record, origin[row], asks) for row, record in enumerate(records)]
+            yield Batch({TEXT: conversations}, origin)
 
     def _records(self) -> Iterator[tuple[list[Any], Origin]]:
         file = TextFile(self)
@@ -47,20 +49,21 @@ def _fields(value: Any, where: str) -> dict[str, Any]:
     return fields
 
 
-def _messages(record: Any, where: str) -> list[Message]:
+def _messages(record: Any, where: str, asks: bool) -> list[Message]:
+    """If it `asks`, it may end in a question."""
     fields = _fields(record, where)
     if "messages" in fields:
         if not isinstance(given := fields["messages"], list):
             raise DataError(f"{where}: messages is not a list. {_ADVICE}")
-    elif fields.keys() >= {"prompt", "completion"}:
+    elif "prompt" in fields and (asks or "completion" in fields):
         given = []
-        for role, part in (("user", fields["prompt"]), ("assistant", fields["completion"])):
+        for role, part in (("user", fields["prompt"]), ("assistant", fields.get("completion", []))):
             given += part if isinstance(part, list) else [{"role": role, "content": part}]
     else:
         found = f" Its keys are {listed(fields)}." if fields else ""
         raise DataError(f"{where} has neither messages, nor a prompt and a completion.{found} {_ADVICE}")
     messages = [_message(own, f"{where}, message {number}") for number, own in enumerate(given, 1)]
-    if not answer_places(messages):
+    if not answer_places(messages) and not (asks and messages and messages[-1]["role"] == "user"):
         raise DataError(f"{where} has no answer to learn from: a message with the role assistant, after another.")
     if fields.get("system") and messages[0]["role"] != "system":
         messages.insert(0, _message({"role": "system", "content": fields["system"]}, f"{where}, system"))

@@ -1,5 +1,6 @@
 """Plain and integrated gradients of one raw output, with respect to the inputs."""
 
+import dataclasses
 import functools
 from dataclasses import dataclass
 from typing import Literal
@@ -27,7 +28,12 @@ Arrays = dict[str, Array]
 
 STEPS = (50, 200, 800, 2000)
 LARGE_SHARE = 0.05
+_LEAPS = (
+    "and more steps would not help: the output leaps right beside the baseline, as it does where a model such as "
+    "Llama normalises zero vectors"
+)
 _ROUNDING = 1e-4  # an error this small is float32's, and more steps would not lessen it
+_NEAREST = (2.405 / (2 * STEPS[-1] + 1)) ** 2  # the share of the path before the first of that many points
 _gauss_legendre = functools.cache(np.polynomial.legendre.leggauss)
 
 
@@ -164,10 +170,18 @@ class Explainer:
             result = attributions(found)
             if question.steps or not len(rough := np.flatnonzero(result.is_rough)):
                 return result
+            if steps == STEPS[0]:  # more steps would take minutes on a language model, and never reach such a leap
+                near = {name: starts[name] + np.float32(_NEAREST) * (ends[name] - starts[name]) for name in ends}
+                before, after = (self._per_example(self._forward(own, lengths), weights) for own in (starts, near))
+                leaps = dataclasses.replace(result, delta=(after - before)[rows, target]).is_rough[rough]
+                if leaps.any():
+                    rough, problem = rough[leaps], _LEAPS
+                    break
+        else:
+            problem = f"even with {steps:,} steps: the output is too steep between the baseline and the input"
         raise UsageError(
             f"The attributions of example {batch.first + rough[0] + 1} (counting from 1) do not add up to its output's "
-            f"change, even with {steps:,} steps: the output is too steep between the baseline and the input. To "
-            f"accept approximate attributions, give --steps, as in --steps {STEPS[0]}."
+            f"change, {problem}. To accept approximate attributions, give --steps, as in --steps {STEPS[0]}."
         )
 
     def _by_input(self, found: Arrays, given: Arrays) -> Arrays:
