@@ -5,6 +5,7 @@ from pathlib import Path
 
 import numpy as np
 import onnxruntime
+import pyarrow
 import pytest
 import settings_cases as cases
 import yaml
@@ -78,6 +79,14 @@ def test_a_cross_encoder_learns_and_every_command_takes_it(caplog):
     np.testing.assert_allclose(trainctl.load("again").predict(rows).outputs, found.outputs, atol=1e-6)
     write_csv("pairs.csv", [rows[0] | {"b": "so"}, *rows[1:]])
     assert "changed" in run_command("eval", "run").stderr
+
+
+def test_a_frames_other_columns_stay_out_of_the_run():
+    publish("bert")
+    frame = pyarrow.Table.from_pylist(write_pairs(secret="hush"))
+    train(PAIRS | {"train": frame, "categorical": "secret"}, overrides=UNTRAINED)
+    assert not any(b"secret" in file.read_bytes() for file in Path("run").rglob("*") if file.is_file())
+    run_command("eval", "run")
 
 
 @pytest.mark.parametrize(

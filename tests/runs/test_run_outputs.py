@@ -145,7 +145,9 @@ def test_ranks_share_a_window(make):
     done = run_process(MPIEXEC, "-n", 2, *TRAINCTL, "train", write_config(config), "--out", "two", *options)
     assert done.returncode == 0, done.stderr
     assert largest_difference("two", alone.run) < 2e-6
-    assert json.loads(Path("two/result.json").read_text())["test_loss"] == pytest.approx(alone.test["test_loss"], 1e-5)
+    result = json.loads(Path("two/result.json").read_text())
+    scores = {name: value for name, value in alone.test.items() if name == "test_loss" or name.endswith("recall")}
+    assert {name: result[name] for name in scores} == pytest.approx(scores, 1e-5)
 
 
 @pytest.mark.parametrize("make", [two_outputs, pairs])

@@ -6,7 +6,7 @@ from msgspec.structs import replace
 
 from trainctl.config.schema import Config
 from trainctl.core.settings.paths import without_folders
-from trainctl.data.settings import RENAMED_INPUT, DataSettings, as_names
+from trainctl.data.settings import PAIR_INPUT, RENAMED_INPUT, DataSettings, as_names
 from trainctl.data.spelling import column_keys
 from trainctl.nn.layers.wiring import DEFAULT_INPUT, data_inputs
 
@@ -21,7 +21,7 @@ def shareable(config: Config) -> Config:
 
 def unread_columns(config: Config) -> list[str]:
     """Those that the config names, but that reach no layer, and neither split nor order the rows."""
-    data, (inputs, ids) = config.data, map(_with_texts, data_inputs(config.network))
+    data, (inputs, ids) = config.data, inputs_beside_pair(config)
     names = inputs | {DEFAULT_INPUT} if RENAMED_INPUT in inputs else inputs
     # A lone text or id column is called `data`, whatever its name.
     own = [name for name in data.named_columns("text_columns", "id_columns") if name in names or DEFAULT_INPUT in ids]
@@ -33,6 +33,13 @@ def unread_columns(config: Config) -> list[str]:
     )
     read |= _keys(features) - _keys(data.named_columns("ignore"))
     return [name for name in data.named_columns() if read.isdisjoint(_keys([name]))]
+
+
+def inputs_beside_pair(config: Config) -> list[set[str]]:
+    """All inputs, and those of ids. A text pair that is `data` takes that name from the other columns."""
+    inputs, ids = map(_with_texts, data_inputs(config.network))
+    pair = {DEFAULT_INPUT} if config.data.text_pair and PAIR_INPUT not in inputs else set()
+    return [inputs - pair, ids - pair]
 
 
 def _with_texts(inputs: Collection[str]) -> set[str]:

@@ -11,7 +11,7 @@ from typing import Any
 from msgspec.structs import replace
 
 from trainctl.config import Config, LoadedConfig
-from trainctl.config.sharing import unread_columns, without_columns
+from trainctl.config.sharing import inputs_beside_pair, unread_columns, without_columns
 from trainctl.core.errors import ConfigError, UsageError
 from trainctl.core.files import FileChange
 from trainctl.data.settings import INPUT_KEYS, PAIR_INPUT, RENAMED_INPUT, SPLITS, DataSettings
@@ -105,7 +105,7 @@ def _is_sound(config: Config, names: list[str]) -> bool:
 
 
 def _read_columns(names: list[str], config: Config) -> set[str]:
-    takes_all = config.data.features is None and DEFAULT_INPUT in data_inputs(config.network)[0]
+    takes_all = config.data.features is None and DEFAULT_INPUT in inputs_beside_pair(config)[0]
     offered = (
         set(names) if takes_all else _columns_called([*config.data.named_columns(), *config.target_columns], names)
     )
