@@ -99,7 +99,7 @@ def test_images_come_with_their_names():
     found = embed("model", data="images")
     np.testing.assert_allclose(found["outputs"], layer_output("global_avg_pool1", "images"), atol=1e-6)
     assert [Path(name).parts[-2:] for name in found["file"]] == [("a", "1.png"), ("b", "1.png")]
-    assert "no use for --column" in refusal("model", "--column", "body")
+    assert "line 2, column 'body'" in refusal("model", "--column", "body")
 
 
 def test_what_cannot_be_embedded_is_refused():

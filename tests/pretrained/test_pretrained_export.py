@@ -80,9 +80,16 @@ def test_an_image_classifier_is_exported_with_the_size_that_it_was_trained_on():
     assert_predicts_the_same(IMAGES, Path("images"))
 
 
-def test_a_dinov2_classifier_of_the_class_token_alone_is_exported():
+WITH_MEAN = [
+    {"type": "global_avg_pool", "name": "mean", "inputs": ["trunk"]},
+    {"type": "concat", "inputs": ["first", "mean"]},
+]
+
+
+@pytest.mark.parametrize("more", [[], WITH_MEAN])
+def test_a_dinov2_classifier_of_the_class_token_and_any_mean_is_exported(more):
     publish("dinov2")
-    train(arrays("dinov2"), trunk(), "first_step", OUTPUT)
+    train(arrays("dinov2"), trunk(), {"type": "first_step", "name": "first"}, *more, OUTPUT)
     export()
     assert fields()["architectures"] == ["Dinov2ForImageClassification"]
     assert_predicts_the_same(arrays("dinov2"), np.load("data.npz")["x"])

@@ -96,12 +96,21 @@ def test_a_preparation_that_cannot_be_followed_is_refused(preprocessor, message)
         inputs(FOLDER)
 
 
-@pytest.mark.parametrize("family", ["resnet", "vit"])
+@pytest.mark.parametrize("family", ["resnet", "vit", "dinov2"])
 def test_init_starts_pictures(family):
     publish(family)
     write_pictures()
     run_command("init", "--data", "pictures", "--pretrained", "model")
     assert trainctl.train("config.yaml", "run", ["train.epochs=1"]).updates == 1
+    run_command("export", "run", "--format", "transformers", "--out", "tuned")
+
+
+def test_embed_reads_a_column_of_paths_as_it_does_a_folder():
+    publish("vit"), write_pictures()
+    write_csv("pictures.csv", [{"photo": f"pictures/{name}/1.png"} for name in "ba"])
+    run_command("embed", "model", "--data", "pictures", "--out", "folder.npz")
+    run_command("embed", "model", "--data", "pictures.csv", "--column", "photo", "--out", "table.npz")
+    np.testing.assert_allclose(np.load("table.npz")["outputs"], np.load("folder.npz")["outputs"][::-1], atol=1e-6)
 
 
 @pytest.mark.parametrize("others", [[], ["back", "price"]])

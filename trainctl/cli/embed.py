@@ -11,7 +11,7 @@ from trainctl.cli.options import device_option, threads_option
 @click.command("embed")
 @click.argument("model")
 @click.option("--data", type=PATH, required=True, metavar="FILE", help="A table, lines of text, or a folder of images.")
-@click.option("--column", metavar="NAME", help="The table's column of text.")
+@click.option("--column", metavar="NAME", help="The table's column of text, or of paths of images.")
 @click.option("--out", "path", type=PATH, required=True, metavar="FILE", help="An .npz, .parquet, .jsonl or .csv.")
 @click.option("--keep", multiple=True, metavar="COLUMN", help="Copy a column, such as an id. May be repeated.")
 @click.option("--layer", metavar="NAME", help="Of a run. Default: the last vector before its output layer.")

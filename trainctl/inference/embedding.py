@@ -11,7 +11,7 @@ from trainctl.core.errors import UsageError
 from trainctl.core.settings.convert import convert
 from trainctl.core.shapes import Shape
 from trainctl.core.wording import listed, quoted
-from trainctl.data.encoders.image import ImageEncoder
+from trainctl.data.encoders.image import ImageColumnEncoder, ImageEncoder
 from trainctl.data.encoders.subwords import SubwordEncoder
 from trainctl.data.encoders.text import TextEncoder
 from trainctl.data.needs import DEFAULT_INPUT
@@ -57,11 +57,9 @@ def published_embedder(model: str, data: Path, column: str | None, ignored: Sequ
         shape = Shape("tokens", (encoder.tokenizer.longest,), ragged=True, vocabulary=family.vocab_size)
     else:
         assert isinstance(family, ImageArchitecture)
-        if column is not None:
-            raise UsageError(f"{model} reads images, so it has no use for --column. Give --data a folder of images.")
         framing = publication.framing(family)
-        reading, shape = Reading(format="images"), Shape("image", framing.shape)
-        encoder = ImageEncoder(column=ARRAY, shape=shape, framing=framing)
+        reading, shape = Reading(format="table" if column else "images"), Shape("image", framing.shape)
+        encoder = (ImageColumnEncoder if column else ImageEncoder)(column=column or ARRAY, shape=shape, framing=framing)
     layers: list[Layer] = [
         Pretrained(
             name="trunk",

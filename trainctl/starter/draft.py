@@ -15,6 +15,7 @@ from trainctl.data.settings import PAIR_INPUT, DataSettings
 from trainctl.data.sources.base import Reading, Request
 from trainctl.nn import layers as nn
 from trainctl.nn.layers.wiring import DEFAULT_INPUT, given_or_default_names
+from trainctl.pretrained.framing import Framing
 from trainctl.store.task import data_needs
 from trainctl.training.settings import OutputSettings
 
@@ -59,6 +60,7 @@ class Draft:
     reasons: dict[str, Any] = field(default_factory=dict)  # by key: one, or a list with one for each of its columns
     with_text_layers: Callable[[TextLayers], list[Layer]] | None = None  # gives `layers` with others for each text
     image_layers: TextLayers | None = None  # those of each of a table's image columns
+    framing: Framing | None = None  # of a pretrained model among those
 
     def set(self, key: str, value: Any, reason: str | list[str]) -> None:
         self.data[key], self.reasons[key] = value, reason
@@ -131,7 +133,7 @@ class Draft:
 
         `published` are the needs that a pretrained layer brings.
         """
-        needs = replace(data_needs(self.checked_network(), self.checked_outputs()), **published)
+        needs = replace(data_needs(self.checked_network(), self.checked_outputs()), framing=self.framing, **published)
         folds = self.training.folds
 
         def load(**split: float) -> Dataset:

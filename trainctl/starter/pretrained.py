@@ -31,7 +31,8 @@ _SMALL_SIDE = 64  # images below this are stretched to it, and not to the model'
 _SUBWORDS_PER_WORD = 1.2  # for the estimate of time
 _TOKENS_AT_ONCE = 512  # in a micro-batch of conversations, which bounds the memory
 _TUNING = Training(0.001, updates=600, epochs=(2, 10), batch=16, warmup=0.1, clip=1, stops_early=False)
-_PROBING = _TUNING._replace(updates=4000, epochs=(10, 30), stops_early=True)  # on a frozen trunk, epochs cost little
+# On a frozen trunk epochs cost little, so small steps let early stopping choose finely.
+_PROBING = _TUNING._replace(learning_rate=0.0003, updates=10_000, epochs=(10, 100), stops_early=True)
 _REFINING = _TUNING._replace(updates=300, epochs=(1, 4), stops_early=True)  # a model that can already do the task
 
 
@@ -101,15 +102,25 @@ def _are_small(dataset: Dataset) -> bool:
 
 def _for_images(draft: Draft, trunk: Layer, family: ImageArchitecture, framing: Framing, dataset: Dataset) -> Cost:
     everything, columns, readers = f"{trunk['name']}.*", draft.data.get("image_columns", ()), list[str]()
-    pooled = [trunk, {"type": family.pooling}]
+
+    def pooled(model: Layer) -> list[Layer]:
+        if not family.adds_mean:
+            return [model, {"type": family.pooling}]
+        first, mean = (unused(f"{part}_of_{model['name']}", draft.input_columns) for part in ("first", "mean"))
+        return [
+            model,
+            {"type": family.pooling, "name": first},
+            {"type": "global_avg_pool", "name": mean, "inputs": [model["name"]]},
+            {"type": "concat", "inputs": [first, mean]},
+        ]
 
     def shared_model(source: str, name: str) -> list[Layer]:
-        own = trunk | {"name": f"{trunk['name']}_{name}", "share": trunk["name"]} if readers else trunk
         readers.append(name)
+        own = trunk if name == readers[0] else trunk | {"name": f"{trunk['name']}_{name}", "share": trunk["name"]}
         # At their own length, the vectors would drown the other columns.
-        return [own | {"inputs": [source]}, pooled[1], {"type": "l2_normalize", "name": name}]
+        return [*pooled(own | {"inputs": [source]}), {"type": "l2_normalize", "name": name}]
 
-    draft.layers, draft.image_layers = pooled, shared_model
+    draft.layers, draft.image_layers, draft.framing = pooled(trunk), shared_model, framing
     if len(dataset.preprocessing.inputs) > 1 and draft.with_text_layers and "text_columns" not in draft.data:
         draft.layers = draft.with_text_layers(shared_model)
     if _are_small(dataset) and family.reads_any_size and framing.resized:
@@ -122,9 +133,9 @@ def _for_images(draft: Draft, trunk: Layer, family: ImageArchitecture, framing: 
     draft.rules.append(({"match": everything, "grad_req": "null"}, reason))
     draft.training = _PROBING
     if len(dataset.preprocessing.inputs) > 1:
-        draft.training = _PROBING._replace(learning_rate=0.003)
+        draft.training = _PROBING._replace(learning_rate=0.003, epochs=(10, 30))
     else:
-        for layer in draft.network()[len(pooled) :]:
+        for layer in draft.network()[len(draft.layers) :]:
             rule = {"match": f"{glob.escape(layer['name'])}.weight", "init": "zeros"}
             draft.rules.append((rule, "random weights would take many images to unlearn"))
     return Cost(0, 0, once=_cost(trunk, Shape("image", framing.shape), passes=1).example * max(len(columns), 1))

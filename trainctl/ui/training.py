@@ -35,9 +35,11 @@ class TrainingDisplay(StatusLine, Observer):
         self._results = err if results_on_stderr or (out.is_terminal and err.is_terminal) else out
         self._columns: dict[str, int] | None = None
         self._had_ended = False
+        self._trunk_started: float | None = None
         self.was_used = False  # of several ranks, only the first shows anything
 
     def running_trunk(self, done: int, total: int) -> None:
+        self._trunk_started = self._trunk_started or time.monotonic()
         self.show("running the frozen layers once", done / total, [f"{done:,} of {total:,} examples"])
 
     def found_ended(self) -> None:
@@ -50,7 +52,7 @@ class TrainingDisplay(StatusLine, Observer):
         self._plan = replace(plan, dataset=replace(plan.dataset, splits={}, origins={}, trained=None))
         self._examples = len(plan.dataset.splits["train"])
         if not plan.is_refit:
-            self._run_started = self._started
+            self._run_started = self._trunk_started or self._started
         self._position = plan.resumed_at or Position()
         self._first_window = self._position.epochs * plan.windows + self._position.windows
         for label, lines in (_refit_header(plan) if plan.is_refit else _header(plan)).items():

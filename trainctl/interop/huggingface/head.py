@@ -10,11 +10,13 @@ from trainctl.core.arrays import Array
 from trainctl.core.errors import UsageError
 from trainctl.nn.layers.augmentation import Augmentation
 from trainctl.nn.layers.base import Layer, Node
+from trainctl.nn.layers.combine import Concat
 from trainctl.nn.layers.dense import Dense
 from trainctl.nn.layers.dropout import Dropout
 from trainctl.nn.layers.layer_norm import LayerNorm
+from trainctl.nn.layers.pooling import FirstStep, GlobalAvgPool
 from trainctl.nn.network import Network
-from trainctl.pretrained.families.architecture import Architecture
+from trainctl.pretrained.families.architecture import Architecture, ImageArchitecture
 from trainctl.pretrained.fields import Fields
 from trainctl.store.model_file import StoredModel
 
@@ -43,7 +45,30 @@ def added_head(stored: StoredModel, nodes: Sequence[Node], family: Architecture)
                     tensors[f"{part.name}.bias"] = np.zeros(node.shape.features, np.float32)
                 tensors |= {f"{part.name}.{own}": stored.tensors[kept] for own, kept in node.tensors.items()}
             return AddedHead(task, task.from_plain_head(tensors))
+        if (
+            isinstance(task, ImageArchitecture)
+            and task.adds_mean
+            and _reads_both(nodes)
+            and _computes(nodes[3], parts[-1])
+        ):
+            return AddedHead(task, _for_patches_mean(stored, nodes))
     return None
+
+
+def _reads_both(nodes: Sequence[Node]) -> bool:
+    """Whether a fourth and last layer reads the first step beside the mean of all steps."""
+    if [type(node.layer) for node in nodes[:-1]] != [FirstStep, GlobalAvgPool, Concat]:
+        return False
+    first, mean, joined, _ = nodes
+    return first.inputs == mean.inputs and joined.inputs == (first.name, mean.name)
+
+
+def _for_patches_mean(stored: StoredModel, nodes: Sequence[Node]) -> dict[str, Array]:
+    """The head's mean leaves out the class token, so that token's share moves to its own weights."""
+    steps, tensors = nodes[0].input_shapes[0].dims[0], nodes[-1].tensors
+    first, mean = np.hsplit(stored.tensors[tensors["weight"]], 2)
+    bias = stored.tensors[tensors["bias"]] if "bias" in tensors else np.zeros(len(first), np.float32)
+    return {_WEIGHT: np.hstack([first + mean / steps, mean - mean / steps]), _BIAS: bias}
 
 
 def heads_described(family: Architecture) -> str:

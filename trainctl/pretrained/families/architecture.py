@@ -205,6 +205,7 @@ class ImageArchitecture(Architecture, frozen=True, kw_only=True):
 
     reads: ClassVar[Kind] = "image"
     reads_any_size: ClassVar[bool] = True
+    adds_mean: ClassVar[bool] = False  # its head reads the patches' mean beside the class token
     usual_processor: ClassVar[str] = "ConvNext"  # how its class's name starts, where the files name none
     heads: ClassVar[Mapping[str, Head]] = {"ForImageClassification": "classes"}
 

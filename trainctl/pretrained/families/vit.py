@@ -138,6 +138,7 @@ class Dinov2(Vit, frozen=True, kw_only=True, tag="dinov2"):
     use_swiglu_ffn: bool = False
 
     reads_any_size: ClassVar[bool] = True
+    adds_mean: ClassVar[bool] = True
     usual_processor: ClassVar[str] = "Bit"
     base_class: ClassVar[str] = "Dinov2Model"
     base_prefix: ClassVar[str] = "dinov2"
