@@ -117,8 +117,8 @@ def _for_images(draft: Draft, trunk: Layer, family: ImageArchitecture, framing: 
     def shared_model(source: str, name: str) -> list[Layer]:
         readers.append(name)
         own = trunk if name == readers[0] else trunk | {"name": f"{trunk['name']}_{name}", "share": trunk["name"]}
-        # At their own length, the vectors would drown the other columns.
-        return [*pooled(own | {"inputs": [source]}), {"type": "l2_normalize", "name": name}]
+        # The whole vector would drown the other columns; scaled to their length, it would be ignored.
+        return [*pooled(own | {"inputs": [source]}), {"type": "dense", "name": name, "units": 32, "activation": "tanh"}]
 
     draft.layers, draft.image_layers, draft.framing = pooled(trunk), shared_model, framing
     if len(dataset.preprocessing.inputs) > 1 and draft.with_text_layers and "text_columns" not in draft.data:
