@@ -21,7 +21,10 @@ from trainctl.gradcheck import target
 from trainctl.gradcheck.report import report_of
 from trainctl.gradcheck.updates import choice
 from trainctl.ir.operations.product import BiasGradient
+from trainctl.nn import initializers
 from trainctl.nn.layers.batch_norm import BatchNorm
+from trainctl.nn.layers.composite import Block
+from trainctl.nn.layers.transformer import Transformer
 from trainctl.nn.lora import Lora
 from trainctl.runs import loop
 from trainctl.training import order
@@ -109,6 +112,27 @@ def test_a_program_made_for_smaller_batches_is_caught(monkeypatch):
     start = Stepper.__init__
     monkeypatch.setattr(Stepper, "__init__", lambda *given: start(*given[:5], 3, 4, *given[7:]))
     assert first_failure(config(NORMED))["worst"] == "the window's loss"
+
+
+@pytest.mark.parametrize("init", ["he", "xavier"])
+def test_weights_that_are_drawn_at_another_scale_are_caught(init, monkeypatch):
+    monkeypatch.setattr(initializers, "_fans", lambda shape: (shape[0], shape[0]))
+    assert first_failure(config(init=init))["worst"].startswith("the first values of")
+
+
+def test_parts_that_are_wired_otherwise_are_caught(monkeypatch):
+    stack = {"type": "transformer", "heads": 1, "num_layers": 2, "dropout": 0.1, "norm_first": False, "name": "stack"}
+    block = {"type": "block", "layers": ["scale"], "repeat": 2, "residual": True, "name": "twice"}
+    passed(
+        path := config(
+            [block, {"type": "dense", "units": 12}, {"type": "reshape", "shape": [3, 4]}, stack, "flatten", MLP[2]]
+        )
+    )
+    residual, parts = Transformer._residual, Block.parts
+    monkeypatch.setattr(Transformer, "_residual", lambda own, layers, _, number: residual(own, layers, "input", number))
+    assert first_failure(path)["worst"] == "the layers that stack stands for"
+    monkeypatch.setattr(Block, "parts", lambda own, shape: parts(own, shape)[:1])
+    assert first_failure(path)["worst"] == "the layers that twice stands for"
 
 
 def test_an_outlier_is_among_them(monkeypatch):

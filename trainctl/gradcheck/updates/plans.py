@@ -5,6 +5,7 @@ from collections.abc import Iterator
 import numpy as np
 
 from trainctl.core.arrays import Array
+from trainctl.gradcheck.updates import start
 from trainctl.gradcheck.updates.choice import sampled_updates
 from trainctl.gradcheck.updates.findings import Finding, exactly
 from trainctl.gradcheck.updates.rules import plain_order, plain_rates, plain_treatment
@@ -15,6 +16,9 @@ _MOST_ORDERED = 100_000  # examples, over the first epochs whose orders are comp
 
 
 def of_the_run(machinery: Machinery) -> Iterator[Finding]:
+    yield from start.wiring(machinery.module.network)
+    if not machinery.trainer.updates:
+        yield from start.first_weights(machinery.config, machinery.module)
     numbers, train = sampled_updates(machinery), machinery.config.train
     rates = machinery.trainer.scheduled_rates(numbers)
     wanted = plain_rates(machinery.config, numbers, machinery.stepper.windows)
