@@ -7,10 +7,11 @@ checked. A thread's `state` is 64-bit words: the fields below, and then its regi
 import re
 
 # Operands of a warp's instruction go to OFFERED, and its results come from TAKEN.
-RESUME_AT, THREAD, BLOCK, OFFERED, TAKEN, REGISTERS = 0, 1, 2, 3, 13, 17
-DONE, BARRIER, SHUFFLE, BALLOT, MULTIPLY = range(5)  # why the function returned
-# What all threads share. The shadow has a 1 for each byte of the heap that is allocated.
-SHARED, SHARED_SIZE, HEAP, HEAP_SIZE, SHADOW, BAD_ACCESSES, SPARE, MACHINE = range(8)
+RESUME_AT, THREAD, BLOCK, BLOCK_SIZE, OFFERED, TAKEN, REGISTERS = 0, 1, 2, 3, 4, 14, 18
+DONE, BARRIER, SHUFFLE, BALLOT, MULTIPLY, MULTIPLY_BFLOAT16 = range(6)  # why the function returned
+# What all threads share. The shadow has these bits for each byte of the heap.
+SHARED, SHARED_SIZE, HEAP, HEAP_SIZE, SHADOW, BAD_ACCESSES, SPARE, MACHINE = *range(7), 8
+ALLOCATED, READ, WRITTEN = 1, 2, 4
 
 _CHECK = f"""
 define internal i64 @field(ptr %machine, i64 %index) {{
@@ -18,7 +19,7 @@ define internal i64 @field(ptr %machine, i64 %index) {{
     %value = load i64, ptr %at
     ret i64 %value
 }}
-define internal ptr @checked(i64 %address, i64 %size, ptr %machine) {{
+define internal ptr @checked(i64 %address, i64 %size, i8 %use, ptr %machine) {{
     %pointer = inttoptr i64 %address to ptr
     %mask = sub i64 %size, 1
     %misaligned = and i64 %address, %mask
@@ -44,7 +45,11 @@ look:
     %flag_at = inttoptr i64 %flag_address to ptr
     %flag = load i8, ptr %flag_at
     %is_allocated = icmp ne i8 %flag, 0
-    br i1 %is_allocated, label %good, label %bad
+    br i1 %is_allocated, label %note, label %bad
+note:
+    %noted = or i8 %flag, %use
+    store i8 %noted, ptr %flag_at
+    br label %good
 good:
     ret ptr %pointer
 bad:
@@ -74,7 +79,12 @@ class Translation:
         self.parameter_sizes = [int(bits) // 8 for bits, _ in parameters]
         self._parameters = {name: index for index, (_, name) in enumerate(parameters)}
         self.most_threads = min(map(int, re.findall(r"\.maxntid (\d+)", ptx)), default=1024)
-        self.shared_size, self._shared, self._registers = 0, {}, {"%tid.x": THREAD, "%ctaid.x": BLOCK}
+        self.shared_size, self._shared, self._registers = (
+            0,
+            {},
+            {"%tid.x": THREAD, "%ctaid.x": BLOCK, "%ntid.x": BLOCK_SIZE},
+        )
+        self._shared |= dict.fromkeys(re.findall(r"\.extern \.shared .* (\S+)\[\];", ptx), 0)  # alone in its kernel
         self.words, self._lines, self._declared, self._meetings = REGISTERS, [], set(), 0
         for statement in re.sub(r"(\$\w+:)", r"\1;", body).split(";"):
             if statement.strip():
@@ -127,14 +137,14 @@ class Translation:
         self._declared.add(f"declare {kind} {name}({', '.join([kind] * len(values))}{more and ', i1'})")
         return self._emit(f"call {kind} {name}({', '.join(f'{kind} {value}' for value in values)}{more})")
 
-    def _pointer(self, operand, space, size):
+    def _pointer(self, operand, space, size, use=READ):
         base, _, offset = operand.strip("[]").partition("+")
         if "param" in space:
             return self._emit(f"getelementptr i64, ptr %parameters, i64 {self._parameters[base]}")
         address = self._emit(f"add i64 {self._read(base, 'i64')}, {offset or 0}")
         if "shared" in space:
             address = self._emit(f"add i64 {address}, %shared")
-        return self._emit(f"call ptr @checked(i64 {address}, i64 {size}, ptr %machine)")
+        return self._emit(f"call ptr @checked(i64 {address}, i64 {size}, i8 {use}, ptr %machine)")
 
     def _meet(self, reason, offered=(), taken=()):
         for word, (operand, kind) in enumerate(offered, OFFERED):
@@ -183,8 +193,31 @@ class Translation:
         self._meet(BALLOT, [(test, "i1")], [result])
 
     def _mma(self, modifiers, *operands):
-        assert ".".join(modifiers) == "sync.aligned.m16n8k8.row.col.f32.tf32.tf32.f32"
-        self._meet(MULTIPLY, [(operand, "i32") for operand in operands[4:]], operands[:4])
+        shapes = {
+            "m16n8k8.row.col.f32.tf32.tf32.f32": MULTIPLY,
+            "m16n8k16.row.col.f32.bf16.bf16.f32": MULTIPLY_BFLOAT16,
+        }
+        self._meet(shapes[".".join(modifiers[2:])], [(operand, "i32") for operand in operands[4:]], operands[:4])
+
+    def _cp(self, modifiers, target=None, source=None, size=None, real=None):
+        """The floats arrive at once, or zeros where none are real."""
+        if modifiers[1] in ("commit_group", "wait_group"):
+            return
+        kind, into, name = f"i{8 * int(size)}", self._pointer(target, "shared", size), f"copy{len(self._lines)}"
+        self._lines.append(f"store {kind} 0, ptr {into}, align 4")
+        is_real = self._emit(f"icmp ne i32 {self._read(real, 'i32')}, 0")
+        self._end_block(f"br i1 {is_real}, label %{name}, label %{name}.end", name)
+        value = self._emit(f"load {kind}, ptr {self._pointer(source, 'global', size)}, align 4")
+        self._lines.append(f"store {kind} {value}, ptr {into}, align 4")
+        self._end_block(f"br label %{name}.end", f"{name}.end")
+
+    def _in_bfloat16(self, operand):
+        """Ties go to even, and NaN stays."""
+        bits, value = self._read(operand, "i32"), self._read(operand, "float")
+        odd = self._emit(f"and i32 {self._emit(f'lshr i32 {bits}, 16')}, 1")
+        rounded = self._emit(f"add i32 {self._emit(f'add i32 {bits}, 32767')}, {odd}")
+        is_nan = self._emit(f"fcmp uno float {value}, {value}")
+        return self._emit(f"select i1 {is_nan}, i32 32767, i32 {self._emit(f'lshr i32 {rounded}, 16')}")
 
     def _ld(self, modifiers, *operands):
         kind, (*results, address) = _type(modifiers[-1]), operands
@@ -195,7 +228,7 @@ class Translation:
 
     def _st(self, modifiers, address, *values):
         kind = _type(modifiers[-1])
-        pointer = self._pointer(address, modifiers, len(values) * _bits(kind) // 8)
+        pointer = self._pointer(address, modifiers, len(values) * _bits(kind) // 8, WRITTEN)
         for index, value in enumerate(values):
             at = self._emit(f"getelementptr {kind}, ptr {pointer}, i64 {index}")
             self._lines.append(f"store {kind} {self._read(value, kind)}, ptr {at}")
@@ -220,7 +253,10 @@ class Translation:
             self._emit(f"{'sub' if 'to' in modifiers else 'add'} i64 {self._read(address, 'i64')}, {change}"),
         )
 
-    def _cvt(self, modifiers, result, source):
+    def _cvt(self, modifiers, result, source, low=None):
+        if modifiers == ["rn", "bf16x2", "f32"]:
+            high = self._emit(f"shl i32 {self._in_bfloat16(source)}, 16")
+            return self._write(result, "i32", self._emit(f"or i32 {high}, {self._in_bfloat16(low)}"))
         *rounding, to, origin = modifiers
         kind, old = _type(to), _type(origin)
         if to[0] == origin[0] == "f":

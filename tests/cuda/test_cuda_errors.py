@@ -30,7 +30,7 @@ def config(**train):
 @pytest.mark.parametrize(
     ("library", "device", "message"),
     [
-        (no_library, "cuda", "cuda:0 needs NVIDIA's driver, which is not installed"),
+        (no_library, "cuda", "A GPU needs NVIDIA's driver, which is not installed"),
         (lambda: Emulator(version=11080), "cuda", r"is for CUDA 11\.8, and trainctl needs 12\.0"),
         (lambda: Emulator(capability=(7, 5)), "cuda", r"compute capability 7\.5, and trainctl needs 8\.0"),
         (lambda: Emulator(gpus=0), "cuda", "the driver finds no GPU"),
@@ -46,8 +46,8 @@ def test_an_unusable_gpu_is_refused_before_the_data_is_read(other_driver, librar
 def test_too_little_memory_is_found_before_it_is_used(other_driver):
     other_driver(lambda: Emulator(memory=1 << 20))
     with pytest.raises(UsageError, match=r"needs 1\.\d+ M.* on cuda:0 .* smaller model"):
-        Module([{"type": "dense", "units": 600}], (600,), contexts=gpu())
-    with pytest.raises(UsageError, match=r"One micro-batch needs .* on cuda:0 .* Lower batch_size"):
+        Module([{"type": "dense", "units": 600}], (600,), contexts=gpu()).forward(np.ones((1, 600), np.float32))
+    with pytest.raises(UsageError, match=r"one micro-batch needs .* on cuda:0 .* Lower batch_size"):
         Module([{"type": "dense", "units": 600}], (1,), contexts=gpu()).forward(np.ones((600, 1), np.float32))
 
 

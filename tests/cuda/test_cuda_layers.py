@@ -2,9 +2,10 @@
 
 import numpy as np
 import pytest
-from plain_networks import assert_close, check_network, quarters
+from plain_networks import assert_close, check_network
 
 from trainctl import Module, cpu, gpu
+from trainctl.backend.cuda.lowering import product
 from trainctl.backend.switches import switched
 
 
@@ -31,6 +32,15 @@ NETWORKS = {
         numbers(3, 22, 9, 11),
     ),
     "conv1d": ([layer("conv1d", channels=5, kernel=4, padding=2, stride=3)], numbers(5, 70, 3), LENGTHS),
+    "aligned": (
+        [
+            layer("conv2d", channels=8, kernel=3, stride=2, padding=1),
+            "layer_norm",
+            layer("dense", units=132),
+            "rms_norm",
+        ],
+        numbers(3, 4, 7, 6),
+    ),
     "many sequences": (["global_max_pool"], numbers(300, 3, 2), 1 + ids(3, 300)),
     "pooling": (
         [
@@ -52,9 +62,11 @@ NETWORKS = {
         numbers(2, 70, 4),
         [70, 3],
     ),
+    "long heads": ([layer("attention", heads=1, head_size=68, window=3, causal=True)], numbers(2, 35, 4)),
     "resized positions": ([layer("class_token", position_grid=3)], numbers(3, 5, 2, 4)),
     "lstm": ([layer("lstm", hidden_size=5, bidirectional=True), "last_step"], numbers(5, 70, 3), LENGTHS),
     "gru": ([layer("gru", hidden_size=259)], numbers(2, 3, 2), [3, 2]),
+    "wide lstm": ([layer("lstm", hidden_size=132)], numbers(1, 3, 4)),
     "rnn": ([layer("rnn", hidden_size=4), layer("rnn", hidden_size=3, activation="relu")], numbers(3, 5, 2)),
 }
 
@@ -64,6 +76,16 @@ NETWORKS = {
 def test_outputs_and_gradients_match_float64(name):
     with switched(poison=True):  # each buffer has an allocation of its own, whose bounds the emulator checks
         assert check_network(*NETWORKS[name]).device == "cuda:0"
+
+
+@pytest.mark.usefixtures("on_gpu")
+@pytest.mark.parametrize(("number", "tile"), list(enumerate(product._STEP_TIMES)))
+def test_each_tile_matches_float64(number, tile, monkeypatch):
+    """Past its rows, its columns and all of its stages; whole, or in parts that teams add."""
+    monkeypatch.setattr(product, "_choice", lambda *_: (tile, (1, 2, 9)[number % 3]))
+    size = max(tile.rows, tile.stages * tile.depth) + 4
+    with switched(poison=True):
+        check_network([layer("dense", units=tile.columns + 4)], numbers(size, size))
 
 
 def passes(context, layers, x, lengths=None, precision="float32"):
@@ -76,9 +98,10 @@ def passes(context, layers, x, lengths=None, precision="float32"):
 
 
 @pytest.mark.parametrize("name", NETWORKS)
-def test_no_result_depends_on_the_order_of_the_threads(name, emulator, monkeypatch):
+def test_no_result_depends_on_the_order_of_the_threads_or_launches(name, emulator, monkeypatch):
     forwards = passes(gpu(), *NETWORKS[name])
     monkeypatch.setattr(emulator, "backwards", True)
+    monkeypatch.setattr(emulator, "checks_order", True)
     np.testing.assert_equal(passes(gpu(), *NETWORKS[name]), forwards)
 
 
@@ -94,11 +117,3 @@ def test_bfloat16_rounds_the_operands_as_the_cpu_does():
     for found, expected in zip(rounded, wanted, strict=True):
         assert_close(found, expected, 1e-6)
     assert np.abs(rounded[0] - passes(gpu(), *arguments)[0]).max() > 1e-3
-
-
-def test_a_view_of_the_weights_stays_current_and_writable():
-    module = Module([layer("dense", units=3, name="out")], (4,), contexts=gpu())
-    weights, x = module.parameters["out.weight"].data, quarters(np.random.default_rng(0), (2, 4))
-    for value in (1.0, -2.0):
-        weights[...] = value
-        np.testing.assert_array_equal(module.forward(x), np.full((2, 3), value) * x.sum(axis=1, keepdims=True))

@@ -14,19 +14,35 @@ from emulator import Emulator
 
 from trainctl import Module, TrainctlError, create_optimizer, gpu
 from trainctl.backend.cuda import compiler, kernels
+from trainctl.backend.cuda.arguments import Formulas, Layout
 from trainctl.backend.cuda.loader import Kernel, compiled
+from trainctl.backend.cuda.lowering import product
 from trainctl.ir.formula import argument, call
 from trainctl.ir.functions import expanded
 
+GELU, SOFTMAX = (Formulas((expanded(call(name, argument(0))),), (1,), 4) for name in ("gelu", "softmax"))
+BIASED, RULE = Formulas((argument(1) + argument(0),), (1,), 4), [(create_optimizer("adam").recorded_rule()[0],)]
+SMALLEST, *_, LARGEST = product._STEP_TIMES
 VARIANTS = {
+    "attention.backward": [(4, 2)],
+    "attention.forward": [(4, 2)],
     "batches.gather": [("uint8", "float32"), ("int64", "int64")],
-    "formulas.each_element": [((expanded(call("gelu", argument(0))),), 1)],
-    "formulas.each_row": [((expanded(call("softmax", argument(0))),), 1)],
-    "optimizers.apply": [(create_optimizer("adam").recorded_rule()[0],)],
-    "product.multiply": [("Matrix",), ("Patches",)],
+    "formulas.each_element": [(GELU,)],
+    "formulas.each_row": [(SOFTMAX,)],
+    "optimizers.apply": RULE,
+    "optimizers.apply_to_rows": RULE,
+    "optimizers.prepare": RULE,
+    "product.add_parts": [(BIASED,)],
+    "product.multiply": [
+        (LARGEST, Layout(False, True, 4), Layout(False, False, 4), False, BIASED),
+        (SMALLEST, Layout(True, False, 1), Layout(False, True, 1), True, BIASED),
+    ],
+    "recurrent.backward": [(4,)],
+    "recurrent.forward": [(4,)],
     "rows.average": [("softmax",)],
     "rows.average_backward": [("sigmoid",)],
 }
+HELPERS = ("threads.", "fragments.", "singles.", "formulas.elements")
 IN_FLOAT32 = ("attention.", "formulas.", "product.", "recurrent.", "steps.", "tables.", "windows.")
 
 
@@ -34,7 +50,9 @@ def every_kernel():
     for file in pkgutil.iter_modules(kernels.__path__):
         module = importlib.import_module(f"{kernels.__name__}.{file.name}")
         for name, function in inspect.getmembers(module, inspect.isfunction):
-            if function.__module__ == module.__name__ and file.name != "threads" and not name.startswith("_"):
+            if function.__module__ == module.__name__ and not f"{file.name}.{name}".startswith(
+                (*HELPERS, f"{file.name}._")
+            ):
                 yield from (Kernel(f"{file.name}.{name}", own) for own in VARIANTS.get(f"{file.name}.{name}", [()]))
 
 
@@ -53,25 +71,27 @@ def test_ptxas_assembles_them_without_spills(architecture):
     Path("all.ptx").write_text(header + "".join(text.partition(".address_size 64")[2] for text in texts))
     report = subprocess.run([ptxas, "-v", f"-arch=sm_{architecture}", "all.ptx"], capture_output=True, text=True)
     assert report.returncode == 0, report.stderr
-    assert re.findall(r"(\d+) bytes stack frame", report.stderr) == ["0"] * len(texts)
+    stacks = dict(re.findall(r"properties for cuda_(\w+)\s+(\d+) bytes stack frame", report.stderr))
+    assert len(stacks) == len(texts)
+    for name, size in stacks.items():  # attention's gradient, for heads above 32, is four registers over the 255
+        assert int(size) <= 16 * name.startswith("attention_backward"), name
 
 
-def with_changed_ptx(other_driver, monkeypatch, old, new, backwards=False):
+def with_changed_ptx(other_driver, monkeypatch, old, new):
     class Changing(Emulator):
         def _new_handle(self, out, item):
             is_product = isinstance(item, str) and "mma.sync" in item
             super()._new_handle(out, re.sub(old, new, item) if is_product else item)
 
     library = Changing()
-    library.backwards = backwards
     other_driver(lambda: library)
     monkeypatch.setattr(compiler, "require_sound", lambda *_: None)
-    return Module([{"type": "dense", "units": 5}], (40,), contexts=gpu()).forward(np.ones((3, 40), np.float32))
+    return Module([{"type": "dense", "units": 5}], (400,), contexts=gpu()).forward(np.ones((3, 400), np.float32))
 
 
 def test_the_emulator_shows_a_missing_barrier(other_driver, monkeypatch):
-    results = [with_changed_ptx(other_driver, monkeypatch, r"bar\.sync 0;", "", order) for order in (False, True)]
-    assert not np.array_equal(*results, equal_nan=True)
+    whole, broken = (with_changed_ptx(other_driver, monkeypatch, r"bar\.sync 0;", new) for new in ("bar.sync 0;", ""))
+    assert np.isfinite(whole).all() and not np.allclose(whole, broken)
 
 
 def test_the_emulator_faults_on_a_stray_access(other_driver, monkeypatch):

@@ -11,14 +11,15 @@ import pytest
 import stand_in
 from conformance.test_conformance_cases import CASES, assert_trained_as_expected
 from conformance.test_conformance_cases import trainctl as command
-from emulator import Emulator
+from emulator import UNORDERED, Emulator
 from launchers import MPIEXEC
 from plain_networks import assert_close, quarters
 from plain_optimizers import DEFAULTS, PlainTrainer
 from safetensors.numpy import load_file
 
 import trainctl
-from trainctl import DivergenceError, Module, Parameter, Trainer, gpu
+from trainctl import DivergenceError, Module, Parameter, TrainctlError, Trainer, gpu
+from trainctl.backend.cuda import program
 
 FOLDERS = {case.name: case for case in CASES}
 SOME_CASES = ["kvstore-2bit", "kvstore-batch-norm", "kvstore-sparse-sharded", "layers-tagger", "sparse-adam"]
@@ -131,6 +132,20 @@ def test_the_other_commands_compute_there_and_agree_with_the_cpu(emulator):
     assert {"dense1", "loss", "optimizer"} <= {part["name"] for part in profile["parts"] if part["seconds"] > 0}
 
 
+def test_no_two_launches_of_a_run_touch_one_buffer_unordered(other_driver, monkeypatch):
+    def train():
+        other_driver(lambda: emulator)
+        emulator.checks_order = True
+        trainctl.train(config(), None, ["train.epochs=1", "train.accumulation_steps=1"])
+
+    emulator = Emulator()
+    train()
+    awaited, emulator = program.awaited, Emulator()
+    monkeypatch.setattr(program, "awaited", lambda uses: [own[:1] for own in awaited(uses)])
+    with pytest.raises(TrainctlError, match=f"error {UNORDERED}"):
+        train()
+
+
 def test_updates_follow_each_other_with_no_trip_to_the_host(emulator):
     settings, waits = config(np.ones((400, 2), np.float32), network=[{"type": "dense", "units": 3}]), emulator.waits
     assert trainctl.train(settings, "run", ["train.epochs=1", "train.accumulation_steps=1"]).record["updates"] == 100
@@ -196,11 +211,32 @@ def test_generate_keeps_its_cache_there():
     assert command(*arguments, "--device", "cuda") == command(*arguments, "--device", "cpu")
 
 
-def test_without_managed_memory_the_weights_are_copied(other_driver, emulator):
-    trainctl.train(config(), "managed")
-    other_driver(lambda: Emulator(has_managed_memory=False))
-    trainctl.train(config(), "copied")
-    np.testing.assert_equal(weights("copied"), weights("managed"))
+def test_small_micro_batches_are_merged_unless_they_have_statistics(emulator):
+    def launches(*layers):
+        before = emulator.launches
+        trainctl.train(config(network=[*layers, {"type": "dense", "units": 3}]), None, overrides)
+        return emulator.launches - before
+
+    for layers, are_merged in (([], True), (["batch_norm"], False)):
+        counts = []
+        for batch, steps in ((2, 4), (8, 1)):
+            overrides = [f"train.batch_size={batch}", f"train.accumulation_steps={steps}", "data.limit=40"]
+            counts.append(launches(*layers))
+        assert (counts[0] == counts[1]) == are_merged
+
+
+def test_a_large_sparse_table_with_repeated_ids():
+    """Past a stretch of sorted rows, a warp's flags and a strip of columns."""
+    ids = (300_000 ** np.random.default_rng(0).random((90, 50))).astype(np.int64)
+    network = [{"type": "embedding", "input_dim": 300_000, "output_dim": 33, "sparse_grad": True}, "global_avg_pool"]
+    settings = config(ids, optimizer={"type": "adagrad", "clip_global_norm": 0.01}, network=network)
+    for device in ("cuda", "cpu"):
+        trainctl.train(
+            settings,
+            device,
+            [f"train.device={device}", "train.batch_size=88", "train.accumulation_steps=1", "train.epochs=1"],
+        )
+    assert_alike("cuda", "cpu")
 
 
 def test_a_pickled_module_still_computes_there():

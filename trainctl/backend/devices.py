@@ -21,15 +21,6 @@ from trainctl.ir.graph import Graph, Value
 even_slice = memory.even_slice  # how ranks share a parameter's optimizer state
 
 
-def zeros(size: int, device: str) -> Array:
-    """Floats that NumPy can read and write, in the memory that suits the device's programs best."""
-    if device == CPU:
-        return memory.zeros(size)
-    from trainctl.backend.cuda.driver import open_gpu
-
-    return open_gpu(device).zeros(size)
-
-
 def usable_gpu(name: str, local_rank: int) -> str:
     """Plain `cuda` gives the ranks on a host its GPUs in turn. If that one cannot be used, the error says why."""
     from trainctl.backend.cuda.driver import open_gpu

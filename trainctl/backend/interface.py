@@ -4,6 +4,7 @@ from collections.abc import Callable, Collection, Hashable, Mapping, Sequence
 from typing import NamedTuple, Protocol, TypedDict
 
 from trainctl.backend.lanes import Ranks
+from trainctl.backend.mirror import Mirror
 from trainctl.backend.switches import Sharing
 from trainctl.backend.tensor import Trainable
 from trainctl.core.arrays import Array
@@ -63,7 +64,7 @@ class Executable(Protocol):
     def carry_state(self, name: tuple[str, int], initial: Sequence[Array], final: Sequence[Array]) -> None:
         """For a Recurrence: h and perhaps c, each (examples, hidden) in float32. No `initial` state is one of zeros."""
 
-    def carry_caches(self, caches: Mapping[str, Array], past: int) -> None:
+    def carry_caches(self, caches: Mapping[str, Mirror], past: int) -> None:
         """For each Attention, by its place: `cached_steps` rows of keys and values, of which `past` are filled."""
 
     def start(self, order: Array, window: int, batch: int, position: int = 0, seed: int = 0, epoch: int = 0) -> None:
@@ -115,7 +116,11 @@ class OptimizerState(Protocol):
     def shards(self) -> Ranks: ...
 
     @property
-    def states(self) -> list[Array]: ...
+    def memory(self) -> list[Mirror]: ...
+
+    @property
+    def states(self) -> list[Array]:
+        """The same, as the CPU uses them."""
 
     @property
     def residuals(self) -> list[Array]:

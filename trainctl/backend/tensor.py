@@ -7,6 +7,7 @@ from typing import Protocol, TypeAlias, cast
 import numpy as np
 
 from trainctl.backend.cpu.runtime.row_set import RowSet as RowSet
+from trainctl.backend.mirror import Mirror
 from trainctl.core.arrays import Array
 from trainctl.core.errors import UsageError
 from trainctl.ir.graph import Graph, Operation
@@ -16,14 +17,22 @@ Gradient: TypeAlias = Array | RowSet  # as kernels fill it; an array lies like t
 
 
 class Tensor:
-    """Float32 values. Kernels read `storage`; everything else goes through `data`, which is a view of it."""
+    """Float32 values. The CPU's kernels use `storage`; everything else goes through `data`, which is a view of it."""
 
-    def __init__(self, name: str, shape: tuple[int, ...], storage: Array, axes: tuple[int, ...] | None = None) -> None:
+    def __init__(self, name: str, shape: tuple[int, ...], axes: tuple[int, ...] | None = None) -> None:
         self.name = name
         self.shape = shape
         self.axes = axes or tuple(range(len(shape)))
         self.size = math.prod(shape)
-        self.storage = storage
+        self.memory = Mirror(self.size)
+
+    @property
+    def storage(self) -> Array:
+        return self.memory.write()
+
+    def read(self) -> Array:
+        """`data`, read-only. It need not be sent to a GPU again."""
+        return self.view(self.memory.read())
 
     def view(self, flat: Array) -> Array:
         """An array laid out like `storage`, seen in the tensor's own shape."""
@@ -56,8 +65,11 @@ class Trainable(Protocol):
     name: str
     shape: tuple[int, ...]
     size: int
-    storage: Array
+    memory: Mirror
     version: int  # changes whenever the gradients' memory is replaced
+
+    @property
+    def storage(self) -> Array: ...
 
     @property
     def data(self) -> Array: ...
@@ -72,19 +84,20 @@ class Trainable(Protocol):
     def is_sparse(self) -> bool: ...
 
     @property
-    def gradients(self) -> list[Gradient]:
+    def gradient_memory(self) -> list[Mirror | RowSet]:
         """One for each context."""
+
+    @property
+    def gradients(self) -> list[Gradient]:
+        """The same, as the CPU uses them."""
 
     def view(self, flat: Array) -> Array: ...
 
-    def new_gradient(self) -> Gradient: ...
+    def new_gradient(self) -> Mirror | RowSet: ...
 
 
-def clear(gradient: Gradient) -> None:
-    if isinstance(gradient, RowSet):
-        gradient.clear()
-    else:
-        gradient[:] = 0
+def on_host(gradient: Mirror | RowSet) -> Gradient:
+    return gradient.write() if isinstance(gradient, Mirror) else gradient
 
 
 def require_dense_gradients(operation: Operation, graph: Graph, tensors: Mapping[str, Tensor]) -> None:

@@ -4,7 +4,7 @@ from collections import defaultdict
 from typing import Any
 
 from trainctl.backend.cpu.runtime.buffers import Arena
-from trainctl.backend.tensor import Gradient, Trainable
+from trainctl.backend.tensor import Gradient, Trainable, on_host
 
 SMALLER_BATCH = (
     "Lower batch_size and raise accumulation_steps to match: the updates stay the same, and memory follows batch_size."
@@ -24,5 +24,5 @@ class Workspace:
             return parameter.gradients[context]
         key = parameter, context, thread
         if self._spares.get(key, (None,))[0] != parameter.version:
-            self._spares[key] = parameter.version, parameter.new_gradient()
+            self._spares[key] = parameter.version, on_host(parameter.new_gradient())
         return self._spares[key][1]

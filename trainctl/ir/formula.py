@@ -2,7 +2,7 @@
 
 import functools
 import weakref
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, ClassVar, NamedTuple
 
 
@@ -99,8 +99,25 @@ WEIGHT, GRADIENT, FIRST_STATE, SECOND_STATE = PER_ELEMENT = tuple(map(Formula, (
 RATE, DECAY, UPDATES = PER_PARAMETER = tuple(map(Formula, ("lr", "decay", "t")))
 
 
+def _varies(formula: Formula) -> bool:
+    return formula in PER_ELEMENT or any(map(_varies, formula.operands))
+
+
+def _invariants(formula: Formula) -> Iterator[Formula]:
+    """Its largest parts that are the same for every element."""
+    if _varies(formula):
+        for operand in formula.operands:
+            yield from _invariants(operand)
+    else:
+        yield formula
+
+
 class UpdateRule(NamedTuple):
     """The new weight and the two new states, from those arguments and from the `settings`."""
 
     results: tuple[Formula, ...]
     settings: tuple[Formula, ...]
+
+    @property
+    def invariants(self) -> list[Formula]:
+        return list(dict.fromkeys(part for result in self.results for part in _invariants(result)))

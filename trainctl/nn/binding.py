@@ -9,7 +9,7 @@ from trainctl.backend.devices import compile_continuation, compile_graph
 from trainctl.backend.interface import Executable
 from trainctl.backend.lanes import Workload
 from trainctl.backend.scores import Scores, Sums
-from trainctl.backend.tensor import Tensor, clear
+from trainctl.backend.tensor import Tensor
 from trainctl.backend.workspace import Workspace
 from trainctl.core.arrays import Array
 from trainctl.core.examples import Column, Examples
@@ -131,8 +131,8 @@ class Binding:
         if scores:
             scores.clear()
         for parameter in parameters:
-            for gradient in parameter.gradients if parameter.grad_req == "write" else ():
-                clear(gradient)
+            for gradient in parameter.gradient_memory if parameter.grad_req == "write" else ():
+                gradient.clear()
         shapes = {f"gradient of {name}": (self._inputs[name].shape, steps.get(name, 0)) for name in inputs}
         gradients = dict(zip(inputs, _run(program, shapes, count).values(), strict=True))
         for parameter in parameters:

@@ -2,9 +2,10 @@
 
 import numpy as np
 
-from trainctl.backend.devices import compile_graph, zeros
+from trainctl.backend.devices import compile_graph
 from trainctl.backend.interface import Executable
 from trainctl.backend.lanes import Workload
+from trainctl.backend.mirror import Mirror
 from trainctl.backend.workspace import Workspace
 from trainctl.core.arrays import Array
 from trainctl.core.examples import Column, Examples
@@ -32,7 +33,7 @@ class Decoder:
         operations = network.forward().graph.operations
         sizes = {item.place: most_steps * 2 * item.heads.kv_width for item in operations if isinstance(item, Attention)}
         require_memory(4 * sum(sizes.values()), f"The key-value cache of {most_steps:,} tokens", "Ask for fewer.")
-        self._caches = {place: zeros(size, weights.device) for place, size in sizes.items()}
+        self._caches = {place: Mirror(size) for place, size in sizes.items()}
         self._states = {
             node.name: [np.zeros(shape, np.float32) for shape in shapes]
             for node in network.live_nodes

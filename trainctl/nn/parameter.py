@@ -7,8 +7,8 @@ from typing import Any, Literal, cast, get_args
 
 import numpy as np
 
-from trainctl.backend.devices import zeros
-from trainctl.backend.tensor import Gradient, RowSet, Tensor, clear
+from trainctl.backend.mirror import Mirror
+from trainctl.backend.tensor import Gradient, RowSet, Tensor, on_host
 from trainctl.core.arrays import Array
 from trainctl.core.errors import UsageError
 from trainctl.core.machine import require_memory
@@ -23,7 +23,7 @@ from trainctl.nn.sparse import CSR, RowSparse, as_rows
 GradStype = Literal["default", "row_sparse", "csr"]
 
 _MAX_AXES = 32
-_FIXED = ("name", "shape", "size", "axes", "storage")  # programs rely on them
+_FIXED = ("name", "shape", "size", "axes", "memory")  # programs rely on them
 _FOREIGN = ("requires_grad", "trainable")  # other libraries' ways to freeze, which would silently do nothing
 
 
@@ -66,7 +66,7 @@ class Parameter(Tensor, Lockable):
             raise UsageError(f"The shape of {name} must be one or more positive whole numbers, not {shape!r}.")
         sizes = tuple(map(int, sizes))
         require_memory(4 * math.prod(sizes), f"Parameter {name}", "Make it smaller.")
-        Tensor.__init__(self, name, sizes, zeros(math.prod(sizes), context_list(contexts)[0].device), _axes)
+        Tensor.__init__(self, name, sizes, _axes)
         Lockable.__init__(self)
         self._in_a_layer = _axes is not None
         self.version = 0  # counts the times that the gradients' memory was replaced
@@ -154,19 +154,23 @@ class Parameter(Tensor, Lockable):
         return [self.data for _ in self._contexts]
 
     def _forget_addresses(self) -> None:
-        self._gradients: list[Gradient] = []
+        self._gradients: list[Mirror | RowSet] = []
         self.fresh = [False] * len(self._contexts)  # per context: refreshed since the last step
         self.version += 1
 
-    def new_gradient(self) -> Gradient:
-        return RowSet(self.shape[0], self.size // self.shape[0]) if self.is_sparse else zeros(self.size, self.device)
+    def new_gradient(self) -> Mirror | RowSet:
+        return RowSet(self.shape[0], self.size // self.shape[0]) if self.is_sparse else Mirror(self.size)
 
     @property
-    def gradients(self) -> list[Gradient]:
+    def gradient_memory(self) -> list[Mirror | RowSet]:
         """One for each context, made on first use."""
         if not self._gradients:
             self._gradients = [self.new_gradient() for _ in self._contexts]
         return self._gradients
+
+    @property
+    def gradients(self) -> list[Gradient]:
+        return list(map(on_host, self.gradient_memory))
 
     def _shown(self, gradient: Gradient) -> Any:
         if not isinstance(gradient, RowSet):
@@ -222,8 +226,8 @@ class Parameter(Tensor, Lockable):
 
     def _take(self, index: int, given: Array | RowSparse, replace: bool) -> None:
         if replace:
-            clear(self.gradients[index])
-        self._add(self.gradients[index], given)
+            self.gradient_memory[index].clear()
+        self._add(on_host(self.gradient_memory[index]), given)
         self.fresh[index] = True
 
     def _add(self, total: Gradient, given: Array | RowSparse) -> None:
@@ -239,7 +243,7 @@ class Parameter(Tensor, Lockable):
         """A sparse gradient becomes empty. Until the next backward pass, the gradient is stale."""
         with self.lock:
             for gradient in self._gradients:
-                clear(gradient)
+                gradient.clear()
             self.fresh = [False] * len(self._contexts)
 
 

@@ -99,7 +99,7 @@ class Passes:
             for name, copy in binding.kept_inputs(len(forward.examples), forward.input_steps).items():
                 columns[name] = Column.from_padded(copy, columns[name].shape, columns[name].lengths)
         moving = weights.tensors.keys() - weights.parameters.keys() if setting.train_mode else ()
-        statistics = {name: weights.tensors[name].data.copy() for name in moving}
+        statistics = {name: weights.tensors[name].read().copy() for name in moving}
         setting = setting._replace(wanted=self._expected(forward.network, setting.train_mode), keeps_inputs=False)
         self._run(replace(forward, examples=Examples(columns, None, forward.examples.indices)), setting)
         weights.load_state_dict(statistics, strict=False)  # they have moved once already

@@ -5,7 +5,6 @@ from collections.abc import Iterable, Mapping
 from types import MappingProxyType
 from typing import Any
 
-from trainctl.backend.devices import zeros
 from trainctl.backend.tensor import Tensor
 from trainctl.core.arrays import Array
 from trainctl.core.errors import UsageError
@@ -38,7 +37,7 @@ def require_shareable(name: str, spec: TensorSpec, tensor: Tensor) -> None:
 
 def _new_tensor(name: str, spec: TensorSpec, contexts: list[Context]) -> Tensor:
     if spec.is_statistic:
-        return Tensor(name, spec.shape, zeros(spec.size, contexts[0].device))
+        return Tensor(name, spec.shape)
     stype: GradStype = "row_sparse" if spec.sparse_grad else "default"
     return Parameter(name, spec.shape, grad_stype=stype, contexts=contexts, _axes=spec.axes or ())
 
@@ -119,8 +118,8 @@ class Weights(Lockable):
         With `tied`, a shared tensor is there under the name of each layer that uses it, as PyTorch wants.
         """
         owners = {name: name for name in self._tensors} | (aliases(self.network) if as_flag("tied", tied) else {})
-        views = {name: self._tensors[owner].data for name, owner in owners.items()}
-        return {name: view.copy() for name, view in views.items()} if copy else views
+        tensors = {name: self._tensors[owner] for name, owner in owners.items()}
+        return {name: tensor.read().copy() if copy else tensor.data for name, tensor in tensors.items()}
 
     def load_state_dict(self, tensors: Mapping[str, Any], strict: bool = True) -> None:
         """Takes PyTorch's too. Changes nothing unless all is well. Without `strict`, names may be missing or extra."""
@@ -139,7 +138,7 @@ class Weights(Lockable):
         """Loads checked tensors, and leaves views of its own in their place, so that each is held in memory once."""
         for name in tensors:
             self._tensors[name].data = tensors[name]
-            tensors[name] = self._tensors[name].data
+            tensors[name] = self._tensors[name].read()
 
 
 def _unknown(names: Iterable[object], known: Iterable[str]) -> UsageError:

@@ -223,7 +223,7 @@ class Loop:
             **self._own_task.measure(self._tally, "train_"),
             **(self._task.measure(validation, "validation_") if validation else {}),
         }
-        self._changing_weights()
+        self._require_finite()
         self.history.records.append(record)
         self.position, self._tally = Position(position.epochs + 1, 0, position.updates), None
         every = self._config.train.checkpoint_every
@@ -269,19 +269,17 @@ class Loop:
         return tally
 
     def _unfixed(self) -> dict[str, Array]:
-        return {name: tensor.data for name, tensor in self.module.tensors.items() if name not in self.fixed}
+        return {name: tensor.read() for name, tensor in self.module.tensors.items() if name not in self.fixed}
 
-    def _changing_weights(self) -> dict[str, Array]:
+    def _require_finite(self) -> None:
         """A finite gradient can still overflow a weight, which must never reach a file. All ranks must call it.
 
         The updates watch the parameters that they write, so a large table is searched only if one has overflowed.
         """
-        weights = self._unfixed()
         self._cluster.sum(overflows := np.array([self._trainer.has_overflowed], np.int64))
-        statistics = {name: weights[name] for name in weights if name not in self.module.parameters}
-        if name := first_not_finite(weights if overflows[0] else statistics):
+        tensors, watched = self.module.tensors, self.fixed if overflows[0] else self.module.parameters
+        if name := first_not_finite({name: tensors[name].read() for name in tensors if name not in watched}):
             raise DivergenceError(f"{name} is NaN or infinite after update {self.position.updates:,}. {LOWER_THE_RATE}")
-        return weights
 
     def buffer_bytes(self, *others: Evaluator) -> int:
         """What its programs will work in, with others that share its workspace. They take none of it yet."""
@@ -292,11 +290,12 @@ class Loop:
 
     def checkpoint(self, origin: Checkpoint) -> Checkpoint:
         """All ranks must call it. Its tensors are views, good until training goes on."""
+        self._require_finite()
         return replace(
             origin,
             position=self.position,
             records=self.history.lines(),
-            model=self.fixed | self._changing_weights(),
+            model=self.fixed | self._unfixed(),
             best=self.fixed | self.best if self.history.best and not self._at_best() else {},
             trainer=self._trainer.state_dict(copy=False),
             tally=self._tally.to_arrays() if self._tally and self.position.windows else {},
@@ -306,7 +305,7 @@ class Loop:
     def checkpoint_bytes(self) -> int:
         """Roughly: the weights that change, the best of them, and the optimizer's state."""
         copies = 1 + bool(self._validation) + len(self._config.optimizer.stored_states)
-        return copies * sum(tensor.nbytes for tensor in self._unfixed().values())
+        return copies * sum(4 * tensor.size for name, tensor in self.module.tensors.items() if name not in self.fixed)
 
     def _at_best(self) -> bool:
         return not self.position.windows and self.history.best.get("epoch") == self.position.epochs
@@ -364,5 +363,5 @@ class Loop:
             raise DamagedFileError(path, "its counts of updates disagree")
         origin.model, origin.best, origin.trainer = {}, {}, {}
         trained = self._rules.ever_trained()
-        self.fixed = {s.name: s.parameter.data for s in self._trainer.states if not s.count and s.name not in trained}
+        self.fixed = {s.name: s.parameter.read() for s in self._trainer.states if not s.count and s.name not in trained}
         self.best = {name: tensor for name, tensor in self.best.items() if name not in self.fixed}

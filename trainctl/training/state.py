@@ -5,7 +5,8 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from trainctl.backend.devices import even_slice, zeros
+from trainctl.backend.devices import even_slice
+from trainctl.backend.mirror import Mirror
 from trainctl.core.arrays import Array
 from trainctl.core.errors import UsageError
 from trainctl.nn.arrays import as_numbers
@@ -29,7 +30,7 @@ class ParameterState:
         self.count = 0  # of its own updates
         self._names, self._is_optional = optimizer.stored_states, optimizer.state_is_optional
         self._by_rows = parameter.is_sparse
-        self._states: list[Array] = []
+        self._states: list[Mirror] = []
         self._residuals: list[Array] = []
 
     def shard(self, rank: int) -> slice:
@@ -43,14 +44,18 @@ class ParameterState:
 
     @property
     def states(self) -> list[Array]:
+        return [state.write() for state in self.memory]
+
+    @property
+    def memory(self) -> list[Mirror]:
         """This rank's part, made on first use."""
         if self._by_rows != self.parameter.is_sparse:
             if self._states and self.shards.size > 1:
                 raise UsageError(f"grad_stype of {self.name} cannot change once its optimizer state is sharded.")
             self._by_rows = self.parameter.is_sparse
         if not self._states:
-            size = self._part(self.parameter.storage, self.shards.rank).size
-            self._states = [zeros(size, self.parameter.device) for _ in self._names]
+            size = self._part(self.parameter.memory.read(), self.shards.rank).size
+            self._states = [Mirror(size) for _ in self._names]
         return self._states
 
     @property
@@ -60,7 +65,7 @@ class ParameterState:
         if len(self._residuals) != contexts:
             if self._residuals:
                 raise UsageError(f"{self.name} has compression residuals, so its number of contexts cannot change.")
-            self._residuals = [zeros(self.parameter.size, self.parameter.device) for _ in range(contexts)]
+            self._residuals = [Mirror(self.parameter.size).write() for _ in range(contexts)]
         return self._residuals
 
     def _whole(self, mine: Array) -> Array:
@@ -78,8 +83,8 @@ class ParameterState:
         saved = {f"{self.name}.count": np.array([self.count], np.int64)}
         if self.count:
             saved |= {
-                f"{self.name}.{name}": view(self._whole(mine))
-                for name, mine in zip(self._names, self.states, strict=True)
+                f"{self.name}.{name}": view(self._whole(mine.read()))
+                for name, mine in zip(self._names, self.memory, strict=True)
             }
             if self._residuals:
                 mine = np.stack([view(residual) for residual in self._residuals])

@@ -10,10 +10,12 @@ from trainctl.backend.interface import Executable, Update
 from trainctl.backend.lanes import Workload
 from trainctl.backend.workspace import Workspace
 from trainctl.core.arrays import Array
+from trainctl.core.device import CPU
 from trainctl.core.errors import UsageError
 from trainctl.core.examples import Examples
 from trainctl.core.machine import available_cpus
 from trainctl.ir.graph import Graph, Label
+from trainctl.nn.batch_size import bounded_batch
 from trainctl.nn.checks import checked_inputs
 from trainctl.nn.module import Module
 from trainctl.nn.objective import Objective
@@ -37,6 +39,12 @@ def thread_count(module: Module, cluster: Cluster) -> int:
     return module.threads or max(1, available_cpus() // cluster.local_size)
 
 
+def _may_merge(module: Module, cluster: Cluster) -> bool:
+    """Small micro-batches leave a GPU idle. Unless a batch has statistics or replicas, only its window matters."""
+    has_statistics = any(spec.is_statistic for spec in module.network.tensors.values())
+    return module.device != CPU and not has_statistics and module.context_count * cluster.size == 1
+
+
 class Stepper:
     def __init__(
         self,
@@ -53,6 +61,10 @@ class Stepper:
         self._examples, lengths = checked_inputs(module.network, examples)
         self._batch = max(1, min(batch_size, len(examples)))
         self._window_size = max(1, min(batch_size * accumulation_steps, len(examples)))
+        if _may_merge(module, self._cluster):
+            steps = (column.lengths for column in self._examples.inputs.values() if column.lengths is not None)
+            longest = max((int(own.max(initial=1)) for own in steps), default=1)
+            self._batch = max(self._batch, min(self._window_size, bounded_batch(module.network, longest)))
         self._accumulates, self._ignore_stale_grad = accumulation_steps > 1, ignore_stale_grad
         self.threads = thread_count(module, self._cluster)
         sharing = module.context_count, self.threads, self._cluster

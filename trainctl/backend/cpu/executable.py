@@ -11,6 +11,7 @@ from trainctl.backend.cpu.runtime import memory
 from trainctl.backend.cpu.runtime.program import Program
 from trainctl.backend.cpu.runtime.steps import Barrier, Call, Step
 from trainctl.backend.interface import BARRIER, EXCHANGE, Layout, Listing
+from trainctl.backend.mirror import Mirror
 from trainctl.backend.workspace import SMALLER_BATCH, SMALLER_EXAMPLES
 from trainctl.core.arrays import Array
 from trainctl.core.device import CPU
@@ -62,10 +63,10 @@ class Executable:
         for cell, array in zip(self.job.ports.states[name], arrays, strict=True):
             cell.point_at(array)
 
-    def carry_caches(self, caches: Mapping[str, Array], past: int) -> None:
+    def carry_caches(self, caches: Mapping[str, Mirror], past: int) -> None:
         self.job.ports.past.set(past)
         for place, cache in caches.items():
-            self.job.ports.caches[place].point_at(cache)
+            self.job.ports.caches[place].point_at(cache.write())
 
     def start(self, order: Array, window: int, batch: int, position: int = 0, seed: int = 0, epoch: int = 0) -> None:
         ports = self.job.ports

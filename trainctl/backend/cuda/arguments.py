@@ -6,15 +6,18 @@ A kernel's annotations give its signature. A record is passed as its fields.
 from typing import Annotated, Any, NamedTuple, TypeAlias
 
 WARP = 32
-THREADS = 256  # of every block
+THREADS = 256  # of a block, unless its kernel says otherwise
 WARPS = THREADS // WARP
-TILE = 64  # rows and columns of a product that a block computes
-TILE_DEPTH = 16
-UPDATE_CHUNK = 16 * THREADS  # weights that a block updates
+MOST_SHARED = 99 << 10  # bytes of a block's own memory, on every supported GPU
+UPDATE_CHUNK = 4 * THREADS  # weights that a block updates
+SORTED_TOGETHER = 4096  # rows of a lookup, whose ids are all compared with each other
+RECURRENT_THREADS = 512
+ATTENDING_STEPS, ATTENDING_FEATURES = 16, 32  # of a fragment of attention's results
 
 Floats: TypeAlias = Annotated[Any, "*float32"]
 Doubles: TypeAlias = Annotated[Any, "*float64"]
 Ints: TypeAlias = Annotated[Any, "*int64"]
+Int32s: TypeAlias = Annotated[Any, "*int32"]
 Single: TypeAlias = Annotated[Any, "float32"]  # a Python float would make the arithmetic around it float64
 Count: TypeAlias = Annotated[Any, "count"]  # an integer that is read from memory as the kernel starts
 
@@ -41,6 +44,7 @@ class Rows(NamedTuple):
     examples: Count
     total: Count
     most: int
+    each: int = 0  # of an example, if all have as many
 
 
 class Operand(NamedTuple):
@@ -63,7 +67,7 @@ class Operand(NamedTuple):
 class Parts(NamedTuple):
     """Sums of some columns, each in a `number` of parts."""
 
-    sums: Doubles  # (number, width)
+    sums: Doubles  # (width, number)
     number: int
     width: int
 
@@ -73,7 +77,10 @@ class Source(NamedTuple):
 
     starts: Ints
     lengths: Ints
-    first: Count  # the index of the first that is on the GPU
+    examples: Ints  # the micro-batch's indices in the data
+    places: Ints  # and their positions in the order
+    by_place: Count  # whether the values are in that order
+    first: Count  # the index or place of the first that is on the GPU
 
 
 class Draws(NamedTuple):
@@ -85,42 +92,89 @@ class Draws(NamedTuple):
     place: int
 
 
+class Tile(NamedTuple):
+    """The part of a product that a block computes, with the depth that it takes at a time, and a warp's part of that.
+
+    Where those are fewer than the warps, the warps also divide the depth.
+    """
+
+    rows: int
+    columns: int
+    depth: int
+    warp_rows: int
+    warp_columns: int
+    stages: int = 3  # so many steps of the depth are in shared memory, or on their way
+
+    @property
+    def shared_floats(self) -> int:
+        return self.stages * self.depth * (self.rows + self.columns + 2 * TILE_PADDING)
+
+
+TILE_PADDING = 8
+
+
+class Layout(NamedTuple):
+    """How a product's operand lies in memory."""
+
+    is_patches: bool
+    along_depth: bool  # or else its neighbours are those of a row or column of the result
+    together: int  # floats that one instruction moves: 4 if they are aligned, or 1
+
+
 class Tiling(NamedTuple):
     """How blocks share several products of one size, each summed in `parts` of a `depth`."""
 
     down: int
     across: int
     groups: int
-    parts: int
     depth: int
+    part_rows: int  # how far below each other the parts' results lie
     a_group: int  # how far each operand of the next product lies
     b_group: int
-    c_group: int
 
 
-class Result(NamedTuple):
-    """c = max(floor, a product + initial). One that has several parts first writes them to `partial`."""
+class Lines(NamedTuple):
+    """A product's operand: lines of neighbouring floats."""
 
-    c: Matrix
-    initial: Matrix
-    floor: Single
-    rows: Count
-    columns: int
-    tiling: Tiling
-    partial: Floats
+    values: Floats
+    pitch: int
 
 
 class Patches(NamedTuple):
-    """An image's values as the matrix (pixels, taps), or its transpose. Those outside the image are zero."""
+    """An image's values as lines of taps, one for each pixel. Those outside the image are zero."""
 
     values: Floats
-    pixels: Ints  # for each: its example's first row in `values`, that example's lines, and a line and column there
-    taps: Ints  # for each: the lines and columns to go on from those, and a channel
+    pixels: (
+        Int32s  # for each: the offset in `values` of a line and column, those two, and its example's number of lines
+    )
+    taps: Int32s  # for each: the floats, lines and columns to go on from there, and a filler
     width: int
-    channels: int
-    spacing_down: int  # the image counts as if its pixels were so far apart, with zeros between
-    spacing_across: int
-    is_transposed: int
+
+
+class Formulas(NamedTuple):
+    """The variant of a kernel that works out formulas of some matrices."""
+
+    formulas: tuple[Any, ...]
+    columns: tuple[int, ...]  # each term's stride across: 1, or 0 for one that is the same along a row
+    together: int  # neighbours that a thread takes: 4 if they are aligned, or 1
+
+
+class Flags(NamedTuple):
+    """For the rows of a table. Neighbouring rows are in different groups, since the first ids are the common ones."""
+
+    values: Floats  # (groups, each)
+    groups: int
+    each: int
+
+
+class Step(NamedTuple):
+    """Of an optimizer."""
+
+    applies: Count
+    factor: Doubles
+    settings: Doubles
+    common: Matrix  # for each parameter, the numbers that its weights have in common
+    overflowed: Ints
 
 
 class Slide(NamedTuple):
@@ -186,6 +240,17 @@ class Unrolled(NamedTuple):
 TANH, RELU, GRU, LSTM = range(4)
 
 
+class Slices(NamedTuple):
+    """A matrix that a block multiplies a vector by, in a `number` of slices of `each` rows."""
+
+    weights: Floats
+    rows: int
+    width: int
+    number: int
+    each: int
+    sums: int  # where theirs start in shared memory
+
+
 class Binning(NamedTuple):
     """As `BinTable`."""
 
@@ -211,5 +276,5 @@ class Targets(NamedTuple):
 
 MSE, MAE, HUBER, PLAIN_SUM = range(4)
 
-# A parameter's row in an update's table: addresses, its first block, and sizes. A dense one has no TOUCHED.
-WEIGHTS, GRADIENT, FIRST_STATE, SECOND_STATE, TOUCHED, FIRST_BLOCK, SIZE, ROW_SIZE, MEMBER = range(9)
+# A parameter's row in an update's table: addresses, its first block, its size, and its place among them all.
+WEIGHTS, GRADIENT, FIRST_STATE, SECOND_STATE, FIRST_BLOCK, SIZE, PLACE, MEMBER = range(8)

@@ -73,7 +73,7 @@ def _compiled(
     if isinstance(update, Update):
         update.lower(job.program, scores, executable.run_windows)
     elif update:
-        update.after(lambda: executable.run_windows(1, prefetches=True), scores, workload.threads)
+        update.after(lambda: executable.run_windows(1), scores, workload.threads)
     job.program.place()
     return executable
 
@@ -99,7 +99,7 @@ def new_update(
     shards: Ranks,
     rule: Rule | None,
 ) -> Update | HostUpdate:
-    contexts = max((len(state.parameter.gradients) for state in states), default=1)
+    contexts = max((len(state.parameter.gradient_memory) for state in states), default=1)
     if limits.updates_on_the_host(contexts * cluster.size, rule is not None):
         return cpu.new_update(CPU, settings, states, cluster, shards, rule)
     return Update(open_gpu(device), settings, states)

@@ -1,4 +1,4 @@
-"""A GPU through the CUDA driver: its memory, its kernels, and the one stream on which all work is ordered."""
+"""A GPU through the CUDA driver: its memory, its kernels, and graphs of their launches, which run one at a time."""
 
 import contextlib
 import ctypes
@@ -7,13 +7,11 @@ import gc
 import sys
 import threading
 import weakref
-from collections.abc import Callable, Iterator, Sequence
-from ctypes import byref, c_char_p, c_float, c_int, c_size_t, c_uint, c_uint64, c_void_p
-from typing import Any
+from collections.abc import Iterable, Iterator, Sequence
+from ctypes import addressof, byref, c_char_p, c_float, c_int, c_int64, c_size_t, c_uint, c_uint64, c_void_p
+from typing import Any, NamedTuple
 
-import numpy as np
-
-from trainctl.backend.cuda.arguments import THREADS
+from trainctl.backend.cuda.arguments import MOST_SHARED
 from trainctl.core.arrays import Array
 from trainctl.core.errors import TrainctlError, UsageError
 from trainctl.core.machine import readable
@@ -23,8 +21,9 @@ _OLDEST_DRIVER = 12000  # CUDA 12.0
 _USE_THE_CPU = "Use --device cpu"
 
 _OUT_OF_MEMORY, _NO_DEVICE = 2, 100
-_MAJOR, _MINOR, _CONCURRENT_MANAGED_ACCESS = 75, 76, 89
-_NON_BLOCKING, _ATTACH_GLOBAL, _CAPTURE_RELAXED = 1, 1, 2
+_MAJOR, _MINOR = 75, 76  # attributes of a device
+_MOST_DYNAMIC_SHARED = 8  # of a kernel
+_NON_BLOCKING = 1
 
 _P = c_void_p  # a handle, or where the driver writes a result
 _PARAMETERS: dict[str, tuple[Any, ...]] = {
@@ -41,22 +40,21 @@ _PARAMETERS: dict[str, tuple[Any, ...]] = {
     "cuStreamSynchronize": (_P,),
     "cuMemGetInfo_v2": (_P, _P),
     "cuMemAlloc_v2": (_P, c_size_t),
-    "cuMemAllocManaged": (_P, c_size_t, c_uint),
     "cuMemFree_v2": (c_uint64,),
-    "cuMemPrefetchAsync": (c_uint64, c_size_t, c_int, _P),
+    "cuMemsetD8Async": (c_uint64, c_uint, c_size_t, _P),
     "cuMemcpyHtoDAsync_v2": (c_uint64, _P, c_size_t, _P),
     "cuMemcpyDtoHAsync_v2": (_P, c_uint64, c_size_t, _P),
     "cuModuleLoadData": (_P, c_char_p),
     "cuModuleGetFunction": (_P, _P, c_char_p),
-    "cuLaunchKernel": (_P, *[c_uint] * 7, _P, _P, _P),
-    "cuStreamBeginCapture_v2": (_P, c_int),
-    "cuStreamEndCapture": (_P, _P),
+    "cuFuncSetAttribute": (_P, c_int, c_int),
+    "cuGraphCreate": (_P, c_uint),
+    "cuGraphAddKernelNode_v2": (_P, _P, _P, c_size_t, _P),
+    "cuGraphAddEventRecordNode": (_P, _P, _P, c_size_t, _P),
     "cuGraphInstantiateWithFlags": (_P, _P, c_uint64),
     "cuGraphLaunch": (_P, _P),
     "cuGraphDestroy": (_P,),
     "cuGraphExecDestroy": (_P,),
     "cuEventCreate": (_P, c_uint),
-    "cuEventRecord": (_P, _P),
     "cuEventElapsedTime": (_P, _P, _P),
     "cuEventDestroy_v2": (_P,),
 }
@@ -77,32 +75,39 @@ class Owned:
 
     def __init__(self, gpu: "Gpu", value: int, release: str, size: int = 0) -> None:
         self.gpu, self.value, self.size = gpu, value, size
-        weakref.finalize(self, gpu.unused.append, (release, value, size)).atexit = False
+        weakref.finalize(self, gpu.unused.append, (release, value)).atexit = False
 
 
-class _Managed(Owned):
-    """The base of arrays in managed memory."""
+class NoRoomError(UsageError):
+    """A GPU has too little memory."""
 
-    @property
-    def __array_interface__(self) -> dict[str, Any]:
-        return {"version": 3, "shape": (self.size // 4,), "typestr": "<f4", "data": (self.value, False)}
+
+class Node(NamedTuple):
+    """A launch in a graph."""
+
+    kernel: int
+    blocks: int
+    threads: int  # of each
+    shared_bytes: int
+    words: Sequence[int]  # an argument starts each
+
+
+class _KernelNode(ctypes.Structure):
+    _fields_ = (("kernel", _P), ("sizes", c_uint * 7), ("arguments", _P), ("unused", _P * 3))
 
 
 class Gpu:
-    """All methods but `zeros` and `reaches` must be called within `in_use`."""
+    """Its methods must be called within `in_use`."""
 
     def __init__(self, index: int) -> None:
         self.name = f"cuda:{index}"
         self._lock = threading.RLock()
-        self.unused: list[tuple[str, int, int]] = []  # a collection may come at any time, so they are released later
+        self.unused: list[tuple[str, int]] = []  # a collection may come at any time, so they are released later
         self._start_driver(index)
         self._device = self._result("cuDeviceGet", c_int, index)
         self._call("cuDeviceGetName", model := ctypes.create_string_buffer(256), len(model), self._device)
         self.model = model.value.decode(errors="replace")
-        major, minor, self._has_managed_memory = (
-            self._result("cuDeviceGetAttribute", c_int, attribute, self._device)
-            for attribute in (_MAJOR, _MINOR, _CONCURRENT_MANAGED_ACCESS)
-        )
+        major, minor = (self._result("cuDeviceGetAttribute", c_int, part, self._device) for part in (_MAJOR, _MINOR))
         if 10 * major + minor < OLDEST_ARCHITECTURE:
             raise UsageError(
                 f"{self.name} ({self.model}) has compute capability {major}.{minor}, and trainctl needs 8.0 (Ampere) "
@@ -111,15 +116,13 @@ class Gpu:
         self._context = self._result("cuDevicePrimaryCtxRetain", c_void_p, self._device)
         with self.in_use():
             self._stream = self._result("cuStreamCreate", c_void_p, _NON_BLOCKING)
-            # Counted here from now on, since managed memory that does not fit would only make everything slow.
-            self._free = self._result("cuMemGetInfo_v2", c_size_t, byref(c_size_t()))
 
     def _start_driver(self, index: int) -> None:
         try:
             self._library = library()
         except OSError:
             raise UsageError(
-                f"{self.name} needs NVIDIA's driver, which is not installed. {_USE_THE_CPU}, or install the driver."
+                f"A GPU needs NVIDIA's driver, which is not installed. {_USE_THE_CPU}, or install the driver."
             ) from None
         self.version = self._result("cuDriverGetVersion", c_int)
         if self.version < _OLDEST_DRIVER:
@@ -170,55 +173,34 @@ class Gpu:
         if self.unused:
             self.wait()
         while self.unused:
-            release, value, size = self.unused.pop()
-            self._call(release, value)
-            self._free += size
+            self._call(*self.unused.pop())
 
-    def _allocated(self, size: int, what: str, advice: str, name: str, *flags: int) -> int:
-        if size > self._free:
-            gc.collect()
+    def free_bytes(self) -> int:
         self._release_unused()
-        try:
-            if size <= self._free:
-                address = self._result(name, c_uint64, size, *flags)
-                self._free -= size
-                return address
-            free = self._free
-        except DriverError as error:  # another process has taken some
-            if error.code != _OUT_OF_MEMORY:
-                raise
-            free = self._result("cuMemGetInfo_v2", c_size_t, byref(c_size_t()))
-        raise UsageError(
-            f"{what} needs {readable(size)} on {self.name} ({self.model}), which has {readable(free)} free. {advice}"
+        return self._result("cuMemGetInfo_v2", c_size_t, byref(c_size_t()))
+
+    def require(self, size: int, what: str, advice: str) -> None:
+        if size and size > self.free_bytes():
+            gc.collect()
+            if size > self.free_bytes():
+                raise self._no_room(size, what, advice)
+
+    def _no_room(self, size: int, what: str, advice: str) -> NoRoomError:
+        free = readable(self.free_bytes())
+        return NoRoomError(
+            f"{what} needs {readable(size)} on {self.name} ({self.model}), which has {free} free. {advice}"
         )
 
     def allocate(self, size: int, what: str, advice: str) -> Owned:
-        """Bytes that only the GPU can reach. `what` and `advice` are for the error, if there is no room."""
-        return Owned(self, self._allocated(size, what, advice, "cuMemAlloc_v2"), "cuMemFree_v2", size)
+        """`what` and `advice` are for the error, if there is no room."""
+        self._release_unused()
+        try:
+            return Owned(self, self._result("cuMemAlloc_v2", c_uint64, size), "cuMemFree_v2", size)
+        except DriverError as error:
+            raise self._no_room(size, what, advice) if error.code == _OUT_OF_MEMORY else error from None
 
-    def zeros(self, size: int) -> Array:
-        """Floats in managed memory, whose pages the driver moves to whichever side touches them. So there is one copy.
-
-        Where the host could not touch those while any kernel runs, as on Windows, they are in the host's memory.
-        """
-        if not (size and self._has_managed_memory):
-            return np.zeros(size, np.float32)
-        problem = "Another tensor of the network or its optimizer", "Choose a smaller model, or train fewer weights."
-        with self.in_use():
-            address = self._allocated(4 * size, *problem, "cuMemAllocManaged", _ATTACH_GLOBAL)
-        array = np.asarray(_Managed(self, address, "cuMemFree_v2", 4 * size))
-        array[:] = 0
-        return array
-
-    def reaches(self, array: Array) -> bool:
-        """Whether kernels can use it where it lies."""
-        owner: Any = array
-        while isinstance(owner, np.ndarray):
-            owner = owner.base
-        return isinstance(owner, _Managed) and owner.gpu is self
-
-    def prefetch(self, array: Array) -> None:
-        self._call("cuMemPrefetchAsync", array.ctypes.data, array.nbytes, self._device, self._stream)
+    def clear(self, memory: Owned) -> None:
+        self._call("cuMemsetD8Async", memory.value, 0, memory.size, self._stream)
 
     def upload(self, address: int, array: Array) -> None:
         self._call("cuMemcpyHtoDAsync_v2", address, array.ctypes.data, array.nbytes, self._stream)
@@ -233,34 +215,32 @@ class Gpu:
     def load(self, ptx: bytes, symbol: str) -> int:
         """A kernel's handle, for the rest of the process."""
         module = self._result("cuModuleLoadData", c_void_p, ptx)
-        return self._result("cuModuleGetFunction", c_void_p, module, symbol.encode())
+        kernel = self._result("cuModuleGetFunction", c_void_p, module, symbol.encode())
+        if b".extern .shared" in ptx:
+            self._call("cuFuncSetAttribute", kernel, _MOST_DYNAMIC_SHARED, MOST_SHARED)
+        return kernel
 
-    def launch(self, kernel: int, blocks: int, words: Array) -> None:
-        """Each argument starts a word of 64 bits."""
-        pointers = words.ctypes.data + 8 * np.arange(len(words), dtype=np.int64)
-        self._call("cuLaunchKernel", kernel, blocks, 1, 1, THREADS, 1, 1, 0, self._stream, pointers.ctypes.data, None)
-
-    def capture(self, launches: Sequence[Callable[[], None]]) -> Owned:
-        """As a CUDA graph, in place of running them."""
+    def graph(self, nodes: Iterable[Node | Owned], earlier: Iterable[Sequence[int]]) -> Owned:
+        """Each node waits for its `earlier` ones, and for no others. A node that is an event notes the time."""
         self._release_unused()
-        self._call("cuStreamBeginCapture_v2", self._stream, _CAPTURE_RELAXED)
-        try:
-            for launch in launches:
-                launch()
-        finally:
-            self._call("cuStreamEndCapture", self._stream, byref(graph := c_void_p()))
-        ready = self._result("cuGraphInstantiateWithFlags", c_void_p, graph, 0)
-        self._call("cuGraphDestroy", graph)
-        return Owned(self, ready, "cuGraphExecDestroy")
+        graph, handles = Owned(self, self._result("cuGraphCreate", c_void_p, 0), "cuGraphDestroy"), list[int]()
+        for node, places in zip(nodes, earlier, strict=True):
+            place = graph.value, (_P * len(places))(*(handles[at] for at in places)) if places else None, len(places)
+            if isinstance(node, Owned):
+                handles.append(self._result("cuGraphAddEventRecordNode", c_void_p, *place, node.value))
+                continue
+            words = (c_int64 * len(node.words))(*node.words)
+            pointers = (_P * len(words))(*range(addressof(words), addressof(words) + 8 * len(words), 8))
+            sizes = node.blocks, 1, 1, node.threads, 1, 1, node.shared_bytes
+            settings = _KernelNode(node.kernel, sizes, addressof(pointers))
+            handles.append(self._result("cuGraphAddKernelNode_v2", c_void_p, *place, byref(settings)))
+        return Owned(self, self._result("cuGraphInstantiateWithFlags", c_void_p, graph.value, 0), "cuGraphExecDestroy")
 
     def replay(self, graph: Owned) -> None:
         self._call("cuGraphLaunch", graph.value, self._stream)
 
-    def mark(self) -> Owned:
-        """Notes the time at which the work so far ends."""
-        event = Owned(self, self._result("cuEventCreate", c_void_p, 0), "cuEventDestroy_v2")
-        self._call("cuEventRecord", event.value, self._stream)
-        return event
+    def event(self) -> Owned:
+        return Owned(self, self._result("cuEventCreate", c_void_p, 0), "cuEventDestroy_v2")
 
     def seconds_between(self, first: Owned, last: Owned) -> float:
         self._call("cuEventElapsedTime", byref(milliseconds := c_float()), first.value, last.value)

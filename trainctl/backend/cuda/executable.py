@@ -6,13 +6,16 @@ import numpy as np
 
 from trainctl.backend.cuda.lowering.lane import Lane
 from trainctl.backend.cuda.ports import BATCH, EPOCH, FIRST_POSITION, PAST, POSITION, SEED, TOTAL, WINDOW
-from trainctl.backend.cuda.program import MICRO_BATCH, UPDATE
+from trainctl.backend.cuda.program import MICRO_BATCH, UPDATE, Phases
 from trainctl.backend.interface import Layout, Listing
+from trainctl.backend.mirror import Mirror
 from trainctl.backend.workspace import SMALLER_BATCH, SMALLER_EXAMPLES
 from trainctl.core.arrays import Array
 from trainctl.core.examples import Column
 from trainctl.ir.graph import Label, Operation
 from trainctl.ir.operations.data import Input
+
+_FEW_LAUNCHES = 256  # small windows share a graph of up to so many, since starting one takes the host some time
 
 
 class Executable:
@@ -39,10 +42,10 @@ class Executable:
         for port, array in zip(self._ports.states[name], arrays, strict=True):
             port.point_at(array)
 
-    def carry_caches(self, caches: Mapping[str, Array], past: int) -> None:
+    def carry_caches(self, caches: Mapping[str, Mirror], past: int) -> None:
         self._ports.numbers[PAST] = past
         for place, cache in caches.items():
-            self._ports.caches[place].point_at(cache)
+            self._ports.caches[place].mirror = cache
 
     def start(self, order: Array, window: int, batch: int, position: int = 0, seed: int = 0, epoch: int = 0) -> None:
         self._order, fields = order, [TOTAL, WINDOW, BATCH, POSITION, SEED, EPOCH]
@@ -51,34 +54,39 @@ class Executable:
     def run(self) -> None:
         self.run_windows(1)
 
-    def run_windows(
-        self, windows: int, is_stopped: Callable[[], bool] = bool, timed: bool = False, prefetches: bool = False
-    ) -> None:
-        """It `prefetches` managed memory if the host may have touched much of it. Several windows repay that anyway."""
+    def run_windows(self, windows: int, is_stopped: Callable[[], bool] = bool, timed: bool = False) -> None:
         self.link()
-        numbers = self._ports.numbers
+        numbers, order = self._ports.numbers, (self._earlier or self)._order
         if not self._earlier:  # a continuation stays with that one's micro-batch
             numbers[FIRST_POSITION] = numbers[POSITION]
-        total, window, batch, position = numbers[[TOTAL, WINDOW, BATCH, FIRST_POSITION]].tolist()
-        order, end = (self._earlier or self)._order, min((position // window + windows) * window, total)
-        self._ports.order.point_at(order[position:end])
-        for read in (operation for operation in self.steps if isinstance(operation, Input)):
-            feed = self._ports.feeds[read.name]
-            if read.by_place:
-                feed.copy(position, end)
-            elif not feed.holds(order[position:end]):
-                feed.copy(int(order.min()), int(order.max()) + 1)
+        total, window, position = numbers[[TOTAL, WINDOW, FIRST_POSITION]].tolist()
+        end = min((position // window + windows) * window, total)
+        feeds = [(self._ports.feeds[read.name], read.by_place) for read in self.steps if isinstance(read, Input)]
+        while True:
+            reach = min([end, *(feed.hold(order, position, end, window) for feed, by_place in feeds if not by_place)])
+            for feed in (feed for feed, by_place in feeds if by_place):
+                feed.hold_places(position, reach)
+            self._ports.order.point_at(order[position:reach])
+            self._program.run(self._course(position, reach, is_stopped), timed)
+            numbers[POSITION] = position = reach
+            if reach == end or is_stopped():
+                break
+            numbers[FIRST_POSITION] = reach
 
-        def phases() -> Iterator[int]:
-            for first in range(position - position % window, max(end, 1), window):
-                size = min(first + window, total) - max(first, position)
-                yield from [MICRO_BATCH] * -(-size // batch)
-                yield UPDATE
-                if is_stopped():
-                    return
-
-        self._program.run(phases(), prefetches=prefetches or windows > 1, timed=timed)
-        numbers[POSITION] = end
+    def _course(self, position: int, end: int, is_stopped: Callable[[], bool]) -> Iterator[Phases]:
+        window, batch = self._ports.numbers[[WINDOW, BATCH]].tolist()
+        together = _FEW_LAUNCHES // max(1, sum(map(len, self._program.phases))) if window <= batch else 0
+        while True:
+            if together and end - position >= together * window and not position % window:
+                reach = position + together * window
+                yield (MICRO_BATCH, UPDATE) * together
+            else:
+                reach = min((position // window + 1) * window, end)
+                count = -(-(reach - position) // batch)
+                yield from [(MICRO_BATCH,)] * (count - 1)
+                yield (MICRO_BATCH, UPDATE) if count else (UPDATE,)
+            if is_stopped() or (position := reach) >= end:
+                return
 
     def seconds(self) -> dict[Label, float]:
         return dict(self._program.seconds)

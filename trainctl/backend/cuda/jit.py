@@ -18,13 +18,12 @@ from numba.core.compiler_lock import global_compiler_lock
 from numba.core.registry import cpu_target
 from numba.extending import intrinsic
 
-from trainctl.backend.cpu.jit.pointers import Function
+from trainctl.backend.cpu.jit.pointers import WORD, Function
 from trainctl.backend.cuda.arguments import THREADS
 from trainctl.backend.cuda.driver import OLDEST_ARCHITECTURE
 
 _TRIPLE = "nvptx64-nvidia-cuda"
 _PTX_VERSION = 78  # which every supported driver reads
-_BOUNDS = f'"nvvm.maxntid"="{THREADS}" "nvvm.minctasm"="2"'  # so a thread may have 128 registers, and none spill
 _SCALARS: dict[Any, str] = {int: "int64", float: "float64"}
 _LLVM_TYPES = {"int64": "i64", "float32": "float", "float64": "double"}
 _FROM_THE_C_LIBRARY = re.compile(r"(?!llvm\.)|llvm\.(exp|log|pow|sin|cos|tan)")
@@ -67,34 +66,100 @@ def _lowered(function: Callable[..., Any], arguments: tuple[Any, ...]) -> Any:
     return compiler.compile_extra(*contexts, function, arguments, None, flags, {}, _Library(function.__name__))
 
 
+def _intrinsic(function: Callable[..., Any], typed: Any, skipped: int = 0) -> Any:
+    """Numba wants `typed` to have the function's own parameters, but for those that are `skipped`."""
+    names = ["typing_context", *list(inspect.signature(function).parameters)[skipped:]]
+    typed.__signature__ = inspect.Signature(
+        [inspect.Parameter(name, inspect.Parameter.POSITIONAL_OR_KEYWORD) for name in names]
+    )
+    typed.__name__, typed.__wrapped__ = function.__name__, function
+    return intrinsic(typed)
+
+
+def _called(context: Any, builder: Any, result: Any, values: Sequence[Any]) -> Any:
+    context.add_linking_libs([result.library])
+    return context.call_internal_no_propagate(builder, result.fndesc, result.signature, values)[1]
+
+
 def inline(function: Function) -> Function:
     """Marks a function that kernels call. It is compiled into each of them."""
 
     def typed(typing_context: Any, *arguments: Any) -> Any:
         result = _lowered(function, tuple(map(types.unliteral, arguments)))
+        return result.signature, lambda context, builder, _, values: _called(context, builder, result, values)
 
-        def lower(context: Any, builder: Any, signature: Any, values: Any) -> Any:
-            context.add_linking_libs([result.library])
-            return context.call_internal_no_propagate(builder, result.fndesc, signature, values)[1]
-
-        return result.signature, lower
-
-    names = ["typing_context", *inspect.signature(function).parameters]
-    parameters = [inspect.Parameter(name, inspect.Parameter.POSITIONAL_OR_KEYWORD) for name in names]
-    typed.__signature__ = inspect.Signature(parameters)  # type: ignore[attr-defined]
-    typed.__name__, typed.__wrapped__ = function.__name__, function  # type: ignore[attr-defined]
-    return cast(Function, intrinsic(typed))
+    return cast(Function, _intrinsic(function, typed))
 
 
-def _fields(hint: Any) -> Sequence[Any]:
-    """Of a record or a tuple; otherwise none."""
+def unrolled(count: int) -> Callable[[Callable[..., Any]], Any]:
+    """Turns `f(i, …)` into a function of the rest, which gives a tuple of the results for i in range(count).
+
+    There is no loop, so tuples that are indexed by i stay in registers.
+    """
+
+    def decorate(function: Callable[..., Any]) -> Any:
+        def typed(typing_context: Any, *arguments: Any) -> Any:
+            result = _lowered(function, (types.int64, *map(types.unliteral, arguments)))
+
+            def lower(context: Any, builder: Any, signature: Any, values: Any) -> Any:
+                found = [_called(context, builder, result, [WORD(i), *values]) for i in range(count)]
+                return context.make_tuple(builder, signature.return_type, found)
+
+            return types.UniTuple(result.signature.return_type, count)(*result.signature.args[1:]), lower
+
+        return _intrinsic(function, typed, skipped=1)
+
+    return decorate
+
+
+def folded(count: int) -> Callable[[Callable[..., Any]], Any]:
+    """As `unrolled`, for `f(i, total, …)`, where each result is the next call's total. It gives the last."""
+
+    def decorate(function: Callable[..., Any]) -> Any:
+        def typed(typing_context: Any, *arguments: Any) -> Any:
+            result = _lowered(function, (types.int64, *map(types.unliteral, arguments)))
+            assert result.signature.return_type == result.signature.args[1]
+
+            def lower(context: Any, builder: Any, signature: Any, values: Any) -> Any:
+                total, *rest = values
+                for i in range(count):
+                    total = _called(context, builder, result, [WORD(i), total, *rest])
+                return total
+
+            return result.signature.return_type(*result.signature.args[1:]), lower
+
+        return _intrinsic(function, typed, skipped=1)
+
+    return decorate
+
+
+def taking(*kinds: Any) -> Callable[[Function], Function]:
+    """Annotates a kernel's first parameters, where its variant decides what they are."""
+
+    def decorate(kernel: Function) -> Function:
+        kernel.__annotations__.update(zip(list(kernel.__annotations__), kinds, strict=False))
+        return kernel
+
+    return decorate
+
+
+def in_blocks_of(threads: int) -> Callable[[Function], Function]:
+    def decorate(kernel: Function) -> Function:
+        vars(kernel)["block_size"] = threads
+        return kernel
+
+    return decorate
+
+
+def _fields(hint: Any) -> Sequence[Any] | None:
+    """Of a record or a tuple."""
     if typing.get_origin(hint) is tuple:
         return typing.get_args(hint)
-    return list(hint.__annotations__.values()) if hasattr(hint, "_fields") else []
+    return list(hint.__annotations__.values()) if hasattr(hint, "_fields") else None
 
 
 def _kinds(hint: Any) -> Iterator[str]:
-    if fields := _fields(hint):
+    if (fields := _fields(hint)) is not None:
         for field in fields:
             yield from _kinds(field)
     else:
@@ -102,23 +167,26 @@ def _kinds(hint: Any) -> Iterator[str]:
 
 
 def numba_type(hint: Any) -> Any:
-    if fields := _fields(hint):
+    if (fields := _fields(hint)) is not None:
         return types.BaseTuple.from_types(list(map(numba_type, fields)), hint if hasattr(hint, "_fields") else None)
     (kind,) = _kinds(hint)
     element = getattr(types, "int64" if kind == "count" else kind.removeprefix("*"))
     return types.CPointer(element) if kind.startswith("*") else element
 
 
-def _entry(symbol: str, kinds: Sequence[str], body: str) -> str:
+def _entry(symbol: str, kinds: Sequence[str], body: str, threads: int) -> str:
     """The kernel itself, which reads its counts and calls Numba's function."""
     parameters, loads, arguments = [], [], []
-    for index, kind in enumerate(kinds):
-        parameters.append(f"{_LLVM_TYPES.get(kind, 'ptr')} %p{index}")
-        loads += [f"%count{index} = load i64, ptr %p{index}"] * (kind == "count")
-        arguments.append(f"i64 %count{index}" if kind == "count" else parameters[-1])
+    for i, kind in enumerate(kinds):
+        parameters.append(f"{_LLVM_TYPES.get(kind, 'ptr')} %p{i}")
+        arguments.append(f"i64 %count{i}" if kind == "count" else parameters[-1])
+        if kind == "count":
+            parameters.append(f"i64 %factor{i}")
+            loads.append(f"%number{i} = load i64, ptr %p{i} %count{i} = mul i64 %number{i}, %factor{i}")
+    bounds = f'"nvvm.maxntid"="{threads}" "nvvm.minctasm"="{min(2, 512 // threads)}"'  # at least 128 registers each
     return f"""
         declare i32 @"{body}"(ptr, ptr, {", ".join(argument.split()[0] for argument in arguments)})
-        define ptx_kernel void @{symbol}({", ".join(parameters)}) convergent {_BOUNDS} {{
+        define ptx_kernel void @{symbol}({", ".join(parameters)}) convergent {bounds} {{
             %result = alloca ptr
             {" ".join(loads)}
             call i32 @"{body}"(ptr %result, ptr %result, {", ".join(arguments)})
@@ -157,6 +225,7 @@ def _linked(entry: str, library: Any) -> Any:
     for library in libraries:
         source = re.sub(r"^target .*\n", "", library.get_llvm_str(), flags=re.MULTILINE)
         source = re.sub(r'@"?sqrt"?\(', "@llvm.sqrt.f64(", source)
+        source = re.sub(r"(call void @.llvm.nvvm.cp.async.c.*, (?:ptr|\w+) addrspace\(1\)\*?)", r"\1 nocapture", source)
         called = list(getattr(library, "called", ()))
         for theirs, ours in _DOUBLES.items():
             source, uses = re.subn(rf'@"?{re.escape(theirs)}"?\(', f"@doubles.{ours}(", source)
@@ -174,17 +243,18 @@ def _linked(entry: str, library: Any) -> Any:
     return module
 
 
-def compile_kernel(name: str, variant: tuple[Hashable, ...], symbol: str) -> tuple[list[str], bytes]:
-    """Returns the kinds of its parameters, and its PTX. With a `variant`, the function is a factory that takes it."""
+def compile_kernel(name: str, variant: tuple[Hashable, ...], symbol: str) -> tuple[int, list[str], list[bool], bytes]:
+    """Returns the fields of `loader.Compiled`. With a `variant`, the function is a factory that takes it."""
     module_name, _, function_name = name.rpartition(".")
     function = getattr(importlib.import_module(f"{__package__}.kernels.{module_name}"), function_name)
     if variant:
         function = function(*variant)
     hints = [hint for key, hint in function.__annotations__.items() if key != "return"]
     kinds = [kind for hint in hints for kind in _kinds(hint)]
+    threads = getattr(function, "block_size", THREADS)
     with global_compiler_lock:
         result = _lowered(function, tuple(map(numba_type, hints)))
-        module = _linked(_entry(symbol, kinds, result.fndesc.mangled_name), result.library)
+        module = _linked(_entry(symbol, kinds, result.fndesc.mangled_name, threads), result.library)
     for value in (*module.functions, *module.global_variables):
         if not value.is_declaration and value.name != symbol and not value.name.startswith("llvm."):
             value.linkage = "internal"
@@ -199,4 +269,6 @@ def compile_kernel(name: str, variant: tuple[Hashable, ...], symbol: str) -> tup
     builder.getModulePassManager().run(module, builder)
     if foreign := [f.name for f in module.functions if f.name != symbol and _FROM_THE_C_LIBRARY.match(f.name)]:
         raise TypeError(f"Kernel {name} calls {foreign}, which a GPU does not have.")
-    return kinds, _machine().emit_assembly(module).encode()
+    # LLVM marks the pointers through which it can prove that nothing is written.
+    writes = [{b"readonly", b"readnone"}.isdisjoint(own.attributes) for own in module.get_function(symbol).arguments]
+    return threads, kinds, writes, _machine().emit_assembly(module).encode()

@@ -2,7 +2,7 @@
 
 Refused, with an error:
 - any operation that has no rule in `lowering`, or that sets a field which its rule does not name
-- data that does not fit the GPU's memory, since nothing is streamed
+- a recurrent state too large for a block's shared memory, and a convolution of 2**31 values at once
 
 Done by the CPU, with a notice: the update, where the gradients must visit the host in any case.
 The contrastive loss is worked out from a window's vectors by NumPy, whatever the device.

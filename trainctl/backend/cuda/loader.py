@@ -2,6 +2,8 @@
 
 import functools
 import hashlib
+import json
+from collections.abc import Hashable, Iterable
 from pathlib import Path
 from typing import NamedTuple
 
@@ -15,8 +17,13 @@ _HERE = Path(__file__).parent
 
 class Compiled(NamedTuple):
     symbol: str
-    kinds: tuple[str, ...]  # of its parameters, as `arguments` names them
+    block_size: int
+    kinds: list[str]  # of its parameters, as `arguments` names them
+    writes: list[bool]  # whether it may write through each word of its arguments
     ptx: bytes
+
+
+_compiled: dict[Kernel, Compiled] = {}
 
 
 @functools.cache
@@ -27,19 +34,38 @@ def digest() -> bytes:
     return hashlib.sha256(b"\0".join([cache.toolchain(), *(path.read_bytes() for path in paths)])).digest()
 
 
-@functools.cache
-def compiled(kernel: Kernel) -> Compiled:
-    key = f"cuda_{kernel.name.replace('.', '_')}_{hashlib.sha256(digest() + repr(kernel).encode()).hexdigest()[:24]}"
-    if (content := cache.read(key)) is None:
-        from trainctl.backend.cuda.jit import compile_kernel
+def _key_of(name: str, variant: tuple[Hashable, ...]) -> str:
+    return f"cuda_{name.replace('.', '_')}_{hashlib.sha256(digest() + repr((name, variant)).encode()).hexdigest()[:24]}"
+
+
+def _content_of(name: str, variant: tuple[Hashable, ...], key: str) -> bytes:
+    from trainctl.backend.cuda.jit import compile_kernel
+
+    *header, ptx = compile_kernel(name, variant, key)
+    return json.dumps(header).encode() + b"\n" + ptx
+
+
+def fetch(kernels: Iterable[Kernel]) -> None:
+    """Those that the cache lacks are compiled, on all cores."""
+    wanted = {_key_of(*kernel): kernel for kernel in dict.fromkeys(kernels) if kernel not in _compiled}
+    contents = {key: content for key in wanted if (content := cache.read(key))}
+    if missing := {key: kernel for key, kernel in wanted.items() if key not in contents}:
+        from trainctl.backend.cpu.jit.building import Maker, build
 
         announce_compiling()
-        kinds, ptx = compile_kernel(*kernel, key)
-        cache.write(key, content := " ".join(kinds).encode() + b"\n" + ptx)
-    names, _, ptx = content.partition(b"\n")
-    return Compiled(key, tuple(names.decode().split()), ptx)
+        contents |= build(missing, Maker(_key_of, _content_of))
+    for key, content in contents.items():
+        header, _, ptx = content.partition(b"\n")
+        _compiled[wanted[key]] = Compiled._make([key, *json.loads(header), ptx])
+
+
+def compiled(kernel: Kernel) -> Compiled:
+    if kernel not in _compiled:
+        fetch([kernel])
+    return _compiled[kernel]
 
 
 @functools.cache
 def loaded(gpu: Gpu, kernel: Kernel) -> int:
-    return gpu.load(compiled(kernel).ptx, compiled(kernel).symbol)
+    with gpu.in_use():
+        return gpu.load(compiled(kernel).ptx, compiled(kernel).symbol)

@@ -8,8 +8,11 @@ import numpy as np
 
 from trainctl.backend.cpu.runtime.buffers import Allocation
 from trainctl.backend.cuda.driver import Gpu, Owned
-from trainctl.backend.tensor import RowSet
+from trainctl.backend.mirror import Mirror
 from trainctl.core.arrays import Array, DTypeLike
+
+_ENDLESS = 2**62
+SMALLER_MODEL = "Choose a smaller model, train fewer weights, or use --device cpu."
 
 
 class Room:
@@ -23,6 +26,9 @@ class Room:
     def next(self) -> "Room":
         """Another, for the programs that go on from those in this one."""
         return Room(self._gpu)
+
+    def lacks(self, size: int) -> int:
+        return max(size - (self._memory.size if self._memory else 0), 0)
 
     def grow(self, size: int, what: str, advice: str) -> None:
         if self._memory is None or size > self._memory.size:
@@ -42,7 +48,7 @@ class Temporary(Allocation):
 
 
 class HostArray:
-    """An array that kernels use, or none. Unless they can reach it where it lies, it is copied for each run.
+    """An array that kernels use, or none. It is copied to the GPU for each run.
 
     A `constant` one is copied once, and a `written` one is also copied back.
     """
@@ -55,70 +61,106 @@ class HostArray:
     def point_at(self, array: Array | None) -> None:
         assert array is None or array.flags.c_contiguous
         self._array, self._is_new = array, True
-        self._is_copied = array is not None and not self._gpu.reaches(array)
 
-    def before_run(self, prefetches: bool) -> None:
+    def before_run(self) -> None:
         if self._array is None:
             self.address = 0
-        elif not self._is_copied:
-            if prefetches or not self.address:  # pages that the host has touched would come back one fault at a time
-                self._gpu.prefetch(self._array)
-            self.address = self._array.ctypes.data
         elif self._is_new or not self._constant:
-            advice = "The data and the network must fit the GPU's memory together. Use less of either, or --device cpu."
-            self._room.grow(self._array.nbytes, "An array", advice)
+            if self._room.lacks(self._array.nbytes) or not self.address:
+                # If it has grown once, it may again; and each move means recording the graphs again.
+                spare = self._array.nbytes // 4 if self.address else 0
+                self._room.grow(self._array.nbytes + spare, "An array", SMALLER_MODEL)
             self._gpu.upload(self._room.address, self._array)
             self.address = self._room.address
         self._is_new = False
 
     def after_run(self) -> None:
-        if self.written and self._is_copied and self._array is not None:
+        if self.written and self._array is not None:
             self._gpu.download(self._array, self.address)
 
 
+class _Copy:
+    """Of a mirror. It is padded with zeros to whole fours of floats."""
+
+    def __init__(self, gpu: Gpu, size: int) -> None:
+        self.gpu, self.memory = gpu, gpu.allocate(16 * (size // 4 + 1), "A tensor", SMALLER_MODEL)
+        gpu.clear(self.memory)
+
+    def upload(self, values: Array | None) -> None:
+        self.gpu.clear(self.memory) if values is None else self.gpu.upload(self.memory.value, values)
+
+    def download(self, values: Array) -> None:
+        with self.gpu.in_use():
+            self.gpu.download(values, self.memory.value)
+            self.gpu.wait()
+
+
+class Mirrored:
+    """A program's use of a mirror, or of none."""
+
+    def __init__(self, gpu: Gpu, mirror: Mirror | None = None, written: bool = False) -> None:
+        self._gpu, self.mirror, self.written, self.address = gpu, mirror, written, 0
+
+    def _copy(self) -> _Copy | None:
+        copy = self.mirror and self.mirror.copy
+        return copy if isinstance(copy, _Copy) and copy.gpu is self._gpu else None
+
+    @property
+    def lacks(self) -> int:
+        """The bytes that it has yet to take on the GPU."""
+        return 4 * self.mirror.size if self.mirror and not self._copy() else 0
+
+    def before_run(self) -> None:
+        if self.mirror:
+            self.mirror.refresh(copy := self._copy() or _Copy(self._gpu, self.mirror.size))
+            self.address = copy.memory.value
+
+    def after_run(self) -> None:
+        if self.written and self.mirror:
+            self.mirror.follow_copy()
+
+
 class Buffer:
-    """Elements of some memory. `buffer[n:]` starts n elements later, as an array's slice does."""
+    """Elements of some memory. `buffer[n:]` starts n elements later, as an array's slice does.
 
-    def __init__(self, memory: Temporary | HostArray, dtype: DTypeLike, start: int = 0) -> None:
-        self.memory, self._start = memory, start
+    An end, as in `buffer[n:m]`, is a promise to touch nothing beyond it, so that other launches need not wait.
+    """
+
+    def __init__(self, memory: Temporary | HostArray | Mirrored, dtype: DTypeLike) -> None:
+        self.memory = memory
         self.dtype: np.dtype[Any] = np.dtype(dtype)
+        self.first, self.end = 0, memory.size if isinstance(memory, Temporary) else _ENDLESS  # in bytes
 
-    def __getitem__(self, rest: slice) -> "Buffer":
-        return Buffer(self.memory, self.dtype, self._start + rest.start)
+    def __getitem__(self, part: slice) -> "Buffer":
+        found, size = Buffer(self.memory, self.dtype), self.dtype.itemsize
+        found.first, found.end = (
+            self.first + part.start * size,
+            self.first + part.stop * size if part.stop else self.end,
+        )
+        return found
 
     @property
     def address(self) -> int:
-        return self.memory.address + self._start * self.dtype.itemsize
+        return self.memory.address + self.first
+
+
+class Multiple:
+    """A count that kernels read as they start: an integer on the GPU, times a factor."""
+
+    def __init__(self, number: Buffer, factor: int) -> None:
+        self.number, self.factor = number, factor
 
 
 class Table(HostArray):
-    """Integers and the addresses of host arrays, which must be ready for a run before it is."""
+    """Integers and the addresses of buffers, which must be ready for a run before it is."""
 
     def __init__(self, gpu: Gpu, entries: Sequence[Buffer | int]) -> None:
-        self._entries, self._words = entries, np.zeros(len(entries), np.int64)
-        super().__init__(gpu, self._words)
+        self._entries, self._words = entries, list[int]()
+        self.buffers = [entry for entry in entries if isinstance(entry, Buffer)]
+        super().__init__(gpu, constant=True)
 
-    def before_run(self, prefetches: bool) -> None:
-        self._words[:] = [entry.address if isinstance(entry, Buffer) else entry for entry in self._entries]
-        super().before_run(prefetches)
-
-
-class SpreadRows:
-    """A sparse gradient as kernels have it: a whole table, with a flag for each row that is touched.
-
-    Between runs the rows are in the set, and the table is zero.
-    """
-
-    def __init__(self, gpu: Gpu, rows: RowSet) -> None:
-        self._rows = rows
-        self.values = gpu.zeros(rows.table_rows * rows.width).reshape(-1, rows.width)
-        self.touched = gpu.zeros(rows.table_rows)
-
-    def spread(self) -> None:
-        self.values[self._rows.ids], self.touched[self._rows.ids] = self._rows.values, 1
-        self._rows.clear()
-
-    def collect(self) -> None:
-        ids = np.flatnonzero(self.touched)
-        self._rows.add(ids, self.values[ids])
-        self.values[ids] = self.touched[ids] = 0
+    def before_run(self) -> None:
+        if self._words != (words := [entry.address if isinstance(entry, Buffer) else entry for entry in self._entries]):
+            self._words = words
+            self.point_at(np.array(words, np.int64))
+        super().before_run()

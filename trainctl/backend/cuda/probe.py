@@ -32,7 +32,7 @@ def require_sound(gpu: Gpu, compile_graph: Callable[..., Executable]) -> None:
         return
     random, shape = np.random.default_rng(0), Shape("vector", (_INPUTS,))
     x, found = random.normal(size=(_ROWS, _INPUTS)).astype(np.float32), np.zeros((_ROWS, _UNITS), np.float32)
-    tensor = Tensor("weight", (_UNITS, _INPUTS), gpu.zeros(_UNITS * _INPUTS))
+    tensor = Tensor("weight", (_UNITS, _INPUTS))
     tensor.data = random.normal(size=tensor.shape) / _INPUTS**0.5
 
     graph, examples = Graph(), Examples({"x": Column(x, shape)}, None, np.arange(_ROWS))

@@ -1,6 +1,5 @@
 """Kernel launches with their memory: placing it, recording the launches as CUDA graphs, and replaying those."""
 
-import functools
 import struct
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator
@@ -12,21 +11,31 @@ import numpy as np
 from trainctl.backend import switches
 from trainctl.backend.cpu.placement import Lifetime, fit
 from trainctl.backend.cpu.runtime.buffers import Allocation
-from trainctl.backend.cuda.arguments import THREADS
-from trainctl.backend.cuda.driver import Gpu, Owned
-from trainctl.backend.cuda.loader import Kernel, compiled, loaded
-from trainctl.backend.cuda.memory import Buffer, HostArray, Room, SpreadRows, Table, Temporary
+from trainctl.backend.cuda.driver import Gpu, Node, Owned
+from trainctl.backend.cuda.loader import Kernel, compiled, fetch, loaded
+from trainctl.backend.cuda.memory import SMALLER_MODEL, Buffer, HostArray, Mirrored, Multiple, Room, Table, Temporary
+from trainctl.backend.cuda.order import Stretch, awaited
+from trainctl.backend.mirror import Mirror
 from trainctl.core.arrays import Array, DTypeLike
 from trainctl.ir.graph import Label
 
 MICRO_BATCH, UPDATE = range(2)  # a program's phases
+Phases = tuple[int, ...]  # that are recorded as one graph
+
+_RESTING = 12  # launches for which a buffer's memory stays unused, so that its last users can run beside them
 
 
 class Launch(NamedTuple):
     kernel: Kernel
-    blocks: int
+    threads: int
+    shared_bytes: int
     arguments: list[Any]  # records are flattened
     label: Label
+
+    @property
+    def buffers(self) -> Iterator[Buffer]:
+        found = (item.number if isinstance(item, Multiple) else item for item in self.arguments)
+        return (item for item in found if isinstance(item, Buffer))
 
 
 class Exchange(NamedTuple):
@@ -41,6 +50,22 @@ def flattened(items: Iterable[Any]) -> Iterator[Any]:
         yield from flattened(item) if isinstance(item, tuple) else (item,)
 
 
+def _stretch(buffer: Buffer) -> Stretch:
+    if isinstance(memory := buffer.memory, Temporary):
+        return Stretch(memory.room, memory.offset + buffer.first, memory.offset + buffer.end)
+    return Stretch(memory, buffer.first, buffer.end)
+
+
+def _uses(launch: Launch) -> list[tuple[Stretch, bool]]:
+    """Nothing says what a kernel does with the addresses in a table, so they count as written."""
+    uses = []
+    for item, writes in zip(launch.arguments, compiled(launch.kernel).writes, strict=True):
+        if isinstance(item, Buffer):
+            uses.append((_stretch(item), writes))
+            uses += [(_stretch(own), True) for own in item.memory.buffers] if isinstance(item.memory, Table) else []
+    return uses
+
+
 class Program:
     """Its buffers lie in the `room`, which other programs may use between its runs."""
 
@@ -52,13 +77,14 @@ class Program:
         self.size = 0  # of its buffers, once they are placed
         self.seconds: defaultdict[Label, float] = defaultdict(float)
         self.rounding: set[str] = set()  # the layers that round the operands of their products
+        self.before_run: dict[object, Callable[[], None]] = {}  # by the sparse gradient that each moves
+        self.after_run: dict[object, Callable[[], None]] = {}
         self._buffers: dict[object, Buffer] = {}
-        self._spread: dict[object, SpreadRows] = {}
-        self._arrays: list[HostArray] = []
+        self._arrays: list[HostArray | Mirrored] = []
         self._rooms: list[Room] = []  # its own, and that of a program that it goes on from
         self._is_linked = False
-        self._addresses: list[int] | None = None  # for which the graphs were recorded
-        self._recorded: list[list[Owned | Exchange]] = []  # for each phase, its graphs and what comes between them
+        self._addresses: list[int] = []  # for which the graphs were recorded
+        self._recorded: dict[Phases, list[Owned | Exchange]] = {}  # graphs, and what comes between them
 
     def buffer(self, size: int, dtype: DTypeLike = np.float32) -> Buffer:
         """Its content is undefined until it is written."""
@@ -66,13 +92,15 @@ class Program:
         memory.room = self.room
         return Buffer(memory, dtype)
 
-    def array(self, array: Array, written: bool = False) -> Buffer:
+    def array(self, array: Array | Mirror, written: bool = False) -> Buffer:
         """One of the host's. Kernels may change it only if it is asked for as `written`, at least once."""
-        key = array.ctypes.data, array.nbytes
-        if key not in self._buffers:
+        key = array if isinstance(array, Mirror) else (array.ctypes.data, array.nbytes)
+        if key not in self._buffers and isinstance(array, Mirror):
+            self._buffers[key] = Buffer(Mirrored(self.gpu, array), np.float32)
+        elif key not in self._buffers and not isinstance(array, Mirror):
             self._buffers[key] = Buffer(HostArray(self.gpu, array), array.dtype)
         memory = self._buffers[key].memory
-        assert isinstance(memory, HostArray)
+        assert not isinstance(memory, Temporary)
         memory.written |= written
         return self._buffers[key]
 
@@ -83,20 +111,13 @@ class Program:
             self._buffers[key] = Buffer(HostArray(self.gpu, array, constant=True), dtype)
         return self._buffers[key]
 
-    def gradient(self, gradient: Any) -> tuple[Buffer, Buffer | None]:
-        """Its values and, if it is sparse, the flags of its touched rows."""
-        if isinstance(gradient, np.ndarray):
-            return self.array(gradient, written=True), None
-        if gradient not in self._spread:
-            self._spread[gradient] = SpreadRows(self.gpu, gradient)
-        rows = self._spread[gradient]
-        return self.array(rows.values, written=True), self.array(rows.touched, written=True)
-
-    def launch(self, kernel: Kernel | str, threads: int, *arguments: Any) -> None:
+    def launch(self, kernel: Kernel | str, threads: int, *arguments: Any, shared_floats: int = 0) -> None:
         """On at least so many threads, in whole blocks."""
         if threads:
             kernel = Kernel(kernel) if isinstance(kernel, str) else kernel
-            self.phases[self.phase].append(Launch(kernel, -(-threads // THREADS), [*flattened(arguments)], self.label))
+            self.phases[self.phase].append(
+                Launch(kernel, threads, 4 * shared_floats, [*flattened(arguments)], self.label)
+            )
 
     def exchange(self, function: Callable[[], None], array: Buffer) -> None:
         assert isinstance(array.memory, HostArray)
@@ -111,10 +132,10 @@ class Program:
         launches, lives = self.launches, dict[Allocation, Lifetime]()
         own = set(self.temporaries)
         for at, launch in enumerate(launches):
-            for memory in (item.memory for item in launch.arguments if isinstance(item, Buffer)):
+            for memory in (buffer.memory for buffer in launch.buffers):
                 if isinstance(memory, Temporary) and memory in own:
                     first = lives[memory].first if memory in lives else at
-                    lives[memory] = Lifetime(first, len(launches) if memory.permanent else at)
+                    lives[memory] = Lifetime(first, len(launches) if memory.permanent else at + _RESTING)
         self.temporaries = sorted((item for item in self.temporaries if item in lives), key=lambda item: -item.size)
         fit(self.temporaries, lives, {})
         self.size = max((item.offset + item.size for item in self.temporaries), default=0)
@@ -124,98 +145,105 @@ class Program:
         if self._is_linked:
             return
         with self.gpu.in_use():
+            tensors = sum(own.memory.lacks for own in self._buffers.values() if isinstance(own.memory, Mirrored))
+            self.gpu.require(tensors, "The network, with what training keeps,", SMALLER_MODEL)
+            self.gpu.require(tensors + self.room.lacks(self.size), "The network with one micro-batch", advice)
             if switches.current().poison:  # each by itself, where a memory checker sees its bounds
                 for item in self.temporaries:
                     item.room, item.offset = Room(self.gpu), 0
                     item.room.grow(item.size, "One micro-batch", advice)
             else:
                 self.room.grow(self.size, "One micro-batch", advice)
-            for launch in self.launches:
-                loaded(self.gpu, launch.kernel)
-                launch.arguments[:] = self._checked(launch)
-        used = [item for launch in self.launches for item in launch.arguments if isinstance(item, Buffer)]
-        memories = dict.fromkeys(item.memory for item in (*self._buffers.values(), *used))
-        arrays = (memory for memory in memories if isinstance(memory, HostArray))
+            for memory in (own.memory for own in self._buffers.values() if isinstance(own.memory, Mirrored)):
+                memory.before_run()
+        fetch(launch.kernel for launch in self.launches)
+        for launch in self.launches:
+            loaded(self.gpu, launch.kernel)
+            launch.arguments[:] = list(self._words(launch))
+        memories = dict.fromkeys(item.memory for item in self._buffers.values())
+        memories |= dict.fromkeys(item.memory for launch in self.launches for item in launch.buffers)
+        arrays = (memory for memory in memories if not isinstance(memory, Temporary))
         self._arrays = sorted(arrays, key=lambda memory: isinstance(memory, Table))
         self._rooms = list(dict.fromkeys(memory.room for memory in memories if isinstance(memory, Temporary)))
         self._is_linked = True
 
-    def _checked(self, launch: Launch) -> list[Buffer | int]:
-        """Each argument as a buffer, or as its bits."""
-        kinds, checked = compiled(launch.kernel).kinds, list[Buffer | int]()
+    def _words(self, launch: Launch) -> Iterator[Buffer | int]:
+        """Each argument as a buffer, or as its bits. A count is both."""
+        kinds = compiled(launch.kernel).kinds
         if len(kinds) != len(launch.arguments):
             raise TypeError(f"Kernel {launch.kernel.name} takes {len(kinds)} arguments, not {len(launch.arguments)}.")
         for kind, given in zip(kinds, launch.arguments, strict=True):
-            if isinstance(given, Buffer) and f"*{given.dtype}" == ("*int64" if kind == "count" else kind):
-                checked.append(given)
-            elif given is None and kind.startswith("*"):
-                checked.append(0)
-            elif isinstance(given, int) and kind in ("int64", "count"):
-                checked.append(self.constant(given, np.int64) if kind == "count" else given)
-            elif isinstance(given, int | float) and kind in ("float32", "float64"):
-                bits = np.array(given, kind).tobytes().ljust(8, b"\0")
-                checked.append(struct.unpack("q", bits)[0])
-            else:
-                raise TypeError(
-                    f"Kernel {launch.kernel.name}: {getattr(given, 'dtype', given)!r} was given for {kind}."
-                )
-        return checked
+            match kind, given:
+                case "count", Multiple():
+                    yield from (given.number, given.factor)
+                case "count", Buffer() if given.dtype == np.int64:
+                    yield from (given, 1)
+                case "count", int():
+                    yield from (self.constant(1, np.int64), given)
+                case _, Buffer() if kind == f"*{given.dtype}":
+                    yield given
+                case _, None if kind.startswith("*"):
+                    yield 0
+                case "int64", int():
+                    yield given
+                case "float32" | "float64", int() | float():
+                    yield struct.unpack("q", np.array(given, kind).tobytes().ljust(8, b"\0"))[0]
+                case _:
+                    shown = getattr(given, "dtype", given)
+                    raise TypeError(f"Kernel {launch.kernel.name}: {shown!r} was given for {kind}.")
 
-    def run(self, phases: Iterable[int], prefetches: bool = False, timed: bool = False) -> None:
-        """The phases are queued without waiting for the GPU. It returns when the host's arrays are up to date."""
+    def run(self, course: Iterable[Phases], timed: bool = False) -> None:
+        """The graphs are queued without waiting for the GPU. It returns when the host's arrays are up to date."""
         with self.gpu.in_use():
-            for rows in self._spread.values():
-                rows.spread()
+            for prepare in self.before_run.values():
+                prepare()
             for array in self._arrays:
-                array.before_run(prefetches)
-            self._record()
+                array.before_run()
+            addresses = [room.address for room in self._rooms] + [array.address for array in self._arrays]
+            if addresses != self._addresses:  # a graph holds its kernels' arguments
+                self._addresses, self._recorded = addresses, {}
             try:
-                for phase in phases:
-                    if timed:
-                        self._time(self.phases[phase])
-                    else:
-                        self._replay(self._recorded[phase])
+                for phases in course:
+                    self._time(phases) if timed else self._replay(phases)
             finally:
                 for array in self._arrays:
                     array.after_run()
                 self.gpu.wait()
-                for rows in self._spread.values():
-                    rows.collect()
+                for finish in self.after_run.values():
+                    finish()
 
-    def _start(self, launch: Launch) -> None:
-        words = np.array([item.address if isinstance(item, Buffer) else item for item in launch.arguments], np.int64)
-        self.gpu.launch(loaded(self.gpu, launch.kernel), launch.blocks, words)
+    def _node(self, launch: Launch) -> Node:
+        words = [item.address if isinstance(item, Buffer) else item for item in launch.arguments]
+        each = compiled(launch.kernel).block_size
+        return Node(loaded(self.gpu, launch.kernel), -(-launch.threads // each), each, launch.shared_bytes, words)
 
-    def _record(self) -> None:
-        """Again, if any memory has moved: a graph holds its kernels' arguments."""
-        addresses = [room.address for room in self._rooms] + [array.address for array in self._arrays]
-        if addresses != self._addresses:
-            self._recorded = [list(self._graphs(phase)) for phase in self.phases]
-            self._addresses = addresses
-
-    def _graphs(self, steps: list[Launch | Exchange]) -> Iterator[Owned | Exchange]:
+    def _graphs(self, phases: Phases) -> Iterator[Owned | Exchange]:
+        steps = (step for phase in phases for step in self.phases[phase])
         for is_exchange, run in groupby(steps, lambda step: isinstance(step, Exchange)):
             own: list[Any] = list(run)
-            yield from (
-                own if is_exchange else [self.gpu.capture([functools.partial(self._start, each) for each in own])]
-            )
+            yield from own if is_exchange else [self.gpu.graph(map(self._node, own), awaited(list(map(_uses, own))))]
 
-    def _replay(self, steps: Iterable[Owned | Exchange]) -> None:
-        for step in steps:
+    def _replay(self, phases: Phases) -> None:
+        if phases not in self._recorded:
+            self._recorded[phases] = list(self._graphs(phases))
+        for step in self._recorded[phases]:
             if isinstance(step, Owned):
                 self.gpu.replay(step)
             else:
                 step.array.after_run()
                 self.gpu.wait()
                 step.function()
-                step.array.before_run(prefetches=False)
+                step.array.before_run()
 
-    def _time(self, steps: list[Launch | Exchange]) -> None:
-        launches, marks = [step for step in steps if isinstance(step, Launch)], [self.gpu.mark()]
-        assert len(launches) == len(steps), "a profile has one rank"
-        for launch in launches:
-            self._start(launch)
-            marks.append(self.gpu.mark())
+    def _time(self, phases: Phases) -> None:
+        """One launch after another, with an event between each two."""
+        launches = [step for phase in phases for step in self.phases[phase] if isinstance(step, Launch)]
+        assert len(launches) == sum(len(self.phases[phase]) for phase in phases), "a profile has one rank"
+        marks = [self.gpu.event() for _ in range(len(launches) + 1)]
+        nodes: list[Node | Owned] = [marks[0]]
+        for launch, mark in zip(launches, marks[1:], strict=True):
+            nodes += self._node(launch), mark
+        self.gpu.replay(self.gpu.graph(nodes, [[], *([at] for at in range(len(nodes) - 1))]))
         self.gpu.wait()
         for launch, (first, last) in zip(launches, pairwise(marks), strict=True):
             self.seconds[launch.label] += self.gpu.seconds_between(first, last)

@@ -2,23 +2,39 @@
 
 import math
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import NamedTuple
 
 import numpy as np
 
 from trainctl.backend.cpu.kernels import constants
 from trainctl.backend.cpu.update.update import settings_table
-from trainctl.backend.cuda.arguments import THREADS, UPDATE_CHUNK
+from trainctl.backend.cuda import sparse
+from trainctl.backend.cuda.arguments import THREADS, UPDATE_CHUNK, WARP, Flags, Matrix, Step
 from trainctl.backend.cuda.driver import Gpu
 from trainctl.backend.cuda.loader import Kernel
 from trainctl.backend.cuda.memory import Buffer, HostArray, Room, Table
 from trainctl.backend.cuda.program import UPDATE, Program
 from trainctl.backend.interface import OptimizerState, UpdateSettings, Verdict
+from trainctl.backend.mirror import Mirror
 from trainctl.backend.scores import Scores
-from trainctl.backend.tensor import clear
 from trainctl.core.arrays import Array
 
 Runner = Callable[[int, Callable[[], bool], bool], None]  # of so many windows, until it is stopped, timed or not
+
+
+class _Member(NamedTuple):
+    """A parameter, as an update's kernels have it."""
+
+    place: int
+    arrays: list[Buffer | None]  # its weights, its gradient, and two states
+    flags: Flags
+    size: int
+    width: int  # of a row
+    is_lazy: bool  # only its touched rows are updated, by launches of its own
+
+    @property
+    def blocks(self) -> int:
+        return -(-self.flags.groups * WARP // THREADS) if self.is_lazy else -(-self.size // UPDATE_CHUNK)
 
 
 class Update:
@@ -29,20 +45,20 @@ class Update:
         self._verdict, self._limits = np.zeros(constants.VERDICT, np.int64), np.zeros(2, np.int64)
         self._numbers = np.zeros((len(states), 3))  # each one's lr_mult, wd_mult and count of updates
         self._rates = HostArray(gpu)
-        self._blocks = [-(-state.parameter.size // UPDATE_CHUNK) for state in states]
-        self._squares = np.zeros(sum(self._blocks))  # of each block's gradients
+        self._squares = np.zeros(0)  # of each block's gradients
+        self._blocks: dict[str, slice] = {}  # each parameter's
         self._stop_requested = self._stopped = False
 
     def goes_on(self, program: Program) -> Buffer:
         """Zero once enough updates are made, or one has diverged. The windows that are still queued then do nothing."""
-        return program.array(self._verdict, written=True)[constants.GO_ON :]
+        return program.array(self._verdict, written=True)[constants.GO_ON : constants.GO_ON + 1]
 
     def alone(self, threads: int) -> "Update":
         program = Program(self._gpu, Room(self._gpu))
 
         def run(*_: object) -> None:
             program.link()
-            program.run([UPDATE])
+            program.run([(UPDATE,)])
 
         self.lower(program, None, run)
         program.place()
@@ -53,37 +69,68 @@ class Update:
         self._run, program.phase = runner, UPDATE
         size = len(scores.of_thread(0).sums) if scores else constants.WINDOW_SUMS
         self._window, self.epoch_sums = np.zeros(size), np.zeros(size)
-        verdict, window, epoch_sums, squares = (
-            program.array(array, written=True)
-            for array in (self._verdict, self._window, self.epoch_sums, self._squares)
+        members = sorted((self._member(program, at) for at in range(len(self._states))), key=lambda own: own.is_lazy)
+        program.after_run.clear()  # no sparse gradient is left to collect
+        firsts = np.cumsum([0, *(member.blocks for member in members)]).tolist()
+        self._blocks = {self._states[own.place].name: slice(*firsts[at : at + 2]) for at, own in enumerate(members)}
+        self._squares = np.zeros(firsts[-1])
+
+        # All but the lazy ones share their launches, through a table that `arguments` describes.
+        dense, lazy = ([own for own in members if own.is_lazy == wanted] for wanted in (False, True))
+        entries = [
+            item or 0 for own, at in zip(dense, firsts, strict=False) for item in (*own.arrays, at, own.size, own.place)
+        ]
+        owners = np.repeat(range(len(dense)), [own.blocks for own in dense])
+        table = Buffer(Table(self._gpu, entries), np.int64), program.constant(owners, np.int64)
+
+        program.label, goes_on = ("optimizer", "summing"), self.goes_on(program)
+        squares = program.array(self._squares, written=True)
+        program.launch("optimizers.measure", len(owners) * THREADS, squares[0 : len(owners)], *table, goes_on)
+        for own in lazy:
+            arguments = (
+                squares[self._blocks[self._states[own.place].name]],
+                own.arrays[1],
+                own.flags,
+                own.width,
+                goes_on,
+            )
+            program.launch("optimizers.measure_rows", own.blocks * THREADS, *arguments)
+
+        program.label, rule = ("optimizer", "update"), (self._settings.rule,)
+        step = self._decide(program, scores)
+        program.launch(Kernel("optimizers.apply", rule), len(owners) * THREADS, step, *table)
+        for own in members:
+            if own.is_lazy:
+                kernel = Kernel("optimizers.apply_to_rows", rule)
+                program.launch(kernel, own.blocks * THREADS, step, own.place, *own.arrays, own.flags, own.width)
+            else:
+                program.launch("optimizers.untouch", own.flags.groups * own.flags.each, own.flags)
+
+    def _member(self, program: Program, place: int) -> _Member:
+        parameter, states = self._states[place].parameter, self._states[place].memory
+        gradient, flags = sparse.gradient_in(program, parameter.gradient_memory[0])
+        weights, first, second = [*(program.array(own, True) for own in (parameter.memory, *states)), None, None][:3]
+        sizes = parameter.size, parameter.size // parameter.shape[0]
+        return _Member(
+            place, [weights, gradient, first, second], flags, *sizes, self._settings.lazy and parameter.is_sparse
         )
-        members = self._members(program), len(self._states)
-        threads, factor = len(self._squares) * THREADS, program.buffer(1, np.float64)
-        settings = program.constant(settings_table(self._settings), np.float64)
 
-        program.label = ("optimizer", "summing")
-        program.launch("optimizers.measure", threads, squares, *members, self.goes_on(program))
-        program.label = ("optimizer", "update")
+    def _decide(self, program: Program, scores: Scores | None) -> Step:
+        """Whether there is an update, and with which numbers."""
+        arrays = self._verdict, np.zeros(1), self._window, self.epoch_sums, self._squares
+        verdict, factor, window, epoch_sums, squares = (program.array(own, written=True) for own in arrays)
+        applies, made, overflowed = (
+            verdict[at : at + 1] for at in (constants.APPLY, constants.UPDATES, constants.OVERFLOWED)
+        )
+        settings, limits = program.constant(settings_table(self._settings), np.float64), program.array(self._limits)
+        rule, count = self._settings.rule, len(self._states)
+        common = Matrix(program.array(Mirror(count * len(rule.invariants)), written=True), len(rule.invariants))
+        numbers = program.array(self._numbers), Buffer(self._rates, np.float64), settings
+        program.launch(Kernel("optimizers.prepare", (rule,)), count, common, count, *numbers, made, limits)
         sums = program.array(scores.of_thread(0).sums, written=True) if scores else None
-        judged = window, sums, size, epoch_sums, squares, len(self._squares), settings, program.array(self._limits)
+        judged = window, sums, len(self._window), epoch_sums, squares, len(self._squares), settings, limits
         program.launch("optimizers.judge", THREADS, verdict, factor, *judged)
-        numbers = factor, Buffer(self._rates, np.float64), settings, program.array(self._numbers)
-        kernel = Kernel("optimizers.apply", (self._settings.rule,))
-        program.launch(kernel, threads, verdict, *members, *numbers, int(self._settings.lazy))
-        for state in self._states:
-            if touched := program.gradient(state.parameter.gradients[0])[1]:
-                program.launch("optimizers.untouch", state.parameter.shape[0], touched, state.parameter.shape[0])
-
-    def _members(self, program: Program) -> Buffer:
-        """A row for each parameter, as `arguments` describes it."""
-        entries: list[Any] = []
-        for state, first_block in zip(self._states, np.cumsum([0, *self._blocks]).tolist(), strict=False):
-            parameter = state.parameter
-            weights, *states = (program.array(array, written=True) for array in (parameter.storage, *state.states))
-            gradient, touched = program.gradient(parameter.gradients[0])
-            entries += weights, gradient, *[*states, 0, 0][:2], touched or 0
-            entries += first_block, parameter.size, parameter.size // parameter.shape[0]
-        return Buffer(Table(self._gpu, entries), np.int64)
+        return Step(applies, factor, settings, common, overflowed)
 
     def request_stop(self) -> None:
         self._stop_requested = True
@@ -110,7 +157,6 @@ class Update:
 
     def abandon_window(self) -> tuple[bool, list[str]]:
         for state in self._states:
-            clear(state.parameter.gradients[0])
-        squares = np.split(self._squares, np.cumsum(self._blocks, dtype=np.int64))
-        affected = [state.name for state, own in zip(self._states, squares, strict=False) if not np.isfinite(own.sum())]
+            sparse.clear(state.parameter.gradient_memory[0])
+        affected = [own.name for own in self._states if not np.isfinite(self._squares[self._blocks[own.name]].sum())]
         return math.isfinite(self._window[constants.LOSS]), affected

@@ -10,7 +10,8 @@ import os
 import pickle
 import subprocess
 import sys
-from collections.abc import Hashable, Iterator, Mapping
+from collections.abc import Callable, Hashable, Iterator, Mapping
+from typing import NamedTuple
 
 from trainctl.backend.cpu.jit import cache
 from trainctl.core.machine import available_cpus, available_memory
@@ -21,15 +22,33 @@ _KERNELS_PER_PROCESS = 3  # fewer do not repay importing Numba
 _PROCESS_BYTES = 400 << 20
 
 
-def build(wanted: Wanted) -> dict[str, bytes]:
+class Maker(NamedTuple):
+    """A device's functions of a kernel's name and variant."""
+
+    key_of: Callable[[str, tuple[Hashable, ...]], str]
+    content_of: Callable[[str, tuple[Hashable, ...], str], bytes]  # which also takes the key
+
+
+def _for_the_cpu(name: str, variant: tuple[Hashable, ...], key: str) -> bytes:
+    """The parameter types, a line feed, and the object code."""
+    from trainctl.backend.cpu.jit.compiler import compile_kernel
+
+    parameters, code = compile_kernel(name, variant, key)
+    return " ".join(parameters).encode() + b"\n" + code
+
+
+_CPU = Maker(cache.key_of, _for_the_cpu)
+
+
+def build(wanted: Wanted, maker: Maker = _CPU) -> dict[str, bytes]:
     """The content of each kernel's file."""
     contents: dict[str, bytes] = {}
     _report(0, len(wanted))
     try:
-        with _workers(wanted):
+        with _workers(wanted, maker):
             for waits in (False, True):
                 for key in [key for key in wanted if key not in contents]:
-                    if content := _content(key, *wanted[key], waits):
+                    if content := _content(maker, key, *wanted[key], waits):
                         contents[key] = content
                         _report(sum(key in contents or cache.holds(key) for key in wanted), len(wanted))
     finally:
@@ -41,20 +60,17 @@ def _report(done: int, total: int) -> None:
     logging.getLogger("trainctl.compiling").debug("%d of %d kernels", done, total)
 
 
-def _content(key: str, name: str, variant: tuple[Hashable, ...], waits: bool) -> bytes | None:
-    """The parameter types, a line feed, and the object code. None if another process is at it, unless it `waits`."""
+def _content(maker: Maker, key: str, name: str, variant: tuple[Hashable, ...], waits: bool) -> bytes | None:
+    """None if another process is at it, unless it `waits`."""
     with cache.locked(key, waits) as is_ours:
         content = cache.read(key)
         if content is None and (is_ours or waits):
-            from trainctl.backend.cpu.jit.compiler import compile_kernel
-
-            parameters, code = compile_kernel(name, variant, key)
-            cache.write(key, content := " ".join(parameters).encode() + b"\n" + code)
+            cache.write(key, content := maker.content_of(name, variant, key))
     return content
 
 
 @contextlib.contextmanager
-def _workers(wanted: Wanted) -> Iterator[None]:
+def _workers(wanted: Wanted, maker: Maker) -> Iterator[None]:
     processes = min(available_cpus(), len(wanted) // _KERNELS_PER_PROCESS, available_memory() // _PROCESS_BYTES)
     environment = os.environ | {"PYTHONPATH": os.pathsep.join(map(os.path.abspath, sys.path))}
     command, silent = [sys.executable, "-P", "-m", __name__], subprocess.DEVNULL
@@ -66,11 +82,12 @@ def _workers(wanted: Wanted) -> Iterator[None]:
                 stack.callback(worker.kill)
                 assert worker.stdin
                 with worker.stdin:
-                    pickle.dump(wanted, worker.stdin)
+                    pickle.dump((wanted, maker), worker.stdin)
         yield
 
 
 if __name__ == "__main__":
-    for key, (name, variant) in pickle.load(sys.stdin.buffer).items():
-        if cache.key_of(name, variant) == key:  # the sources or settings may have changed since the first process began
-            _content(key, name, variant, waits=False)
+    wanted, maker = pickle.load(sys.stdin.buffer)
+    for key, (name, variant) in wanted.items():
+        if maker.key_of(name, variant) == key:  # the sources or settings may have changed since the first process began
+            _content(maker, key, name, variant, waits=False)

@@ -52,19 +52,6 @@ _EMITTERS: Emitters = {
 }
 
 
-def _varies(formula: Formula) -> bool:
-    return formula in PER_ELEMENT or any(map(_varies, formula.operands))
-
-
-def _invariants(formula: Formula) -> Iterator[Formula]:
-    """Its largest parts that are the same for every element."""
-    if _varies(formula):
-        for operand in formula.operands:
-            yield from _invariants(operand)
-    else:
-        yield formula
-
-
 def _emit(builder: Any, formula: Formula, known: dict[Formula, Any], emitters: Emitters = _EMITTERS) -> Any:
     """In float64, or in vectors of float32, as the `known` values are. A product and a sum round once."""
 
@@ -144,7 +131,7 @@ def rule_functions(rule: UpdateRule) -> tuple[Any, Any]:
 
     `apply(w, g, first, second, common)` gives a vector's new weights and states.
     """
-    invariants = list(dict.fromkeys(part for result in rule.results for part in _invariants(result)))
+    invariants = rule.invariants
     common = types.UniTuple(vector, len(invariants))
 
     @primitive(common, *[types.float64] * len(PER_PARAMETER), types.CPointer(types.float64))

@@ -17,7 +17,6 @@ from trainctl.backend.cpu.update.sums import LocalSum, Member, RowSum
 from trainctl.backend.interface import OptimizerState, UpdateSettings, Verdict
 from trainctl.backend.lanes import Ranks
 from trainctl.backend.scores import Scores
-from trainctl.backend.tensor import clear
 from trainctl.backend.workspace import Workspace
 from trainctl.core.arrays import Array
 
@@ -187,7 +186,7 @@ class Update:
     def abandon_window(self) -> tuple[bool, list[str]]:
         for member in self._members:
             for gradient in member.all_gradients:
-                clear(gradient)
+                gradient.fill(0) if isinstance(gradient, np.ndarray) else gradient.clear()
         finite = np.isfinite(self._squares.sum(axis=0))
         affected = [state.name for state, sound in zip(self.states, finite, strict=True) if not sound]
         return math.isfinite(self._window[constants.LOSS]), affected

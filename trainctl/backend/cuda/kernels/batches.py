@@ -38,27 +38,31 @@ def next_batch(
         count[0], progress[0] = taken, first + size * is_last
 
 
+@inline
+def _index(source: Source, example: int) -> int:
+    """In the arrays that are on the GPU."""
+    return (source.places if source.by_place else source.examples)[example] - source.first
+
+
 def count_rows(
     starts: Ints,
     total: Ints,
     count: Count,
-    examples: Ints,
-    lengths: Ints,
-    first: Count,
+    source: Source,
     earlier_starts: Ints,
     margin: int,
     stride: int,
 ) -> None:
-    """One warp sums (n + margin) // stride + 1, where n is an example's length, or its earlier rows, or else 0."""
+    """One warp sums (n + margin) // stride + 1, where n is an example's length, or else its earlier rows."""
     if thread() >= WARP:
         return
     before = 0
     for chunk in range(0, count, WARP):
         i, rows = chunk + thread(), 0
         if i < count:
-            if given(lengths):
-                rows = lengths[examples[i] - first]
-            elif given(earlier_starts):
+            if given(source.lengths):
+                rows = source.lengths[_index(source, i)]
+            else:
                 rows = earlier_starts[i + 1] - earlier_starts[i]
             rows = (rows + margin) // stride + 1
         for step in range(5):
@@ -71,17 +75,12 @@ def count_rows(
         starts[0], total[0] = 0, before
 
 
-def times(out: Ints, count: Count, factor: int) -> None:
-    if position() == 0:
-        out[0] = count * factor
-
-
 @inline
-def _in_data(x: Operand, at: int, which: Ints, first: int, data_starts: Ints) -> int:
-    """Where an element of x lies in an array that holds the examples from `first` on."""
+def _in_data(x: Operand, at: int, source: Source) -> int:
+    """Where an element of x lies there."""
     example, origin, rows = example_of(x.rows, divide(at, x.width)[0])
-    index = which[example] - first
-    return at + ((data_starts[index] if given(data_starts) else index * rows) - origin) * x.width
+    index = _index(source, example)
+    return at + ((source.starts[index] if given(source.starts) else index * rows) - origin) * x.width
 
 
 def gather(source_type: str, result_type: str) -> Callable[..., None]:
@@ -93,19 +92,18 @@ def gather(source_type: str, result_type: str) -> Callable[..., None]:
         shape: Operand,
         data: Annotated[Any, f"*{source_type}"],
         source: Source,
-        which: Ints,
         scale: Floats,
     ) -> None:
         if position() < shape.rows.total * shape.width:
-            value = result(data[_in_data(shape, position(), which, source.first, source.starts)])
+            value = result(data[_in_data(shape, position(), source)])
             out[position()] = result(value * scale[0]) if is_scaled else value
 
     return kernel
 
 
-def scatter(data: Floats, data_starts: Ints, x: Operand, which: Ints) -> None:
+def scatter(data: Floats, target: Source, x: Operand) -> None:
     if position() < x.rows.total * x.width:
-        data[_in_data(x, position(), which, 0, data_starts)] = x.buffer[position()]
+        data[_in_data(x, position(), target)] = x.buffer[position()]
 
 
 def permute(out: Floats, x: Floats, count: Count, sizes: tuple[int, int, int], strides: tuple[int, int, int]) -> None:

@@ -1,50 +1,58 @@
-"""An update of all parameters at once. Each block has a chunk of one, and `members` is the table of them all."""
+"""An update of all parameters at once. Each block has a chunk of one, and `members` is the table of them all.
+
+A table whose untouched rows stay as they are has launches of its own, with a warp for each group of its flags.
+"""
 
 from collections.abc import Callable
+from typing import Any
 
 from numba import float32, types
 
 from trainctl.backend.cpu.jit.formulas import rule_functions
-from trainctl.backend.cpu.jit.pointers import floats_at, given
-from trainctl.backend.cpu.jit.vectors import splat
+from trainctl.backend.cpu.jit.pointers import doubles_at, floats_at, given, trailing_zeros
+from trainctl.backend.cpu.jit.vectors import absolute, at_least, at_most, splat, where
 from trainctl.backend.cpu.kernels import sums as cpu_sums
-from trainctl.backend.cpu.kernels.constants import APPLY, CLIP_ELEMENT, DECAY, GO_ON, OVERFLOWED, RULE_SETTINGS, UPDATES
+from trainctl.backend.cpu.kernels.constants import APPLY, CLIP_ELEMENT, DECAY, DIVERGED, GO_ON, RULE_SETTINGS
 from trainctl.backend.cuda.arguments import (
     FIRST_BLOCK,
     FIRST_STATE,
     GRADIENT,
     MEMBER,
-    ROW_SIZE,
+    PLACE,
     SECOND_STATE,
     SIZE,
     THREADS,
-    TOUCHED,
     UPDATE_CHUNK,
+    WARP,
     WARPS,
     WEIGHTS,
     Count,
     Doubles,
+    Flags,
     Floats,
     Ints,
-    Single,
+    Matrix,
+    Step,
 )
-from trainctl.backend.cuda.jit import inline
-from trainctl.backend.cuda.kernels.singles import ZERO, single
+from trainctl.backend.cuda.jit import inline, unrolled
+from trainctl.backend.cuda.kernels.singles import ZERO, lanes_of, single, vector_of
 from trainctl.backend.cuda.kernels.threads import (
     barrier,
     block,
-    divide,
     lane,
-    last_up_to,
+    lanes_where,
+    loader,
     position,
     shared,
+    storer,
     thread,
+    warp,
     warp_sum,
 )
 from trainctl.ir.formula import UpdateRule
 
 _SMALLEST_NORMAL = float32(2.0**-126)
-_of_warps = shared("of_warps", types.float64, WARPS)
+_of_warps, _load_four = shared("of_warps", types.float64, WARPS), loader(4)
 _decide = inline(cpu_sums.decide)
 
 
@@ -59,27 +67,49 @@ def _block_sums(value: float) -> Doubles:
 
 
 @inline
-def _chunk(members: Ints, count: int) -> tuple[int, int, int]:
-    """This block's parameter, this thread's first element of it, and the chunk's end."""
-    number = last_up_to(members + FIRST_BLOCK, MEMBER, count, block())
-    first = (block() - members[number * MEMBER + FIRST_BLOCK]) * UPDATE_CHUNK
-    return number, first + thread(), min(first + UPDATE_CHUNK, members[number * MEMBER + SIZE])
-
-
-def measure(squares: Doubles, members: Ints, count: int, goes_on: Count) -> None:
-    """Each block's sum of squared gradients, which is finite exactly when they all are."""
-    if not goes_on:
-        return
-    number, first, end = _chunk(members, count)
-    gradient, total = floats_at(members[number * MEMBER + GRADIENT]), 0.0
-    for at in range(first, end, THREADS):
-        total += 1.0 * gradient[at] * gradient[at]
-    of_warps = _block_sums(total)
+def _note_sum(squares: Doubles, value: float) -> None:
+    of_warps, total = _block_sums(value), 0.0
     if thread() == 0:
-        total = 0.0
         for other in range(WARPS):
             total += of_warps[other]
         squares[block()] = total
+
+
+@inline
+def _own(members: Ints, owners: Ints) -> tuple[Ints, int]:
+    """This block's parameter, and the first of this thread's four elements of it."""
+    member = members + owners[block()] * MEMBER
+    return member, (block() - member[FIRST_BLOCK]) * UPDATE_CHUNK + 4 * thread()
+
+
+@inline
+def _touched(flags: Flags, first: int) -> int:
+    """A bit for each of 32 flags of this warp's group."""
+    is_real = warp() < flags.groups and first + lane() < flags.each
+    return lanes_where(is_real and flags.values[warp() * flags.each + first + lane()] != ZERO)
+
+
+def measure(squares: Doubles, members: Ints, owners: Ints, goes_on: Count) -> None:
+    """Each block's sum of squared gradients, which is finite exactly when they all are."""
+    (member, at), total = _own(members, owners), 0.0
+    if goes_on:
+        if at < member[SIZE]:
+            for value in _load_four(floats_at(member[GRADIENT]) + at):
+                total += 1.0 * value * value
+        _note_sum(squares, total)
+
+
+def measure_rows(squares: Doubles, gradient: Floats, flags: Flags, width: int, goes_on: Count) -> None:
+    total = 0.0
+    if goes_on:
+        for first in range(0, flags.each, WARP):
+            found = _touched(flags, first)
+            while found:
+                start = ((first + trailing_zeros(found)) * flags.groups + warp()) * width
+                for at in range(start + lane(), start + width, WARP):
+                    total += 1.0 * gradient[at] * gradient[at]
+                found &= found - 1
+        _note_sum(squares, total)
 
 
 def judge(
@@ -104,59 +134,99 @@ def judge(
     if thread() == 0:
         verdict[APPLY] = 0
         if goes_on:
-            _decide(verdict, factor, window, size, epoch_sums, of_warps, WARPS, settings, limits[0], limits[1])
+            _decide(verdict, factor, window, size, doubles_at(0), of_warps, WARPS, settings, limits[0], limits[1])
+    barrier()
+    for at in range(thread(), size if goes_on and not verdict[DIVERGED] else 0, THREADS):
+        epoch_sums[at] += window[at]
 
 
-@inline
-def _keep(state: Floats, at: int, value: Single) -> None:
-    """Subnormals are flushed, as on the CPU."""
-    if given(state):
-        state[at] = ZERO if abs(value) < _SMALLEST_NORMAL else value
-
-
-def apply(rule: UpdateRule) -> Callable[..., None]:
-    """Scales and clips the gradient, applies the rule, and clears the gradient. A sparse one is cleared in any case."""
-    prepare, updated = rule_functions(rule)
+def prepare(rule: UpdateRule) -> Callable[..., None]:
+    """For the update that follows those `made`, with a thread for each parameter."""
+    common_to = rule_functions(rule)[0]
 
     def kernel(
-        verdict: Ints,
-        members: Ints,
-        count: int,
-        factor: Doubles,
-        rates: Doubles,
-        settings: Doubles,
-        numbers: Doubles,
-        lazy: int,
+        common: Matrix, count: int, numbers: Doubles, rates: Doubles, settings: Doubles, made: Count, limits: Ints
     ) -> None:
-        number, start, end = _chunk(members, count)
-        member, own, updates = members + number * MEMBER, numbers + 3 * number, verdict[UPDATES]
-        weights, gradient, touched = floats_at(member[WEIGHTS]), floats_at(member[GRADIENT]), floats_at(member[TOUCHED])
-        first, second = floats_at(member[FIRST_STATE]), floats_at(member[SECOND_STATE])
-        if not verdict[APPLY]:
-            for at in range(start, end if given(touched) else 0, THREADS):
-                gradient[at] = ZERO
-            return
-        common = prepare(
-            rates[updates - 1] * own[0], settings[DECAY] * own[1], own[2] + updates, settings + RULE_SETTINGS
-        )
-        scale, limit = float32(factor[0]), float32(settings[CLIP_ELEMENT])
-        for at in range(start, end, THREADS):
-            if lazy and given(touched) and not touched[divide(at, member[ROW_SIZE])[0]]:
-                continue
-            g = gradient[at] * scale
-            g = -limit if g < -limit else limit if g > limit else g
-            one, two = first[at] if given(first) else ZERO, second[at] if given(second) else ZERO
-            found = updated(splat(weights[at]), splat(g), splat(one), splat(two), common)
-            weight = single(found[0])
-            weights[at], gradient[at] = weight, ZERO
-            _keep(first, at, single(found[1]))
-            _keep(second, at, single(found[2]))
-            if weight - weight != ZERO:
-                verdict[OVERFLOWED] = 1
+        if position() < count and made < limits[1]:
+            own, out = numbers + 3 * position(), common.values + position() * common.row
+            found = common_to(
+                rates[made] * own[0], settings[DECAY] * own[1], own[2] + made + 1, settings + RULE_SETTINGS
+            )
+            for place in range(len(found)):
+                out[place] = single(found[place])
 
     return kernel
 
 
-def untouch(touched: Floats, rows: int) -> None:
-    if position() < rows:
-        touched[position()] = ZERO
+def _updater(rule: UpdateRule, together: int) -> Any:
+    """Scales and clips the gradient of some neighbours, applies the rule, and clears it. Only the `real` ones count."""
+    updated, count = rule_functions(rule)[1], len(rule.invariants)
+    load, store, joined, lanes = loader(together), storer(together), vector_of(together), lanes_of(together)
+    common_of = unrolled(count)(lambda place, row: splat(row[place]))
+
+    @inline
+    def recall(state: Floats, at: int) -> Any:
+        return joined(load(state + at)) if given(state) else splat(ZERO)
+
+    @inline
+    def keep(state: Floats, at: int, value: Any) -> None:
+        """Subnormals are flushed, as on the CPU."""
+        if given(state):
+            store(state + at, lanes(where(absolute(value) < _SMALLEST_NORMAL, ZERO, value)))
+
+    @inline
+    def update(step: Step, number: int, arrays: Any, at: int, real: int) -> None:
+        (weights, gradient, first, second), limit = arrays, float32(step.settings[CLIP_ELEMENT])
+        g = at_most(at_least(joined(load(gradient + at)) * float32(step.factor[0]), -limit), limit)
+        common = common_of(step.common.values + number * step.common.row)
+        found = updated(joined(load(weights + at)), g, recall(first, at), recall(second, at), common)
+        store(weights + at, lanes(found[0]))
+        store(gradient + at, lanes(splat(ZERO)))
+        keep(first, at, found[1])
+        keep(second, at, found[2])
+        for place, weight in enumerate(lanes(found[0])):
+            if weight - weight != ZERO and place < real:
+                step.overflowed[0] = 1
+
+    return update
+
+
+def apply(rule: UpdateRule) -> Callable[..., None]:
+    update = _updater(rule, 4)
+
+    def kernel(step: Step, members: Ints, owners: Ints) -> None:
+        member, at = _own(members, owners)
+        weights, gradient = floats_at(member[WEIGHTS]), floats_at(member[GRADIENT])
+        arrays = weights, gradient, floats_at(member[FIRST_STATE]), floats_at(member[SECOND_STATE])
+        if step.applies and at < member[SIZE]:
+            update(step, member[PLACE], arrays, at, member[SIZE] - at)
+
+    return kernel
+
+
+def apply_to_rows(rule: UpdateRule) -> Callable[..., None]:
+    """The gradient and the flags are cleared even if there is no update."""
+    update = _updater(rule, 1)
+
+    def kernel(
+        step: Step, number: int, arrays: tuple[Floats, Floats, Floats, Floats], flags: Flags, width: int
+    ) -> None:
+        for first in range(0, flags.each, WARP):
+            found = _touched(flags, first)
+            if found >> lane() & 1:
+                flags.values[warp() * flags.each + first + lane()] = ZERO
+            while found:
+                start = ((first + trailing_zeros(found)) * flags.groups + warp()) * width
+                for at in range(start + lane(), start + width, WARP):
+                    if step.applies:
+                        update(step, number, arrays, at, 1)
+                    else:
+                        arrays[1][at] = ZERO
+                found &= found - 1
+
+    return kernel
+
+
+def untouch(flags: Flags) -> None:
+    if position() < flags.groups * flags.each:
+        flags.values[position()] = ZERO

@@ -1,10 +1,23 @@
-"""Recurrent cells. A block takes one example through all of its steps, with a thread for each unit."""
+"""Recurrent cells. A block takes one example through all of its steps.
 
+At each, its threads share the product with the state's weights, and then each has some of the units. Shared memory
+holds the vector that is multiplied, and after that the sums of each slice of it.
+"""
+
+from collections.abc import Callable
+from typing import Any
+
+from numba import types
+
+from trainctl.backend.cpu.jit import vectors
 from trainctl.backend.cpu.jit.pointers import given
-from trainctl.backend.cuda.arguments import GRU, LSTM, TANH, THREADS, Floats, Ints, Single, Unrolled
-from trainctl.backend.cuda.jit import inline
-from trainctl.backend.cuda.kernels.singles import ONE, ZERO, fma, sigmoid, tanh
-from trainctl.backend.cuda.kernels.threads import barrier, block, thread
+from trainctl.backend.cuda.arguments import GRU, LSTM, RECURRENT_THREADS, TANH, Floats, Ints, Single, Slices, Unrolled
+from trainctl.backend.cuda.jit import folded, in_blocks_of, inline, unrolled
+from trainctl.backend.cuda.kernels.singles import ONE, ZERO, fma, lanes_of, sigmoid, tanh, vector_of
+from trainctl.backend.cuda.kernels.threads import barrier, block, divide_small, loader, shared, storer, thread
+
+_HELD = 12  # rows of its slice that a thread keeps in registers
+_vector = shared("vector", types.float32)
 
 
 @inline
@@ -14,108 +27,171 @@ def _course(u: Unrolled) -> tuple[int, int, int]:
     return (end - 1, -1, end - first) if u.reverse else (first, 1, end - first)
 
 
+def _product(together: int) -> tuple[Any, Any]:
+    """`hold(slices)` gives the weights for this thread's registers, and `multiply(slices, held, vector)` uses them."""
+    load, store, joined, lanes = loader(together), storer(together), vector_of(together), lanes_of(together)
+
+    @inline
+    def share(s: Slices, item: int) -> tuple[int, int, int, int]:
+        """Its slice, that one's first row and its end, and a column."""
+        number, j = divide_small(item * together, s.width)
+        return number, number * s.each, min((number + 1) * s.each, s.rows), j
+
+    @unrolled(_HELD)
+    def hold(turn: int, s: Slices) -> Any:
+        _, first, _, j = share(s, thread())
+        return load(s.weights + (min(first + turn, s.rows - 1) * s.width + j))
+
+    @folded(_HELD)
+    def with_held(turn: int, total: Any, held: Any, vector: Floats, count: int) -> Any:
+        return vectors.fma(vector[turn] if turn < count else ZERO, joined(held[turn]), total)
+
+    @inline
+    def multiply(s: Slices, held: Any, vector: Floats) -> None:
+        barrier()
+        item, (number, first, end, j) = thread(), share(s, thread())
+        total, first = with_held(vectors.splat(ZERO), held, vector + first, end - first), first + _HELD
+        while number < s.number:
+            weights = s.weights + (first * s.width + j)
+            for k in range(first, end):
+                total, weights = vectors.fma(vector[k], joined(load(weights)), total), weights + s.width
+            store(vector + (s.sums + number * s.width + j), lanes(total))
+            item, total = item + RECURRENT_THREADS, vectors.splat(ZERO)
+            if item * together >= s.number * s.width:
+                break
+            number, first, end, j = share(s, item)
+        barrier()
+
+    return hold, multiply
+
+
 @inline
-def _times_column(vector: Floats, size: int, matrix: Floats, width: int, column: int) -> Single:
+def _summed(s: Slices, vector: Floats, column: int) -> Single:
     total = ZERO
-    for k in range(size):
-        total = fma(vector[k], matrix[k * width + column], total)
+    for number in range(s.number):
+        total += vector[s.sums + number * s.width + column]
     return total
 
 
+@unrolled(4)
+def _shares(gate: int, u: Unrolled, row: int, j: int, s: Slices, vector: Floats, bias: Floats) -> tuple[Single, Single]:
+    """The input's and the state's."""
+    column = gate * u.hidden + j
+    if column >= u.width:
+        return ZERO, ZERO
+    return u.gates[row * u.width + column], bias[column] + _summed(s, vector, column)
+
+
 @inline
-def _step(u: Unrolled, row: int, j: int, weights: Floats, bias: Floats) -> tuple[Single, Single]:
+def _step(u: Unrolled, row: int, j: int, h: Single, c: Single, shares: Any) -> tuple[Single, Single]:
     """Activates unit j's gates, and returns its new h and c."""
-    size, at = u.hidden, row * u.hidden + j
-    gates, before = u.gates + (row * u.width + j), u.before + row * size
-    for gate in range(4 if u.cell == LSTM else 3 if u.cell == GRU else 1):
-        column = gate * size + j
-        recurrent = _times_column(before, size, weights, u.width, column) + bias[column]
-        if u.cell == GRU and gate == 2:
-            u.memory[at], recurrent = recurrent, gates[0] * recurrent
-        total = gates[gate * size] + recurrent
-        if u.cell == TANH or gate == 2:
-            total = tanh(total)
-        elif u.cell == LSTM or u.cell == GRU:
-            total = sigmoid(total)
-        elif total < ZERO:
-            total = ZERO
-        gates[gate * size] = total
-    if u.cell == LSTM:
-        c = fma(gates[size], u.memory[at], gates[0] * gates[2 * size])
-        return gates[3 * size] * tanh(c), c
-    return fma(gates[size], before[j] - gates[2 * size], gates[2 * size]) if u.cell == GRU else gates[0], ZERO
+    size, gates, first = u.hidden, u.gates + (row * u.width + j), shares[0][0] + shares[0][1]
+    if u.cell != LSTM and u.cell != GRU:
+        gates[0] = h = tanh(first) if u.cell == TANH else ZERO if first < ZERO else first
+        return h, ZERO
+    first, second = sigmoid(first), sigmoid(shares[1][0] + shares[1][1])
+    third = tanh(shares[2][0] + (first * shares[2][1] if u.cell == GRU else shares[2][1]))
+    gates[0], gates[size], gates[2 * size] = first, second, third
+    if u.cell == GRU:
+        u.memory[row * size + j] = shares[2][1]
+        return fma(second, h - third, third), ZERO
+    gates[3 * size] = emit = sigmoid(shares[3][0] + shares[3][1])
+    c = fma(second, c, first * third)
+    return emit * tanh(c), c
 
 
-def forward(
-    y: Floats,
-    u: Unrolled,
-    weights: Floats,
-    bias: Floats,
-    places: Ints,
-    initial: tuple[Floats, Floats],
-    final: tuple[Floats, Floats],
-) -> None:
+def forward(together: int) -> Callable[..., None]:
     """The states are h and c, by place in the order. Any may be null."""
-    if block() >= u.rows.examples:
-        return
-    (row, way, steps), size, own = _course(u), u.hidden, places[block()] * u.hidden
-    for j in range(thread(), size, THREADS):
-        u.before[row * size + j] = initial[0][own + j] if given(initial[0]) else ZERO
-        if u.cell == LSTM:
-            u.memory[row * size + j] = initial[1][own + j] if given(initial[1]) else ZERO
-    for step in range(steps):
-        barrier()
-        is_last = step == steps - 1
-        next_h, next_c = final if is_last else (u.before, u.memory)
-        at = own if is_last else (row + way) * size
-        for j in range(thread(), size, THREADS):
-            h, c = _step(u, row, j, weights, bias)
-            y[row * size + j] = h
-            if given(next_h):
-                next_h[at + j] = h
-                if u.cell == LSTM:
-                    next_c[at + j] = c
-        row += way
+    hold, multiply = _product(together)
+
+    @in_blocks_of(RECURRENT_THREADS)
+    def kernel(
+        y: Floats,
+        u: Unrolled,
+        s: Slices,
+        bias: Floats,
+        places: Ints,
+        initial: tuple[Floats, Floats],
+        final: tuple[Floats, Floats],
+    ) -> None:
+        if block() >= u.rows.examples:
+            return
+        (row, way, steps), size, vector, held = _course(u), u.hidden, _vector(), hold(s)
+        own = places[block()] * size
+        for j in range(thread(), size, RECURRENT_THREADS):
+            u.before[row * size + j] = vector[j] = initial[0][own + j] if given(initial[0]) else ZERO
+            if u.cell == LSTM:
+                u.memory[row * size + j] = initial[1][own + j] if given(initial[1]) else ZERO
+        for left in range(steps - 1, -1, -1):
+            multiply(s, held, vector)
+            next_h, next_c = (u.before, u.memory) if left else final
+            at = (row + way) * size if left else own
+            for j in range(thread(), size, RECURRENT_THREADS):
+                c = u.memory[row * size + j] if u.cell == LSTM else ZERO
+                h, c = _step(u, row, j, vector[j], c, _shares(u, row, j, s, vector, bias))
+                y[row * size + j] = vector[j] = h
+                if given(next_h):
+                    next_h[at + j] = h
+                    if u.cell == LSTM:
+                        next_c[at + j] = c
+            row += way
+
+    return kernel
 
 
 @inline
-def _step_back(
-    u: Unrolled, row: int, j: int, dh: Single, carry: Single, from_input: Floats, from_state: Floats
-) -> Single:
-    """Writes the gradients of unit j's gates. `carry` is an LSTM's dc, or the part of a GRU's dh that skips them."""
-    size, at, place = u.hidden, row * u.hidden + j, row * u.width + j
-    gates, out, other = u.gates + place, from_input + place, from_state + place
+def _step_back(u: Unrolled, row: int, j: int, dh: Single, carry: Single) -> tuple[Any, Single, Single]:
+    """The gradients of unit j's gates; that of the state's share of the third; and the new `carry`.
+
+    That is an LSTM's dc, or the part of a GRU's dh that skips the gates.
+    """
+    size, at, gates = u.hidden, row * u.hidden + j, u.gates + (row * u.width + j)
     if u.cell == LSTM:
-        admit, forget, candidate, emit = gates[0], gates[size], gates[2 * size], gates[3 * size]
-        squashed = tanh(fma(forget, u.memory[at], admit * candidate))
+        admit, forget, candidate, emit, c = gates[0], gates[size], gates[2 * size], gates[3 * size], u.memory[at]
+        squashed = tanh(fma(forget, c, admit * candidate))
         dc = fma(dh * emit, ONE - squashed * squashed, carry)
-        out[0] = dc * candidate * admit * (ONE - admit)
-        out[size] = dc * u.memory[at] * forget * (ONE - forget)
-        out[2 * size] = dc * admit * (ONE - candidate * candidate)
-        out[3 * size] = dh * squashed * emit * (ONE - emit)
-        return dc * forget
+        first, second = dc * candidate * admit * (ONE - admit), dc * c * forget * (ONE - forget)
+        third = dc * admit * (ONE - candidate * candidate)
+        return (first, second, third, dh * squashed * emit * (ONE - emit)), third, dc * forget
     if u.cell == GRU:
         reset, keep, candidate = gates[0], gates[size], gates[2 * size]
         dh += carry
-        d_candidate = dh * (ONE - keep) * (ONE - candidate * candidate)
-        out[0] = other[0] = d_candidate * u.memory[at] * reset * (ONE - reset)
-        out[size] = other[size] = dh * (u.before[at] - candidate) * keep * (ONE - keep)
-        out[2 * size], other[2 * size] = d_candidate, d_candidate * reset
-        return dh * keep
-    out[0] = dh * (ONE - gates[0] * gates[0]) if u.cell == TANH else dh if gates[0] > ZERO else ZERO
-    return ZERO
+        third = dh * (ONE - keep) * (ONE - candidate * candidate)
+        first, second = (
+            third * u.memory[at] * reset * (ONE - reset),
+            dh * (u.before[at] - candidate) * keep * (ONE - keep),
+        )
+        return (first, second, third, ZERO), third * reset, dh * keep
+    first = dh * (ONE - gates[0] * gates[0]) if u.cell == TANH else dh if gates[0] > ZERO else ZERO
+    return (first, ZERO, ZERO, ZERO), ZERO, ZERO
 
 
-def backward(from_input: Floats, from_state: Floats, dy: Floats, u: Unrolled, weights: Floats, carried: Floats) -> None:
-    """Writes the gradients of the gates' two shares. The `weights` are the state's, as (gates, hidden)."""
-    if block() >= u.rows.examples:
-        return
-    (first, way, steps), size, carry = _course(u), u.hidden, carried + block() * u.hidden
-    for back in range(steps):
-        row = first + (steps - 1 - back) * way
-        for j in range(thread(), size, THREADS):
-            dh = dy[row * size + j]
+@unrolled(4)
+def _note(
+    gate: int, u: Unrolled, j: int, found: Any, third: Single, of_input: Floats, of_state: Floats, vector: Floats
+) -> None:
+    column = gate * u.hidden + j
+    if column < u.width:
+        of_input[column] = found[gate]
+        of_state[column] = vector[column] = third if gate == 2 else found[gate]
+
+
+def backward(together: int) -> Callable[..., None]:
+    """Writes the gradients of the gates' two shares. The weights are the state's, as (gates, hidden)."""
+    hold, multiply = _product(together)
+
+    @in_blocks_of(RECURRENT_THREADS)
+    def kernel(from_input: Floats, from_state: Floats, dy: Floats, u: Unrolled, s: Slices, carried: Floats) -> None:
+        if block() >= u.rows.examples:
+            return
+        (first, way, steps), size, vector, held = _course(u), u.hidden, _vector(), hold(s)
+        for back in range(steps):
+            row, carry = first + (steps - 1 - back) * way, carried + block() * size
             if back:
-                dh += _times_column(from_state + (row + way) * u.width, u.width, weights, size, j)
-            carry[j] = _step_back(u, row, j, dh, carry[j] if back else ZERO, from_input, from_state)
-        barrier()
+                multiply(s, held, vector)
+            for j in range(thread(), size, RECURRENT_THREADS):
+                dh = dy[row * size + j] + (_summed(s, vector, j) if back else ZERO)
+                found, third, carry[j] = _step_back(u, row, j, dh, carry[j] if back else ZERO)
+                _note(u, j, found, third, from_input + row * u.width, from_state + row * u.width, vector)
+
+    return kernel

@@ -1,21 +1,43 @@
 """Functions of one float32. They are the CPU's own, on a vector of which LLVM drops all lanes but the first."""
 
+import functools
 from collections.abc import Callable
 from typing import Any
 
 import numpy as np
 from numba import types
+from numba.core import cgutils
 
 from trainctl.backend.cpu.jit.pointers import FLOAT, INT32, call_llvm, primitive
-from trainctl.backend.cpu.jit.vectors import splat, vector
+from trainctl.backend.cpu.jit.vectors import VECTOR, splat, vector
 from trainctl.backend.cpu.kernels import dropout, vector_math
 from trainctl.backend.cuda.arguments import Draws, Single
 from trainctl.backend.cuda.jit import inline
+from trainctl.backend.cuda.kernels.threads import emit_vector
 
 ZERO, ONE, LOWEST = np.float32(0), np.float32(1), np.float32(-np.inf)
 
 single = primitive(types.float32, vector)(lambda builder, lanes: builder.extract_element(lanes, INT32(0)))
 fma = primitive(*[types.float32] * 4)(lambda builder, *operands: call_llvm(builder, "llvm.fma.f32", FLOAT, *operands))
+
+
+@functools.cache
+def lanes_of(count: int) -> Any:
+    """A function that gives a vector's first floats as a tuple."""
+
+    @primitive(types.UniTuple(types.float32, count), vector)
+    def lanes(builder: Any, values: Any) -> Any:
+        return cgutils.pack_array(builder, [builder.extract_element(values, INT32(at)) for at in range(count)])
+
+    return lanes
+
+
+@functools.cache
+def vector_of(count: int) -> Any:
+    """And the way back."""
+    return primitive(vector, types.UniTuple(types.float32, count))(
+        lambda builder, given: emit_vector(builder, VECTOR, cgutils.unpack_tuple(builder, given))
+    )
 
 
 def _of_one(function: Callable[[Any], Any]) -> Callable[[Single], Single]:

@@ -5,44 +5,80 @@ import math
 from numba import types
 
 from trainctl.backend.cpu.jit.pointers import given
-from trainctl.backend.cuda.arguments import THREADS, WARP, WARPS, Count, Doubles, Floats, Matrix, Parts
-from trainctl.backend.cuda.jit import inline
-from trainctl.backend.cuda.kernels.threads import barrier, block, divide, lane, position, shared, thread
+from trainctl.backend.cuda.arguments import THREADS, WARP, Count, Doubles, Floats, Matrix, Parts, Single
+from trainctl.backend.cuda.jit import folded, inline, unrolled
+from trainctl.backend.cuda.kernels.singles import ZERO
+from trainctl.backend.cuda.kernels.threads import (
+    barrier,
+    block,
+    divide,
+    divide_small,
+    from_lane,
+    lane,
+    position,
+    shared,
+    thread,
+    warp,
+    warp_sum,
+)
 
-_of_threads = shared("of_threads", types.float64, THREADS)
+_AT_ONCE = 8  # rows that a thread asks for before it needs any
+_of_threads = shared("of_threads", types.float64, 2 * THREADS)
 
 
-def columns(parts: Parts, into: Floats, x: Matrix, factor: Matrix, rows: Count) -> None:
-    """A block sums 32 columns over a part of the rows. If there is one part, it may be added `into` an array."""
-    strip, part = divide(block(), parts.number)
-    j, each, total, of_threads = strip * WARP + lane(), (rows + parts.number - 1) // parts.number, 0.0, _of_threads()
-    if j < parts.width:
-        for row in range(part * each + (thread() >> 5), min((part + 1) * each, rows), WARPS):
-            value = 1.0 * x.values[row * x.row + j * x.column]
-            total += value * factor.values[row * factor.row + j * factor.column] if given(factor.values) else value
-    of_threads[thread()] = total
+@unrolled(_AT_ONCE)
+def _values(turn: int, x: Matrix, first: int, step: int, end: int, j: int) -> Single:
+    row = first + turn * step
+    return x.values[row * x.row + j * x.column] if row < end else ZERO
+
+
+_with_all = folded(_AT_ONCE)(lambda i, sums, own, other: (sums[0] + own[i], sums[1] + 1.0 * own[i] * other[i]))
+
+
+def columns(plain: Parts, products: Doubles, into: Floats, x: Matrix, factor: Matrix, rows: Count, shift: int) -> None:
+    """A block sums x, and any x · factor, in 2**`shift` columns and a part of the rows.
+
+    If there is one part, the latter may be added `into` an array.
+    """
+    (strip, part), step = divide_small(block(), plain.number), THREADS >> shift
+    j, each = (strip << shift) + (thread() & ((1 << shift) - 1)), divide(rows + plain.number - 1, plain.number)[0]
+    end, total, weighted, of_threads = min((part + 1) * each, rows), 0.0, 0.0, _of_threads()
+    row = part * each + (thread() >> shift)
+    while row < end and j < plain.width:
+        own = _values(x, row, step, end, j)
+        other = _values(factor, row, step, end, j) if given(factor.values) else own
+        total, weighted = _with_all((total, weighted), own, other)
+        row += step * _AT_ONCE
+    for bit in range(shift, 5):
+        total += from_lane(total, lane() ^ (1 << bit))
+        weighted += from_lane(weighted, lane() ^ (1 << bit))
+    of_threads[thread()], of_threads[THREADS + thread()] = total, weighted
     barrier()
-    if thread() < WARP and j < parts.width:
-        for other in range(1, WARPS):
-            total += of_threads[other * WARP + thread()]
+    if thread() >> shift == 0 and j < plain.width:
+        for warp_start in range(WARP, THREADS, WARP):
+            total += of_threads[warp_start + thread()]
+            weighted += of_threads[THREADS + warp_start + thread()]
         if given(into):
-            into[j] += total
+            into[j] += weighted if given(factor.values) else total
         else:
-            parts.sums[part * parts.width + j] = total
+            plain.sums[j * plain.number + part], products[j * plain.number + part] = total, weighted
 
 
 @inline
 def _total(parts: Parts, j: int) -> float:
+    """By a warp."""
     total = 0.0
-    for part in range(parts.number):
-        total += parts.sums[part * parts.width + j]
-    return total
+    for part in range(lane(), parts.number, WARP):
+        total += parts.sums[j * parts.number + part]
+    return warp_sum(total)
 
 
 def totals(out: Floats, parts: Parts, adds: int) -> None:
-    j = position()
+    j = warp()
     if j < parts.width:
-        out[j] = _total(parts, j) + (out[j] if adds else 0.0)
+        total = _total(parts, j)
+        if lane() == 0:
+            out[j] = total + (out[j] if adds else 0.0)
 
 
 def collect(
@@ -60,10 +96,12 @@ def collect(
 
     Going back, the parts are of Σdy and Σdy·x, and the sums are Σdy and Σdy·x̂: the gradients of bias and weight.
     """
-    j, width = position(), plain.width
+    j, width = warp(), plain.width
     if j >= width:
         return
     first, second = _total(plain, j), _total(products, j)
+    if lane():
+        return
     if given(means):
         second = (second - means[j] * first) * inverses[j]
     if given(dw):

@@ -1,8 +1,9 @@
-"""What a GPU's threads can do: find their place, meet, exchange values, and multiply matrices together.
+"""What a GPU's threads can do: find their place, meet, exchange values, and move floats in fours.
 
-All 32 threads of a warp must reach an exchange or a product, and all threads of a block must reach a barrier.
+All 32 threads of a warp must reach an exchange, and all threads of a block must reach a barrier.
 """
 
+import functools
 from collections.abc import Callable
 from typing import Any
 
@@ -12,12 +13,11 @@ from numba.core import cgutils
 from numba.extending import intrinsic
 
 from trainctl.backend.cpu.jit.pointers import FLOAT, INT32, WORD, call_llvm, primitive
-from trainctl.backend.cuda.arguments import THREADS, WARP, Ints, Rows
+from trainctl.backend.cuda.arguments import WARP, Ints, Rows
 from trainctl.backend.cuda.jit import inline
 
-_SHARED_MEMORY = 3  # an address space
+_GLOBAL_MEMORY, _SHARED_MEMORY = 1, 3  # address spaces
 _EVERY_LANE = INT32(-1)
-_FOUR = types.UniTuple(types.float32, 4)
 
 
 def _register(name: str) -> Any:
@@ -27,12 +27,13 @@ def _register(name: str) -> Any:
 
 
 thread, block = _register("tid"), _register("ctaid")  # within its block; and that block's number
+_block_size = _register("ntid")
 
 
 @inline
 def position() -> int:
     """Among all threads of the launch."""
-    return block() * THREADS + thread()
+    return block() * _block_size() + thread()
 
 
 @inline
@@ -46,11 +47,19 @@ def warp() -> int:
     return position() >> 5
 
 
-@primitive(types.UniTuple(types.int64, 2), types.int64, types.int64)
-def divide(builder: Any, number: Any, by: Any) -> Any:
-    """`divmod` for numbers that are not negative, which is much quicker."""
-    quotient = builder.udiv(number, by)
-    return cgutils.pack_array(builder, [quotient, builder.sub(number, builder.mul(quotient, by))])
+def _divider(kind: Any) -> Any:
+    @primitive(types.UniTuple(types.int64, 2), types.int64, types.int64)
+    def divide(builder: Any, *given: Any) -> Any:
+        number, by = (builder.trunc(each, kind) for each in given)
+        quotient = builder.udiv(number, by)
+        found = quotient, builder.sub(number, builder.mul(quotient, by))
+        return cgutils.pack_array(builder, [builder.zext(each, WORD) for each in found])
+
+    return divide
+
+
+# `divmod` for numbers that are not negative, which is much quicker; and for those below 2**32, in fewer registers.
+divide, divide_small = _divider(WORD), _divider(INT32)
 
 
 @inline
@@ -66,25 +75,26 @@ def last_up_to(table: Ints, stride: int, count: int, number: int) -> int:
 @inline
 def example_of(rows: Rows, row: int) -> tuple[int, int, int]:
     """Its number in the micro-batch, its first row, and how many it has."""
+    if rows.each:
+        example, step = divide(row, rows.each)
+        return example, row - step, rows.each
     example = last_up_to(rows.starts, 1, rows.examples, row)
     return example, rows.starts[example], rows.starts[example + 1] - rows.starts[example]
 
 
-@primitive(types.void)
-def barrier(builder: Any) -> None:
-    """What the block's threads wrote before it, they all see after it."""
-    call = builder.asm(ir.FunctionType(ir.VoidType(), []), "bar.sync 0;", "~{memory}", [], side_effect=True)
-    call.attributes.add("convergent")
+def shared(name: str, element: Any, count: int = 0) -> Callable[[], Any]:
+    """A function that gives an array of the block's. Call it in one function only, and pass the pointer on.
 
-
-def shared(name: str, element: Any, count: int) -> Callable[[], Any]:
-    """A function that gives an array of the block's. Call it in one function only, and pass the pointer on."""
+    Without a `count`, the launch gives its size.
+    """
 
     @primitive(types.CPointer(element), with_context=True)
     def pointer(context: Any, builder: Any) -> Any:
         kind = ir.ArrayType(context.get_data_type(element), count)
         array = ir.GlobalVariable(builder.module, kind, name, _SHARED_MEMORY)
-        array.linkage, array.initializer, array.align = "internal", kind(ir.Undefined), 16
+        array.align = 16
+        if count:
+            array.linkage, array.initializer = "internal", kind(ir.Undefined)
         return builder.addrspacecast(array, kind.element.as_pointer())
 
     return pointer
@@ -137,14 +147,72 @@ def warp_argmax(value: Any, place: int) -> tuple[Any, int]:
     return best, -warp_max(-place if value == best else -(2**62))
 
 
-@primitive(_FOUR, _FOUR, types.UniTuple(types.float32, 2), _FOUR)
-def multiply_add(builder: Any, a: Any, b: Any, c: Any) -> Any:
-    """A warp's (16, 8) · (8, 8) + (16, 8), on the tensor cores, which read only 10 bits of each factor's fraction.
+_floats = types.CPointer(types.float32)
 
-    With g, t = divmod(lane, 4), a thread has a[g, t], a[g + 8, t], a[g, t + 4] and a[g + 8, t + 4]; b[t, g] and
-    b[t + 4, g]; and c[g, 2t], c[g, 2t + 1], c[g + 8, 2t] and c[g + 8, 2t + 1].
-    """
-    factors = [builder.bitcast(x, INT32) for part in (a, b) for x in cgutils.unpack_tuple(builder, part)]
-    kind, name = ir.LiteralStructType([FLOAT] * 4), "llvm.nvvm.mma.m16n8k8.row.col.tf32"
-    result = call_llvm(builder, name, kind, *factors, *cgutils.unpack_tuple(builder, c))
-    return cgutils.pack_array(builder, [builder.extract_value(result, index) for index in range(4)])
+
+def emit_neighbours(builder: Any, pointer: Any, count: int) -> list[Any]:
+    """Reads them with one instruction, so they must be aligned. LLVM fails on some uses of a vector of one."""
+    if count == 1:
+        return [builder.load(pointer)]
+    kind = ir.VectorType(pointer.type.pointee, count)
+    values = builder.load(builder.bitcast(pointer, kind.as_pointer()), align=4 * count)
+    return [builder.extract_element(values, INT32(at)) for at in range(count)]
+
+
+def emit_vector(builder: Any, kind: Any, values: list[Any]) -> Any:
+    """With these in its first lanes."""
+    found = kind(None)
+    for at, value in enumerate(values):
+        found = builder.insert_element(found, value, INT32(at))
+    return found
+
+
+@functools.cache
+def loader(count: int, element: Any = types.float32) -> Any:
+    """A function that reads a tuple of aligned neighbours."""
+    return primitive(types.UniTuple(element, count), types.CPointer(element))(
+        lambda builder, pointer: cgutils.pack_array(builder, emit_neighbours(builder, pointer, count))
+    )
+
+
+@functools.cache
+def storer(count: int) -> Any:
+    @primitive(types.void, _floats, types.UniTuple(types.float32, count))
+    def store(builder: Any, pointer: Any, given: Any) -> None:
+        own = cgutils.unpack_tuple(builder, given)
+        values = own[0] if count == 1 else emit_vector(builder, ir.VectorType(FLOAT, count), own)
+        builder.store(values, builder.bitcast(pointer, values.type.as_pointer()), align=4 * count)
+
+    return store
+
+
+@functools.cache
+def fetcher(count: int) -> Any:
+    """`f(shared, source, is_real)` starts to copy 1 or 4 floats, or zeros if they are not real."""
+
+    @primitive(types.void, _floats, _floats, types.boolean)
+    def fetch(builder: Any, target: Any, source: Any, is_real: Any) -> None:
+        target = builder.addrspacecast(target, ir.IntType(8).as_pointer(_SHARED_MEMORY))
+        source = builder.addrspacecast(source, ir.IntType(8).as_pointer(_GLOBAL_MEMORY))
+        name = f"llvm.nvvm.cp.async.{'cg' if count == 4 else 'ca'}.shared.global.{4 * count}.s"
+        call_llvm(builder, name, ir.VoidType(), target, source, builder.select(is_real, INT32(4 * count), INT32(0)))
+
+    return fetch
+
+
+def _statement(text: str) -> Any:
+    @primitive(types.void)
+    def emit(builder: Any) -> None:
+        call = builder.asm(ir.FunctionType(ir.VoidType(), []), text, "~{memory}", [], side_effect=True)
+        call.attributes.add("convergent")
+
+    return emit
+
+
+barrier = _statement("bar.sync 0;")  # what the block's threads wrote before it, they all see after it
+end_group = _statement("cp.async.commit_group;")  # of this thread's fetches
+
+
+def awaiter(spared: int) -> Any:
+    """A function that waits for all groups of this thread's fetches but the latest few."""
+    return _statement(f"cp.async.wait_group {spared};")

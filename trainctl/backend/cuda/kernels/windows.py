@@ -2,7 +2,7 @@
 
 from numba import float32
 
-from trainctl.backend.cuda.arguments import MAXIMUM, MEAN, Floats, Ints, Pooling, Rows, Slide
+from trainctl.backend.cuda.arguments import MAXIMUM, MEAN, Floats, Int32s, Ints, Pooling, Rows, Slide
 from trainctl.backend.cuda.jit import inline
 from trainctl.backend.cuda.kernels.singles import LOWEST, ZERO
 from trainctl.backend.cuda.kernels.threads import divide, example_of, position
@@ -18,19 +18,28 @@ def _pixel(rows: Rows, row: int, width: int, other_starts: Ints, other_width: in
 
 
 def locate_patches(
-    pixels: Ints,
+    pixels: Int32s,
     rows: Rows,
     source_starts: Ints,
-    width: int,
-    source_width: int,
+    widths: tuple[int, int],
     stride: tuple[int, int],
     corner: tuple[int, int],
+    spacing: tuple[int, int],
+    far: int,
+    channels: int,
 ) -> None:
-    """Writes the `pixels` of Patches. The first patch starts at the `corner`."""
+    """Writes the `pixels` of Patches. The first patch starts at the `corner`.
+
+    With a `spacing`, the source counts as if its pixels were so far apart, with zeros between. A pixel's phase in that
+    grid moves it `far` to the side, and only a tap of the same phase brings it back.
+    """
     if position() < rows.total:
-        line, column, first, lines = _pixel(rows, position(), width, source_starts, source_width)
-        own = pixels + 4 * position()
-        own[0], own[1], own[2], own[3] = first, lines, corner[0] + line * stride[0], corner[1] + column * stride[1]
+        line, column, first, lines = _pixel(rows, position(), widths[0], source_starts, widths[1])
+        line, below = divmod(corner[0] + line * stride[0], spacing[0])
+        column, beside = divmod(corner[1] + column * stride[1], spacing[1])
+        own, phase = pixels + 4 * position(), below * spacing[1] + beside
+        own[0] = (first + line * widths[1] + column) * channels
+        own[1], own[2], own[3] = line, column + phase * far, lines
 
 
 @inline
@@ -54,7 +63,7 @@ def _covering(slide: Slide, place: int, windows: int) -> tuple[int, int]:
     return first, min(divide(place + slide.padding, slide.stride)[0] + 1, windows)
 
 
-def pool(y: Floats, x: Floats, argmax: Ints, p: Pooling) -> None:
+def pool(y: Floats, x: Floats, argmax: Int32s, p: Pooling) -> None:
     """A maximum notes, in `argmax`, the first row that has it."""
     row, channel = divide(position(), p.channels)
     if row >= p.pooled_rows.total:
@@ -74,7 +83,7 @@ def pool(y: Floats, x: Floats, argmax: Ints, p: Pooling) -> None:
         y[position()] = total / float32(_counted(p, down, across, lines))
 
 
-def spread(dx: Floats, dy: Floats, argmax: Ints, p: Pooling) -> None:
+def spread(dx: Floats, dy: Floats, argmax: Int32s, p: Pooling) -> None:
     """The gradient of `pool`. Each pixel collects from its windows, so that no two threads add to one."""
     row, channel = divide(position(), p.channels)
     if row >= p.rows.total:

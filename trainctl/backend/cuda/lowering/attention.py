@@ -1,19 +1,34 @@
-"""Attention, with a warp for each step and head; rotary positions; and norms of queries and keys."""
+"""Attention, rotary positions, and norms of queries and keys."""
 
 from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
 
-from trainctl.backend.cuda.arguments import WARP, Attending, Matrix, Operand, Rows
-from trainctl.backend.cuda.lowering.elementwise import add_to_gradient, copy
+from trainctl.backend.cuda.arguments import ATTENDING_FEATURES, ATTENDING_STEPS, WARP, Attending, Matrix, Operand, Rows
+from trainctl.backend.cuda.loader import Kernel
+from trainctl.backend.cuda.lowering.elementwise import add_to_gradient, copy, together
 from trainctl.backend.cuda.lowering.lane import Lane
 from trainctl.backend.cuda.lowering.norms import norm_rows, norm_rows_backward
 from trainctl.backend.cuda.lowering.rules import lowers
-from trainctl.backend.cuda.memory import Buffer
+from trainctl.backend.cuda.memory import Buffer, Multiple
 from trainctl.backend.cuda.ports import PAST
 from trainctl.ir.graph import Weight
 from trainctl.ir.operations.attention import FARTHEST, Attention, AttentionGradient, HeadNorm, HeadNormGradient, Rotary
+
+
+def _times(rows: Rows, heads: int) -> Rows:
+    """With a row for each head."""
+    number, factor = (rows.total.number, rows.total.factor) if isinstance(rows.total, Multiple) else (rows.total, 1)
+    return Rows(None, 0, Multiple(number, factor * heads), rows.most * heads)
+
+
+def _launch(lane: Lane, name: str, a: Attending, roles: int, *arguments: object) -> None:
+    """With a warp for each tile of steps, role, and part of the features."""
+    chunks, examples = 1 if a.size <= ATTENDING_FEATURES else 2, lane.capacity.examples
+    tiles = examples * -(-a.rows.each // ATTENDING_STEPS) or examples + a.rows.most // ATTENDING_STEPS
+    warps = tiles * roles * -(-a.size // (chunks * ATTENDING_FEATURES))
+    lane.launch(Kernel(f"attention.{name}", (together(a.size), chunks)), warps * WARP, *arguments)
 
 
 @lowers(Attention, fields="stacked heads causal rate place scale window relative_bias")
@@ -23,7 +38,7 @@ def _attention(lane: Lane, operation: Attention) -> None:
     if lane.job.graph.cached_steps:
         cache, width = Buffer(lane.ports.caches[operation.place], np.float32), 2 * heads.kv_width
         lane.launch("attention.remember", y.rows.most * width, cache, past, stacked, width)
-    seen = int(operation.causal), operation.window or 0
+    seen = int(operation.causal), min(operation.window or 0, 2**30)
     buckets = lane.constant(operation.buckets, np.int64) if operation.relative_bias else None
     scoring = operation.score_factor, lane.features(operation.relative_bias).values, buckets, FARTHEST
     dropout = operation.rate, 1 / (1 - operation.rate), lane.draws(operation.place)
@@ -31,22 +46,24 @@ def _attention(lane: Lane, operation: Attention) -> None:
     attending = Attending(stacked.buffer, y.rows, *settings)
     moments = lane.buffer(2 * heads.count * y.rows.most)
     lane.saved[operation.saved] = attending, moments
-    lane.launch("attention.forward", y.rows.most * heads.count * WARP, y.buffer, attending, moments, cache, past)
+    _launch(lane, "forward", attending, heads.count, y.buffer, attending, moments, cache, past)
 
 
 @lowers(AttentionGradient, fields="dy stacked mixed forward forward_multiply_adds relative_bias")
 def _gradient(lane: Lane, operation: AttentionGradient) -> None:
     (attending, moments), result, dy = lane.saved[operation.forward], lane.result(operation), lane[operation.dy]
     rows = result.rows.most
-    common = result.buffer, attending, moments, dy.buffer, lane.buffer(rows * attending.heads)
+    means, units = lane.buffer(rows * attending.heads), _times(result.rows, attending.heads)
+    lane.launch(
+        "attention.means", 4 * units.most, means, dy.buffer, lane[operation.mixed].buffer, units.total, attending.size
+    )
     bias = operation.relative_bias
     buckets = bias.shape[0] if bias and lane.trains(bias) else 0
     by_row = Matrix(lane.buffer(rows * buckets * attending.heads), buckets * attending.heads)
-    own = lane[operation.mixed].buffer, by_row.values, buckets
-    lane.launch("attention.backward_queries", rows * attending.heads * WARP, *common, *own)
+    arguments = result.buffer, attending, moments, dy.buffer, means, by_row.values, buckets
+    _launch(lane, "backward", attending, attending.heads + attending.kv_heads, *arguments)
     if bias:
         add_to_gradient(lane, bias, by_row, result.rows, by_row.row)
-    lane.launch("attention.backward_keys", rows * attending.kv_heads * WARP, *common)
 
 
 @lowers(Rotary, fields="stacked heads frequencies backwards")
@@ -65,8 +82,7 @@ def _by_head(
     heads, first = operation.heads, 0
     copy(lane, out.matrix, sources[0].matrix, out.rows, out.width)  # for the values
     for weight, count in ((operation.query_weight, heads.count), (operation.key_weight, heads.kv_count)):
-        rows, width = Rows(None, 0, lane.buffer(1, np.int64), count * out.rows.most), count * heads.size
-        lane.launch("batches.times", 1, rows.total, out.rows.total, count)
+        rows, width = _times(out.rows, count), count * heads.size
         parts = [Operand(lane.buffer(rows.most * heads.size), heads.size, rows) for _ in (out, *sources)]
         for part, source in zip(parts[1:], sources, strict=True):
             copy(lane, Matrix(part.buffer, width), Matrix(source.buffer[first:], out.width), out.rows, width)

@@ -2,6 +2,7 @@
 
 import numpy as np
 
+from trainctl.backend.cuda.arguments import Source
 from trainctl.backend.cuda.loader import Kernel
 from trainctl.backend.cuda.lowering.lane import Lane
 from trainctl.backend.cuda.lowering.rules import lowers
@@ -15,8 +16,8 @@ from trainctl.ir.operations.shapes import CHANNELS_LAST, Permutation
 def _input(lane: Lane, operation: Input) -> None:
     feed, shape, y = lane.ports.feeds[operation.name], operation.y.shape, lane.result(operation)
     kernel = Kernel("batches.gather", (feed.values.dtype.name, y.buffer.dtype.name))
-    which = lane.places if operation.by_place else lane.examples
-    lane.launch(kernel, y.most, y.buffer, y._replace(buffer=None), feed.values, feed.source, which, feed.scale)
+    source = feed.source(lane.examples, lane.places)
+    lane.launch(kernel, y.most, y.buffer, y._replace(buffer=None), feed.values, source, feed.scale)
     if shape.kind == "image" and (to_rows := Permutation(shape.dims, CHANNELS_LAST)).moves_values:
         lane.bind(operation.y, permuted(lane, y.buffer, to_rows, lane.count, lane.capacity.examples))
 
@@ -24,5 +25,5 @@ def _input(lane: Lane, operation: Input) -> None:
 @lowers(Output, fields="name x by_place")
 def _output(lane: Lane, operation: Output) -> None:
     x, (values, starts) = lane[operation.x], lane.ports.outputs[operation.name]
-    which = lane.places if operation.by_place else lane.examples
-    lane.launch("batches.scatter", x.most, Buffer(values, np.float32), Buffer(starts, np.int64), x, which)
+    target = Source(Buffer(starts, np.int64), None, lane.examples, lane.places, int(operation.by_place), 0)
+    lane.launch("batches.scatter", x.most, Buffer(values, np.float32), target, x)

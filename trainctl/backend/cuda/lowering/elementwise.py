@@ -1,11 +1,11 @@
 """Formulas of each element or row, sums over the rows, and dropout. Other families are made of these too."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 import numpy as np
 
-from trainctl.backend.cuda.arguments import NO_MATRIX, THREADS, WARP, Matrix, Parts, Rows
+from trainctl.backend.cuda.arguments import NO_MATRIX, THREADS, WARP, Formulas, Matrix, Parts, Rows
 from trainctl.backend.cuda.loader import Kernel
 from trainctl.backend.cuda.lowering.lane import Lane
 from trainctl.backend.cuda.lowering.rules import lowers
@@ -15,8 +15,32 @@ from trainctl.ir.functions import REDUCTIONS, expanded
 from trainctl.ir.graph import Value, Weight
 from trainctl.ir.operations.elementwise import Dropout, Map, Reduce, Term
 
-_FEWEST_ROWS_IN_A_PART = 256
-_SUMMING_BLOCKS = 512  # enough to fill a large GPU
+_ROWS_OF_A_THREAD = 16  # at least, in a sum that has several parts
+_SUMMING_BLOCKS = 1024  # enough to fill a large GPU
+
+
+def together(*parts: Matrix | Buffer | int) -> int:
+    """How many floats a thread can move at once: 4 if all of these offsets, strides and sizes keep them aligned."""
+    numbers = []
+    for part in parts:
+        if isinstance(part, Matrix):
+            numbers += [part.values.first // 4, part.row] if part.column else []
+        else:
+            numbers.append(part.first // 4 if isinstance(part, Buffer) else part)
+    return 1 if any(number % 4 for number in numbers) else 4
+
+
+def variant_for(
+    results: Sequence[Matrix], formulas: Iterable[Formula], terms: Sequence[Matrix], width: int
+) -> Formulas:
+    assert all(result.column == 1 for result in results) and all(term.column in (0, 1) for term in terms)
+    return Formulas(
+        tuple(map(expanded, formulas)), tuple(term.column for term in terms), together(*results, *terms, width)
+    )
+
+
+def has_reductions(*formulas: Formula) -> bool:
+    return any(part.head in REDUCTIONS for part in parts_of(*map(expanded, formulas)))
 
 
 def compute(
@@ -28,11 +52,12 @@ def compute(
     width: int,
 ) -> None:
     """One pass, which writes the formulas of the terms to the results."""
-    own = tuple(map(expanded, formulas(*map(argument, range(len(terms))))))
-    matrices = (term if isinstance(term, Matrix) else Matrix(lane.constant(term), 0, 0) for term in terms)
-    by_row = any(part.head in REDUCTIONS for part in parts_of(*own))
-    kernel = Kernel("formulas.each_row" if by_row else "formulas.each_element", (own, len(terms)))
-    lane.launch(kernel, rows.most * (WARP if by_row else width), *results, *matrices, rows.total, width)
+    matrices = [term if isinstance(term, Matrix) else Matrix(lane.constant(term), 0, 0) for term in terms]
+    variant = variant_for(results, formulas(*map(argument, range(len(terms)))), matrices, width)
+    name, threads = (
+        ("each_row", WARP) if has_reductions(*variant.formulas) else ("each_element", width // variant.together)
+    )
+    lane.launch(Kernel(f"formulas.{name}", (variant,)), rows.most * threads, *results, *matrices, rows.total, width)
 
 
 def copy(lane: Lane, out: Matrix, source: Matrix | float, rows: Rows, width: int) -> None:
@@ -41,19 +66,21 @@ def copy(lane: Lane, out: Matrix, source: Matrix | float, rows: Rows, width: int
 
 def column_sums(
     lane: Lane, x: Matrix, rows: Rows, width: int, factor: Matrix = NO_MATRIX, into: Buffer | None = None
-) -> Parts:
-    """Of x · factor, in parts for a later kernel to sum. With `into`, they are added to that."""
-    strips = -(-width // WARP)
-    count = max(1, min(rows.most // _FEWEST_ROWS_IN_A_PART, _SUMMING_BLOCKS // strips))
-    parts, at_once = Parts(lane.buffer(count * width, np.float64), count, width), count == 1
-    lane.launch("sums.columns", count * strips * THREADS, parts, into if at_once else None, x, factor, rows.total)
-    if into and not at_once:
-        lane.launch("sums.totals", width, into, parts, 1)
-    return parts
+) -> tuple[Parts, Parts]:
+    """Of x and of x · factor, in parts for a later kernel to sum. The last that is given may be added `into` one."""
+    shift = min(width - 1, WARP - 1).bit_length()
+    strips, rows_at_once = -(-width >> shift), THREADS >> shift
+    count = max(1, min(rows.most // (_ROWS_OF_A_THREAD * rows_at_once), _SUMMING_BLOCKS // strips))
+    plain, products = (Parts(lane.buffer(count * width, np.float64), count, width) for _ in range(2))
+    results = plain, products.sums, into if count == 1 else None
+    lane.launch("sums.columns", count * strips * THREADS, *results, x, factor, rows.total, shift)
+    if into and count > 1:
+        lane.launch("sums.totals", width * WARP, into, products if factor.values else plain, 1)
+    return plain, products
 
 
 def column_totals(lane: Lane, x: Matrix, rows: Rows, width: int) -> Buffer:
-    lane.launch("sums.totals", width, totals := lane.buffer(width), column_sums(lane, x, rows, width), 0)
+    lane.launch("sums.totals", width * WARP, totals := lane.buffer(width), column_sums(lane, x, rows, width)[0], 0)
     return totals
 
 
@@ -88,6 +115,8 @@ def fixed_rows(count: int) -> Rows:
 
 @lowers(Map, fields="formula terms")
 def _map(lane: Lane, operation: Map) -> None:
+    if operation.y in lane:  # a product has ended with it
+        return
     y, terms = lane.result(operation), [located(lane, term) for term in operation.terms]
     compute(lane, [y.matrix], lambda *_: [operation.formula], terms, y.rows, y.width)
 

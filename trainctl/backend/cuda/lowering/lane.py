@@ -7,10 +7,11 @@ from typing import Any, NamedTuple, cast
 import numpy as np
 
 from trainctl.backend.cuda import ports as numbers
-from trainctl.backend.cuda.arguments import THREADS, WARP, Draws, Matrix, Operand, Rows
-from trainctl.backend.cuda.memory import Buffer, Temporary
+from trainctl.backend.cuda.arguments import THREADS, WARP, Draws, Flags, Matrix, Operand, Rows, Source
+from trainctl.backend.cuda.memory import Buffer, Multiple, Temporary
 from trainctl.backend.cuda.ports import Ports
 from trainctl.backend.cuda.program import Program, flattened
+from trainctl.backend.cuda.sparse import gradient_in
 from trainctl.backend.lanes import Lanes
 from trainctl.backend.scores import Scores
 from trainctl.backend.tensor import Tensor, Trainable
@@ -33,7 +34,7 @@ class Job(NamedTuple):
 class Lane:
     """A context's share of each micro-batch. `lane[value]` is where a value lies.
 
-    Lanes take turns on the one stream. A lane that goes on from an `earlier` one starts with what that kept.
+    A lane that goes on from an `earlier` one starts with what that kept.
     """
 
     count: Buffer  # of its examples
@@ -82,19 +83,21 @@ class Lane:
     def rows(self, value: Value) -> Rows:
         """Counted when they are first needed."""
         lengths = value.lengths or value.rows_per_example
-        if lengths not in self._rows:
-            rows = Rows(self._table(self.capacity.examples + 1), self.count, self._table(1), self.capacity.rows(value))
-            if isinstance(lengths, int):
-                rule: tuple[Any, ...] = None, None, 0, None, lengths - 1, 1
-            elif lengths.windows:
+        if lengths in self._rows:
+            return self._rows[lengths]
+        count, most = self.capacity.examples, self.capacity.rows(value)
+        if isinstance(lengths, int):
+            starts = self.constant(np.arange(count + 1) * lengths, np.int64)
+            rows = Rows(starts, self.count, Multiple(self.count, lengths), most, lengths)
+        else:
+            rows = Rows(self._table(count + 1), self.count, self._table(1), most)
+            if lengths.windows:
                 before = self._rows[Lengths(lengths.source, lengths.windows[:-1])]
-                rule = None, None, 0, before.starts, *lengths.windows[-1]
+                rule: tuple[Any, ...] = Source(None, None, None, None, 0, 0), before.starts, *lengths.windows[-1]
             else:
-                source = self.ports.feeds[lengths.source].source
-                rule = self.examples, source.lengths, source.first, None, -1, 1
+                rule = self.ports.feeds[lengths.source].source(self.examples, self.places), None, -1, 1
             self.launch("batches.count_rows", WARP, rows.starts, rows.total, self.count, *rule)
-            self._rows[lengths] = rows
-        return self._rows[lengths]
+        return self._rows.setdefault(lengths, rows)
 
     @property
     def example_rows(self) -> Rows:
@@ -103,6 +106,9 @@ class Lane:
 
     def __getitem__(self, value: Value) -> Operand:
         return self._operands[value]
+
+    def __contains__(self, value: Value) -> bool:
+        return value in self._operands
 
     def bind(self, value: Value, buffer: Buffer) -> Operand:
         self._operands[value] = Operand(buffer, value.width, self.rows(value))
@@ -114,7 +120,7 @@ class Lane:
         return self.bind(y, self.buffer(self.capacity.rows(y) * y.width, np.int64 if y.shape.holds_ids else np.float32))
 
     def storage(self, weight: Weight, written: bool = False) -> Buffer:
-        return self.array(self.job.tensors[weight.name].storage, written)
+        return self.array(self.job.tensors[weight.name].memory, written)
 
     def features(self, weight: Weight | None) -> Matrix:
         """A weight that has a number for each feature, as any number of equal rows. It may be absent, as a bias may."""
@@ -123,8 +129,9 @@ class Lane:
     def trains(self, weight: Weight) -> bool:
         return weight.name in self.job.graph.trained
 
-    def gradient_of(self, weight: Weight) -> tuple[Buffer, Buffer | None]:
-        return self.job.program.gradient(cast(Trainable, self.job.tensors[weight.name]).gradients[self.context])
+    def gradient_of(self, weight: Weight) -> tuple[Buffer, Flags]:
+        parameter = cast(Trainable, self.job.tensors[weight.name])
+        return gradient_in(self.job.program, parameter.gradient_memory[self.context])
 
     def draws(self, place: str) -> Draws:
         seed, epoch = map(self.ports.number, (numbers.SEED, numbers.EPOCH))

@@ -2,10 +2,10 @@
 
 import numpy as np
 
-from trainctl.backend.cuda.arguments import WARP, Matrix
+from trainctl.backend.cuda.arguments import SORTED_TOGETHER, WARP, Matrix
 from trainctl.backend.cuda.lowering.elementwise import column_totals, copy
 from trainctl.backend.cuda.lowering.lane import Lane
-from trainctl.backend.cuda.lowering.product import multiply
+from trainctl.backend.cuda.lowering.product import added_to, multiply, written_to
 from trainctl.backend.cuda.lowering.rules import lowers
 from trainctl.backend.cuda.ports import PAST
 from trainctl.ir.operations.lookup import (
@@ -26,7 +26,12 @@ def _lookup(lane: Lane, operation: Lookup) -> None:
 @lowers(LookupGradient, fields="dy ids table")
 def _gradient(lane: Lane, operation: LookupGradient) -> None:
     dy, ids = lane[operation.dy], lane[operation.ids].buffer
-    lane.launch("tables.add_rows", dy.rows.most * WARP, lane.gradient_of(operation.table), dy, ids)
+    most, gradient = dy.rows.most, lane.gradient_of(operation.table)
+    order = lane.buffer(most, np.int32), lane.buffer(2 * most, np.int32)
+    lane.launch("tables.sort", most * WARP, *order, ids, dy.rows.total)
+    for first in range(0, most, SORTED_TOGETHER):
+        threads = min(most - first, SORTED_TOGETHER) * -(-dy.width // WARP) * WARP
+        lane.launch("tables.add_rows", threads, gradient, dy, ids, *order, first)
 
 
 @lowers(StepNumbers, fields="x first")
@@ -44,7 +49,7 @@ def _resized_positions(lane: Lane, operation: ResizedPositions) -> None:
     np.add.at(matrix, (np.arange(steps)[:, None], places), shares)
     blend = lane.saved[operation.saved] = Matrix(lane.constant(matrix), entries)
     table, rows = Matrix(lane.storage(operation.table), y.width), Matrix(lane.buffer(size), y.width)
-    multiply(lane, (steps, y.width, entries), blend, table, rows, may_round=False)
+    multiply(lane, (steps, y.width, entries), blend, table, written_to(rows), may_round=False)
     copy(lane, Matrix(y.buffer, size), Matrix(rows.values), lane.example_rows, size)
 
 
@@ -53,4 +58,4 @@ def _resized_positions_gradient(lane: Lane, operation: ResizedPositionsGradient)
     dy, blend, steps = lane[operation.dy], lane.saved[operation.forward], operation.dy.rows_per_example
     sums = column_totals(lane, Matrix(dy.buffer, steps * dy.width), lane.example_rows, steps * dy.width)
     total, sizes = Matrix(lane.gradient_of(operation.table)[0], dy.width), (operation.table.shape[0], dy.width, steps)
-    multiply(lane, sizes, blend.transposed, Matrix(sums, dy.width), total, total, may_round=False)
+    multiply(lane, sizes, blend.transposed, Matrix(sums, dy.width), added_to(total), may_round=False)

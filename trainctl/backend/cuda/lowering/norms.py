@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from trainctl.backend.cuda.arguments import Matrix, Operand
+from trainctl.backend.cuda.arguments import WARP, Matrix, Operand
 from trainctl.backend.cuda.lowering.elementwise import add_to_gradient, column_sums, compute
 from trainctl.backend.cuda.lowering.lane import Lane
 from trainctl.backend.cuda.lowering.rules import lowers
@@ -29,8 +29,8 @@ def _over_replicas(lane: Lane, operation: Operation, x: Operand, factor: Matrix,
     on_host = np.zeros(size) if ranks and ranks.size > 1 else None
     if lane.context == 0:
         job.shared[operation] = lane.buffer(size, np.float64) if on_host is None else lane.array(on_host, written=True)
-    sums = column_sums(lane, x.matrix, x.rows, x.width), column_sums(lane, x.matrix, x.rows, x.width, factor)
-    lane.launch("sums.collect", x.width, job.shared[operation], lane.context, *sums, x.rows.total, *own)
+    sums = column_sums(lane, x.matrix, x.rows, x.width, factor)
+    lane.launch("sums.collect", x.width * WARP, job.shared[operation], lane.context, *sums, x.rows.total, *own)
     yield
     if lane.context == 0 and ranks and on_host is not None:
         job.program.exchange(lambda: ranks.sum(on_host), job.shared[operation])

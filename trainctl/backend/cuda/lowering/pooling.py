@@ -19,7 +19,7 @@ def _pool(lane: Lane, operation: Pool) -> None:
     if window:
         widths = line_width(operation.x.shape), line_width(operation.y.shape)
         down, across = map(Slide, window.size, window.stride, window.before, operation.counted or window.size)
-    argmax = lane.buffer(y.most, np.int64) if operation.reduction == "max" else None
+    argmax = lane.buffer(y.most, np.int32) if operation.reduction == "max" else None
     pooling = Pooling(MAXIMUM if argmax else MEAN, x.rows, y.rows, *widths, x.width, down, across)
     lane.saved[operation.saved] = argmax, pooling
     lane.launch("windows.pool", y.most, y.buffer, x.buffer, argmax, pooling)

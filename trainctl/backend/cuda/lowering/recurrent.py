@@ -2,10 +2,22 @@
 
 import numpy as np
 
-from trainctl.backend.cuda.arguments import GRU, LSTM, RELU, TANH, THREADS, Matrix, Unrolled
-from trainctl.backend.cuda.lowering.elementwise import add_to_gradient
+from trainctl.backend.cuda.arguments import (
+    GRU,
+    LSTM,
+    MOST_SHARED,
+    RECURRENT_THREADS,
+    RELU,
+    TANH,
+    Matrix,
+    Slices,
+    Unrolled,
+)
+from trainctl.backend.cuda.limits import lacking
+from trainctl.backend.cuda.loader import Kernel
+from trainctl.backend.cuda.lowering.elementwise import add_to_gradient, together
 from trainctl.backend.cuda.lowering.lane import Lane
-from trainctl.backend.cuda.lowering.product import multiply
+from trainctl.backend.cuda.lowering.product import added_to, multiply, written_to
 from trainctl.backend.cuda.lowering.rules import lowers
 from trainctl.backend.cuda.lowering.shapes import permuted
 from trainctl.backend.cuda.memory import Buffer
@@ -15,18 +27,33 @@ from trainctl.ir.operations.shapes import Permutation
 _CELLS = {"tanh": TANH, "relu": RELU, "gru": GRU, "lstm": LSTM}
 
 
+def _slices(weights: Buffer, rows: int, width: int) -> Slices:
+    each = -(-rows // max(1, RECURRENT_THREADS * together(width) // width))
+    return Slices(weights, rows, width, -(-rows // each), each, -(-rows // 4) * 4)
+
+
+def _launch(lane: Lane, name: str, slices: Slices, *arguments: object) -> None:
+    if 4 * (floats := slices.sums + slices.number * slices.width) > MOST_SHARED:
+        raise lacking(lane.job.program.label[0], f"a state of {min(slices.rows, slices.width):,} units")
+    kernel = Kernel(f"recurrent.{name}", (together(slices.width),))
+    lane.launch(kernel, lane.capacity.examples * RECURRENT_THREADS, *arguments, shared_floats=floats)
+
+
 @lowers(Recurrence, fields="x cell input_weight state_weight input_bias state_bias reverse state")
 def _recurrence(lane: Lane, operation: Recurrence) -> None:
     x, y, cell = lane[operation.x], lane.result(operation), _CELLS[operation.cell]
     width, hidden = operation.state_weight.shape
     gates, weights = lane.buffer(y.rows.most * width), Matrix(lane.storage(operation.input_weight), width)
     bias = lane.features(operation.input_bias)
-    multiply(lane, (y.rows, width, x.width), x.matrix, weights, Matrix(gates, width), bias)
+    multiply(lane, (y.rows, width, x.width), x.matrix, weights, written_to(Matrix(gates, width), bias))
     kept = gates, lane.buffer(y.most), lane.buffer(y.most) if cell in (GRU, LSTM) else None
     unrolled = lane.saved[operation.saved] = Unrolled(cell, y.rows, int(operation.reverse), hidden, width, *kept)
-    step = lane.storage(operation.state_weight), lane.storage(operation.state_bias), lane.places
+    slices, step = (
+        _slices(lane.storage(operation.state_weight), hidden, width),
+        (lane.storage(operation.state_bias), lane.places),
+    )
     states = (Buffer(state, np.float32) for state in lane.ports.states[operation.state])
-    lane.launch("recurrent.forward", lane.capacity.examples * THREADS, y.buffer, unrolled, *step, *states)
+    _launch(lane, "forward", slices, y.buffer, unrolled, slices, *step, *states)
 
 
 @lowers(GateGradients, fields="dy state_weight input_bias state_bias forward")
@@ -37,8 +64,8 @@ def _gate_gradients(lane: Lane, operation: GateGradients) -> None:
     from_input = lane.buffer(rows.most * width)
     from_state = lane.buffer(rows.most * width) if forward.cell == GRU else from_input
     weights = permuted(lane, lane.storage(operation.state_weight), Permutation((forward.hidden, width), (1, 0)))
-    arguments = lane[operation.dy].buffer, forward, weights, lane.buffer(examples * forward.hidden)
-    lane.launch("recurrent.backward", examples * THREADS, from_input, from_state, *arguments)
+    slices, carried = _slices(weights, width, forward.hidden), lane.buffer(examples * forward.hidden)
+    _launch(lane, "backward", slices, from_input, from_state, lane[operation.dy].buffer, forward, slices, carried)
     shares = Matrix(from_input, width), Matrix(from_state, width)
     lane.saved[operation.saved] = forward, *shares
     for bias, share in zip(operation.adds_to, shares, strict=True):
@@ -50,11 +77,11 @@ def _weight_gradient(lane: Lane, operation: RecurrentWeightGradient) -> None:
     (forward, from_input, from_state), (width, inputs) = lane.saved[operation.gates], operation.weight.shape
     seen, gates = (lane[operation.x].buffer, from_input) if operation.x else (forward.before, from_state)
     total = Matrix(lane.gradient_of(operation.weight)[0], width)
-    multiply(lane, (inputs, width, forward.rows), Matrix(seen, inputs).transposed, gates, total, total)
+    multiply(lane, (inputs, width, forward.rows), Matrix(seen, inputs).transposed, gates, added_to(total))
 
 
 @lowers(RecurrentInputGradient, fields="weight gates")
 def _input_gradient(lane: Lane, operation: RecurrentInputGradient) -> None:
     (forward, from_input, _), dx = lane.saved[operation.gates], lane.result(operation)
     weights = Matrix(lane.storage(operation.weight), forward.width).transposed
-    multiply(lane, (dx.rows, dx.width, forward.width), from_input, weights, dx.matrix)
+    multiply(lane, (dx.rows, dx.width, forward.width), from_input, weights, written_to(dx.matrix))
