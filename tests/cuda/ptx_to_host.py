@@ -78,7 +78,7 @@ class Translation:
         parameters = re.findall(r"\.param \.\w(\d+) .*?(\w+),?$", header, re.MULTILINE)
         self.parameter_sizes = [int(bits) // 8 for bits, _ in parameters]
         self._parameters = {name: index for index, (_, name) in enumerate(parameters)}
-        self.most_threads = min(map(int, re.findall(r"\.maxntid (\d+)", ptx)), default=1024)
+        self.most_threads = int(re.search(r"\.maxntid (\d+)", ptx)[1])
         self.shared_size, self._shared, self._registers = (
             0,
             {},

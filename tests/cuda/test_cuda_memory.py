@@ -8,6 +8,7 @@ from test_cuda_training import config, weights
 import trainctl
 from trainctl import Module, Parameter, RowSparse, Trainer, cpu, gpu
 from trainctl.backend.cuda import feed
+from trainctl.backend.cuda.driver import Gpu
 
 DENSE = [{"type": "dense", "units": 64, "name": "out"}]
 X = quarters(np.random.default_rng(0), (2, 64))
@@ -39,6 +40,30 @@ def test_weights_and_gradients_that_nobody_looks_at_stay_there(emulator):
     before = emulator.moved
     step(module, trainer)
     assert emulator.moved - before < module.parameters["out.weight"].size
+
+
+def test_an_update_is_kept_if_a_view_goes_while_it_runs(monkeypatch):
+    parameter = Parameter("p", 5, contexts=gpu())
+    trainer, views, replay = Trainer([parameter], "sgd", {"learning_rate": 1.0}), [parameter.data], Gpu.replay
+    monkeypatch.setattr(Gpu, "replay", lambda *given: [views.clear(), replay(*given)])
+    for _ in range(3):
+        parameter.grad = 1.0
+        trainer.step(1)
+    np.testing.assert_array_equal(parameter.data, np.full(5, -3))
+
+
+@pytest.mark.parametrize(
+    ("loss", "held_out"), [("softmax_cross_entropy", 0.4), ({"type": "contrastive", "layers": ["left", "right"]}, 0)]
+)
+def test_the_data_is_not_sent_again_for_a_later_epoch(loss, held_out, monkeypatch):
+    heads = [{"type": "dense", "units": 3, "name": name, "inputs": ["data"]} for name in ("left", "right")]
+    settings, sent, upload = config(network=heads[: 1 + isinstance(loss, dict)], loss=loss), [], Gpu.upload
+    monkeypatch.setattr(
+        Gpu, "upload", lambda own, at, array: [sent.append(array.shape[1:] == (5,)), upload(own, at, array)]
+    )
+    marks = []
+    trainctl.train(settings, "run", [f"data.validation={held_out}"], callbacks=[lambda record: marks.append(sum(sent))])
+    assert marks[0] == marks[1] > 0
 
 
 def test_a_parameter_moves_between_devices_with_its_values():

@@ -64,7 +64,7 @@ class Mirror:
     def follow_copy(self) -> None:
         """After kernels have written to it."""
         self._host_is_behind, self._is_zero = True, False
-        if self._is_seen:
+        if self._is_seen or self._copy_is_behind:  # a writable view may have gone during the run
             self._fetch()
 
     @property

@@ -49,7 +49,7 @@ class FrozenTrunk:
 
     def _values(self, module: Module, examples: Examples, precision: str) -> dict[str, Column]:
         network = self._network.with_outputs({name: name for name in self.ends})
-        tensors = [module.tensors[name].data for node in network.live_nodes for name in node.tensors.values()]
+        tensors = [module.tensors[name].read() for node in network.live_nodes for name in node.tensors.values()]
         for kept in self._kept:
             is_alike = kept.inputs is examples.inputs and kept.precision == precision
             if is_alike and all(map(np.array_equal, kept.tensors, tensors)):

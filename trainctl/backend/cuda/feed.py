@@ -44,13 +44,17 @@ class Feed:
         self.values, self.scale = Buffer(values, column.values.dtype), Buffer(scale, np.float32)
         self._tables = Buffer(starts, np.int64), Buffer(lengths, np.int64)
         self._numbers = Buffer(numbers, np.int64)
-        self.point_at(column)
+        self._take(column)
 
     def source(self, examples: Buffer, places: Buffer) -> Source:
         return Source(*self._tables, examples, places, self._numbers, self._numbers[1:])
 
     def point_at(self, column: Column) -> None:
         assert column.values.dtype == self.values.dtype
+        if column is not self._column:
+            self._take(column)
+
+    def _take(self, column: Column) -> None:
         self._column, self._held = column, range(0)  # of examples; or, while it streams, of places in the order
         self._order: Array | None = None  # in which it streams
         self._next: tuple[int, Future[Parts]] | None = None  # the stretch from this place on, which a thread gathers
@@ -65,7 +69,8 @@ class Feed:
             wanted = order[first:end]
             if not len(wanted) or (int(wanted.min()) in self._held and int(wanted.max()) in self._held):
                 return end
-            held = range(int(order.min()), int(order.max()) + 1)
+            # A second order that needs others will not be the last.
+            held = range(len(self._column)) if self._held else range(int(order.min()), int(order.max()) + 1)
             parts = _neighbours(self._column, held.start, held.stop)
             if parts[0].nbytes <= _SMALL or parts[0].nbytes <= self._free_bytes() // _SHARE:
                 self._send(parts, held, by_place=False)

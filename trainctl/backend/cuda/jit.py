@@ -183,15 +183,17 @@ def _entry(symbol: str, kinds: Sequence[str], body: str, threads: int) -> str:
         if kind == "count":
             parameters.append(f"i64 %factor{i}")
             loads.append(f"%number{i} = load i64, ptr %p{i} %count{i} = mul i64 %number{i}, %factor{i}")
-    bounds = f'"nvvm.maxntid"="{threads}" "nvvm.minctasm"="{min(2, 512 // threads)}"'  # at least 128 registers each
+    blocks = min(2, 512 // threads)  # that must fit a processor together, which leaves a thread 128 registers or more
     return f"""
         declare i32 @"{body}"(ptr, ptr, {", ".join(argument.split()[0] for argument in arguments)})
-        define ptx_kernel void @{symbol}({", ".join(parameters)}) convergent {bounds} {{
+        define ptx_kernel void @{symbol}({", ".join(parameters)}) convergent {{
             %result = alloca ptr
             {" ".join(loads)}
             call i32 @"{body}"(ptr %result, ptr %result, {", ".join(arguments)})
             ret void
-        }}"""
+        }}
+        !nvvm.annotations = !{{!0}}
+        !0 = !{{ptr @{symbol}, !"maxntidx", i32 {threads}, !"minctasm", i32 {blocks}}}"""
 
 
 def _stand_in(name: str) -> tuple[str, Any]:
