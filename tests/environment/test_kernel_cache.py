@@ -13,7 +13,7 @@ from pathlib import Path
 
 import pytest
 
-from trainctl.backend.cpu.jit import cache
+from trainctl.backend.cpu.jit import building, cache
 
 ADDITION = """
 import logging, sys, numpy as np
@@ -87,7 +87,7 @@ def test_a_worker_stores_nothing_under_a_key_that_is_not_its_own(tmp_path):
     """As when the settings or the sources have changed under a running process."""
     wanted, environment = {"stale": ("sums.vote", ())}, os.environ | {"TRAINCTL_CACHE_DIR": str(tmp_path)}
     worker = [sys.executable, "-m", "trainctl.backend.cpu.jit.building"]
-    subprocess.run(worker, input=pickle.dumps(wanted), env=environment, check=True)
+    subprocess.run(worker, input=pickle.dumps((wanted, building._CPU)), env=environment, check=True)
     assert not list(tmp_path.rglob("*.kernel"))
 
 
