@@ -22,7 +22,8 @@ from trainctl.ir.operations.data import Pause
 from trainctl.ir.operations.elementwise import Map
 from trainctl.ir.operations.product import BiasGradient, Product, ProductInputGradient, ProductWeightGradient
 
-# The choice follows from sizes alone, so it is the same on every GPU. These are an H100's microseconds.
+# The choice follows from sizes alone, so it is the same on every GPU. The times are microseconds, estimated
+# from an H100's rates of arithmetic and memory.
 _STEP_TIMES = {  # for a step of the depth, on a processor that has other blocks to overlap it with
     Tile(16, 16, 128, 16, 16): 0.38,
     Tile(32, 32, 64, 16, 32): 0.42,
