@@ -13,10 +13,21 @@ from trainctl.backend.lanes import Lanes, Ranks, Workload
 from trainctl.backend.scores import Scores
 from trainctl.backend.tensor import Tensor
 from trainctl.backend.workspace import Workspace
+from trainctl.core.arrays import Array
+from trainctl.core.device import CPU, chosen_device
 from trainctl.core.examples import Column
 from trainctl.ir.graph import Graph, Value
 
 even_slice = memory.even_slice  # how ranks share a parameter's optimizer state
+
+
+def usable_gpu(name: str, local_rank: int) -> str:
+    """Plain `cuda` gives the ranks on a host its GPUs in turn. If that one cannot be used, the error says why."""
+    from trainctl.backend.cuda.driver import open_gpu
+
+    if name == "cuda" and local_rank:
+        name = f"cuda:{local_rank % open_gpu('cuda:0').count}"
+    return open_gpu(chosen_device(name)).name
 
 
 def _compiler(device: str) -> Any:

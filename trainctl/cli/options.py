@@ -4,7 +4,7 @@ from functools import partial
 
 import click
 
-from trainctl.core.device import requested_device, using_device
+from trainctl.core.device import chosen_device, using_device
 
 set_option = click.option(
     "--set",
@@ -21,17 +21,13 @@ threads_option = threads_option_with(help="Threads to use. Default: the availabl
 def _use_device(context: click.Context, option: click.Parameter, device: str | None) -> str | None:
     """A command that takes the value sets `train.device` to it. Any other computes on that device."""
     if device is not None:
-        requested_device(device)
+        chosen = chosen_device(device)
         if not option.expose_value:
-            context.with_resource(using_device(device))
+            context.with_resource(using_device(chosen))
     return device
 
 
 device_option_with = partial(
-    click.option,
-    "--device",
-    callback=_use_device,
-    metavar="DEVICE",
-    help="auto, cpu, cuda or cuda:N. auto takes a GPU for large jobs.",
+    click.option, "--device", callback=_use_device, metavar="DEVICE", help="auto, cpu, cuda or cuda:N. auto is the CPU."
 )
 device_option = device_option_with(expose_value=False)

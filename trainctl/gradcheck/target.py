@@ -10,7 +10,7 @@ from msgspec.structs import replace
 
 from trainctl.config import Config, LoadedConfig, load_config
 from trainctl.core.checksums import Progress
-from trainctl.core.device import AUTO, using_device
+from trainctl.core.device import using_device
 from trainctl.core.errors import TrainctlError
 from trainctl.gradcheck.case import Case
 from trainctl.gradcheck.report import ModeName, Report, check_cases, report_of
@@ -55,17 +55,17 @@ def check_config(path: str, overrides: Sequence[str], options: Options) -> Repor
     load = functools.cache(lambda: load_config(path, overrides))
     with _session(lambda: load().config, options) as (cluster, session):
         loaded, notes = _with_what_exists(load())
-        config, updates, device = loaded.config, report_of([], notes), loaded.config.train.device
+        config, updates = loaded.config, report_of([], notes)
         if "train" in options.modes and not _needs_python(config):
             machinery = session.rehearsal(loaded, None, check_room)
             cases, notes = user_cases(machinery.task, {}, config, beside_updates=True)
-            updates, device = _joined(updates, check_updates(machinery, options.progress)), machinery.module.device
+            updates = _joined(updates, check_updates(machinery, options.progress))
             del machinery
         else:
             task = build_task(config, *prepare(loaded, options.downloading))
             cases, notes = user_cases(task, {}, config, beside_updates=False)
             notes += [f"{_NO_UPDATES}. They need {_PYTHON_OBJECTS}"] * ("train" in options.modes)
-    return None if cluster.rank else _with_differences(updates, cases, notes, options, device)
+    return None if cluster.rank else _with_differences(updates, cases, notes, options, config)
 
 
 def check_run(path: str, options: Options) -> Report | None:
@@ -83,13 +83,14 @@ def check_run(path: str, options: Options) -> Report | None:
             updates = report_of([], [f"{_NO_UPDATES}. {problem}"])
         cases, notes = user_cases(model, model.tensors, config, beside_updates=machinery is not None)
         updates = check_updates(machinery, options.progress) if machinery else updates
-        device = machinery.module.device if machinery else config.train.device if config else AUTO
         del machinery
-    return None if cluster.rank else _with_differences(updates, cases, notes, options, device)
+    return None if cluster.rank else _with_differences(updates, cases, notes, options, config)
 
 
-def _with_differences(updates: Report, cases: list[Case], notes: list[str], options: Options, device: str) -> Report:
-    with using_device(device):
+def _with_differences(
+    updates: Report, cases: list[Case], notes: list[str], options: Options, config: Config | None
+) -> Report:
+    with using_device(config.train.device if config else "auto"):
         differences = check_cases(cases, options.modes, options.seed, options.progress, options.jobs)
     return _joined(report_of([], notes), differences, updates)
 

@@ -11,7 +11,7 @@ import numpy as np
 from msgspec.structs import replace
 
 from trainctl.core.arrays import Array
-from trainctl.core.device import AUTO, CPU, requested_device, using_device
+from trainctl.core.device import chosen_device, using_device
 from trainctl.core.errors import OUTPUT, UsageError
 from trainctl.core.examples import Examples
 from trainctl.core.machine import available_cpus
@@ -34,14 +34,9 @@ class Model:
     """Made by `trainctl.load`."""
 
     def __init__(self, stored: StoredModel, threads: int | None = None, device: str = "auto") -> None:
-        self._stored, self._threads, self._device = stored, threads, requested_device(device)
-        self._requested = self._device
+        self._stored, self._threads, self._device = stored, threads, chosen_device(device)
         self._network = with_free_lengths(stored.network)
         self._targets = {name: Targets(own) for name, own in stored.each_output().items()}
-
-    def __getstate__(self) -> dict[str, Any]:
-        """Where it is opened again, `auto` may mean another device."""
-        return {name: value for name, value in vars(self).items() if name != "_module"} | {"_device": self._requested}
 
     @property
     def class_names(self) -> Any:
@@ -95,14 +90,7 @@ class Model:
         return max(forward_batch(self._network, threads, steps), bounded_batch(self._network, steps))
 
     def _batches(self, chunks: Iterator[Chunk]) -> Iterator[Batch]:
-        return batches(self._network, map(self._on_its_device, chunks), self._capacity)
-
-    def _on_its_device(self, chunk: Chunk) -> Chunk:
-        """With `auto`, the model moves to a GPU for the first chunk that gains from one, and stays there."""
-        if self._device == AUTO and (device := self._stored.device_for(len(chunk.examples))) != CPU:
-            self._device = device
-            vars(self).pop("_module", None)
-        return chunk
+        return batches(self._network, chunks, self._capacity)
 
     def _forward(self, examples: Examples) -> Raw:
         module, starts = self._module, examples.inputs.get(WORD_STARTS)

@@ -1,12 +1,9 @@
 """A config's training loop on its own, without a run folder: for showing its plan, or timing it."""
 
 from trainctl.config import LoadedConfig
-from trainctl.core.device import using_device
 from trainctl.data.dataset import Dataset
 from trainctl.nn.network import Network
-from trainctl.runs.device import training_device
 from trainctl.runs.setup import build_module, build_task, build_trainer
-from trainctl.training.cluster import Cluster
 from trainctl.training.stepper import Stepper
 
 
@@ -14,8 +11,7 @@ def build_stepper(
     loaded: LoadedConfig, dataset: Dataset, network: Network, threads: int | None, contexts: int = 1
 ) -> Stepper:
     config, train, examples = loaded.config, loaded.config.train, dataset.splits["train"]
-    with using_device(training_device(config, network, len(examples), Cluster.alone()).device):
-        module = build_module(config, network, threads, contexts)
+    module = build_module(config, network, threads, contexts)
     objectives = build_task(config, dataset, network).objectives()
     trainer = build_trainer(config, module, len(examples))
     return Stepper(

@@ -190,9 +190,7 @@ def evaluate_run(
     with naming_examples(stored.dataset.origins[stored.name].__getitem__):
         parts = scorers(model, stored.dataset, stored.name)
         objectives = [replace(own, keep_scores=True) for own in model.objectives()]  # for the report's curves
-        tally = Tally.total(
-            [Evaluator(m.module(threads, len(own)), objectives, own, details=True).run() for m, own in parts]
-        )
+        tally = Tally.total([Evaluator(m.module(threads), objectives, own, details=True).run() for m, own in parts])
     tally = _decided(model, tally, outcomes, is_tuned_on(model, stored.name, stored.notice))
     baseline = baseline_tally(model, examples)
     return Evaluation(model, stored.name, stored.dataset, len(examples), tally, outcomes, baseline, stored.notice)
@@ -242,14 +240,13 @@ def _evaluate_file(model: StoredModel, path: str, threads: int | None, overrides
     chunks = read_new_file(
         path, model.preprocessing, True, overrides, is_whole=model.is_contrastive
     )  # no chunk may end a window
-    outcomes, count = [Outcomes() for _ in model.outputs], 0
+    module, outcomes, count = model.module(threads), [Outcomes() for _ in model.outputs], 0
     tallies, baselines, evaluator = list[Tally](), list[Tally](), None
     keeps_scores = any(isinstance(metric, RankScore) for output in model.outputs for metric in output.metrics)
     dropped = dict.fromkeys(("example", "guess", "losses", *(() if keeps_scores else ("scores", "truth", "weights"))))
     for chunk in chunks:
         with chunk.naming_examples():
             if evaluator is None:
-                module = model.module(threads, len(chunk.examples))
                 evaluator = Evaluator(module, model.objectives(), chunk.examples, details=True)
             else:
                 evaluator.take(chunk.examples)

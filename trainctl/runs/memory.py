@@ -23,7 +23,6 @@ from trainctl.training.memory import footprint
 
 _PROGRAM_BYTES = 10 << 20  # the linker and the kernels
 _BYTES_PER_EXAMPLE = 32  # of a member: its indices, an epoch's order, and what makes that
-_GPU_BUFFERS, _GPU_BYTES = 2, 256 << 20
 _SMALLER_NETWORK = "Choose a smaller model, or make its largest layers smaller."
 _TRAIN_FEWER = (
     "Make the largest layers smaller, set sparse_grad on large embeddings, or train fewer weights: a `params` rule can "
@@ -51,7 +50,6 @@ class Budget:
         workload = Workload.of(examples, self._batch, config.kvstore.contexts, threads, device=CPU)
         trained = Rules(config, network).ever_trained()
         self._each = footprint(network, trained, config.optimizer, config.kvstore, workload, cluster.size)
-        self._output_bytes = 4 * self._batch * sum(node.shape.size for node in network.output_nodes.values())
         self._has_id_tables = bool(origin.method.filled_tables) and any(s.kind == "id" for s in network.inputs.values())
         self._loaded = _held([*origin.model.values(), *origin.best.values(), *origin.trainer.values()])
         self._start_file = 0
@@ -64,12 +62,6 @@ class Budget:
     def size(self) -> int:
         """Beyond what the process holds now."""
         return self._total(self._parts(None))
-
-    @property
-    def size_on_a_gpu(self) -> int:
-        """With room to spare: its buffers share less memory than the CPU's, and a sparse gradient is a whole table."""
-        each, buffers = self._each, _GPU_BUFFERS * (self._each.buffers + 2 * self._output_bytes)
-        return self._members * (each.weights + each.update + each.changing + buffers) + _GPU_BYTES
 
     def check(self, what: str) -> None:
         self._cluster.barrier()  # ranks on one host measure it before any of them takes its share

@@ -6,7 +6,6 @@ from typing import Literal
 
 import msgspec
 
-from trainctl.backend.choice import Choice
 from trainctl.config import Config
 from trainctl.data.dataset import Dataset
 from trainctl.store.checkpoints import Position
@@ -28,7 +27,6 @@ class Plan(msgspec.Struct, frozen=True):
     windows: int  # in an epoch
     frozen: list[str]  # parameters, as training starts
     sparse: list[str]  # trained parameters with row_sparse gradients
-    choice: Choice
     members_at_once: int = 1
     run: Path = Path()
     resumed_at: Position | None = None

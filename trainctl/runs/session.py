@@ -12,9 +12,8 @@ from typing import TYPE_CHECKING
 import msgspec
 from msgspec.structs import replace
 
-from trainctl.backend.choice import usable_gpu
 from trainctl.config import Config, LoadedConfig, load_config
-from trainctl.core.device import CPU, chosen_device, requested_device, using_device
+from trainctl.core.device import CPU, chosen_device, using_device
 from trainctl.core.errors import OUTPUT, DivergenceError, UsageError
 from trainctl.core.failures import PeerError
 from trainctl.core.files import change_together, remove_if_empty
@@ -27,7 +26,6 @@ from trainctl.pretrained.layer import has_pretrained
 from trainctl.runs import ranks, resuming
 from trainctl.runs.callbacks import Callback, Callbacks
 from trainctl.runs.data_frames import Frames
-from trainctl.runs.device import training_device
 from trainctl.runs.first_tensors import tensors_from_data
 from trainctl.runs.folds import fitted_scales, members_of, rescales
 from trainctl.runs.held_out import check_held_out
@@ -248,11 +246,18 @@ class Session:
         config, self._refit_folds = loaded.config, loaded.config.data.folds
         self._objects.check_against(config.optimizer, f"Call {call}.")
         ranks.check_kvstore(config, self._cluster)
-        if chosen_device(config.train.device) != CPU:
-            usable_gpu(requested_device(config.train.device), self._cluster.local_rank)
+        self._device(config)
         improvement_sign(watched_metric(config), config.metrics_by_output)
         if self._leads and config.train.tensorboard:
             require_tensorboard()
+
+    def _device(self, config: Config) -> str:
+        """This rank's. If it cannot be used, the error says why."""
+        if chosen_device(config.train.device) == CPU:
+            return CPU
+        from trainctl.backend.devices import usable_gpu
+
+        return usable_gpu(config.train.device, self._cluster.local_rank)
 
     def _load(
         self,
@@ -285,10 +290,9 @@ class Session:
 
         cluster, network, folds, contexts = self._cluster, task.network, config.data.folds, config.kvstore.contexts
         threads = ranks.threads_per_rank(cluster, config.train.threads)
-        budget, rules, loops = self._checked_budget(config, task, dataset, origin, threads), Rules(config, network), []
-        choice = training_device(config, network, len(dataset.splits["train"]), cluster, budget.size_on_a_gpu)
-        at_once = self._at_once(config, task, dataset, threads) if choice.device == CPU else 1
-        trained = rules.ever_trained()
+        at_once, trained = self._at_once(config, task, dataset, threads), Rules(config, network).ever_trained()
+        budget = self._checked_budget(config, task, dataset, origin, threads)
+        loops, rules = [], Rules(config, network)
         trunk = None
         if config.train.epochs and not self._rehearses:
             trunk = FrozenTrunk(network, trained, cluster, self._observer.running_trunk)
@@ -296,7 +300,7 @@ class Session:
             initial = tensors_from_data(task, rules, member.dataset) if is_new and self._leads else {}
             if is_new and self._leads and config.init_from:
                 initial |= initial_tensors(config.init_from, network, member.fold or 0, folds)
-            with using_device(choice.device):
+            with using_device(self._device(config)):
                 module = build_module(
                     member.config, network, threads // at_once, contexts, init_from=False, published=is_new
                 )
@@ -315,7 +319,7 @@ class Session:
         frozen = [name for name in parameters if parameters[name].grad_req == "null"]
         sparse = [name for name in parameters if name in trained and parameters[name].grad_stype != "default"]
         windows = max(loop.windows for loop in loops)
-        plan = Plan(config, task, dataset, members.threads, cluster.size, windows, frozen, sparse, choice, at_once)
+        plan = Plan(config, task, dataset, members.threads, cluster.size, windows, frozen, sparse, at_once)
         return _Training(members, origin, plan if is_new else replace(plan, resumed_at=origin.position))
 
     def _at_once(self, config: Config, task: Task, dataset: Dataset, threads: int) -> int:

@@ -16,9 +16,7 @@ import msgspec
 import numpy as np
 from msgspec.structs import replace
 
-from trainctl.backend.choice import Job, choose_device
 from trainctl.core.arrays import Array
-from trainctl.core.device import AUTO, using_device
 from trainctl.core.errors import DataError, TrainctlError, UsageError
 from trainctl.core.files import Writer, write_atomically
 from trainctl.core.settings.base import Count
@@ -43,8 +41,6 @@ if TYPE_CHECKING:
 
 _SHORT_FORM = ("loss", "metrics", "class_weights", "scoring")
 _PATH_KEYS = ("_name_or_path", "name_or_path", "tokenizer_file", "special_tokens_map_file", "vocab_file", "merges_file")
-
-_GPU_BYTES = 2 << 30  # for a batch, beside the weights
 
 
 class StoredModel(Task, frozen=True, kw_only=True):
@@ -93,17 +89,10 @@ class StoredModel(Task, frozen=True, kw_only=True):
             )
         return self.member(names.index(fold)), within or None
 
-    def device_for(self, examples: int) -> str:
-        """For a forward pass of so many."""
-        work, weights = self.network.work * examples, sum(tensor.nbytes for tensor in self.tensors.values())
-        return choose_device(AUTO, Job(work, work, weights + _GPU_BYTES)).device
-
-    def module(self, threads: int | None = None, examples: int = 0) -> Module:
-        """On the device that suits so many examples."""
+    def module(self, threads: int | None = None) -> Module:
         from trainctl.nn.module import Module  # late, so that bad input is refused before the back end is imported
 
-        with using_device(self.device_for(examples)):
-            module = Module(self.network, threads=threads, init=None)
+        module = Module(self.network, threads=threads, init=None)
         module.adopt(self.tensors)
         return module
 

@@ -8,7 +8,7 @@ from msgspec.structs import replace
 from rich.table import Column, Table
 from rich.text import Text
 
-from trainctl.core.device import CPU
+from trainctl.core.device import CPU, chosen_device
 from trainctl.core.system import shell_words
 from trainctl.core.wording import counted, listed
 from trainctl.runs.baseline import baseline_name, verdict
@@ -185,7 +185,7 @@ def _header(plan: Plan) -> dict[str, list[str]]:
     layout = [counted(plan.ranks, "rank")] * (plan.ranks > 1) + [counted(store.contexts, "context")] * (
         store.contexts > 1
     )
-    device, reason = plan.choice
+    device = chosen_device(train.device)
     layout.append(counted(plan.threads, "thread") + " per rank" * (plan.ranks > 1) if device == CPU else device)
     layout += ["optimizer state sharded"] * store.update_on_kvstore + ["2-bit gradients"] * bool(store.compression)
     losses = ", ".join(dict.fromkeys(output.loss.type_name for output in config.all_outputs))
@@ -203,8 +203,6 @@ def _header(plan: Plan) -> dict[str, list[str]]:
     if config.data.folds:
         header["Layout"] = [f"{header['Layout'][0]}; {plan.members_at_once} of {config.data.folds} folds at a time"]
         header["Training"].append("each epoch's scores are the folds' mean")
-    if reason:
-        header["Layout"].append(f"on {'the CPU' if device == CPU else 'a GPU'}: {reason}")
     if config.init_from:
         header["Network"].append(f"starts from {config.init_from.match or 'the tensors'} of {config.init_from.path}")
     if plan.frozen:

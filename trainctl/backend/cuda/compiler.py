@@ -46,13 +46,6 @@ def compile_graph(
     return _compiled(graph, tensors, columns, workload, *rest)
 
 
-def require_fit(device: str, size: int) -> None:
-    """That the GPU computes rightly, and has so many bytes free."""
-    with (gpu := open_gpu(device)).in_use():
-        gpu.require(size, "The job", "")
-    require_sound(gpu, _compiled)
-
-
 def _compiled(
     graph: Graph,
     tensors: Mapping[str, Tensor],
