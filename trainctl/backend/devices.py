@@ -13,8 +13,7 @@ from trainctl.backend.lanes import Lanes, Ranks, Workload
 from trainctl.backend.scores import Scores
 from trainctl.backend.tensor import Tensor
 from trainctl.backend.workspace import Workspace
-from trainctl.core.arrays import Array
-from trainctl.core.device import CPU, chosen_device
+from trainctl.core.device import chosen_device
 from trainctl.core.examples import Column
 from trainctl.ir.graph import Graph, Value
 
