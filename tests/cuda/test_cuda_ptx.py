@@ -1,5 +1,6 @@
 """Every kernel assembles for each architecture, and the emulator notices what a GPU would punish."""
 
+import dis
 import importlib
 import importlib.util
 import inspect
@@ -61,6 +62,20 @@ def test_no_kernel_has_atomics_or_needless_float64():
         ptx = compiled(kernel).ptx.decode()
         assert not re.search(r"\b(atom|red)\.", ptx), kernel
         assert not (kernel.name.startswith(IN_FLOAT32) and ".f64" in ptx), kernel  # many GPUs run it at 1/64
+
+
+def calls_with_copies(code):
+    """The lines of calls that this Python has compiled more than once. Threads could wait at different copies."""
+    places = [own.positions for own in dis.get_instructions(code) if own.opname == "CALL"]
+    source = Path(code.co_filename).read_text().splitlines()
+    yield from (source[at.lineno - 1] for at in places if places.count(at) > 1 and "@" not in source[at.lineno - 1])
+    for inner in filter(inspect.iscode, code.co_consts):
+        yield from calls_with_copies(inner)
+
+
+def test_python_copies_no_call_of_a_kernel_into_branches():
+    for path in Path(kernels.__file__).parent.glob("*.py"):
+        assert not list(calls_with_copies(compile(path.read_text(), path, "exec")))
 
 
 @pytest.mark.parametrize("architecture", [80, 86, 89, 90])

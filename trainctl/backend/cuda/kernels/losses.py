@@ -68,7 +68,8 @@ def softmax(
     if lane() == 0:
         _note_guess(guesses, row, guess, label, rank if label >= 0 else -1)
     if label < 0:
-        _leave_out(dz, outcomes, targets, -1 if label == NO_TARGET else guess)
+        guess = -1 if label == NO_TARGET else guess
+        _leave_out(dz, outcomes, targets, guess)
         return
     total, below = ZERO, ZERO
     for j in range(lane(), width, WARP):
@@ -106,7 +107,8 @@ def logistic(dz: Floats, outcomes: Floats, targets: Targets, guesses: Ints, labe
     elif lane() == 0:
         _note_guess(guesses, row, guess, label, rank if label >= 0 else -1)
     if label < 0:
-        _leave_out(dz, outcomes, targets, -1 if label == NO_TARGET else guess)
+        guess = -1 if label == NO_TARGET else guess
+        _leave_out(dz, outcomes, targets, guess)
         return
     total, hot, share = ZERO, label - 1 if width == 1 else label, float32(weights_of(targets, row)[1] / width)
     for j in range(lane(), width, WARP):

@@ -47,8 +47,7 @@ def _product(together: int) -> tuple[Any, Any]:
         return vectors.fma(vector[turn] if turn < count else ZERO, joined(held[turn]), total)
 
     @inline
-    def multiply(s: Slices, held: Any, vector: Floats) -> None:
-        barrier()
+    def own_sums(s: Slices, held: Any, vector: Floats) -> None:
         item, (number, first, end, j) = thread(), share(s, thread())
         total, first = with_held(vectors.splat(ZERO), held, vector + first, end - first), first + _HELD
         while number < s.number:
@@ -60,6 +59,11 @@ def _product(together: int) -> tuple[Any, Any]:
             if item * together >= s.number * s.width:
                 break
             number, first, end, j = share(s, item)
+
+    @inline
+    def multiply(s: Slices, held: Any, vector: Floats) -> None:
+        barrier()
+        own_sums(s, held, vector)
         barrier()
 
     return hold, multiply

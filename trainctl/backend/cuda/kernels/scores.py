@@ -52,7 +52,8 @@ def count(
     if own < classes:
         _add(counts + own, hits)
         _add(counts + (classes + own), guessed)
-    _add(ranks + rank if rank >= 0 else counts + (2 * classes + own), labelled)
+    counter = ranks + rank if rank >= 0 else counts + (2 * classes + own)
+    _add(counter, labelled)
 
 
 def add_errors(

@@ -1,6 +1,8 @@
 """What a GPU's threads can do: find their place, meet, exchange values, and move floats in fours.
 
 All 32 threads of a warp must reach an exchange, and all threads of a block must reach a barrier.
+It must be the same one. Python 3.12 copies a function's last call into the branches that lead to it, so none may
+follow a branch directly.
 """
 
 import functools
@@ -144,7 +146,8 @@ def warp_max(value: Any) -> Any:
 def warp_argmax(value: Any, place: int) -> tuple[Any, int]:
     """The largest value, and the lowest place that has it. No value may be NaN."""
     best = warp_max(value)
-    return best, -warp_max(-place if value == best else -(2**62))
+    merit = -place if value == best else -(2**62)
+    return best, -warp_max(merit)
 
 
 _floats = types.CPointer(types.float32)
