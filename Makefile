@@ -4,13 +4,16 @@ VENV ?= .venv
 BIN := $(VENV)/bin
 export PATH := $(if $(filter /%,$(VENV)),,$(CURDIR)/)$(BIN):$(PATH)
 
-.PHONY: train test test-windows test-arm test-mpi test-gpu test-emulated lint format bench mutations compare-pretrained compare-tables clean
+.PHONY: train test test-pytorch test-windows test-arm test-mpi test-gpu test-emulated lint format bench mutations compare-pretrained compare-tables clean
 
 train: $(VENV)/.core  ## train the quickstart on the shipped sample of MNIST
 	$(BIN)/trainctl train configs/quickstart.yaml
 
 test: $(VENV)/.test  ## ARGS goes to pytest, as in: make test ARGS="tests/config -x"
 	$(BIN)/python -m pytest $(ARGS)
+
+test-pytorch: $(VENV)/.pytorch  ## the comparisons that need PyTorch itself
+	$(BIN)/python -m pytest tests/pytorch $(ARGS)
 
 # The everyday commands under Wine or qemu, from the wheel, compared with this machine's results.
 PLATFORM_TESTS := tests/platforms tests/core/test_system.py tests/backend/test_kernel_programs.py
@@ -73,6 +76,6 @@ $(VENV)/.core: pyproject.toml $(VENV)/.created
 	$(BIN)/python -m pip install --quiet --disable-pip-version-check --editable .
 	@touch $@
 
-$(VENV)/.test $(VENV)/.dev: $(VENV)/.%: pyproject.toml $(VENV)/.created
+$(VENV)/.test $(VENV)/.dev $(VENV)/.pytorch: $(VENV)/.%: pyproject.toml $(VENV)/.created
 	$(BIN)/python -m pip install --quiet --disable-pip-version-check --editable ".[$*]"
-	@touch $@ $(VENV)/.test $(VENV)/.core
+	@touch $@ $(VENV)/.core $(if $(filter dev,$*),$(VENV)/.test)

@@ -1,9 +1,10 @@
-"""The formula layer: values and slopes beside PyTorch's, the usual traps, its names, and its errors."""
+"""The formula layer: values and slopes beside float64, the usual traps, its names, and its errors."""
+
+import math
 
 import numpy as np
 import onnxruntime
 import pytest
-import torch
 import yaml
 from trained_runs import run_command
 
@@ -40,27 +41,26 @@ def by_selector(expressions):
 
 WIDE = np.geomspace(1e-30, 1e30, 601)
 SIGNED = np.concatenate([-np.geomspace(1e-6, 4, 300), np.geomspace(1e-6, 4, 300)])
-SMOOTH = {
-    "log(x)": (torch.log, [*WIDE, 1, 1.0001, 0.9999]),
-    "exp(x)": (torch.exp, np.linspace(-80, 88.5, 601)),
-    "sin(x)": (torch.sin, [*SIGNED, *np.geomspace(4, 1e6, 300)]),
-    "cos(x)": (torch.cos, [*SIGNED, *np.geomspace(4, 1e6, 300)]),
-    "erf(x)": (torch.erf, SIGNED),
-    "x ** -3": (lambda x: x**-3, SIGNED),
-    "x ** (which - 3)": (lambda x: x**3, [*SIGNED, 0]),
-    "x ** 1.5": (lambda x: x**1.5, [*np.abs(SIGNED), 0]),
+SMOOTH = {  # the function, its slope, and where
+    "log(x)": (np.log, np.reciprocal, [*WIDE, 1, 1.0001, 0.9999]),
+    "exp(x)": (np.exp, np.exp, np.linspace(-80, 88.5, 601)),
+    "sin(x)": (np.sin, np.cos, [*SIGNED, *np.geomspace(4, 1e6, 300)]),
+    "cos(x)": (np.cos, lambda x: -np.sin(x), [*SIGNED, *np.geomspace(4, 1e6, 300)]),
+    "erf(x)": (np.vectorize(math.erf), lambda x: 2 / math.sqrt(math.pi) * np.exp(-x * x), SIGNED),
+    "x ** -3": (lambda x: x**-3, lambda x: -3 * x**-4, SIGNED),
+    "x ** (which - 3)": (lambda x: x**3, lambda x: 3 * x**2, [*SIGNED, 0]),
+    "x ** 1.5": (lambda x: x**1.5, lambda x: 1.5 * x**0.5, [*np.abs(SIGNED), 0]),
 }
 smooth = by_selector(SMOOTH)
 
 
 @pytest.mark.parametrize("expression", SMOOTH)
-def test_functions_have_pytorchs_values_and_slopes(expression):
-    function, points = SMOOTH[expression]
-    x = torch.tensor(np.array(points, np.float32), dtype=torch.float64, requires_grad=True)
-    (y := function(x)).sum().backward()
+def test_functions_have_their_values_and_slopes(expression):
+    function, slope, points = SMOOTH[expression]
+    x = np.array(points, np.float32).astype(np.float64)
     values, slopes = smooth(expression, points)
-    np.testing.assert_allclose(values, y.detach(), rtol=5e-6)
-    np.testing.assert_allclose(slopes, x.grad, rtol=5e-6)
+    np.testing.assert_allclose(values, function(x), rtol=5e-6)
+    np.testing.assert_allclose(slopes, slope(x), rtol=5e-6)
 
 
 def test_what_is_not_a_finite_number_shows():
@@ -95,10 +95,11 @@ def test_the_first_of_equal_maxima_gets_the_gradient():
 
 
 def test_a_feature_whose_branch_is_not_taken_still_counts_in_a_sum_that_is():
-    x = torch.tensor([[-1.0, 2, 0.5], [-1, -2, -3]], requires_grad=True)
-    torch.where(x > 0, (x * x).sum(1, keepdim=True) * x.softmax(1), 0).sum().backward()
-    _, slopes = values_and_slopes("where(x > 0, sum(x * x) * softmax(x), 0)", x.tolist())
-    np.testing.assert_allclose(slopes, x.grad, rtol=1e-5)
+    x = np.array([[-1.0, 2, 0.5], [-1, -2, -3]])
+    shares = np.exp(x) / np.exp(x).sum(1, keepdims=True)
+    taken, squares = (shares * (x > 0)).sum(1, keepdims=True), (x * x).sum(1, keepdims=True)
+    _, slopes = values_and_slopes("where(x > 0, sum(x * x) * softmax(x), 0)", x)
+    np.testing.assert_allclose(slopes, 2 * x * taken + squares * shares * ((x > 0) - taken), rtol=1e-5)
 
 
 def test_inputs_keep_their_names_in_a_block_and_weights_start_as_told():

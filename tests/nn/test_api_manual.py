@@ -4,7 +4,6 @@ import inspect
 import re
 from pathlib import Path
 
-import pytest
 import yaml
 from plain_optimizers import DEFAULTS
 
@@ -29,13 +28,10 @@ def blocks(name, language):
     return re.findall(rf"```{language}\n(.*?)```", page(name), re.DOTALL)
 
 
-@pytest.mark.parametrize("name", ["python-api.md", "coming-from.md"])
-def test_the_examples_run(name):
-    script = "\n".join(blocks(name, "python"))
+def test_the_examples_run():
+    script = "\n".join(blocks("python-api.md", "python"))
     assert "assert" in script
-    if "import torch" in script:
-        pytest.importorskip("torch")
-    exec(compile(script, name, "exec"), {})
+    exec(compile(script, "python-api.md", "exec"), {})
 
 
 def arguments_of(function):

@@ -6,7 +6,6 @@ from pathlib import Path
 import numpy as np
 import onnxruntime
 import pytest
-import torch
 from trained_runs import read_csv, run_command, write_csv
 
 import trainctl
@@ -19,28 +18,27 @@ GAMMA = {"type": "formula", "expression": "z + y * exp(-z)", "prediction": "exp(
 
 
 def pinball(z, y):
-    errors, levels = y.repeat(1, 3) - z, torch.tensor(LEVELS).repeat_interleave(y.shape[1])
-    return torch.maximum(levels * errors, (levels - 1) * errors)
+    errors, levels = np.tile(y, 3) - z, np.repeat(LEVELS, y.shape[1])
+    return np.maximum(levels * errors, (levels - 1) * errors), (errors < 0) - levels
 
 
 @pytest.mark.parametrize(
     ("loss", "levels", "plain"),
     [
-        ("poisson", 1, lambda z, y: torch.nn.functional.poisson_nll_loss(z, y, reduction="none")),
+        ("poisson", 1, lambda z, y: (np.exp(z) - y * z, np.exp(z) - y)),
         (QUANTILE, 3, pinball),
-        (GAMMA, 1, lambda z, y: z + y * torch.exp(-z)),
+        (GAMMA, 1, lambda z, y: (z + y * np.exp(-z), 1 - y * np.exp(-z))),
     ],
 )
-def test_the_loss_and_its_gradient_are_pytorchs(loss, levels, plain):
+def test_the_loss_and_its_gradient(loss, levels, plain):
     random = np.random.default_rng(0)
     z, y = random.standard_normal((9, 19 * levels), np.float32), random.poisson(3, (9, 19)).astype(np.float32)
     module = Module(["scale"], z.shape[1:], loss=loss)
     module.forward(z)
     found = module.backward(labels=y)
-    scale = torch.ones((), dtype=torch.float64, requires_grad=True)
-    (expected := plain(scale * torch.tensor(z).double(), torch.tensor(y).double()).mean(1).sum()).backward()
-    assert (found.loss, found.targets) == (pytest.approx(expected.item(), rel=1e-5), 9)
-    assert module.parameters["scale1.weight"].grad[0] == pytest.approx(scale.grad.item(), rel=1e-5)
+    losses, slopes = plain(z.astype(np.float64), y.astype(np.float64))
+    assert (found.loss, found.targets) == (pytest.approx(losses.mean(1).sum(), rel=1e-5), 9)
+    assert module.parameters["scale1.weight"].grad[0] == pytest.approx((slopes * z).mean(1).sum(), rel=1e-5)
 
 
 def table(**changed):

@@ -1,6 +1,6 @@
-"""Works out a case's expected.npz, with PyTorch's gradients in float64 and the optimizers' rules in NumPy.
+"""Works out a conformance case's expected.npz, with PyTorch's gradients in float64 and the optimizers' rules in NumPy.
 
-For a new case, from the repository's root:  PYTHONPATH=tests python tests/conformance/make_expected.py FOLDER
+For a new case, from the repository's root:  PYTHONPATH=tests python tests/pytorch/make_cases.py FOLDER
 """
 
 import argparse

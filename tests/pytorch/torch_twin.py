@@ -1,9 +1,8 @@
 """A network rebuilt from torch.nn's modules, in float64. It takes one example at a time, so it knows no padding."""
 
 import numpy as np
-import pytest
+import torch
 
-torch = pytest.importorskip("torch")
 nn, F = torch.nn, torch.nn.functional
 
 

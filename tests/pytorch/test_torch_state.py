@@ -2,13 +2,12 @@
 
 import numpy as np
 import pytest
+import torch
 from safetensors.numpy import load_file, save_file
+from torch import nn
 
 import trainctl
 from trainctl.core.errors import UsageError
-
-torch = pytest.importorskip("torch")
-nn = torch.nn
 
 IDS = np.arange(12) % 7
 LAYERS = [

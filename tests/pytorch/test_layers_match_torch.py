@@ -4,8 +4,9 @@ import os
 
 import numpy as np
 import pytest
+import torch
 from safetensors.numpy import load_file
-from torch_twin import Twin, torch
+from torch_twin import Twin
 
 import trainctl
 from trainctl.core.errors import UsageError

@@ -5,16 +5,21 @@ from pathlib import Path
 
 import numpy as np
 import pytest
+import torch
 
 from trainctl import Parameter, Trainer, create_optimizer
 from trainctl.core.settings.convert import to_plain
-
-torch = pytest.importorskip("torch")
 
 PAGE = (Path(__file__).parents[2] / "docs" / "coming-from.md").read_text(encoding="utf-8")
 CLASSES = {"sgd": "SGD", "adam": "Adam", "adamw": "AdamW", "adagrad": "Adagrad", "rmsprop": "RMSprop"}
 CLASSES |= {"adadelta": "Adadelta"}
 THEIR_KEYS = {"learning_rate": "lr", "wd": "weight_decay", "epsilon": "eps"}
+
+
+def test_the_example_runs():
+    (script,) = re.findall(r"```python\n(.*?)```", PAGE, re.DOTALL)
+    assert "assert" in script
+    exec(script, {})
 
 
 def their_optimizer(name, weight, **settings):

@@ -4,13 +4,11 @@ from pathlib import Path
 
 import numpy as np
 import pytest
-
-pytest.importorskip("torch")
-from make_expected import expected_of
+from make_cases import expected_of
 
 
 @pytest.mark.parametrize(
-    "path", sorted(Path(__file__).parent.glob("cases/*/expected.npz")), ids=lambda p: p.parent.name
+    "path", sorted(Path(__file__).parents[1].glob("conformance/cases/*/expected.npz")), ids=lambda p: p.parent.name
 )
 def test_pytorch_gives_the_stored_values(path):
     stored = dict(np.load(path))
