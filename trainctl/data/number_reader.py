@@ -35,6 +35,7 @@ from trainctl.data.numbers import (
     CURRENCIES,
     INFINITY,
     LARGEST,
+    SCALING_UNITS,
     NumberStyle,
     Numeral,
     is_unit_of,
@@ -48,7 +49,6 @@ from trainctl.data.spelling import NESTED, NESTED_ADVICE, TRUTHS, cell_text
 
 QUANTITIES = (int, float, decimal.Decimal, np.number, dt.timedelta, dt.time)
 _FIRST_LOOK = 8  # cells that usually show the decimal mark
-_MULTIPLIERS = ("k", "K", "M", "B", "mn", "bn")
 _LARGEST_SHARE = 2  # a column with no larger number holds fractions, and not percentages
 _AMONG_FRACTIONS = "is a percentage, in a column of fractions such as 0.12. Write it as a fraction too"
 _UNCLEAR = (
@@ -155,7 +155,7 @@ class NumberReader:
             )
         if missing.numbers:
             values = np.where(np.isin(values, missing.numbers), np.nan, values)
-        if style.unit in ("%", *_MULTIPLIERS):
+        if style.unit in SCALING_UNITS:
             self._refuse_other_scale(cells, values, origin)
         return values
 

@@ -11,6 +11,7 @@ import msgspec
 from trainctl.data.settings import Mark
 
 LARGEST = 1e150  # its square still fits a float64
+SCALING_UNITS = ("%", "k", "K", "M", "B", "mn", "bn")
 CURRENCIES = (*"$€£¥₹", *"USD EUR GBP JPY CNY CHF CAD AUD INR SEK NOK DKK BRL ZAR MXN R$ US$ Rs kr".split())  # noqa: SIM905
 _LONGEST_NUMBER = 400
 _PARTS = re.compile(

@@ -1,5 +1,6 @@
 """An array of ids or numbers, as an input or as the targets."""
 
+import functools
 import math
 from typing import Annotated, Any, Self
 
@@ -20,7 +21,7 @@ from trainctl.data.encoders.scale import Scale
 from trainctl.data.sources.base import ARRAY, Source
 from trainctl.pretrained.framing import Framing
 
-_SAMPLED_VALUES = 2**16
+SAMPLED_VALUES = 2**16
 _RANKS = {"id": 0, "vector": 1, "tokens": 1, "sequence": 2, "image": 3}
 
 
@@ -55,9 +56,9 @@ class ArrayEncoder(Encoder, frozen=True, kw_only=True, tag="array"):
         else:
             check_finite(values, lengths, self.column, origin)
         shape = replace(self.shape, dims=values.shape[1:], ragged=lengths is not None)
-        return Column.from_padded(values, shape, lengths, self._factor_of(values))
+        return Column.from_padded(values, shape, lengths, self.factor_of(values))
 
-    def _factor_of(self, values: Array) -> float:
+    def factor_of(self, values: Array) -> float:
         return self.factor
 
     def _shaped(self, values: Array, origin: Origin) -> Array:
@@ -93,16 +94,18 @@ class ArrayEncoder(Encoder, frozen=True, kw_only=True, tag="array"):
         limits.check_fits(
             values.values.size * 4, f"{origin.path}, standardised,", "Standardise it yourself, or set `limit`."
         )
-        along = (-1, 1, 1) if values.shape.kind == "image" else (-1,)
-        mean, std = (
-            np.array(part).reshape(along) for part in zip(*((s.mean, s.std) for s in self.scales), strict=True)
-        )
+        mean, std = self._means_and_stds
         result, step = np.empty(values.values.shape, np.float32), limits.examples_per_block(values.values[0].size)
         with np.errstate(all="ignore"):  # padding may hold anything
             for start in range(0, len(result), step):
                 part = (values.values[start : start + step] * np.float64(values.scale) - mean) / std
                 result[start : start + step] = part.clip(-1e30, 1e30)
         return replace(values, values=result, scale=1.0)
+
+    @functools.cached_property
+    def _means_and_stds(self) -> tuple[Array, ...]:
+        along = (-1, 1, 1) if self.shape.kind == "image" else (-1,)
+        return tuple(np.array([(own.mean, own.std) for own in self.scales or ()]).T.reshape(2, *along))
 
 
 class TargetArrayEncoder(ArrayEncoder, frozen=True, kw_only=True, tag="target array"):
@@ -147,7 +150,7 @@ class TargetArrayEncoder(ArrayEncoder, frozen=True, kw_only=True, tag="target ar
 
 def _sampled(column: Column, examples: Array) -> tuple[Array, Array]:
     """Some of the examples, spread evenly, and their values."""
-    chosen = thinned(examples, _SAMPLED_VALUES, column.shape.size)
+    chosen = thinned(examples, SAMPLED_VALUES, column.shape.size)
     return chosen, column.padded(chosen).astype(np.float64)
 
 

@@ -21,6 +21,7 @@ from trainctl.data.spelling import (
     NESTED,
     NESTED_ADVICE,
     TRUTHS,
+    Missing,
     by_value,
     cell_text,
     loose,
@@ -80,9 +81,11 @@ class _Names(Encoder, frozen=True, kw_only=True):
     keeps_digits: bool = False  # training had strings such as "250" and "250.0", which stay apart
 
     def read(self, cells: Any, origin: Origin, source: Source) -> Strings:
+        return names_in(cells, self.column, origin, source).renamed(functools.partial(self.name_of, source.missing))
+
+    def name_of(self, missing: Missing, cell: str) -> str:
         """ "" is missing."""
-        names, is_missing = names_in(cells, self.column, origin, source), source.missing.among_words
-        return names.renamed(lambda cell: "" if is_missing(cell) else tidy(cell, self.keeps_digits))
+        return "" if missing.among_words(cell) else tidy(cell, self.keeps_digits)
 
     def _tell_of_unseen(self, count: Any, what: str, origin: Origin, remarks: Remarks) -> None:
         where = f"{origin.path}, column {quoted(self.column)}"
@@ -121,7 +124,7 @@ class CategoryEncoder(_Names, frozen=True, kw_only=True, tag="category"):
         dates = unique_places(iso_date(name) or "" for name in self.categories) if are_dates else {}
         return unique_places(map(loose, self.categories)), dates
 
-    def _place_of(self, name: str) -> int:
+    def place_of(self, name: str) -> int:
         if name in self._places:
             return self._places[name]
         spelled, dates = self._near
@@ -131,7 +134,7 @@ class CategoryEncoder(_Names, frozen=True, kw_only=True, tag="category"):
 
     def transform(self, values: Strings, origin: Origin, remarks: Remarks) -> Array:
         """Each row's place among the categories, or UNSEEN."""
-        places = values.look_up(self._place_of)
+        places = values.look_up(self.place_of)
         if places.min() > UNSEEN:
             return places
         rows = np.flatnonzero(places == UNSEEN)
@@ -162,11 +165,11 @@ class IdEncoder(_Names, frozen=True, kw_only=True, tag="id"):
         return replace(self, vocabulary=commonest(values, fitting, usual_min_count=1))
 
     @functools.cached_property
-    def _ids(self) -> Places:
+    def ids(self) -> Places:
         return Places(self.vocabulary, 0)
 
     def transform(self, values: Strings, origin: Origin, remarks: Remarks) -> Column:
-        ids = values.look_up(self._ids.__getitem__)
+        ids = values.look_up(self.ids.__getitem__)
         if remarks.is_new_file:
             self._tell_of_unseen(np.count_nonzero(ids == 0), "an id not seen in training", origin, remarks)
         return values.as_column(ids, len(self.vocabulary))

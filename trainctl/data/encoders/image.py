@@ -95,7 +95,7 @@ class ImageEncoder(ArrayEncoder, frozen=True, kw_only=True, tag="image"):
     def fit(self, values: Column, fitting: Fitting) -> Self:
         return self
 
-    def _factor_of(self, values: Array) -> float:
+    def factor_of(self, values: Array) -> float:
         """Pixels from 0 to 1 are scaled already."""
         return 1.0 if self.pixel_bytes and values.dtype.kind == "f" and values.max() <= 2 else self.factor
 
