@@ -13,7 +13,8 @@ import trainctl
 from trainctl.core.errors import UsageError
 from trainctl.core.settings.convert import convert
 from trainctl.core.shapes import Shape
-from trainctl.interop.onnx.model import export_network, signature
+from trainctl.interop.onnx.builder import signature
+from trainctl.interop.onnx.model import export_network
 from trainctl.interop.onnx.operations import EXPORTERS
 from trainctl.ir.operations.elementwise import Map
 from trainctl.nn.layers import Layer
@@ -130,7 +131,7 @@ def test_time_is_free_without_lengths_unless_the_network_fixes_it():
     (outputs,) = session_of(export_network(network, tensors, {})).run(None, {"data": x})
     wanted = reference_forward(network, tensors, {"data": x}, Mode(examples=[0, 1]))
     np.testing.assert_allclose(outputs, wanted, atol=1e-5)
-    assert signature(check_export(network_of(["flatten"], fixed)))[0] == ("data", "float32", "(batch, 9, 4)")
+    assert signature(check_export(network_of(["flatten"], fixed)).graph.input) == [("data", "float32", "(batch, 9, 4)")]
 
 
 def test_text_columns_each_have_their_own_lengths():

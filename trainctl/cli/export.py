@@ -18,22 +18,36 @@ if TYPE_CHECKING:
     "--format", "form", type=click.Choice(["onnx", "transformers", "peft"]), default="onnx", help="Default: onnx."
 )
 @click.option("--layer", metavar="NAME", help="For transformers or peft: export this pretrained layer alone.")
+@click.option("--with-preprocessing", is_flag=True, help="For ONNX: take raw columns, and give predictions.")
+@click.option("--data", type=PATH, help="For ONNX: examples to check the file on. Default: the training data.")
 @overwrite_option
 @weights_option
-def command(run: Path | None, path: Path, form: str, layer: str | None, overwrite: bool, weights: str) -> None:
-    """Write a trained network as ONNX, with its preprocessing in the file's metadata.
+def command(
+    run: Path | None,
+    path: Path,
+    form: str,
+    layer: str | None,
+    with_preprocessing: bool,
+    data: Path | None,
+    overwrite: bool,
+    weights: str,
+) -> None:
+    """Write a trained model as ONNX, and check it against predict if ONNX Runtime is installed.
 
+    With --with-preprocessing, the file takes raw columns and gives predictions; without, it is the network alone.
     With --format transformers, write a fine-tuned model, with its head and tokenizer, for `transformers` to load.
     With --format peft, write only its LoRA adapters.
 
     RUN is a run's folder or a model file. Default: the newest run under ./runs.
     """
-    if form != "onnx":
-        _export_folder(run, path, form, layer, overwrite, weights)
-    elif layer is not None:
+    if form == "onnx" and layer is not None:
         raise click.UsageError("--layer needs --format transformers or peft.")
+    if form == "onnx":
+        _export_onnx(run, path, with_preprocessing, data, overwrite, weights)
+    elif with_preprocessing or data:
+        raise click.UsageError(f"{'--data' if data else '--with-preprocessing'} is for ONNX, not --format {form}.")
     else:
-        _export_onnx(run, path, overwrite, weights)
+        _export_folder(run, path, form, layer, overwrite, weights)
 
 
 def _export_folder(run: Path | None, path: Path, form: str, layer: str | None, overwrite: bool, weights: str) -> None:
@@ -57,25 +71,40 @@ def _export_folder(run: Path | None, path: Path, form: str, layer: str | None, o
         _tell_threshold(stored)
 
 
-def _export_onnx(run: Path | None, path: Path, overwrite: bool, weights: str) -> None:
-    from rich.table import Column, Table
-
+def _export_onnx(
+    run: Path | None, path: Path, with_preprocessing: bool, data: Path | None, overwrite: bool, weights: str
+) -> None:
     from trainctl.cli.destinations import check_destination
-    from trainctl.core.files import replace_file
-    from trainctl.interop.onnx.model import export_model, signature
+    from trainctl.core.files import change_together, replace_file
+    from trainctl.interop.onnx.builder import signature
+    from trainctl.interop.onnx.check import check_export
+    from trainctl.interop.onnx.model import export_model
+    from trainctl.interop.onnx.pipeline import export_with_preprocessing
     from trainctl.store.model_file import load_model
     from trainctl.ui.console import out, plain
+    from trainctl.ui.export import print_export
 
-    check_destination(path, [".onnx"], run, overwrite)
-    model = export_model(stored := load_model(run, weights))
-    replace_file(path, model.SerializeToString())
-    table = Table.grid(*(Column(overflow="fold") for _ in range(4)), padding=(0, 2))
-    given = {output.name for output in model.graph.output}
-    for name, kind, dims in signature(model):
-        table.add_row(plain("  gives" if name in given else "  takes", "dim"), plain(name, "bold"), kind, dims)
-    out.print(f"Wrote {path}.", soft_wrap=True)
-    out.print(table)
-    _tell_threshold(stored)
+    check_destination(path, [".onnx"], run, overwrite, [data])
+    stored = load_model(run, weights)
+    model, tokenizers = (
+        export_with_preprocessing(stored, path.stem) if with_preprocessing else (export_model(stored), None)
+    )
+    beside = {path.with_name(own.name): own.content.encode() for own in tokenizers or ()}
+    for other in beside:
+        check_destination(other, [".json"], run, overwrite, [data])
+    inputs, outputs, content = signature(model.graph.input), signature(model.graph.output), model.SerializeToString()
+    del model  # a copy of the weights
+    verdict = check_export(stored, content, tokenizers, data)
+    if beside:
+        with change_together(path.parent) as change:
+            for file, held in (beside | {path: content}).items():
+                replace_file(file, held, change.write)
+    else:
+        replace_file(path, content)
+    print_export(path, inputs, outputs, {own.input: path.with_name(own.name) for own in tokenizers or ()})
+    out.print(plain(verdict), soft_wrap=True)
+    if not with_preprocessing:
+        _tell_threshold(stored)
 
 
 def _tell_threshold(model: "StoredModel") -> None:

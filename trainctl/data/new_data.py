@@ -67,18 +67,25 @@ def read_examples(
     """
     if keep and pipeline.format != "table":
         raise UsageError(f"--keep names a column of a table, but this model reads {pipeline.format} data.")
-    format, place = _recognise(path := os.fspath(path), pipeline)
+    pipeline, source = open_file(os.fspath(path), pipeline, labels, given, is_whole)
+    for batch, encoded in _encoded(pipeline, source, _batches(pipeline, source, keep)):
+        yield Chunk(
+            encoded.examples, _written_tokens(pipeline, batch, encoded) or None, batch.origin.files, encoded.origin
+        )
+
+
+def open_file(
+    path: str, pipeline: Pipeline, labels: bool, given: Collection[str] = (), is_whole: bool = False
+) -> tuple[Pipeline, Source]:
+    """Also the pipeline for it, which differs where a model of arrays is given images."""
+    format, place = _recognise(path, pipeline)
     if format == "images":
         if len(pipeline.encoders) > 1 or DEFAULT_INPUT not in pipeline.encoders:
             raise DataError(f"{path} contains images, but the model has other inputs.")
         images = ImageEncoder.like(pipeline.encoders[DEFAULT_INPUT], path, "scale" in given)
         pipeline = replace(pipeline, encoders={DEFAULT_INPUT: images})
     request = replace(_request(pipeline, labels and pipeline.reads_labels), given=given, is_whole=is_whole)
-    source = open_source(format, place, request, [found.column for found in pipeline.slots().values()])
-    for batch, encoded in _encoded(pipeline, source, _batches(pipeline, source, keep)):
-        yield Chunk(
-            encoded.examples, _written_tokens(pipeline, batch, encoded) or None, batch.origin.files, encoded.origin
-        )
+    return pipeline, open_source(format, place, request, [found.column for found in pipeline.slots().values()])
 
 
 def examples_from(data: Any, pipeline: Pipeline) -> Examples:

@@ -20,8 +20,7 @@ log = logging.getLogger("trainctl")
 def obtain(name: str, named: NamedSet, file: str, progress: Progress | None, start_only: bool = False) -> Path:
     """The path of a sound copy of `file`, downloaded if need be. With `start_only`, little of it will be read."""
     published = named.files[file]
-    root = user_folder("TRAINCTL_DATA_DIR", "data") if named.mirrors else shipped_folder("datasets")
-    if root is None:
+    if (root := _root(named)) is None:
         raise TrainctlError(f"There is no home folder to keep {name} in. Set TRAINCTL_DATA_DIR.")
     folder = root / name
     if found := _find_sound(folder, file, published, start_only):
@@ -49,6 +48,14 @@ def obtain(name: str, named: NamedSet, file: str, progress: Progress | None, sta
     if len(others) == len(named.files) - 1:  # with the set's first file
         log.info("%s: %s. Licence: %s.", name, named.credit, named.licence)
     return folder / file
+
+
+def is_downloaded(name: str, named: NamedSet) -> bool:
+    return (root := _root(named)) is not None and any((root / name / file).exists() for file in named.files)
+
+
+def _root(named: NamedSet) -> Path | None:
+    return user_folder("TRAINCTL_DATA_DIR", "data") if named.mirrors else shipped_folder("datasets")
 
 
 def _find_sound(folder: Path, file: str, published: Published, start_only: bool) -> Path | None:

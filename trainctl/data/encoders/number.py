@@ -110,9 +110,9 @@ class DateEncoder(Encoder, frozen=True, kw_only=True, tag="date"):
         for number, cycle in enumerate(self.cycles):
             steps, period = _steps_in(cycle, timestamps)
             if steps.dtype.kind == "i" and period < len(steps):
-                _waves(np.arange(period) / period).take(steps, axis=1, out=features[1 + 3 * number :][:3], mode="clip")
+                waves(np.arange(period) / period).take(steps, axis=1, out=features[1 + 3 * number :][:3], mode="clip")
             else:
-                features[1 + 3 * number :][:3] = _waves(steps / period)
+                features[1 + 3 * number :][:3] = waves(steps / period)
         features[1:, gaps] = 0
         return features.T
 
@@ -159,7 +159,7 @@ def _place_in(cycle: Cycle, timestamps: Array) -> Array:
     return _steps_in(cycle, timestamps)[0]
 
 
-def _waves(places: Array) -> Array:
+def waves(places: Array) -> Array:
     angles = 2 * np.pi * places
     return np.array(
         [(places - 0.5) * math.sqrt(12), math.sqrt(2) * np.sin(angles), math.sqrt(2) * np.cos(angles)], np.float32

@@ -26,7 +26,7 @@ _FEATURES = r"pair|shape|(?:prefix|suffix)[1-9]"
 WORD_FEATURE = re.compile(rf"(?P<text>.+)\.(?P<feature>{_FEATURES})", re.DOTALL)  # an input's name
 _ASCII_WORDS = re.compile(r"[A-Za-z0-9]+|\S")
 # What word processors put in place of the marks that were typed.
-_PLAIN_MARKS = str.maketrans("\u2018\u2019\u201c\u201d\u2013\u2212", "''\"\"--")
+PLAIN_MARKS = str.maketrans("\u2018\u2019\u201c\u201d\u2013\u2212", "''\"\"--")
 
 
 @functools.cache
@@ -128,7 +128,7 @@ class TextEncoder(Encoder, frozen=True, kw_only=True, tag="text"):
 
     def _spelling(self, token: str) -> str:
         if not token.isascii() and self.tokens != "char":
-            token = composed(token).translate(_PLAIN_MARKS)
+            token = composed(token).translate(PLAIN_MARKS)
         return token.lower() if self.lowercase else token
 
     def _featured(self, words: Strings) -> Strings:

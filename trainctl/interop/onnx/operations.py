@@ -188,7 +188,7 @@ def _recounted(graph: Builder, means: Padded, x: Value, window: SlidingWindow, c
     for axis in range(1 + is_image):
         size, length = window.size[axis], x.shape.dims[axis + is_image]
         if lengths := graph[x].lengths:
-            end = graph.op("Add", graph.op("Unsqueeze", lengths, graph.integers([1])), graph.integers(counted[axis]))
+            end = graph.op("Add", graph.column(lengths), graph.integers(counted[axis]))
             positions = graph.steps(means.name)
         else:
             end = graph.integers(length + counted[axis])
@@ -217,7 +217,7 @@ def _pool(graph: Builder, operation: Pool) -> Padded:
     if x.lengths is None:
         return Padded(graph.op("ReduceMean", x.name, axes=axes, keepdims=0))
     total = graph.op("ReduceSum", graph.masked(x, graph.number(0.0)), graph.integers([1]), keepdims=0)
-    return Padded(graph.op("Div", total, graph.op("Unsqueeze", graph.cast(x.lengths, np.float32), graph.integers([1]))))
+    return Padded(graph.op("Div", total, graph.column(graph.cast(x.lengths, np.float32))))
 
 
 @exports(LastStep)
@@ -228,7 +228,7 @@ def _last_step(graph: Builder, operation: LastStep) -> Padded:
     if x.lengths is None:
         last = graph.op("Gather", x.name, graph.integers(-1), axis=1)
     else:
-        steps = graph.op("Unsqueeze", graph.op("Sub", x.lengths, graph.integers(1)), graph.integers([1]))
+        steps = graph.column(graph.op("Sub", x.lengths, graph.integers(1)))
         last = graph.op("GatherND", x.name, steps, batch_dims=1)
     if operation.split == operation.x.width:
         return Padded(last)

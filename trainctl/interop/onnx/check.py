@@ -1,0 +1,86 @@
+"""Runs an exported file in ONNX Runtime on a few real examples, and holds its answers against `predict`'s."""
+
+import importlib
+import importlib.util
+import logging
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from pathlib import Path
+
+import numpy as np
+
+from trainctl.core.arrays import Array
+from trainctl.core.errors import TrainctlError, UsageError
+from trainctl.core.wording import counted, quoted
+from trainctl.interop.onnx.texts import TokenizerFile
+from trainctl.interop.onnx.trials import Sample, Trial, Wanted, of_network, of_whole
+from trainctl.store.model_file import StoredModel
+
+_TYPES = {"tensor(float)": np.float32, "tensor(double)": np.float64, "tensor(int64)": np.int64}
+
+
+def check_export(
+    model: StoredModel, content: bytes, tokenizers: Sequence[TokenizerFile] | None, file: Path | None
+) -> str:
+    """On the start of `file`, or of the training data. `tokenizers` is None for the network alone.
+
+    Returns a sentence that says what was checked, or why nothing was. Raises if an answer differs.
+    """
+    needed = ["onnxruntime", *["tokenizers"] * bool(tokenizers)]
+    if absent := " ".join(name for name in needed if not importlib.util.find_spec(name)):
+        if file:
+            raise UsageError(f"--data checks the export, which needs: pip install {absent}")
+        return f"Not checked against predict, which needs: pip install {absent}"
+    try:
+        with _no_notices():
+            sample = Sample(str(file), model.preprocessing) if file else Sample.of_training(model)
+            trial = of_network(model, sample) if tokenizers is None else of_whole(model, sample, tokenizers)
+    except UsageError as error:
+        if file:
+            raise
+        return f"Not checked against predict: {str(error).splitlines()[0]} To check it, give examples with --data FILE."
+    for name, values in _answers(content, trial).items():
+        _compare(name, values, trial.wanted[name], trial.places)
+    return f"ONNX Runtime agrees with predict on {counted(len(trial.places), 'example')}."
+
+
+@contextmanager
+def _no_notices() -> Iterator[None]:
+    """Those on a file's cells are of no use to someone who exports."""
+    level = (logger := logging.getLogger("trainctl")).level
+    logger.setLevel(logging.ERROR)
+    try:
+        yield
+    finally:
+        logger.setLevel(level)
+
+
+def _answers(content: bytes, trial: Trial) -> dict[str, Array]:
+    runtime = importlib.import_module("onnxruntime")
+    options = runtime.SessionOptions()
+    options.log_severity_level, options.intra_op_num_threads = 4, 1  # what it would log, it also raises
+    try:
+        session = runtime.InferenceSession(content, options, ["CPUExecutionProvider"])
+        feed = {own.name: np.asarray(trial.feed[own.name], _TYPES.get(own.type)) for own in session.get_inputs()}
+        return dict(zip(trial.wanted, session.run(list(trial.wanted), feed), strict=True))
+    except Exception as problem:  # its errors have no narrower base
+        raise TrainctlError(
+            f"ONNX Runtime {runtime.__version__} cannot run the export, so nothing was written: {problem}"
+        ) from problem
+
+
+def _compare(name: str, found: Array, wanted: Wanted, places: list[str]) -> None:
+    values = wanted.values
+    if found.ndim == 3 and values.ndim == 3:  # sequences may be padded to different widths
+        steps = max(found.shape[1], values.shape[1])
+        found, values = (np.pad(own, [(0, 0), (0, steps - own.shape[1]), (0, 0)]) for own in (found, values))
+    agree = (found == values) | np.isinf(wanted.tolerance)
+    if values.dtype.kind == "f":
+        with np.errstate(invalid="ignore"):
+            agree |= (np.abs(found - values) <= wanted.tolerance) | (np.isnan(found) & np.isnan(values))
+    if not agree.all():
+        at = tuple(np.argwhere(~agree)[0])
+        raise TrainctlError(
+            f"{places[at[0]]}: the export's {quoted(name)} is {found[at]} in ONNX Runtime, but predict gives "
+            f"{values[at]}. Nothing was written."
+        )
