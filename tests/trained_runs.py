@@ -111,6 +111,33 @@ def regressor(folder):
 
 
 @once
+def flats(folder):
+    """Numbers with gaps, a percentage, categories, ids and times."""
+    random = np.random.default_rng(0)
+    rows = [
+        {
+            "area": -999 if row % 9 == 0 else round(random.uniform(20, 200), 1),
+            "share": round(random.random(), 2),
+            "rate": f"{random.integers(5, 20)}%",
+            "town": random.choice(["Oslo", "Genève", ""]),
+            "floor": random.integers(1, 4),
+            "agent": 7 + row % 4,
+            "listed": np.datetime64("2021-01-01T00:00") + random.integers(10**6),
+            "band": random.choice(["cheap", "dear"]),
+        }
+        for row in range(60)
+    ]
+    data = {"source": "table", "train": write_csv(folder / "flats.csv", rows), "target": "band", "dates": ["listed"]}
+    data |= {"categorical": ["floor"], "id_columns": ["agent"], "missing_values": ["NA", "-999"]}
+    network = [
+        {"type": "embedding", "name": "agents", "output_dim": 2, "inputs": ["agent"]},
+        {"type": "concat", "inputs": ["agents", "data"]},
+        dense("auto"),
+    ]
+    return {"data": data, "network": network}
+
+
+@once
 def multi_label(folder):
     x = np.random.default_rng(0).normal(size=(120, 3)).astype(np.float32)
     np.savez(folder / "data.npz", x=x, y=(x > 0).astype(np.float32))

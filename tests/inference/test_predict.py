@@ -20,6 +20,7 @@ from trainctl.core.errors import DataError
 from trainctl.inference.array_files import array_file
 from trainctl.inference.model import Model
 from trainctl.nn import batch_size
+from trainctl.nn.runner import Runner
 from trainctl.runs.evaluate import evaluate_run
 
 
@@ -248,10 +249,16 @@ def test_short_sentences_are_not_padded_to_a_long_one(command, long_every, monke
         steps.append((outputs[..., 0].size, module.output_lengths.sum()))
         return outputs
 
+    def outputs_alone(runner, examples, real=Runner.run):
+        ((outputs, lengths, _),) = (results := real(runner, examples)).values()
+        steps.append((outputs[..., 0].size, lengths.sum()))
+        return results
+
     words = [["good", "film"] * (1 if at % long_every else 500) for at in range(1, 200)]
     Path("new.conll").write_text("\n".join("".join(f"{word}\n" for word in own) for own in words))
     run, steps = trained_runs.tagger(), []
     monkeypatch.setattr(trainctl.Module, "forward", forward)
+    monkeypatch.setattr(Runner, "run", outputs_alone)
     run_command(command, run, "--data", "new.conll", "--out", "out.npz", *["--steps", 2] * (command == "explain"))
     padded, real = np.sum(steps, axis=0)
     assert padded < 7 * real and len(steps) < len(words) / 2

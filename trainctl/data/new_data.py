@@ -12,7 +12,7 @@ from msgspec.structs import replace
 
 from trainctl.core.arrays import Array
 from trainctl.core.errors import DataError, UsageError, naming_examples
-from trainctl.core.examples import Examples
+from trainctl.core.examples import Column, Examples
 from trainctl.core.wording import counted, quoted
 from trainctl.data import limits
 from trainctl.data.batch import Batch, Origin, Strings, join
@@ -47,6 +47,13 @@ class Chunk:
     tokens: dict[str, list[list[str]]] | None  # per text input, each example's tokens as they are written
     names: list[str] | None  # the files of images
     origin: Origin | None  # if they come from a file
+
+    @classmethod
+    def of(cls, inputs: dict[str, Column]) -> "Chunk":
+        """All the examples of these columns."""
+        return Chunk(
+            Examples(inputs, None, np.arange(len(next(iter(inputs.values()))), dtype=np.int64)), None, None, None
+        )
 
     def naming_examples(self) -> contextlib.AbstractContextManager[None]:
         return naming_examples(self.origin.__getitem__) if self.origin else contextlib.nullcontext()

@@ -62,7 +62,7 @@ def batches(
     for chunk in chunks:
         indices = chunk.examples.indices[: None if limit is None else limit - done]
         lengths = longest_lengths(chunk.examples.subset(indices))
-        for part in _parts(np.ones(len(indices), np.int64) if lengths is None else lengths, capacity):
+        for part in _parts(len(indices), lengths, capacity):
             examples = Examples(chunk.examples.inputs, None, indices[part])
             with chunk.naming_examples():
                 _check(network, examples)
@@ -74,10 +74,14 @@ def batches(
             return
 
 
-def _parts(lengths: Array, capacity: Callable[[int], int]) -> Iterator[slice]:
+def _parts(count: int, lengths: Array | None, capacity: Callable[[int], int]) -> Iterator[slice]:
     """Results are padded to a batch's longest example, so a long one shares its batch with few short ones."""
+    if lengths is None or count == 1:
+        size = capacity(1) if count > 1 else 1
+        yield from (slice(start, start + size) for start in range(0, count, size))
+        return
     start = 0
-    while start < len(lengths):
+    while start < count:
         steps = lengths[start : start + capacity(int(lengths[start]))]
         counts, widths = np.arange(1, len(steps) + 1), np.maximum.accumulate(steps)
         distinct, places = np.unique(widths, return_inverse=True)

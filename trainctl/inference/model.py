@@ -2,7 +2,7 @@
 
 import math
 import os
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from functools import cached_property
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -17,17 +17,18 @@ from trainctl.core.examples import Examples
 from trainctl.core.machine import available_cpus
 from trainctl.core.system import HUGE_PAGE, map_small_pages
 from trainctl.data.new_data import WORD_STARTS, Chunk, chunk_from
+from trainctl.data.plain_values import Inputs, plain_reader
 from trainctl.inference.batches import Batch, batches, with_free_lengths
 from trainctl.inference.prediction import Prediction, Predictions
 from trainctl.inference.targets import Targets
-from trainctl.nn.batch_size import bounded_batch, forward_batch
+from trainctl.nn.batch_size import bounded_batch, flat_window, forward_batch
 from trainctl.runs.stored_data import read_new_file
 from trainctl.store.model_file import StoredModel, load_model
 
 if TYPE_CHECKING:
-    from trainctl.nn.module import Module
+    from trainctl.nn.runner import Result, Runner
 
-Raw = dict[str, tuple[Array, Array | None]]  # by output: its values, padded to the batch's longest, and their lengths
+Raw = dict[str, "Result"]  # by output; the values are padded to the batch's longest
 
 
 class Model:
@@ -37,6 +38,10 @@ class Model:
         self._stored, self._threads, self._device = stored, threads, chosen_device(device)
         self._network = with_free_lengths(stored.network)
         self._targets = {name: Targets(own) for name, own in stored.each_output().items()}
+        self._capacities: dict[int, int] = {}  # by the examples' steps
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {name: value for name, value in vars(self).items() if name not in ("_runner", "_plain")}
 
     @property
     def class_names(self) -> Any:
@@ -52,6 +57,11 @@ class Model:
         a dict of columns or a data frame. Text: a string, or a list of strings or of lists of tokens.
         A pathlib.Path is a file or folder, as for `trainctl predict`, and `overrides` are its --set.
         """
+        inputs = self._plain(data) if lengths is None and not overrides else None
+        if inputs and (raw := self._runner.run_few(inputs)):
+            if OUTPUT in raw:
+                return self._interpret(OUTPUT, *raw[OUTPUT])
+            return Predictions({name: self._interpret(name, *own) for name, own in raw.items()})
         preprocessing = self._stored.preprocessing
         if lengths is not None:
             if preprocessing.format != "npz" or isinstance(data, os.PathLike):
@@ -64,44 +74,51 @@ class Model:
         elif overrides:
             raise UsageError("`overrides` say how a file is read. Give the file as a pathlib.Path.")
         else:
-            chunks = iter([chunk_from(data, preprocessing)])
+            chunks = iter([Chunk.of(inputs) if inputs else chunk_from(data, preprocessing)])
         passes = [(batch, self._forward(batch.examples)) for batch in self._batches(chunks)]
         found = {name: self._joined(name, [(batch, *own[name]) for batch, own in passes]) for name in self._targets}
         return found[OUTPUT] if OUTPUT in found else Predictions(found)
 
-    def _joined(self, name: str, parts: list[tuple[Batch, Array, Array | None]]) -> Prediction:
-        dims = max(self._padded_dims(name, batch.examples, outputs) for batch, outputs, _ in parts)
-        count, filled = sum(len(outputs) for _, outputs, _ in parts), sum(outputs.size for _, outputs, _ in parts)
+    def _joined(self, name: str, parts: list[tuple[Batch, Array, Array | None, Array | None]]) -> Prediction:
+        batches, outputs, lengths, softmax = zip(*parts, strict=True)
+        dims = max(self._padded_dims(name, batch.examples, own) for batch, own in zip(batches, outputs, strict=True))
+        count, filled = sum(map(len, outputs)), sum(own.size for own in outputs)
         whole, done = _zeros((count, *dims), np.dtype(np.float32), filled), 0
-        for _, outputs, _ in parts:
-            whole[done : done + len(outputs), : outputs.shape[1]] = outputs
-            done += len(outputs)
-        steps = [lengths for _, _, lengths in parts if lengths is not None]
-        return self._interpret(name, whole, np.concatenate(steps) if steps else None, [batch for batch, _, _ in parts])
+        for own in outputs:
+            whole[done : done + len(own), : own.shape[1]] = own
+            done += len(own)
+        steps, chances = (None if own[0] is None else np.concatenate(own) for own in (lengths, softmax))
+        return self._interpret(name, whole, steps, chances, batches)
 
     @cached_property
-    def _module(self) -> "Module":
+    def _plain(self) -> Callable[[Any], Inputs | None]:
+        return plain_reader(self._stored.preprocessing)
+
+    @cached_property
+    def _runner(self) -> "Runner":
+        from trainctl.nn.runner import Runner  # late, so that bad input is refused before the back end is imported
+
         with using_device(self._device):
-            return replace(self._stored, network=self._network).module(self._threads)
+            weights = replace(self._stored, network=self._network).module(self._threads)
+        return Runner(weights, weights.threads, [name for name, own in self._targets.items() if own.is_softmax])
 
     def _capacity(self, steps: int) -> int:
         """A small network takes more than in evaluating, since each batch is a round of Python here."""
-        threads = self._module.threads or available_cpus()
-        return max(forward_batch(self._network, threads, steps), bounded_batch(self._network, steps))
+        if steps not in self._capacities:
+            network, threads = self._network, self._threads or available_cpus()
+            is_flat = not any(shape.has_steps for shape in network.inputs.values())
+            most = flat_window(network) if is_flat else bounded_batch(network, steps)
+            self._capacities[steps] = max(forward_batch(network, threads, steps), most)
+        return self._capacities[steps]
 
     def _batches(self, chunks: Iterator[Chunk]) -> Iterator[Batch]:
         return batches(self._network, chunks, self._capacity)
 
     def _forward(self, examples: Examples) -> Raw:
-        module, starts = self._module, examples.inputs.get(WORD_STARTS)
-        with module.lock:  # so that the lengths are this pass's, when Python threads share the model
-            outputs, lengths = module.forward(examples), module.output_lengths
-        raw = (
-            {OUTPUT: (outputs, lengths)} if OUTPUT in self._targets else {n: (outputs[n], lengths[n]) for n in outputs}
-        )
-        for name, (values, steps) in raw.items():
+        raw, starts = self._runner.run(examples), examples.inputs.get(WORD_STARTS)
+        for name, (values, steps, _) in raw.items():
             if starts and steps is not None:
-                raw[name] = _by_word(values, starts.padded(examples.indices))
+                raw[name] = *_by_word(values, starts.padded(examples.indices)), None
         return raw
 
     def _padded_dims(self, name: str, examples: Examples, outputs: Array) -> tuple[int, ...]:
@@ -113,18 +130,24 @@ class Model:
             self._network.output_steps(padded, self._network.output_nodes[name]), outputs.shape[1]
         ), outputs.shape[2]
 
-    def _interpret(self, name: str, outputs: Array, lengths: Array | None, batches: list[Batch]) -> Prediction:
+    def _interpret(
+        self, name: str, outputs: Array, lengths: Array | None, softmax: Array | None, batches: Sequence[Batch] = ()
+    ) -> Prediction:
         targets = self._targets[name]
         real = None if lengths is None else np.arange(outputs.shape[1]) < lengths[:, None]
-        scores = outputs.reshape(len(outputs), -1) if real is None else outputs[real]
-        predictions = np.array(targets.predictions(scores))
-        probabilities = targets.probabilities(scores) if targets.has_probabilities else None
+        scores = (
+            outputs[real] if real is not None else outputs if outputs.ndim == 2 else outputs.reshape(len(outputs), -1)
+        )
+        predictions = targets.predictions(scores)
+        probabilities = targets.probabilities(scores) if softmax is None and targets.has_probabilities else softmax
         bounds = targets.bounds(scores) or []
         if real is not None:
             bounds = [_spread(bound, real, 0) for bound in bounds]
             blank = None if predictions.dtype == object else -1 if targets.has_classes else 0
             predictions = _spread(predictions, real, blank)
             probabilities = None if probabilities is None else _spread(probabilities, real, 0)
+        if not batches:
+            return Prediction(predictions, probabilities, outputs, lengths, targets.form, None, None, None, *bounds)
         texts = (next(iter(batch.tokens.values())) for batch in batches if batch.tokens and targets.per_step)
         tokens, files = [words for text in texts for words in text], [n for batch in batches for n in batch.names or ()]
         written = [text for batch in batches for text in batch.texts]
@@ -180,7 +203,7 @@ def stream_outputs(
     """The raw `outputs` and any `lengths`; and for the first, the shape that an array of all gives each example."""
     for batch in model._batches(chunks):
         arrays, dims = dict[str, Array](), {}
-        for name, (outputs, lengths) in model._forward(batch.examples).items():
+        for name, (outputs, lengths, _) in model._forward(batch.examples).items():
             suffix = f"_{name}" * (name != OUTPUT)
             arrays |= {f"outputs{suffix}": outputs} | ({} if lengths is None else {f"lengths{suffix}": lengths})
             dims[f"outputs{suffix}"] = model._padded_dims(name, batch.examples, outputs)

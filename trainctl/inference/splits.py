@@ -37,9 +37,9 @@ class _OutOfFold(Model):
             whole = np.zeros((len(folds), *max(raw[name][0].shape[1:] for _, raw in parts)), np.float32)
             steps = np.zeros(len(folds), np.int64)
             for own, raw in parts:
-                outputs, lengths = raw[name]
+                outputs, lengths, _ = raw[name]
                 whole[own, : outputs.shape[1]], steps[own] = outputs, 0 if lengths is None else lengths
-            joined[name] = whole, steps if targets.per_step else None
+            joined[name] = whole, steps if targets.per_step else None, None
         return joined
 
 

@@ -44,6 +44,8 @@ class Targets:
         self.has_probabilities = task.loss.targets == "classes"
         self.is_multi_label = self.is_sigmoid and self.width > 1
         self.has_classes = self.has_probabilities and not self.is_multi_label
+        self.is_softmax = task.loss.one_class
+        self._takes_largest = not (self.is_sigmoid or self.scoring.has_threshold)
 
     @cached_property
     def form(self) -> Form:
@@ -77,7 +79,7 @@ class Targets:
         """A single sigmoid output speaks for the second of its two classes."""
         return self.names[-self.width :]
 
-    @property
+    @cached_property
     def scales(self) -> Array:
         """The target's own units per unit of each raw output."""
         scales = self._task.preprocessing.target_std
@@ -96,8 +98,8 @@ class Targets:
         return self._task.loss.probabilities(outputs)
 
     def class_indices(self, outputs: Array) -> Array:
-        if not (self.is_sigmoid or self.scoring.has_threshold):
-            return outputs.argmax(axis=-1)
+        if self._takes_largest:
+            return outputs.argmax(-1)
         return self.scoring.says_second(outputs[..., -1] - (0 if self.is_sigmoid else outputs[..., 0])).astype(np.int64)
 
     def numbers(self, outputs: Array) -> Array:
@@ -105,17 +107,17 @@ class Targets:
 
     def in_own_units(self, values: Array) -> Array:
         """Standardisation undone, in float64: a mean of 1e9 would leave float32 no digits for the prediction."""
-        mean, count = self._task.preprocessing.target_mean, values.shape[-1]
-        return values if mean is None else values * self.scales[:count] + np.resize(mean, count)
+        means, count = self._means, values.shape[-1]
+        return values if means is None else values * self.scales[:count] + means[:count]
 
     def predictions(self, outputs: Array) -> Array:
         """Class names, or indices where classes have none; 0 or 1 for each yes-or-no output; or numbers."""
         if self.has_classes:
             indices = self.class_indices(outputs)
-            return indices if self._task.preprocessing.class_names is None else self._name_array[indices]
+            return indices if self._name_array is None else self._name_array[indices]
         if self.is_multi_label:
             return self.scoring.says_second(outputs).astype(np.int64)
-        return _plain(self.numbers(outputs)[..., : len(self.form.names)])
+        return _plain(self.numbers(outputs)[..., : len(self.form.names)]).copy()
 
     def bounds(self, outputs: Array) -> list[Array] | None:
         """The lower and the upper, like `predictions`."""
@@ -127,5 +129,12 @@ class Targets:
         return [_plain(np.where(at_floor, 0, self.in_own_units(lower))), _plain(self.in_own_units(upper))]
 
     @cached_property
-    def _name_array(self) -> Array:
+    def _means(self) -> Array | None:
+        means = self._task.preprocessing.target_mean
+        return None if means is None else np.resize(means, self.width)
+
+    @cached_property
+    def _name_array(self) -> Array | None:
+        if self._task.preprocessing.class_names is None:
+            return None
         return np.array(self.names, object)  # a fixed-width type would give every prediction the longest name's size

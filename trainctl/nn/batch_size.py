@@ -7,6 +7,12 @@ _MOST_PER_LANE = 192
 _HUGE_VALUE = 1 << 23  # floats of one example: threads then divide its operations, rather than each hold another
 _USES_OF_A_WEIGHT = 512  # in a lane's batch, to repay reading it, and packing or transforming it
 _VALUES_AT_ONCE, _MOST_AT_ONCE = 1 << 23, 1024
+_WINDOW_VALUES, _WINDOW_WORK = 1 << 18, 1 << 32  # of the outputs; and multiply-adds before Ctrl-C is seen
+_WORK_PER_THREAD = 2_000_000  # multiply-adds; below this, starting a thread costs more than it saves
+
+
+def threads_for(network: Network, examples: int, cpus: int) -> int:
+    return min(cpus, 1 + examples * network.work // _WORK_PER_THREAD)
 
 
 def examples_per_lane(network: Network, steps: int | None = None) -> int:
@@ -26,3 +32,9 @@ def forward_batch(network: Network, threads: int, steps: int | None = None) -> i
 def bounded_batch(network: Network, steps: int) -> int:
     """As many as fit in little memory, even if every layer's output is kept."""
     return min(max(_VALUES_AT_ONCE // network.values_per_example(steps), 1), _MOST_AT_ONCE)
+
+
+def flat_window(network: Network) -> int:
+    """For one run of a program, which cuts examples that have no steps into micro-batches."""
+    values = sum(node.shape.size for node in network.output_nodes.values())
+    return min(_WINDOW_VALUES // values, _WINDOW_WORK // max(network.work, 1))

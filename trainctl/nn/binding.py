@@ -92,13 +92,15 @@ class Binding:
                     parts = ([part[slot] for part in states.get(node.name, ())] for states in (initial, final))
                     program.carry_state((node.name, slot), *parts)
         program.start(examples.indices, count, count, seed=seed, epoch=epoch)
-        return _run(program, {name: (y.shape, output_steps[name]) for name, y in self._outputs.items()}, count), final
+        return collected(
+            program, {name: (y.shape, output_steps[name]) for name, y in self._outputs.items()}, count
+        ), final
 
     def kept_inputs(self, count: int, steps: Mapping[str, int]) -> dict[str, Array]:
         """Copies of those that hold numbers, as the latest forward pass read them."""
         graph = Graph(Output(f"copy of {name}", value) for name, value in self._inputs.items())
         shapes = {f"copy of {name}": (value.shape, steps.get(name, 0)) for name, value in self._inputs.items()}
-        copies = _run(compile_continuation(self._forward, graph, {}), shapes, count)
+        copies = collected(compile_continuation(self._forward, graph, {}), shapes, count)
         return dict(zip(self._inputs, copies.values(), strict=True))
 
     def backward(
@@ -134,7 +136,7 @@ class Binding:
             for gradient in parameter.gradient_memory if parameter.grad_req == "write" else ():
                 gradient.clear()
         shapes = {f"gradient of {name}": (self._inputs[name].shape, steps.get(name, 0)) for name in inputs}
-        gradients = dict(zip(inputs, _run(program, shapes, count).values(), strict=True))
+        gradients = dict(zip(inputs, collected(program, shapes, count).values(), strict=True))
         for parameter in parameters:
             parameter.fresh = [True] * len(parameter.fresh)
         return gradients, scores.unpacked_sums(scores.sums()) if scores else []
@@ -158,8 +160,8 @@ class Binding:
         return graph
 
 
-def _run(program: Executable, outputs: Mapping[str, tuple[Shape, int]], count: int) -> dict[str, Array]:
-    """Collects each output, given as a shape and a padded length, in a new array with zeros at the padding."""
+def collected(program: Executable, outputs: Mapping[str, tuple[Shape, int]], count: int) -> dict[str, Array]:
+    """Runs it. Each output, given as a shape and a padded length, gets a new array with zeros at the padding."""
     arrays = {}
     for name, (shape, steps) in outputs.items():
         dims = (steps, shape.features) if shape.has_steps else (*shape.dims[1:], shape.dims[0])

@@ -16,6 +16,7 @@ from trainctl.core.settings.base import GradReq, Natural
 from trainctl.core.settings.convert import convert
 from trainctl.ir.graph import Precision
 from trainctl.nn.arrays import Pass, States, as_examples, as_flag, as_network, as_states
+from trainctl.nn.batch_size import threads_for
 from trainctl.nn.checks import checked_inputs, fits
 from trainctl.nn.context import Contexts, Workers
 from trainctl.nn.contrast import check_pair, contrast
@@ -29,8 +30,6 @@ from trainctl.nn.weights import Weights, require_mapping
 
 if TYPE_CHECKING:
     from trainctl.nn.passes import Passes
-
-_WORK_PER_THREAD = 2_000_000  # multiply-adds; below this, starting a thread costs more than it saves
 
 
 class LossSum(NamedTuple):
@@ -169,7 +168,7 @@ class Module(Weights):
             for name, own in output_lengths.items()
         }
         initial = as_states(network, initial_state, len(examples))
-        threads = self.threads or min(self._cpus, 1 + len(examples) * network.work // _WORK_PER_THREAD)
+        threads = self.threads or threads_for(network, len(examples), self._cpus)
         forward = Pass(declared, network, examples, steps, output_steps, output_lengths, initial, self.seed, epoch)
         outputs, self.final_state = self._passes.forward(
             forward,

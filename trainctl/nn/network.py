@@ -327,7 +327,7 @@ class Network:
                 lengths[name] for name, shape in zip(node.inputs, node.input_shapes, strict=True) if shape.has_steps
             ]
             for other in given[1:]:
-                if (wrong := np.flatnonzero(other != given[0])).size:
+                if other is not given[0] and (wrong := np.flatnonzero(other != given[0])).size:
                     raise ExampleError(
                         examples[wrong[0]],
                         f"gives layer {node.name} sequences of {given[0][wrong[0]]} and {other[wrong[0]]} steps "
@@ -340,8 +340,8 @@ class Network:
                     "Shorten it, as data.max_length does, or train with a larger max_length in that layer.",
                 )
             if node.shape.ragged:
-                lengths[node.name] = node.layer.output_lengths(given[0])
-                if (wrong := np.flatnonzero(lengths[node.name] < 1)).size:
+                lengths[node.name] = own = node.layer.output_lengths(given[0])
+                if own is not given[0] and (wrong := np.flatnonzero(own < 1)).size:
                     raise ExampleError(
                         examples[wrong[0]],
                         f"is too short for layer {node.name}: its {given[0][wrong[0]]} steps there give no output. "

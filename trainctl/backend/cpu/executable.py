@@ -71,9 +71,11 @@ class Executable:
     def start(self, order: Array, window: int, batch: int, position: int = 0, seed: int = 0, epoch: int = 0) -> None:
         ports = self.job.ports
         ports.order.point_at(order)
-        cells = ports.total, ports.window, ports.batch, ports.seed, ports.epoch
-        for cell, value in zip(cells, (len(order), window, batch, seed, epoch), strict=True):
-            cell.set(value)
+        ports.total.set(len(order))
+        ports.window.set(window)
+        ports.batch.set(batch)
+        ports.seed.set(seed)
+        ports.epoch.set(epoch)
         for cell in ports.positions.values():
             cell.set(position)
         self.job.gradients.micro_batches = -(-window // batch)

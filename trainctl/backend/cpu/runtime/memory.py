@@ -99,16 +99,17 @@ class Cell:
         self.array = zeros(1, np.float64 if isinstance(value, float) else np.int64) if array is None else array
         self.address = address_of(self.array)
         self._target: Array | None = None
+        self._words: Any = self.array.data  # several times quicker to write to than the array
         if array is None:
             self.set(value)
 
     def set(self, value: float) -> None:
-        self.array[0] = value
+        self._words[0] = value
 
     def point_at(self, target: Array | None) -> None:
         """Makes the cell a pointer argument, and keeps what it points at alive."""
-        self._target = target
-        self.set(0 if target is None else address_of(target))
+        if target is not self._target:
+            self._target, self._words[0] = target, 0 if target is None else address_of(target)
 
 
 def even_slice(size: int, part: int, parts: int) -> slice:

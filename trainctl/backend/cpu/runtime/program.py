@@ -65,6 +65,10 @@ class Program:
         self._placed: list[int] | None = None
         self._instructions: list[Array] = []
         self._kept: list[Any] = []
+        # With one thread and no Python, nothing is shared and nothing can fail.
+        calls_python = any(isinstance(step, HostCall) for step in self._steps[0])
+        self._is_plain = threads == 1 and not calls_python and not memory.GUARDED
+        self._walk_alone: Callable[[], None] | None = None
 
     def link(self, other_kernels: Callable[[], Iterable[Kernel]] = tuple) -> None:
         """Compiles what is missing, then with the others, and fixes addresses. `run` does so too."""
@@ -76,6 +80,8 @@ class Program:
             self._kept = []
             self._instructions = [self._link_thread(steps) for steps in self._steps]
             self._placed = placed
+            first = address_of(self._instructions[0]), address_of(self._shared), 1, 0
+            self._walk_alone = functools.partial(_walker(), *first) if self._is_plain else None
 
     def _link_thread(self, steps: list[Step]) -> Array:
         words = memory.zeros(sum(2 * len(step.arguments) for step in steps if isinstance(step, Call)), np.int64)
@@ -99,6 +105,9 @@ class Program:
 
     def run(self, timed: bool = False) -> None:
         self.link()
+        if self._walk_alone and not timed:
+            self._walk_alone()
+            return
         self._shared[:] = 0
         if len(self._steps) > 1:
             self._sleepers.initialize()
