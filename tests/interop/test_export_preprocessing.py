@@ -63,7 +63,10 @@ def test_numbers_gaps_and_dates():
 def test_bins_of_the_hours_get_the_same_bits():
     hours = np.datetime64("2024-01-01T00") + np.arange(240)
     path = write_csv("t.csv", [{"at": f"{at}:00", "y": row} for row, at in enumerate(hours)])
-    train({"source": "table", "train": path, "target": "y", "dates": ["at"]}, ["quantile_bins", dense(1)])
+    train(
+        {"source": "table", "train": path, "target": "y", "dates": ["at"]},
+        [{"type": "quantile_bins", "bins": 128, "min_count": 1}, dense(1)],
+    )
     found = exported()({"at": 3600.0 * hours.astype(int)})["prediction"]
     np.testing.assert_allclose(found, trainctl.load("run").predict({"at": hours.tolist()}).predictions, atol=1e-2)
 
@@ -84,6 +87,7 @@ def test_categories_and_ids_are_found_however_they_are_spelled():
 
     def respellings(name):
         spellings = [name, name.upper(), name.lower(), name.swapcase(), f"  {name} ", f"{name}.", f"{name}x", name[1:]]
+        spellings += f"\t {name}\u00a0 \r\n", f"{name}\tx"
         return [*spellings, unicodedata.normalize("NFD", name), name.replace(" ", "\u00a0"), name.replace(" ", "  ")]
 
     others = [

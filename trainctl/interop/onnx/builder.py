@@ -62,12 +62,12 @@ class Builder:
         self._every_node.append(self.nodes[-1])
         return name
 
-    def either(self, condition: str, if_so: Callable[[], str], otherwise: Callable[[], str]) -> str:
-        """Only the nodes of one branch run. Each gives int64 (N)."""
+    def either(self, condition: str, if_so: Callable[[], str], otherwise: Callable[[], str], dtype: Any) -> str:
+        """Only the nodes of one branch run. Each gives one value for each example."""
         outer, branches = self.nodes, {}
         for key, build in (("then_branch", if_so), ("else_branch", otherwise)):
             self.nodes = []
-            result = self._declared(self.op("Identity", build()), np.int64, ["batch"])
+            result = self._declared(self.op("Identity", build()), dtype, ["batch"])
             branches[key] = self.onnx.helper.make_graph(self.nodes, key, [], [result])
         self.nodes = outer
         return self.op("If", condition, **branches)

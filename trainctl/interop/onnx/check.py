@@ -16,6 +16,7 @@ from trainctl.interop.onnx.texts import TokenizerFile
 from trainctl.interop.onnx.trials import Sample, Trial, Wanted, of_network, of_whole
 from trainctl.store.model_file import StoredModel
 
+_SPELLING = " If that row spells a category oddly, give rows with the usual spelling as --data FILE."
 _TYPES = {"tensor(float)": np.float32, "tensor(double)": np.float64, "tensor(int64)": np.int64}
 
 
@@ -40,7 +41,9 @@ def check_export(
             raise
         return f"Not checked against predict: {str(error).splitlines()[0]} To check it, give examples with --data FILE."
     for name, values in _answers(content, trial).items():
-        _compare(name, values, trial.wanted[name], trial.places)
+        if difference := _difference(name, values, trial.wanted[name], trial.places):
+            takes_names = any(own.dtype == object for own in trial.feed.values())
+            raise TrainctlError(f"{difference} Nothing was written.{_SPELLING * takes_names}")
     return f"ONNX Runtime agrees with predict on {counted(len(trial.places), 'example')}."
 
 
@@ -69,7 +72,8 @@ def _answers(content: bytes, trial: Trial) -> dict[str, Array]:
         ) from problem
 
 
-def _compare(name: str, found: Array, wanted: Wanted, places: list[str]) -> None:
+def _difference(name: str, found: Array, wanted: Wanted, places: list[str]) -> str:
+    """The first, as a sentence; or empty."""
     values = wanted.values
     if found.ndim == 3 and values.ndim == 3:  # sequences may be padded to different widths
         steps = max(found.shape[1], values.shape[1])
@@ -78,9 +82,7 @@ def _compare(name: str, found: Array, wanted: Wanted, places: list[str]) -> None
     if values.dtype.kind == "f":
         with np.errstate(invalid="ignore"):
             agree |= (np.abs(found - values) <= wanted.tolerance) | (np.isnan(found) & np.isnan(values))
-    if not agree.all():
-        at = tuple(np.argwhere(~agree)[0])
-        raise TrainctlError(
-            f"{places[at[0]]}: the export's {quoted(name)} is {found[at]} in ONNX Runtime, but predict gives "
-            f"{values[at]}. Nothing was written."
-        )
+    if agree.all():
+        return ""
+    at = tuple(np.argwhere(~agree)[0])
+    return f"{places[at[0]]}: the export's {quoted(name)} is {found[at]}, but predict gives {values[at]}."

@@ -7,6 +7,7 @@ import functools
 import re
 import unicodedata
 from collections.abc import Callable, Iterable, Iterator
+from typing import Any
 
 import numpy as np
 
@@ -24,6 +25,7 @@ _NOT_FOUND = -2
 _WHOLE = r"(?:[0-9]{1,18}|-[1-9][0-9]{0,17})(?:\.0+|,00?)?|-?[1-9][0-9]{0,17}\."
 _SCIENTIFIC = r"-?[0-9](?:\.[0-9]+)?[eE]\+0[0-9]"
 _SPACE = r"[\s\v\x{85}\pZ]"
+_OTHER_SPACES = "\t\n\r\u00a0\u3000"
 _KEYS_AT_ONCE = 63  # with more, a pattern could pass a runtime's limit on its size
 _OTHER_WIDTH = {unicodedata.normalize("NFKC", chr(code)): chr(code) for code in range(0xFF01, 0xFFA0)}
 _LOOK_ALIKES = _OTHER_WIDTH | {"'": "\uff07\u2019", "-": "\uff0d\u2013"}
@@ -51,7 +53,7 @@ def places(graph: Builder, encoder: CategoryEncoder | IdEncoder, reading: Readin
     table = ask([*Missing(reading.missing_values).spellings, *spellings, *_truths(names)])
 
     def search() -> str:
-        cells = _first_part(graph, written, maxsplit=0)  # without spaces around it
+        cells = _stripped(graph, written)
         others = [*_by_number(graph, cells, names, ask), *(_loosely(graph, cells, names, ask) if is_category else ())]
         other = graph.op("Max", *others, graph.integers(unknown))  # each is UNSEEN where it finds nothing
         listed = graph.look_up(cells, table, _NOT_FOUND)
@@ -59,14 +61,35 @@ def places(graph: Builder, encoder: CategoryEncoder | IdEncoder, reading: Readin
 
     found = graph.look_up(written, table, _NOT_FOUND)
     lacks_some = graph.op("Equal", graph.op("ReduceMin", found), graph.integers(_NOT_FOUND))
-    return graph.either(lacks_some, search, lambda: found)
+    return graph.either(lacks_some, search, lambda: found, np.int64)
 
 
-def _first_part(graph: Builder, cells: str, **how: object) -> str:
-    """Of each, once it is split. If all are blank, the split gives no column at all."""
+def _stripped(graph: Builder, cells: str) -> str:
+    """A split strips plain spaces. Any other kind is split at, where that leaves just one part that is not blank."""
+
+    def without_others() -> str:
+        rest = cells
+        for space in _OTHER_SPACES:
+            parts = _parts(graph, rest, delimiter=space)
+            filled = graph.cast(graph.op("Not", graph.op("RegexFullMatch", parts, pattern=f"{_SPACE}*")), np.int64)
+            count = graph.op("ReduceSum", filled, axes=[1], keepdims=0)
+            only = graph.op("GatherND", parts, graph.op("ArgMax", filled, axis=1), batch_dims=1)
+            rest = graph.op("Where", graph.op("Less", count, graph.integers(2)), only, rest)
+        return rest
+
+    has_others = graph.op("RegexFullMatch", cells, pattern=f"(?s).*[{_OTHER_SPACES}].*")
+    some_have = graph.cast(graph.op("ReduceMax", graph.cast(has_others, np.int64)), np.bool_)
+    return _first_part(graph, graph.either(some_have, without_others, lambda: cells, object), maxsplit=0)
+
+
+def _parts(graph: Builder, cells: str, **how: Any) -> str:
+    """(N, parts), with a blank at the end, since a split of only blanks gives no column at all."""
     blanks = graph.column(graph.op("Expand", graph.text(""), graph.op("Shape", cells)))
-    parts = graph.op("Concat", graph.op("StringSplit", cells, others=1, **how), blanks, axis=1)  # type: ignore[arg-type]
-    return graph.op("Gather", parts, graph.integers(0), axis=1)
+    return graph.op("Concat", graph.op("StringSplit", cells, others=1, **how), blanks, axis=1)
+
+
+def _first_part(graph: Builder, cells: str, **how: Any) -> str:
+    return graph.op("Gather", _parts(graph, cells, **how), graph.integers(0), axis=1)
 
 
 def _spellings(name: str, is_category: bool) -> Iterator[str]:
