@@ -1,5 +1,6 @@
 """`trainctl predict`"""
 
+import sys
 from pathlib import Path
 
 import click
@@ -10,7 +11,12 @@ from trainctl.cli.options import device_option, threads_option
 
 @click.command("predict")
 @run_argument
-@click.option("--data", type=PATH, metavar="FILE", help="New data, in the training data's format. Needs no labels.")
+@click.option(
+    "--data",
+    type=PATH,
+    metavar="FILE",
+    help="New data like the training data, or - for standard input. Needs no labels.",
+)
 @click.option(
     "--split",
     type=click.Choice(["train", "validation", "test"]),
@@ -68,7 +74,8 @@ def command(
     stored, kept = load_model(run, weights), list(dict.fromkeys(keep))
     if data is not None:
         shown, pipeline = stored if layer is None else up_to_layer(stored, layer), stored.preprocessing
-        chunks = read_new_file(data, pipeline.with_inputs(shown.network.live_inputs), False, overrides, kept)
+        source = _standard_input() if str(data) == "-" else data
+        chunks = read_new_file(source, pipeline.with_inputs(shown.network.live_inputs), False, overrides, kept)
         model = Model(shown, threads)
     else:
         stored, own = open_split(stored, split, None, overrides)
@@ -85,3 +92,13 @@ def command(
             results = counter.counting(stream_predictions(model, chunks), lambda result: len(result[0].examples))
             write_results(results, str(form), path, overwrite)
     counter.announce("prediction", path)
+
+
+def _standard_input() -> str:
+    from trainctl.data.files import spooled
+
+    if sys.stdin is None or sys.stdin.isatty():
+        raise click.UsageError(
+            "--data - reads standard input, but nothing is piped to it. Add < FILE, or name the file."
+        )
+    return click.get_current_context().with_resource(spooled(sys.stdin.buffer, "standard input"))

@@ -5,7 +5,7 @@ import gzip
 import os
 import stat
 import zlib
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import BinaryIO, cast
 
 from trainctl.core.errors import DataError
@@ -15,6 +15,7 @@ GZIP_MARK = b"\x1f\x8b"
 BLOCK_BYTES = 2**20
 FRAME_KEY = b"trainctl.frame"  # in the metadata of a data frame that a run stored; its value names it in messages
 WORKBOOK, OLD_WORKBOOK, PARQUET = "a workbook or another zip archive", "an old Excel or Word file", "a Parquet file"
+NUMPY, IMAGE = "a NumPy array", "an image"
 _BINARY_KINDS = {  # by their first bytes
     b"PK\x03\x04": WORKBOOK,
     b"\xd0\xcf\x11\xe0": OLD_WORKBOOK,
@@ -25,13 +26,47 @@ _BINARY_KINDS = {  # by their first bytes
     b"\xfd7zXZ\0": "an xz archive",
     b"\x28\xb5\x2f\xfd": "a Zstandard archive",
     b"%PDF-": "a PDF file",
-    b"\x93NUMPY": "a NumPy array",
-    b"\x89PNG": "an image",
-    b"\xff\xd8\xff": "an image",
+    b"\x93NUMPY": NUMPY,
+    b"\x89PNG": IMAGE,
+    b"\xff\xd8\xff": IMAGE,
 }
 
 
+class Received(str):
+    """Takes the place of a path, for content that came another way. Its text is only a name for messages."""
+
+    opened: Callable[[], BinaryIO]
+
+    @classmethod
+    def named(cls, name: str, opened: Callable[[], BinaryIO]) -> "Received":
+        (received := cls(name)).opened = opened
+        return received
+
+
+@contextlib.contextmanager
+def spooled(stream: BinaryIO, name: str) -> Iterator[Received]:
+    """Readers go over a file more than once, so all of the stream is copied to a temporary one."""
+    import shutil
+    import tempfile
+
+    with tempfile.TemporaryDirectory(prefix="trainctl-") as folder:
+        with open(path := os.path.join(folder, "data"), "wb") as file:
+            shutil.copyfileobj(stream, file, BLOCK_BYTES)
+        yield Received.named(name, lambda: open(path, "rb"))  # noqa: SIM115 (the reader closes it)
+
+
+def open_raw(path: str) -> BinaryIO:
+    return path.opened() if isinstance(path, Received) else open(path, "rb")
+
+
+def size_of(path: str) -> int:
+    with open_raw(path) as file:
+        return file.seek(0, os.SEEK_END)
+
+
 def check_exists(path: str) -> None:
+    if isinstance(path, Received):
+        return
     if os.path.islink(path) and not os.path.exists(path):
         raise DataError(f"{path} is a link to {os.readlink(path)}, which does not exist.")
     if not os.path.exists(path):
@@ -59,13 +94,14 @@ def open_bytes(path: str, unpack: bool = True) -> Iterator[BinaryIO]:
     """Errors in reading, inside the block too, become DataErrors."""
     check_exists(path)
     with reading(path):
-        mode = os.stat(path).st_mode
+        mode = stat.S_IFREG if isinstance(path, Received) else os.stat(path).st_mode
         if stat.S_ISDIR(mode):
             raise DataError(f"{path} is a folder; this source reads a file.")
         if not stat.S_ISREG(mode):
             raise DataError(f"{path} is a pipe or a device. Save its content to a file, and give that.")
-        with open(path, "rb") as file:
-            if unpack and file.peek(2)[:2] == GZIP_MARK:
+        with open_raw(path) as file:
+            start, _ = file.read(2), file.seek(0)
+            if unpack and start == GZIP_MARK:
                 with gzip.GzipFile(fileobj=file) as unpacked:
                     yield cast(BinaryIO, unpacked)
             else:

@@ -20,7 +20,7 @@ from trainctl.data.encoders.base import Remarks
 from trainctl.data.encoders.image import ImageEncoder
 from trainctl.data.encoders.subwords import SubwordEncoder
 from trainctl.data.encoders.text import TextEncoder
-from trainctl.data.files import check_exists, open_bytes
+from trainctl.data.files import IMAGE, binary_kind, check_exists, open_bytes
 from trainctl.data.lengths import cut
 from trainctl.data.needs import DEFAULT_INPUT
 from trainctl.data.pipeline import Encoded, Pipeline, slot
@@ -207,7 +207,7 @@ def _recognise(path: str, pipeline: Pipeline) -> tuple[str, str | IdxFiles]:
         return pipeline.format, path
     if os.path.isdir(path):
         return "npz" if any(name.endswith(".npy") for name in entries(path)) else "images", path
-    if is_image(path):
+    if is_image(path) or binary_kind(path) == IMAGE:
         return "images", path
     with open_bytes(path) as file:
         start = file.read(6)

@@ -14,7 +14,7 @@ from trainctl.core.arrays import Array, thinned
 from trainctl.core.errors import DataError
 from trainctl.core.extras import require
 from trainctl.data import limits
-from trainctl.data.files import check_exists, reading
+from trainctl.data.files import check_exists, open_raw, reading
 
 _FORMATS = ("JPEG", "PNG", "BMP", "GIF", "TIFF", "WEBP", "PPM")  # Pillow would hand EPS to another program
 _MODES = {1: "L", 3: "RGB", 4: "RGBA"}
@@ -48,7 +48,7 @@ class Survey(NamedTuple):
 def _opened(path: str) -> Iterator[Any]:
     pillow = require("PIL.Image", "images")
     try:
-        with open(path, "rb") as file, warnings.catch_warnings(action="ignore"):
+        with open_raw(path) as file, warnings.catch_warnings(action="ignore"):
             image = pillow.open(file, formats=_FORMATS)
             if image.width * image.height > limits.IMAGE_PIXELS:
                 raise pillow.DecompressionBombError
@@ -61,7 +61,7 @@ def _opened(path: str) -> Iterator[Any]:
         raise DataError(f"{path} is not an image in one of the formats {', '.join(_FORMATS)}.") from None
     except (OSError, ValueError, SyntaxError, TypeError, EOFError, OverflowError, struct.error) as error:
         check_exists(path)
-        with reading(path), open(path, "rb"):
+        with reading(path), open_raw(path):
             raise DataError(f"{path} is a damaged image: {error}.") from None
 
 

@@ -7,7 +7,6 @@ a fault.
 
 import csv
 import io
-import os
 import re
 from collections.abc import Collection, Iterable, Iterator
 from typing import Any
@@ -21,6 +20,7 @@ from trainctl.core.errors import DataError
 from trainctl.data import limits
 from trainctl.data.batch import Origin
 from trainctl.data.cells import Cells, Parsed, distinct, from_arrow, from_bytes, rows_among, select
+from trainctl.data.files import size_of
 from trainctl.data.sources.base import Request
 from trainctl.data.sources.grid import FirstRows, LaidOutTable, NumberedRows, Walk
 from trainctl.data.sources.tables import Rows
@@ -87,7 +87,7 @@ class DelimitedTable(LaidOutTable):
         if (has_quotes := b'"' in content) and not _quotes_are_plain(content, delimiter):
             return None
         count = block.line_ends + (not content.endswith(b"\n"))
-        by_kernel = not has_quotes and delimiter in DELIMITERS and os.path.getsize(self.path) >= KERNEL_FROM_BYTES
+        by_kernel = not has_quotes and delimiter in DELIMITERS and size_of(self.path) >= KERNEL_FROM_BYTES
         try:
             columns = self._split_by_kernel(content, count) if by_kernel else self._split_by_arrow(content)
         except ValueError:

@@ -15,7 +15,7 @@ from typing import BinaryIO, cast
 import numpy as np
 
 from trainctl.core.errors import DataError
-from trainctl.data.files import open_bytes
+from trainctl.data.files import NUMPY, binary_kind, open_bytes, size_of
 from trainctl.data.sources.arrays import Arrays, StoredArray
 
 _MOST_ARRAYS = 200
@@ -31,7 +31,7 @@ class NumpyFiles(Arrays):
             if os.path.isdir(path):
                 names = _array_names(path, os.listdir(path))
                 yield {name[:-4]: _npy_file(os.path.join(path, name), files) for name in names}
-            elif path.lower().endswith(".npy"):
+            elif path.lower().endswith(".npy") or binary_kind(path) == NUMPY:
                 yield {"x": _npy_file(path, files)}
             else:
                 try:
@@ -64,7 +64,7 @@ def _members(path: str, files: contextlib.ExitStack) -> dict[str, StoredArray]:
 
 
 def _npy_file(path: str, files: contextlib.ExitStack) -> StoredArray:
-    array = _array(path, files.enter_context(open_bytes(path, unpack=False)), os.path.getsize(path))
+    array = _array(path, files.enter_context(open_bytes(path, unpack=False)), size_of(path))
     array.mappable = not array.fortran_order
     return array
 

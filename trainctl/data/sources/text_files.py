@@ -2,7 +2,6 @@
 
 import functools
 import io
-import os
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
@@ -11,7 +10,7 @@ import numpy as np
 from trainctl.core.errors import DataError
 from trainctl.core.text import USUAL_ENCODINGS, encoding_of
 from trainctl.data import limits
-from trainctl.data.files import binary_kind, open_bytes
+from trainctl.data.files import binary_kind, open_bytes, size_of
 from trainctl.data.sources.base import Source
 
 Lines = list[tuple[int, str]]  # each line's number, and its text without its end
@@ -38,7 +37,7 @@ class TextFile:
         self._source, self.path, self._comment = source, source.path, source.request.reading.comment
         if kind := binary_kind(self.path):
             raise DataError(f"{self.path} is {kind}, not text. Save the data as CSV or plain text.")
-        self._most = max(limits.UNPACKED_TEXT_BYTES, limits.PACKING_RATIO * os.path.getsize(self.path))
+        self._most = max(limits.UNPACKED_TEXT_BYTES, limits.PACKING_RATIO * size_of(self.path))
 
     @functools.cached_property
     def _survey(self) -> tuple[bytes, bool]:
