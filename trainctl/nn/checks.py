@@ -75,10 +75,8 @@ def first_unknown_id(
     network: Network, columns: Mapping[str, Column], indices: Array
 ) -> tuple[int, object, Node] | None:
     """An example that has an id which a layer does not know, that id, and the layer."""
-    for node in network.live_nodes:
-        if node.layer.reads_ids and (
-            outside := first_outside(columns[node.inputs[0]], indices, 0, node.layer.id_count)
-        ):
+    for node in network.id_readers:
+        if outside := first_outside(columns[node.inputs[0]], indices, 0, node.layer.id_count):
             return *outside, node
     return None
 

@@ -113,6 +113,8 @@ class Network:
         live = needed - self.inputs.keys()
         self.nodes = [replace(node, live=node.name in live) for node in self._by_name.values()]
         self.live_nodes = [node for node in self.nodes if node.live]
+        self.id_readers = [node for node in self.live_nodes if node.layer.reads_ids]
+        self._with_steps = [n for n in self.live_nodes if any(own.has_steps for own in (n.shape, *n.input_shapes))]
         self.live_inputs = [name for name in self.inputs if name in needed]
         self.number_inputs = [name for name in self.live_inputs if not self.inputs[name].holds_ids]
         self.output_nodes = {name: replace(self._by_name[end], live=True) for name, end in ends.items()}
@@ -322,7 +324,7 @@ class Network:
     def output_lengths(self, input_lengths: Mapping[str, Array], examples: Array) -> dict[str, Array | None]:
         """Of each output, if it has steps. `examples` are the indices that go with the lengths, for messages."""
         lengths = dict(input_lengths)
-        for node in self.live_nodes:
+        for node in self._with_steps:
             given = [
                 lengths[name] for name, shape in zip(node.inputs, node.input_shapes, strict=True) if shape.has_steps
             ]

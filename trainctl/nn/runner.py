@@ -133,7 +133,7 @@ class Runner:
         workload = Workload.of(examples, count, 1, self._threads_for(count), device=self._device)
         stage = _Stage(program := self._compiled(examples, workload), examples.indices, [], [])
         for name, column in examples.inputs.items():
-            readers = (node for node in self._network.live_nodes if node.layer.reads_ids and node.inputs[0] == name)
+            readers = (node for node in self._network.id_readers if node.inputs[0] == name)
             stage.inputs.append((name, column.values, min((node.layer.id_count for node in readers), default=0)))
         for name, shape in self._shapes.items():
             program.write_to(name, values := zeros(shape))
