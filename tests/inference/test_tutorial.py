@@ -39,7 +39,7 @@ def test_the_tutorial_goes_from_a_csv_to_onnx(capsys):
     assert float(capsys.readouterr().out) == pytest.approx(float(first["prediction"]), rel=1e-5)
 
 
-@pytest.mark.parametrize("name", ["predict", "explain", "generate", "export", "report", "compare"])
+@pytest.mark.parametrize("name", ["predict", "explain", "generate", "serve", "export", "report", "compare"])
 def test_every_option_is_in_the_manual(name):
     common, *sections = (DOCS / "using-models.md").read_text("utf-8").split("\n## ")
     (own,) = (section for section in sections if section.startswith(f"{name}\n"))

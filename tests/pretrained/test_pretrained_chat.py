@@ -2,12 +2,14 @@
 
 import datetime
 import json
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import numpy as np
 import pytest
 import yaml
 from click.testing import CliRunner
+from servers import served
 from tiny_models import END, config_for, publish, train, trunk
 from trained_runs import run_command
 
@@ -209,6 +211,44 @@ def test_a_full_context_forgets_whole_turns_but_not_the_system_message():
     assert "".join(talk.answer("Two")) == afresh(model, "<end>s:Hm<turn>\nu:Two<turn>\na:")
     with pytest.raises(UsageError, match="reads only 30"):
         next(talk.answer("x" * 30))
+
+
+def test_a_served_model_answers_chat_completions():
+    model, asked = untrained(), chat("s:Hm", "u:One", "a:x", "u:Two")
+    expected = afresh(model, prompt := "<end>s:Hm<turn>\nu:One<turn>\na:x<turn>\nu:Two<turn>\na:")
+    read = len(model.preprocessing.encoders["data"].tokenizer.encode(prompt))
+
+    def whole(**more):
+        (choice,) = client.ask("/v1/chat/completions", asked | more)["choices"]
+        return choice["message"]["content"], choice["finish_reason"]
+
+    with served("run") as client, ThreadPoolExecutor(4) as clients:
+        found = clients.map(lambda length: whole(max_tokens=length), (5, 2, 4, 1))
+        assert list(found) == [(expected[:length], "length") for length in (5, 2, 4, 1)]
+        assert whole(stop=[stop := expected[2:4], "?"]) == (expected.partition(stop)[0], "stop")
+        assert whole(temperature=9, seed=1) == whole(temperature=9, seed=1) != whole(temperature=9, seed=2)
+
+        streamed = asked | {"stream": True, "stream_options": {"include_usage": True}}
+        *events, done, _ = client.ask("/v1/chat/completions", streamed).replace("data: ", "").split("\n\n")
+        *chunks, last = map(json.loads, events)
+        assert [own["choices"][0]["delta"].get("content") for own in chunks] == ["", *expected, None]
+        assert last["usage"] == {"prompt_tokens": read, "completion_tokens": 5, "total_tokens": read + 5}
+        assert done == "[DONE]" and client.ask("/v1/models")["data"][0]["id"] == last["model"] == "run"
+
+        write(asked)
+        line = run_command("predict", "run", "--data", "chats.jsonl", "--format", "jsonl").stdout
+        assert client.ask("/predict", [asked]) == [json.loads(line)]
+        picture = {"type": "image_url", "image_url": {"url": "chats.jsonl"}}
+        for change, cause in [
+            ({"n": 2}, "n is not supported"),
+            ({"tools": [{}]}, "tools are not supported"),
+            ({"max_tokens": 0}, "max_tokens"),
+            (chat("s:Hm"), "has no question"),
+            (chat("u:" + "x" * 9999), "reads only"),
+            (chat("u:<turn>"), "marks turns"),
+            ({"messages": [{"role": "user", "content": [picture]}]}, "is not text"),
+        ]:
+            assert cause in client.ask("/v1/chat/completions", streamed | change, 400)
 
 
 def test_a_question_is_predicted_as_generate_puts_it():

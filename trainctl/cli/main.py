@@ -25,6 +25,7 @@ COMMANDS = {
     "embed": "Turn texts or images into vectors.",
     "explain": "Show which inputs drove a prediction.",
     "generate": "Sample text from a language model.",
+    "serve": "Answer requests over HTTP.",
     "export": "Write a trained model as ONNX, or for transformers.",
     "import": "Turn an MXNet model into a run.",
     "compare": "Show runs side by side.",

@@ -99,7 +99,7 @@ def examples_from(data: Any, pipeline: Pipeline) -> Examples:
     return chunk_from(data, pipeline).examples
 
 
-def chunk_from(data: Any, pipeline: Pipeline) -> Chunk:
+def chunk_from(data: Any, pipeline: Pipeline, with_tokens: bool = False) -> Chunk:
     """Examples without labels, from the values that suit the model.
 
     Arrays: an array, or a dict of them by input, with `lengths` if they are padded. Tables: a list of dict rows, a
@@ -121,7 +121,7 @@ def chunk_from(data: Any, pipeline: Pipeline) -> Chunk:
         source = MemoryArrays(_IN_MEMORY, {}, request)
         batches = [_texts_of([data] if isinstance(data, str) else data, pipeline, source)]
     ((batch, encoded),) = _encoded(pipeline, source, batches or _batches(pipeline, source))
-    if pipeline.format != "conll":
+    if pipeline.format != "conll" and not with_tokens:
         return Chunk(encoded.examples, None, None, None)
     return Chunk(encoded.examples, _written_tokens(pipeline, batch, encoded), None, encoded.origin)
 

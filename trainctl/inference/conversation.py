@@ -1,7 +1,7 @@
 """Talking with a chat model, which reads each turn only once."""
 
 import logging
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 
 import numpy as np
 from msgspec.structs import replace
@@ -25,6 +25,79 @@ _FIRST_CACHE = 2048  # tokens. One for a model's longest input can take many gig
 log = logging.getLogger("trainctl")
 
 
+class Assistant:
+    """Answers any conversation. What one has in common with the one before it is not read again."""
+
+    def __init__(self, model: StoredModel, threads: int | None = None) -> None:
+        stored, network = model.preprocessing, with_free_lengths(model.network)
+        if not (stored.next_token and isinstance(encoder := stored.encoders[DEFAULT_INPUT], SubwordEncoder)):
+            raise UsageError(
+                f"--chat needs a pretrained language model, trained with `source: chat` or `text`. {model.path} is not."
+            )
+        if isinstance(encoder, ChatEncoder):
+            template = encoder.template
+        else:
+            layer = next(layer for layer in model.member(0).network.layers if isinstance(layer, Pretrained))
+            template = Publication(layer.model, stored.published.get(str(layer.name), {})).chat_template()
+        self.tokenizer = encoder.tokenizer
+        self._chat = Chat(replace(template, day=None), self.tokenizer)
+        self._weights, self._threads = replace(model, network=network).module(), threads or usual_threads(network)
+        self._decoder: Decoder | None = None
+        self._room = 0  # of its cache
+        self._text, self._read = list[int](), list[int]()  # this turn's ids so far, and those in the cache
+
+    def warm_up(self) -> None:
+        self._scores_after([self._chat.end] * 2)
+        self._scores_after([self._chat.end])
+
+    def prompt(self, messages: Sequence[Message]) -> list[int]:
+        try:
+            return self._chat.prompt(messages)
+        except ConversationError as problem:
+            raise ConversationError(f"Cannot answer: {problem}") from None
+
+    def wanted_length(self, prompt: list[int], length: int | None) -> int:
+        usual = Sampling(rules=self.tokenizer.generation).usual_length(len(prompt), _USUAL_LENGTH)
+        return usual if length is None else length
+
+    def room_after(self, prompt: list[int], length: int | None) -> int:
+        """The most tokens of an answer."""
+        if len(prompt) >= (longest := self.tokenizer.longest):
+            raise ConversationError(
+                f"The message makes {len(prompt):,} tokens, but the model reads only {longest:,}. Shorten it."
+            )
+        return min(self.wanted_length(prompt, length), longest - len(prompt))
+
+    def answer(
+        self, prompt: list[int], length: int, sampling: Sampling, random: np.random.Generator, drawn: list[int]
+    ) -> Iterator[str]:
+        """In pieces. Its tokens are added to `drawn`."""
+        sampling = sampling._replace(ends={*sampling.ends, self._chat.end})
+
+        def shown() -> Iterator[int]:
+            for chosen in drawn_ids(self._scores_after, prompt, length, sampling, random):
+                drawn.append(chosen)
+                if chosen not in self._chat.special:
+                    yield chosen
+
+        self._text = []
+        yield from continuation(self.tokenizer, [], shown())
+
+    def _scores_after(self, ids: list[int]) -> Array:
+        """A template may write earlier turns anew, so the cache holds only as far as the text is the same."""
+        is_prompt = not self._text
+        self._text += ids
+        if self._decoder is None or len(self._text) > self._room:
+            self._room = min(max(2 * len(self._text), _FIRST_CACHE), self.tokenizer.longest)
+            self._decoder = Decoder(self._weights, self._room, self._threads)
+        elif is_prompt:
+            self._decoder.back_to(shared_start(self._read, ids[:-1]))
+        if not self._decoder.streams:
+            self._decoder.restart()
+        self._read = self._text
+        return self._decoder.read(self._text[self._decoder.steps :])
+
+
 class Conversation:
     """A setting that is None is the model's own."""
 
@@ -39,41 +112,17 @@ class Conversation:
         seed: int | None = None,
         threads: int | None = None,
     ) -> None:
-        stored, network = model.preprocessing, with_free_lengths(model.network)
-        if not (stored.next_token and isinstance(encoder := stored.encoders[DEFAULT_INPUT], SubwordEncoder)):
-            raise UsageError(
-                f"--chat needs a pretrained language model, trained with `source: chat` or `text`. {model.path} is not."
-            )
-        if isinstance(encoder, ChatEncoder):
-            template = encoder.template
-        else:
-            layer = next(layer for layer in model.member(0).network.layers if isinstance(layer, Pretrained))
-            template = Publication(layer.model, stored.published.get(str(layer.name), {})).chat_template()
-        self._tokenizer, self._chat = encoder.tokenizer, Chat(replace(template, day=None), encoder.tokenizer)
-        sampling = Sampling.of(self._tokenizer, temperature, top_k, top_p, seed)
-        self._sampling, self._length = sampling._replace(ends={*sampling.ends, self._chat.end}), length
-        self._random = np.random.default_rng(seed)
+        self._assistant, self._length, self._random = Assistant(model, threads), length, np.random.default_rng(seed)
+        self._sampling = Sampling.of(self._assistant.tokenizer, temperature, top_k, top_p, seed)
         self._opening: list[Message] = [] if system is None else [{"role": "system", "content": system}]
         self._turns = list[Message]()
-        self._weights, self._threads = replace(model, network=network).module(), threads or usual_threads(network)
-        self._decoder: Decoder | None = None
-        self._room = 0  # of its cache
-        self._text, self._read = list[int](), list[int]()  # this turn's ids so far, and those in the cache
         self.cut_at: int | None = None  # the length that the latest answer reached, if it had not ended by then
 
     def answer(self, message: str) -> Iterator[str]:
         """In pieces, as it is drawn."""
         turns, prompt, length = self._fitting([*self._turns, {"role": "user", "content": message}])
         drawn, pieces = list[int](), list[str]()
-
-        def shown() -> Iterator[int]:
-            for chosen in drawn_ids(self._scores_after, prompt, length, self._sampling, self._random):
-                drawn.append(chosen)
-                if chosen not in self._chat.special:
-                    yield chosen
-
-        self._text = []
-        for piece in continuation(self._tokenizer, [], shown()):
+        for piece in self._assistant.answer(prompt, length, self._sampling, self._random, drawn):
             pieces.append(piece)
             yield piece
         self._turns = [*turns, {"role": "assistant", "content": "".join(pieces)}]
@@ -81,33 +130,12 @@ class Conversation:
 
     def _fitting(self, turns: list[Message]) -> tuple[list[Message], list[int], int]:
         """The latest turns that leave room for an answer, their ids, and the most tokens of that answer."""
-        longest = self._tokenizer.longest
+        assistant, longest = self._assistant, self._assistant.tokenizer.longest
         for first in range(0, len(turns), 2):
-            try:
-                prompt = self._chat.prompt([*self._opening, *turns[first:]])
-            except ConversationError as problem:
-                raise ConversationError(f"Cannot answer: {problem}") from None
-            length = self._sampling.usual_length(len(prompt), _USUAL_LENGTH) if self._length is None else self._length
-            if len(prompt) + min(length, longest // 4) <= longest:
+            prompt = assistant.prompt([*self._opening, *turns[first:]])
+            if len(prompt) + min(assistant.wanted_length(prompt, self._length), longest // 4) <= longest:
                 break
-        if len(prompt) >= longest:
-            raise ConversationError(
-                f"The message makes {len(prompt):,} tokens, but the model reads only {longest:,}. Shorten it."
-            )
+        length = assistant.room_after(prompt, self._length)
         if first:
             log.info("The model reads only %s tokens, so it forgets the earliest turns.", f"{longest:,}")
-        return turns[first:], prompt, min(length, longest - len(prompt))
-
-    def _scores_after(self, ids: list[int]) -> Array:
-        """A template may write earlier turns anew, so the cache holds only as far as the text is the same."""
-        is_prompt = not self._text
-        self._text += ids
-        if self._decoder is None or len(self._text) > self._room:
-            self._room = min(max(2 * len(self._text), _FIRST_CACHE), self._tokenizer.longest)
-            self._decoder = Decoder(self._weights, self._room, self._threads)
-        elif is_prompt:
-            self._decoder.back_to(shared_start(self._read, ids[:-1]))
-        if not self._decoder.streams:
-            self._decoder.restart()
-        self._read = self._text
-        return self._decoder.read(self._text[self._decoder.steps :])
+        return turns[first:], prompt, length

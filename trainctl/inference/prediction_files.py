@@ -101,12 +101,16 @@ def with_kept_columns(batch: Batch, arrays: dict[str, Array]) -> dict[str, Array
 def json_lines(results: Results) -> Iterator[str]:
     """A piece of the file for each batch."""
     for batch, prediction in results:
-        if isinstance(prediction, Vectors):
-            values = _with_kept(batch, prediction.columns() | {"vector": list(map(_rounded, prediction.values))})
-        else:
-            values = _with_kept(batch, prediction.side_by_side(_json_columns))
-        columns = (cells if isinstance(cells, list) else cells.tolist() for cells in values.values())
-        yield "".join(json.dumps(dict(zip(values, row, strict=True))) + "\n" for row in zip(*columns, strict=True))
+        yield "".join(json.dumps(row) + "\n" for row in json_rows(batch, prediction))
+
+
+def json_rows(batch: Batch, prediction: Predictions | Vectors) -> list[dict[str, Any]]:
+    if isinstance(prediction, Vectors):
+        values = _with_kept(batch, prediction.columns() | {"vector": list(map(_rounded, prediction.values))})
+    else:
+        values = _with_kept(batch, prediction.side_by_side(_json_columns))
+    columns = (cells if isinstance(cells, list) else cells.tolist() for cells in values.values())
+    return [dict(zip(values, row, strict=True)) for row in zip(*columns, strict=True)]
 
 
 def _json_columns(prediction: Prediction) -> dict[str, list[Any]]:

@@ -25,7 +25,7 @@ class Conversations(Source):
     def batches(self, columns: Sequence[str]) -> Iterator[Batch]:
         asks = self.request.new_file and not self.request.labels
         for records, origin in self._records():
-            conversations = [_messages(record, origin[row], asks) for row, record in enumerate(records)]
+            conversations = [messages_in(record, origin[row], asks) for row, record in enumerate(records)]
             yield Batch({TEXT: conversations}, origin)
 
     def _records(self) -> Iterator[tuple[list[Any], Origin]]:
@@ -49,7 +49,7 @@ def _fields(value: Any, where: str) -> dict[str, Any]:
     return fields
 
 
-def _messages(record: Any, where: str, asks: bool) -> list[Message]:
+def messages_in(record: Any, where: str, asks: bool) -> list[Message]:
     """If it `asks`, it may end in a question."""
     fields = _fields(record, where)
     if "messages" in fields:
@@ -64,6 +64,8 @@ def _messages(record: Any, where: str, asks: bool) -> list[Message]:
         raise DataError(f"{where} has neither messages, nor a prompt and a completion.{found} {_ADVICE}")
     messages = [_message(own, f"{where}, message {number}") for number, own in enumerate(given, 1)]
     if not answer_places(messages) and not (asks and messages and messages[-1]["role"] == "user"):
+        if asks:
+            raise DataError(f"{where} has no question: a last message with the role user.")
         raise DataError(f"{where} has no answer to learn from: a message with the role assistant, after another.")
     if fields.get("system") and messages[0]["role"] != "system":
         messages.insert(0, _message({"role": "system", "content": fields["system"]}, f"{where}, system"))

@@ -1,0 +1,1 @@
+"""A model behind HTTP. Needs the extra `serve`."""
