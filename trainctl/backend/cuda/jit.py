@@ -13,11 +13,12 @@ from typing import Any, cast
 
 import llvmlite.binding as llvm
 from numba import types
-from numba.core import codegen, compiler
+from numba.core import codegen
 from numba.core.compiler_lock import global_compiler_lock
 from numba.core.registry import cpu_target
 from numba.extending import intrinsic
 
+from trainctl.backend.cpu.jit.frontend import lowered
 from trainctl.backend.cpu.jit.pointers import WORD, Function
 from trainctl.backend.cuda.arguments import THREADS
 from trainctl.backend.cuda.driver import OLDEST_ARCHITECTURE
@@ -57,13 +58,8 @@ class _Library(codegen.CodeLibrary):  # type: ignore[misc]
         raise NotImplementedError
 
 
-@functools.cache
 def _lowered(function: Callable[..., Any], arguments: tuple[Any, ...]) -> Any:
-    flags: Any = compiler.Flags()
-    flags.no_compile = flags.no_cpython_wrapper = flags.no_cfunc_wrapper = flags.forceinline = True
-    flags.nrt, flags.boundscheck, flags.error_model = False, False, "numpy"
-    contexts = cpu_target.typing_context, cpu_target.target_context
-    return compiler.compile_extra(*contexts, function, arguments, None, flags, {}, _Library(function.__name__))
+    return lowered(function, arguments, _Library)
 
 
 def _intrinsic(function: Callable[..., Any], typed: Any, skipped: int = 0) -> Any:

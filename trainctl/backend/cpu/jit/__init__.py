@@ -1,1 +1,1 @@
-"""Compiling kernels and caching their code. `compiler`, `pointers` and `vectors` import Numba; the others must not."""
+"""Compiling kernels and caching their code. `cache`, `loader`, `building` and `target` must not import Numba."""

@@ -9,8 +9,9 @@ import llvmlite.binding as llvm
 import numba
 from llvmlite import ir
 from numba import types
+from numba.core.compiler_lock import global_compiler_lock
 
-from trainctl.backend.cpu.jit.pointers import OPTIONS
+from trainctl.backend.cpu.jit.frontend import lowered
 from trainctl.backend.cpu.jit.target import C_FUNCTIONS, host_target
 from trainctl.core.errors import UsageError
 
@@ -52,10 +53,10 @@ def compile_kernel(name: str, variant: tuple[Hashable, ...], symbol: str) -> tup
         function = function(*variant)
     hints = [hint for key, hint in function.__annotations__.items() if key != "return"]
     parameters = [_SCALARS[hint] if hint in _SCALARS else typing.get_args(hint)[1] for hint in hints]
-    compiled = numba.cfunc(types.void(*parameters), **OPTIONS)(function)
-
-    module = llvm.parse_assembly(compiled.inspect_llvm())
-    module.get_function(compiled.native_name).name = symbol
+    with global_compiler_lock:
+        result = lowered(function, tuple(parameters), for_c=True)
+    module = llvm.parse_assembly(result.library.get_llvm_str())
+    module.get_function(result.fndesc.llvm_cfunc_wrapper_name).name = symbol
     for value in (*module.functions, *module.global_variables):
         if not value.is_declaration and value.name != symbol and not value.name.startswith("llvm."):
             value.linkage = "internal"

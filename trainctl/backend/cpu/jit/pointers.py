@@ -6,22 +6,21 @@ A kernel is a plain function whose annotations give its C signature. Nothing her
 import inspect
 import operator
 from collections.abc import Callable
-from typing import Annotated, Any, TypeAlias, TypeVar, cast
+from typing import Annotated, Any, TypeAlias, TypeVar
 
 from llvmlite import ir
 from numba import types
 from numba.core import cgutils
 from numba.extending import intrinsic as numba_intrinsic
-from numba.extending import lower_builtin, register_jitable, type_callable
+from numba.extending import lower_builtin, type_callable
+
+from trainctl.backend.cpu.jit.frontend import lowered
 
 Floats: TypeAlias = Annotated[Any, types.CPointer(types.float32)]
 Doubles: TypeAlias = Annotated[Any, types.CPointer(types.float64)]
 Ints: TypeAlias = Annotated[Any, types.CPointer(types.int64)]
 Int32s: TypeAlias = Annotated[Any, types.CPointer(types.int32)]
 Bytes: TypeAlias = Annotated[Any, types.CPointer(types.uint8)]
-
-# No fastmath: it would delete NaN checks and let the order of sums vary.
-OPTIONS: dict[str, Any] = {"error_model": "numpy", "_nrt": False, "forceinline": True, "boundscheck": False}
 
 WORD = ir.IntType(64)
 INT32 = ir.IntType(32)
@@ -32,7 +31,19 @@ Function = TypeVar("Function", bound=Callable[..., Any])
 
 def inline(function: Function) -> Function:
     """Marks a function that kernels call. It is compiled into each of them."""
-    return cast(Function, register_jitable(**OPTIONS)(function))
+
+    def typer(*arguments: Any) -> Any:
+        return lowered(function, tuple(map(types.unliteral, arguments))).signature
+
+    def lower(context: Any, builder: Any, signature: Any, values: Any) -> Any:
+        result = lowered(function, signature.args)
+        context.add_linking_libs([result.library])
+        return context.call_internal(builder, result.fndesc, result.signature, values)
+
+    typer.__signature__ = inspect.signature(function)  # type: ignore[attr-defined]
+    type_callable(function)(lambda context: typer)
+    lower_builtin(function, types.VarArg(types.Any))(lower)
+    return function
 
 
 def primitive(result: Any, *parameters: Any, with_context: bool = False) -> Callable[[Callable[..., Any]], Any]:
