@@ -10,7 +10,7 @@ import pytest
 
 from trainctl.backend.cpu.jit import cache
 from trainctl.backend.cpu.jit.loader import Kernel, fetch
-from trainctl.backend.cpu.jit.target import host_target
+from trainctl.backend.cpu.jit.target import host_target, usable_targets
 from trainctl.backend.cpu.runtime import memory
 from trainctl.backend.cpu.runtime.buffers import Addresses
 from trainctl.backend.cpu.runtime.memory import Cell
@@ -50,7 +50,7 @@ def test_no_thread_passes_a_barrier_early(count, threads):
 def test_a_spinning_thread_pauses():
     fetch([walk := Kernel("walker.walk")])
     pause = bytes.fromhex("f390" if host_target().is_x86 else "df3f03d5")  # or Arm's isb
-    assert pause in cache.read(cache.key_of(*walk))
+    assert any(pause in (cache.read(cache.key_of(*walk, target)) or b"") for target in usable_targets())
 
 
 def counting_program(threads, between):

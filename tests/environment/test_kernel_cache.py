@@ -29,7 +29,8 @@ print("compiled" if "numba" in sys.modules else "loaded")
 
 
 def start(folder, prelude="", **settings):
-    changed = os.environ | {"TRAINCTL_CACHE_DIR": folder and str(folder)} | settings
+    """NUMBA_OPT has its default, but being set, it hides the kernels that were compiled on installing."""
+    changed = os.environ | {"TRAINCTL_CACHE_DIR": folder and str(folder), "NUMBA_OPT": "3"} | settings
     environment = {name: value for name, value in changed.items() if value is not None}
     pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "text": True}
     return subprocess.Popen([sys.executable, "-c", prelude + ADDITION], env=environment, **pipes)
@@ -76,7 +77,7 @@ def after_a_worker(*arguments):
         time.sleep(0.05)
     return content(*arguments)
 building._content = after_a_worker
-loader.fetch(map(loader.Kernel, names))
+loader.fetch(list(map(loader.Kernel, names)))
 """
     _, messages = finish(start(tmp_path, SEVERAL + waiting))
     assert messages.startswith("0 of 6 kernels") and "6 of 6 kernels" in messages
@@ -92,7 +93,8 @@ def test_a_worker_stores_nothing_under_a_key_that_is_not_its_own(tmp_path):
 
 
 def test_a_worker_that_cannot_start_costs_only_time(tmp_path):
-    finish(start(tmp_path, SEVERAL + "sys.executable = 'absent'; loader.fetch(map(loader.Kernel, names.split()))\n"))
+    fetching = "sys.executable = 'absent'; loader.fetch(list(map(loader.Kernel, names.split())))\n"
+    finish(start(tmp_path, SEVERAL + fetching))
     assert len(list(tmp_path.rglob("*.kernel"))) == 6 + 2
 
 
@@ -221,4 +223,6 @@ def test_a_constant_of_the_operations_changes_the_key(key_of, monkeypatch):
 def test_variants_and_numbas_settings_change_the_key(key_of, monkeypatch):
     keys = [key_of("optimizers", variant=variant) for variant in [("a", "b"), ("a_b",), ()]]
     monkeypatch.setenv("NUMBA_OPT", "1")
-    assert len({*keys, key_of("optimizers")}) == 4
+    assert len({*keys, changed := key_of("optimizers")}) == 4
+    monkeypatch.setenv("NUMBA_NUM_THREADS", "1")
+    assert key_of("optimizers") == changed

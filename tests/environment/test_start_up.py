@@ -52,7 +52,7 @@ def text_network(size):
 
 @pytest.mark.parametrize("network", [image_network, text_network])
 def test_other_sizes_and_hyperparameters_need_no_other_kernel(network, monkeypatch):
-    """Than those that a first run, which finds the cache empty, compiles."""
+    """Than those that `trainctl compile` gathers from one run."""
     random, used = np.random.default_rng(0), set()
     arrays = {"x": random.random((50, 1, 6, 6), np.float32)}
     if network is text_network:

@@ -14,11 +14,12 @@ from trainctl.core.arrays import Array
 _OTHER, _MARK, _CLEAR_MARK, _WORD = 1, 2, 4, 8  # what `parse` finds in a column
 _HEAD = 17  # bytes that `parse` reads before the end of a cell
 _POWERS_OF_TEN = np.array([sign * 10**power for sign in (1, -1) for power in range(16)], np.float64)
+KERNELS = {name: Kernel(f"tables.{name}") for name in ("split", "parse", "gather", "fill")}
 
 
 @functools.cache
 def _function(name: str) -> Callable[..., None]:
-    loaded = load(Kernel(f"tables.{name}"))
+    loaded = load(KERNELS[name])
     return ctypes.CFUNCTYPE(None, *[ctypes.c_int64] * len(loaded.parameters))(loaded.address)
 
 

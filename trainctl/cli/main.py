@@ -27,6 +27,7 @@ COMMANDS = {
     "generate": "Sample text from a language model.",
     "serve": "Answer requests over HTTP.",
     "export": "Write a trained model as ONNX, or for transformers.",
+    "compile": "Compile a model's kernels ahead, as for a container image.",
     "import": "Turn an MXNet model into a run.",
     "compare": "Show runs side by side.",
     "report": "Write a run's HTML report.",

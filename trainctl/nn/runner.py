@@ -53,13 +53,13 @@ class Runner:
         self._stages: dict[int, _Stage] = {}  # by the number of examples
         values = sum(shape.size for shape in (*self._inputs.values(), *self._shapes.values()))
         is_flat = not self._has_steps and all(shape.kind == "vector" for shape in self._shapes.values())
-        self._most_staged = min(_MOST_STAGED, _MOST_STAGED_VALUES // values) * (is_flat and self._device == CPU)
+        self.most_staged = min(_MOST_STAGED, _MOST_STAGED_VALUES // values) * (is_flat and self._device == CPU)
 
     def run(self, examples: Examples) -> dict[str, Result]:
         """By output. One with steps is padded to the longest example's."""
         network = self._network
         examples, lengths = checked_inputs(network, examples)
-        if len(examples) <= self._most_staged:  # so that they get the same bits either way
+        if len(examples) <= self.most_staged:  # so that they get the same bits either way
             few = {
                 name: replace(own, values=own.values[examples.indices].reshape(-1, *own.shape.dims))
                 for name, own in examples.inputs.items()
@@ -89,7 +89,7 @@ class Runner:
         """
         for column in inputs.values():
             count = len(column.values)
-        if not 0 < count <= self._most_staged:
+        if not 0 < count <= self.most_staged:
             return None
         with self._lock:
             program, order, staged_inputs, staged_outputs = self._stages.get(count) or self._stage(count)
@@ -111,7 +111,7 @@ class Runner:
 
     def _stage(self, count: int) -> _Stage:
         """Sizes up to a power of two share a program."""
-        if count == (most := min(1 << (count - 1).bit_length(), self._most_staged)):
+        if count == (most := min(1 << (count - 1).bit_length(), self.most_staged)):
             stage = self._new_stage(count)
         else:
             program, order, inputs, outputs = self._stages.get(most) or self._stage(most)

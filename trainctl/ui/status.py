@@ -14,6 +14,7 @@ if TYPE_CHECKING:
 
 REDRAW_SECONDS = 0.08
 PLAIN_LINE_SECONDS = 30.0
+COMPILING_LINE_SECONDS = 5.0  # nothing else is printed meanwhile
 WIDEST_BAR = 28
 
 
@@ -23,8 +24,8 @@ class StatusLine:
     _bar: ClassVar[Progress | None] = None
     _drawing = threading.Lock()
 
-    def __init__(self) -> None:
-        self._shown = time.monotonic()
+    def __init__(self, plain_seconds: float | None = None) -> None:
+        self._shown, self._plain_seconds = time.monotonic(), plain_seconds
         self._download = ""
 
     def __enter__(self) -> Self:
@@ -37,7 +38,7 @@ class StatusLine:
         """On a narrow terminal the last details are cut off."""
         now = time.monotonic()
         if not err.is_interactive:
-            if now - self._shown >= PLAIN_LINE_SECONDS:
+            if now - self._shown >= (self._plain_seconds or PLAIN_LINE_SECONDS):
                 self._shown = now
                 err.print("  ".join([label, *([] if fraction is None else [f"{fraction:.0%}"]), *details]))
             return
@@ -79,7 +80,7 @@ class CompilingHandler(logging.Handler):
     def emit(self, record: logging.LogRecord) -> None:
         done, total = cast(tuple[int, int], record.args)
         if done == 0:
-            self._line = StatusLine()
+            self._line = StatusLine(COMPILING_LINE_SECONDS)
         if done < total:
             self._line.show("compiling", done / total, [record.getMessage()])
         else:

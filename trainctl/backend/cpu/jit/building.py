@@ -69,11 +69,16 @@ def _content(maker: Maker, key: str, name: str, variant: tuple[Hashable, ...], w
     return content
 
 
+def as_program(module: str) -> tuple[list[str], dict[str, str]]:
+    """The command and the environment that run a module of this very installation."""
+    environment = os.environ | {"PYTHONPATH": os.pathsep.join(map(os.path.abspath, sys.path))}
+    return [sys.executable, "-P", "-m", module], environment
+
+
 @contextlib.contextmanager
 def _workers(wanted: Wanted, maker: Maker) -> Iterator[None]:
     processes = min(available_cpus(), len(wanted) // _KERNELS_PER_PROCESS, available_memory() // _PROCESS_BYTES)
-    environment = os.environ | {"PYTHONPATH": os.pathsep.join(map(os.path.abspath, sys.path))}
-    command, silent = [sys.executable, "-P", "-m", __name__], subprocess.DEVNULL
+    (command, environment), silent = as_program(__name__), subprocess.DEVNULL
     with contextlib.ExitStack() as stack:
         with contextlib.suppress(OSError):
             for _ in range(processes - 1 if cache.is_writable() else 0):

@@ -2,6 +2,8 @@
 
 A file's name is a digest of all that went into it, and its content carries a checksum, so a stale or damaged
 file is never run. Files appear by rename. With nowhere to write, kernels are compiled for the one process.
+
+Those that were compiled ahead lie in the package itself, where every user of the installation finds them.
 """
 
 import contextlib
@@ -15,7 +17,7 @@ import re
 from collections.abc import Hashable, Iterator
 from pathlib import Path
 
-from trainctl.backend.cpu.jit.target import host_target
+from trainctl.backend.cpu.jit.target import CPU_SETTINGS, Target, host_target
 from trainctl.core.errors import TrainctlError
 from trainctl.core.examples import NO_TARGET, UNSEEN_CLASS
 from trainctl.core.files import write_atomically
@@ -23,6 +25,8 @@ from trainctl.core.machine import user_folder
 from trainctl.ir import constants
 
 _JIT, _KERNELS = Path(__file__).parent, Path(__file__).parent.with_name("kernels")
+INSTALLED = _JIT.with_name("compiled")
+_IDLE_SETTINGS = ("NUMBA_CACHE_DIR", "NUMBA_NUM_THREADS", "NUMBA_THREADING_LAYER")  # which change no kernel
 _IMPORT = re.compile(r"^[ \t]*(?:from|import) (?:[^\n(]*\([^)]*|[^\n]*)", re.MULTILINE)
 _DIGEST_BYTES = 32
 _LOCK_SECONDS = 300
@@ -57,21 +61,23 @@ def _sources_digest(module: str) -> bytes:
 
 
 @functools.cache
-def toolchain() -> bytes:
+def toolchain(target: Target | None = None) -> bytes:
     import llvmlite
 
     # Numba's version file is read, not imported: importing Numba would double the start-up time.
     spec = importlib.util.find_spec("numba")
     version_file = Path(spec.origin).with_name("_version.py") if spec and spec.origin else None
     numba_version = version_file.read_bytes() if version_file and version_file.exists() else b""
-    settings = sorted(item for item in os.environ.items() if item[0].startswith("NUMBA_"))
+    names = {name for name in os.environ if name.startswith("NUMBA_")}.difference(CPU_SETTINGS, _IDLE_SETTINGS)
+    settings = [(name, os.environ[name]) for name in sorted(names)]
     numbers = [NO_TARGET, UNSEEN_CLASS, *(value for name, value in vars(constants).items() if name.isupper())]
-    return numba_version + repr((llvmlite.__version__, host_target(), settings, numbers)).encode()
+    return numba_version + repr((llvmlite.__version__, target or host_target(), settings, numbers)).encode()
 
 
-def key_of(name: str, variant: tuple[Hashable, ...]) -> str:
+def key_of(name: str, variant: tuple[Hashable, ...], target: Target | None = None) -> str:
     """Also the kernel's symbol, so that no two variants can be mistaken for each other."""
-    digest = hashlib.sha256(toolchain() + _sources_digest(name.rpartition(".")[0]) + repr((name, variant)).encode())
+    sources = _sources_digest(name.rpartition(".")[0])
+    digest = hashlib.sha256(toolchain(target) + sources + repr((name, variant)).encode())
     return f"{name.replace('.', '_')}_{digest.hexdigest()[:24]}"
 
 
@@ -86,8 +92,12 @@ def _checksum(key: str, content: bytes) -> bytes:
 
 
 def read(key: str) -> bytes | None:
+    return read_from(key, INSTALLED) or read_from(key)
+
+
+def read_from(key: str, place: Path | None = None) -> bytes | None:
     try:
-        stored = (folder() / f"{key}.kernel").read_bytes()
+        stored = ((place or folder()) / f"{key}.kernel").read_bytes()
     except OSError:
         return None
     content = stored[_DIGEST_BYTES:]
@@ -98,10 +108,14 @@ def holds(key: str) -> bool:
     return read(key) is not None
 
 
+def write_to(key: str, content: bytes, place: Path) -> None:
+    with write_atomically(place / f"{key}.kernel", sync=False) as file:
+        file.write(_checksum(key, content) + content)
+
+
 def write(key: str, content: bytes) -> None:
     try:
-        with write_atomically(folder() / f"{key}.kernel", sync=False) as file:
-            file.write(_checksum(key, content) + content)
+        write_to(key, content, folder())
     except FileNotFoundError as problem:  # there is no home folder
         _warn_unwritable(problem.filename, problem.strerror)
     except TrainctlError as problem:
@@ -116,12 +130,12 @@ def _warn_unwritable(place: Path | str, cause: str | None) -> None:
     )
 
 
-def is_writable() -> bool:
+def is_writable(place: Path | None = None) -> bool:
     try:
-        folder().mkdir(parents=True, exist_ok=True)
+        (place := place or folder()).mkdir(parents=True, exist_ok=True)
     except OSError:
         return False
-    return os.access(folder(), os.W_OK)
+    return os.access(place, os.W_OK)
 
 
 @contextlib.contextmanager

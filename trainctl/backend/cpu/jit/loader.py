@@ -1,13 +1,14 @@
 """From a kernel's name to its machine code, through the cache. A warm start never imports Numba."""
 
+import contextlib
 import functools
 import logging
 import threading
-from collections.abc import Callable, Hashable, Iterable
+from collections.abc import Callable, Collection, Hashable, Iterable, Iterator
 from typing import Any, NamedTuple
 
 from trainctl.backend.cpu.jit import cache
-from trainctl.backend.cpu.jit.target import C_FUNCTIONS, host_target
+from trainctl.backend.cpu.jit.target import C_FUNCTIONS, host_target, usable_targets
 from trainctl.core.system import c_function
 
 
@@ -26,7 +27,8 @@ class Loaded(NamedTuple):
 
 _lock = threading.RLock()
 _loaded: dict[Kernel, Loaded] = {}
-_contents: dict[Kernel, bytes] = {}  # of the files that are read, and not yet linked
+_contents: dict[Kernel, tuple[str, bytes]] = {}  # the keys and contents of the files that are read, and not yet linked
+_gatherings: list[set[Kernel]] = []
 
 
 @functools.cache
@@ -43,27 +45,37 @@ def announce_compiling() -> None:
     logging.getLogger("trainctl").info("Compiling the kernels that this network needs. They are kept for later runs.")
 
 
-def _missing(kernels: Iterable[Kernel]) -> dict[str, Kernel]:
-    """By their keys. The others are read."""
-    missing = {}
-    for kernel in dict.fromkeys(kernels):
-        if kernel not in _loaded and kernel not in _contents:
-            if content := cache.read(key := cache.key_of(*kernel)):
-                _contents[kernel] = content
-            else:
-                missing[key] = kernel
-    return missing
+def _is_found(kernel: Kernel) -> bool:
+    """Reads it, if it is stored."""
+    if kernel in _loaded or kernel in _contents:
+        return True
+    for target in usable_targets():
+        if content := cache.read(key := cache.key_of(*kernel, target)):
+            _contents[kernel] = key, content
+            return True
+    return False
 
 
-def fetch(kernels: Iterable[Kernel], others: Callable[[], Iterable[Kernel]] = tuple) -> None:
-    """If some must be compiled, so are the `others`: the user is waiting anyway, and then need not again."""
+@contextlib.contextmanager
+def gathering() -> Iterator[set[Kernel]]:
+    """Collects the kernels of the programs that are linked inside the block, and those that other sizes would need."""
+    _gatherings.append(gathered := set[Kernel]())
+    try:
+        yield gathered
+    finally:
+        _gatherings.pop()
+
+
+def fetch(kernels: Collection[Kernel], others: Callable[[], Iterable[Kernel]] = tuple) -> None:
+    """Compiles those that are not stored. The `others` are only for a `gathering`."""
     with _lock:
-        if missing := _missing(kernels):
+        for gathered in _gatherings:
+            gathered.update(kernels, others())
+        if missing := {cache.key_of(*kernel): kernel for kernel in dict.fromkeys(kernels) if not _is_found(kernel)}:
             from trainctl.backend.cpu.jit.building import build
 
             announce_compiling()
-            missing |= _missing(others())
-            _contents.update((missing[key], content) for key, content in build(missing).items())
+            _contents.update((missing[key], (key, content)) for key, content in build(missing).items())
 
 
 def load(kernel: Kernel) -> Loaded:
@@ -72,7 +84,8 @@ def load(kernel: Kernel) -> Loaded:
             import llvmlite.binding as llvm
 
             fetch([kernel])
-            key, (parameters, _, code) = cache.key_of(*kernel), _contents.pop(kernel).partition(b"\n")
+            key, content = _contents.pop(kernel)
+            parameters, _, code = content.partition(b"\n")
             linker = _linker()
             linker.add_object_file(llvm.ObjectFileRef.from_data(code))
             linker.finalize_object()

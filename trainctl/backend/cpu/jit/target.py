@@ -9,6 +9,10 @@ from trainctl.core.errors import UsageError
 _MATHS = ("exp", "log", "log1p", "pow", "sqrt")
 C_FUNCTIONS = ("memset", "memcpy", "memmove", *_MATHS, *(f"{name}f" for name in _MATHS))  # all that a kernel may call
 
+CPU_SETTINGS = ("NUMBA_CPU_NAME", "NUMBA_CPU_FEATURES")
+_AVX2 = "+avx,+avx2,+bmi,+bmi2,+cx16,+f16c,+fma,+lzcnt,+movbe,+popcnt,+sahf,+sse3,+sse4.1,+sse4.2,+ssse3,+xsave"
+_X86_LEVELS = {"x86-64-v3": _AVX2, "x86-64-v4": f"{_AVX2},+avx512bw,+avx512cd,+avx512dq,+avx512f,+avx512vl"}
+
 
 class Target(NamedTuple):
     triple: str
@@ -54,7 +58,6 @@ def host_target() -> Target:
 
     llvm.initialize_native_target()
     llvm.initialize_native_asmprinter()
-    triple = llvm.get_process_triple()
     cpu = os.environ.get("NUMBA_CPU_NAME") or llvm.get_host_cpu_name()
     features = os.environ.get("NUMBA_CPU_FEATURES")
     if features is None:
@@ -62,6 +65,25 @@ def host_target() -> Target:
             features = "" if cpu == "generic" else llvm.get_host_cpu_features().flatten()
         except RuntimeError:  # LLVM cannot list them on every system
             features = ""
+    return _target(llvm.get_process_triple(), cpu, features)
+
+
+def portable_targets() -> list[Target]:
+    """Between them, they suit nearly every CPU of this architecture."""
+    host = host_target()
+    return [_target(host.triple, *each) for each in (_X86_LEVELS if host.is_x86 else {"generic": ""}).items()]
+
+
+@functools.cache
+def usable_targets() -> list[Target]:
+    """This CPU; and then the portable target, if any, whose code it can run and that lays out data as it does."""
+    host = host_target()
+    enabled = {"", *host.features.split(",")}
+    suited = (each for each in portable_targets() if each._replace(cpu=host.cpu, features=host.features) == host)
+    return [host, *(each for each in suited if enabled >= set(each.features.split(",")))]
+
+
+def _target(triple: str, cpu: str, features: str) -> Target:
     enabled = features.split(",")
     has_masks = "+avx512f" in enabled
     width = 16 if has_masks else 8 if "+avx" in enabled else 4

@@ -71,7 +71,7 @@ class Program:
         self._walk_alone: Callable[[], None] | None = None
 
     def link(self, other_kernels: Callable[[], Iterable[Kernel]] = tuple) -> None:
-        """Compiles what is missing, then with the others, and fixes addresses. `run` does so too."""
+        """Compiles what is missing, and fixes addresses. `run` does so too."""
         placed = [arena.address for arena in self._arenas]
         if placed != self._placed:
             calls = (step for steps in self._steps for step in steps if isinstance(step, Call))
