@@ -61,6 +61,7 @@ compare-pretrained: $(VENV)-transformers/.ready  ## published models against tra
 
 clean:  ## leaves runs/ alone
 	rm -rf .venv .venv-* build dist *.egg-info .import_linter_cache .mypy_cache .pytest_cache .ruff_cache
+	rm -rf trainctl/backend/cpu/compiled
 
 $(VENV)/.created:
 	@$(PYTHON) -c 'import sys; sys.version_info >= (3, 11) or sys.exit("trainctl needs Python 3.11 or newer: make PYTHON=python3.12 ...")'

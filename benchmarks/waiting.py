@@ -18,13 +18,14 @@ def whole_processes(bench: Bench) -> None:
     def gpt(**environment: object) -> Process:
         return bench.train("gpt", "train.max_updates=1", **environment)
 
-    empty_caches = (bench.scratch / f"cache{number}" for number in itertools.count())
+    # Any setting of Numba's, even this default, hides the kernels that were compiled on installing.
+    nothing_compiled = ({"TRAINCTL_CACHE_DIR": bench.scratch / f"cache{n}", "NUMBA_OPT": 3} for n in itertools.count())
     jobs: list[tuple[str, Callable[[], Process]]] = [
         ('`python -c "import numba"`', lambda: run(sys.executable, "-c", "import numba")),
         ("one epoch of 100 digits", tiny_run),
-        ("the same, with an empty kernel cache", lambda: tiny_run(TRAINCTL_CACHE_DIR=next(empty_caches))),
+        ("the same, compiling every kernel", lambda: tiny_run(**next(nothing_compiled))),
         ("one update of gpt", gpt),
-        ("the same, with an empty kernel cache", lambda: gpt(TRAINCTL_CACHE_DIR=next(empty_caches))),
+        ("the same, compiling every kernel", lambda: gpt(**next(nothing_compiled))),
         ("ten epochs of mlp_accum", lambda: bench.train("mlp_accum", "train.epochs=10")),
         ("the same in JAX", lambda: peer("jax", "mlp_accum", 10)),
         ("one update of resnet, batch 512", lambda: resnet(512)),
