@@ -9,6 +9,7 @@ import platform
 import tempfile
 from pathlib import Path
 
+import chat
 import estimates
 import inference
 import scaling
@@ -36,7 +37,7 @@ TABLES = {
     "loading": estimates.loading,
     "saving": estimates.saving,
     "lengths": transformers_memory.lengths,
-    "lora": transformers_memory.lora,
+    "lora": chat.lora,
 }
 
 

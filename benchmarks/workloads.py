@@ -87,7 +87,6 @@ DATA = {
     "large_pictures": lambda: noise(8, (3, 256, 256), 10),
     "wide_rows": lambda: noise(2048, (4096,), 10),
     "long_sequences": lambda: noise(8, (1024, 1024), 10),
-    "lora": lambda: next_words(8, 256),
 }
 
 

@@ -19,7 +19,9 @@ from safetensors.numpy import load_file
 
 import trainctl
 from trainctl import DivergenceError, Module, Parameter, TrainctlError, Trainer, gpu
-from trainctl.backend.cuda import program
+from trainctl.backend.cuda import compiler, program
+from trainctl.backend.switches import switched
+from trainctl.ir.rewrites import targets_in_blocks
 
 FOLDERS = {case.name: case for case in CASES}
 SOME_CASES = ["kvstore-2bit", "kvstore-batch-norm", "kvstore-sparse-sharded", "layers-tagger", "sparse-adam"]
@@ -259,3 +261,19 @@ def test_two_ranks_share_the_gpu():
     assert ended.returncode == 0, ended.stderr
     assert "the CPU applies them" in ended.stderr
     assert_trained_as_expected(case)
+
+
+def test_recomputing_and_blocks_of_targets_give_what_the_cpu_does_without(monkeypatch):
+    monkeypatch.setattr(compiler, "_TARGET_ROWS", 40)
+    monkeypatch.setattr(targets_in_blocks, "SMALLEST_VOCABULARY", 7)
+    random = np.random.default_rng(0)
+    x = random.integers(7, size=(5, 45))
+    hidden = {"type": "block", "repeat": 6, "residual": True, "layers": MLP}
+    layers = [{"type": "embedding", "input_dim": 7, "output_dim": 9}, hidden, {"type": "dense", "units": 7}]
+    settings = config(x, np.where(random.random(x.shape) < 0.3, -1, x), network=layers, optimizer="sgd")
+    np.savez("data.npz", **np.load("data.npz"), lengths=[45, 3, 40, 33, 20], w=random.random(5))
+    settings["data"]["weight"] = "w"
+    trainctl.train(settings, "gpu", ["train.recompute=true"])
+    with switched(rewrites_off=frozenset(["all"])):
+        trainctl.train(settings, "cpu", ["train.device=cpu"])
+    assert_alike("gpu", "cpu")

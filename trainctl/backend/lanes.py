@@ -40,7 +40,7 @@ class Capacity(NamedTuple):
     def rows(self, value: Value) -> int:
         if value.lengths is None:
             return self.examples * value.rows_per_example
-        rows = dict(self.steps)[value.lengths.source]
+        rows = value.lengths.most or dict(self.steps)[value.lengths.source]
         for margin, stride in value.lengths.windows:
             rows = (rows + self.examples * max(margin + stride, 0)) // stride
         return rows

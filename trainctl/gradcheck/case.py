@@ -79,6 +79,7 @@ class Case:
     tensors: Mapping[str, Array] = field(default_factory=dict)  # those that are not given are drawn
     tolerance: float = TOLERANCE
     precision: Precision = "float32"  # bfloat16 needs coarse values and one layer, so that it rounds nothing away
+    recomputes: bool = False  # in the training loop
     has_domain: bool = False  # it has a formula, which is checked only where that and its slope are finite
 
     @property

@@ -15,6 +15,7 @@ from trainctl.core.device import CPU, chosen_device
 from trainctl.core.errors import DivergenceError, UsageError
 from trainctl.core.examples import Examples
 from trainctl.core.shapes import Shape
+from trainctl.ir.rewrites.targets_in_blocks import SMALLEST_VOCABULARY
 from trainctl.nn.losses import Loss
 from trainctl.nn.module import Module
 from trainctl.nn.objective import Objective
@@ -83,6 +84,8 @@ SPARSE_COLUMNS = _past(constants.SPARSE_PANEL)
 # Bins of a feature, and rows on three threads, from which a dense layer looks the bins up.
 MANY_BINS = _past(thresholds.FEWEST_BINS_LOOKED_UP)
 BINNED_ROWS = _past(thresholds.FEWEST_ROWS_LOOKED_UP)
+# Classes whose scores are computed a block of targets at a time, and steps of which four in five are past one block.
+VOCABULARY, MANY_TARGETS = SMALLEST_VOCABULARY + 21, 5 * thresholds.TARGET_ROWS // 4 + 21
 
 _RATE = 2.0**30  # so large that the old weights are lost in rounding, and not the gradient
 
@@ -99,7 +102,13 @@ def running(divided: bool, exactly: bool) -> AbstractContextManager[None]:
 
 
 def trained_gradients(
-    module: Module, examples: Examples, labels: Array, lengths: Array | None, micro_batches: int, epoch: int
+    module: Module,
+    examples: Examples,
+    labels: Array,
+    lengths: Array | None,
+    micro_batches: int,
+    epoch: int,
+    recomputes: bool,
 ) -> Mapping[str, Array]:
     """The gradients that the training loop applies in one update, read from how far plain SGD moves the weights.
 
@@ -110,7 +119,9 @@ def trained_gradients(
     labelled = replace(examples, labels=objective.given_labels(labels, len(examples), lengths))
     trainer = Trainer(module.parameters, "sgd", {"learning_rate": _RATE}, kvstore="local")
     batch_size = -(-len(examples) // micro_batches)
-    stepper = Stepper(module, trainer, [objective], labelled, batch_size, micro_batches, ignore_stale_grad=True)
+    stepper = Stepper(
+        module, trainer, [objective], labelled, batch_size, micro_batches, ignore_stale_grad=True, recomputes=recomputes
+    )
     stepper.begin_epoch(epoch, examples.indices)
     try:
         stepper.run(1)

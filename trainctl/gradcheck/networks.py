@@ -33,6 +33,7 @@ from trainctl.gradcheck.engine import (
     MANY_BINS,
     MANY_CHANNELS,
     MANY_ROWS,
+    MANY_TARGETS,
     MANY_THREADS,
     MANY_TILES_SIDE,
     PANEL,
@@ -43,6 +44,7 @@ from trainctl.gradcheck.engine import (
     SOME_STEPS,
     SPARSE_COLUMNS,
     SPARSE_SIDE,
+    VOCABULARY,
     WHOLE_PIXELS,
     WHOLE_STEPS,
     WIDE,
@@ -334,6 +336,14 @@ def _attention() -> Iterator[Case]:
     yield replace(plain, network=plain.network.with_adapters(adapters))
 
 
+def _saving_memory() -> Iterator[Case]:
+    """Only the training loop does either."""
+    layers, steps = [_dense(3), _dense(VOCABULARY, None)], Shape("sequence", (MANY_TARGETS, 2))
+    yield _case("a vocabulary", NETWORK, steps, layers, _CLASSIFIER, examples=1, workers=threads(1))
+    layers = [{"type": "block", "repeat": 4, "layers": [{"type": "transformer", "heads": 1, "dropout": 0.2}]}]
+    yield _case("recomputing", NETWORK, _sequence(4, 3), layers, "mse", recomputes=True, workers=threads(2))
+
+
 def _indices() -> Iterator[Case]:
     """Ties in large windows, and places beyond what a narrow integer holds."""
     ties: dict[str, Any] = {"values": (ORDINARY, TIES), "examples": 2}
@@ -407,6 +417,7 @@ def network_cases() -> list[Case]:
         *_winograd(),
         *(_bfloat16() if offers_bfloat16() else ()),
         *_attention(),
+        *_saving_memory(),
         *_indices(),
         *_whole_blocks(),
         *_strides(),

@@ -122,7 +122,7 @@ class Tuned:
             parameter.zero_grad()
         with running(self.workers.divided, batch.point.values.coarse):
             gradients = trained_gradients(
-                module, batch.examples, batch.targets, batch.point.output_lengths, parts, EPOCH
+                module, batch.examples, batch.targets, batch.point.output_lengths, parts, EPOCH, self._case.recomputes
             )
         return {name: gradient.ravel() for name, gradient in gradients.items()}
 

@@ -7,6 +7,7 @@ from msgspec.structs import replace as replace_settings
 
 from trainctl.config import Config
 from trainctl.core.arrays import Array
+from trainctl.core.bfloat16 import widened
 from trainctl.core.errors import OUTPUT, ConfigError
 from trainctl.core.machine import available_cpus, require_memory
 from trainctl.core.wording import listed
@@ -43,7 +44,7 @@ def user_cases(
 ) -> tuple[list[Case], list[str]]:
     """Also returns notes on what is left out. With nothing `trained`, the weights are drawn."""
     network = _with_short_sequences(_with_short_tables(task.network))
-    tensors = {name: values[: network.tensors[name].shape[0]] for name, values in trained.items()}
+    tensors = {name: widened(values[: network.tensors[name].shape[0]]) for name, values in trained.items()}
     notes = [
         f"{name} is sampled: differences are taken in the first {TABLE_ROWS:,} of its {spec.shape[0]:,} rows."
         for name, spec in task.network.tensors.items()

@@ -76,9 +76,8 @@ def published_embedder(model: str, data: Path, column: str | None, ignored: Sequ
     network = Network(layers, pipeline.inputs)
     (weights,), module = network.saved_weights(), Module(network, init=None)
     weights.load(module.tensors)
-    tensors = {name: tensor.read() for name, tensor in module.tensors.items()}
     return StoredModel(
-        network, pipeline, (TaskOutput(loss=OutputSum()),), path=Path(model), tensors=tensors, fingerprint={}
+        network, pipeline, (TaskOutput(loss=OutputSum()),), path=Path(model), tensors=module.stored(), fingerprint={}
     )
 
 

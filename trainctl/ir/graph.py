@@ -18,6 +18,7 @@ class Lengths(msgspec.Struct, frozen=True):
 
     source: str
     windows: tuple[tuple[int, int], ...] = ()
+    most: int = 0  # if given, up to so many rows were chosen from a micro-batch, and `source` names the choice
 
 
 class Value(msgspec.Struct, frozen=True, eq=False):
@@ -138,6 +139,7 @@ class Graph:
         self.operations = list(operations)
         self.trained = frozenset(trained)
         self.train_mode, self.cached_steps, self.precision = train_mode, cached_steps, precision
+        self.recomputes = False  # its forward values, to save memory
         self.label: Label = ("", "")  # for the operations that are added next
 
     def add(self, operation: Operation) -> Value:
@@ -147,7 +149,9 @@ class Graph:
         return operation.y
 
     def with_operations(self, operations: Iterable[Operation]) -> "Graph":
-        return Graph(operations, self.trained, self.train_mode, self.cached_steps, self.precision)
+        graph = Graph(operations, self.trained, self.train_mode, self.cached_steps, self.precision)
+        graph.recomputes = self.recomputes
+        return graph
 
     def replaced(self, changes: Mapping[Operation, Sequence[Operation]]) -> "Graph":
         """Each key gives way to its list. This graph itself is returned if there is no change."""

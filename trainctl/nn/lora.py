@@ -3,6 +3,7 @@
 from collections.abc import Mapping
 
 from trainctl.core.arrays import Array
+from trainctl.core.bfloat16 import widened
 from trainctl.core.settings.base import Count, Positive, Settings
 from trainctl.nn.layers.tensors import ADAPTER_SUFFIXES, TensorSpec
 
@@ -29,5 +30,5 @@ def merged(tensors: Mapping[str, Array], adapters: Mapping[str, Lora]) -> dict[s
     result = dict(tensors)
     for name, lora in adapters.items():
         a, b = (result.pop(name + suffix) for suffix in ADAPTER_SUFFIXES)
-        result[name] = result[name] + lora.factor * b @ a
+        result[name] = widened(result[name]) + lora.factor * b @ a
     return result

@@ -74,10 +74,7 @@ class Module(Weights):
         self._training_passes = 0
         self._cpus = available_cpus()
         if init is not None:
-            self.initialize(init)
-            if not isinstance(layers, Network):
-                for source in self.network.saved_weights():
-                    source.load(self.tensors, skipped=shared.tensors if shared else ())
+            self.start_from([] if isinstance(layers, Network) else self.network.saved_weights(), init)
 
     @functools.cached_property
     def _passes(self) -> "Passes":

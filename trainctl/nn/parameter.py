@@ -23,7 +23,7 @@ from trainctl.nn.sparse import CSR, RowSparse, as_rows
 GradStype = Literal["default", "row_sparse", "csr"]
 
 _MAX_AXES = 32
-_FIXED = ("name", "shape", "size", "axes", "memory")  # programs rely on them
+_FIXED = ("name", "shape", "size", "axes")  # programs rely on them
 _FOREIGN = ("requires_grad", "trainable")  # other libraries' ways to freeze, which would silently do nothing
 
 

@@ -5,6 +5,7 @@ from typing import Any
 
 import numpy as np
 
+from trainctl.core.bfloat16 import widened
 from trainctl.core.errors import UsageError
 from trainctl.nn.arrays import as_numbers
 from trainctl.nn.network import Network
@@ -27,7 +28,9 @@ def by_own_names(tensors: Mapping[str, Any], network: Network, strict: bool) -> 
         if alias not in tensors:
             continue
         kept = own.setdefault(owner, tensors[alias])
-        if strict and not np.array_equal(as_numbers(owner, kept), as_numbers(alias, tensors[alias]), equal_nan=True):
+        if strict and not np.array_equal(
+            as_numbers(owner, widened(kept)), as_numbers(alias, widened(tensors[alias])), equal_nan=True
+        ):
             raise UsageError(
                 f"{alias} differs from {owner}, but the network ties them into one tensor. "
                 "Leave one of them out, or remove the layer's `share`."

@@ -1,7 +1,7 @@
 """A network's tensors: making, sharing, initialising, saving and loading them."""
 
 import fnmatch
-from collections.abc import Iterable, Mapping
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from types import MappingProxyType
 from typing import Any
 
@@ -14,6 +14,7 @@ from trainctl.core.settings.convert import convert
 from trainctl.nn.arrays import as_flag
 from trainctl.nn.context import Context, Contexts, context_list
 from trainctl.nn.initializers import Initializer
+from trainctl.nn.layers.composite import SavedWeights
 from trainctl.nn.layers.tensors import TensorSpec
 from trainctl.nn.locking import Lockable
 from trainctl.nn.network import Network
@@ -50,8 +51,6 @@ class Weights(Lockable):
         self.network, self.seed = network, seed
         self._contexts = context_list(contexts)
         self._own = [name for name in network.tensors if name not in lent]
-        size = sum(4 * network.tensors[name].size for name in self._own)
-        require_memory(size, "The network", "Make its largest layers smaller.")
         self._tensors: dict[str, Tensor] = {}
         for name, spec in network.tensors.items():
             if name in lent:
@@ -102,14 +101,35 @@ class Weights(Lockable):
 
     def initialize(self, init: Any = "xavier", overrides: Mapping[str, Any] | None = None) -> None:
         """`init` is for the matrices and filters of layers; `overrides` are for parameters by name or glob."""
-        for_weights = convert(init, Initializer, ("init",))
+        self.start_from((), init, overrides)
+
+    def start_from(
+        self,
+        sources: Sequence[SavedWeights],
+        init: Any,
+        overrides: Mapping[str, Any] | None = None,
+        coming: Collection[str] = (),
+    ) -> None:
+        """Loads what the `sources` have, unless it is overridden. Draws the rest, but for those that are `coming`."""
+        for_weights, saved = convert(init, Initializer, ("init",)), {name for own in sources for name in own.names}
         chosen = {name: self.network.tensors[name].default_initializer(for_weights) for name in self._own}
+        chosen = {name: initializer for name, initializer in chosen.items() if name not in saved}
         if overrides is not None:
             require_mapping("overrides", overrides)
             for name, given in self._by_parameter(overrides).items():
                 chosen[name] = convert(given, Initializer, ("init",))
+        halved = {name for own in sources for name in own.in_bfloat16} - chosen.keys()
+        size = sum((2 if name in halved else 4) * self._tensors[name].size for name in self._own if name not in coming)
+        require_memory(size, "The network", "Make its largest layers smaller.")
         for name, initializer in chosen.items():
-            initializer.fill(self._tensors[name], self.seed)
+            if name not in coming:
+                initializer.fill(self._tensors[name], self.seed)
+        for source in sources:
+            source.load({name: self._tensors[name] for name in self._own if name not in chosen})
+
+    def stored(self) -> dict[str, Array]:
+        """The tensors as a file takes them, read-only. Those in float32 follow training."""
+        return {name: tensor.stored() for name, tensor in self._tensors.items()}
 
     def state_dict(self, *, copy: bool = True, tied: bool = False) -> dict[str, Array]:
         """The parameters and running statistics, with torch.nn's names and shapes.
@@ -138,7 +158,7 @@ class Weights(Lockable):
         """Loads checked tensors, and leaves views of its own in their place, so that each is held in memory once."""
         for name in tensors:
             self._tensors[name].data = tensors[name]
-            tensors[name] = self._tensors[name].read()
+            tensors[name] = self._tensors[name].stored()
 
 
 def _unknown(names: Iterable[object], known: Iterable[str]) -> UsageError:

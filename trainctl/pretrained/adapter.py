@@ -82,6 +82,10 @@ class AdaptedWeights:
                 "adapters on dense and attention layers, merge it in PEFT with merge_and_unload().",
                 ("adapter",),
             )
+        self.names, sources = published.names, published.sources
+        self.in_bfloat16: Collection[str] = {
+            ours for ours in published.in_bfloat16 if self._changes.keys().isdisjoint(sources[ours].parts)
+        }
 
     def _checked(
         self, module: str, a: Array, b: Array, shape: tuple[int, ...], source: Source, config: AdapterConfig
@@ -101,8 +105,5 @@ class AdaptedWeights:
             raise DataError(f"{self._folder} is damaged: the adapter of {module} contains NaN or infinity.")
         return (a.T, factor * b.T) if source.transposed else (factor * b, a)
 
-    def load(self, tensors: Mapping[str, Tensor], skipped: Collection[str] = ()) -> None:
-        def changed(name: str, matrix: Array) -> Array:
-            return matrix.astype(np.float32) + np.matmul(*self._changes[name]) if name in self._changes else matrix
-
-        self._published.load(tensors, skipped, changed)
+    def load(self, tensors: Mapping[str, Tensor]) -> None:
+        self._published.load(tensors, self._changes)

@@ -2,6 +2,7 @@
 
 import base64
 import contextlib
+import functools
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -11,12 +12,12 @@ from safetensors import SafetensorError, safe_open
 from safetensors.numpy import load, save
 
 from trainctl.backend.tensor import Tensor
-from trainctl.core.arrays import Array, first_not_finite
+from trainctl.core.arrays import Array
+from trainctl.core.bfloat16 import BFLOAT16, SAFETENSORS_NAME, is_finite, map_bfloat16, read_bfloat16, widened
 from trainctl.core.errors import ConfigError, DataError
-from trainctl.core.extras import require
 from trainctl.core.wording import listed
 from trainctl.nn.layers.tensors import ADAPTER_SUFFIXES, TensorSpec
-from trainctl.nn.renaming import Source
+from trainctl.nn.renaming import Dims, Source
 from trainctl.pretrained.families.architecture import Architecture
 from trainctl.pretrained.hub import CONFIG, Repository
 
@@ -60,6 +61,12 @@ class PublishedWeights:
         for ours, again in family.tied_names.items() if head else ():
             self._check_tied(renaming.source(ours).parts[0], again)
         self._check(wanted)
+        self.names: Collection[str] = self.sources.keys()
+        self.in_bfloat16: Collection[str] = {
+            ours
+            for ours, source in self.sources.items()
+            if not source.offset and {self._stored[part].dtype for part in source.parts} == {SAFETENSORS_NAME}
+        }
 
     def _check_tied(self, name: str, again: str) -> None:
         """A file may store a shared matrix under either name, or both."""
@@ -92,26 +99,38 @@ class PublishedWeights:
                     "implemented. Choose a model that is not quantized."
                 )
 
-    def load(
-        self,
-        tensors: Mapping[str, Tensor],
-        skipped: Collection[str] = (),
-        changed: Callable[[str, Array], Array] = lambda name, values: values,
-    ) -> None:
-        """Each of the file's tensors goes through `changed`, with its name there."""
-        for ours, source in self.sources.items():
-            if ours not in skipped:
+    def load(self, tensors: Mapping[str, Tensor], changes: Mapping[str, tuple[Array, Array]] | None = None) -> None:
+        """`changes` go by the file's names: two matrices whose product is added."""
+        added, mapped = changes or {}, functools.cache(map_bfloat16)
+
+        def changed(name: str) -> Array:
+            return _read(self._stored[name]) + np.matmul(*added[name]) if name in added else _read(self._stored[name])
+
+        for ours in filter(tensors.__contains__, self.sources):
+            source, tensor = self.sources[ours], tensors[ours]
+            if ours in self.in_bfloat16 and added.keys().isdisjoint(source.parts):
+                tensor.data = self._unwidened(source, tensor.shape, mapped)
+            else:
                 with np.errstate(over="ignore"):
-                    source.read(lambda name: changed(name, _read(self._stored[name])), tensors[ours].data)
-                if first_not_finite({ours: tensors[ours].storage}):
-                    raise DataError(f"{self._model} is damaged: {listed(source.parts)} contains NaN or infinity.")
+                    source.read(changed, tensor.data)
+            if not is_finite(tensor.stored()):
+                raise DataError(f"{self._model} is damaged: {listed(source.parts)} contains NaN or infinity.")
+
+    def _unwidened(self, source: Source, shape: Dims, mapped: Callable[[Path], dict[str, Array]]) -> Array:
+        """Where it lies in the file, if it lies there as it does here."""
+        first = self._stored[source.parts[0]]
+        if first.shape == shape and not source.transposed:
+            return mapped(first.path)[first.name]
+        values = np.empty(shape, BFLOAT16)
+        source.read(lambda name: read_bfloat16(*self._stored[name][:2]), values)
+        return values
 
     def differing(self, tensors: Mapping[str, Array]) -> list[str]:
         """Those that are not as they were published."""
         found = []
         for ours, source in self.sources.items():
-            source.read(lambda name: _read(self._stored[name]), published := np.empty_like(tensors[ours]))
-            found += [] if np.array_equal(published, tensors[ours]) else [ours]
+            source.read(lambda name: _read(self._stored[name]), published := np.empty(tensors[ours].shape, "f"))
+            found += [] if np.array_equal(published, widened(tensors[ours])) else [ours]
         return found
 
 
@@ -142,8 +161,8 @@ def unpacked_pooler(packed: str) -> dict[str, Array]:
 
 def _read(stored: _Stored) -> Any:
     """The file is mapped again each time, so that its pages do not pile up in memory."""
-    if stored.dtype == "BF16":
-        require("ml_dtypes", "pretrained")  # teaches NumPy the type
+    if stored.dtype == SAFETENSORS_NAME:
+        return widened(read_bfloat16(stored.path, stored.name))
     with _opened(stored.path) as file:
         return file.get_tensor(stored.name)
 

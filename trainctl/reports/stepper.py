@@ -14,6 +14,7 @@ def build_stepper(
     module = build_module(config, network, threads, contexts)
     objectives = build_task(config, dataset, network).objectives()
     trainer = build_trainer(config, module, len(examples))
+    cut = train.batch_size, train.accumulation_steps
     return Stepper(
-        module, trainer, objectives, examples, train.batch_size, train.accumulation_steps, train.ignore_stale_grad
+        module, trainer, objectives, examples, *cut, train.ignore_stale_grad, recomputes=bool(train.recompute)
     )

@@ -7,7 +7,8 @@ from pathlib import Path
 import numpy as np
 
 from trainctl.config import Config
-from trainctl.core.arrays import Array, first_not_finite
+from trainctl.core.arrays import Array
+from trainctl.core.bfloat16 import is_bfloat16, is_finite
 from trainctl.core.errors import ConfigError, DataError, UsageError
 from trainctl.core.wording import listed, quoted
 from trainctl.data.inherit import narrowed
@@ -22,8 +23,9 @@ from trainctl.nn.outputs import output_names
 from trainctl.nn.torch_state import BATCH_COUNTER, by_own_names
 from trainctl.runs.changed_layers import check_same_layers
 from trainctl.runs.rules import matching
+from trainctl.store.frozen import read_whole
 from trainctl.store.model_file import StoredModel, check_tensors, described_task, model_path
-from trainctl.store.tensor_file import read_metadata, read_tensors
+from trainctl.store.tensor_file import read_metadata
 from trainctl.training.settings import InitFrom
 
 KEY = ("init_from",)
@@ -114,7 +116,7 @@ def initial_tensors(
 ) -> dict[str, Array]:
     """For that member, if the run has `folds`."""
     path, glob = source_file(init_from), init_from.match or "*"
-    stored, metadata = (file := read_tensors(path)).tensors, file.metadata
+    stored, metadata = (file := read_whole(path)).tensors, file.metadata
     if theirs := metadata.get("kind") == "model" and metadata.get("folds"):
         stored = of_member(stored, member if theirs == str(folds) else 0)
         if not member:
@@ -158,8 +160,8 @@ def initial_tensors(
     if source and not init_from.allow_changes:
         check_same_layers(source.network, network, set(wanted))
     with np.errstate(over="ignore"):
-        tensors = {name: stored[name].astype(np.float32, copy=False) for name in wanted}
-    if broken := first_not_finite(tensors):
+        tensors = {name: own if is_bfloat16(own := stored[name]) else own.astype("f", copy=False) for name in wanted}
+    if broken := next((name for name, own in tensors.items() if not is_finite(own)), None):
         raise DataError(f"{path}: {broken} contains NaN or infinity, so training cannot start from it.")
     return tensors
 

@@ -10,6 +10,7 @@ from msgspec.structs import replace
 
 from trainctl.config import Config
 from trainctl.core.arrays import Array, first_not_finite
+from trainctl.core.bfloat16 import widened
 from trainctl.core.errors import DataError, DivergenceError, UsageError, naming_examples
 from trainctl.data.dataset import Dataset
 from trainctl.nn.ensemble import rescaled
@@ -79,10 +80,14 @@ class Loop:
         self._rules = Rules(config, task.network)
         self._trainer = build_trainer(config, module, len(examples), cluster, objects)
         self._load_weights(origin)
+        for name in self._rules.ever_trained():  # before any program is made for it in bfloat16
+            module.tensors[name].widen()
         with naming_examples(dataset.origins["train"].__getitem__):
             rest, examples = trunk.after(module, examples, True) if trunk else (module, examples)
             cut = train.batch_size, train.accumulation_steps
-            self._stepper = Stepper(rest, self._trainer, objectives, examples, *cut, train.ignore_stale_grad, cluster)
+            self._stepper = Stepper(
+                rest, self._trainer, objectives, examples, *cut, train.ignore_stale_grad, cluster, bool(train.recompute)
+            )
         self.windows, self.threads, self.workspace = (
             self._stepper.windows,
             self._stepper.threads,
@@ -261,7 +266,7 @@ class Loop:
             self.agree()
             return None
         if not math.isfinite(tally.loss_sum):
-            culprit = first_not_finite(self.module.state_dict(copy=False))
+            culprit = first_not_finite(self._unfixed())
             cause = f" {culprit} is the first parameter affected." if culprit else ""
             raise DivergenceError(
                 f"The {split} loss is NaN or infinite after update {self.position.updates:,}.{cause} {LOWER_THE_RATE}"
@@ -337,8 +342,8 @@ class Loop:
         path, position, network = origin.path, origin.position, self._task.network
         has_begun = position != Position()
         if origin.model or has_begun:
-            seeded = {} if has_begun or self._config.init_from else self.module.state_dict(copy=False)
-            check_tensors(path, seeded | origin.model, network)
+            seeded = () if has_begun or self._config.init_from else self.module.tensors.keys() - origin.model.keys()
+            check_tensors(path, {name: self.module.tensors[name].stored() for name in seeded} | origin.model, network)
             self.module.load_state_dict(origin.model, strict=False)
 
     def _restore(self, origin: Checkpoint) -> None:
@@ -363,5 +368,7 @@ class Loop:
             raise DamagedFileError(path, "its counts of updates disagree")
         origin.model, origin.best, origin.trainer = {}, {}, {}
         trained = self._rules.ever_trained()
-        self.fixed = {s.name: s.parameter.read() for s in self._trainer.states if not s.count and s.name not in trained}
-        self.best = {name: tensor for name, tensor in self.best.items() if name not in self.fixed}
+        self.fixed = {
+            s.name: s.parameter.stored() for s in self._trainer.states if not s.count and s.name not in trained
+        }
+        self.best = {name: widened(tensor) for name, tensor in self.best.items() if name not in self.fixed}

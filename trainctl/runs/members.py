@@ -102,7 +102,7 @@ class Members:
         return first.buffer_bytes(*filter(None, [self._test])) + sum(loop.buffer_bytes() for loop in others)
 
     def start(self, origin: Checkpoint, with_weights: bool) -> Checkpoint:
-        weights = self._of_all(lambda loop: loop.module.state_dict(copy=False)) if with_weights else {}
+        weights = self._of_all(lambda loop: loop.module.stored()) if with_weights else {}
         return replace(origin, model=weights, members=self._positions() if self._is_ensemble else [])
 
     def request_stop(self) -> None:
@@ -149,8 +149,8 @@ class Members:
             self._best_written = []
             self._write_best(best)
         if self._output:
-            weights = self._of_all(lambda loop: loop.module.state_dict(copy=False))
-            self._output.write_model(file, weights, epoch, updates, self.outputs)
+            weights = self._of_all(lambda loop: loop.module.stored())
+            self._output.write_model(file, weights, epoch, updates, self.outputs, self.fixed)
         if self._is_ensemble:
             record = {"epoch": epoch, "updates": self.updates} | self._of_folds()
         if record and "validation" in self._dataset.splits:
@@ -163,7 +163,7 @@ class Members:
         if self._test and is_wanted and not self.signal:
             observer.evaluating("test")
             if self._is_ensemble:
-                self._test_module.load_state_dict(self._of_all(lambda loop: loop.module.state_dict(copy=False)))
+                self._test_module.load_state_dict(self._of_all(lambda loop: loop.module.stored()))
             tally = self.loops[0].evaluate(self._test, "test")
         self.loops[0].agree()
         if tally:
@@ -236,7 +236,7 @@ class Members:
         if self._output and all(best) and (epochs := [record["epoch"] for record in best]) != self._best_written:
             latest = max((record["epoch"], record["updates"]) for record in best)
             self._output.write_model(
-                MODELS["best"], self._of_all(lambda loop: loop.fixed | loop.best), *latest, outputs
+                MODELS["best"], self._of_all(lambda loop: loop.fixed | loop.best), *latest, outputs, self.fixed
             )
             self._best_written = epochs
 

@@ -10,7 +10,8 @@ from trainctl.backend.workspace import SMALLER_BATCH, SMALLER_EXAMPLES
 from trainctl.config import Config
 from trainctl.core import machine
 from trainctl.core.arrays import Array
-from trainctl.core.device import CPU
+from trainctl.core.bfloat16 import is_bfloat16
+from trainctl.core.device import CPU, chosen_device
 from trainctl.core.errors import UsageError
 from trainctl.data.dataset import Dataset
 from trainctl.nn.network import Network
@@ -28,6 +29,7 @@ _TRAIN_FEWER = (
     "Make the largest layers smaller, set sparse_grad on large embeddings, or train fewer weights: a `params` rule can "
     "freeze them with grad_req: null, or adapt them with lora: {rank: 8}."
 )
+_RECOMPUTE = " In a deep network, train.recompute: true needs much less, for a third more time."
 _LESS_DATA = "Train on fewer examples or columns, or save arrays as a folder of .npy files, which is read from disk."
 
 
@@ -49,7 +51,17 @@ class Budget:
         self._batch = max(1, -(-min(config.train.batch_size, len(examples)) // cluster.size))
         workload = Workload.of(examples, self._batch, config.kvstore.contexts, threads, device=CPU)
         trained = Rules(config, network).ever_trained()
-        self._each = footprint(network, trained, config.optimizer, config.kvstore, workload, cluster.size)
+        halved = _in_bfloat16(network, origin) if chosen_device(config.train.device) == CPU else ()
+        self._each = footprint(
+            network,
+            trained,
+            config.optimizer,
+            config.kvstore,
+            workload,
+            cluster.size,
+            halved,
+            bool(config.train.recompute),
+        )
         self._has_id_tables = bool(origin.method.filled_tables) and any(s.kind == "id" for s in network.inputs.values())
         self._loaded = _held([*origin.model.values(), *origin.best.values(), *origin.trainer.values()])
         self._start_file = 0
@@ -113,10 +125,17 @@ class Budget:
             _Part(
                 members * each.buffers if buffers is None else buffers,
                 f"micro-batches of {self._batch:,}",
-                SMALLER_BATCH if self._batch > 1 else f"{SMALLER_EXAMPLES} {_TRAIN_FEWER}",
+                (SMALLER_BATCH if self._batch > 1 else f"{SMALLER_EXAMPLES} {_TRAIN_FEWER}")
+                + _RECOMPUTE * (not config.train.recompute),
             ),
             _Part(members * (_BYTES_PER_EXAMPLE * len(splits["train"]) + own_labels), "the examples", _LESS_DATA),
         ]
+
+
+def _in_bfloat16(network: Network, origin: Checkpoint) -> list[str]:
+    if not origin.model:
+        return [name for source in network.saved_weights() for name in source.in_bfloat16]
+    return [name for name, own in (origin.member(0) if origin.members else origin).model.items() if is_bfloat16(own)]
 
 
 def _data_bytes(dataset: Dataset) -> int:

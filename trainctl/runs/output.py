@@ -38,6 +38,7 @@ from trainctl.store.folder import (
     RunFolder,
     record_lines,
 )
+from trainctl.store.frozen import HOLDS, NEEDS
 from trainctl.store.model_file import ModelWriter
 from trainctl.store.ownership import is_run_file
 from trainctl.store.task import TaskOutput
@@ -72,6 +73,7 @@ class Output:
         self, config: Config, checkpoint: Checkpoint, changes: Sequence[Change], threads: int, ranks: int
     ) -> None:
         """Bring the other files back to the checkpoint, which they may be ahead of or behind."""
+        self._checkpoints.frozen.take_from_model()
         for path in self.folder.files():
             is_replaced = path.parent == self.folder.path and (path.name != CONFIG or not self._has_config(config))
             if is_replaced and not is_run_file(path):
@@ -106,9 +108,22 @@ class Output:
             replace_file(self.folder.path / METRICS, checkpoint.records)
 
     def write_model(
-        self, file: str, tensors: dict[str, Array], epoch: int, updates: int, outputs: Sequence[TaskOutput]
+        self,
+        file: str,
+        tensors: dict[str, Array],
+        epoch: int,
+        updates: int,
+        outputs: Sequence[TaskOutput],
+        fixed: Collection[str],
     ) -> None:
-        self._models.write(self.folder.path / file, tensors, epoch, updates, write_atomically, outputs)
+        """A LoRA run stores its frozen weights once: the best model leaves them out, and the final one takes them."""
+        frozen, notes = self._checkpoints.frozen, {}
+        if self._models.has_adapters and frozen.are_among(fixed) and file in MODELS.values():
+            notes = frozen.held if file == MODELS["final"] else {NEEDS: frozen.checksum}
+        own = {name: tensor for name, tensor in tensors.items() if NEEDS not in notes or name not in frozen.names}
+        self._models.write(self.folder.path / file, own, epoch, updates, write_atomically, outputs, **notes)
+        if HOLDS in notes:
+            frozen.leave_to_model()
 
     def write_result(self, result: RunResult) -> None:
         replace_file(self.folder.path / RESULT, json.dumps(result.to_dict(), indent=2).encode() + b"\n")
@@ -149,7 +164,13 @@ class RefitOutput(Output):
         self._run = run
 
     def write_model(
-        self, file: str, tensors: dict[str, Array], epoch: int, updates: int, outputs: Sequence[TaskOutput]
+        self,
+        file: str,
+        tensors: dict[str, Array],
+        epoch: int,
+        updates: int,
+        outputs: Sequence[TaskOutput],
+        fixed: Collection[str],
     ) -> None:
         if file == MODELS["final"]:
             self._models.write(self._run.path / file, tensors, epoch, updates, write_atomically, outputs)

@@ -25,8 +25,8 @@ DATA_PLACES = ("data.train", "data.validation", "data.test", "data.*.images", "d
 FREE = (
     "train.epochs", "train.threads", "train.max_updates", "train.checkpoint_*", "train.tensorboard",
     "train.grad_req", "train.ignore_stale_grad", "train.batch_size", "train.accumulation_steps",
-    "train.precision", "train.device", "train.early_stopping.*", "optimizer.*", "params.*", "kvstore.type",
-    "kvstore.contexts", "kvstore.update_on_kvstore", "init_from.path", *DATA_PLACES,
+    "train.precision", "train.recompute", "train.device", "train.early_stopping.*", "optimizer.*", "params.*",
+    "kvstore.type", "kvstore.contexts", "kvstore.update_on_kvstore", "init_from.path", *DATA_PLACES,
 )  # fmt: skip
 FIXED = ("optimizer.type", "optimizer.name", "params.*.init.*", "params.*.lora.*")
 PROLONGING = ("train.epochs", "train.max_updates", "train.early_stopping.*", "train.tensorboard")

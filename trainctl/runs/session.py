@@ -301,9 +301,8 @@ class Session:
             if is_new and self._leads and config.init_from:
                 initial |= initial_tensors(config.init_from, network, member.fold or 0, folds)
             with using_device(self._device(config)):
-                module = build_module(
-                    member.config, network, threads // at_once, contexts, init_from=False, published=is_new
-                )
+                stored = None if is_new else member.origin.model
+                module = build_module(member.config, network, threads // at_once, contexts, False, stored)
             if is_new:
                 module.load_state_dict(ranks.share_tensors(cluster, initial), strict=False)
             del initial

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Collection
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -126,23 +127,22 @@ def build_module(
     threads: int | None = None,
     contexts: int = 1,
     init_from: bool = True,
-    published: bool = True,
+    stored: Collection[str] | None = None,
 ) -> Module:
     """Initialised as the config says, with the `params` rules of epoch 1.
 
-    A rule's `init` wins over a pretrained layer's published weights, and `init_from` over both.
+    A rule's `init` wins over a pretrained layer's published weights, and `init_from` over both. A run that resumes
+    needs no published weights, and names the tensors that it has `stored`.
     """
     from trainctl.nn.module import Module
 
     rules = Rules(config, network)
     threads = threads or config.train.threads
-    sources = network.saved_weights() if published else []
+    sources = network.saved_weights() if stored is None else []
     with using_device(config.train.device):
         module = Module(network, contexts=contexts, threads=threads, seed=config.seed, init=None)
     module.precision = config.train.precision
-    module.initialize(config.init, rules.initializers())
-    for source in sources:
-        source.load(module.tensors, skipped=rules.initializers())
+    module.start_from(sources, config.init, rules.initializers(), coming=stored or ())
     if init_from and config.init_from is not None:
         module.load_state_dict(initial_tensors(config.init_from, network), strict=False)
     apply_rules(module, rules, 1)

@@ -41,6 +41,7 @@ class Training(NamedTuple):
     stops_early: bool = True
     copies: float = 0  # the share of the rows that repeat an earlier one
     exempt: float = 0  # the share of the folds that never stop early
+    recomputes: bool = False
 
 
 @dataclass

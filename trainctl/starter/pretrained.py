@@ -6,8 +6,10 @@ import os
 
 from msgspec.structs import replace
 
+from trainctl.core.device import CPU
 from trainctl.core.errors import ConfigError, UsageError
 from trainctl.core.examples import longest_lengths
+from trainctl.core.machine import fits
 from trainctl.core.settings.convert import convert
 from trainctl.core.settings.paths import FolderOrName
 from trainctl.core.shapes import Shape
@@ -70,6 +72,9 @@ def fine_tuning_text(draft: Draft, model: str) -> str:
             )
     except ConfigError as problem:
         raise UsageError(f"--pretrained: {problem}") from None
+    if isinstance(family, TextArchitecture):
+        most_steps = publication.tokenizer(family, head=False).longest
+        draft.training = draft.training._replace(recomputes=not _fits(draft, trunk, most_steps, dataset, cost))
     notes = [note for note in dataset.notes if not note.startswith("Vocabulary")]
     return config_text(draft, replace(dataset, notes=notes), cost.beside(images))
 
@@ -93,6 +98,19 @@ def _cost(trunk: Layer, example: Shape, passes: float) -> Cost:
     """With `passes` under 3, the published weights are frozen."""
     network = Network([convert(trunk, Pretrained)], {DEFAULT_INPUT: example})
     return Cost(network.work, sum(spec.size for spec in network.tensors.values()) if passes >= 3 else 0, passes)
+
+
+def _fits(draft: Draft, trunk: Layer, most_steps: int, dataset: Dataset, cost: Cost) -> bool:
+    """Whether there is memory for a micro-batch of the longest texts, beside the weights and what trains them."""
+    from trainctl.backend.lanes import Capacity, Lanes, Workload
+    from trainctl.training.memory import micro_batch_bytes
+
+    layer, steps = convert(trunk, Pretrained), longest_lengths(dataset.splits["train"])
+    longest = int(_SUBWORDS_PER_WORD * steps.max()) if steps is not None else draft.data.get("sequence_length", 1)
+    network = Network([layer], {DEFAULT_INPUT: Shape("tokens", (min(longest, most_steps),))})
+    lanes = Lanes(1, 1, 1, Capacity(draft.training.batch or 1))
+    buffers, _ = micro_batch_bytes(network, network.tensors.keys(), Workload(lanes, lanes, 1, CPU), recomputes=False)
+    return fits(buffers + 4 * sum(spec.size for spec in network.tensors.values()) + 16 * cost.trained_values)
 
 
 def _are_small(dataset: Dataset) -> bool:

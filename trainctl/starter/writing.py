@@ -213,7 +213,9 @@ def _training(draft: Draft, dataset: Dataset, cost: Cost) -> tuple[dict[str, Any
     batch = recipe.batch or (16 if trained < 500 else 32 if trained < 20_000 else 128)
     updates = math.ceil(trained / (batch * (recipe.accumulation_steps or 1)))  # in an epoch
     updating = updates * (1 / _UPDATES + cost.trained_values / _UPDATED_VALUES)
-    seconds = members * ((cost.passes * trained + scored) * cost.example / _MULTIPLY_ADDS + updating)
+    seconds = members * (
+        ((cost.passes + recipe.recomputes) * trained + scored) * cost.example / _MULTIPLY_ADDS + updating
+    )
     wanted = min(recipe.updates // updates, int(_CORE_SECONDS / seconds) if members > 1 else recipe.updates)
     epochs = min(max(wanted, recipe.epochs[0]), recipe.epochs[1])
     stops_early = recipe.stops_early and scored > 0 and epochs > 3
@@ -239,6 +241,7 @@ def _training(draft: Draft, dataset: Dataset, cost: Cost) -> tuple[dict[str, Any
         "epochs": _Line(epochs),
         "batch_size": _Line(batch),
         "accumulation_steps": _Line(recipe.accumulation_steps),
+        "recompute": _Line(recipe.recomputes or None, "slower, but otherwise it would not fit in memory"),
         "early_stopping": _Line(stopping if stops_early else None, kept),
         "refit": _Line(True if draft.refits and scored else None, "after validation, trains again on every row"),
     }

@@ -1,7 +1,4 @@
-"""Checkpoints: each is one file that holds all that resuming needs besides the data.
-
-The exception is a large amount of weights that the run never trains. Those are written once, to a file of their own.
-"""
+"""Checkpoints: each is one file that holds all that resuming needs besides the data and the frozen weights."""
 
 import itertools
 import json
@@ -20,11 +17,11 @@ from trainctl.core.errors import DataError
 from trainctl.core.files import FileChange, hand_down_permissions, writing
 from trainctl.nn.ensemble import joined, of_member
 from trainctl.store.folder import CONFIG, MODELS, Record, RunFolder, parse_record, record_lines
+from trainctl.store.frozen import FrozenWeights
 from trainctl.store.ownership import is_run_file
-from trainctl.store.tensor_file import DamagedFileError, TensorFile, read_metadata, read_tensors, write_tensors
+from trainctl.store.tensor_file import DamagedFileError, TensorFile, read_tensors, write_tensors
 
 START = 0  # the number of the checkpoint that marks a run's start, until there is a real one
-FROZEN_BYTES = 1 << 20  # fewer are not worth a second file
 GROUPS = ("model", "best", "trainer", "tally")
 Counter = Annotated[int, msgspec.Meta(ge=0, le=2**62)]
 
@@ -142,7 +139,7 @@ class Checkpoints:
     def __init__(self, folder: RunFolder) -> None:
         self._folder = folder
         self._sound: Path | None = None  # the newest known to be so
-        self._frozen, self._frozen_checksum = frozenset[str](), ""  # of the file of frozen weights
+        self.frozen = FrozenWeights(folder)
 
     def load(self) -> Checkpoint:
         """The newest sound one. A newer format is refused, since going back behind it would lose work."""
@@ -167,24 +164,19 @@ class Checkpoints:
         raise DataError(" ".join([f"{run} has no valid checkpoint to resume from.", *faults, advice]))
 
     def _add_frozen(self, checkpoint: Checkpoint) -> None:
-        path = self._folder.frozen_file
         try:
-            frozen = read_tensors(path, "frozen").tensors
-            if read_metadata(path).get("checksum") != checkpoint.frozen:
-                raise DataError(f"{path} belongs to another run.")
+            frozen = self.frozen.read(checkpoint.frozen)
         except DataError as fault:
             raise DataError(
-                f"{fault} That file has the frozen weights, which are needed to resume {self._folder.path}. Restore "
-                "it, or start a new run with init_from set to this one's best.safetensors or model.safetensors."
+                f"{fault} That file has the frozen weights, which are needed to resume {self._folder.path}; a LoRA "
+                "run that has ended keeps them in its model.safetensors. Restore it, or start a new run with init_from "
+                "set to this one's model."
             ) from None
-        self._frozen, self._frozen_checksum = frozenset(frozen), checkpoint.frozen
         checkpoint.model, checkpoint.best = frozen | checkpoint.model, frozen | checkpoint.best
 
     def start(self, checkpoint: Checkpoint, fixed: dict[str, Array], change: FileChange) -> None:
         """A run's first checkpoint, as part of a change that removes any others."""
-        if sum(tensor.nbytes for tensor in fixed.values()) >= FROZEN_BYTES:
-            write_tensors(path := self._folder.frozen_file, "frozen", fixed, {}, change.write)
-            self._frozen, self._frozen_checksum = frozenset(fixed), read_metadata(change.staged(path))["checksum"]
+        self.frozen.write(fixed, change)
         path, file = self._path(START), self._packed(checkpoint, fixed)
         hand_down_permissions(self._folder.path / MODELS["final"], path)
         write_tensors(path, "checkpoint", file.tensors, file.metadata, change.write)
@@ -212,9 +204,9 @@ class Checkpoints:
         return self._folder.checkpoint_folder / f"checkpoint-{number:06d}.safetensors"
 
     def _packed(self, checkpoint: Checkpoint, fixed: Collection[str]) -> TensorFile:
-        stored = self._frozen.intersection(fixed)
+        stored = self.frozen.names.intersection(fixed)
         model, best = (
             {name: tensor for name, tensor in group.items() if name not in stored}
             for group in (checkpoint.model, checkpoint.best)
         )
-        return replace(checkpoint, model=model, best=best, frozen=self._frozen_checksum if stored else "").pack()
+        return replace(checkpoint, model=model, best=best, frozen=self.frozen.checksum if stored else "").pack()

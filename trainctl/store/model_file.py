@@ -17,6 +17,7 @@ import numpy as np
 from msgspec.structs import replace
 
 from trainctl.core.arrays import Array
+from trainctl.core.bfloat16 import all_widened, is_bfloat16
 from trainctl.core.errors import DataError, TrainctlError, UsageError
 from trainctl.core.files import Writer, write_atomically
 from trainctl.core.settings.base import Count
@@ -31,9 +32,10 @@ from trainctl.nn.losses import Contrastive
 from trainctl.nn.network import Network
 from trainctl.nn.outputs import check_outputs, output_layers
 from trainctl.store.folder import MODELS, RunFolder, find_run
+from trainctl.store.frozen import read_whole
 from trainctl.store.migrate import read_pipeline
 from trainctl.store.task import Task, TaskOutput, in_member_units, scales_by_output
-from trainctl.store.tensor_file import DamagedFileError, read_tensors, write_tensors
+from trainctl.store.tensor_file import DamagedFileError, write_tensors
 
 if TYPE_CHECKING:
     from trainctl.data.pipeline import Pipeline
@@ -45,7 +47,7 @@ _PATH_KEYS = ("_name_or_path", "name_or_path", "tokenizer_file", "special_tokens
 
 class StoredModel(Task, frozen=True, kw_only=True):
     path: Path
-    tensors: dict[str, Array]
+    tensors: dict[str, Array]  # frozen matrices may be in bfloat16
     fingerprint: dict[str, str]  # of the data that the run had
     folds: int = 0  # of an ensemble, whose `network` holds so many copies of `member_network`
     member_network: Network | None = None
@@ -97,9 +99,9 @@ class StoredModel(Task, frozen=True, kw_only=True):
         return module
 
     def merged(self) -> StoredModel:
-        """The same model, with each adapter added into its matrix."""
-        adapters = self.network.adapters
-        return replace(self, network=self.network.with_adapters({}), tensors=merged(self.tensors, adapters))
+        """The same model, with each adapter added into its matrix, and all in float32."""
+        tensors = all_widened(merged(self.tensors, self.network.adapters))
+        return replace(self, network=self.network.with_adapters({}), tensors=tensors)
 
 
 class ModelWriter:
@@ -111,7 +113,7 @@ class ModelWriter:
         member_scales: Sequence[Rescale] = (),
         refit: bool = False,
     ) -> None:
-        self._task, self._fingerprint = task, fingerprint
+        self._task, self._fingerprint, self.has_adapters = task, fingerprint, bool(task.network.adapters)
         self._optional = {"folds": folds, "member_scales": member_scales, "refit": refit}
 
     @cached_property
@@ -229,7 +231,7 @@ def model_path(run: str | os.PathLike[str] | None, weights: str = "final") -> Pa
 
 def load_model(run: str | os.PathLike[str] | None = None, weights: str = "final") -> StoredModel:
     path = model_path(run, weights)
-    file = read_tensors(path, "model")
+    file = read_whole(path, "model")
     model = replace(described_task(path, file.metadata), tensors=file.tensors)
     check_tensors(path, model.tensors, model.network)
     return model
@@ -276,7 +278,7 @@ def described_task(path: Path, metadata: dict[str, str]) -> StoredModel:
 
 def check_tensors(path: Path, tensors: dict[str, Array], network: Network) -> None:
     expected = {name: (np.dtype(np.float32), tuple(spec.shape)) for name, spec in network.tensors.items()}
-    found = {name: (tensor.dtype, tensor.shape) for name, tensor in tensors.items()}
+    found = {name: (np.dtype("f") if is_bfloat16(own) else own.dtype, own.shape) for name, own in tensors.items()}
     if found != expected:
         name = min(name for name in found.keys() | expected.keys() if found.get(name) != expected.get(name))
         raise DamagedFileError(path, f"its tensor {name} does not fit its network")

@@ -10,6 +10,7 @@ import msgspec
 import numpy as np
 
 from trainctl.core.arrays import Array
+from trainctl.core.bfloat16 import SAFETENSORS_NAME, is_bfloat16, map_bfloat16
 from trainctl.core.errors import DataError, TrainctlError
 from trainctl.core.files import Writer, write_atomically
 from trainctl.core.machine import require_memory
@@ -78,9 +79,11 @@ def read_tensors(path: Path, kind: str | None = None) -> TensorFile:
             ours = kind is not None or {"format_version", "checksum", "kind"} <= metadata.keys()
             if ours:
                 _check_format(path, kind, metadata)
-            tensors = {}
-            for name in file.keys():  # noqa: SIM118 (not a dict)
-                dtype = file.get_slice(name).get_dtype()
+            types = {name: file.get_slice(name).get_dtype() for name in file.keys()}  # noqa: SIM118 (not a dict)
+            tensors = map_bfloat16(path) if SAFETENSORS_NAME in types.values() else {}
+            for name, dtype in types.items():
+                if name in tensors:
+                    continue
                 if dtype != "BOOL" and not (dtype[0] in "FIU" and dtype[1:] in ("8", "16", "32", "64")):
                     if ours:
                         raise DamagedFileError(path, f"{name} has the type {dtype}")
@@ -135,6 +138,8 @@ def _in_file_order(tensors: Mapping[str, Array]) -> dict[str, Array]:
 
 
 def _dtype_name(tensor: Array) -> str:
+    if is_bfloat16(tensor):
+        return SAFETENSORS_NAME
     return "BOOL" if tensor.dtype == bool else f"{DTYPE_LETTERS[tensor.dtype.kind]}{8 * tensor.itemsize}"
 
 
@@ -166,4 +171,4 @@ def _slabs(tensors: dict[str, Array]) -> Iterator[memoryview]:
             rows = np.atleast_1d(tensor)
             step = max(1, SLAB_BYTES * len(rows) // rows.nbytes)
             for start in range(0, len(rows), step):
-                yield np.ascontiguousarray(rows[start : start + step]).data.cast("B")
+                yield np.ascontiguousarray(rows[start : start + step]).reshape(-1).view(np.uint8).data

@@ -54,6 +54,7 @@ class TrainSettings(Settings, frozen=True, kw_only=True):
     refit: bool | None = None  # then train again, on the training and validation examples together
     tensorboard: bool = False
     precision: Precision = "float32"
+    recompute: bool | None = None  # the forward pass during the backward pass, to save memory
 
     @property
     def window(self) -> int:

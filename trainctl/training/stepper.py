@@ -56,7 +56,9 @@ class Stepper:
         accumulation_steps: int = 1,
         ignore_stale_grad: bool = False,
         cluster: Cluster | None = None,
+        recomputes: bool = False,
     ) -> None:
+        self._recomputes = recomputes
         self._module, self._trainer, self._cluster = module, trainer, cluster or trainer.cluster
         self._examples, lengths = checked_inputs(module.network, examples)
         self._batch = max(1, min(batch_size, len(examples)))
@@ -114,7 +116,7 @@ class Stepper:
             graph, values, _ = module.network.forward(True, frozen)
             scoreboard.add_backward_pass(graph, values)
             graph.trained = frozenset(state.parameter.name for state in members)
-            graph.precision = module.precision
+            graph.precision, graph.recomputes = module.precision, self._recomputes
             for state in members:
                 if any(state.parameter.fresh):
                     state.parameter.zero_grad()

@@ -30,3 +30,5 @@ WINOGRAD_TILES = 96  # at a time, to repay transforming the weights again; half 
 
 # In bfloat16, its operands are rounded.
 FEWEST_ROUNDED_CHANNELS = 16  # and filters, in a group: with fewer, rounding takes longer than it saves
+
+TARGET_ROWS = 256  # of a vocabulary's scores at a time: ten times the cost of packing the weights

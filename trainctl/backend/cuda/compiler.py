@@ -3,7 +3,7 @@
 The stages: rewrite → lower → place buffers → link
 """
 
-from collections.abc import Hashable, Mapping, Sequence
+from collections.abc import Callable, Hashable, Mapping, Sequence
 from typing import Any
 
 from trainctl.backend import switches
@@ -29,10 +29,12 @@ from trainctl.core.examples import Column
 from trainctl.ir.graph import Graph, Value
 from trainctl.ir.operations.data import Pause, with_outputs
 from trainctl.ir.rewrites.fuse_relu import fuse_relu
+from trainctl.ir.rewrites.recompute import recompute
 from trainctl.ir.rewrites.skip_copies import skip_copies
 from trainctl.ir.rewrites.slope_at_maxima import slope_at_maxima
+from trainctl.ir.rewrites.targets_in_blocks import targets_in_blocks
 
-_REWRITES = skip_copies, fuse_relu, slope_at_maxima
+_TARGET_ROWS = 2048  # of a vocabulary's scores at a time
 
 
 def compile_graph(
@@ -57,9 +59,17 @@ def _compiled(
     watched: Mapping[str, Value] | None = None,
 ) -> Executable:
     gpu, lanes, applied = open_gpu(workload.device), workload.by_operations, []
-    for rewrite in _REWRITES:
+    rows = lanes.capacity.rows
+    rewrites: dict[Callable[..., Graph], tuple[Any, ...]] = {
+        skip_copies: (),
+        targets_in_blocks: (rows, _TARGET_ROWS),
+        fuse_relu: (),
+        slope_at_maxima: (),
+        recompute: (rows,),
+    }
+    for rewrite, sizes in rewrites.items():
         is_off = switches.current().rewrites_off & {rewrite.__name__, "all"}
-        if not is_off and (changed := rewrite(graph)) is not graph:
+        if not is_off and (changed := rewrite(graph, *sizes)) is not graph:
             graph = changed
             applied.append(rewrite.__name__)
     room = workspace.rooms.setdefault(gpu.name, Room(gpu))

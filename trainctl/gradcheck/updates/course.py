@@ -78,7 +78,7 @@ class Course:
 
     def _changing(self) -> dict[str, Array]:
         module = self._machinery.module
-        tensors = module.state_dict(copy=False).items()
+        tensors = module.stored().items()
         return {name: values for name, values in tensors if name in self._trained or name not in module.parameters}
 
     def snapshot(self) -> Snapshot:

@@ -105,7 +105,7 @@ class MicroBatch:
     def _tensors(self, node: Node, backward: bool) -> dict[str, Any]:
         tensors: dict[str, Any] = {}
         for name in node.tensors.values():
-            values = self._statistics.get(name, self._twin.module.tensors[name].data)
+            values = self._statistics.get(name, self._twin.module.tensors[name].read())
             widened = values if node.layer.reads_ids else values.astype(np.float64)
             tensors[name] = Traced(widened, self._tape, backward and name in self._twin.trained)
         return own_tensors(self._network, node, tensors)

@@ -65,10 +65,10 @@ class Rehearsal:
         findings += plans.of_an_epoch(self._machinery, course.epoch, course.order, chosen.examples is None)
         if self._fails(findings):
             return findings
-        twin, real = self._current_twin(), self._module.state_dict(copy=False)
+        twin, real = self._current_twin(), self._module.stored()
         twin.module.load_state_dict(real)
         window = Window(twin, self._task, course.window, self._config.train.batch_size, course.epoch)
-        before = Snapshot(twin.module.state_dict(copy=False) | window.statistics, self._trainer.state_dict())
+        before = Snapshot(twin.module.stored() | window.statistics, self._trainer.state_dict())
         findings += window.findings()
         if self._fails(findings):
             return findings

@@ -51,6 +51,7 @@ class Twin:
         self._by_replica = machinery.config.kvstore.compression is not None
         self.frozen = frozenset(name for name, parameter in real.parameters.items() if parameter.is_frozen)
         self.module = Module(network, contexts=real.contexts, seed=real.seed, init=None)
+        self.module.load_state_dict(real.stored())  # now, since a matrix in bfloat16 has other kernels
         self.module.precision = real.precision
         self.module.bind({name: "add" if name in self.trained else "null" for name in real.parameters})
         self.examples: Examples
@@ -59,7 +60,7 @@ class Twin:
 
         graph, outputs, _ = network.forward(True, self.frozen)
         gradients = scoreboard.add_backward_pass(graph, outputs)
-        graph.trained, graph.precision = self.trained, real.precision
+        graph.trained, graph.precision, graph.recomputes = self.trained, real.precision, self._real.graph.recomputes
         self._outputs = outputs = {node.name: outputs[node.name] for node in network.live_nodes}
         self.ends_in_relu = {name for name, value in outputs.items() if function_of(graph.producer(value)) in _RELUS}
         values = {Subject(OUTPUT, name): value for name, value in outputs.items()}

@@ -10,6 +10,7 @@ from typing import Any
 import numpy as np
 
 from trainctl.core.arrays import Array
+from trainctl.core.bfloat16 import all_widened
 from trainctl.core.errors import UsageError
 from trainctl.core.extras import require
 from trainctl.ir.graph import Value, Weight
@@ -40,7 +41,7 @@ class Builder:
         self.initializers: dict[str, Any] = {}
         self.scope = ""  # the layer being written, after which its nodes are named
         self.values: dict[Value, Padded] = {}
-        self.stored = tensors
+        self.stored = all_widened(tensors)
 
     def __getitem__(self, value: Value) -> Padded:
         return self.values[value]

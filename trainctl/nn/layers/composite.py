@@ -21,7 +21,11 @@ Repeats = Annotated[int, msgspec.Meta(ge=1, le=1000)]
 
 
 class SavedWeights(Protocol):
-    def load(self, tensors: Mapping[str, "Tensor"], skipped: Collection[str] = ()) -> None: ...
+    names: Collection[str]  # of the network's tensors that it has
+    in_bfloat16: Collection[str]  # those that it gives in that type
+
+    def load(self, tensors: Mapping[str, "Tensor"]) -> None:
+        """Into those that it has."""
 
 
 class Composite(Layer, frozen=True, kw_only=True):

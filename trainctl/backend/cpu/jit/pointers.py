@@ -24,6 +24,7 @@ Bytes: TypeAlias = Annotated[Any, types.CPointer(types.uint8)]
 
 WORD = ir.IntType(64)
 INT32 = ir.IntType(32)
+HALF = ir.IntType(16)  # the bits of a bfloat16
 FLOAT = ir.FloatType()
 
 Function = TypeVar("Function", bound=Callable[..., Any])
@@ -49,7 +50,8 @@ def inline(function: Function) -> Function:
 def primitive(result: Any, *parameters: Any, with_context: bool = False) -> Callable[[Callable[..., Any]], Any]:
     """Turns `emit(builder, *values)`, which writes LLVM IR, into a function that kernels can call.
 
-    One `with_context` first takes Numba's, through which it can call other such functions.
+    A parameter of None takes any type. One `with_context` first takes Numba's, through which it can call other such
+    functions.
     """
 
     def decorate(emit: Callable[..., Any]) -> Any:
@@ -58,7 +60,7 @@ def primitive(result: Any, *parameters: Any, with_context: bool = False) -> Call
 
         def lower(context: Any, builder: Any, signature: Any, values: Any) -> Any:
             typed = zip(values, signature.args, parameters, strict=True)
-            arguments = [context.cast(builder, value, given, wanted) for value, given, wanted in typed]
+            arguments = [context.cast(builder, value, given, wanted or given) for value, given, wanted in typed]
             emitted = emit(*[context] * with_context, builder, *arguments)
             return context.get_dummy_value() if emitted is None else emitted
 
@@ -116,6 +118,7 @@ def _pointer_at(element: Any, llvm_element: Any) -> Any:
 
 floats_at = _pointer_at(types.float32, FLOAT)
 doubles_at = _pointer_at(types.float64, ir.DoubleType())
+halves_at = _pointer_at(types.uint16, HALF)
 ints_at = _pointer_at(types.int64, WORD)
 
 

@@ -1,6 +1,6 @@
 """A vector of WIDTH floats as a Numba value, with operators. It is LLVM's portable vector type underneath.
 
-`load` and `store` take the number of floats left, and touch no memory beyond them.
+`load` and `store` take the number of floats left, and touch no memory beyond them. Loads also widen bfloat16.
 """
 
 import operator
@@ -12,13 +12,14 @@ from numba import types
 from numba.core import cgutils
 from numba.extending import lower_builtin, lower_cast, models, register_model, type_callable
 
-from trainctl.backend.cpu.jit.pointers import FLOAT, INT32, WORD, Floats, call_llvm, inline, primitive
+from trainctl.backend.cpu.jit.pointers import FLOAT, HALF, INT32, WORD, Floats, call_llvm, inline, primitive
 from trainctl.backend.cpu.jit.target import host_target
 
 WIDTH = host_target().width
 VECTOR = ir.VectorType(FLOAT, WIDTH)
 INT_VECTOR = ir.VectorType(INT32, WIDTH)
 MASK = ir.VectorType(ir.IntType(1), WIDTH)
+_HALVES = ir.VectorType(HALF, WIDTH)
 
 Vector: TypeAlias = Any
 
@@ -47,8 +48,16 @@ def emit_splat(builder: Any, scalar: Any) -> Any:
     return shuffle(builder, single, single, [0] * WIDTH)
 
 
+def _emit_widening(builder: Any, pointer: Any, load: Callable[[Any, Any, int], Any]) -> Any:
+    """`load` takes the pointer, the type and the alignment."""
+    if getattr(pointer.type, "pointee", None) != HALF:
+        return load(builder.bitcast(pointer, VECTOR.as_pointer()), VECTOR, 4)
+    halves = load(builder.bitcast(pointer, _HALVES.as_pointer()), _HALVES, 1)
+    return builder.bitcast(builder.shl(builder.zext(halves, INT_VECTOR), INT_VECTOR([16] * WIDTH)), VECTOR)
+
+
 def emit_load(builder: Any, pointer: Any) -> Any:
-    return builder.load(builder.bitcast(pointer, VECTOR.as_pointer()), align=4, typ=VECTOR)
+    return _emit_widening(builder, pointer, lambda at, kind, align: builder.load(at, align=align, typ=kind))
 
 
 def emit_store(builder: Any, pointer: Any, value: Any) -> None:
@@ -109,7 +118,7 @@ at_most = primitive(vector, vector, vector)(emit_at_most)
 where = primitive(vector, mask, vector, vector)(lambda builder, test, a, b: builder.select(test, a, b))
 absolute = primitive(vector, vector)(lambda builder, x: call_llvm(builder, f"llvm.fabs.v{WIDTH}f32", VECTOR, x))
 lane_numbers = primitive(vector)(lambda builder: VECTOR([float(lane) for lane in range(WIDTH)]))
-load_whole = primitive(vector, floats)(emit_load)
+load_whole = primitive(vector, None)(emit_load)
 store_whole = primitive(types.void, floats, vector)(emit_store)
 
 
@@ -143,8 +152,11 @@ def bits(builder: Any, test: Any) -> Any:
 
 
 def emit_load_part(builder: Any, pointer: Any, count: Any) -> Any:
-    arguments = builder.bitcast(pointer, VECTOR.as_pointer()), INT32(4), _emit_first_lanes(builder, count)
-    return call_llvm(builder, f"llvm.masked.load.v{WIDTH}f32.p0", VECTOR, *arguments, VECTOR(None))
+    def masked(at: Any, kind: Any, align: int) -> Any:
+        name = f"llvm.masked.load.v{WIDTH}{kind.element.intrinsic_name}.p0"
+        return call_llvm(builder, name, kind, at, INT32(align), _emit_first_lanes(builder, count), kind(None))
+
+    return _emit_widening(builder, pointer, masked)
 
 
 def emit_load_up_to(builder: Any, pointer: Any, count: Any) -> Any:
@@ -158,7 +170,14 @@ def emit_load_up_to(builder: Any, pointer: Any, count: Any) -> Any:
     return builder.load(result)
 
 
-load = primitive(vector, floats, types.int64)(emit_load_up_to)
+load = primitive(vector, None, types.int64)(emit_load_up_to)
+
+
+@primitive(types.float32, None)
+def single(builder: Any, pointer: Any) -> Any:
+    """One value, widened as a vector's are."""
+    value = builder.load(pointer)
+    return builder.bitcast(builder.shl(builder.zext(value, INT32), INT32(16)), FLOAT) if value.type == HALF else value
 
 
 def emit_store_part(builder: Any, pointer: Any, value: Any, count: Any) -> None:

@@ -51,6 +51,9 @@ INSTRUCTION = 4
 # What threads share while they run a program, a cache line or more apart.
 ARRIVED, GENERATION, ABORTED, SLEEPERS, MUTEX, CONDITION, SHARED_WORDS = range(0, 112, 16)
 
+# A matrix's whereabouts: its address, whether it is in bfloat16, and its strides.
+ADDRESS, IS_BFLOAT16, ROW_STRIDE, COLUMN_STRIDE, WHEREABOUTS = range(5)
+
 # A row set's header.
 ROW_COUNT, ROW_WIDTH, ROW_IDS, ROW_VALUES, ROW_SLOTS, ROW_SLOT_MASK, ROW_HEADER = range(7)
 

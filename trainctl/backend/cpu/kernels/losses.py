@@ -112,7 +112,7 @@ def softmax(
     smoothing: float,
     class_weights: Floats,
 ) -> None:
-    """`ranks[r]` counts the labels that r classes come before, for r below `max_rank`."""
+    """`ranks[r]` counts the labels that r classes come before, for r below `max_rank`. dz may be z."""
     for row in range(rows):
         scores, gradient, label = z + row * width, dz + row * width, labels[row]
         amount, factor = _weights_of(weights, row)
@@ -126,16 +126,17 @@ def softmax(
             continue
         if max_rank:
             ranks[min(_rank(scores, width, label), max_rank)] += amount
+        own_gap, below = 1.0 * highest - scores[label], splat(0.0)
+        for j in range(0, width if smoothing else 0, WIDTH):
+            below += padded(highest - load(scores + j, width - j), width - j, 0.0)
         total = _exponentials(gradient, scores, width, highest)
         class_weight = class_weights[label] if given(class_weights) else 1.0
         weight = class_weight * factor
-        share, spread, below = splat(weight / total), splat(-weight * smoothing / width), splat(0.0)
+        share, spread = splat(weight / total), splat(-weight * smoothing / width)
         for j in range(0, width, WIDTH):
             store(gradient + j, fma(load(gradient + j, width - j), share, spread), width - j)
-            if smoothing:
-                below += padded(highest - load(scores + j, width - j), width - j, 0.0)
         gradient[label] -= weight * (1 - smoothing)
-        log_total, own_gap = math.log(1.0 * total), 1.0 * highest - scores[label]
+        log_total = math.log(1.0 * total)
         loss = class_weight * (log_total + (1 - smoothing) * own_gap + smoothing * lane_sum(below) / width)
         outcomes[2 * row + 1] = loss
         _add_target(window, sums, amount, loss)

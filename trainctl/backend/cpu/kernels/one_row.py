@@ -22,7 +22,7 @@ def _prefetch_next(lines: tuple[Floats, ...], stride: int, at: int) -> None:
 
 
 @inline
-def _add_rows(c: Floats, n: int, depth: int, a: Floats, b: Floats, b_row: int) -> None:
+def add_rows(c: Floats, n: int, depth: int, a: Floats, b: Floats, b_row: int) -> None:
     for k in range(0, depth - _TOGETHER + 1, _TOGETHER):
         rows, factors = _four(b, b_row, k, depth), (splat(a[k]), splat(a[k + 1]), splat(a[k + 2]), splat(a[k + 3]))
         for j in range(0, n, WIDTH):
@@ -36,7 +36,7 @@ def _add_rows(c: Floats, n: int, depth: int, a: Floats, b: Floats, b_row: int) -
 
 
 @inline
-def _add_dot_products(c: Floats, n: int, depth: int, a: Floats, b: Floats, b_column: int) -> None:
+def add_dot_products(c: Floats, n: int, depth: int, a: Floats, b: Floats, b_column: int) -> None:
     for j in range(0, n, _TOGETHER):
         columns = _four(b, b_column, j, n)
         first = second = third = fourth = splat(0.0)
@@ -54,17 +54,27 @@ def _add_dot_products(c: Floats, n: int, depth: int, a: Floats, b: Floats, b_col
             c[j + 3] += lane_sum(fourth)
 
 
+@inline
+def start_from(c: Floats, n: int, bias: Floats) -> None:
+    for j in range(0, n, WIDTH):
+        store(c + j, load(bias + j, n - j) if given(bias) else splat(0.0), n - j)
+
+
+@inline
+def raise_to(c: Floats, n: int, floor: float) -> None:
+    for j in range(0, n, WIDTH):
+        store(c + j, at_least(load(c + j, n - j), floor), n - j)
+
+
 def multiply(
     m: int, n: int, depth: int, c: Floats, a: Floats, b: Floats, b_row: int, b_column: int, bias: Floats, floor: float
 ) -> None:
     """c (n) = max(floor, bias + a (depth) · B (depth, n)), unless m is 0. One of B's strides is 1."""
     if m == 0:
         return
-    for j in range(0, n, WIDTH):
-        store(c + j, load(bias + j, n - j) if given(bias) else splat(0.0), n - j)
+    start_from(c, n, bias)
     if b_column == 1:
-        _add_rows(c, n, depth, a, b, b_row)
+        add_rows(c, n, depth, a, b, b_row)
     else:
-        _add_dot_products(c, n, depth, a, b, b_column)
-    for j in range(0, n, WIDTH):
-        store(c + j, at_least(load(c + j, n - j), floor), n - j)
+        add_dot_products(c, n, depth, a, b, b_column)
+    raise_to(c, n, floor)

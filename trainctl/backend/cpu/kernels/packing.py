@@ -2,7 +2,7 @@
 
 from trainctl.backend.cpu.jit.pointers import Floats, inline, prefetch
 from trainctl.backend.cpu.jit.target import host_target
-from trainctl.backend.cpu.jit.vectors import WIDTH, load, store_whole
+from trainctl.backend.cpu.jit.vectors import WIDTH, load, single, store_whole
 from trainctl.backend.cpu.kernels.tiles import transpose_square
 
 _VECTORS = host_target().tile_vectors
@@ -42,7 +42,7 @@ def _pack_transposed(out: Floats, width: int, b: Floats, b_column: int, depth: i
         store_whole(out + k * width, 0.0)
         lane = 0
         while lane < columns:
-            out[k * width + lane] = b[lane * b_column + k]
+            out[k * width + lane] = single(b + (lane * b_column + k))
             lane += 1
 
 

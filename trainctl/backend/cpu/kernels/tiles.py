@@ -144,7 +144,7 @@ def marked_tile(vectors: int) -> Any:
     return tile
 
 
-@primitive(types.void, floats, _int, floats, _int)
+@primitive(types.void, floats, _int, None, _int)
 def transpose_square(builder: Any, out: Any, out_row: Any, source: Any, source_row: Any) -> None:
     """WIDTH × WIDTH floats, by swapping ever smaller blocks across the diagonal."""
     rows = [emit_load(builder, place) for place in _places(builder, source, source_row, WIDTH, 1)]

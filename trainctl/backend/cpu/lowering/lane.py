@@ -129,6 +129,12 @@ class Lane(Team):
             self._rows[lengths] = rows
         return self._rows[lengths]
 
+    def chosen_rows(self, value: Value) -> Rows:
+        """For the rule that chooses them to count."""
+        assert value.lengths is not None
+        rows = Rows(Cell(), self.capacity.rows(value), self._table(self.capacity.examples + 1))
+        return self._rows.setdefault(value.lengths, rows)
+
     def __getitem__(self, value: Value) -> Operand:
         return self._operands[value]
 
@@ -142,9 +148,13 @@ class Lane(Team):
         y, rows = operation.y, rows or self.rows(operation.y)
         size = rows.most * y.width
         for buffer, *_ in may_overwrite:
-            if self._unread[buffer.allocation] == 1 and not buffer.allocation.permanent and buffer.size >= size:
+            if self.is_spent(buffer) and buffer.size >= size:
                 return self.bind(y, Operand(buffer, y.width, rows))
         return self.bind(y, Operand(self.buffer(size, np.int64 if y.shape.holds_ids else np.float32), y.width, rows))
+
+    def is_spent(self, buffer: Buffer) -> bool:
+        """Whether only the operation that is being lowered has yet to read it."""
+        return self._unread[buffer.allocation] == 1 and not buffer.allocation.permanent
 
     def finished_reading(self, operation: Operation) -> None:
         for item in operation.inputs:
@@ -162,6 +172,11 @@ class Lane(Team):
 
     def storage(self, weight: Weight) -> Array:
         return self.job.tensors[weight.name].storage
+
+    def in_bfloat16(self, weight: Weight) -> Tensor | None:
+        """Its tensor, if that is held so and may stay so. Asking for its `storage` would widen it."""
+        tensor = self.job.tensors[weight.name]
+        return tensor if tensor.is_bfloat16 and not self.trains(weight) else None
 
     def optional(self, weight: Weight | None) -> Array | None:
         """The storage of a weight that may be absent, as a bias may."""

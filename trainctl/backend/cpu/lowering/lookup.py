@@ -17,7 +17,11 @@ from trainctl.ir.operations.lookup import (
 @lowers(Lookup, divided=1)
 def _lookup(lane: Lane, operation: Lookup) -> None:
     y = lane.result(operation)
-    lane.divide(y.rows, "rows.look_up", y, lane.storage(operation.table), lane[operation.ids], COUNT, y.width)
+    if tensor := lane.in_bfloat16(operation.table):
+        kernel, table = "widening.look_up", tensor.whereabouts()
+    else:
+        kernel, table = "rows.look_up", lane.storage(operation.table)
+    lane.divide(y.rows, kernel, y, table, lane[operation.ids], COUNT, y.width)
 
 
 @lowers(LookupGradient)

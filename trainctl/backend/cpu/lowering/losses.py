@@ -27,7 +27,8 @@ def _by_target(lane: Lane, value: Value | None) -> Along:
 
 def _call(lane: Lane, operation: LossOperation, kernel: Kernel | str, labels: list[Along], *rest: LaneArgument) -> None:
     z, outcomes = _by_target(lane, operation.z), lane.result(operation)
-    dz = lane.saved[operation.saved] = lane.buffer(lane[operation.z].buffer.size)
+    in_place = isinstance(operation, SoftmaxLoss) and lane.is_spent(lane[operation.z].buffer)
+    dz = lane.saved[operation.saved] = z.start if in_place else lane.buffer(lane[operation.z].buffer.size)
     scoring = _weights(lane, operation, outcomes), *_counters(lane, operation)[:2]
     lane.divide(outcomes.rows, kernel, Along(dz, z.stride), outcomes, z, *labels, COUNT, z.stride, *scoring, *rest)
 

@@ -7,6 +7,8 @@ import numpy as np
 
 from trainctl.backend.cpu.jit.loader import Kernel
 from trainctl.backend.cpu.kernels.constants import (
+    BLOCK_COLUMNS,
+    BLOCK_DEPTH,
     SPARSE_DEPTH,
     SPARSE_ROWS,
     SPARSE_STEPS,
@@ -15,9 +17,10 @@ from trainctl.backend.cpu.kernels.constants import (
     packed_size,
 )
 from trainctl.backend.cpu.lowering.lane import Lane
-from trainctl.backend.cpu.lowering.team import COUNT, Along, LaneArgument, PerThread, Rows, Size
+from trainctl.backend.cpu.lowering.team import COUNT, FIRST, Along, LaneArgument, Operand, PerThread, Rows, Size
 from trainctl.backend.cpu.runtime.buffers import Buffer
 from trainctl.backend.cpu.runtime.steps import Pointer
+from trainctl.backend.tensor import Tensor
 
 MULTIPLY = Kernel("matmul.multiply", ("float32",))
 NO_FLOOR = -math.inf
@@ -78,6 +81,23 @@ def multiply(
         left = Along(a.start, a.row if a.row_table is None else 0), a.row, a.column, Along(a.row_table), a.column_table
         out = Along(c.start, c.row), c.row, Along(added, added_row), added_row
         lane.divide(m, kernel, COUNT, n, _size(depth), *left, *b[:3], *out, *rest, multiple=TILE_ROWS)
+
+
+def multiply_widening(
+    lane: Lane, a: Operand, b: Tensor, is_transposed: bool, c: Operand, bias: Pointer = None, floor: float = NO_FLOOR
+) -> None:
+    """As `multiply`, for a `b` that is held in bfloat16, or its transpose."""
+    block = lane.job.shared((multiply_widening, lane.index), lambda: lane.own_buffers(BLOCK_DEPTH * BLOCK_COLUMNS))
+    right = b.whereabouts(), int(is_transposed)
+    rest = floor, *lane.scratch, multiplying(lane, True), int(not lane.job.rounds), block
+    if _by_columns(a.rows.most, c.width, len(lane.threads)):
+        arguments = a.rows.count, COUNT, a.width, a.buffer, a.width, *right, FIRST, Along(c.buffer), c.width
+        lane.divide(c.width, "widening.multiply", *arguments, Along(bias), 0, *rest, multiple=WIDEST_PANEL)
+    else:
+        sizes = COUNT, c.width, a.width
+        lane.divide(
+            a.rows, "widening.multiply", *sizes, a, a.width, *right, 0, c, c.width, bias, 0, *rest, multiple=TILE_ROWS
+        )
 
 
 def _sparse_room(lane: Lane) -> tuple[PerThread, PerThread]:

@@ -1,9 +1,9 @@
 """A dense layer's three products. An operand may hold only some of x's columns, and then meets only their weights."""
 
 from trainctl.backend.cpu.lowering.lane import Lane
-from trainctl.backend.cpu.lowering.matmul import Matrix, floor_for, multiply
+from trainctl.backend.cpu.lowering.matmul import Matrix, floor_for, multiply, multiply_widening
 from trainctl.backend.cpu.lowering.rules import lowers
-from trainctl.backend.cpu.lowering.team import COUNT, Along, Operand, Rows
+from trainctl.backend.cpu.lowering.team import COUNT, FIRST, Along, Operand, Rows
 from trainctl.backend.cpu.runtime.memory import LINE
 from trainctl.backend.tensor import Tensor
 from trainctl.core.arrays import Array
@@ -33,6 +33,8 @@ def weight_gradient_buffer(lane: Lane, weight: Weight, x: Operand) -> Array:
 def product(lane: Lane, operation: Product, rows: Rows | None = None, sparse_rows: bool = False) -> None:
     x, weight = lane[operation.x], operation.weight
     y = lane.result(operation, rows=x.rows)
+    if tensor := lane.in_bfloat16(weight):
+        return _widening_product(lane, operation, tensor, x, y)
     weights, bias = _by_input(lane, weight, lane.storage(weight), x), lane.optional(operation.bias)
     rows, floor = rows or x.rows, floor_for(operation.relu)
     if rows.most == 1 and not lane.job.rounds:
@@ -42,6 +44,15 @@ def product(lane: Lane, operation: Product, rows: Rows | None = None, sparse_row
     else:
         matrices = Matrix(x.buffer, x.width), weights, Matrix(y.buffer, y.width), Matrix(bias, 0)
         multiply(lane, (rows, y.width, x.width), *matrices, floor, sparse_rows)
+
+
+def _widening_product(lane: Lane, operation: Product, weights: Tensor, x: Operand, y: Operand) -> None:
+    bias, floor = lane.optional(operation.bias), floor_for(operation.relu)
+    if x.rows.most == 1 and not lane.job.rounds:
+        arguments = x.rows.count, COUNT, x.width, Along(y.buffer), x.buffer, weights.whereabouts(), FIRST, Along(bias)
+        lane.divide(y.width, "widening.one_row", *arguments, floor, multiple=LINE // 4)
+    else:
+        multiply_widening(lane, x, weights, True, y, bias, floor)
 
 
 @lowers(ProductWeightGradient, divided=1)
@@ -58,6 +69,8 @@ def weight_gradient(
 
 
 def input_gradient(lane: Lane, weight: Weight, dy: Operand, dx: Operand, sparse_rows: bool = False) -> None:
+    if tensor := lane.in_bfloat16(weight):
+        return multiply_widening(lane, dy, tensor, False, dx)
     weights = _by_input(lane, weight, lane.storage(weight), dx).transposed
     matrices = Matrix(dy.buffer, dy.width), weights, Matrix(dx.buffer, dx.width)
     multiply(lane, (dy.rows, dx.width, dy.width), *matrices, sparse_rows=sparse_rows)

@@ -13,15 +13,19 @@ from trainctl.backend.cpu.rewrites.skip_zeros import skip_zeros
 from trainctl.backend.cpu.rewrites.sparse_rows import sparse_rows
 from trainctl.backend.cpu.rewrites.split_by_inputs import split_by_inputs
 from trainctl.backend.cpu.rewrites.winograd import winograd
+from trainctl.backend.cpu.thresholds import TARGET_ROWS
 from trainctl.core.errors import UsageError
 from trainctl.ir.graph import Graph
 from trainctl.ir.rewrites.fuse_batch_norm import fuse_batch_norm
 from trainctl.ir.rewrites.fuse_relu import fuse_relu
+from trainctl.ir.rewrites.recompute import recompute
 from trainctl.ir.rewrites.skip_copies import skip_copies
 from trainctl.ir.rewrites.slope_at_maxima import slope_at_maxima
+from trainctl.ir.rewrites.targets_in_blocks import targets_in_blocks
 
 REWRITES: dict[str, Callable[[Graph, RewriteContext], Graph]] = {
     "skip_copies": lambda graph, context: skip_copies(graph) if context.repays(True) else graph,
+    "targets_in_blocks": lambda graph, context: targets_in_blocks(graph, context.lanes.capacity.rows, TARGET_ROWS),
     "fuse_relu": lambda graph, context: fuse_relu(graph),
     "slope_at_maxima": lambda graph, context: slope_at_maxima(graph),
     "fuse_batch_norm": lambda graph, context: fuse_batch_norm(graph),
@@ -35,6 +39,7 @@ REWRITES: dict[str, Callable[[Graph, RewriteContext], Graph]] = {
     "sparse_rows": sparse_rows,
     "skip_zeros": skip_zeros,
     "fuse_formulas": lambda graph, context: fuse_formulas(graph),
+    "recompute": lambda graph, context: recompute(graph, context.lanes.capacity.rows),
 }
 # These multiply in float32, and apply or not as the window is cut. In bfloat16 the cut would then show in the update.
 _FLOAT32_ONLY = {"look_up_bins", "sparse_rows", "skip_zeros"}

@@ -55,7 +55,8 @@ def skip_zeros(graph: Graph, context: RewriteContext) -> Graph:
 
 
 def may_skip(graph: Graph, product: Product, context: RewriteContext) -> bool:
-    return lies_by_input(context.tensors[product.weight.name]) and not _gives_no_zeros(graph.producer(product.x))
+    weight = context.tensors[product.weight.name]
+    return lies_by_input(weight) and not weight.is_bfloat16 and not _gives_no_zeros(graph.producer(product.x))
 
 
 def _gives_no_zeros(operation: Operation) -> bool:

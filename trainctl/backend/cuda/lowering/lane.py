@@ -99,6 +99,12 @@ class Lane:
             self.launch("batches.count_rows", WARP, rows.starts, rows.total, self.count, *rule)
         return self._rows.setdefault(lengths, rows)
 
+    def chosen_rows(self, value: Value) -> Rows:
+        """For the rule that chooses them to count."""
+        assert value.lengths is not None
+        rows = Rows(self._table(self.capacity.examples + 1), self.count, self._table(1), self.capacity.rows(value))
+        return self._rows.setdefault(value.lengths, rows)
+
     @property
     def example_rows(self) -> Rows:
         """For a matrix that has each example as one row."""

@@ -1,0 +1,85 @@
+"""Products and lookups that read a matrix in bfloat16, and widen only what they are about to use.
+
+A matrix is found through its whereabouts, `w`. So a program stays right if the matrix becomes float32 later.
+"""
+
+import math
+
+from trainctl.backend.cpu.jit.pointers import Floats, Ints, call, floats_at, given, halves_at, ints_at
+from trainctl.backend.cpu.jit.vectors import copy
+from trainctl.backend.cpu.kernels.constants import (
+    ADDRESS,
+    BLOCK_COLUMNS,
+    BLOCK_DEPTH,
+    COLUMN_STRIDE,
+    IS_BFLOAT16,
+    PACKED,
+    ROW_STRIDE,
+)
+from trainctl.backend.cpu.kernels.one_row import add_dot_products, add_rows, raise_to, start_from
+from trainctl.backend.cpu.kernels.packing import pack_panels, panel_width
+
+
+def multiply(
+    m: int,
+    n: int,
+    depth: int,
+    a: Floats,
+    a_row: int,
+    w: Ints,
+    is_transposed: int,
+    first_column: int,
+    c: Floats,
+    c_row: int,
+    initial: Floats,
+    initial_row: int,
+    floor: float,
+    scratch: Floats,
+    tables: Ints,
+    dense_multiply: int,
+    takes_packed: int,
+    block: Floats,
+) -> None:
+    """As `matmul.multiply`, where B is the matrix or its transpose, from a column on. It takes each `block`."""
+    b_row, b_column = (w[COLUMN_STRIDE], w[ROW_STRIDE]) if is_transposed else (w[ROW_STRIDE], w[COLUMN_STRIDE])
+    down, across = (depth + BLOCK_DEPTH - 1) // BLOCK_DEPTH, (n + BLOCK_COLUMNS - 1) // BLOCK_COLUMNS
+    for number in range(down * across if m else 0):
+        # The longer side is walked once, so that the larger of A and C comes from memory once.
+        part, panel = (number % down, number // down) if n > depth else (number // across, number % across)
+        k, j = depth * part // down, panel * BLOCK_COLUMNS
+        span, columns = depth * (part + 1) // down - k, min(BLOCK_COLUMNS, n - j)
+        width, corner = (
+            panel_width(columns) if takes_packed else BLOCK_COLUMNS,
+            k * b_row + (first_column + j) * b_column,
+        )
+        if w[IS_BFLOAT16]:
+            pack_panels(block, width, halves_at(w[ADDRESS]) + corner, b_row, b_column, span, columns)
+        else:
+            pack_panels(block, width, floats_at(w[ADDRESS]) + corner, b_row, b_column, span, columns)
+        added = (c + j, c_row) if part else (initial + j if given(initial) else initial, initial_row)
+        left, right = (a + k, a_row, 1, ints_at(0), ints_at(0)), (block, width, PACKED if takes_packed else 1)
+        ending = floor if part == down - 1 else -math.inf, scratch, tables
+        call(dense_multiply, (m, columns, span, *left, *right, c + j, c_row, *added, *ending))
+
+
+def one_row(m: int, n: int, depth: int, c: Floats, a: Floats, w: Ints, first: int, bias: Floats, floor: float) -> None:
+    """As `one_row.multiply`, where B is the transpose of the matrix's rows from the `first` on."""
+    if m == 0:
+        return
+    start_from(c, n, bias)
+    corner = first * w[ROW_STRIDE]
+    if w[IS_BFLOAT16]:
+        add_dot_products(c, n, depth, a, halves_at(w[ADDRESS]) + corner, w[ROW_STRIDE])
+    elif w[ROW_STRIDE] == 1:
+        add_rows(c, n, depth, a, floats_at(w[ADDRESS]) + corner, w[COLUMN_STRIDE])
+    else:
+        add_dot_products(c, n, depth, a, floats_at(w[ADDRESS]) + corner, w[ROW_STRIDE])
+    raise_to(c, n, floor)
+
+
+def look_up(out: Floats, w: Ints, ids: Ints, count: int, width: int) -> None:
+    for i in range(count):
+        if w[IS_BFLOAT16]:
+            copy(out + i * width, halves_at(w[ADDRESS]) + ids[i] * width, width)
+        else:
+            copy(out + i * width, floats_at(w[ADDRESS]) + ids[i] * width, width)
