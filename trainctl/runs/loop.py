@@ -80,7 +80,7 @@ class Loop:
         self._rules = Rules(config, task.network)
         self._trainer = build_trainer(config, module, len(examples), cluster, objects)
         self._load_weights(origin)
-        for name in self._rules.ever_trained():  # before any program is made for it in bfloat16
+        for name in self._rules.ever_trained() if train.epochs else ():  # before a program takes it in bfloat16
             module.tensors[name].widen()
         with naming_examples(dataset.origins["train"].__getitem__):
             rest, examples = trunk.after(module, examples, True) if trunk else (module, examples)

@@ -32,16 +32,25 @@ def pair(builder: Any, low: Any, high: Any) -> Any:
     return builder.bitcast(builder.or_(*halves), VECTOR)
 
 
+def _emit_high(builder: Any, pairs: Any) -> Any:
+    return builder.bitcast(builder.and_(builder.bitcast(pairs, INT_VECTOR), _HIGH), VECTOR)
+
+
+def _emit_low(builder: Any, pairs: Any) -> Any:
+    return builder.bitcast(builder.shl(builder.bitcast(pairs, INT_VECTOR), _HALF), VECTOR)
+
+
+high_of, low_of = primitive(vector, vector)(_emit_high), primitive(vector, vector)(_emit_low)
+
+
 def _emit_native(builder: Any, left: Any, right: Any, addend: Any) -> Any:
     operands = (builder.bitcast(side, _BFLOAT_VECTOR) for side in (left, right))
     return call_llvm(builder, "llvm.x86.avx512bf16.dpbf16ps.512", VECTOR, addend, *operands)
 
 
 def _emit_emulated(builder: Any, left: Any, right: Any, addend: Any) -> Any:
-    words = [builder.bitcast(side, INT_VECTOR) for side in (left, right)]
-    for halves in ([builder.and_(word, _HIGH) for word in words], [builder.shl(word, _HALF) for word in words]):
-        left, right = (builder.bitcast(half, VECTOR) for half in halves)
-        addend = emit_fma(builder, left, right, addend)
+    for half in (_emit_high, _emit_low):
+        addend = emit_fma(builder, half(builder, left), half(builder, right), addend)
     return addend
 
 

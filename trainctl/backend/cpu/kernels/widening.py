@@ -5,19 +5,23 @@ A matrix is found through its whereabouts, `w`. So a program stays right if the 
 
 import math
 
-from trainctl.backend.cpu.jit.pointers import Floats, Ints, call, floats_at, given, halves_at, ints_at
-from trainctl.backend.cpu.jit.vectors import copy
+from trainctl.backend.cpu.jit.pairs import high_of, low_of
+from trainctl.backend.cpu.jit.pointers import Floats, Ints, call, floats_at, given, halves_at, inline, ints_at, prefetch
+from trainctl.backend.cpu.jit.vectors import WIDTH, Vector, copy, fma, lane_sum, load_whole, splat
 from trainctl.backend.cpu.kernels.constants import (
     ADDRESS,
     BLOCK_COLUMNS,
     BLOCK_DEPTH,
     COLUMN_STRIDE,
     IS_BFLOAT16,
+    MULTIPLY_SCRATCH,
     PACKED,
     ROW_STRIDE,
 )
 from trainctl.backend.cpu.kernels.one_row import add_dot_products, add_rows, raise_to, start_from
 from trainctl.backend.cpu.kernels.packing import pack_panels, panel_width
+
+_AHEAD = 128  # pairs
 
 
 def multiply(
@@ -62,14 +66,47 @@ def multiply(
         call(dense_multiply, (m, columns, span, *left, *right, c + j, c_row, *added, *ending))
 
 
-def one_row(m: int, n: int, depth: int, c: Floats, a: Floats, w: Ints, first: int, bias: Floats, floor: float) -> None:
+@inline
+def _add_pairs(total: Vector, even: Vector, odd: Vector, pairs: Floats) -> Vector:
+    prefetch(pairs + _AHEAD)
+    both = load_whole(pairs)
+    return fma(odd, high_of(both), fma(even, low_of(both), total))
+
+
+@inline
+def _add_paired_products(c: Floats, n: int, count: int, a: Floats, start: int, row: int, apart: Floats) -> None:
+    """Of the first `count` pairs of each row, in whole vectors. To part a pair is quicker than to widen two values."""
+    for k in range(count):
+        apart[k], apart[count + k] = a[2 * k], a[2 * k + 1]
+    quarter = (n + 3) // 4
+    for j in range(quarter):  # memory serves four streams that lie far apart almost twice as fast as one
+        rows = j, min(j + quarter, n - 1), min(j + 2 * quarter, n - 1), min(j + 3 * quarter, n - 1)
+        first = second = third = fourth = splat(0.0)
+        for k in range(0, count, WIDTH):
+            even, odd, at = load_whole(apart + k), load_whole(apart + (count + k)), start + 4 * k
+            first = _add_pairs(first, even, odd, floats_at(at + 2 * row * rows[0]))
+            second = _add_pairs(second, even, odd, floats_at(at + 2 * row * rows[1]))
+            third = _add_pairs(third, even, odd, floats_at(at + 2 * row * rows[2]))
+            fourth = _add_pairs(fourth, even, odd, floats_at(at + 2 * row * rows[3]))
+        sums = lane_sum(first), lane_sum(second), lane_sum(third), lane_sum(fourth)
+        for part in range(4):
+            if j + part * quarter < n:
+                c[j + part * quarter] += sums[part]
+
+
+def one_row(
+    m: int, n: int, depth: int, c: Floats, a: Floats, w: Ints, first: int, bias: Floats, floor: float, scratch: Floats
+) -> None:
     """As `one_row.multiply`, where B is the transpose of the matrix's rows from the `first` on."""
     if m == 0:
         return
     start_from(c, n, bias)
     corner = first * w[ROW_STRIDE]
     if w[IS_BFLOAT16]:
-        add_dot_products(c, n, depth, a, halves_at(w[ADDRESS]) + corner, w[ROW_STRIDE])
+        paired = min(depth, MULTIPLY_SCRATCH) // (2 * WIDTH) * (2 * WIDTH)
+        _add_paired_products(c, n, paired // 2, a, w[ADDRESS] + 2 * corner, depth, scratch)
+        if paired < depth:
+            add_dot_products(c, n, depth - paired, a + paired, halves_at(w[ADDRESS]) + (corner + paired), depth)
     elif w[ROW_STRIDE] == 1:
         add_rows(c, n, depth, a, floats_at(w[ADDRESS]) + corner, w[COLUMN_STRIDE])
     else:

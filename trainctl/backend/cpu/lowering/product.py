@@ -50,7 +50,7 @@ def _widening_product(lane: Lane, operation: Product, weights: Tensor, x: Operan
     bias, floor = lane.optional(operation.bias), floor_for(operation.relu)
     if x.rows.most == 1 and not lane.job.rounds:
         arguments = x.rows.count, COUNT, x.width, Along(y.buffer), x.buffer, weights.whereabouts(), FIRST, Along(bias)
-        lane.divide(y.width, "widening.one_row", *arguments, floor, multiple=LINE // 4)
+        lane.divide(y.width, "widening.one_row", *arguments, floor, lane.scratch[0], multiple=LINE // 4)
     else:
         multiply_widening(lane, x, weights, True, y, bias, floor)
 
