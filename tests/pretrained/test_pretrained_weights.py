@@ -149,7 +149,7 @@ FAULTS = {
     "<= 1000 .*num_hidden_layers": lambda: edit_config(num_hidden_layers=10**9),
     ">= 1 .*hidden_size": lambda: edit_config(hidden_size=-8),
     "Expected `int`.*hidden_size": lambda: edit_config(hidden_size="large"),
-    "TiB of memory": lambda: edit_config(hidden_size=2**22),
+    r"requires \(20, 4194304\)": lambda: edit_config(hidden_size=2**22),
     "heads, which do not divide": lambda: edit_config(num_attention_heads=3),
     "is missing tensors .*layer.2": lambda: edit_config(num_hidden_layers=3),
     r"has the shape \(11, 8\).* requires \(12, 8\)": lambda: edit_config(intermediate_size=12),

@@ -21,6 +21,7 @@ from trainctl.runs import loop, saving
 from trainctl.runs.api import train
 from trainctl.runs.evaluate import evaluate_run
 from trainctl.runs.observer import Observer
+from trainctl.runs.outcome import outcome
 from trainctl.runs.output import Output
 from trainctl.store.folder import RunFolder, find_run
 
@@ -122,6 +123,28 @@ def test_early_stopping_keeps_the_best_epoch(metric, choose):
     np.testing.assert_equal(tensors("run"), tensors("run", "best"))
     assert evaluate_run("run", "validation").metrics["loss"] == pytest.approx(best["validation_loss"], rel=1e-6)
     assert evaluate_run("run").metrics["loss"] == pytest.approx(ending.test["test_loss"], rel=1e-6)
+
+
+@pytest.mark.parametrize("pause", [None, 4, 9])
+def test_the_starting_weights_are_kept_if_no_epoch_beats_them(pause):
+    good = train(classifier(train={"early_stopping": {}}), "good")
+    stopping = {"epochs": 9, "early_stopping": {"patience": 2, "from_start": True}}
+    config = classifier(train=stopping, init_from="good", optimizer={"learning_rate": 3.0})
+    ending = train(config | {"train": config["train"] | {"max_updates": pause}}, "run")
+    ending = train(out="run", resume=True) if pause else ending
+    assert (ending.status, ending.best_epoch, ending.last_epoch) == ("early_stopped", 0, 2)
+    assert ending.record["validation_loss"] == pytest.approx(good.record["validation_loss"], rel=1e-6)
+    np.testing.assert_equal(tensors("run"), tensors("good"))
+    np.testing.assert_equal(tensors("run", "best"), tensors("good"))
+    assert outcome(RunFolder(Path("run")))["validation_loss"] == ending.record["validation_loss"]
+    before = snapshot("run")
+    assert train(out="run", resume=True).to_dict() == ending.to_dict() and snapshot("run") == before
+
+
+def test_judging_the_starting_weights_changes_no_update():
+    train(classifier(train={"early_stopping": {}}), "plain")
+    assert train(classifier(train={"early_stopping": {"from_start": True}}), "run").best_epoch > 0
+    np.testing.assert_equal(tensors("run"), tensors("plain"))
 
 
 @pytest.mark.parametrize(("every", "expected"), [(None, [18, 27]), (0, [27]), (4, [24, 27]), (9, [18, 27])])

@@ -42,6 +42,9 @@ def _check_held_out(config: Config) -> None:
     data, key = config.data, ("data", "folds")
     if config.train.exempt_folds >= (data.folds or 1):
         raise ConfigError("must be less than data.folds.", ("train", "early_stopping", "exempt_folds"))
+    stopping = config.train.early_stopping
+    if stopping and stopping.from_start and (data.folds or not stopping.metric.startswith("validation_")):
+        raise ConfigError("needs a validation_… metric, and no folds.", ("train", "early_stopping", "from_start"))
     if config.train.refit:
         if not (data.validation and isinstance(data.validation, int | float)):
             raise ConfigError(

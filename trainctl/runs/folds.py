@@ -32,7 +32,7 @@ class Member(NamedTuple):
 
 def members_of(config: Config, task: Task, dataset: Dataset, origin: Checkpoint) -> list[Member]:
     def history(start: Checkpoint) -> History:
-        return History(config, start.parsed_records())
+        return History(config, start.parsed_records(), start.method.start)
 
     if not (folds := config.data.folds):
         return [Member(None, config, task, dataset, origin, history(origin))]

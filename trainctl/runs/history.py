@@ -17,13 +17,13 @@ KEY = ("train", "early_stopping", "metric")
 
 
 class History:
-    """Only the `records` are saved. The rest follows from them, and from those of the `others`.
+    """Only the `records` and `start` are saved. The rest follows from them, and from those of the `others`.
 
     Given others, an epoch is judged by their mean score, once all have ended it, and all run out of patience together.
     A member that chose by its own fold would pick the epoch at which that fold was lucky, and then report the luck.
     """
 
-    def __init__(self, config: Config, records: Sequence[Record] = ()) -> None:
+    def __init__(self, config: Config, records: Sequence[Record], start: Record) -> None:
         self.records = list(records)
         self.best: Record = {}
         self.others: list[History] = []
@@ -33,6 +33,13 @@ class History:
         self._stopping = config.train.early_stopping
         self._watched = watched_metric(config)
         self._sign = improvement_sign(self._watched, config.metrics_by_output)
+        self.begin(start)
+
+    def begin(self, start: Record) -> None:
+        """The epochs must beat this record of the starting weights, unless it is empty."""
+        self.start = start
+        if (score := start.get(self._watched)) is not None:
+            self.best, self._best_score = start, self._sign * score
 
     @property
     def last(self) -> Record:

@@ -145,6 +145,10 @@ class Loop:
         return self._epochs()
 
     def _epochs(self) -> Iterator[Pause]:
+        stopping = self._config.train.early_stopping
+        if stopping and stopping.from_start and self.position == Position() and (tally := self.validate()):
+            self.history.begin({"epoch": 0, "updates": 0, **self._task.measure(tally, "validation_")})
+            self._copy_to_best()
         while self.status is None and not self.signal:
             yield from self._train_epoch()
             if self.position.windows == self.windows and not self.signal:
@@ -300,6 +304,7 @@ class Loop:
             origin,
             position=self.position,
             records=self.history.lines(),
+            method=replace(origin.method, start=self.history.start),
             model=self.fixed | self._unfixed(),
             best=self.fixed | self.best if self.history.best and not self._at_best() else {},
             trainer=self._trainer.state_dict(copy=False),

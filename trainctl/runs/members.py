@@ -90,8 +90,8 @@ class Members:
     @property
     def best_epoch(self) -> int | None:
         """The latest of the members' own."""
-        epochs = [loop.history.best.get("epoch", 0) for loop in self.loops]
-        return max(epochs) if all(epochs) else None
+        bests = [loop.history.best for loop in self.loops]
+        return max(best["epoch"] for best in bests) if all(bests) else None
 
     @property
     def fixed(self) -> dict[str, Array]:

@@ -61,6 +61,7 @@ class RunResult:
 
     def to_dict(self) -> Record:
         ending = {"updates": self.updates} | {key: value for key in OPTIONAL_KEYS if (value := getattr(self, key))}
+        ending |= {"best_epoch": 0} if self.best_epoch == 0 else {}
         return {"run": str(self.run), "status": self.status, **self.record, **ending, **self.test}
 
 

@@ -43,7 +43,7 @@ def outcome(folder: RunFolder) -> Record:
     records, result, config = mean_by_epoch(folder.records()), folder.result() or {}, first_config(folder.config())
     last = records[-1] if records else {}
     best_epoch = result.get("best_epoch") if config.train.early_stopping and not config.data.folds else None
-    kept = next((record for record in records if record["epoch"] == best_epoch), last)
+    kept = next((record for record in [{"epoch": 0}, *records] if record["epoch"] == best_epoch), last)
     progress = {
         "status": str(result.get("status", "imported" if folder.is_imported() else "unfinished")),
         "epochs": last.get("epoch", 0),

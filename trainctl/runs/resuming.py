@@ -28,7 +28,7 @@ FREE = (
     "train.precision", "train.recompute", "train.device", "train.early_stopping.*", "optimizer.*", "params.*",
     "kvstore.type", "kvstore.contexts", "kvstore.update_on_kvstore", "init_from.path", *DATA_PLACES,
 )  # fmt: skip
-FIXED = ("optimizer.type", "optimizer.name", "params.*.init.*", "params.*.lora.*")
+FIXED = ("optimizer.type", "optimizer.name", "params.*.init.*", "params.*.lora.*", "*.from_start")
 PROLONGING = ("train.epochs", "train.max_updates", "train.early_stopping.*", "train.tensorboard")
 START_NEW_RUN = "To start a new run from these weights, use init_from."
 
@@ -110,7 +110,10 @@ def earlier_result(folder: RunFolder, checkpoint: Checkpoint, changes: list[Chan
         return None
     kept = records[-1]
     if checkpoint.config.get("train", {}).get("early_stopping"):
-        kept = next((record for record in records if record.get("epoch") == result.get("best_epoch")), kept)
+        candidates = [checkpoint.method.start, *records]
+        kept = next(
+            (record for record in candidates if record and record.get("epoch") == result.get("best_epoch")), kept
+        )
     expected = {**kept, "updates": position.updates + refit["updates"]}
     figures = {key: value for key, value in result.items() if key not in ("run", "status", *OPTIONAL_KEYS)}
     scored_last = ("test_", "validation_") if position.windows or checkpoint.method.filled_tables else "test_"

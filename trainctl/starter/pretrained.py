@@ -35,7 +35,7 @@ _TOKENS_AT_ONCE = 512  # in a micro-batch of conversations, which bounds the mem
 _TUNING = Training(0.001, updates=600, epochs=(2, 10), batch=16, warmup=0.1, clip=1, stops_early=False)
 # On a frozen trunk epochs cost little, so small steps let early stopping choose finely.
 _PROBING = _TUNING._replace(learning_rate=0.0003, updates=10_000, epochs=(10, 100), stops_early=True)
-_REFINING = _TUNING._replace(updates=300, epochs=(1, 4), stops_early=True)  # a model that can already do the task
+_REFINING = _TUNING._replace(updates=300, epochs=(1, 4), stops_early=True, starts_skilled=True)
 
 
 def fine_tuning_text(draft: Draft, model: str) -> str:

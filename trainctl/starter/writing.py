@@ -218,9 +218,12 @@ def _training(draft: Draft, dataset: Dataset, cost: Cost) -> tuple[dict[str, Any
     )
     wanted = min(recipe.updates // updates, int(_CORE_SECONDS / seconds) if members > 1 else recipe.updates)
     epochs = min(max(wanted, recipe.epochs[0]), recipe.epochs[1])
-    stops_early = recipe.stops_early and scored > 0 and epochs > 3
+    stops_early = recipe.stops_early and scored > 0 and (epochs > 3 or recipe.starts_skilled)
     stopping = {"metric": "validation_loss", "patience": max(epochs * 2 // 5, 3)}
     kept = "keeps the best epoch"
+    if recipe.starts_skilled and members == 1:
+        stopping["from_start"] = True
+        kept += ", or the untrained model if none beats it"
     if exempt := round(recipe.exempt * members):
         stopping["exempt_folds"] = exempt
         kept += f"; {recipe.copies:.0%} of the rows are copies, so exempt folds go on, and learn rows that may recur"

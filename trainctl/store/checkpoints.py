@@ -41,6 +41,7 @@ class Method(msgspec.Struct, frozen=True, omit_defaults=True):
     blind_folds: bool = False  # a member's own fold has no say in its best epoch or its class weights
     member_scales: list[tuple[list[float], list[float]]] = []  # each one's factors and offsets, as a model has them
     filled_tables: list[str] = []  # embeddings whose unread rows are filled in from the others
+    start: dict[str, int | float | None] = {}  # the record of epoch 0, under early_stopping.from_start
 
 
 class Checkpoint(msgspec.Struct):

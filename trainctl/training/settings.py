@@ -25,6 +25,7 @@ class EarlyStopping(Settings, frozen=True, kw_only=True):
     metric: str = "validation_loss"
     patience: Natural = 3
     exempt_folds: Natural | None = None  # so many members keep their last epoch
+    from_start: bool | None = None  # the starting weights compete too, as epoch 0
 
 
 class OutputSettings(OutputLoss, frozen=True, kw_only=True):

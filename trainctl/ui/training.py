@@ -128,6 +128,8 @@ class TrainingDisplay(StatusLine, Observer):
             if exempt := self._plan.config.train.exempt_folds:
                 kept = f": {exempt} at the last epoch, and the rest each at the one that was best for the others"
             ending += f" The model averages {folds} folds{kept}."
+        elif result.best_epoch == 0:
+            ending += " No epoch beat the starting weights, so the model has those."
         elif result.best_epoch and not self._had_ended:
             kept = ", whose weights the model has" if self._plan.config.train.early_stopping else ""
             ending += f" The best epoch was {result.best_epoch}{kept}."
