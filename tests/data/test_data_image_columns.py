@@ -158,3 +158,12 @@ def test_init_reads_the_photos_and_never_their_folders_names(caplog):
     Path("items.csv").write_text("photo,label\n" + "".join(f"{n % 2}/{n}.jpg,{n % 2}\n" for n in range(40)))
     with pytest.raises(UsageError, match=r"no column to predict 'label' from.*paths of images"):
         suggest_config("items.csv", ["label"])
+
+
+def test_rows_with_one_photo_stay_in_one_split_unless_it_is_a_placeholder():
+    write_table()
+    photos = [f"{label}/{row}.png,{row + 100},{label}" for row, label in enumerate(["red", "blue"] * (COUNT // 2))]
+    add_rows(*photos[1:], *(f"red/0.png,{row + 200},red" for row in range(20)))
+    held = np.isin(np.arange(2 * COUNT + 19), loaded(validation=0.4).splits["validation"].indices)
+    assert held[1:COUNT].any() and (held[1:COUNT] == held[COUNT : 2 * COUNT - 1]).all()
+    assert 0 < held[-20:].sum() < 20

@@ -11,6 +11,7 @@ from trainctl.core.errors import ConfigError
 from trainctl.core.wording import counted
 from trainctl.data.batch import Batch
 from trainctl.data.encoders.classes import ClassEncoder
+from trainctl.data.encoders.image import ImageColumnEncoder
 from trainctl.data.encoders.indices import IndexEncoder
 from trainctl.data.identity import Keys, TrainedRows, are_rare, copies, first_rows, row_keys, share_labels
 from trainctl.data.pipeline import Pipeline, slot
@@ -51,7 +52,8 @@ def hold_out(
         if (firsts := _copies(batch, keys, pipeline, notes, is_random=False)) is not None:
             assignment = assignment[firsts]
     else:
-        groups = _groups(batch, _copies(batch, keys, pipeline, notes, is_random=True), settings, notes)
+        firsts = _with_same_photos(batch, pipeline, _copies(batch, keys, pipeline, notes, is_random=True), notes)
+        groups = _groups(batch, firsts, settings, notes)
         assignment = assign(count, fraction, folds, settings.split_seed, classes_of(batch, pipeline), groups, known)
     if (folds or fraction) and not np.bincount(assignment, minlength=TRAINING)[: folds or 1].all():
         raise ConfigError(_why_too_few(batch, settings, known), ("data", "folds" if folds else "validation"))
@@ -130,6 +132,19 @@ def _copies(batch: Batch, keys: Keys, pipeline: Pipeline, notes: list[str], is_r
         repeats = counted(int(np.count_nonzero(firsts != np.arange(batch.size))), "copy", "copies")
         notes.append(f"Copies: {repeats} of other examples, each kept in its original's split")
     return firsts
+
+
+def _with_same_photos(batch: Batch, pipeline: Pipeline, firsts: Array | None, notes: list[str]) -> Array | None:
+    """A network would know a photo again, whatever else its row has. A common one is a placeholder."""
+    encoders = (own for own in pipeline.input_encoders if isinstance(own, ImageColumnEncoder))
+    if not (photos := {own.column: batch.columns[slot("input", own)] for own in encoders}):
+        return firsts
+    rows, (same, counts) = np.arange(batch.size), first_rows(row_keys(photos, batch.size))
+    same = np.where(are_rare(counts), same, rows)
+    if not (repeats := int(np.count_nonzero(same != rows))):
+        return firsts
+    notes.append(f"Images: {counted(repeats, 'row')} with another's image, each kept in that one's split")
+    return same if firsts is None else joined_groups(firsts, same)
 
 
 def _groups(batch: Batch, groups: Array | None, settings: DataSettings, notes: list[str]) -> Array | None:
