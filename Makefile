@@ -4,7 +4,7 @@ VENV ?= .venv
 BIN := $(VENV)/bin
 export PATH := $(if $(filter /%,$(VENV)),,$(CURDIR)/)$(BIN):$(PATH)
 
-.PHONY: train test test-pytorch test-windows test-arm test-mpi test-gpu test-emulated lint format bench mutations compare-pretrained compare-tables clean
+.PHONY: train test test-pytorch test-windows test-arm test-mpi test-gpu test-emulated lint format bench mutations compare-pretrained compare-tables compare-forecasts clean
 
 train: $(VENV)/.core  ## train the quickstart on the shipped sample of MNIST
 	$(BIN)/trainctl train configs/quickstart.yaml
@@ -56,6 +56,9 @@ mutations: $(VENV)/.core  ## plant bugs for grad-check to catch. ARGS chooses th
 compare-tables: $(VENV)-trees/.ready  ## init's recipe against LightGBM and CatBoost
 	$(VENV)-trees/bin/python benchmarks/tables.py $(ARGS)
 
+compare-forecasts: $(VENV)-panels/.ready  ## init's forecasts against statsforecast and LightGBM
+	$(VENV)-panels/bin/python benchmarks/forecast_panels.py $(ARGS)
+
 compare-pretrained: $(VENV)-transformers/.ready  ## published models against transformers; downloads 3.6 GB
 	$(VENV)-transformers/bin/python benchmarks/compare_pretrained.py $(ARGS)
 
@@ -68,7 +71,7 @@ $(VENV)/.created:
 	$(PYTHON) -m venv "$(VENV)"
 	@touch $@
 
-$(VENV)-bench/.ready $(VENV)-transformers/.ready $(VENV)-trees/.ready: $(VENV)-%/.ready: pyproject.toml
+$(VENV)-bench/.ready $(VENV)-transformers/.ready $(VENV)-trees/.ready $(VENV)-panels/.ready: $(VENV)-%/.ready: pyproject.toml
 	$(PYTHON) -m venv "$(@D)"
 	$(@D)/bin/python -m pip install --quiet --disable-pip-version-check --editable ".[$*]"
 	@touch $@

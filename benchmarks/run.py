@@ -12,6 +12,7 @@ from pathlib import Path
 import chat
 import estimates
 import inference
+import many_series
 import scaling
 import sharing
 import speed
@@ -29,6 +30,7 @@ TABLES = {
     "evaluation": inference.evaluation,
     "generation": inference.generation,
     "processes": waiting.whole_processes,
+    "forecasts": many_series.forecasts,
     "layouts": scaling.layouts,
     "sizes": scaling.sizes,
     "one_example": sharing.one_example,

@@ -204,6 +204,21 @@ def test_folds_of_a_table_with_bins():
     assert_close(ours, theirs, 1e-5)
 
 
+def test_a_forecast_of_many_series_is_that_of_the_cpu():
+    random = np.random.default_rng(0)
+    rows = (
+        f"s{shop},{day},{(shop + 1) * (5 + day % 4) + random.random():.2f}\n" for shop in (0, 1) for day in range(20)
+    )
+    Path("sales.csv").write_text("shop,time,sold\n" + "".join(rows))
+    command("init", "--data", "sales.csv", "--target", "sold", "--forecast", 2)
+    found = []
+    for device in ("cuda", "cpu"):
+        command("train", "config.yaml", "--out", device, "--device", device, "--set", "train.epochs=2")
+        found.append(trainctl.load(device, device=device).forecast(Path("sales.csv")).columns()["prediction"])
+    assert weights("cuda")["correction.weight"].any()
+    assert_close(*found, 1e-3)
+
+
 def test_generate_keeps_its_cache_there():
     Path("text.txt").write_text("a quick brown fox jumps over the lazy dog. " * 9)
     network = [{"type": "embedding", "output_dim": 8}, {"type": "attention", "heads": 2, "causal": True, "rotary": 50}]

@@ -253,7 +253,7 @@ def test_init_can_be_told_that_a_series_goes_by_row():
     path = write("d.csv", pd.DataFrame({"day": days, "y": np.sin(np.arange(81))}).to_csv(index=False))
     with pytest.raises(UsageError, match="same time") as refusal:
         suggest_config(path, ["y"], forecast=2)
-    assert refusal.value.__notes__ == ["For init, that is --set data.forecast.step=row."]
+    assert refusal.value.__notes__ == ["For init, that is --series COLUMN, or --set data.forecast.step=row."]
     for override in ("data.forecast.step=row", "data.forecast.step = 'row'", "data.forecast={step: row}"):
         config = yaml.safe_load(suggest_config(path, ["y"], forecast=2, overrides=[override]))
         assert config["data"]["forecast"]["step"] == "row"

@@ -97,7 +97,7 @@ def test_an_absent_step_is_a_missing_value_and_no_shift(step):
 
 
 def test_times_that_do_not_make_one_series_are_refused_unless_rows_are_the_steps():
-    with pytest.raises(DataError, match=r"line 42 has the same time as .*line 2\. A forecast reads one series"):
+    with pytest.raises(DataError, match=r"line 42 \(at 2024-01-01\) has the same time as .*line 2\. A series has"):
         series(pd.concat([days(), days()]), **ahead(2))
     assert len(series(pd.concat([days(), days()]), forecast=Forecast(history=2, step="row")).splits["train"]) == 78
     daily = stored(series(days(), **ahead(2)))
@@ -151,8 +151,8 @@ def test_from_init_to_forecasts(horizon):
     steps = np.arange(400)
     frame = days(400, sales=100 + 30 * np.sin(steps / 2) + np.random.default_rng(0).normal(size=400))
     frame[:300].to_csv("past.csv", index=False), frame[::-1].to_csv("all.csv", index=False)
-    run_command("init", "--data", "past.csv", "--target", "sales", "--forecast", horizon)
-    history = yaml.safe_load(Path("config.yaml").read_text())["data"]["forecast"]["history"]
+    history, options = 30, ["--forecast", horizon, "--set", "data.forecast.history=30"]
+    run_command("init", "--data", "past.csv", "--target", "sales", *options)
     run_command("train", "config.yaml", "--out", "run")
     said = run_command("predict", "run", "--data", "all.csv", "--keep", "day", "--out", "found.csv").stderr
     assert "not sorted by time" in said

@@ -75,6 +75,7 @@ def _export_onnx(
     run: Path | None, path: Path, with_preprocessing: bool, data: Path | None, overwrite: bool, weights: str
 ) -> None:
     from trainctl.cli.destinations import check_destination
+    from trainctl.core.errors import UsageError
     from trainctl.core.files import change_together, replace_file
     from trainctl.interop.onnx.builder import signature
     from trainctl.interop.onnx.check import check_export
@@ -86,6 +87,11 @@ def _export_onnx(
 
     check_destination(path, [".onnx"], run, overwrite, [data])
     stored = load_model(run, weights)
+    if stored.preprocessing.summary:
+        raise UsageError(
+            "This forecast reads a summary of each series, which ONNX cannot compute. To export one, train it with a "
+            "`history` in `forecast`, as `init --set data.forecast.history=30` does."
+        )
     model, tokenizers = (
         export_with_preprocessing(stored, path.stem) if with_preprocessing else (export_model(stored), None)
     )

@@ -31,8 +31,10 @@ def _complete_template(_context: click.Context, _parameter: click.Parameter, inc
     "--forecast",
     type=click.IntRange(1, 10_000),
     metavar="HORIZON",
-    help="Forecast the target column HORIZON rows ahead.",
+    help="Forecast the target column HORIZON steps ahead.",
 )
+@click.option("--series", multiple=True, metavar="COLUMN", help="Tells a forecast's series apart. May be repeated.")
+@click.option("--known", multiple=True, metavar="COLUMN", help="Its future values are known. May be repeated.")
 @click.option("--pairs", nargs=2, metavar="A B", help="Learn embeddings from two columns of texts that match.")
 @click.option("--group", metavar="COLUMN", help="Rows with the same value in this column stay in one split.")
 @click.option("--weight", metavar="COLUMN", help="How much each row counts.")
@@ -51,6 +53,8 @@ def command(
     targets: tuple[str, ...],
     pretrained: str | None,
     forecast: int | None,
+    series: tuple[str, ...],
+    known: tuple[str, ...],
     pairs: tuple[str, str] | None,
     group: str | None,
     weight: str | None,
@@ -76,6 +80,8 @@ def command(
     for option, is_given in given.items():
         if is_given and not data:
             raise click.UsageError(f"{option} is for a config that is made for your data: give it with --data.")
+    if (series or known) and not forecast:
+        raise click.UsageError(f"{'--series' if series else '--known'} needs --forecast.")
     if forecast and pretrained is not None:
         raise click.UsageError("--forecast cannot be used with --pretrained.")
     if pairs and (targets or forecast):
@@ -88,6 +94,8 @@ def command(
         # The config's paths are relative to its own folder.
         place = data if path.parent.resolve() == Path.cwd() else data.absolute()
         named = [f"data.{key}={dump_line(name)}" for key, name in (("group", group), ("weight", weight)) if name]
+        lists = (("series", series), ("known", known))
+        named += [f"data.forecast.{key}={dump_line(list(names))}" for key, names in lists if names]
         text = suggest_config(place, targets, pretrained, forecast, [*named, *overrides], interval, pairs or ())
     else:
         text = read_template(template or "quickstart")

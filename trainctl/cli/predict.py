@@ -29,6 +29,7 @@ from trainctl.cli.options import device_option, threads_option
     "--format", "form", type=click.Choice(["csv", "jsonl"]), help="The format of standard output. Default: csv."
 )
 @click.option("--keep", multiple=True, metavar="COLUMN", help="Copy a column, such as an id. May be repeated.")
+@click.option("--future", is_flag=True, help="For a forecast: a dated row for each step after each series' last value.")
 @click.option("--layer", metavar="NAME", help="Write this layer's output instead of predictions.")
 @data_option
 @overwrite_option
@@ -42,6 +43,7 @@ def command(
     path: Path | None,
     form: str | None,
     keep: tuple[str, ...],
+    future: bool,
     layer: str | None,
     overrides: tuple[str, ...],
     overwrite: bool,
@@ -54,6 +56,7 @@ def command(
     """
     from trainctl.cli.destinations import check_destination
     from trainctl.inference.array_files import array_file
+    from trainctl.inference.forecasts import check_forecasts, dated
     from trainctl.inference.layer_output import up_to_layer
     from trainctl.inference.model import Model, stream_outputs, stream_predictions
     from trainctl.inference.prediction_files import FORMATS, as_text, with_kept_columns, write_results
@@ -72,16 +75,22 @@ def command(
             raise click.UsageError(f"--format {form} conflicts with the extension of --out {path}. Remove --format.")
         form = by_name
     stored, kept = load_model(run, weights), list(dict.fromkeys(keep))
+    if future:
+        if split or keep or layer or form == "npz":
+            raise click.UsageError("--future needs --data, and cannot be used with --keep, --layer or an .npz file.")
+        check_forecasts(stored)
     if data is not None:
         shown, pipeline = stored if layer is None else up_to_layer(stored, layer), stored.preprocessing
         source = _standard_input() if str(data) == "-" else data
-        chunks = read_new_file(source, pipeline.with_inputs(shown.network.live_inputs), False, overrides, kept)
+        pipeline = pipeline.with_inputs(shown.network.live_inputs)
+        chunks = read_new_file(source, pipeline, False, overrides, kept, is_future=future)
         model = Model(shown, threads)
     else:
         stored, own = open_split(stored, split, None, overrides)
         model, chunks = split_predictor(stored, own, kept, layer, threads)
+    predictions = dated(stored, stream_predictions(model, chunks)) if future else stream_predictions(model, chunks)
     if path is None:
-        print_pieces(as_text(stream_predictions(model, chunks), form))
+        print_pieces(as_text(predictions, form))
         return
     with ExampleCounter("Predicting") as counter:
         if form == "npz":
@@ -89,7 +98,7 @@ def command(
                 for batch, found, dims in counter.counting(stream_outputs(model, chunks), lambda r: len(r[0].examples)):
                     arrays.append(with_kept_columns(batch, found), dims)
         else:
-            results = counter.counting(stream_predictions(model, chunks), lambda result: len(result[0].examples))
+            results = counter.counting(predictions, lambda result: len(result[0].examples))
             write_results(results, str(form), path, overwrite)
     counter.announce("prediction", path)
 

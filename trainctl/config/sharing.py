@@ -6,7 +6,7 @@ from msgspec.structs import replace
 
 from trainctl.config.schema import Config
 from trainctl.core.settings.paths import without_folders
-from trainctl.data.settings import PAIR_INPUT, RENAMED_INPUT, DataSettings, as_names
+from trainctl.data.settings import FORECAST_KEYS, PAIR_INPUT, RENAMED_INPUT, DataSettings, as_names
 from trainctl.data.spelling import column_keys
 from trainctl.nn.layers.wiring import DEFAULT_INPUT, data_inputs
 
@@ -29,7 +29,11 @@ def unread_columns(config: Config) -> list[str]:
     described = ("categorical", "censored", "units") if data.features is None else ("features",)
     features = data.named_columns(*described, "dates") if DEFAULT_INPUT in inputs else []
     read = _keys(
-        [*own, *data.named_columns("target", "text_pair", "order_by", "group", "weight"), *config.target_columns]
+        [
+            *own,
+            *data.named_columns("target", "text_pair", "order_by", "group", "weight", *FORECAST_KEYS),
+            *config.target_columns,
+        ]
     )
     read |= _keys(features) - _keys(data.named_columns("ignore"))
     return [name for name in data.named_columns() if read.isdisjoint(_keys([name]))]

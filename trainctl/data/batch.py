@@ -192,6 +192,12 @@ class Batch(NamedTuple):
         origin = replace(origin, texts=_taken(origin.texts, rows)) if origin.texts else origin
         return Batch({name: _taken(values, rows) for name, values in self.columns.items()}, origin)
 
+    def rearranged(self, rows: Array) -> "Batch":
+        """As `take`, but in this batch's own dict of columns, so that only one of them is held twice."""
+        for name in self.columns:
+            self.columns[name] = _taken(self.columns[name], rows)
+        return Batch(self.columns, Batch({}, self.origin).take(rows).origin)
+
 
 def _taken(values: Any, rows: slice | Array) -> Any:
     if isinstance(values, list) and not isinstance(rows, slice):
@@ -213,10 +219,11 @@ def join(batches: Iterable[Batch], watch: Callable[[str, int], None] = lambda na
         for name, values in first[0].columns.items() if first else ():
             watch(name, len(getattr(values, "names", ())))
         return first[0] if first else None
-    strings, parts = defaultdict[str, StringsJoiner](StringsJoiner), defaultdict[str, list[Any]](list)
-    lines, kept = [], defaultdict[str, list[str]](list)
+    # These grow in place. Blocks that were kept for one concatenation would leave as much again in the heap.
+    strings, numbers = defaultdict[str, StringsJoiner](StringsJoiner), defaultdict[str, bytearray](bytearray)
+    lines, kept = bytearray(), defaultdict[str, list[str]](list)
     for batch in itertools.chain((first.pop(0) for _ in range(2)), batches):
-        lines.append(batch.origin.lines)
+        lines += np.ascontiguousarray(batch.origin.lines, np.int64).data
         for name, cells in batch.origin.kept.items():
             kept[name] += cells
         for name, values in batch.columns.items():
@@ -224,8 +231,8 @@ def join(batches: Iterable[Batch], watch: Callable[[str, int], None] = lambda na
                 strings[name].add(values)
                 watch(name, len(strings[name]))
             else:
-                parts[name].append(values)
+                numbers[name] += np.ascontiguousarray(values, np.float64).data
     columns = {
-        name: strings[name].result() if name in strings else np.concatenate(parts.pop(name)) for name in batch.columns
+        name: strings[name].result() if name in strings else np.frombuffer(numbers[name]) for name in batch.columns
     }
-    return Batch(columns, replace(batch.origin, lines=np.concatenate(lines), kept=dict(kept)))
+    return Batch(columns, replace(batch.origin, lines=np.frombuffer(lines, np.int64), kept=dict(kept)))

@@ -58,7 +58,7 @@ class Dataset(msgspec.Struct, frozen=True):
                 ids = column.padded(np.array([index])).ravel().tolist()
                 text = stored.tokens[name].decode(ids[:_DESCRIBED_TOKENS]) + " ..." * (len(ids) > _DESCRIBED_TOKENS)
                 parts.append(text if name == DEFAULT_INPUT else f"{name}={text}")
-            elif name not in stored.encoders:
+            elif name == DEFAULT_INPUT and stored.features:
                 parts += [
                     f"{key}={cell}" for key, cell in stored.column_values(column.values[index], origin, index).items()
                 ]

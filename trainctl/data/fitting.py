@@ -6,6 +6,7 @@ from typing import Any
 
 from msgspec.structs import replace
 
+from trainctl.core.arrays import thinned
 from trainctl.core.errors import ConfigError, DataError
 from trainctl.core.wording import listed, quoted
 from trainctl.data.batch import Batch
@@ -13,10 +14,13 @@ from trainctl.data.encoders.base import Encoder, Fitting
 from trainctl.data.encoders.classes import ClassEncoder
 from trainctl.data.encoders.indices import IndexEncoder
 from trainctl.data.encoders.number import DateEncoder, NumberEncoder
+from trainctl.data.encoders.scale import Scale
 from trainctl.data.inherit import REFIT
 from trainctl.data.pipeline import Pipeline, slot
 from trainctl.data.spelling import by_value, loose
 
+_SAMPLED_TIMES = 2**18
+_FARTHEST_ZERO = 100  # ranges
 log = logging.getLogger("trainctl")
 
 
@@ -69,6 +73,8 @@ def fit(pipeline: Pipeline, batch: Batch, whole: Batch, fitting: Fitting, kept: 
 
     features = {found.column: fitted("input", found) for found in pipeline.features}
     targets = [fitted("target", found) for found in pipeline.target_encoders]
+    if pipeline.forecast and (empty := [name for name in pipeline.forecast.known if not features.get(name)]):
+        raise DataError(f"{path}: the training rows have no value of {listed(empty)}, which `known` lists.")
     for column in (column for column, found in features.items() if found is None):
         log.warning("%s: column %s has no value to train on, and is left out.", path, quoted(column))
     pairs = zip(pipeline.target_encoders, targets, strict=True)
@@ -76,11 +82,17 @@ def fit(pipeline: Pipeline, batch: Batch, whole: Batch, fitting: Fitting, kept: 
         raise DataError(f"{path}: the training rows have no value of {listed(empty)} to learn from.")
     if not any(features.values()) and not pipeline.encoders:
         raise DataError(f"{path} has no column to learn from.")
+    for column in pipeline.summary.targets if pipeline.summary else ():
+        if id(features[column]) not in kept_ids:
+            features[column] = replace(features[column], scale=_near_zero(features[column].scale))
     if pipeline.forecast:  # its targets are scaled as their own past is
         targets = [
             replace(e, scale=features[e.column].scale) if isinstance(e, NumberEncoder) and e.scale else e
             for e in targets
         ]
+    fitting = (
+        fitting._replace(rows=thinned(fitting.rows, _SAMPLED_TIMES), weights=None) if pipeline.summary else fitting
+    )
     return replace(
         pipeline,
         features=list(filter(None, features.values())),
@@ -89,3 +101,9 @@ def fit(pipeline: Pipeline, batch: Batch, whole: Batch, fitting: Fitting, kept: 
         weight=weight,
         order_by=[fitted("order", found) if isinstance(found, DateEncoder) else found for found in pipeline.order_by],
     )
+
+
+def _near_zero(scale: Scale) -> Scale:
+    """Not centred, since a small series would lose its digits; but a value is never far larger than the range."""
+    low, high = scale.extremes or (0, 0)
+    return replace(scale, mean=min(max(0, low - _FARTHEST_ZERO * (high - low)), high + _FARTHEST_ZERO * (high - low)))

@@ -1,128 +1,146 @@
-"""Rows in order of time: sorting them, finding their step, and cutting them into a forecast's examples."""
+"""What a model stores of its forecast, and the series that a file's rows make."""
 
 from collections.abc import Sequence
-from typing import Annotated
+from typing import Literal, NamedTuple
 
 import msgspec
 import numpy as np
 
 from trainctl.core.arrays import Array
-from trainctl.core.errors import DataError
-from trainctl.core.examples import NO_TARGET, Column, Examples
-from trainctl.core.settings.base import Count
-from trainctl.core.shapes import Shape
-from trainctl.core.wording import counted
+from trainctl.core.settings.base import Count, Natural
+from trainctl.core.wording import quoted
 from trainctl.data.batch import Origin
-from trainctl.data.dates import DAY
-from trainctl.data.needs import DEFAULT_INPUT
+from trainctl.data.dates import DAY, written
+from trainctl.data.time_step import Step
 
-_BY_ROW = "To take the rows as consecutive whatever their times, train with `step: row` in `forecast`."
-_MOST_ABSENT = 10  # steps for each row
-_LONGEST_PERIOD = 7 * 24 * 60  # steps
+SERIES = "series"  # among a batch's columns, once its rows are in step
+# The inputs beside a summary, in the labels' units: a smoothing forecast, its usual error, and the baseline's forecast.
+SMOOTHED, SPREAD, LAST_SEASON = "smoothed", "spread", "last_season"
+FIRST_ROW = "series.first"  # beside a history: where its series starts. No layer reads this input
+Cycle = Literal["day", "week", "month", "year", "season"]
 
 
-class Step(msgspec.Struct, frozen=True, omit_defaults=True):
-    """The time from one row of a series to the next."""
+class Summary(msgspec.Struct, frozen=True, omit_defaults=True):
+    """An example is one step after one row, and `data` sums up its series as far as that row."""
 
-    size: Annotated[float, msgspec.Meta(gt=0)]  # on average, since months differ
-    in_seconds: bool = False
-    radix: float = 0  # of two columns, such as year and month: how much of the second makes one of the first
-    period: Count = 1  # the steps in a week or a day, of which only some, such as Monday to Friday, are `used`
-    used: tuple[int, ...] = ()
-
-    @classmethod
-    def of(cls, times: Sequence[Array], are_dates: bool, has_clock: bool) -> "Step":
-        radix = 0.0 if len(times) == 1 else DAY if has_clock else float(np.ptp(times[1])) + 1
-        step = cls(1, are_dates and radix in (0, DAY), radix / (DAY if are_dates else 1))
-        gaps = np.diff(line := step._line(times))
-        if not (gaps > 0).any():
-            return step
-        usual = np.quantile(gaps[gaps > 0], 0.25, method="lower")
-        step = msgspec.structs.replace(
-            step, size=float(usual if usual <= DAY else gaps[np.abs(gaps / usual - 1) < 0.2].mean())
-        )
-        for length in (7 * DAY, DAY) if step.in_seconds and DAY % step.size == 0 else ():
-            if (period := int(length // step.size)) <= _LONGEST_PERIOD and np.ptp(line) >= 3 * length:
-                used = np.unique(step._ticks(line) % period).tolist()
-                return msgspec.structs.replace(step, period=period, used=tuple(used)) if len(used) < period else step
-        return step
-
-    def _line(self, times: Sequence[Array]) -> Array:
-        return times[0] * self.radix + times[1] if len(times) > 1 else times[0]
-
-    def _ticks(self, line: Array) -> Array:
-        return np.floor(line / self.size + 0.25).astype(np.int64)  # summer time may start a day an hour early
-
-    def positions(self, times: Sequence[Array], origin: Origin) -> Array:
-        """Of each of the sorted rows, in steps from the first."""
-        gaps = np.diff(line := self._line(times))
-        if not gaps.all():
-            raise DataError(
-                f"{origin[int(np.argmin(gaps)) + 1]} has the same time as {origin[int(np.argmin(gaps))]}. A forecast "
-                f"reads one series: put each series in a file of its own, or add a column to `order_by`. {_BY_ROW}"
-            )
-        steps = np.round(gaps / self.size)
-        if self.period > 1:
-            periods, ticks = np.divmod(self._ticks(line), self.period)
-            steps = np.diff(periods * len(self.used) + np.searchsorted(self.used, ticks))
-        if len(steps) and (steps.min() < 1 or (len(steps) > 2 and steps.min() > 1)):
-            row = int(np.argmin(steps))
-            raise DataError(
-                f"{origin[row + 1]} is {self._spelled(gaps[row])} after the row before, but the series' step is "
-                f"{self._spelled(self.size)}. Give one row for each step. {_BY_ROW}"
-            )
-        if steps.sum() > _MOST_ABSENT * len(line):
-            row = int(np.argmax(steps))
-            raise DataError(
-                f"{origin[row + 1]} follows a gap of {steps[row]:,.0f} steps, more than the file has rows. {_BY_ROW}"
-            )
-        return np.r_[0, np.cumsum(steps)].astype(np.int64)
-
-    def _spelled(self, time: float) -> str:
-        time = float(time)
-        for unit, length in (("day", DAY), ("hour", 3600), ("minute", 60), ("second", 0)) if self.in_seconds else ():
-            if time >= length:
-                return f"{time / (length or 1):.3g} {unit}" + "s" * (time != (length or 1))
-        return f"{time:g}"
+    targets: tuple[str, ...]
+    seasons: tuple[Count, ...] | None = None  # in steps. None until they are found
+    cycles: tuple[Cycle, ...] = ()  # in which the network is told the step's place
+    reach: Natural = 0  # the longest lag that training had
+    widths: dict[str, Count] = {}  # of each column's part of `data`, in order
 
 
 class Windows(msgspec.Struct, frozen=True, omit_defaults=True):
-    """An example is `history` consecutive rows, and its label is the targets in the next `horizon`."""
+    """Without a `summary`, an example is `history` rows, and its label the targets in the next `horizon`."""
 
-    history: Count
+    history: Count | None = None
     horizon: Count = 1
     step: Step | None = None  # without one, rows are consecutive whatever their times
+    series: tuple[str, ...] = ()
+    known: tuple[str, ...] = ()
+    summary: Summary | None = None
 
-    def examples(self, rows: Examples, is_known: Array | None, is_real: Array, path: str) -> Examples:
-        """From an example for each row. Example i has the history that ends with row i, and no row is copied for it."""
-        table, ends, labels = rows.inputs[DEFAULT_INPUT].values, rows.indices, rows.labels
-        starts, lengths = (ends - self.history + 1).clip(0), np.full(len(ends), self.history, np.int64)
-        inputs = {DEFAULT_INPUT: Column(table, Shape("sequence", (self.history, table.shape[1])), starts, lengths)}
-        usable = (ends >= self.history - 1) & is_real
-        if labels is not None and self.horizon < len(ends):
-            ahead = ends[:, None] + np.arange(1, self.horizon + 1)
-            is_known = labels.values != NO_TARGET if is_known is None else is_known
-            usable &= np.r_[is_known, np.zeros(self.horizon, bool)][ahead].all(axis=1)
-            values = labels.values[ahead.clip(max=len(ends) - 1)].reshape(len(ends), -1)
-            labels = (
-                Column(values[:, 0], labels.shape)
-                if labels.shape.holds_ids
-                else Column(values, Shape("vector", values.shape[1:]))
+    @property
+    def season(self) -> int:
+        """That the baseline repeats."""
+        stored = self.summary.seasons or () if self.summary else ()
+        return next(iter(stored or (self.step.seasons if self.step else ())), 1)
+
+
+def step_names(columns: list[str], horizon: int) -> list[str]:
+    """Of the labels of an example that has a whole horizon."""
+    if horizon == 1:
+        return columns
+    return [f"{column}_" * (len(columns) > 1) + str(step) for step in range(1, horizon + 1) for column in columns]
+
+
+class Clock(NamedTuple):
+    """How an `order_by` column is written."""
+
+    column: str
+    kind: Literal["date", "clock", "number"]
+    offset: int | None = None  # from UTC, in seconds
+
+    def cells(self, values: Array, like: Array) -> Array:
+        """For a table: dates, numbers or text, of a type that would hold those that they are `like`."""
+        are_whole = not (like % 1).any()
+        if self.kind == "number":
+            return values.round().astype(np.int64) if are_whole else values.round(9)
+        if self.kind == "date" and self.offset is None and are_whole:
+            return values.round().astype("M8[s]").astype("M8[s]" if (like % DAY).any() else "M8[D]")
+        return np.array([self.text(value) for value in values.tolist()], object)
+
+    def text(self, value: float) -> str:
+        if self.kind != "date":
+            return f"{value:.12g}" if self.kind == "number" else written(value)[11:] or "00:00:00"
+        if self.offset is None:
+            return written(value)
+        hours, minutes = divmod(abs(self.offset) // 60, 60)
+        return f"{written(value)}{' 00:00:00' * (not value % DAY)}{'+-'[self.offset < 0]}{hours:02}:{minutes:02}"
+
+
+class Series(NamedTuple):
+    """Sorted rows, one for each step. Series i has those from `starts[i]` up to `starts[i + 1]`."""
+
+    starts: Array
+    names: dict[str, Array]  # by column: each series' cell, as text, or as a whole number if all are
+    clocks: list[Clock]
+    times: list[Array]  # by `order_by` column: each row's
+    # The rest is known once absent steps have their rows.
+    is_real: Array = np.zeros(0, bool)  # false for those rows
+    firsts: Array = np.zeros(0, int)  # each series' first step, counted from the earliest of all
+    lasts: Array = np.zeros(0, int)  # its last row with a target value, or else the row before its first
+    values: Sequence[Array] = ()  # of each numeric target, with NaN for a missing one
+
+    @property
+    def size(self) -> int:
+        return len(self.starts) - 1
+
+    def of(self, rows: Array) -> Array:
+        return np.searchsorted(self.starts, rows, "right") - 1
+
+    def ranges(self, rows: Array) -> tuple[Array, Array]:
+        """Of rising rows that are consecutive in each series: its first of them, and the one after its last."""
+        places = np.searchsorted(rows, self.starts)
+        firsts = np.where(np.diff(places), rows.take(places[:-1], mode="clip"), self.starts[1:])
+        return firsts, firsts + np.diff(places)
+
+    def name(self, series: int) -> str:
+        """Such as: shop 'Oslo', item '7'. Empty if no column tells series apart."""
+        return ", ".join(f"{column} {quoted(str(cells[series]))}" for column, cells in self.names.items())
+
+    def time(self, times: Sequence[Array], at: int) -> str:
+        return " ".join(clock.text(own[at]) for clock, own in zip(self.clocks, times, strict=True))
+
+    def place(self, series: int, times: Sequence[Array], at: int) -> str:
+        return f"{self.name(series)} at {self.time(times, at)}".lstrip()
+
+
+class Forecasts(Origin, frozen=True, kw_only=True):
+    """What each example forecasts."""
+
+    series: Series
+    ends: Array  # the last row that it reads
+    steps: Array | None = None  # after that row. None if it has the whole horizon
+    together: int = 1  # so many consecutive examples are one row's steps, and make one row of predictions
+
+    def __getitem__(self, index: int) -> str:
+        return super().__getitem__(index) + ("" if self.steps is None else f", step {self.steps[index]}")
+
+    def places(self, step: Step | None, examples: Array, steps: Array) -> dict[str, Array]:
+        """The series' columns, and those of the time so many steps after each example's row, if that can be told."""
+        series, ends = self.series, self.ends[examples]
+        places = {column: cells[series.of(ends)] for column, cells in series.names.items()}
+        if step:
+            times, firsts = (
+                step.after([own[rows] for own in series.times], later)
+                for rows, later in ((ends, steps), (series.starts[:-1, None], np.arange(2)))
             )
-        if not usable.any() or (labels is not None and self.horizon >= len(ends)):
-            after = f", and {counted(self.horizon, 'row')} with a target value after them" * (labels is not None)
-            raise DataError(
-                f"{path} has {counted(int(is_real.sum()), 'row')}. A forecast needs {counted(self.history, 'row')} of "
-                f"history{after}."
-            )
-        return Examples(inputs, labels, np.flatnonzero(usable))
+            places |= {own.column: own.cells(a, b) for own, a, b in zip(series.clocks, times, firsts, strict=True)}
+        return places
 
-    def within(self, examples: Examples, rows: Array) -> Array:
-        """Those of the examples whose labels all lie among these consecutive rows."""
-        ends = examples.indices
-        return ends[(ends + 1 >= rows[0]) & (ends + self.horizon <= rows[-1])]
-
-
-def carried_on(values: Array) -> Array:
-    """A missing number becomes the last known one."""
-    return values[np.maximum.accumulate(np.where(np.isnan(values), 0, np.arange(len(values))))]
+    def cells(self, step: Step | None, example: int) -> dict[str, str]:
+        """The places of an example of one step."""
+        assert self.steps is not None
+        places = self.places(step, np.array([example]), self.steps[[example]])
+        return {column: str(cells.tolist()[0]) for column, cells in places.items()}

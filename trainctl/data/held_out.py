@@ -1,5 +1,6 @@
 """Which of the training file's examples are held out, so that a validation score is one for new data."""
 
+import bisect
 import zlib
 from typing import NamedTuple
 
@@ -13,6 +14,7 @@ from trainctl.data.batch import Batch
 from trainctl.data.encoders.classes import ClassEncoder
 from trainctl.data.encoders.image import ImageColumnEncoder
 from trainctl.data.encoders.indices import IndexEncoder
+from trainctl.data.forecast import SERIES, Series, Windows
 from trainctl.data.identity import Keys, TrainedRows, are_rare, copies, first_rows, row_keys, share_labels
 from trainctl.data.pipeline import Pipeline, slot
 from trainctl.data.reading import times_of
@@ -46,6 +48,8 @@ def hold_out(
         assignment = np.full(count, TRAINING, np.uint8)
     elif folds and pipeline.is_running_text:  # consecutive parts of the text
         assignment = (np.arange(count) * folds // count).astype(np.uint8)
+    elif not folds and pipeline.forecast:
+        assignment = _latest_steps(batch.columns[SERIES], pipeline.forecast, fraction, known)
     elif not folds and (pipeline.is_running_text or pipeline.order_by):
         assignment = np.full(count, TRAINING, np.uint8)
         assignment[_first_of_the_latest(batch, pipeline, fraction, known) :] = 0
@@ -55,7 +59,7 @@ def hold_out(
         firsts = _with_same_photos(batch, pipeline, _copies(batch, keys, pipeline, notes, is_random=True), notes)
         groups = _groups(batch, firsts, settings, notes)
         assignment = assign(count, fraction, folds, settings.split_seed, classes_of(batch, pipeline), groups, known)
-    if (folds or fraction) and not np.bincount(assignment, minlength=TRAINING)[: folds or 1].all():
+    if (folds or fraction) and not all(fold in assignment for fold in range(folds or 1)):
         raise ConfigError(_why_too_few(batch, settings, known), ("data", "folds" if folds else "validation"))
     learnt = assignment == TRAINING if fraction and not folds else slice(None)
     rows = TrainedRows(own[:, learnt].ravel(), np.tile(assignment[learnt], len(own)))
@@ -99,9 +103,22 @@ def classes_of(batch: Batch, pipeline: Pipeline) -> Array | None:
     return joint
 
 
+def _latest_steps(series: Series, forecast: Windows, fraction: float, known: Array | None) -> Array:
+    """All series are cut at one time, so that none tells training of another's future."""
+    starts, firsts, sizes = series.starts[:-1], series.firsts, np.diff(series.starts)
+    lengths = series.lasts + 1 - starts if forecast.summary or forecast.known else sizes  # without rows still to come
+    wanted = max(round(lengths.sum() * fraction), 1)
+    steps = range(int((firsts + lengths).max()))
+    cut = bisect.bisect(steps, -wanted, key=lambda step: -(firsts + lengths - step).clip(0, lengths).sum()) - 1
+    if known is not None and len(rows := np.flatnonzero(known >= 0)):
+        cut = max(cut, int((rows + (firsts - starts)[series.of(rows)]).max()) + 1)
+    trained = (max(cut, 1) - firsts).clip(0, sizes)
+    return np.tile(np.array([TRAINING, 0], np.uint8), len(sizes)).repeat(np.c_[trained, sizes - trained].ravel())
+
+
 def _first_of_the_latest(batch: Batch, pipeline: Pipeline, fraction: float, known: Array | None) -> int:
     first = max(batch.size - max(round(batch.size * fraction), 1), 1)
-    keeps_times_whole = pipeline.order_by and not pipeline.forecast and "copies" not in pipeline.reading.without
+    keeps_times_whole = pipeline.order_by and "copies" not in pipeline.reading.without
     if keeps_times_whole and first < batch.size:
         times = np.array(times_of(batch, pipeline))
         first = int((times == times[:, first, None]).all(axis=0).argmax()) or first
@@ -121,7 +138,7 @@ def _copies(batch: Batch, keys: Keys, pipeline: Pipeline, notes: list[str], is_r
         return copies(keys, [batch.columns[name] for name in pipeline.slots() if name.startswith("input")])
 
     firsts, times = None, {found.column for found in pipeline.order_by}
-    if times and not pipeline.forecast:
+    if times:
         timeless = replace(pipeline, features=[found for found in pipeline.features if found.column not in times])
         firsts = copies_by(Keys.of(batch, timeless), timeless)
     if firsts is not None and not share_labels(firsts, keys.labels):  # as the same shops on other days do not

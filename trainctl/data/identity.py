@@ -14,6 +14,7 @@ from trainctl.core.examples import Column
 from trainctl.core.shuffling import GOLDEN, mix
 from trainctl.data.batch import Batch, Strings
 from trainctl.data.encoders.text import TextEncoder
+from trainctl.data.forecast import SERIES
 from trainctl.data.pipeline import Pipeline, slot
 from trainctl.data.spelling import column_keys
 
@@ -36,6 +37,8 @@ class Keys(NamedTuple):
 
     @classmethod
     def of(cls, batch: Batch, pipeline: Pipeline) -> "Keys":
+        if pipeline.forecast and (pipeline.forecast.series or pipeline.summary):
+            return cls._of_series(batch, pipeline)
         inputs, targets = dict[str, Any](), pipeline.target_encoders
         for encoder in pipeline.input_encoders:
             values = batch.columns[slot("input", encoder)]
@@ -43,6 +46,19 @@ class Keys(NamedTuple):
             inputs[encoder.column] = values.renamed(str.lower) if is_folded else values
         labels = {str(place): batch.columns[slot("target", found)] for place, found in enumerate(targets)}
         return cls(row_keys(inputs, batch.size), row_keys(labels, batch.size))
+
+    @classmethod
+    def _of_series(cls, batch: Batch, pipeline: Pipeline) -> "Keys":
+        """A row's series and time count too. Its targets are among its inputs."""
+        series, keys = batch.columns[SERIES], np.empty(batch.size, np.uint64)
+        names = row_keys(
+            {name: Strings.of(map(str, cells)) for name, cells in series.names.items()}, len(series.firsts)
+        )
+        for first in range(0, batch.size, 8 * _WORDS_AT_ONCE):
+            rows = slice(first, min(first + 8 * _WORDS_AT_ONCE, batch.size))
+            columns = {name: batch.columns[name][rows] for name in pipeline.slots(False) if name in batch.columns}
+            keys[rows] = row_keys(columns | {SERIES: names[series.of(np.r_[rows])]}, rows.stop - first)
+        return cls(keys, np.broadcast_to(np.uint64(0), batch.size))
 
     @property
     def rows(self) -> Array:

@@ -35,13 +35,13 @@ from trainctl.data.encoders.scale import Scale
 from trainctl.data.encoders.subwords import SubwordEncoder
 from trainctl.data.encoders.text import TextEncoder
 from trainctl.data.encoders.weight import WeightEncoder
-from trainctl.data.forecast import Windows
+from trainctl.data.forecast import Summary, Windows
 from trainctl.data.infer_images import of_image_column
 from trainctl.data.needs import DEFAULT_INPUT, DataNeeds, OutputNeeds
 from trainctl.data.number_reader import QUANTITIES
 from trainctl.data.numbers import BOUND, CURRENCIES, INFINITY, NumberStyle, is_unit_of, numeral, seconds_in
 from trainctl.data.pipeline import Feature, Input, Pipeline, Target
-from trainctl.data.settings import INPUT_KEYS, PAIR_INPUT, RENAMED_INPUT, DataSettings
+from trainctl.data.settings import FORECAST_KEYS, INPUT_KEYS, PAIR_INPUT, RENAMED_INPUT, DataSettings, Forecast
 from trainctl.data.sources.base import Source
 from trainctl.data.sources.tables import Table
 from trainctl.data.spelling import NESTED, Missing, by_value, cell_text, tidy
@@ -61,6 +61,8 @@ _RIVALS = {  # each key that names columns, and the earlier keys that may not na
     "censored": (*INPUT_KEYS, "categorical"),
     "dates": (*_USES, "categorical", "units"),
     "order_by": ("target",),
+    "series": ("target", "order_by"),
+    "known": ("target", "ignore", "order_by"),
 }
 _SAMPLED_CELLS = 200
 _FEWEST_AMOUNTS = 10  # that differ, for "74 bhp" to be a number and not a category
@@ -158,8 +160,14 @@ def of_table(table: Source, settings: DataSettings, needs: DataNeeds, pipeline: 
         raise ConfigError("needs a loss that takes labels, such as mse", ("data", "forecast"))
     taken = {place for key in _USES for place in chosen[key]}
     candidates = range(len(table.names)) if settings.features is None else chosen["features"]
+    # A summary has its own calendar.
+    is_summary = settings.forecast and not settings.forecast.history
+    unread = {*chosen["series"], *(chosen["order_by"] if is_summary else ())}
+    taken |= unread - {*chosen["categorical"], *chosen["features"], *chosen["known"]}
     places = [
-        place for place in dict.fromkeys([*candidates, *chosen["dates"]]) if place not in taken and table.names[place]
+        place
+        for place in dict.fromkeys([*candidates, *chosen["dates"], *chosen["known"]])
+        if place not in taken and table.names[place]
     ]
     if settings.features is None and (unnamed := table.names.count("")):
         log.info("%s: left out %s with no name.", table.path, counted(unnamed, "column"))
@@ -172,7 +180,7 @@ def of_table(table: Source, settings: DataSettings, needs: DataNeeds, pipeline: 
         *chosen["weight"],
         *(place for own in numeric.values() for place in own),
     }
-    read = {*places, *chosen["order_by"], *(place for key in _USES if key != "ignore" for place in chosen[key])}
+    read = {*places, *(place for key in (*_USES, "order_by", "series") if key != "ignore" for place in chosen[key])}
     first = _first_cells(table, guessed if table.delimiter else read, sorted(read))
 
     def as_numbers(place: int, is_forced: bool = False) -> NumberEncoder | None:
@@ -239,8 +247,17 @@ def of_table(table: Source, settings: DataSettings, needs: DataNeeds, pipeline: 
         targets=targets,
         weight=weight,
         order_by=list(order.values()),
-        forecast=settings.forecast and Windows(settings.forecast.history, settings.forecast.horizon),
+        forecast=settings.forecast and _windows(settings.forecast, table, chosen, targets[OUTPUT]),
     )
+
+
+def _windows(forecast: Forecast, table: Table, chosen: dict[str, dict[int, str]], targets: list[Target]) -> Windows:
+    series, known = (tuple(table.names[place] for place in chosen[key]) for key in FORECAST_KEYS)
+    if not forecast.history and not all(isinstance(own, NumberEncoder) and not own.is_share for own in targets):
+        raise ConfigError("needs a `history` for classes: the number of rows to read", ("data", "forecast"))
+    seasons = forecast.seasons and tuple(sorted(set(forecast.seasons)))
+    summary = None if forecast.history else Summary(tuple(own.column for own in targets), seasons)
+    return Windows(forecast.history, forecast.horizon, series=series, known=known, summary=summary)
 
 
 def _of_pair(columns: list[str], others: list[tuple[str, Input]], needs: DataNeeds) -> tuple[str, Input]:
@@ -294,13 +311,14 @@ def _chosen_places(table: Table, settings: DataSettings) -> dict[str, dict[int, 
     """For each key, the columns that it names, with the names as the config has them."""
     chosen: dict[str, dict[int, str]] = {}
     for key, rivals in _RIVALS.items():
+        where = ("data", "forecast", key) if key in FORECAST_KEYS else ("data", key)
         try:
             chosen[key] = dict(zip(table.places_of(names := settings.named_columns(key)), names, strict=True))
         except DataError as error:
-            raise ConfigError(str(error), ("data", key)) from None
+            raise ConfigError(str(error), where) from None
         for rival in rivals:
             if both := chosen[key].keys() & chosen[rival].keys():
-                raise ConfigError(f"{quoted(table.names[min(both)])} is also listed under `{rival}`", ("data", key))
+                raise ConfigError(f"{quoted(table.names[min(both)])} is also listed under `{rival}`", where)
     return chosen
 
 

@@ -16,6 +16,7 @@ from trainctl.data.encoders.indices import IndexEncoder
 from trainctl.data.encoders.number import NumberEncoder
 from trainctl.data.encoders.subwords import SegmentEncoder, SubwordEncoder
 from trainctl.data.encoders.text import TextEncoder
+from trainctl.data.forecast import Windows
 from trainctl.data.needs import DEFAULT_INPUT
 from trainctl.data.pipeline import Input, Pipeline, Target
 from trainctl.data.settings import DataSettings
@@ -68,6 +69,7 @@ def inherit(new: Pipeline, old: Pipeline, settings: DataSettings) -> tuple[Pipel
     merged = replace(
         new,
         features=features or new.features,
+        forecast=_forecast(new.forecast, old.forecast) if features else new.forecast,
         encoders=new.encoders | encoders,
         targets={name: by_output[name] or own for name, own in new.targets.items()},
     )
@@ -75,6 +77,15 @@ def inherit(new: Pipeline, old: Pipeline, settings: DataSettings) -> tuple[Pipel
         found for found in (*features, *encoders.values(), *targets) if not isinstance(found, IndexEncoder)
     ]
     return merged, kept, [f"Preprocessing from init_from: {taken}"] if taken else []
+
+
+def _forecast(new: Windows | None, old: Windows | None) -> Windows | None:
+    """A summary keeps its features."""
+    if not (new and old and new.summary and old.summary):
+        return new
+    if (new.summary.targets, set(new.known)) != (old.summary.targets, set(old.known)):
+        raise ConfigError(f"that model has another `target`, or other `known` columns. {REFIT}", ("init_from",))
+    return replace(new, summary=old.summary)
 
 
 def _input(new: Input, old: Input, settings: DataSettings) -> Input | None:

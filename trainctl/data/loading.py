@@ -21,10 +21,9 @@ from trainctl.data.encoders.base import Encoder, Fitting, Remarks
 from trainctl.data.encoders.category import CategoryEncoder, IdEncoder
 from trainctl.data.encoders.classes import ClassEncoder
 from trainctl.data.encoders.indices import IndexEncoder
-from trainctl.data.encoders.number import DateEncoder
 from trainctl.data.encoders.subwords import SubwordEncoder
 from trainctl.data.fitting import fit, with_spellings
-from trainctl.data.forecast import Step
+from trainctl.data.forecast import FIRST_ROW
 from trainctl.data.held_out import GROUP, classes_of, hold_out, identities, refuse_trained
 from trainctl.data.identity import Keys, TrainedRows
 from trainctl.data.inherit import inherit, inherited_settings
@@ -32,11 +31,14 @@ from trainctl.data.lengths import choose_buckets, cut
 from trainctl.data.needs import DataNeeds
 from trainctl.data.notes import column_notes, vocabulary_notes
 from trainctl.data.pipeline import Pipeline, slot
-from trainctl.data.reading import as_series, in_time_order, read_batches, times_of, with_images
+from trainctl.data.reading import in_time_order, read_batches, with_images
+from trainctl.data.series import as_series, with_step
 from trainctl.data.settings import SPLITS, DataSettings
 from trainctl.data.sources import open_source
 from trainctl.data.sources.base import Reading, Request, Source
 from trainctl.data.splits import TRAINING
+from trainctl.data.summaries import fitted_summary
+from trainctl.data.windows import split_examples
 
 log = logging.getLogger("trainctl")
 
@@ -108,10 +110,9 @@ class _Loader:
         whole = self._read(source, pipeline, "train", is_fitted=False)
         pipeline = with_spellings(pipeline, whole, needs.classes)
         if pipeline.forecast and settings.forecast and settings.forecast.step == "time" and len(pipeline.order_by) <= 2:
-            has_clock = getattr(pipeline.order_by[-1].style, "clock", None) is True
-            step = Step.of(times_of(whole, pipeline), isinstance(pipeline.order_by[0], DateEncoder), has_clock)
-            pipeline = replace(pipeline, forecast=replace(pipeline.forecast, step=step))
+            pipeline = with_step(pipeline, whole)
         batch = self._limited(whole, pipeline, source, "train")
+        whole = batch if pipeline.forecast else whole  # which lets go of the rows as they came
         keys = Keys.of(batch, pipeline)
         assignment = self._hold_out(batch, keys, pipeline, trained)
         if trained is not None and np.isin(identities(batch, keys), trained.keys).any():
@@ -119,13 +120,17 @@ class _Loader:
         parts = self._parts(assignment)
         pipeline = fit(pipeline, batch, whole, Fitting(parts["train"], settings, source), kept)
         pipeline = pipeline.with_raw_labels([own.name for own in needs.outputs if own.is_raw])
+        if pipeline.summary and not pipeline.summary.widths:
+            pipeline = fitted_summary(pipeline, batch, parts["train"])
         names = self._files.class_names
         for output, (target, *_) in pipeline.targets.items():
             if names and isinstance(target, IndexEncoder) and target.width == len(names) and not settings.label_map:
                 pipeline = replace(pipeline, targets=pipeline.targets | {output: [replace(target, classes=names)]})
         examples = self._transform("train", batch, keys, parts, pipeline, Remarks(is_training_file=not inherited))
         shortened, _ = cut(examples, pipeline.max_length)
-        return replace(pipeline, inputs={name: column.shape for name, column in shortened.inputs.items()})
+        return replace(
+            pipeline, inputs={name: own.shape for name, own in shortened.inputs.items() if name != FIRST_ROW}
+        )
 
     def add(self, file: str, pipeline: Pipeline, trained: TrainedRows | None = None) -> None:
         request = Request(pipeline.reading, pipeline.reads_labels)
@@ -163,9 +168,11 @@ class _Loader:
                     *(counted(len(lost), "class", "classes"), listed(lost)),
                 )
             batch = batch.take(slice(0, limit))
+        if pipeline.forecast:
+            return as_series(batch, pipeline, source)
         batch = with_images(batch, pipeline, source, remarks := Remarks())
         remarks.tell()
-        return as_series(batch, pipeline, source) if pipeline.forecast else batch
+        return batch
 
     def _hold_out(self, batch: Batch, keys: Keys, pipeline: Pipeline, trained: TrainedRows | None) -> Array:
         assignment, notes, self.trained = hold_out(batch, keys, pipeline, self._settings, trained)
@@ -182,28 +189,35 @@ class _Loader:
     def _transform(
         self, file: str, batch: Batch, keys: Keys, parts: dict[str, Array], pipeline: Pipeline, remarks: Remarks
     ) -> Examples:
-        examples, origin, subwords = pipeline.transform(batch, pipeline.reads_labels, remarks)
+        sizes = {name: len(parts[name]) for name in filter(self._splits.__contains__, parts)}
+        for name in sizes:
+            rows = parts[name]
+            self.digests |= {f"{name} {part}": _placed_digest(own, rows) for part, own in keys._asdict().items()}
+            if pipeline.weight:
+                self.digests[f"{name} weights"] = digest(batch.columns[slot("weight", pipeline.weight)][rows])
+        if pipeline.forecast:
+            (examples, origin, subwords), parts = split_examples(pipeline, batch, parts, remarks)
+        else:
+            examples, origin, subwords = pipeline.transform(batch, pipeline.reads_labels, remarks)
         remarks.tell()
         for name, found in subwords.items():
             if found.cut.any() and isinstance(encoder := pipeline.encoders[name], SubwordEncoder):
                 texts = f"{found.cut.sum():,} of the {file} file's {counted(batch.size, 'text')}"
                 self.cuts.append(f"Cut {texts} to {encoder.longest(pipeline.max_length):,} tokens")
-        for name in filter(self._splits.__contains__, parts):
-            rows = parts[name]
-            self.found[name] = examples.subset(pipeline.forecast.within(examples, rows) if pipeline.forecast else rows)
+        for name, size in sizes.items():
+            self.found[name], self.origins[name] = examples.subset(parts[name]), origin
             if not len(self.found[name]):
                 raise DataError(
-                    f"{origin.path}: the {counted(len(rows), 'row')} of the {name} split give nothing to forecast. "
+                    f"{origin.path}: the {counted(size, 'row')} of the {name} split give nothing to forecast. "
                     "Give more rows, shorten `forecast`, or change `validation`."
                 )
-            self.origins[name] = origin
-            for part, own in zip(("inputs", "labels")[: 1 + bool(examples.all_labels)], keys, strict=False):
-                self.digests[f"{name} {part}"] = digest(
-                    np.add(placed := own.take(rows), rows.view(np.uint64), out=placed)
-                )
-            if pipeline.weight:
-                self.digests[f"{name} weights"] = digest(batch.columns[slot("weight", pipeline.weight)][rows])
+            if not examples.all_labels:
+                del self.digests[f"{name} labels"]
         return examples
+
+
+def _placed_digest(keys: Array, rows: Array) -> str:
+    return digest(np.add(placed := keys[rows], rows.view(np.uint64), out=placed))
 
 
 def _lost_classes(batch: Batch, pipeline: Pipeline, limit: int) -> list[str]:

@@ -24,7 +24,8 @@ from trainctl.data.files import IMAGE, binary_kind, check_exists, open_bytes
 from trainctl.data.lengths import cut
 from trainctl.data.needs import DEFAULT_INPUT
 from trainctl.data.pipeline import Encoded, Pipeline, slot
-from trainctl.data.reading import as_series, in_time_order, read_batches, with_images
+from trainctl.data.reading import in_time_order, read_batches, with_images
+from trainctl.data.series import as_series
 from trainctl.data.settings import ARRAY_FORMATS, IdxFiles
 from trainctl.data.sources import open_source
 from trainctl.data.sources.arrays import MemoryArrays
@@ -32,6 +33,7 @@ from trainctl.data.sources.base import ARRAY, Request, Source
 from trainctl.data.sources.folders import entries, is_image
 from trainctl.data.sources.idx import beside
 from trainctl.data.spelling import tidy
+from trainctl.data.windows import after_each_row, after_last_values
 from trainctl.data.words import words_of
 
 _IN_MEMORY = "The data"
@@ -66,6 +68,7 @@ def read_examples(
     given: Collection[str] = (),
     keep: Sequence[str] = (),
     is_whole: bool = False,
+    is_future: bool = False,
 ) -> Iterator[Chunk]:
     """One example for each row, line, sentence or image, in file order and in chunks of bounded size, or whole.
 
@@ -75,6 +78,7 @@ def read_examples(
     if keep and pipeline.format != "table":
         raise UsageError(f"--keep names a column of a table, but this model reads {pipeline.format} data.")
     pipeline, source = open_file(os.fspath(path), pipeline, labels, given, is_whole)
+    source.request = replace(source.request, is_future=is_future)
     for batch, encoded in _encoded(pipeline, source, _batches(pipeline, source, keep)):
         yield Chunk(
             encoded.examples, _written_tokens(pipeline, batch, encoded) or None, batch.origin.files, encoded.origin
@@ -126,6 +130,14 @@ def chunk_from(data: Any, pipeline: Pipeline, with_tokens: bool = False) -> Chun
     return Chunk(encoded.examples, _written_tokens(pipeline, batch, encoded), None, encoded.origin)
 
 
+def forecast_chunks(data: Any, pipeline: Pipeline, is_future: bool) -> Iterator[Chunk]:
+    """As `chunk_from`, for a forecast, whose examples may be too many for one chunk."""
+    request = Request(pipeline.reading, labels=False, new_file=True, is_whole=True, is_future=is_future)
+    source = _table_of(data, pipeline, request)
+    for _, encoded in _encoded(pipeline, source, _batches(pipeline, source)):
+        yield Chunk(encoded.examples, None, None, encoded.origin)
+
+
 def _request(pipeline: Pipeline, labels: bool) -> Request:
     classes, text = pipeline.class_encoder, pipeline.encoders.get(DEFAULT_INPUT)
     known = {*classes.classes, *map(tidy, classes.label_map)} if classes else set()
@@ -165,6 +177,15 @@ def _batches(pipeline: Pipeline, source: Source, keep: Sequence[str] = ()) -> It
 def _encoded(pipeline: Pipeline, source: Source, batches: Iterable[Batch]) -> Iterator[tuple[Batch, Encoded]]:
     remarks, path, total = Remarks(is_new_file=True), source.path, 0
     for batch in batches:
+        if pipeline.forecast:
+            is_future, labels, total = source.request.is_future, source.request.labels, batch.size
+            pieces = (
+                after_last_values(pipeline, batch, remarks)
+                if is_future
+                else after_each_row(pipeline, batch, labels, remarks)
+            )
+            yield from ((batch, encoded) for encoded in pieces)
+            continue
         batch = with_images(batch, pipeline, source, remarks)
         examples, origin, subwords = pipeline.transform(batch, source.request.labels, remarks)
         (examples, shortened), total = cut(examples, pipeline.max_length), total + batch.size

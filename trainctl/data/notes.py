@@ -12,6 +12,7 @@ from trainctl.data.encoders.category import CategoryEncoder, IdEncoder
 from trainctl.data.encoders.image import ImageEncoder
 from trainctl.data.encoders.number import DateEncoder, NumberEncoder
 from trainctl.data.encoders.subwords import SegmentEncoder, SubwordEncoder
+from trainctl.data.forecast import Windows
 from trainctl.data.pipeline import Pipeline
 
 _COLUMNS_SHOWN = 40
@@ -20,7 +21,8 @@ _COLUMNS_SHOWN = 40
 def column_notes(stored: Pipeline) -> list[str]:
     """Each column's treatment."""
     notes, forecast = [], stored.forecast
-    if numeric := [feature for feature in stored.features if isinstance(feature, NumberEncoder)]:
+    summarised = stored.summary.targets if stored.summary else ()
+    if numeric := [own for own in stored.features if isinstance(own, NumberEncoder) and own.column not in summarised]:
         filler = "the last known value" if forecast else "the mean"
         gaps = "with missing values kept" if numeric[0].keep_missing else f"with {filler} for missing values"
         notes.append(f"Standardised, {gaps}: {listed([feature.column for feature in numeric], _COLUMNS_SHOWN)}")
@@ -38,8 +40,7 @@ def column_notes(stored: Pipeline) -> list[str]:
             kind, columns = "Ids" if isinstance(found, IdEncoder) else "Text", " + ".join(map(repr, found.columns))
             notes.append(f"{kind}: {columns}, as the input {name!r}")
     if order := [found.column for found in stored.order_by]:
-        ahead = f"; {counted(forecast.history, 'row')} forecast the next {forecast.horizon:,}" if forecast else ""
-        notes.append(f"In order of {listed(order)}{ahead}")
+        notes += _forecast_notes(forecast, order) if forecast else [f"In order of {listed(order)}"]
     if scaled := [name for name, found in stored.encoders.items() if isinstance(found, ArrayEncoder) and found.scales]:
         notes.append(f"Standardised: each feature of {listed(scaled)}" + ", and y" * bool(stored.target_scales))
     for name, images in stored.encoders.items():
@@ -58,7 +59,9 @@ def column_notes(stored: Pipeline) -> list[str]:
             notes.append("Images: {} to {} x {}, and normalised as the model says".format(how, *framing.shape[1:]))
     for name in stored.targets if stored.format == "table" else ():
         own = stored.of_output(name)
-        treatment = "standardised" if own.target_scales else "not scaled"
+        treatment = (
+            "scaled by its series' past" if summarised else "standardised" if own.target_scales else "not scaled"
+        )
         if own.classes:
             count = len(own.classes)
             treatment = f"sets of {count:,} labels" if own.has_label_sets else counted(count, "class", "classes")
@@ -66,6 +69,20 @@ def column_notes(stored: Pipeline) -> list[str]:
     if stored.weight:
         notes.append(f"Weights: {stored.weight.column!r}, divided by their mean, {stored.weight.mean:.4g}")
     return list(dict.fromkeys(notes))
+
+
+def _forecast_notes(forecast: Windows, order: list[str]) -> list[str]:
+    time = f"In order of {listed(order)}" + f", in steps of {forecast.step}" * bool(forecast.step)
+    notes = [time + f", in a series for each {listed(forecast.series)}" * bool(forecast.series)]
+    if summary := forecast.summary:
+        seasons = (
+            f"seasons of {listed(map(str, summary.seasons), quotes=False)} steps" if summary.seasons else "no season"
+        )
+        places = f", and each step's place in the {', '.join(summary.cycles)}" * bool(summary.cycles)
+        notes.append(f"Forecast: {counted(forecast.horizon, 'step')} ahead, with {seasons}{places}")
+    else:
+        notes.append(f"Forecast: the next {forecast.horizon:,} from {counted(forecast.history or 0, 'row')}")
+    return notes + [f"Known ahead: {listed(forecast.known, _COLUMNS_SHOWN)}"] * bool(forecast.known)
 
 
 def vocabulary_notes(stored: Pipeline, splits: Mapping[str, Examples]) -> list[str]:

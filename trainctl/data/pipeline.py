@@ -17,7 +17,7 @@ from trainctl.data import limits
 from trainctl.data.batch import Batch, Origin, Strings
 from trainctl.data.encoders.array import ArrayEncoder, TargetArrayEncoder
 from trainctl.data.encoders.base import Encoder, Remarks
-from trainctl.data.encoders.category import UNSEEN, CategoryEncoder, IdEncoder
+from trainctl.data.encoders.category import UNSEEN, CategoryEncoder, IdEncoder, SeriesEncoder
 from trainctl.data.encoders.chat import ChatEncoder
 from trainctl.data.encoders.classes import NO_LABEL, ClassEncoder
 from trainctl.data.encoders.image import ImageColumnEncoder, ImageEncoder
@@ -27,7 +27,7 @@ from trainctl.data.encoders.scale import Scale
 from trainctl.data.encoders.subwords import SegmentEncoder, SubwordEncoder, Subwords
 from trainctl.data.encoders.text import TextEncoder
 from trainctl.data.encoders.weight import WeightEncoder
-from trainctl.data.forecast import Windows
+from trainctl.data.forecast import Forecasts, Summary, Windows, step_names
 from trainctl.data.needs import DEFAULT_INPUT, TargetKind
 from trainctl.data.settings import NEXT_TOKEN_FORMATS
 from trainctl.data.sources.base import Reading
@@ -36,7 +36,6 @@ Feature = NumberEncoder | DateEncoder | CategoryEncoder
 TokenEncoder = TextEncoder | SubwordEncoder | ChatEncoder | SegmentEncoder | IdEncoder
 Input = TokenEncoder | ArrayEncoder | ImageEncoder | ImageColumnEncoder
 Target = NumberEncoder | ClassEncoder | IndexEncoder | TargetArrayEncoder
-IS_REAL = "real"  # a forecast's column that is false for the rows that stand in for absent steps
 KERNEL_FROM_VALUES = 2**20  # of the vector `data`. Fewer stay in cache while each column is written
 
 
@@ -96,6 +95,8 @@ class Pipeline(msgspec.Struct, frozen=True, kw_only=True, omit_defaults=True):
 
     def with_inputs(self, inputs: Collection[str]) -> "Pipeline":
         """To predict from a file that may lack the others, such as one side of a pair."""
+        if self.forecast:
+            return self
         read = {*inputs, *(text for name, text in self.word_features.items() if name in inputs)}
         encoders = {name: encoder for name, encoder in self.encoders.items() if name in read}
         return replace(self, features=self.features * (DEFAULT_INPUT in read), encoders=encoders, reconstructs={})
@@ -178,12 +179,7 @@ class Pipeline(msgspec.Struct, frozen=True, kw_only=True, omit_defaults=True):
         """A table's target columns; or the labels, where an example has a set of them."""
         if self.has_label_sets or self.format != "table":
             return self.classes if self.has_label_sets else None
-        columns, steps = [encoder.column for encoder in self.target_encoders], range(1, self._horizon + 1)
-        if len(steps) > 1:
-            return [
-                f"{column}_{step}" if len(columns) > 1 else str(step) for step in steps for column in columns
-            ] or None
-        return columns or None
+        return step_names([encoder.column for encoder in self.target_encoders], self._horizon) or None
 
     @property
     def target_scales(self) -> list[Scale]:
@@ -201,7 +197,25 @@ class Pipeline(msgspec.Struct, frozen=True, kw_only=True, omit_defaults=True):
 
     @property
     def _horizon(self) -> int:
-        return self.forecast.horizon if self.forecast else 1
+        """The steps that one example forecasts."""
+        return self.forecast.horizon if self.forecast and self.forecast.history else 1
+
+    @property
+    def summary(self) -> Summary | None:
+        return self.forecast.summary if self.forecast else None
+
+    @property
+    def series_encoders(self) -> list[SeriesEncoder]:
+        return [SeriesEncoder(column=column) for column in self.forecast.series] if self.forecast else []
+
+    @property
+    def forecast_columns(self) -> Sequence[str]:
+        return self.summary.targets if self.summary else [encoder.column for encoder in self.target_encoders]
+
+    @property
+    def widths(self) -> dict[str, int]:
+        """By column: of its part of a table's `data`."""
+        return self.summary.widths if self.summary else {feature.column: feature.width for feature in self.features}
 
     def with_target_scales(self, mean: Array, std: Array) -> "Pipeline":
         pairs = zip(self.target_scales, mean.tolist(), std.tolist(), strict=True)
@@ -233,18 +247,22 @@ class Pipeline(msgspec.Struct, frozen=True, kw_only=True, omit_defaults=True):
         return self.tokens[input].spelled(ids) if input in self.tokens else list(map(str, ids))
 
     def column_values(self, vector: Array, origin: Origin | None = None, row: int = 0) -> dict[str, str]:
-        """One example's `data`, as the table's cells."""
-        parts = np.split(vector, np.cumsum([feature.width for feature in self.features]))
-        shown = {feature.column: feature.show(part) for feature, part in zip(self.features, parts, strict=False)}
+        """One example's `data`, as the table's cells. A summary's part starts with its column's own value."""
+        parts = dict(zip(self.widths, np.split(vector, np.cumsum(list(self.widths.values()))), strict=False))
+        shown = {own.column: own.show(parts[own.column][: own.width]) for own in self.features}
+        if self.forecast and self.summary:
+            shown = {self.order_by[0].column: "the step"} | shown | dict.fromkeys(self.summary.targets, "its past")
+            shown |= origin.cells(self.forecast.step, row) if isinstance(origin, Forecasts) else {}
         exact = origin.exact.items() if origin else ()
         return shown | {column: f"{values[row]:.0f}" for column, values in exact if not np.isnan(values[row])}
 
     def slots(self, labels: bool = True) -> dict[str, Encoder]:
         uses: dict[str, Sequence[Encoder]] = {
-            "target": self.target_encoders * labels,
+            "target": self.target_encoders * (labels and not self.summary),  # which takes them from the inputs
             "weight": [self.weight] if self.weight and labels else [],
             "input": self.input_encoders,
             "order": self.order_by,
+            "series": self.series_encoders,
         }
         return {slot(use, found): found for use, encoders in uses.items() for found in encoders}
 
@@ -252,7 +270,7 @@ class Pipeline(msgspec.Struct, frozen=True, kw_only=True, omit_defaults=True):
         """From a batch that has been read. `max_length` is not applied yet, but to subwords."""
         inputs, subwords, origin = dict[str, Column](), dict[str, Subwords](), batch.origin
         if self.features:
-            inputs[DEFAULT_INPUT] = self._vector(batch, remarks)
+            inputs[DEFAULT_INPUT] = self.vector(batch, remarks)
             long = (found for found in self.features if isinstance(found, NumberEncoder) and found.loses_digits)
             origin = replace(origin, exact={found.column: batch.columns[slot("input", found)] for found in long})
         for name, encoder in self.encoders.items():
@@ -281,17 +299,9 @@ class Pipeline(msgspec.Struct, frozen=True, kw_only=True, omit_defaults=True):
         if labels and self.weight:
             weights = self.weight.transform(batch.columns[slot("weight", self.weight)], origin, remarks)
             examples = replace(examples, weights=weights)
-        if self.forecast:
-            numbers = [
-                batch.columns[slot("target", found)]
-                for found in self.target_encoders * labels
-                if isinstance(found, NumberEncoder)
-            ]
-            is_known: Any = ~np.isnan(numbers).any(axis=0) if numbers else None
-            examples = self.forecast.examples(examples, is_known, batch.columns[IS_REAL], origin.path)
         return Encoded(examples, origin, subwords)
 
-    def _vector(self, batch: Batch, remarks: Remarks) -> Column:
+    def vector(self, batch: Batch, remarks: Remarks) -> Column:
         width, count = sum(feature.width for feature in self.features), batch.size
         if count * width >= KERNEL_FROM_VALUES:
             widest = max(self.features, key=lambda feature: feature.width).column

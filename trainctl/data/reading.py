@@ -12,19 +12,18 @@ from trainctl.core.threads import read_ahead
 from trainctl.core.wording import counted, quoted
 from trainctl.data import limits
 from trainctl.data.batch import Batch, Origin, Strings, StringsJoiner
-from trainctl.data.dates import DAY
 from trainctl.data.encoders.base import Encoder, Remarks
 from trainctl.data.encoders.category import names_in
 from trainctl.data.encoders.chat import ChatEncoder
-from trainctl.data.encoders.classes import MOST_UNSEEN, NO_LABEL, ClassEncoder
+from trainctl.data.encoders.classes import MOST_UNSEEN, NO_LABEL
 from trainctl.data.encoders.image import ImageColumnEncoder
-from trainctl.data.encoders.number import DateEncoder, NumberEncoder
+from trainctl.data.encoders.number import NumberEncoder
 from trainctl.data.encoders.subwords import SubwordEncoder
 from trainctl.data.encoders.text import TextEncoder
-from trainctl.data.forecast import carried_on
 from trainctl.data.needs import DEFAULT_INPUT
-from trainctl.data.pipeline import IS_REAL, Pipeline, slot
+from trainctl.data.pipeline import Pipeline, slot
 from trainctl.data.sources.base import TEXT, Source
+from trainctl.data.spelling import sorted_names
 
 
 def read_batches(
@@ -142,50 +141,35 @@ def times_of(batch: Batch, pipeline: Pipeline) -> list[Array]:
 
 
 def in_time_order(batch: Batch, pipeline: Pipeline, source: Source) -> Batch:
-    """Rows of one time keep the file's order. Those with none come first, and so are trained on."""
+    """Series by series. Rows of one time keep the file's order. Those with none come first, and so are trained on."""
     times = times_of(batch, pipeline)
-    gaps = np.isnan(times)
+    gaps = np.array([np.isnan(own) for own in times])
     if gaps.any() and (pipeline.forecast or gaps.any(axis=0).all()):
         row, place = np.argwhere(gaps.T)[0]
         where = f"{batch.origin[row]}, column {quoted(pipeline.order_by[place].column)}"
         raise DataError(f"{where} is empty, so `order_by` cannot place the row. Fill it in, or remove the row.")
-    order = np.lexsort([*times[::-1], ~gaps.any(axis=0)])
-    if not (np.diff(order) < 0).any():
+    ranks = [_ranks(batch.columns[slot("series", found)]) for found in pipeline.series_encoders]
+    keys: list[Any] = [*ranks, ~gaps.any(axis=0), *times]
+    if not gaps.any() and _are_sorted(keys):
         return batch
-    if not source.request.labels and source.request.new_file:
-        source.tell(
-            f"{source.path} is not sorted by time, but the forecasts are. Add the time column to them with --keep."
-        )
-    return batch.take(order)
+    order = np.lexsort(keys[::-1])
+    del times, ranks, keys
+    request = source.request
+    if request.new_file and not request.labels and not request.is_future:
+        kept = "the series and time columns" if pipeline.series_encoders else "the time column"
+        by = "series and time" if pipeline.series_encoders else "time"
+        source.tell(f"{source.path} is not sorted by {by}, but the forecasts are. Add {kept} to them with --keep.")
+    return batch.rearranged(order)
 
 
-def as_series(batch: Batch, pipeline: Pipeline, source: Source) -> Batch:
-    """A forecast's sorted rows, with missing values for each absent step. A missing input is the last known one."""
-    assert pipeline.forecast is not None
-    step = pipeline.forecast.step
-    positions = step.positions(times_of(batch, pipeline), batch.origin) if step else np.arange(batch.size)
-    everywhere = np.arange(positions[-1] + 1)
-    before = np.searchsorted(positions, everywhere, "right") - 1
-    is_real, known = positions[before] == everywhere, batch.columns
-    history, request = pipeline.forecast.history, source.request
-    if request.new_file and not request.labels and 2 * (absent := np.count_nonzero(~is_real[-history:])) > history:
-        raise DataError(f"{source.path} lacks {absent:,} of the last {history:,} steps, which the forecast reads.")
-    if len(before) > batch.size:
-        source.tell(f"{source.path}: {counted(len(before) - batch.size, 'absent step')}, read as missing values.")
-    columns, origin = batch.take(before) if len(before) > batch.size else Batch(dict(known), batch.origin)
-    for name, encoder in pipeline.slots().items():
-        if name not in columns:
-            continue
-        if isinstance(encoder, ClassEncoder):
-            names = [*columns[name].names, NO_LABEL]
-            codes = np.where(is_real, columns[name].codes, len(names) - 1)
-            columns[name] = Strings(names, codes.astype(np.int32)).renamed(str)
-        elif isinstance(encoder, DateEncoder) and encoder.column == pipeline.order_by[0].column:
-            unit = DAY if not (known[name] % DAY).any() else 1
-            columns[name] = np.where(
-                is_real, columns[name], np.round(np.interp(everywhere, positions, known[name]) / unit) * unit
-            )
-        elif isinstance(encoder, NumberEncoder | DateEncoder):
-            values = np.where(is_real, columns[name], np.nan)
-            columns[name] = carried_on(values) if name.startswith("input") and not encoder.keep_missing else values
-    return Batch(columns | {IS_REAL: is_real}, origin)
+def _ranks(names: Strings) -> Array:
+    return names.look_up({name: rank for rank, name in enumerate(sorted_names(names.names))}.__getitem__)
+
+
+def _are_sorted(keys: list[Array]) -> bool:
+    are_tied = np.ones(len(keys[0]) - 1, bool)
+    for key in keys:
+        if (are_tied & (key[1:] < key[:-1])).any():
+            return False
+        are_tied &= key[1:] == key[:-1]
+    return True

@@ -20,6 +20,7 @@ SPLITS = ("train", "validation", "test")
 MOST_FOLDS = 100
 Folds = Annotated[int, msgspec.Meta(ge=2, le=MOST_FOLDS)]
 Year = Annotated[int, msgspec.Meta(ge=1000, le=9000)]
+Season = Annotated[int, msgspec.Meta(ge=2, le=100_000)]
 Mark = Literal[".", ","]
 TokenKind = Literal["word", "whitespace", "char"]
 Names = str | tuple[str, ...]
@@ -44,6 +45,7 @@ _SHARE = re.compile(r"0?[.,]\d+|\d+ ?%")  # where a path belongs
 _TEXT_FORMATS = ("table", "lines", "conll", "text")
 INPUT_KEYS = ("text_columns", "text_pair", "image_columns", "id_columns")  # which give inputs beside the vector `data`
 _COLUMN_KEYS = f"target {' '.join(INPUT_KEYS)} group weight ignore categorical features units censored dates order_by"
+FORECAST_KEYS = ("series", "known")  # which name columns too
 _TABLE_KEYS = (
     f"{_COLUMN_KEYS} columns missing_values delimiter decimal standardize_target sheet day_first first_year time_zone "
     "keep_missing forecast"
@@ -73,11 +75,20 @@ class IdxFiles(Settings, frozen=True, kw_only=True):
 
 
 class Forecast(Settings, frozen=True, kw_only=True):
-    """An example is `history` consecutive rows, and its label is the target column in the next `horizon` rows."""
+    """Predicts the target column up to `horizon` steps ahead, from `history` rows or else from a summary of all."""
 
-    history: Annotated[int, msgspec.Meta(ge=1, le=100_000)]
+    history: Annotated[int, msgspec.Meta(ge=1, le=100_000)] | None = None
     horizon: Annotated[int, msgspec.Meta(ge=1, le=10_000)] = 1
     step: Literal["time", "row"] = "time"  # with "row", an absent time leaves no gap
+    series: Names | None = None
+    known: Names | None = None
+    seasons: Annotated[tuple[Season, ...], msgspec.Meta(max_length=3)] | None = None
+
+    def __post_init__(self) -> None:
+        if self.history and self.seasons is not None:
+            raise ConfigError("is for a forecast without `history`. Remove one of them", ("seasons",))
+        if self.known and self.history and self.history < self.horizon:
+            raise ConfigError("must be at least `horizon`, to hold the steps that are `known`", ("history",))
 
 
 class DataSettings(Settings, frozen=True, kw_only=True):
@@ -155,6 +166,8 @@ class DataSettings(Settings, frozen=True, kw_only=True):
                 raise ConfigError(
                     "cannot be used with `forecast`, whose examples are rows of numbers. Remove it", (key,)
                 )
+        if self.keep_missing and self.forecast and not self.forecast.history:
+            raise ConfigError("needs a `history` in `forecast`, since a summary has no gaps", ("keep_missing",))
         if self.features is not None and self.ignore is not None:
             raise ConfigError("choose columns with either `features` or `ignore`, not both", ("ignore",))
         if self.separator is not None and (len(self.separator) != 1 or self.separator in '"\r\n\0'):
@@ -196,7 +209,12 @@ class DataSettings(Settings, frozen=True, kw_only=True):
 
     def named_columns(self, *keys: str) -> list[str]:
         """Under these keys, or under any."""
-        return [name for key in keys or _COLUMN_KEYS.split() for name in as_names(getattr(self, key))]
+        keys = keys or (*_COLUMN_KEYS.split(), *FORECAST_KEYS)
+        return [
+            name
+            for key in keys
+            for name in as_names(getattr(self.forecast if key in FORECAST_KEYS else self, key, None))
+        ]
 
     def _check_keys_apply(self) -> None:
         defaults = dict(zip(self.__struct_fields__[::-1], self.__struct_defaults__[::-1], strict=False))

@@ -10,6 +10,7 @@ from msgspec.structs import replace
 from trainctl.core.arrays import Array
 from trainctl.core.errors import ConfigError, ExampleError
 from trainctl.core.examples import Examples, longest_lengths
+from trainctl.data.forecast import Forecasts
 from trainctl.data.new_data import Chunk
 from trainctl.nn.checks import first_unknown_id
 from trainctl.nn.network import Network
@@ -62,7 +63,8 @@ def batches(
     for chunk in chunks:
         indices = chunk.examples.indices[: None if limit is None else limit - done]
         lengths = longest_lengths(chunk.examples.subset(indices))
-        for part in _parts(len(indices), lengths, capacity):
+        together = chunk.origin.together if isinstance(chunk.origin, Forecasts) else 1
+        for part in _parts(len(indices), lengths, capacity, together):
             examples = Examples(chunk.examples.inputs, None, indices[part])
             with chunk.naming_examples():
                 _check(network, examples)
@@ -74,10 +76,10 @@ def batches(
             return
 
 
-def _parts(count: int, lengths: Array | None, capacity: Callable[[int], int]) -> Iterator[slice]:
+def _parts(count: int, lengths: Array | None, capacity: Callable[[int], int], together: int) -> Iterator[slice]:
     """Results are padded to a batch's longest example, so a long one shares its batch with few short ones."""
     if lengths is None or count == 1:
-        size = capacity(1) if count > 1 else 1
+        size = max(capacity(1) // together, 1) * together if count > 1 else 1
         yield from (slice(start, start + size) for start in range(0, count, size))
         return
     start = 0

@@ -16,9 +16,18 @@ from trainctl.core.errors import OUTPUT, UsageError
 from trainctl.core.examples import Examples
 from trainctl.core.machine import available_cpus
 from trainctl.core.system import HUGE_PAGE, map_small_pages
-from trainctl.data.new_data import WORD_STARTS, Chunk, chunk_from
+from trainctl.data.new_data import WORD_STARTS, Chunk, chunk_from, forecast_chunks
 from trainctl.data.plain_values import Inputs, plain_reader
 from trainctl.inference.batches import Batch, batches, with_free_lengths
+from trainctl.inference.forecasts import (
+    Future,
+    check_forecasts,
+    dated,
+    first_steps,
+    in_rows,
+    joined_steps,
+    steps_in_a_row,
+)
 from trainctl.inference.prediction import Prediction, Predictions
 from trainctl.inference.targets import Targets
 from trainctl.nn.batch_size import bounded_batch, flat_window, forward_batch
@@ -73,11 +82,24 @@ class Model:
             )
         elif overrides:
             raise UsageError("`overrides` say how a file is read. Give the file as a pathlib.Path.")
+        elif preprocessing.forecast:
+            chunks = forecast_chunks(data, preprocessing, is_future=False)
         else:
             chunks = iter([Chunk.of(inputs) if inputs else chunk_from(data, preprocessing)])
         passes = [(batch, self._forward(batch.examples)) for batch in self._batches(chunks)]
         found = {name: self._joined(name, [(batch, *own[name]) for batch, own in passes]) for name in self._targets}
-        return found[OUTPUT] if OUTPUT in found else Predictions(found)
+        if OUTPUT in found:
+            return in_rows(self._stored, found[OUTPUT], steps_in_a_row(passes[0][0]))
+        return Predictions(found)
+
+    def forecast(self, data: Any, *, overrides: Sequence[str] = ()) -> Future:
+        """A dated row for each series and each step after its last value. It takes a table as `predict` does."""
+        check_forecasts(self._stored)
+        if isinstance(data, os.PathLike):
+            chunks = read_new_file(Path(data), self._stored.preprocessing, False, overrides, is_future=True)
+        else:
+            chunks = forecast_chunks(data, self._stored.preprocessing, is_future=True)
+        return Future(dated(self._stored, stream_predictions(self, chunks)))
 
     def _joined(self, name: str, parts: list[tuple[Batch, Array, Array | None, Array | None]]) -> Prediction:
         batches, outputs, lengths, softmax = zip(*parts, strict=True)
@@ -194,7 +216,8 @@ def stream_predictions(model: Model, chunks: Iterator[Chunk]) -> Iterator[tuple[
     """Each batch is padded to its own longest example."""
     for batch in model._batches(chunks):
         raw = model._forward(batch.examples)
-        yield batch, Predictions({name: model._interpret(name, *own, [batch]) for name, own in raw.items()})
+        found, steps = {name: model._interpret(name, *own, [batch]) for name, own in raw.items()}, steps_in_a_row(batch)
+        yield first_steps(batch), Predictions({name: in_rows(model._stored, own, steps) for name, own in found.items()})
 
 
 def stream_outputs(
@@ -205,6 +228,8 @@ def stream_outputs(
         arrays, dims = dict[str, Array](), {}
         for name, (outputs, lengths, _) in model._forward(batch.examples).items():
             suffix = f"_{name}" * (name != OUTPUT)
+            if (steps := steps_in_a_row(batch)) > 1:
+                outputs = joined_steps(model._stored, outputs, steps)
             arrays |= {f"outputs{suffix}": outputs} | ({} if lengths is None else {f"lengths{suffix}": lengths})
             dims[f"outputs{suffix}"] = model._padded_dims(name, batch.examples, outputs)
-        yield batch, arrays, dims
+        yield first_steps(batch), arrays, dims

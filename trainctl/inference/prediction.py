@@ -19,7 +19,7 @@ Cells = TypeVar("Cells")
 Columns = dict[str, Array | list[str]]  # numbers, or text
 
 
-class _Table:
+class Table:
     def columns(self) -> Columns:
         raise NotImplementedError
 
@@ -37,7 +37,7 @@ class _Table:
 
 
 @dataclass(frozen=True)
-class Prediction(_Table):
+class Prediction(Table):
     """One entry per example, in the input's order. Where the output is a sequence, the second axis is its steps."""
 
     predictions: Array  # class names (indices, if classes have no names), or numbers in the target's own units
@@ -87,7 +87,7 @@ class Prediction(_Table):
         return columns | ({"file": self.files} if self.files else {})
 
 
-class Predictions(_Table, Mapping[str, Prediction]):
+class Predictions(Table, Mapping[str, Prediction]):
     """Those of each output, by its layer."""
 
     def __init__(self, by_output: dict[str, Prediction]) -> None:

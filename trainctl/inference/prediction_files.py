@@ -90,7 +90,11 @@ def _with_kept(batch: Batch, results: Mapping[str, Any]) -> dict[str, Any]:
     kept, indices = batch.origin.kept if batch.origin else {}, batch.examples.indices
     if taken := kept.keys() & {*results, *batch.places}:
         raise UsageError(f"--keep {min(taken)}: the output already has a column with that name. Rename it in the data.")
-    places = {name: values[indices] for name, values in batch.places.items()}
+    if taken := batch.places.keys() & results.keys():
+        raise UsageError(f"The output would have two columns called {min(taken)}. Rename the data's, and train again.")
+    places = {
+        name: own[indices].tolist() if own.dtype == object else own[indices] for name, own in batch.places.items()
+    }
     return {**places, **{name: [cells[index] for index in indices.tolist()] for name, cells in kept.items()}, **results}
 
 
@@ -101,7 +105,7 @@ def with_kept_columns(batch: Batch, arrays: dict[str, Array]) -> dict[str, Array
 def json_lines(results: Results) -> Iterator[str]:
     """A piece of the file for each batch."""
     for batch, prediction in results:
-        yield "".join(json.dumps(row) + "\n" for row in json_rows(batch, prediction))
+        yield "".join(json.dumps(row, default=str) + "\n" for row in json_rows(batch, prediction))
 
 
 def json_rows(batch: Batch, prediction: Predictions | Vectors) -> list[dict[str, Any]]:

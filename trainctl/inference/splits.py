@@ -7,8 +7,10 @@ import numpy as np
 from msgspec.structs import replace
 
 from trainctl.core.arrays import Array
+from trainctl.core.errors import UsageError
 from trainctl.core.examples import Column, Examples
 from trainctl.core.shapes import Shape
+from trainctl.data.forecast import Forecasts
 from trainctl.data.new_data import Chunk
 from trainctl.data.settings import ARRAY_FORMATS
 from trainctl.inference.batches import Placed
@@ -63,6 +65,12 @@ def _chunks(split: StoredSplit, keep: Sequence[str], fold_of: Array | None) -> I
     examples, origin = dataset.splits[split.name], dataset.origins[split.name]
     pipeline, chunks = dataset.preprocessing, iter([Chunk(examples, None, origin.files, origin)])
     places, wanted = None, examples.indices
+    if pipeline.forecast and isinstance(origin, Forecasts) and origin.steps is not None:
+        if keep:
+            raise UsageError("A forecast's split has a row for each step, with its series and time. Remove --keep.")
+        about = origin.places(pipeline.forecast.step, np.arange(len(origin.steps)), origin.steps)
+        yield Placed(examples, None, None, origin, {origin.noun: origin.lines, "step": origin.steps} | about)
+        return
     if keep or not (pipeline.format in (*ARRAY_FORMATS, "table") or pipeline.next_token):
         # The data set has no unused cells and no words as they are written, so the file is read again.
         chunks = read_new_file(split.file, pipeline, True, (), keep)

@@ -16,6 +16,13 @@ def visible(name: str) -> str:
     return name if name.strip() == name and any(map(str.isalnum, name)) else repr(name)
 
 
+def level_names(labels: list[str], levels: list[str]) -> list[str]:
+    """Of the outputs, where each label has those levels."""
+    if len(labels) == 1 or not levels:
+        return levels or labels
+    return [f"{label}_{level}" for level in levels for label in labels]
+
+
 def _plain(numbers: Array) -> Array:
     return numbers[..., 0] if numbers.shape[-1] == 1 else numbers
 
@@ -64,10 +71,7 @@ class Targets:
         """Of the classes; else of the outputs."""
         if self.has_classes:
             return self._task.class_names
-        labels, levels = self.label_names, self._task.loss.level_names
-        if len(labels) == 1 or not levels:
-            return levels or labels
-        return [f"{label}_{level}" for level in levels for label in labels]
+        return level_names(self.label_names, self._task.loss.level_names)
 
     @property
     def label_names(self) -> list[str]:

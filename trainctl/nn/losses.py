@@ -328,12 +328,16 @@ class Interval(ByFormula, tag="interval", frozen=True, kw_only=True):
     """The squared error, and the pinball losses of two bounds that hold a `share` of the labels between them."""
 
     share: _Level = 0.9
+    median: bool | None = None  # predict that, by its pinball loss, and not the mean
 
     accepts: ClassVar[tuple[Kind, ...]] = ("vector", "sequence")
 
     @classmethod
     def samples(cls) -> list[Sample]:
-        return [Sample({}, (VECTOR.with_features(3),)), Sample({"share": 0.5}, (SEQUENCE.with_features(6),))]
+        return [
+            Sample({}, (VECTOR.with_features(3),)),
+            Sample({"share": 0.5, "median": True}, (SEQUENCE.with_features(6),)),
+        ]
 
     @property
     def level_names(self) -> list[str]:
@@ -341,7 +345,7 @@ class Interval(ByFormula, tag="interval", frozen=True, kw_only=True):
 
     @property
     def quantiles(self) -> list[float | None]:
-        return [None, (1 - self.share) / 2, (1 + self.share) / 2]
+        return [0.5 if self.median else None, (1 - self.share) / 2, (1 + self.share) / 2]
 
     def operation(self, graph: Graph, z: Value, labels: Value, class_weights: Array | None) -> LossOperation:
         each = tuple(np.repeat([level or 0.0 for level in self.quantiles], labels.width).tolist())
@@ -360,6 +364,8 @@ class Interval(ByFormula, tag="interval", frozen=True, kw_only=True):
     def reference_targets(self, outputs: Array, answers: Array, mode: Mode) -> Array:
         width, tail = answers.shape[1], (1 - self.share) / 2
         bounds = Quantile(levels=(tail, 1 - tail)).reference_targets(outputs[:, width:], answers, mode)
+        if self.median:
+            return Quantile(levels=(0.5,)).reference_targets(outputs[:, :width], answers, mode) + 2 * bounds
         return ((outputs[:, :width] - answers) ** 2).mean(1) + 2 * bounds
 
 

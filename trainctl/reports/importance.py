@@ -58,8 +58,10 @@ def column_importance(evaluation: Evaluation, threads: int | None = None) -> dic
 
 def _columns(pipeline: Pipeline) -> dict[str, Parts]:
     columns, start = dict[str, Parts](), 0
-    for feature in pipeline.features:
-        columns[feature.column] = [(DEFAULT_INPUT, slice(start, start := start + feature.width))]
+    for column, width in pipeline.widths.items():
+        columns[column] = [(DEFAULT_INPUT, slice(start, start := start + width))]
+    if pipeline.summary:  # a target's past also comes through the other inputs, which no shuffle could keep in step
+        columns = {column: parts for column, parts in columns.items() if column not in pipeline.summary.targets}
     for name in pipeline.encoders:
         columns.setdefault(" + ".join(pipeline.encoders[pipeline.word_features.get(name, name)].columns), []).append(
             (name, None)

@@ -8,10 +8,9 @@ from msgspec.structs import replace
 from trainctl.core.arrays import Array
 from trainctl.core.examples import UNSEEN_CLASS, Examples
 from trainctl.core.wording import listed, quoted
-from trainctl.data.dates import DAY
 from trainctl.data.encoders.number import NumberEncoder
 from trainctl.data.encoders.scale import Scale
-from trainctl.data.forecast import Step
+from trainctl.data.forecast import FIRST_ROW, LAST_SEASON
 from trainctl.data.needs import DEFAULT_INPUT
 from trainctl.data.pipeline import Pipeline
 from trainctl.nn.layers.base import Mode
@@ -25,7 +24,6 @@ from trainctl.training.tally import Tally
 Scores = dict[str, float | None]
 
 _LEAST_SHARE = 1e-7  # so that an answer which training never had costs much, but not infinitely much
-_SEASONS = {1: 7, 7: 52, 30.4: 12, 91.3: 4}  # by a step's days
 _NARROW_WIN = 0.02  # of the way from the baseline to a perfect score
 
 
@@ -47,7 +45,7 @@ def _weighted_tally(task: Task, examples: Examples) -> Tally | None:
         return None
     mean = np.array(task.scoring.mean_label)
     if task.loss.targets == "numbers":
-        return _of_numbers(task, examples, _last_season(task.preprocessing, examples) or (lambda _: mean))
+        return _of_numbers(task, examples, last_season(task.preprocessing, examples) or (lambda _: mean))
     if examples.labels.shape.holds_ids:
         counts = class_counts(examples, len(mean), lowest=UNSEEN_CLASS)
         return _of_classes(task, mean, counts[-UNSEEN_CLASS:], counts[0])
@@ -63,9 +61,9 @@ def baseline_name(task: Task) -> str:
     if len(task.outputs) > 1:
         return "each output's mean or commonest class in training"
     if task.loss.targets == "numbers":
-        if not _target_features(task.preprocessing):
+        if not (forecast := task.preprocessing.forecast) or not _target_features(task.preprocessing):
             return "always the training mean"
-        steps = _season(task.preprocessing)
+        steps = forecast.season
         return f"the value {steps:,} steps earlier" if steps > 1 else "the last known value"
     mean = task.scoring.mean_label if task.scoring else ()
     if task.loss.yes_or_no and task.output_width > 1:
@@ -149,17 +147,20 @@ def _of_numbers(task: Task, examples: Examples, answer: Callable[[Array], Array]
     return tally
 
 
-def _last_season(pipeline: Pipeline, examples: Examples) -> Callable[[Array], Array] | None:
-    """Example i's history ends with row i. Where the file has no whole season before a step, that row stands in."""
-    if not (found := _target_features(pipeline)):
+def last_season(pipeline: Pipeline, examples: Examples) -> Callable[[Array], Array] | None:
+    """Its labels for some examples. Where a series has no whole season before a step, its last row stands in."""
+    if not pipeline.forecast or not (found := _target_features(pipeline)):
         return None
-    assert pipeline.forecast is not None
-    table, season = examples.inputs[DEFAULT_INPUT].values, _season(pipeline)
+    if pipeline.summary:
+        return lambda indices: examples.inputs[LAST_SEASON].values[indices].astype(float)
+    table, season = examples.inputs[DEFAULT_INPUT].values, pipeline.forecast.season
     ahead = np.arange(pipeline.forecast.horizon) % season + 1 - season
     places, factors, offsets = map(np.array, zip(*found, strict=True))
 
     def answer(ends: Array) -> Array:
-        rows = np.where(ends[:, None] + ahead < 0, ends[:, None], ends[:, None] + ahead)  # (examples, horizon)
+        """Example i's history ends with row i."""
+        firsts = examples.inputs[FIRST_ROW].values[ends, None] if FIRST_ROW in examples.inputs else 0
+        rows = np.where(ends[:, None] + ahead < firsts, ends[:, None], ends[:, None] + ahead)  # (examples, horizon)
         return (np.nan_to_num(table[rows[..., None], places]) * factors + offsets).reshape(len(ends), -1)
 
     return answer
@@ -177,15 +178,3 @@ def _target_features(pipeline: Pipeline) -> list[tuple[int, float, float]]:
         (place, read), label = numbers[target.column], target.scale or Scale()
         found.append((place, read.std / label.std, (read.mean - label.mean) / label.std))
     return found
-
-
-def _season(pipeline: Pipeline) -> int:
-    """The steps in a day, a week or a year, whichever is the next longer than one step; else 1."""
-    step = (pipeline.forecast and pipeline.forecast.step) or Step(1)
-    if step.used:
-        return len(step.used)
-    if not step.in_seconds:  # the second of two columns, such as the month, goes round once a season
-        return max(round(step.radix * (DAY if step.radix < 1 else 1) / step.size), 1)
-    if step.size < DAY:
-        return round(DAY / step.size)
-    return next((steps for days, steps in _SEASONS.items() if abs(step.size / DAY / days - 1) < 0.05), 1)

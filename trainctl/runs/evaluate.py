@@ -19,6 +19,7 @@ from trainctl.core.examples import Examples
 from trainctl.data.dataset import Dataset
 from trainctl.data.settings import SPLITS
 from trainctl.runs.baseline import baseline_scores, baseline_tally
+from trainctl.runs.forecast_errors import ForecastErrors
 from trainctl.runs.stored_data import StoredSplit, load_split, read_new_file
 from trainctl.store.folder import BEFORE_REFIT, RunFolder
 from trainctl.store.model_file import StoredModel, load_model
@@ -78,6 +79,7 @@ class Evaluation:
     counted: Sequence[Outcomes]  # for each output
     baseline_tally: Tally | None
     notice: str = ""  # that the split is not the one that the run had
+    forecast: ForecastErrors | None = None
 
     @cached_property
     def by_output(self) -> dict[str, Evaluation]:
@@ -192,8 +194,11 @@ def evaluate_run(
         objectives = [replace(own, keep_scores=True) for own in model.objectives()]  # for the report's curves
         tally = Tally.total([Evaluator(m.module(threads), objectives, own, details=True).run() for m, own in parts])
     tally = _decided(model, tally, outcomes, is_tuned_on(model, stored.name, stored.notice))
-    baseline = baseline_tally(model, examples)
-    return Evaluation(model, stored.name, stored.dataset, len(examples), tally, outcomes, baseline, stored.notice)
+    baseline, errors = baseline_tally(model, examples), ForecastErrors(model.preprocessing)
+    errors.add(examples, stored.dataset.origins[stored.name], tally)
+    return Evaluation(
+        model, stored.name, stored.dataset, len(examples), tally, outcomes, baseline, stored.notice, errors
+    )
 
 
 def _decided(model: StoredModel, tally: Tally, outcomes: Sequence[Outcomes], is_validation: bool = False) -> Tally:
@@ -244,6 +249,7 @@ def _evaluate_file(model: StoredModel, path: str, threads: int | None, overrides
     tallies, baselines, evaluator = list[Tally](), list[Tally](), None
     keeps_scores = any(isinstance(metric, RankScore) for output in model.outputs for metric in output.metrics)
     dropped = dict.fromkeys(("example", "guess", "losses", *(() if keeps_scores else ("scores", "truth", "weights"))))
+    errors = ForecastErrors(model.preprocessing)
     for chunk in chunks:
         with chunk.naming_examples():
             if evaluator is None:
@@ -251,9 +257,10 @@ def _evaluate_file(model: StoredModel, path: str, threads: int | None, overrides
             else:
                 evaluator.take(chunk.examples)
             tally = _decided(model, evaluator.run(), outcomes)
+        errors.add(chunk.examples, chunk.origin, tally)
         baselines += filter(None, [baseline_tally(model, chunk.examples)])
         tallies.append(Tally.of_outputs([replace(own, **dropped) for own in tally.by_output]))
         tallies = tallies if keeps_scores else [Tally.total(tallies)]
         count += len(chunk.examples)
     baseline = Tally.total(baselines) if baselines else None
-    return Evaluation(model, None, None, count, Tally.total(tallies), outcomes, baseline)
+    return Evaluation(model, None, None, count, Tally.total(tallies), outcomes, baseline, forecast=errors)

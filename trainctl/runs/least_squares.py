@@ -54,8 +54,8 @@ def least_squares_tensors(network: Network, names: Collection[str], dataset: Dat
 
 
 def _is_read(stored: Pipeline) -> list[bool]:
-    targets = {encoder.column for encoder in stored.target_encoders}
-    return [f.column in targets for f in stored.features for _ in range(f.width)] if stored.forecast else [True]
+    widths = stored.widths.items() if stored.forecast else ()
+    return [column in stored.forecast_columns for column, width in widths for _ in range(width)] or [True]
 
 
 def _values(network: Network, name: str, reader: Node, examples: Examples) -> list[Array]:

@@ -24,6 +24,7 @@ _EVERY_SPLIT = (
     "data.tokens",
     "data.tag_column",
     "data.forecast.horizon",
+    "data.forecast.series",
 )
 _OF_THE_LOSS = ("loss", "outputs.*.loss", "outputs.*.weight", "data.standardize_target")
 _HELD_OUT = (

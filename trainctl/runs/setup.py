@@ -117,6 +117,8 @@ def build_task(config: Config, dataset: Dataset, network: Network) -> Task:
             scales = dataset.preprocessing.of_output(name).target_scales
             zeros = np.array([-own.mean / own.std for own in scales]) if scales else None
             scoring = fitted_scoring(settings.threshold, output.loss, width, training.of_output(name), zeros)
+        if scoring.widening and dataset.preprocessing.summary:
+            scoring = replace(scoring, widening=replace(scoring.widening, is_relative=True))
         outputs.append(replace(output, scoring=scoring))
     return replace(task, outputs=tuple(outputs)).with_class_weights(training)
 

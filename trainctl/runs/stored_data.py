@@ -64,10 +64,11 @@ def read_new_file(
     overrides: Sequence[str] = (),
     keep: Sequence[str] = (),
     is_whole: bool = False,
+    is_future: bool = False,
 ) -> Iterator[Chunk]:
     preprocessing, given = _overridden(stored, overrides, ())
     try:
-        yield from read_examples(path, preprocessing, labels, given, keep, is_whole)
+        yield from read_examples(path, preprocessing, labels, given, keep, is_whole, is_future)
     except DataError as error:
         if named := [key for key in _file_keys(preprocessing) if f"`{key}" in str(error)]:
             error.add_note(f"For this file, that is --set data.{named[0]}=VALUE.")

@@ -64,22 +64,25 @@ def suggest_config(
         if named := [key for key in _SETTABLE if f"`{key}" in str(error) or f"{key}: {{" in str(error)]:
             error.add_note(f"For init, that is --set data.{named[0]}=VALUE.")
         elif "`step: row`" in str(error):
-            error.add_note("For init, that is --set data.forecast.step=row.")
+            series = "--series COLUMN, or " * ("`forecast.series`" in str(error))
+            error.add_note(f"For init, that is {series}--set data.forecast.step=row.")
         raise
 
 
 def _check_interval(draft: Draft) -> None:
     if draft.matched:
         raise UsageError("--interval is for numbers, but pairs of matching texts have no target.")
-    if "mse" not in (draft.loss, *draft.losses.values()):
+    if {"mse", "mae"}.isdisjoint((draft.loss, *draft.losses.values())):
         raise UsageError("--interval is for numbers, but this target has classes, whose probabilities say as much.")
-    if draft.has_output or "forecast" in draft.data:
-        raise UsageError("--interval is not available for series yet. Leave it out.")
+    if draft.has_output and draft.loss == "mse":
+        raise UsageError("--interval is not available for sequences, or a forecast with a `history`. Leave it out.")
 
 
 def _fill(draft: Draft, targets: list[str], horizon: int | None, overrides: Sequence[str]) -> None:
-    steps = {override: step for override in overrides if horizon and (step := _step_in(override))}
-    if overrides := [override for override in overrides if override not in steps]:
+    own = {override: found for override in overrides if horizon and (found := _forecast_keys(override))}
+    given = {"horizon": horizon} | {key: value for section in own.values() for key, value in section.items()}
+    forecast = convert(given, Forecast, ("data", "forecast")) if horizon else None
+    if overrides := [override for override in overrides if override not in own]:
         settings, keys = load_data_overrides("table", overrides, _SETTABLE)
         draft.data |= {key: to_plain(getattr(settings, key)) for key in keys}
     has_pairs = "text_columns" in draft.data
@@ -88,9 +91,7 @@ def _fill(draft: Draft, targets: list[str], horizon: int | None, overrides: Sequ
     if source == "table":
         from trainctl.starter.table import draft_for_table
 
-        draft_for_table(draft, targets, horizon)
-        for step in steps.values():
-            draft.data["forecast"]["step"] = step
+        draft_for_table(draft, targets, forecast)
     elif targets or horizon or has_pairs:
         purpose = "--target names a column of" if targets else f"--{'forecast' if horizon else 'pairs'} is for"
         raise UsageError(f"{purpose} a table, but {draft.data['train']} is read as {source}.")
@@ -98,14 +99,14 @@ def _fill(draft: Draft, targets: list[str], horizon: int | None, overrides: Sequ
         _DRAFTERS[source](draft)
 
 
-def _step_in(override: str) -> str | None:
-    """If it sets a forecast's `step`, and nothing else."""
+def _forecast_keys(override: str) -> Section | None:
+    """If it sets some, and nothing else."""
     tree = apply_override(Section(), override)
-    for key in ("data", "forecast", "step"):
+    for key in ("data", "forecast"):
         if not isinstance(tree, Section) or list(tree) != [key]:
             return None
         tree = tree[key]
-    return convert({"history": 1, "step": tree}, Forecast, ("data", "forecast")).step
+    return tree if isinstance(tree, Section) else None
 
 
 def _source_of(draft: Draft, names_columns: bool) -> str:

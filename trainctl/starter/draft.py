@@ -118,7 +118,9 @@ class Draft:
         ]
 
     def _with_interval(self, loss: str) -> str | dict[str, Any]:
-        return {"type": "interval", "share": self.interval} if self.interval and loss == "mse" else loss
+        if not self.interval or loss not in ("mse", "mae"):
+            return loss
+        return {"type": "interval", "share": self.interval} | ({"median": True} if loss == "mae" else {})
 
     def checked_outputs(self) -> tuple[OutputSettings, ...]:
         return convert(self.outputs(), tuple[OutputSettings, ...], ("outputs",))

@@ -5,6 +5,7 @@ import re
 from collections.abc import Sequence
 from typing import Literal
 
+from trainctl.data.forecast import SMOOTHED, SPREAD
 from trainctl.data.needs import DEFAULT_INPUT
 from trainctl.starter.draft import Draft, Layer, Training, unused
 
@@ -144,6 +145,36 @@ def for_series(draft: Draft, linear_input: str | None, change: float) -> None:
             {"match": "correction.*", "init": "zeros", "lr_mult": float(f"{min(max(change, 0.01), 1):.1g}")},
             "learns what the linear model misses",
         ),
+    ]
+
+
+def for_summaries(draft: Draft, rows: int, is_never_negative: bool) -> None:
+    """Series share their good and bad years, so there is far less to learn from than rows, and much is held back."""
+    draft.layers = [
+        {"type": "dropout", "inputs": [DEFAULT_INPUT], "rate": 0.2},
+        dense_layer("mse", 96),
+        {"type": "dropout", "rate": 0.1},
+        dense_layer("mse", 48),
+        {"type": "dense", "name": "correction", "units": "auto"},
+    ]
+    inputs = [SMOOTHED, SPREAD]
+    if draft.interval:  # one of each for the median and the two bounds
+        draft.layers += [{"type": "concat", "name": f"{name}3", "inputs": [name] * 3} for name in inputs]
+        inputs = [f"{name}3" for name in inputs]
+    expression = "{} + {} * correction".format(*inputs)
+    expression = f"maximum({expression}, 0)" if is_never_negative else expression
+    draft.layers.append(
+        {"type": "formula", "name": "output", "inputs": [*inputs, "correction"], "expression": expression}
+    )
+    draft.has_output, draft.loss = True, "mae"
+    draft.reasons["loss"] = "predicts the median" + (
+        ", and bounds calibrated on held-out rows" if draft.interval else "; mse predicts the mean"
+    )
+    batch = 256 if rows * draft.data["forecast"]["horizon"] > 8000 else 64
+    draft.training = Training(0.003, 1500, (4, 20), batch, beta2=0.98, wd=3, warmup=0.05, falls_linearly=True)
+    draft.rules += [
+        ({"match": "correction.*", "init": "zeros"}, "starts from the smoothing forecast"),
+        ({"match": "*.bias", "wd_mult": 0}, ""),
     ]
 
 

@@ -12,13 +12,13 @@ from trainctl.config.dumping import dump_line
 from trainctl.core.arrays import Array
 from trainctl.core.errors import DataError, UsageError
 from trainctl.core.wording import listed, quoted
-from trainctl.data.cells import joined
+from trainctl.data.cells import Cells, joined
 from trainctl.data.dates import DayOrder, parse
 from trainctl.data.encoders.number import DateEncoder
 from trainctl.data.files import OLD_WORKBOOK, WORKBOOK, binary_kind
 from trainctl.data.needs import DEFAULT_INPUT
 from trainctl.data.numbers import CURRENCIES, numeral
-from trainctl.data.settings import RENAMED_INPUT, as_names
+from trainctl.data.settings import RENAMED_INPUT, Forecast, as_names
 from trainctl.data.sources.grid import LaidOutTable
 from trainctl.data.sources.table import open_table
 from trainctl.data.sources.tables import Table
@@ -39,35 +39,42 @@ _KEYS = {
     "image": "image_columns",
     "date": "dates",
 }
+_FEWEST_BLOCKS, _MOST_SAMPLED_ROWS = 16, 2**19
 log = logging.getLogger("trainctl")
 
 
 def draft_for_table(
-    draft: Draft, names: Sequence[str], horizon: int | None = None, loss: str | None = None, keeps_all: bool = False
+    draft: Draft,
+    names: Sequence[str],
+    forecast: Forecast | None = None,
+    loss: str | None = None,
+    keeps_all: bool = False,
 ) -> None:
-    """With a `horizon`, a forecast. Without a `loss`, the targets decide it. `keeps_all` leaves no column out.
+    """Without a `loss`, the targets decide it. `keeps_all` leaves no column out.
 
     An estimator gives the `loss`. Its user has chosen the columns, so only a name makes an id of numbers.
     """
-    path, (table, profiles) = draft.data["train"], _opened(draft, names or draft.text_inputs)
+    path, (table, profiles) = draft.data["train"], _opened(draft, names or draft.text_inputs, bool(forecast))
     independent, group = held_out.rows_without_copies(list(profiles.values())), None
     if "group" in draft.data:
         group = profiles.pop(table.places_of([draft.data["group"]])[0])
-        if group.name in names or horizon:
+        if group.name in names or forecast:
             raise UsageError("--group cannot name the target column, or be used with --forecast.")
     if "weight" in draft.data:
         (place,) = table.places_of([draft.data["weight"]])
-        if place not in profiles or place in table.places_of(names) or horizon:
+        if place not in profiles or place in table.places_of(names) or forecast:
             raise UsageError("--weight cannot name the target or the group, or be used with --forecast.")
         del profiles[place]
-    if "text_columns" in draft.data or (not (names or horizon or loss) and find_matching_texts(draft, profiles)):
+    if "text_columns" in draft.data or (not (names or forecast or loss) and find_matching_texts(draft, profiles)):
         _write_matching(draft, table, profiles)
         return
     places = list(dict.fromkeys(table.places_of(names))) or [likely_target(draft, profiles)]
     targets = [profiles.pop(place) for place in places]
     draft.title = f"Predicts {', '.join(dump_line(target.name) for target in targets)} from a table."
     draft.data["target"] = [target.name for target in targets] if len(targets) > 1 else targets[0].name
-    if loss or (horizon and all(target.is_numeric and (horizon > 1 or target.distinct > 2) for target in targets)):
+    if loss or (
+        forecast and all(target.is_numeric and (forecast.horizon > 1 or target.distinct > 2) for target in targets)
+    ):
         draft.loss = loss or "mse"
     else:
         choose_loss(draft, targets)
@@ -78,14 +85,15 @@ def draft_for_table(
     if loss:
         kept = (c for c in columns if keeps_all or (c.is_numeric and not c.has_leading_zeros and last_resort(c)))
         verdicts |= {c.name: Verdict("feature") for c in kept if verdicts[c.name].use == "ignore" and c.distinct > 1}
-    if horizon:
-        write_order(draft, columns, verdicts, horizon)
+    dates = [column for column in columns if verdicts[column.name].use == "date"]
+    if forecast:
+        write_order(draft, columns, verdicts, forecast)
     elif all(verdict.use == "ignore" for verdict in verdicts.values()):
         verdicts |= {column.name: last_resort(column) or verdicts[column.name] for column in columns}
-    _write_day_order(draft, dates := [column for column in columns if verdicts[column.name].use == "date"])
-    if not (horizon or keeps_all or group) and len(columns) > 1:
+    _write_day_order(draft, [column for column in dates if verdicts[column.name].use != "ignore"])
+    if not (forecast or keeps_all or group) and len(columns) > 1:
         group = held_out.find_group(columns, verdicts, relations[0])
-    if not horizon:
+    if not forecast:
         times: dict[tuple[Profile, ...], Array] = {(column,): _timestamps(draft, table, column) for column in dates}
         times |= held_out.counted_times([column for column in columns if column not in dates])
         uses = {column: verdicts[column.name].use for column in columns}
@@ -96,15 +104,18 @@ def draft_for_table(
     if group:
         columns = [column for column in columns if column is not group]
         verdicts = _judged_by_group(columns, verdicts, group, targets[0], draft.loss)
-    if not (used := [column for column in columns if verdicts[column.name].use != "ignore"]) and not horizon:
+    if not (used := [column for column in columns if verdicts[column.name].use != "ignore"]) and not forecast:
         found = "".join(f" {quoted(name)}: {verdict.reason}." for name, verdict in list(verdicts.items())[:10])
         raise DataError(f"{path} has no column to predict {quoted(targets[0].name)} from.{found}")
     _write_verdicts(draft, verdicts)
     numeric = [column for column in used if column.is_numeric and verdicts[column.name].use == "feature"]
+    if forecast:  # names and times are no amounts
+        apart = (*draft.data["forecast"].get("series", ()), *as_names(draft.data["order_by"]))
+        numeric = [column for column in numeric if column.name not in apart]
     written = numeric if loss else [*numeric, *amounts]
     _write_units_and_gaps(draft, written, targets, [*used, *targets, *filter(None, [group])])
     _write_decimal_mark(draft, written, table.delimiter)
-    if horizon:
+    if forecast:
         write_forecaster(draft, targets)
         return
     suspects = [column for column in used if column.name not in as_names(draft.data.get("order_by"))]
@@ -162,7 +173,7 @@ def _write_matching(draft: Draft, table: Table, profiles: dict[int, Profile]) ->
     draft.matched, draft.has_output = joined["inputs"], True
 
 
-def _opened(draft: Draft, wanted: Sequence[str]) -> tuple[Table, dict[int, Profile]]:
+def _opened(draft: Draft, wanted: Sequence[str], may_sample: bool) -> tuple[Table, dict[int, Profile]]:
     """With a profile of each named column, by place."""
     path = draft.data["train"]
 
@@ -175,7 +186,7 @@ def _opened(draft: Draft, wanted: Sequence[str]) -> tuple[Table, dict[int, Profi
     if len(table.names) == 1 and table.delimiter:
         draft.data["delimiter"] = " "
         table = open_as_drafted()
-    profiles = _profiles(table)
+    profiles = _profiles(table, may_sample)
     if not isinstance(table, LaidOutTable) or "columns" in draft.data:
         return table, profiles
     is_data, is_sure = first_row_is_data(list(profiles.values()), table.missing)
@@ -189,7 +200,7 @@ def _opened(draft: Draft, wanted: Sequence[str]) -> tuple[Table, dict[int, Profi
         draft.set("columns", names, "the first row is like the others, so the file has no header")
         log.info("The first row is data, so the columns are called %s to %s.", names[0], names[-1])
         table = open_as_drafted()
-        profiles = _profiles(table)
+        profiles = _profiles(table, may_sample)
     return table, profiles
 
 
@@ -202,9 +213,15 @@ def _choose_sheet(draft: Draft) -> None:
         draft.doubt("sheet", f"of the sheets {listed(sizes)}, only {quoted(draft.data['sheet'])} is read")
 
 
-def _profiles(table: Table) -> dict[int, Profile]:
-    places = [place for place, name in enumerate(table.names) if name]
-    if not places or not (blocks := [columns for columns, _ in table.rows(places)]):
+def _profiles(table: Table, may_sample: bool) -> dict[int, Profile]:
+    """A sample is of blocks from all over the file."""
+    places, every = [place for place, name in enumerate(table.names) if name], 1
+    blocks = list[list[Cells]]()
+    for number, (cells, _) in enumerate(table.rows(places) if places else ()):
+        blocks += [cells] * (number % every == 0)
+        if may_sample and len(blocks) > _FEWEST_BLOCKS and sum(len(own[0]) for own in blocks) > _MOST_SAMPLED_ROWS:
+            blocks, every = blocks[::2], every * 2
+    if not blocks:
         raise DataError(f"{table.path} contains no examples.")
     columns = zip(places, zip(*blocks, strict=True), strict=True)
     return {place: Profile(table.names[place], joined(parts), table) for place, parts in columns}

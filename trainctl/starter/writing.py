@@ -34,6 +34,7 @@ _RARE = 0.2  # a share of the answers
 _FEWEST_RARE = 10  # held out, to choose a threshold on
 _METRICS = {
     "mse": ["rmse", "mae", "r2"],
+    "mae": ["rmse", "mae", "r2"],
     "interval": ["rmse", "r2", "coverage", "width"],
     "sigmoid_cross_entropy": ["accuracy", "f1"],
 }
@@ -50,6 +51,7 @@ _LAYER_REASONS = {
     "random_flip": "mirrors; remove it if left and right matter",
     "random_crop": "a different crop in each epoch",
     "dropout": "reduces overfitting",
+    "formula": "corrects a smoothing forecast, in units of its usual error",
 }
 log = logging.getLogger("trainctl")
 

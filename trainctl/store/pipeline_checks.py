@@ -11,6 +11,7 @@ from trainctl.data.encoders.indices import IndexEncoder
 from trainctl.data.encoders.number import NumberEncoder
 from trainctl.data.encoders.subwords import SegmentEncoder, SubwordEncoder
 from trainctl.data.encoders.text import TextEncoder
+from trainctl.data.forecast import LAST_SEASON, SMOOTHED, SPREAD
 from trainctl.data.needs import DEFAULT_INPUT
 from trainctl.data.pipeline import Input, Pipeline
 from trainctl.data.settings import ARRAY_FORMATS
@@ -20,6 +21,7 @@ from trainctl.data.sources.base import LABELS, TEXT
 def check_pipeline(pipeline: Pipeline) -> None:
     """Raises a ValueError. Each check may rely on the ones before it."""
     shapes, names = pipeline.inputs, [*[DEFAULT_INPUT] * bool(pipeline.features), *pipeline.encoders]
+    names += [SMOOTHED, SPREAD, LAST_SEASON] * bool(pipeline.summary)
     require_sound(bool(shapes) and list(shapes) == names, "inputs")
     require_sound(all(map(is_sound, shapes.values())), "shapes")
     require_sound(pipeline.is_running_text == bool(pipeline.sequence_length), "shapes")
@@ -48,8 +50,13 @@ def _check_columns(pipeline: Pipeline) -> None:
     require_sound(pipeline.format == "table" or not (features or pipeline.order_by or forecast), "columns")
     require_sound(not forecast or bool(pipeline.order_by and features and not pipeline.encoders), "columns")
     if features:
-        history, width = (forecast.history,) if forecast else (), sum(feature.width for feature in features)
-        require_sound(pipeline.inputs[DEFAULT_INPUT].dims == (*history, width), "columns")
+        history = (forecast.history,) if forecast and forecast.history else ()
+        require_sound(pipeline.inputs[DEFAULT_INPUT].dims == (*history, sum(pipeline.widths.values())), "columns")
+    if forecast:
+        numbers = {own.column for own in features if isinstance(own, NumberEncoder)}
+        require_sound(bool(forecast.history) != bool(forecast.summary), "columns")
+        require_sound({*forecast.known, *pipeline.forecast_columns} <= {own.column for own in features}, "columns")
+        require_sound(not forecast.summary or numbers >= set(forecast.summary.targets), "columns")
     columns = [encoder.column for encoder in pipeline.input_encoders]
     require_sound(len(set(columns)) == len(columns), "columns")
 

@@ -23,6 +23,7 @@ class Widening(Settings, frozen=True):
     factor: tuple[float, ...]
     offset: tuple[float, ...]
     floor: tuple[float | None, ...]  # the output that means 0, where no training label was below that
+    is_relative: bool | None = None  # the network knows each label's scale, and no width is like another
 
     @classmethod
     def none(cls, floor: Sequence[float | None]) -> "Widening":
@@ -33,7 +34,7 @@ class Widening(Settings, frozen=True):
         if not len(truth) or (weights is not None and not weights.any()):
             return self
         mean, middle, half = _parts(outputs)
-        even = np.maximum(_EVEN_PART * half.mean(axis=0), 1e-30)
+        even = np.maximum(0 if self.is_relative else _EVEN_PART * half.mean(axis=0), np.full(half.shape[1], 1e-30))
         misses = (np.abs(truth - middle) - half) / (half + even)
         misses[(truth - mean) * (truth - middle) <= 0] = -1  # any bounds hold these
         # A new value is as likely to fall in any of the n + 1 gaps between the misses.

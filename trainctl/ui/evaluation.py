@@ -1,5 +1,6 @@
 """An evaluation in the terminal, and as JSON."""
 
+from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
@@ -12,11 +13,13 @@ from trainctl.core.wording import counted, listed, quoted
 from trainctl.inference.targets import Targets, visible
 from trainctl.runs.baseline import baseline_name, verdict
 from trainctl.runs.evaluate import ClassRow, Evaluation
+from trainctl.runs.forecast_errors import ErrorRow, ForecastErrors
 from trainctl.ui.console import out, plain
 from trainctl.ui.numbers import count_text, metric_text
 
 MOST_CLASS_ROWS = 30
 MOST_MISTAKES = 15
+MOST_STEPS, MOST_SERIES = 14, 10
 LARGEST_JSON_MATRIX = 1000
 LONGEST_NAME = 24
 NARROW = 50  # columns
@@ -44,6 +47,10 @@ def _output_json(evaluation: Evaluation) -> dict[str, Any]:
         result["baseline"] = evaluation.baseline
     if (scoring := evaluation.model.scoring) and scoring.has_threshold:
         result["threshold"] = scoring.threshold
+    if (errors := evaluation.forecast) and errors.origins:
+        result["origins"] = errors.origins
+        result["by_step"] = [{"step": step, **_errors_json(row)} for step, row in errors.by_step.items()]
+        result["by_series"] = [{"series": errors.cells(n), **_errors_json(row)} for n, row in errors.by_series.items()]
     if evaluation.labels:
         result["labels"] = [row._asdict() for row in evaluation.labels]
     if classes:
@@ -51,6 +58,10 @@ def _output_json(evaluation: Evaluation) -> dict[str, Any]:
         if len(classes) <= LARGEST_JSON_MATRIX:
             result["confusion_matrix"] = evaluation.confusion_matrix()
     return result
+
+
+def _errors_json(row: ErrorRow) -> dict[str, float]:
+    return {"targets": row.targets, "mae": row.mae, "baseline_mae": row.baseline_mae}
 
 
 def show_evaluation(evaluation: Evaluation, file: str | None) -> None:
@@ -86,11 +97,33 @@ def _show_output(evaluation: Evaluation) -> None:
         out.print(
             f"{counted(round(tally.unseen), 'label')} not seen in training: counted as wrong, and left out of the loss."
         )
+    if evaluation.forecast:
+        _show_errors(evaluation.forecast)
     if evaluation.labels:
         _show_classes(evaluation.labels, "label")
     elif classes and tally.targets:
         _show_classes(classes, "class")
         _show_confusions(evaluation, classes)
+
+
+def error_tables(errors: ForecastErrors) -> Iterator[tuple[str, list[ErrorRow], str]]:
+    """Each with its heading, and a note."""
+    steps, series = list(errors.by_step.values()), list(errors.by_series.values())
+    if len(steps) > 1:
+        shown = [steps[place] for place in np.unique(np.linspace(0, len(steps) - 1, MOST_STEPS).round().astype(int))]
+        yield "step", shown, f"Forecasts from {counted(errors.origins, 'row')}."
+    if len(series) > 1:
+        note = f"The model beats the baseline on {sum(row.mae < row.baseline_mae for row in series):,} of "
+        note += f"{len(series):,} series." + " These have the largest errors." * (len(series) > MOST_SERIES)
+        yield "series", series[:MOST_SERIES], note
+
+
+def _show_errors(errors: ForecastErrors) -> None:
+    for heading, rows, note in error_tables(errors):
+        table = _table(heading, "targets", "mae", "baseline")
+        for row in rows:
+            table.add_row(_name(row), count_text(row.targets), metric_text(row.mae), metric_text(row.baseline_mae))
+        out.print("", table, plain(note, "dim"))
 
 
 def score_notes(evaluation: Evaluation) -> str:
@@ -119,7 +152,7 @@ def _table(*headings: str) -> Table:
     return table
 
 
-def _name(row: ClassRow) -> Text:
+def _name(row: ClassRow | ErrorRow) -> Text:
     """What the terminal's encoding lacks is spelled out first, so that the columns allow for it."""
     name = plain(visible(row.name).encode(out.encoding, "backslashreplace").decode(out.encoding))
     name.truncate(LONGEST_NAME, overflow="ellipsis" if out.encoding.startswith("utf") else "crop")

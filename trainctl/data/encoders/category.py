@@ -92,6 +92,13 @@ class _Names(Encoder, frozen=True, kw_only=True):
         remarks.add(self.column, "unseen", count, lambda n: f"{where}: {counted(n, 'row')} with {what}.")
 
 
+class SeriesEncoder(Encoder, frozen=True, kw_only=True, tag="series"):
+    """Names that tell a forecast's series apart. None is missing, since NA may well be a region."""
+
+    def read(self, cells: Any, origin: Origin, source: Source) -> Strings:
+        return names_in(cells, self.column, origin, source).renamed(tidy)
+
+
 class CategoryEncoder(_Names, frozen=True, kw_only=True, tag="category"):
     categories: list[str] = []
 

@@ -85,6 +85,7 @@ class Request(msgspec.Struct, frozen=True):
     wordlike_labels: Collection[str] = ()
     rows: int | None = None  # a source may stop after this many examples' inputs, but reads every label
     is_whole: bool = False  # a new file is not streamed after all
+    is_future: bool = False  # only the steps after each series' last value are forecast
     values_per_example: int = 1  # once encoded; it sizes a new file's batches
 
     @property

@@ -9,6 +9,7 @@ import numpy as np
 from trainctl.core.arrays import Array
 from trainctl.core.wording import counted
 from trainctl.data.encoders.subwords import SubwordEncoder
+from trainctl.data.forecast import Forecasts
 from trainctl.data.needs import DEFAULT_INPUT
 from trainctl.inference.explain.attribution import STEPS, Attributions, Question
 from trainctl.inference.explain.completeness import Completeness, error_text
@@ -149,10 +150,12 @@ class Curator:
                 parts.append(values[:, None])
             elif name == DEFAULT_INPUT and stored.features:
                 values = values.sum(axis=1) if kind == "sequence" else values  # a forecast's history
-                names += [feature.column for feature in stored.features]
-                starts = np.cumsum([0, *(feature.width for feature in stored.features[:-1])])
-                parts.append(np.add.reduceat(values, starts, axis=1))
-            elif kind == "vector":
+                names += stored.widths
+                parts.append(np.add.reduceat(values, np.cumsum([0, *stored.widths.values()])[:-1], axis=1))
+                if stored.summary:  # whose other inputs have a value for each target
+                    others = sum(own for other, own in found.by_input.items() if other != name)
+                    parts[-1][:, list(map(names.index, stored.summary.targets))] += others
+            elif kind == "vector" and not stored.summary:
                 names += [f"{'x' if name == DEFAULT_INPUT else name}[{index}]" for index in range(values.shape[1])]
                 parts.append(values)
         return names, np.concatenate(parts, axis=1)
@@ -165,8 +168,8 @@ class Curator:
                 yield stored.spelled(name, [int(_input(found, name, position))])[0]
             elif name == DEFAULT_INPUT and stored.features:
                 vector, row = np.atleast_2d(_input(found, name, position))[-1], found.batch.examples.indices[position]
-                yield from stored.column_values(vector, found.batch.origin, row).values()
-            elif shape.kind == "vector":
+                yield from map(stored.column_values(vector, found.batch.origin, row).__getitem__, stored.widths)
+            elif shape.kind == "vector" and not stored.summary:
                 yield from map("{:.4g}".format, _input(found, name, position))
 
     def _spread_panels(self, found: Attributions, position: int, scale: float) -> Iterator[Panel]:
@@ -198,6 +201,8 @@ class Curator:
     def _title(self, found: Attributions, position: int) -> str:
         batch, targets, outputs = found.batch, self._targets, found.outputs[position]
         title = os.path.basename(batch.names[position]) if batch.names else f"Example {batch.first + position + 1}"
+        if isinstance(origin := batch.origin, Forecasts) and origin.series.names:
+            title += f", {origin.series.name(int(origin.series.of(origin.ends[batch.examples.indices[position]])))}"
         if targets.per_step and self._question.step is None:
             return title
         target = found.target[position]

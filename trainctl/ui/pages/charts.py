@@ -1,10 +1,12 @@
 """Charts, as inline SVG or plain HTML."""
 
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
+from itertools import groupby
 
 from trainctl.inference.explain.cards import Bars
+from trainctl.reports.forecasts import Course
 from trainctl.ui.colours import LOWERS, RAISES, hex_colour
 from trainctl.ui.pages.markup import Markup, tag
 
@@ -52,6 +54,30 @@ def line_chart(title: str, series: dict[str, Points]) -> Markup:
         legend.append(tag("span", f"● {name}", class_=f"series{number}"))
     chart = _frame(title, across, up, "epoch", lines)
     return tag("div", tag("div", legend, class_="legend") if any(series) else None, chart, class_="card")
+
+
+def course_chart(course: Course) -> Markup:
+    band = [] if course.band is None else [*course.band[:, :2].tolist(), *course.band[::-1, ::2].tolist()]
+    lines = {name: line.tolist() for name, line in course.lines.items()}
+    points = [point for line in (*lines.values(), band) for point in line if math.isfinite(point[1])]
+    steps, values = zip(*points, strict=True)
+    across, up = _Axis.covering(steps, _LEFT, _RIGHT, whole=True), _Axis.covering(values, _BOTTOM, _TOP)
+
+    def placed(own: Iterable[Sequence[float]]) -> str:
+        return " ".join(f"{across.place(x)},{up.place(y)}" for x, y in own)
+
+    marks = [tag("polygon", points=placed(band), class_="series0", fill="currentColor", opacity=0.2)] * bool(band)
+    styles = {"actual": "muted", "baseline": "series1", "forecast": "series0"}
+    for name, style in styles.items():
+        runs = [list(run) for is_known, run in groupby(lines[name], lambda own: math.isfinite(own[1])) if is_known]
+        dots = (tag("circle", cx=across.place(x), cy=up.place(y), r=3) for run in runs for x, y in run if len(run) == 1)
+        dashes = "4 3" if name == "baseline" else None
+        marks.append(
+            tag("g", (tag("polyline", points=placed(run)) for run in runs), dots, class_=style, stroke_dasharray=dashes)
+        )
+    legend = tag("div", (tag("span", f"● {name}", class_=style) for name, style in styles.items()), class_="legend")
+    title, chart = _frame(course.title, across, up, f"steps after {course.start}", marks)
+    return tag("div", title, chart, legend, class_="card")
 
 
 def scatter_chart(title: str, points: Points) -> Markup:

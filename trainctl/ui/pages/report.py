@@ -15,13 +15,14 @@ from trainctl.reports.mistakes import Mistake
 from trainctl.reports.report import Report, Review
 from trainctl.runs.baseline import verdict
 from trainctl.runs.evaluate import ClassRow, Evaluation
+from trainctl.runs.forecast_errors import ErrorRow
 from trainctl.runs.history import is_score
 from trainctl.store.folder import Record
 from trainctl.ui.colours import picture_colours
 from trainctl.ui.comparison import result_text
-from trainctl.ui.evaluation import score_notes
+from trainctl.ui.evaluation import error_tables, score_notes
 from trainctl.ui.numbers import count_text, metric_text
-from trainctl.ui.pages.charts import Points, bar_chart, line_chart, scatter_chart, share_chart
+from trainctl.ui.pages.charts import Points, bar_chart, course_chart, line_chart, scatter_chart, share_chart
 from trainctl.ui.pages.markup import Markup, page, picture, section, table, tag
 
 _MOST_CLASSES = 20
@@ -63,6 +64,7 @@ def _review(prefix: str, review: Review) -> Iterator[Markup]:
     parts = {
         "Classes": evaluation.classes and evaluation.tally.targets and _classes(evaluation),
         "Probabilities": charts and tag("div", charts, class_="grid gallery", style="--least: 340px"),
+        "Forecasts": review.courses and _forecasts(review),
         "Predictions": review.scatters and _scatters(review.scatters),
         "Importance of the columns": review.importance and _importance(review.importance),
         "Worst mistakes": review.mistakes and _mistakes(review.mistakes),
@@ -110,6 +112,21 @@ def _probabilities(review: Review) -> Iterator[Markup]:
         area = f"AUC {curves.auc:.3f}."
         yield share_chart(f"ROC: {name}", area, rates, curves.roc.tolist(), diagonal, [(false_rate, recall)])
         yield share_chart(f"Calibration: {name}", trusted, axes, bins, diagonal, bins)
+
+
+def _forecasts(review: Review) -> list[Markup]:
+    def errors(heading: str, rows: list[ErrorRow], note: str) -> Markup:
+        cells = (
+            [row.name, count_text(row.targets), metric_text(row.mae), metric_text(row.baseline_mae)] for row in rows
+        )
+        return tag("div", table([heading, "targets", "mae", "baseline"], cells), tag("p", note, class_="muted"))
+
+    assert review.evaluation.forecast is not None
+    tables = (errors(*found) for found in error_tables(review.evaluation.forecast))
+    return [
+        tag("div", map(course_chart, review.courses), class_="grid gallery", style="--least: 420px"),
+        tag("div", tables, class_="grid", style="--least: 420px; margin-top: 16px"),
+    ]
 
 
 def _importance(rises: dict[str, float]) -> list[Markup]:
