@@ -64,6 +64,28 @@ def test_answers_are_those_of_predict_and_fit_the_description(run, rows, lines):
         assert_described(client, rows, answers)
 
 
+def test_forecasts_that_wait_together_each_keep_to_their_own_rows():
+    days = np.arange("2024-01-01", "2024-02-10", dtype="M8[D]").astype(str).tolist()
+    rows = [
+        {"shop": shop, "day": day, "sold": size + at % 7}
+        for shop, size in (("a", 9), ("b", 90))
+        for at, day in enumerate(days)
+    ]
+    runs.run_command("init", "--data", runs.write_csv("sales.csv", rows), "--target", "sold", "--forecast", 3)
+    runs.run_command("train", "config.yaml", "--out", "run", "--set", "train.epochs=1")
+    expected, stored = predicted("run", "sales.csv"), load_model("run")
+    batcher = Batcher(stored, Model(stored))
+
+    async def ask():
+        return await asyncio.gather(batcher.answer(rows[:40], 0), batcher.answer(rows[40:], 0))
+
+    assert_alike(list(asyncio.run(ask())), [expected[:40], expected[40:]])
+    with served(Path("run")) as client:
+        assert_alike(answers := client.ask("/predict", rows), expected)
+        assert_described(client, rows, answers)
+        assert "same time" in str(client.ask("/predict", rows + rows, 400))
+
+
 def test_arrays_of_any_length_are_rows():
     x = np.random.default_rng(0).normal(size=(2, 5, 2))
     np.savez("new.npz", x=x, lengths=[5, 2])

@@ -55,13 +55,18 @@ def joined_steps(task: Task, values: Array, steps: int, levels: int | None = Non
     return by_level.swapaxes(1, 2).reshape(len(by_level), -1)
 
 
+def names_in_a_row(task: Task) -> list[str]:
+    """Of the predictions for all the steps after a row."""
+    pipeline = task.preprocessing
+    assert pipeline.forecast is not None
+    return level_names(step_names(list(pipeline.forecast_columns), pipeline.forecast.horizon), _levels(task))
+
+
 def in_rows(task: Task, found: Prediction, steps: int) -> Prediction:
     if steps == 1:
         return found
-    levels = _levels(task, found)
-    labels = task.preprocessing.target_names or found.form.names
-    names, outputs = level_names(step_names(labels, steps), levels), joined_steps(task, found.outputs, steps)
-    return _reshaped(found, names, outputs, lambda own: joined_steps(task, own, steps, len(levels) or 1))
+    outputs, levels = joined_steps(task, found.outputs, steps), len(_levels(task)) or 1
+    return _reshaped(found, names_in_a_row(task), outputs, lambda own: joined_steps(task, own, steps, levels))
 
 
 def dated(task: Task, results: Results) -> Results:
@@ -86,7 +91,7 @@ def _by_step(task: Task, found: Prediction, steps: int) -> Prediction:
     """The reverse of `in_rows`, but for the raw outputs."""
     if steps == 1:
         return found
-    levels, columns = _levels(task, found), list(task.preprocessing.forecast_columns)
+    levels, columns = _levels(task), list(task.preprocessing.forecast_columns)
 
     def apart(values: Array) -> Array:
         rows = values.reshape(len(values), len(levels) or 1, steps, -1).swapaxes(1, 2).reshape(len(values) * steps, -1)
@@ -101,6 +106,6 @@ def _reshaped(found: Prediction, names: list[str], outputs: Array, change: Calla
     return Prediction(change(found.predictions), None, outputs, None, form, lower=lower, upper=upper)
 
 
-def _levels(task: Task, found: Prediction) -> list[str]:
+def _levels(task: Task) -> list[str]:
     """Among the predictions. An interval's bounds are apart from them."""
-    return task.loss.level_names if found.lower is None else []
+    return [] if task.scoring and task.scoring.widening else task.loss.level_names

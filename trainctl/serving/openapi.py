@@ -6,11 +6,12 @@ import msgspec
 
 from trainctl.data.encoders.array import ArrayEncoder
 from trainctl.data.encoders.base import Encoder
-from trainctl.data.encoders.category import CategoryEncoder, IdEncoder
+from trainctl.data.encoders.category import CategoryEncoder, IdEncoder, SeriesEncoder
 from trainctl.data.encoders.image import ImageColumnEncoder
 from trainctl.data.encoders.number import DateEncoder, NumberEncoder
 from trainctl.data.pipeline import Pipeline
 from trainctl.data.settings import ARRAY_FORMATS
+from trainctl.inference.forecasts import names_in_a_row
 from trainctl.inference.targets import Targets
 from trainctl.nn.outputs import score_name
 from trainctl.serving.chat import ChatRequest
@@ -62,7 +63,8 @@ def _list_of(items: Any) -> Schema:
 def _row(pipeline: Pipeline) -> Schema:
     if pipeline.format == "chat":
         return _object({"messages": _list_of(_object({"role": _TEXT, "content": _TEXT}))})
-    cells = {found.column: _cell(found) for found in pipeline.input_encoders}
+    read = pipeline.slots(labels=False).values() if pipeline.forecast else pipeline.input_encoders
+    cells = {found.column: _cell(found) for found in read}
     if pipeline.format == "table":
         return _object(cells)
     if pipeline.format not in ARRAY_FORMATS:
@@ -82,7 +84,7 @@ def _cell(encoder: Encoder) -> Schema:
         case CategoryEncoder():
             examples = [name for name in encoder.categories if name][:_MOST_EXAMPLES]
             return {"type": ["string", "number", "boolean", "null"], "description": "A category.", "examples": examples}
-        case IdEncoder():
+        case IdEncoder() | SeriesEncoder():
             return {"type": ["string", "integer", "null"], "description": "An id."}
         case ImageColumnEncoder():
             return _IMAGE | {"type": ["string", "null"]}
@@ -100,8 +102,9 @@ def _prediction(stored: StoredModel) -> Schema:
     keys = dict[str, Any]()
     for output, task in stored.each_output().items():
         targets = Targets(task)
-        by_name = _object(dict.fromkeys(targets.form.names, _NUMBER))
-        value: Schema = _NUMBER if len(targets.form.names) == 1 else by_name
+        names = names_in_a_row(task) if task.preprocessing.summary else targets.form.names
+        by_name = _object(dict.fromkeys(names, _NUMBER))
+        value: Schema = _NUMBER if len(names) == 1 else by_name
         if targets.has_probabilities:
             value = _list_of(_TEXT) if targets.is_multi_label else {"type": ["string", "integer"]}
         own = dict.fromkeys(["prediction", *["lower", "upper"] * bool(targets.scoring.widening)], value)
