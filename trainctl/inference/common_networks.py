@@ -21,6 +21,7 @@ _ENCODER = [  # as BERT and its kin
     {"type": "position", "max_length": 16},
     {"type": "transformer", "heads": 2, "dropout": 0.1},
     {"type": "global_avg_pool"},
+    {"type": "l2_normalize"},
 ]
 
 
@@ -40,7 +41,7 @@ def _common_configs(folder: Path) -> Iterator[Path | dict[str, Any]]:
     table.write_text("one,two,amount,kind,class\n" + "".join(f"{','.join(map(str, row))}\n" for row in cells))
     words = random.choice(["red", "green", "blue", "round", "flat", "long"], (_ROWS, 8))
     lines.write_text("".join(f"__label__{own} {' '.join(text)}\n" for own, text in zip(classes, words, strict=True)))
-    np.savez(images, x=random.integers(0, 256, (_ROWS, 1, 16, 16), np.uint8), y=classes)
+    np.savez(images, x=random.integers(0, 256, (_ROWS, 1, 16, 16), np.uint8), y=classes.astype(np.uint8))
     np.savez(vectors, x=random.random((_ROWS, 32), np.float32), y=classes)
 
     for path, targets in ((table, ["class"]), (table, ["amount"]), (lines, []), (images, [])):
