@@ -83,3 +83,7 @@ $(VENV)/.core: pyproject.toml $(VENV)/.created
 $(VENV)/.test $(VENV)/.dev $(VENV)/.pytorch: $(VENV)/.%: pyproject.toml $(VENV)/.created
 	$(BIN)/python -m pip install --quiet --disable-pip-version-check --editable ".[$*]"
 	@touch $@ $(VENV)/.core $(if $(filter dev,$*),$(VENV)/.test)
+
+$(VENV)/.ci: pyproject.toml $(VENV)/.created  # at once, since each install builds the package
+	$(BIN)/python -m pip install --quiet --disable-pip-version-check --editable ".[dev,pytorch]"
+	@touch $@ $(addprefix $(VENV)/.,core test dev pytorch)
