@@ -10,6 +10,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 import trained_runs
+from servers import served
 from trained_runs import fruit, run_command, write_csv
 
 from trainctl.backend import ahead
@@ -79,12 +80,28 @@ def test_a_compiled_model_reads_arrays_of_the_usual_types(installed):
     assert lacking(installed, *(["predict", run, "--data", path] for path in Path().glob("*.npz"))) == set()
 
 
-def test_the_common_networks_cover_what_init_writes_for_a_table(installed):
+def test_the_common_networks_cover_the_quickstart_and_what_init_writes_for_a_table(installed):
     """This is what installing runs, which goes on if it fails."""
     assert "Warning" not in run_command("compile", "--only-this-cpu").output
     write_csv("fruit.csv", fruit(1100))
-    commands = ("init --data fruit.csv --target ripe", "train config.yaml --set train.epochs=1 --threads 2")
-    assert lacking(installed, *map(str.split, (*commands, "predict --data fruit.csv --out found.csv"))) == set()
+    commands = (
+        ["train", Path(__file__).parents[2] / "configs/quickstart.yaml", "--set", "train.epochs=1"],
+        ["init", "--data", "fruit.csv", "--target", "ripe"],
+        ["train", "config.yaml", "--set", "train.epochs=1", "--threads", 2],
+        ["predict", "--data", "fruit.csv", "--out", "found.csv"],
+    )
+    assert lacking(installed, *commands) == set()
+
+
+def test_a_server_has_every_kernel_before_its_first_request(monkeypatch):
+    run = trained_runs.classifier()
+    monkeypatch.setattr(loader, "_loaded", {})
+    monkeypatch.setattr(loader, "_contents", {})
+    with served(run) as client:
+        ready = {*loader._loaded, *loader._contents}
+        for count in (1, 9, 3000):
+            assert len(client.ask("/predict", fruit(count))) == count
+    assert set(loader._loaded) <= ready
 
 
 def test_another_cpu_runs_the_portable_kernels(installed, monkeypatch):

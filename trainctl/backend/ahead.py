@@ -3,19 +3,28 @@
 The kernels' sources are laid out for one CPU when they are imported, so each other target takes a process.
 """
 
+import contextlib
 import logging
 import pickle
 import subprocess
 import sys
-from collections.abc import Collection
+from collections.abc import Collection, Iterator
 from pathlib import Path
 
 from trainctl.backend.cpu.jit import cache
 from trainctl.backend.cpu.jit.building import as_program, build
-from trainctl.backend.cpu.jit.loader import Kernel
+from trainctl.backend.cpu.jit.loader import Kernel, fetch
 from trainctl.backend.cpu.jit.loader import gathering as gathering
 from trainctl.backend.cpu.jit.target import CPU_SETTINGS, Target, host_target, portable_targets
 from trainctl.core.errors import TrainctlError, UsageError
+
+
+@contextlib.contextmanager
+def for_every_size() -> Iterator[None]:
+    """After the block, the programs that ran in it need no compiling at any other size."""
+    with gathering() as kernels:
+        yield
+    fetch(kernels)
 
 
 def destination() -> Path:

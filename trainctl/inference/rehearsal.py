@@ -1,6 +1,7 @@
 """Running a model on made-up examples, to learn which kernels real ones will need."""
 
 import contextlib
+import itertools
 import logging
 from collections.abc import Iterator
 
@@ -31,11 +32,12 @@ def rehearse_predicting(model: Model) -> int:
     """On sequences as short as the network takes, since lengths choose no kernel. Returns their length."""
     inputs = {name: model._network.inputs[name] for name in model._network.live_inputs}
     longest = max((shape.dims[0] for shape in inputs.values() if shape.has_steps), default=1)
-    order, steps = np.zeros(model._runner.most_staged + 1, np.int64), min(2, longest)  # fewer would become float32
+    counts, steps = {1, model._runner.most_staged + 1}, min(2, longest)  # a few examples take a way of their own
     while True:
         try:
-            for types in _TYPES:
-                model._forward(Examples({name: _zeros(own, steps, types) for name, own in inputs.items()}, None, order))
+            for count, types in itertools.product(counts, _TYPES):
+                columns = {name: _zeros(shape, steps, types) for name, shape in inputs.items()}
+                model._forward(Examples(columns, None, np.zeros(count, np.int64)))
             return steps
         except DataError:  # too short, as for a convolution's kernel
             if steps == longest:

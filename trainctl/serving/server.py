@@ -15,9 +15,11 @@ from starlette.requests import ClientDisconnect, Request
 from starlette.responses import Response
 from starlette.routing import Route
 
+from trainctl.backend.ahead import for_every_size
 from trainctl.core.errors import DataError, TrainctlError, UsageError
 from trainctl.inference.conversation import Assistant
 from trainctl.inference.model import Model
+from trainctl.inference.rehearsal import rehearse_predicting
 from trainctl.serving.batching import Batcher
 from trainctl.serving.chat import ChatEndpoints
 from trainctl.serving.messages import as_json, error_object, read_body, read_json
@@ -35,12 +37,16 @@ def application(stored: StoredModel, threads: int | None, most_bytes: int) -> St
     """Its kernels are compiled by the time that it is made."""
     path = stored.path.absolute()
     name = path.parent.name if path.name in MODELS.values() else path.stem
-    predict = _predicting(Batcher(stored, Model(stored, threads)), most_rows(stored), most_bytes)
+    model = Model(stored, threads)
+    predict = _predicting(Batcher(stored, model), most_rows(stored), most_bytes)
     routes = [Route("/predict", predict, methods=["POST"])]
     if assistant := _assistant(stored, threads):
         assistant.warm_up()
         chat = ChatEndpoints(assistant, name, most_bytes)
         routes[:0] = Route("/v1/chat/completions", chat.completions, methods=["POST"]), Route("/v1/models", chat.models)
+    else:
+        with for_every_size():
+            rehearse_predicting(model)
     described = description(stored, name, is_chat=assistant is not None)
     routes += [Route("/health", _always({"status": "ok"})), Route("/openapi.json", _always(described))]
     offered = ", ".join(f"{min(route.methods or ())} {route.path}" for route in routes)
