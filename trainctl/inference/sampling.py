@@ -129,20 +129,24 @@ def _context(network: Network, wanted: int | None, trained: int) -> int | None:
 
 
 def sample(scores: Array, sampling: Sampling, random: np.random.Generator) -> int:
-    candidates = np.delete(np.arange(len(scores)), list(sampling.banned))
-    if not np.isfinite(scores := scores[candidates].astype(np.float64)).all():
+    scores, banned = scores.copy(), list(sampling.banned)
+    scores[banned] = 0
+    if not np.isfinite(scores).all():
         raise TrainctlError("The model's output became NaN or infinite. Try a shorter --length.")
+    scores[banned] = -np.inf
     if sampling.temperature == 0:
-        return int(candidates[scores.argmax()])
-    if sampling.top_k or sampling.top_p is not None:
-        likeliest = np.argsort(-scores, kind="stable")[: sampling.top_k]
-        candidates, scores = candidates[likeliest], scores[likeliest]
+        return int(scores.argmax())
+    is_cut = sampling.top_k or sampling.top_p is not None
+    ranked = (np.sort(scores)[::-1][: sampling.top_k] if is_cut else scores).astype(np.float64)
     with np.errstate(over="ignore"):
-        weights = np.exp((scores - scores.max()) / sampling.temperature)
+        weights = np.exp((ranked - ranked.max()) / min(sampling.temperature, 1e300))  # -inf / inf is NaN
     if sampling.top_p is not None:
         running = np.cumsum(weights)
-        kept = int(np.searchsorted(running, sampling.top_p * running[-1])) + 1
-        candidates, weights = candidates[:kept], weights[:kept]
+        weights = weights[: int(np.searchsorted(running, sampling.top_p * running[-1])) + 1]
     if sampling.rules.min_p:
         weights[weights < sampling.rules.min_p] = 0  # the likeliest has the weight 1
-    return int(random.choice(candidates, p=weights / weights.sum()))
+    drawn = int(random.choice(len(weights), p=weights / weights.sum()))
+    if not is_cut:
+        return drawn
+    # To sort a vocabulary's places takes far longer than its values. Equal scores rank in the order of their ids.
+    return int(np.flatnonzero(scores == ranked[drawn])[drawn - np.count_nonzero(ranked > ranked[drawn])])
