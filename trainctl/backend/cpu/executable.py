@@ -37,6 +37,7 @@ class Executable:
         self.later: Sequence[Operation] = []  # what follows its Pause
         self.other_kernels: Callable[[], Iterable[Kernel]] = tuple  # that the graph would need at other sizes
         self._is_linked = False
+        self._caches: Mapping[str, Mirror] = {}
 
     def link(self) -> None:
         if self._is_linked:
@@ -65,8 +66,10 @@ class Executable:
 
     def carry_caches(self, caches: Mapping[str, Mirror], past: int) -> None:
         self.job.ports.past.set(past)
-        for place, cache in caches.items():
-            self.job.ports.caches[place].point_at(cache.write())
+        if caches is not self._caches:
+            self._caches = caches
+            for place, cache in caches.items():
+                self.job.ports.caches[place].point_at(cache.write())
 
     def start(self, order: Array, window: int, batch: int, position: int = 0, seed: int = 0, epoch: int = 0) -> None:
         ports = self.job.ports

@@ -43,6 +43,13 @@ def _attention(lane: Lane, operation: Attention) -> None:
         cache = ports.caches[operation.place]
         new = stacked.buffer[heads.width :], stacked.width, stacked.rows.count, 2 * heads.kv_width
         lane.call("attention.remember", cache, ports.past, *new)
+        if y.rows.most == 1 and not operation.relative_bias:
+            reach = operation.score_factor, operation.window or 0
+            shares = FIRST, COUNT, lane.own_buffers(lane.job.graph.cached_steps)
+            lane.divide(
+                heads.count, "one_query.attend", y.buffer, stacked.buffer, cache, ports.past, *heads, *reach, *shares
+            )
+            return
     moments = lane.buffer(2 * heads.count * y.rows.most), y.rows.most
     dropout = operation.rate, ports.seed, ports.epoch, zlib.crc32(operation.place.encode()), lane.examples
     bias = lane.optional(operation.relative_bias), operation.buckets if operation.relative_bias else None, FARTHEST
