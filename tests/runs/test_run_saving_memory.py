@@ -23,6 +23,18 @@ def deep_text():
     return config
 
 
+def deep_gates():
+    """A product's two gradients are fused."""
+    layers = [
+        {"type": "dense", "name": "gate", "units": 32, "activation": "silu"},
+        {"type": "dense", "name": "up", "units": 32},
+    ]
+    layers.append({"type": "multiply", "inputs": ["gate", "up"]})
+    config = deep_text()
+    config["network"][1] = {"type": "block", "repeat": 16, "residual": True, "layers": layers}
+    return config
+
+
 def deep_images():
     np.savez("images.npz", x=np.random.default_rng(0).normal(size=(40, 2, 12, 12)), y=np.arange(40) % 3)
     convolution = {"type": "conv2d", "channels": 8, "kernel": 3, "padding": 1, "activation": "gelu"}
@@ -33,7 +45,7 @@ def deep_images():
 
 
 @pytest.mark.parametrize("threads", [1, 2])
-@pytest.mark.parametrize("deep", [deep_text, deep_images])
+@pytest.mark.parametrize("deep", [deep_text, deep_gates, deep_images])
 def test_recomputing_changes_no_bit(deep, threads):
     config, count = deep(), f"train.threads={threads}"
     with switched(poison=True):

@@ -12,7 +12,9 @@ from trainctl.ir.rewrites.copies import RowCount, Substitutes, copies, reading
 
 
 def recompute(graph: Graph, rows: RowCount) -> Graph:
-    """It comes after the other rewrites, which expect the backward pass to read the forward pass's own values."""
+    """It follows the rewrites that expect the backward pass to read the forward pass's values, and precedes any that
+    put operations inside others.
+    """
     if not graph.recomputes:
         return graph
     ends = (at for at, operation in enumerate(graph.operations) if operation.label[1] == "backward")

@@ -38,8 +38,8 @@ REWRITES: dict[str, Callable[[Graph, RewriteContext], Graph]] = {
     "read_columns": read_columns,
     "sparse_rows": sparse_rows,
     "skip_zeros": skip_zeros,
-    "fuse_formulas": lambda graph, context: fuse_formulas(graph),
     "recompute": lambda graph, context: recompute(graph, context.lanes.capacity.rows),
+    "fuse_formulas": lambda graph, context: fuse_formulas(graph),
 }
 # These multiply in float32, and apply or not as the window is cut. In bfloat16 the cut would then show in the update.
 _FLOAT32_ONLY = {"look_up_bins", "sparse_rows", "skip_zeros"}

@@ -70,5 +70,7 @@ def add_errors(
             error = in_order(predictions + (row * targets.width + j), levels, count, scored) - answer
             squared, absolute = squared + amount * error * error, absolute + amount * abs(error)
             plain, squares = plain + amount * answer, squares + amount * answer * answer
-    for place, share in enumerate((squared, absolute, plain, squares)):
-        _add(columns + (place * count + j), share)
+    _add(columns + j, squared)
+    _add(columns + (count + j), absolute)
+    _add(columns + (2 * count + j), plain)
+    _add(columns + (3 * count + j), squares)
