@@ -258,6 +258,8 @@ def in_order(values: Floats, count: int, stride: int, place: int) -> float:
         for other in range(count):
             smaller += values[other * stride] < found
             equal += values[other * stride] == found
+            if smaller > place:  # also keeps a GPU's compiler from unrolling this past its registers
+                break
         if smaller <= place < smaller + equal:
             break
     return found
