@@ -1,6 +1,7 @@
 """Many series in one table: from `init` to `predict --future`, with nothing of the future in a forecast."""
 
 import json
+import re
 from pathlib import Path
 
 import numpy as np
@@ -195,6 +196,9 @@ def test_eval_and_report_score_by_step_and_by_series_beside_last_week(run):
     run_command("report", run, "--out", "report.html")
     page = Path("report.html").read_text()
     assert page.count("● forecast") == len(SIZES) and "<b>mall" not in page
+    mistakes = re.findall(r"(day=[-\d]+).*?(shop=[^<]+)", page)
+    assert len(set(mistakes)) == len(mistakes) > 5
+    assert ": prediction = " in run_command("explain", run, "--limit", 1).stdout  # and not a bound
 
 
 @pytest.mark.parametrize(

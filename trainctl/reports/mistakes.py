@@ -8,6 +8,7 @@ import numpy as np
 from trainctl.core.arrays import Array
 from trainctl.core.errors import OUTPUT
 from trainctl.core.examples import NO_TARGET, UNSEEN_CLASS
+from trainctl.data.forecast import Forecasts
 from trainctl.data.new_data import Chunk
 from trainctl.inference.model import Model, stream_predictions
 from trainctl.inference.prediction import Prediction
@@ -52,15 +53,18 @@ class Reviewer:
             examples, losses = examples[wrong], losses[wrong]
         if not len(examples):
             return []
-        order = np.argsort(-losses, kind="stable")[:most]
+        order, origins = np.argsort(-losses, kind="stable"), self._dataset.origins[self._split]
+        if isinstance(origins, Forecasts) and origins.steps is not None:  # one row's worst step stands for all
+            rows = (origins.ends + origins.steps)[examples[order]]
+            order = order[np.sort(np.unique(rows, return_index=True)[1])]
         pictures = [column for column in self._examples.inputs.values() if column.shape.kind == "image"]
         mistakes = []
-        for place in order:
+        for place in order[:most]:
             index = int(examples[place])
             truth, guess = self._verdict(index, *self._run(index))
             if truth != guess:
                 image = pictures[0].padded(np.array([index]))[0] if pictures else None
-                origin, text = self._dataset.origins[self._split][index], self._dataset.describe(self._split, index)
+                origin, text = origins[index], self._dataset.describe(self._split, index)
                 name = os.path.basename(origin)
                 mistakes.append(
                     Mistake(name, name if text == origin else text, image, truth, guess, float(losses[place]))

@@ -146,7 +146,8 @@ class Explainer:
         else:  # a sigmoid has no output for each class, and a sum over steps is no prediction
             is_class = self._targets.has_classes and not self._targets.is_sigmoid
             is_summed = weights is not None and question.step is None
-            target = self._targets.class_indices(outputs) if is_class and not is_summed else outputs.argmax(axis=1)
+            predicted = outputs[:, : len(self._targets.label_names)] if self._targets.scoring.widening else outputs
+            target = self._targets.class_indices(outputs) if is_class and not is_summed else predicted.argmax(axis=1)
         chosen = np.zeros(outputs.shape, np.float32)
         chosen[rows, target] = 1
         output_grad = chosen.reshape(at_end.shape) if weights is None else weights[:, :, None] * chosen[:, None]

@@ -90,7 +90,7 @@ def smooth(
             value -= explained
 
             # Each model's error, from the last row and from up to a horizon ago, and then its update.
-            rate, since = max(1 / max(seen, 1), 1 / memory), since + 1
+            rate, since = max(1 / max(seen, 1), 1 / memory), since + (is_known or seen > 0)
             guess, slow_guess, seasonal, speed, near_sum, far_sum, now = 0.0, 0.0, 0.0, 0.0, 0.0, 0.0, 0.0
             for p in range(profile_count if seen else 0):
                 profile = profiles + 5 * p
