@@ -203,7 +203,18 @@ def test_eval_and_report_score_by_step_and_by_series_beside_last_week(run):
 
 @pytest.mark.parametrize(
     ("step", "seasons"),
-    [("h", (24, 168)), ("B", (5, 260)), ("D", (7, 364)), ("W", (52,)), ("MS", (12,)), ("ME", (12,)), ("QS", (4,))],
+    {
+        "h": (24, 168),
+        "B": (5, 260),
+        "D": (7, 364),
+        "W": (52,),
+        "2W": (26,),
+        "SMS": (24,),
+        "SME": (24,),
+        "MS": (12,),
+        "ME": (12,),
+        "QS": (4,),
+    }.items(),
 )
 def test_the_step_and_its_seasons_are_found_and_date_the_future(step, seasons):
     times = pd.date_range("1900-01-01", periods=453, freq=step)

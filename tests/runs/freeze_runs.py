@@ -234,6 +234,26 @@ def forecast(random):
 
 
 @case
+def many_series(random):
+    """Over a year of days, so that a summary has every kind of feature but the hours. One shop opens late."""
+
+    def rows(shop, size, first, last):
+        for at in range(first, last):
+            offer, day = random.random() < 0.2, START + datetime.timedelta(days=at)
+            sold = size * (1 + offer + (at % 7 == 5)) * random.uniform(0.9, 1.1)
+            if at % 37 != 9:
+                yield f"{shop},{day:%Y-%m-%d},{sold:.0f},{offer:d},{random.integers(30)}"
+
+    header = "shop,day,sold,offer,heat"
+    write("train.csv", [header, *rows("a", 20, 0, 620), *rows("b", 900, 590, 620)])
+    write("new.csv", [header, *rows("b", 900, 620, 632), *rows("c", 50, 625, 632)])
+    data = table("train.csv", "sold", order_by="day", forecast={"horizon": 2, "series": "shop", "known": "offer"})
+    output = {"type": "formula", "inputs": ["smoothed", "spread", "out"], "expression": "smoothed + spread * out"}
+    network = [OUT | {"inputs": ["data"]}, output]
+    return {"data": data | {"validation": 0.1}, "network": network, "loss": "mae", "train": {"batch_size": 400}}
+
+
+@case
 def ordered(random):
     days(random, "train.csv", [*range(30), 22, 23, 23])
     days(random, "new.csv", range(61, 66))

@@ -7,6 +7,7 @@ from pathlib import Path
 from trained_runs import run_command
 
 import trainctl
+from trainctl.store.model_file import load_model
 
 # The parts of an ONNX file's `preprocessing` that the manual describes.
 _FEATURE_KEYS = ("column", "categories", "mean", "std", "cycles")
@@ -62,7 +63,7 @@ def observe(folder, splits):
         "best": scores(run, "--weights", "best"),
         "new_scores": None if new.suffix == ".idx" else scores(run, "--data", new),  # an IDX file has no labels
         "new_predictions": predictions(run, new),
-        "onnx": exported(run),
+        "onnx": None if load_model(run).preprocessing.summary else exported(run),
     }
     status = trainctl.train(out=run, resume=True).status
     return seen | {

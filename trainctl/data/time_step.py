@@ -24,6 +24,7 @@ class Step(msgspec.Struct, frozen=True, omit_defaults=True):
     used: tuple[int, ...] = ()
     lowest: float = 0  # of the second column
     keeps_day: bool = False  # months are not dated by their last day
+    month_days: tuple[int, ...] = ()  # of two or three steps in each month, as `_days_of_months` gives them
 
     @classmethod
     def of(cls, times: Sequence[Array], starts: Array, are_dates: bool, has_clock: bool) -> "Step":
@@ -42,6 +43,11 @@ class Step(msgspec.Struct, frozen=True, omit_defaults=True):
             if (period := int(length // step.size)) <= _LONGEST_PERIOD and np.ptp(line) >= 3 * length:
                 used = np.unique(step._ticks(np.unique(line)) % period).tolist()
                 return replace(step, period=period, used=tuple(used)) if len(used) < period else step
+        is_uneven = (
+            step.in_seconds and WEEK < step.size < YEAR / 20 and np.ptp(gaps % usual) and np.ptp(line) > YEAR / 4
+        )
+        if is_uneven and len(days := np.unique(_days_of_months(line))) == round(YEAR / 12 / step.size):
+            return replace(step, size=YEAR / 12 / len(days), month_days=tuple(days.tolist()))
         return replace(step, keeps_day=not _end_months(line[rows]).all()) if step.months else step
 
     @property
@@ -83,12 +89,14 @@ class Step(msgspec.Struct, frozen=True, omit_defaults=True):
     def after(self, times: Sequence[Array], steps: Array) -> list[Array]:
         """Each time, so many steps later."""
         line = self.line(times)
-        if self.months:
-            days, clock = np.divmod(line, DAY)
-            month = days.astype("M8[D]").astype("M8[M]")
-            first, last = ((month + steps * self.months + n).astype("M8[D]").astype(float) - n for n in (0, 1))
-            same_day = np.minimum(first + days - month.astype("M8[D]").astype(float), last)
-            line = np.where(_end_months(line) & (not self.keeps_day), last, same_day) * DAY + clock
+        if self.months or self.month_days:
+            days, months = _days_of_months(line, self.keeps_day), steps * self.months
+            if self.month_days:
+                months, places = np.divmod(np.searchsorted(self.month_days, days) + steps, len(self.month_days))
+                days = np.take(self.month_days, places)
+            month = (line // DAY).astype("M8[D]").astype("M8[M]") + months
+            first, last = ((month + n).astype("M8[D]").astype(float) - n for n in (0, 1))
+            line = np.minimum(first + days, last) * DAY + line % DAY
         elif self.period > 1:
             periods, places = np.divmod(self.counted(times).astype(np.int64) + steps, len(self.used))
             line = line + (periods * self.period + np.take(self.used, places) - self._ticks(line)) * self.size
@@ -115,7 +123,14 @@ class Step(msgspec.Struct, frozen=True, omit_defaults=True):
 
     def __str__(self) -> str:
         size = f"{self.months} month" + "s" * (self.months > 1) if self.months else self.spelled(self.size)
+        size = f"1/{len(self.month_days)} month" if self.month_days else size
         return size + f", {len(self.used):,} in every {self.period:,}" * bool(self.used)
+
+
+def _days_of_months(timestamps: Array, keeps_day: bool = False) -> Array:
+    """From 0. A month's last is 30, unless it `keeps_day`."""
+    days = (timestamps // DAY).astype("M8[D]")
+    return np.where(_end_months(timestamps) & (not keeps_day), 30, (days - days.astype("M8[M]")).astype(np.int64))
 
 
 def _end_months(timestamps: Array) -> Array:
