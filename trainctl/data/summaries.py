@@ -25,7 +25,7 @@ from trainctl.data.needs import DEFAULT_INPUT
 from trainctl.data.pipeline import Feature, Pipeline, slot
 from trainctl.data.time_step import WEEK, YEAR
 
-_ROWS_AT_ONCE, _EXAMPLES_AT_ONCE = 2**18, 2**16
+_ROWS_AT_ONCE, _EXAMPLES_AT_ONCE = 2**17, 2**14
 _RECENT = 8  # rows
 _FARTHEST = 6  # usual errors, or standard deviations
 _LONGEST_FOUND_SEASON = 400
