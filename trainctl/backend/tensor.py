@@ -78,7 +78,7 @@ class Tensor:
 
     def view(self, flat: Array) -> Array:
         """An array laid out like `storage`, seen in the tensor's own shape."""
-        return flat.reshape([self.shape[axis] for axis in self.axes]).transpose(np.argsort(self.axes))
+        return flat.reshape([self.shape[axis] for axis in self.axes]).transpose(np.array(self.axes).argsort())
 
     def checked(self, values: object) -> Array:
         """`values` as an array of this shape, or as one number."""

@@ -2,12 +2,10 @@
 
 import functools
 import gc
-import multiprocessing
 import signal
 import zlib
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
-from concurrent.futures import BrokenExecutor, ProcessPoolExecutor
 from contextlib import contextmanager
 from dataclasses import replace
 from typing import Any, Literal, NotRequired, TypedDict
@@ -85,6 +83,9 @@ def _mapping(jobs: int) -> Iterator[Callable[..., Iterator[Any]]]:
     if jobs <= 1:
         yield map
         return
+    import multiprocessing  # late: a config's check runs in one process
+    from concurrent.futures import BrokenExecutor, ProcessPoolExecutor
+
     pool = ProcessPoolExecutor(jobs, multiprocessing.get_context("spawn"), _start_worker, gc.get_threshold())
     try:
         yield pool.map

@@ -98,9 +98,14 @@ class Operation(msgspec.Struct, eq=False, kw_only=True):
 
     @property
     def inputs(self) -> list[Value | Saved]:
-        fields = (getattr(self, name) for name in self.__struct_fields__ if name not in ("y", "saved", "label"))
-        items = (item for field in fields for item in (field if isinstance(field, tuple) else (field,)))
-        return list(dict.fromkeys(item for item in items if isinstance(item, Value | Saved)))
+        found = list[Value | Saved]()
+        for name in self.__struct_fields__:  # a plain loop, since planning asks thousands of times
+            if name not in ("y", "saved", "label"):
+                field = getattr(self, name)
+                for item in field if isinstance(field, tuple) else (field,):
+                    if isinstance(item, (Value, Saved)) and item not in found:
+                        found.append(item)
+        return found
 
     @property
     def adds_to(self) -> tuple[Weight, ...]:

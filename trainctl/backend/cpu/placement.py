@@ -93,7 +93,9 @@ def fit(
         if allocation not in fixed:
             rivals = (first[:index] <= last[index]) & (last[:index] >= first[index])
             # However the rivals overlap each other, a gap runs from their n-th end to the start after their n-th.
-            lows, highs = np.sort(ends[:index][rivals]), np.sort(starts[:index][rivals])
+            lows, highs = ends[:index][rivals], starts[:index][rivals]
+            lows.sort()
+            highs.sort()
             allocation.offset = int(lows[(highs - lows >= span).argmax()])
         starts[index], ends[index] = allocation.offset, allocation.offset + span
 
