@@ -86,4 +86,5 @@ $(VENV)/.test $(VENV)/.dev $(VENV)/.pytorch: $(VENV)/.%: pyproject.toml $(VENV)/
 
 $(VENV)/.ci: pyproject.toml $(VENV)/.created  # at once, since each install builds the package
 	$(BIN)/python -m pip install --quiet --disable-pip-version-check --editable ".[dev,pytorch]"
+	ls trainctl/backend/cpu/compiled/*.kernel >/dev/null  # an install goes on if compiling fails
 	@touch $@ $(addprefix $(VENV)/.,core test dev pytorch)
