@@ -118,6 +118,8 @@ class _Loader:
         if trained is not None and np.isin(identities(batch, keys), trained.keys).any():
             pipeline = replace(pipeline, assignment=zlib.compress(assignment.tobytes()))
         parts = self._parts(assignment)
+        self._digest(batch, keys, parts, pipeline)
+        del keys  # as large as a column
         pipeline = fit(pipeline, batch, whole, Fitting(parts["train"], settings, source), kept)
         pipeline = pipeline.with_raw_labels([own.name for own in needs.outputs if own.is_raw])
         if pipeline.summary and not pipeline.summary.widths:
@@ -126,7 +128,7 @@ class _Loader:
         for output, (target, *_) in pipeline.targets.items():
             if names and isinstance(target, IndexEncoder) and target.width == len(names) and not settings.label_map:
                 pipeline = replace(pipeline, targets=pipeline.targets | {output: [replace(target, classes=names)]})
-        examples = self._transform("train", batch, keys, parts, pipeline, Remarks(is_training_file=not inherited))
+        examples = self._transform("train", batch, parts, pipeline, Remarks(is_training_file=not inherited))
         shortened, _ = cut(examples, pipeline.max_length)
         return replace(
             pipeline, inputs={name: own.shape for name, own in shortened.inputs.items() if name != FIRST_ROW}
@@ -143,7 +145,8 @@ class _Loader:
             refuse_trained(batch, keys, trained)
         if file == "train":
             parts = self._parts(self._hold_out(batch, keys, pipeline, None))
-        self._transform(file, batch, keys, parts, pipeline, Remarks(is_training_file=file == "train"))
+        self._digest(batch, keys, parts, pipeline)
+        self._transform(file, batch, parts, pipeline, Remarks(is_training_file=file == "train"))
 
     def _open(self, file: str, request: Request, wanted: list[str]) -> Source:
         request = replace(request, rows=self._files.limit(file))
@@ -186,15 +189,16 @@ class _Loader:
             return {"train": np.arange(len(assignment)), "validation": held}
         return {"train": np.flatnonzero(assignment == TRAINING)} | ({"validation": held} if len(held) else {})
 
-    def _transform(
-        self, file: str, batch: Batch, keys: Keys, parts: dict[str, Array], pipeline: Pipeline, remarks: Remarks
-    ) -> Examples:
-        sizes = {name: len(parts[name]) for name in filter(self._splits.__contains__, parts)}
-        for name in sizes:
-            rows = parts[name]
+    def _digest(self, batch: Batch, keys: Keys, parts: dict[str, Array], pipeline: Pipeline) -> None:
+        for name, rows in ((name, rows) for name, rows in parts.items() if name in self._splits):
             self.digests |= {f"{name} {part}": _placed_digest(own, rows) for part, own in keys._asdict().items()}
             if pipeline.weight:
                 self.digests[f"{name} weights"] = digest(batch.columns[slot("weight", pipeline.weight)][rows])
+
+    def _transform(
+        self, file: str, batch: Batch, parts: dict[str, Array], pipeline: Pipeline, remarks: Remarks
+    ) -> Examples:
+        sizes = {name: len(parts[name]) for name in filter(self._splits.__contains__, parts)}
         if pipeline.forecast:
             (examples, origin, subwords), parts = split_examples(pipeline, batch, parts, remarks)
         else:
