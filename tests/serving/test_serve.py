@@ -9,6 +9,7 @@ import signal
 import socket
 import subprocess
 import sys
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import jsonschema
@@ -27,9 +28,11 @@ FLAT = {"area": 70, "share": 0.5, "rate": "9%", "town": "Oslo", "floor": 2, "age
 FRUIT = [{"weight": 120.5, "farm": "north", "noise": None}, {"weight": "190", "farm": "west", "noise": 1, "more": [1]}]
 
 
-def predicted(run, data):
+def predicted(run, data, *more):
     return list(
-        map(json.loads, runs.run_command("predict", run, "--data", data, "--format", "jsonl").stdout.splitlines())
+        map(
+            json.loads, runs.run_command("predict", run, "--data", data, "--format", "jsonl", *more).stdout.splitlines()
+        )
     )
 
 
@@ -64,7 +67,7 @@ def test_answers_are_those_of_predict_and_fit_the_description(run, rows, lines):
         assert_described(client, rows, answers)
 
 
-def test_forecasts_that_wait_together_each_keep_to_their_own_rows():
+def test_forecasts_keep_to_their_own_rows():
     days = np.arange("2024-01-01", "2024-02-10", dtype="M8[D]").astype(str).tolist()
     rows = [
         {"shop": shop, "day": day, "sold": size + at % 7}
@@ -73,14 +76,11 @@ def test_forecasts_that_wait_together_each_keep_to_their_own_rows():
     ]
     runs.run_command("init", "--data", runs.write_csv("sales.csv", rows), "--target", "sold", "--forecast", 3)
     runs.run_command("train", "config.yaml", "--out", "run", "--set", "train.epochs=1")
-    expected, stored = predicted("run", "sales.csv"), load_model("run")
-    batcher = Batcher(stored, Model(stored))
-
-    async def ask():
-        return await asyncio.gather(batcher.answer(rows[:40], 0), batcher.answer(rows[40:], 0))
-
-    assert_alike(list(asyncio.run(ask())), [expected[:40], expected[40:]])
-    with served(Path("run")) as client:
+    expected = predicted("run", "sales.csv")
+    with served(Path("run")) as client, ThreadPoolExecutor(2) as clients:
+        halves = clients.map(client.ask, ["/predict"] * 2, (rows[:40], rows[40:]))
+        assert_alike(list(halves), [expected[:40], expected[40:]])
+        assert_alike(client.ask("/forecast", rows), predicted("run", "sales.csv", "--future"))
         assert_alike(answers := client.ask("/predict", rows), expected)
         assert_described(client, rows, answers)
         assert "same time" in str(client.ask("/predict", rows + rows, 400))
@@ -118,7 +118,7 @@ def test_arrays_of_any_length_are_rows():
 )
 def test_requests_share_a_pass_and_get_what_each_gets_alone(run, good, bad, monkeypatch):
     async def together(requests):
-        batcher = Batcher(stored, Model(stored, 1))
+        batcher = Batcher(stored, 1)
         answers = await asyncio.gather(*(batcher.answer(rows, 0) for rows in requests), return_exceptions=True)
         return [str(own) if isinstance(own, trainctl.TrainctlError) else own for own in answers]
 

@@ -3,10 +3,10 @@
 import asyncio
 import itertools
 from collections import defaultdict, deque
-from collections.abc import Hashable, Iterator
+from collections.abc import Hashable
 from typing import Any
 
-from trainctl.data.new_data import Chunk, forecast_chunks
+from trainctl.data.new_data import Chunk
 from trainctl.inference.model import Model, stream_predictions
 from trainctl.inference.prediction_files import json_rows
 from trainctl.serving.rows import RowReader, form_of, joined
@@ -15,17 +15,18 @@ from trainctl.store.model_file import StoredModel
 _ROWS_TOGETHER = 256
 # Less than this takes a few milliseconds, and is not worth handing to another thread.
 _LIGHT_WORK, _LIGHT_BYTES = 2**27, 2**17  # multiply-adds, and the size of the requests
+_ROWS_FOR_ONE_THREAD = 64  # if so many are light, waiting for other threads would take longer than their help saves
 
 Rows = list[Any]
 Answer = Rows | Exception
 
 
 class Batcher:
-    def __init__(self, stored: StoredModel, model: Model) -> None:
-        self._model, self._reader = model, RowReader(stored)
+    def __init__(self, stored: StoredModel, threads: int | None) -> None:
         is_simple = all(shape.kind in ("vector", "id") for shape in stored.network.inputs.values())
-        self._forecast = stored.preprocessing if stored.preprocessing.forecast else None
-        self._light_rows = _LIGHT_WORK // (stored.network.work + 1) * (is_simple and not self._forecast)
+        self._light_rows = _LIGHT_WORK // (stored.network.work + 1) * is_simple
+        self.model = Model(stored, threads or (1 if self._light_rows >= _ROWS_FOR_ONE_THREAD else None))
+        self._reader = RowReader(stored)
         self._waiting = deque[tuple[Rows, int, asyncio.Future[Answer]]]()
         self._draining: asyncio.Task[None] | None = None
 
@@ -56,9 +57,6 @@ class Batcher:
         answers, alike = dict[int, Answer](), defaultdict[Hashable, dict[int, Chunk]](dict)
         for place, rows in enumerate(requests):
             try:
-                if self._forecast:  # whose examples are not its rows
-                    answers[place] = list(self._rows(forecast_chunks(rows, self._forecast, is_future=False)))
-                    continue
                 chunk = self._reader.chunk(rows)
                 alike[form_of(chunk)][place] = chunk
             except Exception as problem:
@@ -67,13 +65,11 @@ class Batcher:
             answers.update(zip(chunks, self._predicted(list(chunks.values())), strict=True))
         return [answers[place] for place in range(len(requests))]
 
-    def _rows(self, chunks: Iterator[Chunk]) -> Iterator[dict[str, Any]]:
-        return itertools.chain.from_iterable(itertools.starmap(json_rows, stream_predictions(self._model, chunks)))
-
     def _predicted(self, chunks: list[Chunk]) -> list[Answer]:
         """If they fail together, each half is tried alone, until the fault is one request's."""
         try:
-            rows = self._rows(iter([joined(chunks)]))
+            results = stream_predictions(self.model, iter([joined(chunks)]))
+            rows = itertools.chain.from_iterable(itertools.starmap(json_rows, results))
             return [list(itertools.islice(rows, len(chunk.examples))) for chunk in chunks]
         except Exception as problem:
             half = len(chunks) // 2

@@ -12,6 +12,8 @@ from trainctl.core.errors import DataError
 from trainctl.core.failures import explain_failure
 from trainctl.data.sources.records import parsed
 
+_encode = json.JSONEncoder(default=str).encode  # for a forecast's dates
+
 
 async def read_body(request: Request, most_bytes: int) -> bytes:
     """One that is too large is refused by its stated length, or else as soon as that shows."""
@@ -39,7 +41,7 @@ def read_json(body: bytes) -> Any:
 
 
 def as_json(content: Any, status: int = 200, headers: Any = None) -> Response:
-    return Response(json.dumps(content), status, headers, "application/json")
+    return Response(_encode(content), status, headers, "application/json")
 
 
 def error_object(problem: BaseException | str) -> dict[str, Any]:

@@ -28,10 +28,14 @@ _IMAGE = {"type": "string", "contentEncoding": "base64", "description": "The con
 def description(stored: StoredModel, name: str, is_chat: bool) -> Schema:
     schemas = {"Row": _row(stored.preprocessing), "Prediction": _prediction(stored)}
     rows, answers = (_list_of({"$ref": _REFERENCE.format(name=key)}) for key in schemas)
+    rows["maxItems"] = most_rows(stored)
     paths = {
-        "/predict": {"post": _operation("Predict for each row.", answers, rows | {"maxItems": most_rows(stored)})},
+        "/predict": {"post": _operation("Predict for each row.", answers, rows)},
         "/health": {"get": _operation("Whether the server is ready.", {"type": "object"})},
     }
+    if stored.preprocessing.forecast:
+        summary = "A dated row for each series and each step after its last value."
+        paths["/forecast"] = {"post": _operation(summary, _list_of({"type": "object"}), rows)}
     if is_chat:
         (asked,), parts = msgspec.json.schema_components([ChatRequest], ref_template=_REFERENCE)
         schemas |= parts

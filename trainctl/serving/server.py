@@ -1,11 +1,13 @@
 """The endpoints, and the process that serves them."""
 
+import functools
+import gc
 import logging
 import signal
 import socket
 import sys
 import time
-from collections.abc import Callable
+from collections.abc import Awaitable, Callable
 from typing import Any
 
 import uvicorn
@@ -18,10 +20,10 @@ from starlette.routing import Route
 from trainctl.backend.ahead import for_every_size
 from trainctl.core.errors import DataError, TrainctlError, UsageError
 from trainctl.inference.conversation import Assistant
-from trainctl.inference.model import Model
 from trainctl.inference.rehearsal import rehearse_predicting
 from trainctl.serving.batching import Batcher
 from trainctl.serving.chat import ChatEndpoints
+from trainctl.serving.forecasts import Forecaster
 from trainctl.serving.messages import as_json, error_object, read_body, read_json
 from trainctl.serving.openapi import description
 from trainctl.serving.rows import most_rows
@@ -37,16 +39,19 @@ def application(stored: StoredModel, threads: int | None, most_bytes: int) -> St
     """Its kernels are compiled by the time that it is made."""
     path = stored.path.absolute()
     name = path.parent.name if path.name in MODELS.values() else path.stem
-    model = Model(stored, threads)
-    predict = _predicting(Batcher(stored, model), most_rows(stored), most_bytes)
-    routes = [Route("/predict", predict, methods=["POST"])]
-    if assistant := _assistant(stored, threads):
-        assistant.warm_up()
+    predictor = Forecaster(stored, threads) if stored.preprocessing.forecast else Batcher(stored, threads)
+    limits = most_rows(stored), most_bytes
+    routes = [_taking_rows("/predict", predictor.answer, *limits)]
+    if isinstance(predictor, Forecaster):
+        routes.insert(0, _taking_rows("/forecast", functools.partial(predictor.answer, is_future=True), *limits))
+    with for_every_size():
+        if assistant := _assistant(stored, threads):
+            assistant.warm_up()
+        else:  # a chat model's /predict is seldom asked, and would hold the weights a second time
+            rehearse_predicting(predictor.model)
+    if assistant:
         chat = ChatEndpoints(assistant, name, most_bytes)
         routes[:0] = Route("/v1/chat/completions", chat.completions, methods=["POST"]), Route("/v1/models", chat.models)
-    else:
-        with for_every_size():
-            rehearse_predicting(model)
     described = description(stored, name, is_chat=assistant is not None)
     routes += [Route("/health", _always({"status": "ok"})), Route("/openapi.json", _always(described))]
     offered = ", ".join(f"{min(route.methods or ())} {route.path}" for route in routes)
@@ -76,15 +81,17 @@ def _assistant(stored: StoredModel, threads: int | None) -> Assistant | None:
         return None
 
 
-def _predicting(batcher: Batcher, limit: int, most_bytes: int) -> Callable[[Request], Any]:
-    async def predict(request: Request) -> Response:
+def _taking_rows(
+    path: str, answer: Callable[[list[Any], int], Awaitable[list[Any]]], limit: int, most_bytes: int
+) -> Route:
+    async def endpoint(request: Request) -> Response:
         if type(rows := read_json(body := await read_body(request, most_bytes))) is not list:
             raise DataError("The request must be a list of rows. Put even a single one in [ and ].")
         if len(rows) > limit:
             raise DataError(f"The request has {len(rows):,} rows, and the limit is {limit:,}. Send several.")
-        return as_json(await batcher.answer(rows, len(body)) if rows else [])
+        return as_json(await answer(rows, len(body)) if rows else [])
 
-    return predict
+    return Route(path, endpoint, methods=["POST"])
 
 
 def _always(content: Any) -> Callable[[Request], Any]:
@@ -109,6 +116,8 @@ def serve(app: Starlette, listening: socket.socket) -> None:
     """Until a signal comes, and the requests that have begun are answered."""
     signal.signal(signal.SIGTERM, lambda *_: sys.exit(0))  # uvicorn raises it again, once it has finished
     logging.getLogger("trainctl").addFilter(_Rationed())
+    gc.freeze()
+    gc.set_threshold(2000)  # commands collect rarely, but a refused request's traceback holds its whole body
     config = uvicorn.Config(
         app,
         log_level="error",
