@@ -99,6 +99,17 @@ def test_one_row(width, units, sharing):
         assert np.array_equal(tied.forward(np.array([[units - 1]]))[0, 0], weight @ weight[-1])
 
 
+@pytest.mark.parametrize(("threads", "sharing"), [(1, "examples"), (3, "operations")])
+@pytest.mark.parametrize(("width", "units", "activation"), [(2053, 64, None), (449, 320, "relu"), (63, 2112, None)])
+def test_a_few_rows_read_large_weights_in_bands(width, units, activation, threads, sharing):
+    random = np.random.default_rng(width)
+    module = dense(width, units, threads, activation=activation, use_bias=units < 1000)
+    with switched(sharing=sharing, rewrites_off=frozenset({"skip_zeros"})), noting_programs() as programs:
+        for rows in (2, 5, 6, 7, 8, 13, 17, 64):
+            check_dense(module, quarters(random, (rows, width)), random)
+    assert "FewRowsProduct" in names(programs)
+
+
 def test_one_full_row_among_empty_ones():
     random = np.random.default_rng(0)
     for place in (0, 11, 23):

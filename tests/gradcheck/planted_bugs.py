@@ -261,6 +261,8 @@ SHORTCUTS = [
         "operation.dy.width * by_filters)", "0)"),
     Bug("a fused sum is left out of batch_norm's gradient", "batch_norm", "batch_norm.py",
         "gradient += load(addend + at, left)", "gradient += 0.0"),
+    Bug("a few rows forget all bands but the last", "dense", "few_rows.py",
+        "out if first else floats_at(0)", "floats_at(0)"),
     Bug("a single row skips the last of an odd number of weights", "dense", "one_row.py",
         "range(depth - depth % _TOGETHER, depth)", "range(depth - depth % _TOGETHER, depth - depth % 2)"),
     Bug("a single row gives a tied table's last column to its neighbour", "dense", "one_row.py",

@@ -54,6 +54,7 @@ MANY_ROWS = _past(
 SIDE = _past(
     constants.BLOCK_DEPTH,
     constants.BLOCK_COLUMNS + PANEL // 2,
+    constants.BAND_DEPTH,
     constants.MARKS_PER_WORD,
     constants.TILE_ROWS * constants.COPIED_STRIPS,
     thresholds.FEWEST_UNITS_SKIPPING,
@@ -81,6 +82,8 @@ SPARSE_SIDE = _past(
     constants.SPARSE_ROWS, constants.SPARSE_DEPTH, constants.SPARSE_STEPS, 2 * thresholds.SMALLEST_SPARSE_SIDE
 )
 SPARSE_COLUMNS = _past(constants.SPARSE_PANEL)
+# Rows of a product that reads its weights in bands: whole tiles, and then two short ones that overhang.
+BANDED_ROWS = (thresholds.MOST_ROWS_BY_BANDS // constants.TILE_ROWS - 2) * constants.TILE_ROWS + 7
 # Bins of a feature, and rows on three threads, from which a dense layer looks the bins up.
 MANY_BINS = _past(thresholds.FEWEST_BINS_LOOKED_UP)
 BINNED_ROWS = _past(thresholds.FEWEST_ROWS_LOOKED_UP)

@@ -16,6 +16,9 @@ SMALLEST_SPARSE_SIDE = (
     96  # rows, inputs and units, from which each row skips its own: that repays packing both operands
 )
 
+# It reads its weights in bands, if they are more than CACHED_WEIGHTS.
+MOST_ROWS_BY_BANDS = 64  # with more, packing is repaid
+
 # After quantile bins, it looks up each number's bin.
 FEWEST_ROWS_LOOKED_UP = 8  # fewer do not repay adding up the weights of whole bins
 FEWEST_BINS_LOOKED_UP = 8  # on average, among the features that have several

@@ -5,6 +5,7 @@ BLOCK_DEPTH = 256
 BLOCK_COLUMNS = 256
 WIDEST_PANEL = 64
 FEW_ROWS = 18  # up to three strips read B where it lies, as packing would cost more than it saves
+BAND_DEPTH = 64  # rows of B that a product of few rows takes at a time, while it fetches as many
 TILE_ROWS = 6  # of the widest tile
 COPIED_STRIPS = 8  # of six rows of a transposed A: three whole cache lines
 MULTIPLY_SCRATCH = BLOCK_DEPTH * (BLOCK_COLUMNS + 16 * COPIED_STRIPS) + 9 * WIDEST_PANEL

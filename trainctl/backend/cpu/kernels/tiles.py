@@ -1,13 +1,13 @@
 """The innermost loops of the matrix products, written as vector IR so that their sums stay in registers."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 from llvmlite import ir
 from numba import types
 from numba.core import cgutils
 
-from trainctl.backend.cpu.jit.pointers import WORD, call_llvm, primitive
+from trainctl.backend.cpu.jit.pointers import INT32, WORD, call_llvm, primitive
 from trainctl.backend.cpu.jit.vectors import (
     VECTOR,
     WIDTH,
@@ -22,6 +22,7 @@ from trainctl.backend.cpu.jit.vectors import (
 )
 
 _ints, _int = types.CPointer(types.int64), types.int64
+_READ_INTO_L2 = 0, 2, 1
 
 
 def _sum_loop(builder: Any, count: Any, sums: list[Any], advance: Callable[[Any, list[Any]], list[Any]]) -> list[Any]:
@@ -61,12 +62,18 @@ def _finish(builder: Any, sums: list[Any], targets: list[Any], initial: Any, add
                 emit_store(builder, target, emit_at_least(builder, total, floor))
 
 
-def dense_tile(rows: int, vectors: int, multiply_add: Callable[..., Any] = emit_fma) -> Any:
-    """c[i, j] = max(floor, initial[i, j] + Σₖ a[row_offsets[i] + step_offsets[k]] · b[k, j]), for one whole tile."""
+def dense_tile(
+    rows: int, vectors: int, multiply_add: Callable[..., Any] = emit_fma, fetched: Sequence[int] = ()
+) -> Any:
+    """c[i, j] = max(floor, initial[i, j] + Σₖ a[row_offsets[i] + step_offsets[k]] · b[k, j]), for one whole tile.
 
-    @primitive(types.void, floats, _ints, _ints, _int, floats, _int, floats, _int, floats, _int, vector)
+    With `fetched` columns it also takes `coming`, which lies as b does, and asks for those of its row k at step k.
+    """
+    more = [floats] * bool(fetched)
+
+    @primitive(types.void, floats, _ints, _ints, _int, floats, _int, floats, _int, floats, _int, vector, *more)
     def tile(builder: Any, a: Any, row_offsets: Any, step_offsets: Any, depth: Any, b: Any, *rest: Any) -> None:
-        b_row, c, c_row, initial, initial_row, floor = rest
+        b_row, c, c_row, initial, initial_row, floor, *coming = rest
         a_rows = [builder.gep(a, [builder.load(builder.gep(row_offsets, [WORD(row)]))]) for row in range(rows)]
 
         def advance(step: Any, sums: list[Any]) -> list[Any]:
@@ -78,6 +85,10 @@ def dense_tile(rows: int, vectors: int, multiply_add: Callable[..., Any] = emit_
                 a_value = emit_splat(builder, builder.load(builder.gep(a_row, [offset])))
                 for b_value in b_values:
                     advanced.append(multiply_add(builder, a_value, b_value, sums[len(advanced)]))
+            for column in fetched:
+                place = builder.gep(coming[0], [builder.add(builder.mul(step, b_row), WORD(column))])
+                line = builder.bitcast(place, cgutils.voidptr_t)
+                call_llvm(builder, "llvm.prefetch.p0", ir.VoidType(), line, *map(INT32, _READ_INTO_L2))
             return advanced
 
         sums = _sum_loop(builder, depth, [VECTOR(None)] * (rows * vectors), advance)

@@ -5,6 +5,7 @@ from collections.abc import Callable, Collection
 from trainctl.backend.cpu.rewrites.context import RewriteContext
 from trainctl.backend.cpu.rewrites.convolve_from_argmax import convolve_from_argmax
 from trainctl.backend.cpu.rewrites.depthwise import depthwise
+from trainctl.backend.cpu.rewrites.few_rows import few_rows
 from trainctl.backend.cpu.rewrites.fuse_formulas import fuse_formulas
 from trainctl.backend.cpu.rewrites.keep_slope import keep_slope
 from trainctl.backend.cpu.rewrites.look_up_bins import look_up_bins
@@ -38,15 +39,16 @@ REWRITES: dict[str, Callable[[Graph, RewriteContext], Graph]] = {
     "read_columns": read_columns,
     "sparse_rows": sparse_rows,
     "skip_zeros": skip_zeros,
+    "few_rows": few_rows,
     "recompute": lambda graph, context: recompute(graph, context.lanes.capacity.rows),
     "fuse_formulas": lambda graph, context: fuse_formulas(graph),
 }
 # These multiply in float32, and apply or not as the window is cut. In bfloat16 the cut would then show in the update.
-_FLOAT32_ONLY = {"look_up_bins", "sparse_rows", "skip_zeros"}
+_FLOAT32_ONLY = {"look_up_bins", "sparse_rows", "skip_zeros", "few_rows"}
 
 
 # Where these apply, they leave nothing for later ones that serve other sizes.
-PREEMPTING = {"winograd", "look_up_bins", "sparse_rows"}
+PREEMPTING = {"winograd", "look_up_bins", "sparse_rows", "few_rows"}
 
 
 def rewrite(graph: Graph, context: RewriteContext, off: Collection[str] = ()) -> tuple[Graph, list[str]]:
