@@ -198,7 +198,10 @@ def _number_headers(kind: str, form: Form) -> list[str]:
     return [kind] if len(form.names) == 1 else [f"{kind}_{name}" for name in form.names]
 
 
-def digits(values: Array) -> list[str]:
+def number_form(values: Array) -> str:
     """The network computes about seven digits; a float64 has a target's mean added, and gets room for that too."""
-    form = "{}" if values.dtype.kind != "f" else "{:.7g}" if values.dtype == np.float32 else "{:.10g}"
-    return list(map(form.format, values.tolist()))
+    return "%s" if values.dtype.kind != "f" else "%.7g" if values.dtype == np.float32 else "%.10g"
+
+
+def digits(values: Array) -> list[str]:
+    return list(map(number_form(values).__mod__, values.tolist()))
