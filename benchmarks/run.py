@@ -14,6 +14,7 @@ import estimates
 import inference
 import many_series
 import scaling
+import serving
 import sharing
 import speed
 import transformers_memory
@@ -29,6 +30,7 @@ TABLES = {
     "objectives": speed.objectives,
     "evaluation": inference.evaluation,
     "generation": inference.generation,
+    "serving": serving.requests,
     "processes": waiting.whole_processes,
     "forecasts": many_series.forecasts,
     "layouts": scaling.layouts,
