@@ -30,7 +30,7 @@ def predicted(*words):
 def test_parquet_and_frames_have_the_columns_of_the_csv(name, file, monkeypatch):
     run = getattr(trained_runs, name)()
     monkeypatch.setattr(prediction_files, "_GROUP_BYTES", 300)
-    monkeypatch.setattr(Model, "_capacity", lambda self, steps: 7)
+    monkeypatch.setattr(Model, "_capacity", lambda self, is_streamed, steps: 7)
     for _ in range(2):  # it replaces its own result
         run_command("predict", run, "--data", run.parent / file, "--out", "found.parquet")
     written, prediction = pd.read_parquet("found.parquet"), trainctl.load(run).predict(run.parent / file)

@@ -77,6 +77,23 @@ def test_a_classifier_learns_and_is_explained_by_piece(caplog):
     run_command("report", "run")
 
 
+def test_one_text_from_python_gets_what_the_readers_give(caplog, monkeypatch):
+    publish("bert")
+    train(labelled_lines() | {"max_length": 8}, overrides=["train.epochs=0"])
+    model, general, asked = trainctl.load("run"), trainctl.load("run"), []
+    general._plain, run = lambda data: None, model._runner.run
+    monkeypatch.setattr(model._runner, "run", lambda examples: asked.append(1) or run(examples))
+    for text in ("so very great", " the film was\n", "awful \ud800 so", "", "film", "so " * 9, "so very great"):
+        expected, warnings = general.predict([text]).probabilities, caplog.messages
+        caplog.clear()
+        assert np.array_equal(model.predict([text]).probabilities, expected) and caplog.messages == warnings
+        assert np.array_equal(model.predict(text).probabilities, expected)
+        caplog.clear()
+    assert len(asked) <= 6  # a length that is new, or a text that is cut
+    with pytest.raises(UsageError, match="names a file"):
+        model.predict("lines.txt")
+
+
 def test_predict_gives_a_layers_output():
     publish("bert")
     train(labelled_lines(6))

@@ -7,6 +7,7 @@ on it. Any other column goes through `chunk_from`, so nothing here words an erro
 import datetime as dt
 import functools
 import math
+import os
 import re
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -17,19 +18,20 @@ from msgspec.structs import replace
 from trainctl.core.arrays import Array
 from trainctl.core.examples import Column
 from trainctl.core.shapes import Shape
-from trainctl.data.batch import Origin
+from trainctl.data.batch import Origin, Strings
 from trainctl.data.dates import EPOCH
 from trainctl.data.encoders.array import SAMPLED_VALUES, ArrayEncoder
 from trainctl.data.encoders.base import Remarks
 from trainctl.data.encoders.category import UNSEEN, CategoryEncoder, IdEncoder
 from trainctl.data.encoders.number import DateEncoder, NumberEncoder
 from trainctl.data.encoders.scale import Scale, Usual
+from trainctl.data.encoders.subwords import SubwordEncoder
 from trainctl.data.needs import DEFAULT_INPUT
 from trainctl.data.new_data import chunk_from
 from trainctl.data.numbers import SCALING_UNITS
 from trainctl.data.pipeline import Feature, Pipeline
 from trainctl.data.settings import ARRAY_FORMATS
-from trainctl.data.spelling import ColumnFinder, Missing, cell_text
+from trainctl.data.spelling import NESTED, ColumnFinder, Missing, cell_text
 
 Inputs = dict[str, Column]
 Cells = Sequence[Any]
@@ -43,6 +45,7 @@ _NAMES = frozenset({str, int, bool, type(None)})
 _SCALARS = _NUMBERS | _NAMES | {float, dt.date, dt.datetime}
 _NOT_PLAIN = (object(),)
 _ISO_TIME = re.compile(r"\d{4}-\d\d-\d\d([ T]\d\d:\d\d(:\d\d)?)?", re.ASCII)
+_ONLY, _ONE = np.zeros(1, np.int32), np.ones(1, np.int64)
 _NOWHERE, _UNWATCHED = Origin("", np.zeros(MOST_ROWS)), Remarks(is_training_file=True)
 
 
@@ -54,7 +57,17 @@ def plain_reader(pipeline: Pipeline) -> Callable[[Any], Inputs | None]:
     is_lone_array = pipeline.format in ARRAY_FORMATS and len(pipeline.encoders) == 1
     if is_lone_array and isinstance(first, ArrayEncoder) and first.shape.kind in ("vector", "image"):
         return _array_reader(next(iter(pipeline.encoders)), first)
+    if pipeline.format == "lines" and len(pipeline.encoders) == 1 and isinstance(first, SubwordEncoder):
+        return functools.partial(_one_text, first, pipeline.max_length)
     return lambda data: None
+
+
+def _one_text(encoder: SubwordEncoder, max_length: int | None, data: Any) -> Inputs | None:
+    texts = [data] if type(data) is str and not os.path.isfile(data) else data
+    if type(texts) is not list or len(texts) != 1 or type(texts[0]) is not str or NESTED in texts[0]:
+        return None
+    found = encoder.subwords(Strings([texts[0].strip()], _ONLY, _ONE), max_length)
+    return None if found.cut[0] else {DEFAULT_INPUT: found.ids}
 
 
 def _array_reader(name: str, encoder: ArrayEncoder) -> Callable[[Any], Inputs | None]:

@@ -199,7 +199,7 @@ def _products() -> Iterator[Case]:
     ):
         layers = [_dense(units, "relu")]
         yield _case(f"half zeros, many {name}", "dense", _vector(width), layers, examples=count, values=half)
-    layers, in_one_lane = ["layer_norm", _dense(5 * PANEL, "tanh")], (Workers(1), Workers(2, divided=True))
+    layers, in_one_lane = [{"type": "layer_norm"}, _dense(5 * PANEL, "tanh")], (Workers(1), Workers(2, divided=True))
     yield _case("weights in bands", "dense", _vector(SIDE), layers, examples=BANDED_ROWS, workers=in_one_lane)
     yield _case("a long sum", "dense", _vector(4 * WIDE), [_dense(3), _dense(4 * WIDE, "relu")])
     for cell in ("lstm", "gru", "rnn"):

@@ -3,7 +3,7 @@
 import math
 import os
 from collections.abc import Callable, Iterator, Sequence
-from functools import cached_property
+from functools import cached_property, partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -47,7 +47,7 @@ class Model:
         self._stored, self._threads, self._device = stored, threads, chosen_device(device)
         self._network = with_free_lengths(stored.network)
         self._targets = {name: Targets(own) for name, own in stored.each_output().items()}
-        self._capacities: dict[int, int] = {}  # by the examples' steps
+        self._capacities: dict[tuple[bool, int], int] = {}
 
     def __getstate__(self) -> dict[str, Any]:
         return {name: value for name, value in vars(self).items() if name not in ("_runner", "_plain")}
@@ -86,7 +86,7 @@ class Model:
             chunks = forecast_chunks(data, preprocessing, is_future=False)
         else:
             chunks = iter([Chunk.of(inputs) if inputs else chunk_from(data, preprocessing)])
-        passes = [(batch, self._forward(batch.examples)) for batch in self._batches(chunks)]
+        passes = [(batch, self._forward(batch.examples)) for batch in self._batches(chunks, is_streamed=False)]
         found = {name: self._joined(name, [(batch, *own[name]) for batch, own in passes]) for name in self._targets}
         if OUTPUT in found:
             return in_rows(self._stored, found[OUTPUT], steps_in_a_row(passes[0][0]))
@@ -104,6 +104,8 @@ class Model:
     def _joined(self, name: str, parts: list[tuple[Batch, Array, Array | None, Array | None]]) -> Prediction:
         batches, outputs, lengths, softmax = zip(*parts, strict=True)
         dims = max(self._padded_dims(name, batch.examples, own) for batch, own in zip(batches, outputs, strict=True))
+        if len(parts) == 1 and outputs[0].shape[1:] == dims:
+            return self._interpret(name, outputs[0], lengths[0], softmax[0], batches)
         count, filled = sum(map(len, outputs)), sum(own.size for own in outputs)
         whole, done = _zeros((count, *dims), np.dtype(np.float32), filled), 0
         for own in outputs:
@@ -124,17 +126,17 @@ class Model:
             weights = replace(self._stored, network=self._network).module(self._threads)
         return Runner(weights, weights.threads, [name for name, own in self._targets.items() if own.is_softmax])
 
-    def _capacity(self, steps: int) -> int:
+    def _capacity(self, is_streamed: bool, steps: int) -> int:
         """A small network takes more than in evaluating, since each batch is a round of Python here."""
-        if steps not in self._capacities:
+        if (key := (is_streamed, steps)) not in self._capacities:
             network, threads = self._network, self._threads or available_cpus()
             is_flat = not any(shape.has_steps for shape in network.inputs.values())
-            most = flat_window(network) if is_flat else bounded_batch(network, steps)
-            self._capacities[steps] = max(forward_batch(network, threads, steps), most)
-        return self._capacities[steps]
+            most = flat_window(network, is_streamed) if is_flat else bounded_batch(network, steps)
+            self._capacities[key] = max(forward_batch(network, threads, steps), most)
+        return self._capacities[key]
 
-    def _batches(self, chunks: Iterator[Chunk]) -> Iterator[Batch]:
-        return batches(self._network, chunks, self._capacity)
+    def _batches(self, chunks: Iterator[Chunk], is_streamed: bool = True) -> Iterator[Batch]:
+        return batches(self._network, chunks, partial(self._capacity, is_streamed))
 
     def _forward(self, examples: Examples) -> Raw:
         raw, starts = self._runner.run(examples), examples.inputs.get(WORD_STARTS)

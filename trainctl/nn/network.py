@@ -114,7 +114,6 @@ class Network:
         self.nodes = [replace(node, live=node.name in live) for node in self._by_name.values()]
         self.live_nodes = [node for node in self.nodes if node.live]
         self.id_readers = [node for node in self.live_nodes if node.layer.reads_ids]
-        self._with_steps = [n for n in self.live_nodes if any(own.has_steps for own in (n.shape, *n.input_shapes))]
         self.live_inputs = [name for name in self.inputs if name in needed]
         self.number_inputs = [name for name in self.live_inputs if not self.inputs[name].holds_ids]
         self.output_nodes = {name: replace(self._by_name[end], live=True) for name, end in ends.items()}
@@ -323,11 +322,9 @@ class Network:
 
     def output_lengths(self, input_lengths: Mapping[str, Array], examples: Array) -> dict[str, Array | None]:
         """Of each output, if it has steps. `examples` are the indices that go with the lengths, for messages."""
-        lengths = dict(input_lengths)
-        for node in self._with_steps:
-            given = [
-                lengths[name] for name, shape in zip(node.inputs, node.input_shapes, strict=True) if shape.has_steps
-            ]
+        lengths, (nodes, outputs) = dict(input_lengths), self._length_plan
+        for node, sources in nodes:
+            given = [lengths[name] for name in sources]
             for other in given[1:]:
                 if other is not given[0] and (wrong := np.flatnonzero(other != given[0])).size:
                     raise ExampleError(
@@ -351,4 +348,17 @@ class Network:
                     )
             elif node.shape.has_steps:
                 lengths[node.name] = np.full(len(examples), node.shape.dims[0])
-        return {name: lengths.get(node.name) for name, node in self.output_nodes.items()}
+        return {name: lengths.get(source) for name, source in outputs.items()}
+
+    @functools.cached_property
+    def _length_plan(self) -> tuple[list[tuple[Node, list[str]]], dict[str, str]]:
+        """The few layers that change, limit or join lengths, and the outputs, each with where its lengths come from."""
+        nodes, origins, probe = [], {name: name for name in self.inputs}, np.ones(1, np.int64)
+        for node in self.live_nodes:
+            given = zip(node.inputs, node.input_shapes, strict=True)
+            sources = list(dict.fromkeys(origins[name] for name, shape in given if shape.has_steps))
+            passes_on = node.shape.ragged and node.layer.output_lengths(probe) is probe
+            origins[node.name] = sources[0] if passes_on else node.name
+            if len(sources) > 1 or node.layer.most_steps or (node.shape.has_steps and not passes_on):
+                nodes.append((node, sources))
+        return nodes, {name: origins[node.name] for name, node in self.output_nodes.items()}

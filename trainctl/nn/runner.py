@@ -13,7 +13,7 @@ from trainctl.backend.lanes import Workload
 from trainctl.backend.workspace import Workspace
 from trainctl.core.arrays import Array
 from trainctl.core.device import CPU
-from trainctl.core.examples import Column, Examples
+from trainctl.core.examples import Column, Examples, longest_lengths
 from trainctl.core.machine import available_cpus
 from trainctl.core.shapes import Shape
 from trainctl.ir.operations.data import Output
@@ -25,6 +25,7 @@ from trainctl.nn.weights import Weights
 
 _KEPT_PROGRAMS = 32
 _MOST_STAGED, _MOST_STAGED_VALUES = 64, 2**16  # examples, and the values of their inputs and outputs
+_FIRST = np.zeros(1, np.int64)
 
 Result = tuple[Array, Array | None, Array | None]  # an output's values, their lengths, and their softmax
 
@@ -52,8 +53,10 @@ class Runner:
         self._programs: dict[object, Executable] = {}
         self._stages: dict[int, _Stage] = {}  # by the number of examples
         values = sum(shape.size for shape in (*self._inputs.values(), *self._shapes.values()))
-        is_flat = not self._has_steps and all(shape.kind == "vector" for shape in self._shapes.values())
-        self.most_staged = min(_MOST_STAGED, _MOST_STAGED_VALUES // values) * (is_flat and self._device == CPU)
+        gives_vectors = self._device == CPU and all(shape.kind == "vector" for shape in self._shapes.values())
+        self.most_staged = min(_MOST_STAGED, _MOST_STAGED_VALUES // values) * (gives_vectors and not self._has_steps)
+        self._reads_texts = gives_vectors and [shape.kind for shape in self._inputs.values()] == ["tokens"]
+        self._text_programs: dict[int, object] = {}  # by the length of a single text that has run: its program's key
 
     def run(self, examples: Examples) -> dict[str, Result]:
         """By output. One with steps is padded to the longest example's."""
@@ -66,9 +69,6 @@ class Runner:
             }
             if results := self.run_few(few):
                 return results
-        count, steps = len(examples), {name: 0 if own is None else int(own.max()) for name, own in lengths.items()}
-        wanted = {name: (shape, steps[name]) for name, shape in self._shapes.items()}
-        wanted |= {key: wanted[name] for name, key in self._softmax.items()}
         workload, batch = self._workload(examples)
         key = workload, tuple(column.values.dtype for column in examples.inputs.values())
         with self._lock:
@@ -76,17 +76,29 @@ class Runner:
             self._programs[key] = program
             if len(self._programs) > _KEPT_PROGRAMS:  # the most recent comes last
                 del self._programs[next(iter(self._programs))]
-            for name, column in examples.inputs.items():
-                program.read_from(name, column)
-            program.start(examples.indices, count, batch)
-            found = collected(program, wanted, count)
-        return {name: (found[name], lengths[name], found.get(self._softmax.get(name, ""))) for name in self._shapes}
+            if self._reads_texts and len(examples) == 1 and key[1] == (np.dtype(np.int32),):
+                self._text_programs[int(longest_lengths(examples)[0])] = key  # type: ignore[index]
+            return self._results(program, examples, batch, lengths)
+
+    def _results(
+        self, program: Executable, examples: Examples, batch: int, lengths: Mapping[str, Array | None]
+    ) -> dict[str, Result]:
+        steps = {name: int(own.max()) for name, own in lengths.items() if own is not None}
+        wanted = {name: (shape, steps.get(name, 0)) for name, shape in self._shapes.items()}
+        wanted |= {key: wanted[name] for name, key in self._softmax.items()}
+        for name, column in examples.inputs.items():
+            program.read_from(name, column)
+        program.start(examples.indices, len(examples), batch)
+        found = collected(program, wanted, len(examples))
+        return {name: (found[name], lengths.get(name), found.get(self._softmax.get(name, ""))) for name in self._shapes}
 
     def run_few(self, inputs: Mapping[str, Column]) -> dict[str, Result] | None:
-        """As `run`, on all the examples of the columns. None unless they are few, have no steps, and suit the network.
+        """As `run`, on all the examples of the columns. None unless they are few, or one text, and suit the network.
 
         Copying a few values takes less time than checking where they lie, and pointing a program at them.
         """
+        if self._reads_texts:
+            return self._run_text(inputs)
         for column in inputs.values():
             count = len(column.values)
         if not 0 < count <= self.most_staged:
@@ -108,6 +120,23 @@ class Runner:
             for name, values, softmax in staged_outputs:
                 results[name] = values.copy(), None, None if softmax is None else softmax.copy()
             return results
+
+    def _run_text(self, inputs: Mapping[str, Column]) -> dict[str, Result] | None:
+        """Once a length has passed `run`'s checks, only the ids need them again."""
+        (name,) = self._inputs
+        ids = (column := inputs[name]).values
+        if len(column) != 1 or ids.dtype != np.int32 or column.lengths is None or ids.shape != (column.lengths[0],):
+            return None
+        with self._lock:
+            program = self._programs.get(self._text_programs.get(len(ids)))
+            if not (program and 0 <= ids.item(ids.argmin()) <= ids.item(ids.argmax()) < self._known_ids(name)):
+                return None
+            column = Column(np.ascontiguousarray(ids), column.shape, _FIRST, np.array([len(ids)], np.int64))
+            return self._results(program, Examples({name: column}, None, _FIRST), 1, {})
+
+    def _known_ids(self, name: str) -> int:
+        """By all layers that read an input; 0 if it holds no ids."""
+        return min((node.layer.id_count for node in self._network.id_readers if node.inputs[0] == name), default=0)
 
     def _stage(self, count: int) -> _Stage:
         """Sizes up to a power of two share a program."""
@@ -133,8 +162,7 @@ class Runner:
         workload = Workload.of(examples, count, 1, self._threads_for(count), device=self._device)
         stage = _Stage(program := self._compiled(examples, workload), examples.indices, [], [])
         for name, column in examples.inputs.items():
-            readers = (node for node in self._network.id_readers if node.inputs[0] == name)
-            stage.inputs.append((name, column.values, min((node.layer.id_count for node in readers), default=0)))
+            stage.inputs.append((name, column.values, self._known_ids(name)))
         for name, shape in self._shapes.items():
             program.write_to(name, values := zeros(shape))
             if (softmax := zeros(shape) if name in self._softmax else None) is not None:

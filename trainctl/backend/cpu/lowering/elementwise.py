@@ -13,8 +13,8 @@ from trainctl.backend.cpu.lowering.rules import lowers
 from trainctl.backend.cpu.lowering.team import COUNT, FIRST, Operand, PerThread
 from trainctl.backend.cpu.runtime.buffers import Addresses
 from trainctl.core.arrays import Array
-from trainctl.ir.formula import Formula
-from trainctl.ir.functions import expanded
+from trainctl.ir.formula import Formula, parts_of
+from trainctl.ir.functions import REDUCTIONS, expanded
 from trainctl.ir.graph import Value, Weight
 from trainctl.ir.operations.elementwise import Dropout, Map, Reduce, Term
 
@@ -51,7 +51,11 @@ def call_formulas(
 
 @lowers(Map, divided=1)
 def _map(lane: Lane, operation: Map) -> None:
-    y = lane.result(operation, *(lane[value] for value in operation.values))
+    # In place, a row that is narrower than a vector would wait for the store of the row before it.
+    is_narrow = operation.y.width < host_target().width and any(
+        part.head in REDUCTIONS for part in parts_of(expanded(operation.formula))
+    )
+    y = lane.result(operation, *(lane[value] for value in operation.values if not is_narrow))
     call_formulas(lane, [(operation.formula, y)], [located(lane, term) for term in operation.terms])
 
 
