@@ -78,6 +78,11 @@ def test_each_series_gets_a_dated_row_for_each_step(run):
     pd.testing.assert_frame_equal(in_python.astype({"day": str}), found, check_dtype=False, rtol=1e-6)
 
 
+def test_the_baseline_has_errors_but_no_bounds(run):
+    baseline = json.loads(run_command("eval", run, "--json").stdout)["baseline"]
+    assert baseline["rmse"] > 0 and baseline["loss"] is baseline["width"] is baseline["coverage"] is None
+
+
 def test_a_changed_future_leaves_the_forecast_as_it_was(run):
     """So do other series. What is known ahead counts only as far as the horizon."""
     frame, start, model = shops(), DAYS[170], trainctl.load(run)

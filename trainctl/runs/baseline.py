@@ -17,7 +17,7 @@ from trainctl.nn.layers.base import Mode
 from trainctl.nn.losses import SoftmaxCrossEntropy
 from trainctl.store.task import Task
 from trainctl.training.intervals import Widening
-from trainctl.training.metrics import Coverage, EntityF1, Precision, Recall, TopKAccuracy, metric_named
+from trainctl.training.metrics import Coverage, EntityF1, Precision, Recall, TopKAccuracy, Width, metric_named
 from trainctl.training.scoring import class_counts, label_rows
 from trainctl.training.tally import Tally
 
@@ -53,7 +53,11 @@ def _weighted_tally(task: Task, examples: Examples) -> Tally | None:
 
 
 def baseline_scores(task: Task, tally: Tally | None, prefix: str = "") -> Scores:
-    return task.scores(tally, prefix) if tally else {}
+    scores = task.scores(tally, prefix) if tally else {}
+    if any(own.scoring and own.scoring.widening and own.scoring.widening.is_relative for own in task.outputs):
+        # One width for series of all sizes would be too easy to beat.
+        return scores | {key: None for key in scores if metric_named(key) in (None, Coverage, Width)}
+    return scores
 
 
 def baseline_name(task: Task) -> str:
