@@ -66,18 +66,21 @@ def _finish_edge(
 
 
 def _tiles(arithmetic: str) -> Callable[..., None]:
-    shapes = (8, 1), (6, 2), (4, 2), (6, 4), (4, 4)
-    tile_8x1, tile_6x2, tile_4x2, tile_6x4, tile_4x4 = (
+    shapes = (8, 1), (6, 2), (4, 2), (6, 3), (6, 4), (4, 4)
+    tile_8x1, tile_6x2, tile_4x2, tile_6x3, tile_6x4, tile_4x4 = (
         dense_tile(*shape, MULTIPLY_ADDS[arithmetic]) for shape in shapes
     )
 
     @inline
-    def sum_tile(height: int, width: int, arguments: tuple[Any, ...]) -> None:
-        if width == WIDTH:
+    def sum_tile(height: int, columns: int, arguments: tuple[Any, ...]) -> None:
+        """The narrowest that covers the `columns`. One vector wide, it may have more rows than the `height`."""
+        if columns <= WIDTH:
             tile_8x1(*arguments)
-        elif _WIDE and width > 2 * WIDTH and height == 6:
+        elif _WIDE and columns > 3 * WIDTH and height == 6:
             tile_6x4(*arguments)
-        elif _WIDE and width > 2 * WIDTH:
+        elif _WIDE and columns > 2 * WIDTH and height == 6:
+            tile_6x3(*arguments)
+        elif _WIDE and columns > 2 * WIDTH:
             tile_4x4(*arguments)
         elif height == 6:
             tile_6x2(*arguments)
@@ -179,7 +182,7 @@ def multiply(arithmetic: str) -> Callable[..., None]:
                         out, out_row = (corner, c_row) if whole else (sums, width)
                         added, lowest = (addend, block_floor) if whole else (floats_at(0), -math.inf)
                         operands = strip_a, rows, strip_offsets, span, panel, panel_row
-                        sum_tile(height, width, (*operands, out, out_row, added, initial_row, lowest))
+                        sum_tile(height, n - j, (*operands, out, out_row, added, initial_row, lowest))
                         if not whole:
                             real_rows, columns = min(left, height), min(n - j, width)
                             _finish_edge(
