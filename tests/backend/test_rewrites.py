@@ -77,6 +77,18 @@ def test_depthwise():
     assert "depthwise" not in checked([conv(6, groups=3)], normal(2, 3, 5, 5))
 
 
+@pytest.mark.parametrize("sharing", ["examples", "operations"])
+@pytest.mark.parametrize(("groups", "channels", "filters"), [(24, 2, 5), (7, 1, 2), (6, 19, 3), (4, 7, 18)])
+def test_bundle_groups(groups, channels, filters, sharing):
+    layers = [conv(groups * filters, groups=groups, padding=1, stride=[1, 2], activation="tanh")]
+    with switched(sharing=sharing):
+        check_rewrite("bundle_groups", layers, normal(3, groups * channels, 9, 14), threads=2)
+
+
+def test_wide_groups_are_not_bundled():
+    assert "bundle_groups" not in checked([conv(18, groups=2)], normal(2, 18, 5, 5))
+
+
 @pytest.mark.parametrize("activation", [None, "relu", "leaky_relu", "sigmoid"])
 @pytest.mark.parametrize(
     ("shape", "convolution", "pooling"),

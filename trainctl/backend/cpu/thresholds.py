@@ -26,6 +26,9 @@ FEWEST_BINS_LOOKED_UP = 8  # on average, among the features that have several
 # A convolution goes back from each argmax.
 ROWS_PER_MAXIMUM = 3  # with fewer, tiles are quicker
 
+# Its groups run in bundles.
+BUNDLED_CHANNELS = 16  # or filters, at most: with more, the zeros cost more than full vectors gain
+
 # It goes by Winograd's method.
 FEWEST_WINOGRAD_CHANNELS = 16  # and filters: with fewer, its vectors are half empty
 KEPT_WINOGRAD_WEIGHTS = 64 * 64  # channels × filters whose planes all stay in the cache

@@ -63,7 +63,9 @@ class Vit(ImageArchitecture, frozen=True, kw_only=True, tag="vit"):
     base_class: ClassVar[str] = "ViTModel"
     base_prefix: ClassVar[str] = "vit"
     implemented: ClassVar[Allowed] = {"qkv_bias": (True,), "is_causal": (False,), "hidden_act": tuple(ACTIVATIONS)}
-    harmless: ClassVar[frozenset[str]] = names("encoder_stride pooler_act pooler_output_size vocab_size")
+    harmless: ClassVar[frozenset[str]] = names(
+        "encoder_stride pooler_act pooler_output_size vocab_size max_position_embeddings"
+    )
     drops_branches: ClassVar[bool] = True
 
     def objection_to(self, shape: Shape) -> str | None:

@@ -18,7 +18,7 @@ from trainctl.ir.operations.convolution import Convolution, ConvolutionInputGrad
 from trainctl.ir.sliding_window import line_width
 
 OVERHANG = 16  # floats: how far the widest vector may reach past the last patch
-_DIVIDED = 0.95  # one thread locates the patches and packs the weights
+DIVIDED = 0.95  # one thread locates the patches and packs the weights
 
 
 class Patches(NamedTuple):
@@ -50,7 +50,13 @@ class Patches(NamedTuple):
 
 
 def repays_rounding(operation: Convolution) -> bool:
-    return min(operation.x.width, operation.y.width) // operation.groups >= FEWEST_ROUNDED_CHANNELS
+    return min(group_sizes(operation)) >= FEWEST_ROUNDED_CHANNELS
+
+
+def group_sizes(operation: Convolution) -> tuple[int, int]:
+    """The channels and filters of one of the layer's own groups."""
+    filters, channels, *_ = operation.weight.shape
+    return channels, filters * channels // operation.x.width
 
 
 def locate_patches(lane: Lane, operation: Convolution) -> Patches:
@@ -95,10 +101,11 @@ def unpad_gradient(lane: Lane, operation: Operation, patches: Patches, padded: B
         lane.bind(operation.y, Operand(padded, operation.y.width, lane.rows(operation.y)))
 
 
-@lowers(Convolution, divided=_DIVIDED)
-def _convolution(lane: Lane, operation: Convolution) -> None:
+@lowers(Convolution, divided=DIVIDED)
+def convolve(lane: Lane, operation: Convolution, given: Buffer | None = None) -> None:
+    """The weights are (taps, filters). They, like their gradient below, may be `given` in place of the layer's."""
     patches, y = locate_patches(lane, operation), lane.result(operation)
-    weights, bias = lane.storage(operation.weight), lane.optional(operation.bias)  # the weights are (taps, filters)
+    weights, bias = lane.storage(operation.weight) if given is None else given, lane.optional(operation.bias)
     sizes, x = (y.rows, y.width // operation.groups, len(patches.taps)), padded_input(lane, patches, operation.x)
     for channel, first in patches.groups:
         operands = patches.matrix(x, channel), Matrix(weights[first:], y.width), Matrix(y.buffer[first:], y.width)
@@ -106,10 +113,11 @@ def _convolution(lane: Lane, operation: Convolution) -> None:
         multiply(lane, sizes, *operands, initial, floor_for(operation.relu), may_round=repays_rounding(operation))
 
 
-@lowers(ConvolutionWeightGradient, divided=_DIVIDED)
-def _weight_gradient(lane: Lane, operation: ConvolutionWeightGradient) -> None:
+@lowers(ConvolutionWeightGradient, divided=DIVIDED)
+def add_weight_gradient(lane: Lane, operation: ConvolutionWeightGradient, given: Buffer | None = None) -> None:
     patches: Patches = lane.saved[operation.forward]
-    x, dy, gradient = padded_input(lane, patches, operation.x), lane[operation.dy], lane.gradient(operation.weight)
+    x, dy = padded_input(lane, patches, operation.x), lane[operation.dy]
+    gradient = lane.gradient(operation.weight) if given is None else given
     sizes = len(patches.taps), dy.width // len(patches.groups), dy.rows
     for channel, first in patches.groups:
         total, outputs = Matrix(gradient[first:], dy.width), Matrix(dy.buffer[first:], dy.width)
@@ -117,15 +125,16 @@ def _weight_gradient(lane: Lane, operation: ConvolutionWeightGradient) -> None:
         multiply(lane, sizes, inputs, outputs, total, total, may_round=repays_rounding(patches.operation))
 
 
-@lowers(ConvolutionInputGradient, divided=_DIVIDED)
-def _input_gradient(lane: Lane, operation: ConvolutionInputGradient) -> None:
+@lowers(ConvolutionInputGradient, divided=DIVIDED)
+def input_gradient(lane: Lane, operation: ConvolutionInputGradient, given: Buffer | None = None) -> None:
     patches: Patches = lane.saved[operation.forward]
+    stored = lane.storage(operation.weight) if given is None else given
     dy, taps, padded = lane[operation.dy], len(patches.taps), padded_copy(lane, patches, None)
     filters, runs = dy.width // len(patches.groups), (patches.runs, len(patches.runs), taps // len(patches.runs))
     product = multiplying(lane, repays_rounding(patches.operation))
     room = lane.own_buffers(CONVOLUTION_CHUNK * taps), product, *lane.scratch
     for channel, first in patches.groups:
-        weights = Matrix(lane.storage(operation.weight)[first:], 1, dy.width)
+        weights = Matrix(stored[first:], 1, dy.width)
         if product == MULTIPLY:
             weights = Matrix(packed(lane, weights, filters, taps), 0, PACKED)
         operands = padded[channel:], Along(dy.buffer[first:], dy.width), dy.width, filters, *weights[:3]

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Collection
 
+from trainctl.backend.cpu.rewrites.bundle_groups import bundle_groups
 from trainctl.backend.cpu.rewrites.context import RewriteContext
 from trainctl.backend.cpu.rewrites.convolve_from_argmax import convolve_from_argmax
 from trainctl.backend.cpu.rewrites.depthwise import depthwise
@@ -34,6 +35,7 @@ REWRITES: dict[str, Callable[[Graph, RewriteContext], Graph]] = {
     "depthwise": depthwise,
     "winograd": winograd,
     "convolve_from_argmax": convolve_from_argmax,
+    "bundle_groups": bundle_groups,
     "look_up_bins": look_up_bins,
     "split_by_inputs": split_by_inputs,
     "read_columns": read_columns,
