@@ -30,6 +30,7 @@ TEXTS = [
 PROMPTS = ["The capital of France is", "def fibonacci(n):\n"]
 CHAT = "<|im_start|>user\nWhat is 2 + 2?<|im_end|>\n<|im_start|>assistant\n"  # its answer ends in the end token
 NEW_TOKENS = 24
+UNSTABLE = 3e-5  # of the largest output
 PUBLISHED = {  # each with its tolerance, as a share of the largest output
     "sentence-transformers/all-MiniLM-L6-v2": 1e-4,
     "sentence-transformers/all-mpnet-base-v2": 1e-4,
@@ -120,14 +121,27 @@ def loaded(kind, model):
 @torch.no_grad()
 def reference(model, kind, pictures):
     """In float64, since some models amplify float32's rounding, which would then be counted twice."""
-    network = loaded(kind, model).double()
+    network = loaded(kind, model)
     if pictures:
         prepare = transformers.AutoImageProcessor.from_pretrained(model)
-        inputs = [prepare(load_image(str(path)), return_tensors="pt").to(torch.float64) for path in pictures]
+        inputs = [prepare(load_image(str(path)), return_tensors="pt") for path in pictures]
     else:
         prepare = transformers.AutoTokenizer.from_pretrained(model)
         inputs = [prepare(text, return_tensors="pt") for text in TEXTS]
-    return [network(**each)[0][0].numpy() for each in inputs]
+    single = [network(**each)[0][0].numpy() for each in inputs]
+    double = [network.double()(**(each.to(torch.float64) if pictures else each))[0][0].numpy() for each in inputs]
+    return without_unstable_steps(double, single)
+
+
+def without_unstable_steps(double, single):
+    """Float32 cannot give an odd step, such as one of ViT's patches: transformers' own misses it too."""
+    limit = UNSTABLE * max(np.abs(own).max() for own in double)
+    unstable = [(np.abs(a - b) > limit).any(axis=-1, keepdims=True) for a, b in zip(double, single, strict=True)]
+    count, total = sum(map(np.count_nonzero, unstable)), sum(map(np.size, unstable))
+    if not 0 < count <= total / 200:
+        return double
+    print(f"  {count} of {total} steps left out: transformers in float32 is over {UNSTABLE} from itself in float64")
+    return [np.ma.array(a, mask=np.broadcast_to(b, a.shape)) for a, b in zip(double, unstable, strict=True)]
 
 
 def write_pictures(folder):
