@@ -33,6 +33,7 @@ from trainctl.gradcheck.engine import (
     LONG_SEQUENCE,
     MANY_BINS,
     MANY_CHANNELS,
+    MANY_GROUPS,
     MANY_ROWS,
     MANY_TARGETS,
     MANY_THREADS,
@@ -288,6 +289,8 @@ def _convolutions() -> Iterator[Case]:
     blocks = [_conv(SIDE // 2, 3, "relu", padding=1), _conv(2 * PANEL + 7, 1)]
     yield convolution("blocks", _image(SIDE // 9, MANY_ROWS), blocks, examples=2, values=_EXACT)
     yield convolution("a large kernel", _image(3, MANY_ROWS), [_conv(PANEL, 7, stride=2, padding=3), _conv(3, 5)])
+    narrow = [_conv(3 * MANY_GROUPS, 3, padding=1, groups=MANY_GROUPS)]
+    yield convolution("narrow groups", _image(2 * MANY_GROUPS, SOME_ROWS), narrow)
     for channels in (PANEL, PANEL + 19):
         depthwise = [_conv(channels, 5, "relu", padding=2, groups=channels), _conv(channels, 2, groups=channels)]
         yield convolution(f"depthwise, {channels} channels", _image(channels, SOME_ROWS), depthwise)
