@@ -11,6 +11,7 @@ from collections.abc import Collection, Mapping, Sequence
 import numpy as np
 
 from trainctl.backend.devices import compile_graph
+from trainctl.backend.interface import Executable
 from trainctl.backend.lanes import Workload
 from trainctl.backend.workspace import Workspace
 from trainctl.core.arrays import Array
@@ -34,6 +35,8 @@ _MOST_CANDIDATES = 10_000  # pairs that are ranked together, since the time grow
 
 class ContrastBoard(Scoreboard):
     """Each window is an order of its own: `look_ahead` at it, and then run it from its place 0."""
+
+    starts_each_window = True
 
     def __init__(
         self, network: Network, objectives: Sequence[Objective], examples: Examples, lengths: Lengths, details: bool
@@ -65,7 +68,7 @@ class ContrastBoard(Scoreboard):
     def compile(
         self, module: Module, train_mode: bool, frozen: Collection[str], workload: Workload, workspace: Workspace
     ) -> None:
-        """The first pass."""
+        """Compiles the first pass."""
         graph, values, _ = self._network.forward(train_mode, frozen)
         graph.precision = module.precision if train_mode else "float32"
         for name, node in self._network.output_nodes.items():
@@ -76,6 +79,20 @@ class ContrastBoard(Scoreboard):
         )
         for name, vectors in zip(self._network.output_nodes, self._vectors, strict=True):
             self._first_pass.write_to(name, vectors)
+
+    def start(
+        self,
+        program: Executable,
+        order: Array,
+        window: int,
+        batch: int,
+        position: int,
+        seed: int,
+        epoch: int,
+        cluster: Cluster,
+    ) -> None:
+        self.look_ahead(own := order[position : position + window], batch, epoch, cluster)
+        super().start(program, own, window, batch, 0, seed, epoch, cluster)
 
     def look_ahead(self, window: Array, batch: int, epoch: int, cluster: Cluster) -> Array:
         """The ranks of the `cluster` share each micro-batch. Returns the vectors, (2, examples, width)."""

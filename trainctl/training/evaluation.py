@@ -16,7 +16,7 @@ from trainctl.nn.checks import checked_inputs
 from trainctl.nn.module import Module
 from trainctl.nn.objective import Objective
 from trainctl.training.cluster import Cluster
-from trainctl.training.contrast import ContrastBoard, scoreboard_for
+from trainctl.training.contrast import scoreboard_for
 from trainctl.training.stepper import thread_count
 from trainctl.training.tally import Tally
 
@@ -73,8 +73,7 @@ class Evaluator:
             self._compiled = key, program, scoreboard.scores
         _, program, scoreboard.scores = self._compiled
         scoreboard.connect(program)
-        if isinstance(scoreboard, ContrastBoard):
-            scoreboard.compile(module, False, (), workload, self._workspace)
+        scoreboard.compile(module, False, (), workload, self._workspace)
         return program
 
     def request_stop(self) -> None:
@@ -88,20 +87,13 @@ class Evaluator:
 
     def run(self) -> Tally:
         """All ranks must call it."""
-        indices, cut_short = self._examples.indices, np.zeros(1)
+        indices, cut_short, alone = self._examples.indices, np.zeros(1), Cluster.alone()
         program, sums = self.program(), self._scoreboard.begin()
         for position in range(0, len(indices), self._window):
             if self._stop_requested:
                 cut_short[0] = 1
                 break
-            if isinstance(self._scoreboard, ContrastBoard):
-                self._scoreboard.look_ahead(
-                    window := indices[position:][: self._window], self._batch, 0, Cluster.alone()
-                )
-                self._scoreboard.connect_arranged(program)
-                program.start(window, self._window, self._batch)
-            else:
-                program.start(indices, self._window, self._batch, position)
+            self._scoreboard.start(program, indices, self._window, self._batch, position, 0, 0, alone)
             program.run()
         sums += self._scoreboard.scores.sums()
         self._cluster.sum(sums)

@@ -1,13 +1,15 @@
 """The losses on a split's examples, and the Tally of what they counted on every thread and rank."""
 
 import functools
-from collections.abc import Hashable, Mapping, Sequence
+from collections.abc import Collection, Hashable, Mapping, Sequence
 
 import numpy as np
 from msgspec.structs import replace
 
 from trainctl.backend.interface import Executable
+from trainctl.backend.lanes import Workload
 from trainctl.backend.scores import Counts, Scores, Sums
+from trainctl.backend.workspace import Workspace
 from trainctl.core.arrays import Array
 from trainctl.core.errors import UsageError, about_output
 from trainctl.core.examples import Column, Examples
@@ -17,6 +19,7 @@ from trainctl.ir.operations.data import Output
 from trainctl.ir.operations.losses import LossOperation
 from trainctl.nn.checks import real_values
 from trainctl.nn.losses import Interval
+from trainctl.nn.module import Module
 from trainctl.nn.network import Network
 from trainctl.nn.objective import WEIGHTS, Given, Objective
 from trainctl.training.cluster import Cluster
@@ -32,6 +35,8 @@ class Scoreboard:
     Weights are read by place, so `arrange` must be told each order in which the examples are run.
     """
 
+    starts_each_window = False  # or else one `start` serves any number of windows
+
     def __init__(
         self, network: Network, objectives: Sequence[Objective], examples: Examples, lengths: Lengths, details: bool
     ) -> None:
@@ -42,6 +47,7 @@ class Scoreboard:
         self.scores = Scores([own.objective.counted(own.labels) for own in self._outputs])
         self.columns: dict[Hashable, Column] = dict(examples.inputs.items())  # all that the graph reads
         self._by_place: dict[Hashable, Column] = {}
+        self._is_rearranged = False  # since the last `start`
         is_weighted = examples.weights is not None or len(objectives) > 1 or objectives[0].weight != 1
         for own in self._outputs:
             self.columns |= {} if own.labels is None else {(Given.LABELS, own.objective.name): own.labels}
@@ -72,6 +78,11 @@ class Scoreboard:
         """With the losses. Returns the gradient of each value."""
         return differentiate_loss(graph, *self.add_losses(graph, values))
 
+    def compile(
+        self, module: Module, train_mode: bool, frozen: Collection[str], workload: Workload, workspace: Workspace
+    ) -> None:
+        """Compiles any program that the loss needs besides the network's own."""
+
     def connect(self, executable: Executable) -> None:
         """Points it at these examples. Its graph is one to which these losses were added."""
         for source, column in self.columns.items():
@@ -85,14 +96,32 @@ class Scoreboard:
         for source, column in self._by_place.items():
             executable.read_from(source, replace(column, values=column.values[first:]))
 
+    def start(
+        self,
+        program: Executable,
+        order: Array,
+        window: int,
+        batch: int,
+        position: int,
+        seed: int,
+        epoch: int,
+        cluster: Cluster,
+    ) -> None:
+        """As `program.start`, for a connected program. The ranks of the `cluster` share each micro-batch."""
+        if self._is_rearranged:
+            self.connect_arranged(program)
+            self._is_rearranged = False
+        program.start(order, window, batch, position, seed, epoch)
+
     def arrange(self, order: Array, window: int | None = None) -> None:
-        """For training, in windows of that size.
+        """Puts the weights in that order. Training also gives the size of its windows.
 
         An update divides by all outputs' targets together, so each output's gradient is scaled by the window's ratio
         of those to its own. What remains is the mean over its own.
         """
         if not self._by_place:
             return
+        self._is_rearranged = True
         weights = 1.0 if self._examples.weights is None else self._examples.weights[order]
         ratios = np.ones((len(self._outputs), 1))
         if window and len(self._outputs) > 1:

@@ -20,7 +20,7 @@ from trainctl.nn.checks import checked_inputs
 from trainctl.nn.module import Module
 from trainctl.nn.objective import Objective
 from trainctl.training.cluster import Cluster
-from trainctl.training.contrast import ContrastBoard, scoreboard_for
+from trainctl.training.contrast import scoreboard_for
 from trainctl.training.state import ParameterState
 from trainctl.training.tally import Tally
 from trainctl.training.trainer import Trainer, refuse_stale
@@ -29,7 +29,7 @@ from trainctl.training.trainer import Trainer, refuse_stale
 class Compiled(NamedTuple):
     key: Hashable
     graph: Graph  # before any rewrite
-    members: list[ParameterState]
+    trained: list[ParameterState]
     executable: Executable
     update: Update
 
@@ -90,7 +90,7 @@ class Stepper:
         self._sums = self._scoreboard.begin(tally)
         self._scoreboard.arrange(order, self._window_size)
 
-    def _members(self) -> list[ParameterState]:
+    def _trained_states(self) -> list[ParameterState]:
         reached = {p for name, p in self._module.parameters.items() if name not in self._module.network.unreached}
         trainable = [state for state in self._trainer.states if not state.parameter.is_frozen]
         if not self._ignore_stale_grad:
@@ -99,33 +99,32 @@ class Stepper:
                 "the loss does not depend on it",
                 "Connect or remove the layer, freeze it with grad_req: null, or set train.ignore_stale_grad: true.",
             )
-        members = [state for state in trainable if state.parameter in reached]
-        if self._accumulates and (writing := [s.name for s in members if s.parameter.grad_req == "write"]):
+        trained = [state for state in trainable if state.parameter in reached]
+        if self._accumulates and (writing := [s.name for s in trained if s.parameter.grad_req == "write"]):
             raise UsageError(
                 f"{writing[0]} has grad_req: write, which under accumulation would keep only each update's last "
                 "micro-batch. Use grad_req: add."
             )
-        return members
+        return trained
 
     def compiled(self) -> Compiled:
         """For the parameters as they are frozen now. No kernel is compiled, and no memory is taken yet."""
-        members, module, scoreboard = self._members(), self._module, self._scoreboard
+        trained, module, scoreboard = self._trained_states(), self._module, self._scoreboard
         key = tuple((parameter.is_frozen, parameter.version) for parameter in module.parameters.values())
         if self._compiled is None or self._compiled.key != key:
             frozen = {name for name, parameter in module.parameters.items() if parameter.is_frozen}
             graph, values, _ = module.network.forward(True, frozen)
             scoreboard.add_backward_pass(graph, values)
-            graph.trained = frozenset(state.parameter.name for state in members)
+            graph.trained = frozenset(state.parameter.name for state in trained)
             graph.precision, graph.recomputes = module.precision, self._recomputes
-            for state in members:
+            for state in trained:
                 if any(state.parameter.fresh):
                     state.parameter.zero_grad()
-            update, resources = self._trainer.new_update(members, module.device), (self._workload, self.workspace)
+            update, resources = self._trainer.new_update(trained, module.device), (self._workload, self.workspace)
             executable = compile_graph(graph, module.tensors, scoreboard.columns, *resources, scoreboard.scores, update)
             scoreboard.connect(executable)
-            if isinstance(scoreboard, ContrastBoard):
-                scoreboard.compile(module, True, frozen, *resources)
-            self._compiled = Compiled(key, graph.pruned(), members, executable, update)
+            scoreboard.compile(module, True, frozen, *resources)
+            self._compiled = Compiled(key, graph.pruned(), trained, executable, update)
         return self._compiled
 
     def prepare(self) -> Compiled:
@@ -135,9 +134,9 @@ class Stepper:
 
     def run(self, windows: int, max_updates: int | None = None, timed: bool = False) -> None:
         """Up to `windows` more windows of the epoch, ending early once the trainer has made `max_updates` updates."""
-        end, at_once = min(self.window + windows, self.windows), not isinstance(self._scoreboard, ContrastBoard)
+        end = min(self.window + windows, self.windows)
         while self.window < end and (max_updates is None or self._trainer.updates < max_updates):
-            windows = end - self.window if at_once else 1
+            windows = 1 if self._scoreboard.starts_each_window else end - self.window
             self._run(
                 windows, windows if max_updates is None else min(windows, max_updates - self._trainer.updates), timed
             )
@@ -145,17 +144,15 @@ class Stepper:
                 break
 
     def _run(self, windows: int, updates: int, timed: bool) -> None:
-        _, _, members, executable, update = self.prepare()
+        _, _, trained, executable, update = self.prepare()
         if self._stop_requested:
             update.request_stop()
-        order, position = self._order, self.window * self._window_size
-        if isinstance(self._scoreboard, ContrastBoard):
-            order, position = order[position : position + self._window_size], 0
-            self._scoreboard.look_ahead(order, self._batch, self._epoch, self._cluster)
-        self._scoreboard.connect_arranged(executable)
-        executable.start(order, self._window_size, self._batch, position, self._module.seed, self._epoch)
+        size, seed = self._window_size, self._module.seed
+        self._scoreboard.start(
+            executable, self._order, size, self._batch, self.window * size, seed, self._epoch, self._cluster
+        )
         update.epoch_sums[:] = self._sums
-        verdict = self._trainer.run(update, members, windows, updates, timed=timed)
+        verdict = self._trainer.run(update, trained, windows, updates, timed=timed)
         self._sums[:] = update.epoch_sums
         self.window += verdict.windows
         self.stopped = verdict.stopped

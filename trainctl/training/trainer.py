@@ -166,7 +166,7 @@ class Trainer(Lockable):
         if settings.compression and contexts * self.cluster.size == 1:
             raise UsageError("Gradient compression needs two replicas or more: set kvstore.contexts, or use mpiexec.")
 
-    def new_update(self, members: Sequence[ParameterState], device: str) -> Update:
+    def new_update(self, trained: Sequence[ParameterState], device: str) -> Update:
         self._check_contexts()
         optimizer, compression = self._optimizer, self.kvstore.settings.compression
         settings = UpdateSettings(
@@ -179,10 +179,10 @@ class Trainer(Lockable):
             compression.threshold if compression else None,
         )
         if self._rule is None:
-            return new_update(device, settings, members, self.cluster, self._shards)
+            return new_update(device, settings, trained, self.cluster, self._shards)
         from trainctl.training.python_state import PythonState, apply_rule
 
-        states = [state for state in members if isinstance(state, PythonState)]
+        states = [state for state in trained if isinstance(state, PythonState)]
         return new_update(
             device, settings, states, self.cluster, self._shards, partial(apply_rule, states, self.cluster)
         )
@@ -190,7 +190,7 @@ class Trainer(Lockable):
     def run(
         self,
         update: Update,
-        members: Sequence[ParameterState],
+        trained: Sequence[ParameterState],
         windows: int,
         updates: int,
         targets: float = 0,
@@ -206,7 +206,7 @@ class Trainer(Lockable):
             verdict = update.verdict
             self.updates += verdict.updates
             self.has_overflowed |= verdict.overflowed
-            for state in members:
+            for state in trained:
                 state.count += verdict.updates
                 state.parameter.fresh = [False] * len(state.parameter.fresh)
         if verdict.diverged:
@@ -232,13 +232,13 @@ class Trainer(Lockable):
             )
         return [state for state, (fresh, _) in zip(trainable, marks, strict=True) if fresh]
 
-    def _update_alone(self, members: Sequence[ParameterState]) -> Update:
-        key = tuple((state.name, state.parameter.version) for state in members)
+    def _update_alone(self, trained: Sequence[ParameterState]) -> Update:
+        key = tuple((state.name, state.parameter.version) for state in trained)
         if self._compiled is None or self._compiled[0] != key:
-            size = sum(state.parameter.size for state in members if not state.parameter.is_sparse)
+            size = sum(state.parameter.size for state in trained if not state.parameter.is_sparse)
             threads = min(max(1, available_cpus() // self.cluster.local_size), 1 + size // _VALUES_PER_THREAD)
-            device = members[0].parameter.device if members else CPU
-            self._compiled = key, self.new_update(members, device).alone(threads)
+            device = trained[0].parameter.device if trained else CPU
+            self._compiled = key, self.new_update(trained, device).alone(threads)
         return self._compiled[1]
 
     def step(self, n: float, ignore_stale_grad: bool = False) -> None:
@@ -249,8 +249,8 @@ class Trainer(Lockable):
         n = non_negative("n, the number of labels that the gradients were summed over,", n)
         ignore_stale_grad = as_flag("ignore_stale_grad", ignore_stale_grad)
         with self.lock, holding(self._parameters.values()):
-            members = self._refreshed(ignore_stale_grad)
-            self.run(self._update_alone(members), members, 1, 1, targets=n)
+            trained = self._refreshed(ignore_stale_grad)
+            self.run(self._update_alone(trained), trained, 1, 1, targets=n)
             for parameter in self._parameters.values():
                 if n == 0 or any(parameter.fresh):  # no update took these gradients
                     parameter.zero_grad()
