@@ -12,7 +12,7 @@ from numpy.testing import assert_array_equal
 from trainctl.cli import main
 from trainctl.core.errors import DataError, DivergenceError
 from trainctl.core.failures import PeerError
-from trainctl.runs import session
+from trainctl.runs import builder
 from trainctl.runs.api import train
 from trainctl.runs.setup import build_module
 from trainctl.training import messenger
@@ -126,7 +126,7 @@ def unlike_ranks(cluster, setting):
         "optimizer": {"type": "adam", "clip_global_norm": 0.01},
         "train": {"epochs": 2, "batch_size": 10, "threads": int(os.environ.get("THREADS", 1))},
     }
-    session.build_module = lambda *given, **named: modules.append(build_module(*given, **named)) or modules[0]
+    builder.build_module = lambda *given, **named: modules.append(build_module(*given, **named)) or modules[0]
     train(config, "run")
     for name, tensor in modules[0].state_dict().items():
         assert_array_equal(*cluster.gather_all(np.atleast_1d(tensor)), err_msg=name)

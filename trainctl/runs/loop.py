@@ -3,6 +3,7 @@
 import math
 import time
 from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from typing import NamedTuple
 
 import numpy as np
@@ -88,11 +89,8 @@ class Loop:
             self._stepper = Stepper(
                 rest, self._trainer, objectives, examples, *cut, train.ignore_stale_grad, cluster, bool(train.recompute)
             )
-        self.windows, self.threads, self.workspace = (
-            self._stepper.windows,
-            self._stepper.threads,
-            self._stepper.workspace,
-        )
+        self.windows, self.threads = self._stepper.windows, self._stepper.threads
+        self.workspace = self._stepper.workspace
         self._validation: Evaluator | None = None
         if "validation" in dataset.splits:
             scorer = module
@@ -256,12 +254,16 @@ class Loop:
         return self.evaluate(self._validation, "validation")
 
     def validate_best(self) -> Tally | None:
-        """With the best epoch's weights."""
-        last = {name: tensor.copy() for name, tensor in self._unfixed().items()}
+        with self._best_weights():
+            return self.validate()
+
+    @contextmanager
+    def _best_weights(self, stay: bool = False) -> Iterator[None]:
+        """The module has the best epoch's weights in this block, and afterwards too if they `stay`."""
+        last = {} if stay else {name: tensor.copy() for name, tensor in self._unfixed().items()}
         self.module.load_state_dict(self.best, strict=False)
-        tally = self.validate()
+        yield
         self.module.load_state_dict(last, strict=False)
-        return tally
 
     def evaluate(self, evaluator: Evaluator, split: str) -> Tally | None:
         """None if a signal cuts it short."""
@@ -331,11 +333,9 @@ class Loop:
         objectives = [replace(own, top_k=(), keep_scores=False, tags=()) for own in self._own_task.objectives()]
         goes_back = bool(self._config.train.early_stopping and best)
         if goes_back or (best and self.fits_unknown_ids):
-            last = {} if goes_back else {name: tensor.copy() for name, tensor in self._unfixed().items()}
-            self.module.load_state_dict(self.best, strict=False)
-            self._unread.fit(objectives, self._cluster)
-            self._copy_to_best()
-            self.module.load_state_dict(last, strict=False)
+            with self._best_weights(stay=goes_back):
+                self._unread.fit(objectives, self._cluster)
+                self._copy_to_best()
         if goes_back:
             return best["epoch"], best["updates"]
         if self.position.updates:

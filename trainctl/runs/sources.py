@@ -6,10 +6,10 @@ from contextlib import contextmanager
 from pathlib import Path
 
 from trainctl.config import LoadedConfig
-from trainctl.core.errors import DataError
+from trainctl.core.errors import DataError, UsageError
 from trainctl.data.sources.folders import is_image
 from trainctl.pretrained.layer import Pretrained
-from trainctl.store.folder import CONFIG, MODELS
+from trainctl.store.folder import CONFIG, MODELS, OWN_FILES, RunFolder
 
 
 def source_paths(loaded: LoadedConfig) -> list[Path]:
@@ -46,3 +46,17 @@ def lands_on(output: Path, source: Path) -> bool:
 def is_same(one: Path, other: Path) -> bool:
     """Names cannot tell: there are hard links, and file systems that ignore case."""
     return os.path.realpath(one) == os.path.realpath(other) or (one.exists() and other.exists() and one.samefile(other))
+
+
+def check_sources_spared(folder: RunFolder, loaded: LoadedConfig) -> None:
+    """A run may not replace what it reads. It may start again from its own config.yaml and its stored frames."""
+    restarts = loaded.files[-1:] and lands_on(folder.path / CONFIG, Path(loaded.files[-1]))
+    own = [
+        *folder.checkpoints().values(),
+        folder.frozen_file,
+        folder.rows_file,
+        *(folder.path / name for name in OWN_FILES),
+    ]
+    for path in own + folder.refit.files():
+        if any(lands_on(path, source) for source in source_paths(loaded)) and not (restarts and path.name == CONFIG):
+            raise UsageError(f"This run reads {path}, and would replace it. Choose another --out.")

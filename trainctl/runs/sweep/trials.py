@@ -95,7 +95,7 @@ class Trials:
                 return trial
             with ExitStack() as cleanup:
                 session = Session(Cluster.alone(), Observer(), own, cleanup, scores_test=False)
-                session.wait_for_memory = cleanup.enter_context(self._room.claim())
+                session.builder.wait_for_memory = cleanup.enter_context(self._room.claim())
                 if folder.holds_run():
                     session.resume(folder.path, [threads])
                 else:
