@@ -168,15 +168,15 @@ def save(folder: str, units: str, seconds: str) -> None:
     import signal
 
     import trainctl
-    from trainctl.runs.output import Output
+    from trainctl.runs.writer import RunWriter
 
-    def timed(*arguments: Any, real: Any = Output.save) -> None:
+    def timed(*arguments: Any, real: Any = RunWriter.save) -> None:
         started = time.perf_counter()
         real(*arguments)
         saves.append((started, time.perf_counter()))
 
     saves, sections = list[tuple[float, float]](), {"data": {"train": "many.npz"}, "network": dense(*[int(units)] * 2)}
-    Output.save = timed  # type: ignore[method-assign]
+    RunWriter.save = timed  # type: ignore[method-assign]
     signal.signal(signal.SIGALRM, lambda *_: signal.raise_signal(signal.SIGINT))
     signal.alarm(int(seconds))
     began = time.perf_counter()

@@ -9,7 +9,7 @@ import sys
 
 from trainctl.runs import loop, saving
 from trainctl.runs.api import train
-from trainctl.runs.output import Output
+from trainctl.runs.writer import RunWriter
 from trainctl.training.cluster import Cluster
 
 
@@ -19,11 +19,11 @@ def main(config, step):
         if (number := next(numbers)) % int(step) == 0:
             copies.append(shutil.copytree("run", f"resumed-{number}"))
 
-    save, numbers, copies = Output.save, itertools.count(), []
+    save, numbers, copies = RunWriter.save, itertools.count(), []
     loop.CHUNK_SECONDS = saving.LEAST_SECONDS = saving.WORK_PER_SAVE = 0
-    Output.save = save_and_copy
+    RunWriter.save = save_and_copy
     train(config, "run")
-    Output.save, saving.LEAST_SECONDS = save, 1e9
+    RunWriter.save, saving.LEAST_SECONDS = save, 1e9
     loop.CHUNK_SECONDS = 1
     for copy in Cluster.join().share(copies):
         train(out=copy, resume=True)

@@ -22,7 +22,7 @@ from trainctl.runs.api import train
 from trainctl.runs.evaluate import evaluate_run
 from trainctl.runs.observer import Observer
 from trainctl.runs.outcome import outcome
-from trainctl.runs.output import Output
+from trainctl.runs.writer import RunWriter
 from trainctl.store.folder import RunFolder, find_run
 
 
@@ -158,7 +158,7 @@ def test_checkpoints_come_as_often_as_asked(every, expected):
 @pytest.mark.parametrize("data", [{}, {"folds": 2, "validation": None}], ids=["one", "folds"])
 def test_checkpoints_by_time_come_inside_epochs_and_change_no_bit(data, monkeypatch):
     """Each update takes a minute by the clock, and an epoch has 9, or 6 in a fold."""
-    now, saves, save = [0], [], Output.save
+    now, saves, save = [0], [], RunWriter.save
 
     class Clock(Observer):
         def advanced(self, position, loss):
@@ -167,7 +167,7 @@ def test_checkpoints_by_time_come_inside_epochs_and_change_no_bit(data, monkeypa
     train(classifier(data=data), "plain")
     monkeypatch.setattr(loop, "CHUNK_SECONDS", 0)
     monkeypatch.setattr(saving, "time", SimpleNamespace(monotonic=lambda: now[0]))
-    monkeypatch.setattr(Output, "save", lambda *arguments: saves.append(now[0]) or save(*arguments))
+    monkeypatch.setattr(RunWriter, "save", lambda *arguments: saves.append(now[0]) or save(*arguments))
     train(classifier(data=data, train={"checkpoint_every": 0, "checkpoint_seconds": 200}), "run", observer=Clock())
     *gaps, last = np.diff([0, *saves])
     assert len(gaps) >= 5 and min(gaps) >= 200 and max(*gaps, last) <= 360

@@ -13,7 +13,7 @@ from small_runs import checkpoints, classifier, records, run_process, tagger, wr
 from trainctl.runs import loop, saving
 from trainctl.runs.api import train
 from trainctl.runs.observer import Observer
-from trainctl.runs.output import Output
+from trainctl.runs.writer import RunWriter
 
 FOLDS = {"folds": 3, "validation": None}
 STOPPING = {"epochs": 3, "early_stopping": {"patience": 1}}
@@ -21,7 +21,7 @@ STOPPING = {"epochs": 3, "early_stopping": {"patience": 1}}
 
 def saves_of(config, update_seconds, save_seconds):
     """When each save began, by a clock that only updates and saves move."""
-    now, saves, save = [0.0], [], Output.save
+    now, saves, save = [0.0], [], RunWriter.save
 
     class Clock(Observer):
         def advanced(self, position, loss):
@@ -35,7 +35,7 @@ def saves_of(config, update_seconds, save_seconds):
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(loop, "CHUNK_SECONDS", 0)
         patch.setattr(saving, "time", SimpleNamespace(monotonic=lambda: now[0]))
-        patch.setattr(Output, "save", slow_save)
+        patch.setattr(RunWriter, "save", slow_save)
         train(config, "run", observer=Clock())
     return np.array(saves)
 

@@ -13,8 +13,7 @@ from trainctl.core.examples import Examples, longest_lengths
 from trainctl.ir.graph import Graph, Label
 from trainctl.ir.operations.attention import Attention, AttentionGradient
 from trainctl.nn.network import Network
-from trainctl.reports.stepper import build_stepper
-from trainctl.runs.setup import prepare
+from trainctl.runs.setup import build_stepper, prepare
 from trainctl.training.order import epoch_order
 
 _CHUNK_SECONDS = 0.1  # between looks at the clock, and at Ctrl-C

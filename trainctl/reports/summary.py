@@ -7,7 +7,7 @@ from trainctl.config import LoadedConfig
 from trainctl.core.checksums import Progress
 from trainctl.runs.refit import first_config
 from trainctl.runs.rules import Rules
-from trainctl.runs.setup import prepare
+from trainctl.runs.setup import build_stepper, prepare
 
 if TYPE_CHECKING:
     from trainctl.backend.plan import ProgramPlan
@@ -84,7 +84,6 @@ def summarize(
         summary["folds"] = folds
     if with_plan:
         from trainctl.backend.plan import describe  # late, so that the table alone does without the back end
-        from trainctl.reports.stepper import build_stepper
 
         with loaded.locating():
             stepper = build_stepper(loaded, dataset, network, threads, loaded.config.kvstore.contexts)

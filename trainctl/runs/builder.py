@@ -24,12 +24,12 @@ from trainctl.runs.folds import fitted_scales, members_of, rescales
 from trainctl.runs.held_out import check_held_out
 from trainctl.runs.init_from import inherited_preprocessing, inherited_scales, initial_tensors
 from trainctl.runs.observer import Observer, Plan
-from trainctl.runs.output import Output
 from trainctl.runs.refit import refit_task
 from trainctl.runs.rules import Rules
 from trainctl.runs.setup import build_module, build_task, load_and_size
 from trainctl.runs.signals import Signals
 from trainctl.runs.trained_rows import trained_rows
+from trainctl.runs.writer import RunWriter
 from trainctl.store.checkpoints import Checkpoint, Method, Position
 from trainctl.store.migrate import read_pipeline
 from trainctl.store.model_file import ModelWriter
@@ -58,12 +58,12 @@ class Training:
         plan, scales = self.plan, rescales(self.origin.method)
         return ModelWriter(plan.task, self.origin.fingerprint, plan.config.data.folds, scales, plan.is_refit)
 
-    def start(self, output: Output, config: Config, frames: Frames) -> None:
+    def start(self, writer: RunWriter, config: Config, frames: Frames) -> None:
         """The seed gives the first weights again, but an init_from file or a published model may be gone by then."""
         self.origin.config = to_plain(config)
         is_loaded = bool(config.init_from) or has_pretrained(config.network)
         with_weights = is_loaded or bool(Rules(config, self.plan.task.network).started_from_data())
-        output.start(
+        writer.start(
             config, self.members.start(self.origin, with_weights), frames, self.members.fixed, self.plan.dataset.trained
         )
 

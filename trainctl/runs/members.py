@@ -18,9 +18,9 @@ from trainctl.runs.callbacks import Callbacks
 from trainctl.runs.history import is_score, mean_by_epoch, mean_score
 from trainctl.runs.loop import Loop, Pause
 from trainctl.runs.observer import Observer, Status
-from trainctl.runs.output import Output
 from trainctl.runs.saving import SaveClock
 from trainctl.runs.signals import Signals
+from trainctl.runs.writer import RunWriter
 from trainctl.store.checkpoints import Checkpoint, Position
 from trainctl.store.folder import MODELS, Record
 from trainctl.store.task import Task, TaskOutput
@@ -49,7 +49,7 @@ class Members:
         self._saved = self._positions()
         self._must_save = bool(config.train.refit)  # a config that changes during the refit is recorded here too
         self._best_written: list[int] = []
-        self._output: Output | None = None
+        self._writer: RunWriter | None = None
         self._test: Evaluator | None = None
         if "test" in dataset.splits:  # now, so that a fault in it costs no training
             module = loops[0].module
@@ -113,10 +113,10 @@ class Members:
             self._test.request_stop()
 
     def run(
-        self, origin: Checkpoint, output: Output | None, observer: Observer, signals: Signals, callbacks: Callbacks
+        self, origin: Checkpoint, writer: RunWriter | None, observer: Observer, signals: Signals, callbacks: Callbacks
     ) -> None:
         """Train to the end, a signal or a callback's stop, and save."""
-        self._origin, self._output = origin, output
+        self._origin, self._writer = origin, writer
         size = sum(loop.checkpoint_bytes for loop in self.loops)
         self._clock = SaveClock(self._config.train, self._cluster, self._is_ensemble, size, self.epochs)
         self._write_best()
@@ -148,9 +148,9 @@ class Members:
         if is_altered or is_tuned:
             self._best_written = []
             self._write_best(best)
-        if self._output:
+        if self._writer:
             weights = self._of_all(lambda loop: loop.module.stored())
-            self._output.write_model(file, weights, epoch, updates, self.outputs, self.fixed)
+            self._writer.write_model(file, weights, epoch, updates, self.outputs, self.fixed)
         if self._is_ensemble:
             record = {"epoch": epoch, "updates": self.updates} | self._of_folds()
         if record and "validation" in self._dataset.splits:
@@ -207,9 +207,9 @@ class Members:
     def _note(self, pauses: list[Pause]) -> Record | None:
         """Returns the record of an epoch that every member has now ended: with folds, their mean."""
         records = [pause.record for pause in pauses if pause.record]
-        if self._output:
+        if self._writer:
             for record in records:
-                self._output.add_record(record)
+                self._writer.add_record(record)
         if self._clock.allows(self.epochs):
             self._write_best()
             if any(pause.wants_checkpoint for pause in pauses):
@@ -227,15 +227,15 @@ class Members:
             return
         with self._clock.saving(self.epochs):
             states = [loop.checkpoint(self._origin) for loop in self.loops]
-            if self._output:
-                self._output.save(Checkpoint.of_members(states) if self._is_ensemble else states[0], self.fixed)
+            if self._writer:
+                self._writer.save(Checkpoint.of_members(states) if self._is_ensemble else states[0], self.fixed)
         self._saved, self._must_save = positions, False
 
     def _write_best(self, outputs: Sequence[TaskOutput] = ()) -> None:
         best = [loop.history.best for loop in self.loops]
-        if self._output and all(best) and (epochs := [record["epoch"] for record in best]) != self._best_written:
+        if self._writer and all(best) and (epochs := [record["epoch"] for record in best]) != self._best_written:
             latest = max((record["epoch"], record["updates"]) for record in best)
-            self._output.write_model(
+            self._writer.write_model(
                 MODELS["best"], self._of_all(lambda loop: loop.fixed | loop.best), *latest, outputs, self.fixed
             )
             self._best_written = epochs

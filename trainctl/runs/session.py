@@ -24,11 +24,11 @@ from trainctl.runs.history import improvement_sign, watched_metric
 from trainctl.runs.init_from import source_file
 from trainctl.runs.notices import give_notices
 from trainctl.runs.observer import Observer, RunResult
-from trainctl.runs.output import Output, RefitOutput, require_tensorboard
 from trainctl.runs.python_objects import arguments_for, resume_command
 from trainctl.runs.refit import combined, first_config, is_refit_due, refit_config
 from trainctl.runs.signals import Interrupted, Signals
 from trainctl.runs.sources import check_sources_spared
+from trainctl.runs.writer import RefitWriter, RunWriter, require_tensorboard
 from trainctl.store.checkpoints import Checkpoint, Checkpoints
 from trainctl.store.folder import BEFORE_REFIT, MODELS, RunFolder, find_run, new_run
 from trainctl.training.cluster import Cluster
@@ -71,18 +71,18 @@ class Session:
             self._claim(folder, overwrite, lock=locked)
             check_sources_spared(folder, loaded)
 
-        training, output = self.builder.new(replace(loaded, config=first_config(config))), None
+        training, writer = self.builder.new(replace(loaded, config=first_config(config))), None
         if self._leads:
             if folder is None:
                 folder = new_run(Path(loaded.path).stem or "run")
                 self._cleanup.callback(remove_if_empty, folder.path)
             self._claim(folder, overwrite, lock=not locked)
-            output = Output(folder, Checkpoints(folder), training.model_writer(), self._cleanup)
-            training.start(output, frames.moved_into(folder, config), frames)
+            writer = RunWriter(folder, Checkpoints(folder), training.model_writer(), self._cleanup)
+            training.start(writer, frames.moved_into(folder, config), frames)
         training.plan = replace(training.plan, run=Path(cluster.share(folder and str(folder.path))))
-        result, refits = self._train(training, output)
+        result, refits = self._train(training, writer)
         del training
-        return self._conclude(loaded, result, refits, output)
+        return self._conclude(loaded, result, refits, writer)
 
     def resume(self, run: Path | None, overrides: Sequence[str]) -> RunResult:
         cluster, stored, news = self._cluster, None, None
@@ -102,19 +102,19 @@ class Session:
         config, stored = loaded.config, ranks.share_checkpoint(cluster, stored)
         self._check_before_loading(loaded, resume_command(Path(path), config.optimizer))
 
-        training, output = self.builder.resumed(replace(loaded, config=first_config(config)), stored), None
+        training, writer = self.builder.resumed(replace(loaded, config=first_config(config)), stored), None
         stored.config = to_plain(config)
         if self._leads:
-            output = Output(folder, checkpoints, training.model_writer(), self._cleanup)
-            output.resume(config, stored, changes, training.plan.threads, cluster.size)
+            writer = RunWriter(folder, checkpoints, training.model_writer(), self._cleanup)
+            writer.resume(config, stored, changes, training.plan.threads, cluster.size)
             if config.train.refit and training.members.status is None:  # the refit followed from an earlier end
                 with change_together(folder.path) as change:
                     folder.refit.remove_run(change)
                 folder.tidy()
         training.plan = replace(training.plan, run=Path(path), changes=[str(change) for change in changes])
-        result, refits = self._train(training, output)
+        result, refits = self._train(training, writer)
         del training
-        return self._conclude(loaded, result, refits, output)
+        return self._conclude(loaded, result, refits, writer)
 
     def rehearsal(self, loaded: LoadedConfig, stored: Checkpoint | None, check_room: CheckRoom) -> Machinery:
         """What would train the first member of a new run, or of a `stored` one. Nothing is written."""
@@ -127,7 +127,7 @@ class Session:
         training = self.builder.new(loaded) if stored is None else self.builder.resumed(loaded, stored)
         return training.members.loops[0].machinery
 
-    def _conclude(self, loaded: LoadedConfig, result: RunResult, refits: bool, output: Output | None) -> RunResult:
+    def _conclude(self, loaded: LoadedConfig, result: RunResult, refits: bool, writer: RunWriter | None) -> RunResult:
         if refits:
             self._signals.stop, self._callbacks.marks = None, {"refit": True}
             gc.collect()  # the first training's networks
@@ -137,13 +137,13 @@ class Session:
                 message = f"Interrupted, and saved. To continue: {resume_command(result.run, loaded.config.optimizer)}"
                 raise Interrupted(stop.exit_code - 128, message) from None
             result = combined(result, refit)
-        if output:
-            output.write_result(result)
+        if writer:
+            writer.write_result(result)
         return result
 
     def _refit(self, loaded: LoadedConfig, run: Path) -> RunResult:
         """It goes on from its own checkpoint, if it has one for as many epochs."""
-        config, folder, output = loaded.config, RunFolder(run).refit, None
+        config, folder, writer = loaded.config, RunFolder(run).refit, None
         checkpoints = Checkpoints(folder)
         stored = resuming.refit_checkpoint(config, checkpoints) if self._leads and folder.holds_run() else None
         if self._cluster.share(stored is not None):
@@ -152,12 +152,12 @@ class Session:
             training, checkpoints = self.builder.new(loaded), Checkpoints(folder)
         training.plan = replace(training.plan, run=run, is_refit=True)
         if self._leads:
-            output = RefitOutput(RunFolder(run), checkpoints, training.model_writer(), self._cleanup)
+            writer = RefitWriter(RunFolder(run), checkpoints, training.model_writer(), self._cleanup)
             if stored:
-                output.resume(config, stored, [], training.plan.threads, self._cluster.size)
+                writer.resume(config, stored, [], training.plan.threads, self._cluster.size)
             else:
-                training.start(output, config, Frames(self._cleanup))
-        return self._train(training, output)[0]
+                training.start(writer, config, Frames(self._cleanup))
+        return self._train(training, writer)[0]
 
     def _claim(self, folder: RunFolder, overwrite: bool, lock: bool) -> None:
         if lock:
@@ -175,7 +175,7 @@ class Session:
         if self._leads and config.train.tensorboard:
             require_tensorboard()
 
-    def _train(self, training: Training, output: Output | None) -> tuple[RunResult, bool]:
+    def _train(self, training: Training, writer: RunWriter | None) -> tuple[RunResult, bool]:
         """Trains to the end and keeps the model. Also returns whether a refit follows."""
         members, plan = training.members, training.plan
         self._observer.began(plan)
@@ -183,7 +183,7 @@ class Session:
             give_notices(plan.config, plan.task, plan.windows)
         command = resume_command(plan.run, plan.config.optimizer)
         try:
-            members.run(training.origin, output, self._observer, self._signals, self._callbacks)
+            members.run(training.origin, writer, self._observer, self._signals, self._callbacks)
             refits = is_refit_due(plan.config, members.status, members.updates) and not self._callbacks.stop
             record = members.keep_model(BEFORE_REFIT if refits else MODELS["final"])
             test = members.score_test(self._observer, self._scores_test and not refits)

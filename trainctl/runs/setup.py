@@ -36,6 +36,7 @@ if TYPE_CHECKING:
     from trainctl.core.checksums import Progress
     from trainctl.nn.module import Module
     from trainctl.training.cluster import Cluster
+    from trainctl.training.stepper import Stepper
     from trainctl.training.trainer import Trainer
 
 
@@ -170,4 +171,20 @@ def build_trainer(
         kvstore=config.kvstore if cluster else "local",
         cluster=cluster,
         total_updates=config.train.epochs * windows,
+    )
+
+
+def build_stepper(
+    loaded: LoadedConfig, dataset: Dataset, network: Network, threads: int | None, contexts: int = 1
+) -> Stepper:
+    """A config's training loop without a run folder: for showing its plan, or timing it."""
+    from trainctl.training.stepper import Stepper
+
+    config, train, examples = loaded.config, loaded.config.train, dataset.splits["train"]
+    module = build_module(config, network, threads, contexts)
+    objectives = build_task(config, dataset, network).objectives()
+    trainer = build_trainer(config, module, len(examples))
+    cut = train.batch_size, train.accumulation_steps
+    return Stepper(
+        module, trainer, objectives, examples, *cut, train.ignore_stale_grad, recomputes=bool(train.recompute)
     )

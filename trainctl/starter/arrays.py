@@ -10,7 +10,7 @@ from trainctl.data.sources.arrays import LENGTHS
 from trainctl.data.sources.base import ARRAY, LABELS
 from trainctl.data.sources.idx import IdxPair, beside
 from trainctl.data.sources.npz import NumpyFiles
-from trainctl.runs.least_squares import MOST_INPUTS
+from trainctl.runs.first_tensors import MOST_INPUTS
 from trainctl.starter import recipes
 from trainctl.starter.draft import Draft, Training
 

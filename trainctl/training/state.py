@@ -1,6 +1,8 @@
-"""What the optimizer remembers of each parameter, and which part of it a rank holds."""
+"""What the optimizer remembers of each parameter, which part of it a rank holds, and its file."""
 
+import os
 from collections.abc import Mapping
+from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -8,7 +10,8 @@ import numpy as np
 from trainctl.backend.devices import even_slice
 from trainctl.backend.mirror import Mirror
 from trainctl.core.arrays import Array
-from trainctl.core.errors import UsageError
+from trainctl.core.errors import DataError, UsageError
+from trainctl.core.files import replace_file
 from trainctl.nn.arrays import as_numbers
 from trainctl.nn.parameter import Parameter
 from trainctl.training.cluster import Cluster
@@ -132,3 +135,33 @@ def saved_count(saved: Mapping[str, Array], key: str) -> int:
     if count.dtype.kind not in "iu" or not 0 <= count[0] < 2**53:
         raise UsageError(f"The optimizer's {key} is not a count.")
     return int(count[0])
+
+
+def write_states(path: Any, state: dict[str, Array], cluster: Cluster) -> None:
+    """No rank returns before the file is whole."""
+    from safetensors.numpy import save
+
+    with cluster.guard():
+        if cluster.rank == 0:
+            replace_file(_checked_path(path), save(state))
+
+
+def read_states(path: Any) -> dict[str, Array]:
+    from safetensors import SafetensorError
+    from safetensors.numpy import load
+
+    try:
+        return load(_checked_path(path).read_bytes())
+    except OSError as problem:
+        raise DataError(f"Cannot read {path}: {problem.strerror}.") from problem
+    except (SafetensorError, KeyError) as problem:  # the second for a type that NumPy lacks
+        raise DataError(
+            f"{path} is truncated, or was not written by save_states ({problem}). MXNet's files are pickles, which "
+            "trainctl never reads."
+        ) from None
+
+
+def _checked_path(path: Any) -> Path:
+    if not isinstance(path, str | os.PathLike):
+        raise UsageError(f"A Trainer's states go in a file: give its path, not {type(path).__name__}.")
+    return Path(path)

@@ -21,13 +21,12 @@ from trainctl.nn.arrays import as_flag
 from trainctl.nn.locking import Lockable, holding
 from trainctl.nn.parameter import Parameter, common_contexts, non_negative
 from trainctl.nn.weights import require_mapping
-from trainctl.training import python_optimizer, state_file
+from trainctl.training import python_optimizer
 from trainctl.training.cluster import Cluster
 from trainctl.training.kvstore import as_store
 from trainctl.training.optimizers import Optimizer
-from trainctl.training.python_objects import WithObjects, separated
-from trainctl.training.python_schedule import FunctionRates
-from trainctl.training.state import ParameterState, saved_count
+from trainctl.training.python_objects import FunctionRates, WithObjects, separated
+from trainctl.training.state import ParameterState, read_states, saved_count, write_states
 
 _VALUES_PER_THREAD = 500_000  # below this, starting a thread costs more than it saves
 _DIVERGENCE_ADVICE = (
@@ -281,7 +280,7 @@ class Trainer(Lockable):
 
     def save_states(self, path: str | os.PathLike[str]) -> None:
         """`state_dict`, as a safetensors file. With several ranks, all call it and rank 0 writes."""
-        state_file.write(path, self.state_dict(), self.cluster)
+        write_states(path, self.state_dict(), self.cluster)
 
     def load_states(self, path: str | os.PathLike[str]) -> None:
-        self.load_state_dict(state_file.read(path))
+        self.load_state_dict(read_states(path))

@@ -45,7 +45,7 @@ from trainctl.store.task import TaskOutput
 from trainctl.store.tensor_file import write_tensors
 
 
-class Output:
+class RunWriter:
     """The folder must be locked already. What needs closing goes on `cleanup`."""
 
     def __init__(self, folder: RunFolder, checkpoints: Checkpoints, models: ModelWriter, cleanup: ExitStack) -> None:
@@ -156,7 +156,7 @@ class Output:
                 self._tensorboard.add_scalar(tag, value, record["epoch"])
 
 
-class RefitOutput(Output):
+class RefitWriter(RunWriter):
     """A refit has checkpoints and metrics in a folder of its own. Its model and its config are the run's."""
 
     def __init__(self, run: RunFolder, checkpoints: Checkpoints, models: ModelWriter, cleanup: ExitStack) -> None:
