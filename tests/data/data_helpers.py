@@ -7,7 +7,7 @@ import numpy as np
 
 from trainctl.data.loading import load_dataset
 from trainctl.data.needs import DataNeeds, OutputNeeds
-from trainctl.data.new_data import read_examples
+from trainctl.data.new_data import chunk_from, read_examples
 from trainctl.data.settings import DataSettings
 from trainctl.store.migrate import read_pipeline
 
@@ -66,3 +66,7 @@ def predicted(dataset, path, name="data"):
     return [
         chunk.examples.inputs[name].padded(np.array([index]))[0] for chunk in chunks for index in chunk.examples.indices
     ]
+
+
+def examples_from(data, pipeline):
+    return chunk_from(data, pipeline).examples

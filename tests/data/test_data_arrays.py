@@ -6,13 +6,26 @@ from pathlib import Path
 
 import numpy as np
 import pytest
-from data_helpers import IDS, NUMBERS, SIGMOID, idx_bytes, labels, load, predicted, save, stored, values, write
+from data_helpers import (
+    IDS,
+    NUMBERS,
+    SIGMOID,
+    examples_from,
+    idx_bytes,
+    labels,
+    load,
+    predicted,
+    save,
+    stored,
+    values,
+    write,
+)
 from PIL import Image
 
 from trainctl.core.errors import DataError
 from trainctl.core.shapes import Shape
 from trainctl.data.needs import DataNeeds, OutputNeeds
-from trainctl.data.new_data import examples_from, read_examples
+from trainctl.data.new_data import read_examples
 from trainctl.data.settings import IdxFiles
 
 Y = np.array([0, 2, -1])

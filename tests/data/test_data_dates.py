@@ -4,12 +4,11 @@ import numpy as np
 import pandas as pd
 import pytest
 import yaml
-from data_helpers import NUMBERS, cells, load, predicted, stored, table, values, write
+from data_helpers import NUMBERS, cells, examples_from, load, predicted, stored, table, values, write
 
 from trainctl.core.errors import ConfigError, DataError
 from trainctl.data import limits
 from trainctl.data.dates import parse
-from trainctl.data.new_data import examples_from
 from trainctl.starter import suggest_config
 
 TIMES = pd.Series(pd.to_datetime(["2024-03-01 14:30", "2023-12-31 00:00", None, "2024-09-13 09:05"]))

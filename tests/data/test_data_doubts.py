@@ -10,10 +10,9 @@ import pandas as pd
 import pyarrow as pa
 import pyarrow.parquet
 import pytest
-from data_helpers import NUMBERS, cells, load, predicted, stored, table, write
+from data_helpers import NUMBERS, cells, examples_from, load, predicted, stored, table, write
 
 from trainctl.core.errors import DataError
-from trainctl.data.new_data import examples_from
 from trainctl.data.settings import Forecast
 from trainctl.data.sources.frames import MemoryTable
 from trainctl.starter import suggest_config

@@ -11,11 +11,11 @@ import numpy as np
 import openpyxl
 import pandas as pd
 import pytest
-from data_helpers import SIGMOID, cells, labels, load, predicted, stored, table, values, write
+from data_helpers import SIGMOID, cells, examples_from, labels, load, predicted, stored, table, values, write
 
 from trainctl.core.errors import DataError, UsageError
 from trainctl.data import limits
-from trainctl.data.new_data import examples_from, read_examples
+from trainctl.data.new_data import read_examples
 from trainctl.data.sources.frames import MemoryTable
 
 FRAME = pd.DataFrame(

@@ -4,13 +4,13 @@ import json
 
 import numpy as np
 import pytest
-from data_helpers import IDS, NUMBERS, SIGMOID, cells, labels, predicted, stored, table, values, write
+from data_helpers import IDS, NUMBERS, SIGMOID, cells, examples_from, labels, predicted, stored, table, values, write
 
 from trainctl.core.errors import ConfigError, DataError
 from trainctl.core.examples import UNSEEN_CLASS
 from trainctl.data.loading import load_dataset
 from trainctl.data.needs import DataNeeds
-from trainctl.data.new_data import examples_from, read_examples
+from trainctl.data.new_data import read_examples
 from trainctl.data.settings import DataSettings
 
 PETS = "size,colour,label\n1,red,cat\n3,blue,dog\nNA,,cat\n5,red,dog\n"

@@ -2,12 +2,12 @@
 
 import numpy as np
 import pytest
-from data_helpers import NUMBERS, labels, load, predicted, stored, values, write
+from data_helpers import NUMBERS, examples_from, labels, load, predicted, stored, values, write
 
 from trainctl.core.errors import ConfigError, DataError
 from trainctl.data import limits
 from trainctl.data.encoders.text import tokens_of as split
-from trainctl.data.new_data import examples_from, read_examples
+from trainctl.data.new_data import read_examples
 
 REVIEWS = "good a fine film\nbad a dull film\ngood Fine, fine!\n"
 CONLLU = (

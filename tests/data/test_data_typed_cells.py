@@ -12,14 +12,14 @@ import pyarrow as pa
 import pyarrow.parquet
 import pytest
 import yaml
-from data_helpers import NUMBERS, cells, labels, load, predicted, save, stored, table, values, write
+from data_helpers import NUMBERS, cells, examples_from, labels, load, predicted, save, stored, table, values, write
 from PIL import Image
 from trained_runs import run_command
 
 import trainctl
 from trainctl.core.errors import DataError, UsageError
 from trainctl.data.needs import DataNeeds, OutputNeeds
-from trainctl.data.new_data import examples_from, read_examples
+from trainctl.data.new_data import read_examples
 from trainctl.data.sources.frames import MemoryTable
 from trainctl.starter import suggest_config
 

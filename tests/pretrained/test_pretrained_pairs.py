@@ -15,7 +15,7 @@ from trained_runs import run_command, write_csv
 
 import trainctl
 from trainctl.core.errors import ConfigError
-from trainctl.data.new_data import examples_from
+from trainctl.data.new_data import chunk_from
 from trainctl.store.model_file import load_model
 
 UNTRAINED = ["train.epochs=0"]
@@ -35,7 +35,7 @@ def test_a_pair_is_joined_and_cut_as_its_tokenizer_does():
     publish("bert"), write_pairs()
     train(PAIRS, overrides=UNTRAINED)
     pairs = [("so " * first, "great " * second) for first in range(12) for second in range(12)]
-    inputs = examples_from([{"b": b, "a": a} for a, b in pairs], load_model("run").preprocessing).inputs
+    inputs = chunk_from([{"b": b, "a": a} for a, b in pairs], load_model("run").preprocessing).examples.inputs
     tokenizer = word_tokenizer()
     tokenizer.no_padding(), tokenizer.enable_truncation(12)
     expected = tokenizer.encode_batch(pairs)
@@ -68,7 +68,7 @@ def test_a_cross_encoder_learns_and_every_command_takes_it(caplog):
     assert found.predictions.tolist() == [row["y"] for row in rows]
     assert "awful [SEP]" in run_command("explain", "run", "--limit", "1", "--steps", "8").stdout
     run_command("export", "run", "--out", "model.onnx")
-    inputs, first = examples_from(rows, load_model("run").preprocessing).inputs, np.arange(6)
+    inputs, first = chunk_from(rows, load_model("run").preprocessing).examples.inputs, np.arange(6)
     feed = {name: column.padded(first).astype(np.int64) for name, column in inputs.items()}
     (exported,) = onnxruntime.InferenceSession("model.onnx").run(
         None, feed | {"lengths": inputs["data"].lengths[first]}

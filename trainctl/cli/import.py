@@ -56,7 +56,7 @@ def command(
 
     task = import_model(symbol, params, dims, folder, output, loss, overwrite, ignore_extra).task
     network, run = task.network, shell_words(folder)
-    size = sum(spec.size for spec in network.tensors.values() if not spec.is_statistic)
+    size = network.parameter_count
     out.print(
         plain(f"Wrote {folder}: {counted(len(network.nodes), 'layer')}, {counted(size, 'parameter')}."), soft_wrap=True
     )

@@ -41,6 +41,11 @@ class Shape(msgspec.Struct, frozen=True):
     def size(self) -> int:
         return math.prod(self.dims)
 
+    @property
+    def step_size(self) -> int:
+        """The values in one step; without steps, in the whole example."""
+        return self.features if self.has_steps else self.size
+
     def with_features(self, features: int) -> "Shape":
         dims = (features, *self.dims[1:]) if self.kind == "image" else (*self.dims[:-1], features)
         return Shape(self.kind, dims, self.ragged)

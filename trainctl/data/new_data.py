@@ -99,10 +99,6 @@ def open_file(
     return pipeline, open_source(format, place, request, [found.column for found in pipeline.slots().values()])
 
 
-def examples_from(data: Any, pipeline: Pipeline) -> Examples:
-    return chunk_from(data, pipeline).examples
-
-
 def chunk_from(data: Any, pipeline: Pipeline, with_tokens: bool = False) -> Chunk:
     """Examples without labels, from the values that suit the model.
 

@@ -156,7 +156,7 @@ class Pipeline(msgspec.Struct, frozen=True, kw_only=True, omit_defaults=True):
             return self.inputs[DEFAULT_INPUT].vocabulary
         if OUTPUT in self.reconstructs:
             shape = self.inputs[self.reconstructs[OUTPUT]]
-            return shape.vocabulary if shape.holds_ids else shape.features if shape.has_steps else shape.size
+            return shape.vocabulary if shape.holds_ids else shape.step_size
         return sum(encoder.width for encoder in self.target_encoders) * self._horizon or None
 
     @property

@@ -117,7 +117,7 @@ def next_token_reader(
 
 
 def usual_threads(network: Network) -> int:
-    return min(available_cpus(), 1 + sum(spec.size for spec in network.tensors.values()) // _WEIGHTS_PER_THREAD)
+    return min(available_cpus(), 1 + network.size // _WEIGHTS_PER_THREAD)
 
 
 def _context(network: Network, wanted: int | None, trained: int) -> int | None:

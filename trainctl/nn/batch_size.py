@@ -18,10 +18,10 @@ def threads_for(network: Network, examples: int, cpus: int) -> int:
 
 def examples_per_lane(network: Network, steps: int | None = None) -> int:
     """`steps` are those of the longest example, by default as the network declares."""
-    values, weights = network.values_per_example(steps), sum(spec.size for spec in network.tensors.values())
+    values = network.values_per_example(steps)
     if all(node.shape.kind == "vector" for node in network.live_nodes):
         values = min(values, _LIVE_VECTORS * max(node.shape.size for node in network.live_nodes))
-    fewest = min(1 + _USES_OF_A_WEIGHT * weights // network.work, 8 if values < 32 * _VALUES_PER_LANE else 1)
+    fewest = min(1 + _USES_OF_A_WEIGHT * network.size // network.work, 8 if values < 32 * _VALUES_PER_LANE else 1)
     return min(max(_VALUES_PER_LANE // values, fewest), _MOST_PER_LANE)
 
 

@@ -24,7 +24,7 @@ def readable(name: str, column: Column, indices: Array) -> Column:
         values = values.astype(np.float32)
     values = np.require(values, values.dtype.newbyteorder("="), ["C", "A"])
     values = values.view(np.uint8) if values.dtype == bool else values
-    row = shape.features if shape.has_steps else shape.size
+    row = shape.step_size
     if values.ndim == 0 or values.size != len(values) * row:
         raise DataError(f"{name} should be {shape} for each example, but its array has the shape {values.shape}.")
     if shape.has_steps and (

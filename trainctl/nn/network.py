@@ -300,6 +300,16 @@ class Network:
         with_steps = (node for node in self.live_nodes if node.input_shapes[0].has_steps)
         return next((node for node in with_steps if node.layer.looks_ahead), None)
 
+    @property
+    def size(self) -> int:
+        """The values in all its tensors."""
+        return sum(spec.size for spec in self.tensors.values())
+
+    @property
+    def parameter_count(self) -> int:
+        """The values in its tensors, without running statistics."""
+        return sum(spec.size for spec in self.tensors.values() if not spec.is_statistic)
+
     @functools.cached_property
     def work(self) -> int:
         """Roughly, the multiply-adds of one example's forward pass."""

@@ -67,7 +67,7 @@ class Objective(msgspec.Struct, frozen=True, eq=False):
     @property
     def width(self) -> int:
         """Outputs per target."""
-        return self.output.features if self.output.has_steps else self.output.size
+        return self.output.step_size
 
     @property
     def label_width(self) -> int:
@@ -141,7 +141,7 @@ class Objective(msgspec.Struct, frozen=True, eq=False):
             return column
         if self.loss.one_class:
             raise DataError(f"The loss {name} takes a class index as the label, not {shape}.")
-        if (shape.features if shape.has_steps else shape.size) != self.label_width:
+        if shape.step_size != self.label_width:
             each = self.loss.outputs_per_label
             needed = "the same shape for both" if each == 1 else f"{each} outputs for each label"
             raise DataError(

@@ -2,12 +2,10 @@
 
 import json
 from collections.abc import Sequence
-from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-import msgspec
 from msgspec.structs import fields
 
 from trainctl.config import Config
@@ -20,8 +18,7 @@ from trainctl.runs.history import is_score
 from trainctl.runs.outcome import compared_settings, outcome, unlike_scores
 from trainctl.runs.resuming import differences
 from trainctl.runs.sweep.record import SweepRecord
-from trainctl.store.folder import MODELS, RUNS, RunFolder, find_run
-from trainctl.store.tensor_file import read_metadata
+from trainctl.store.folder import RUNS, RunFolder, find_run
 from trainctl.training.metrics import Coverage, metric_named
 
 
@@ -58,16 +55,9 @@ def compare_runs(paths: Sequence[Path]) -> Comparison:
     ordered = sorted(keys, key=lambda key: SPLITS.index(key.partition("_")[0]) if is_score(key) else -1)
     results = {key: [found.get(key) for found in outcomes] for key in ordered}
     settings = _settings([folder.config() for folder in folders])
-    data = _data_versions(list(map(_fingerprint, folders)), any(key.startswith("data.") for key in settings))
+    fingerprints = [folder.fingerprint() for folder in folders]
+    data = _data_versions(fingerprints, any(key.startswith("data.") for key in settings))
     return Comparison([str(folder.path) for folder in folders], settings, results, data)
-
-
-def _fingerprint(folder: RunFolder) -> dict[str, str]:
-    """Empty if no file of the run tells."""
-    for path in (folder.path / MODELS["final"], *folder.checkpoints().values()):
-        with suppress(KeyError, msgspec.DecodeError):
-            return msgspec.json.decode(read_metadata(path)["fingerprint"], type=dict[str, str])
-    return {}
 
 
 def _data_versions(fingerprints: list[dict[str, str]], is_read_differently: bool) -> dict[str, list[int | None]]:

@@ -27,7 +27,7 @@ from trainctl.runs.rules import Rules, adapters_of
 from trainctl.runs.sources import advising_on_moved_data
 from trainctl.runs.trained_rows import trained_rows
 from trainctl.store.migrate import load_as_stored
-from trainctl.store.task import Task, TaskOutput, data_needs, has_entities, sized_network, target_width
+from trainctl.store.task import Task, TaskOutput, data_needs, has_entities, sized_network
 from trainctl.training.metrics import EntityF1
 from trainctl.training.python_objects import PythonObjects, WithObjects
 from trainctl.training.scoring import fitted_scoring
@@ -113,8 +113,7 @@ def build_task(config: Config, dataset: Dataset, network: Network) -> Task:
     outputs = []
     for (name, settings, locating), output in zip(config.about_outputs(), task.outputs, strict=True):
         with locating:
-            width = target_width(network.output_nodes.get(name, network.output_node).shape)
-            width //= output.loss.outputs_per_label
+            width = network.output_nodes.get(name, network.output_node).shape.step_size // output.loss.outputs_per_label
             scales = dataset.preprocessing.of_output(name).target_scales
             zeros = np.array([-own.mean / own.std for own in scales]) if scales else None
             scoring = fitted_scoring(settings.threshold, output.loss, width, training.of_output(name), zeros)

@@ -5,12 +5,10 @@ from __future__ import annotations
 import logging
 import os
 from collections.abc import Iterator, Sequence
-from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-import msgspec
 from msgspec.structs import replace
 
 from trainctl.config import load_config
@@ -33,7 +31,6 @@ from trainctl.store.folder import CONFIG, RunFolder
 from trainctl.store.migrate import load_as_stored
 from trainctl.store.model_file import StoredModel
 from trainctl.store.task import data_needs
-from trainctl.store.tensor_file import read_metadata
 
 if TYPE_CHECKING:
     from trainctl.core.checksums import Progress
@@ -106,7 +103,7 @@ def load_split(
 
 def _change_notice(model: StoredModel, dataset: Dataset, split: str, is_share: bool) -> str:
     """A share is chosen by position, so in a file that has changed it would hold examples that were trained on."""
-    then, path = model.fingerprint or _checkpoints_fingerprint(model), dataset.origins[split].path
+    then, path = model.fingerprint or RunFolder(model.path.parent).fingerprint(), dataset.origins[split].path
     now = {part: digest for part, digest in dataset.fingerprint().items() if part.startswith(split)}
     is_cut_alike = split != "validation" or (dataset.fold_of is not None) == bool(model.folds)
     if (now.items() <= then.items() and is_cut_alike) or not (then or is_share):
@@ -123,14 +120,6 @@ def _change_notice(model: StoredModel, dataset: Dataset, split: str, is_share: b
         notice = f"The {split} split, {path}, has changed since training: this is not the data that the run had."
     logger.warning("%s", notice)
     return notice
-
-
-def _checkpoints_fingerprint(model: StoredModel) -> dict[str, str]:
-    """For a model that has none of its own."""
-    for path in RunFolder(model.path.parent).checkpoints().values():
-        with suppress(DataError, KeyError, msgspec.DecodeError):
-            return msgspec.json.decode(read_metadata(path)["fingerprint"], type=dict[str, str])
-    return {}
 
 
 def _file_keys(stored: Pipeline) -> list[str]:

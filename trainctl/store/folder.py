@@ -108,6 +108,13 @@ class RunFolder(msgspec.Struct, frozen=True):
         matches = ((CHECKPOINT_NAME.fullmatch(path.name), path) for path in _entries(self.checkpoint_folder))
         return dict(sorted((int(match[1]), path) for match, path in matches if match))
 
+    def fingerprint(self) -> dict[str, str]:
+        """The digests of the run's data. Empty if neither its model nor a checkpoint has them."""
+        for path in (self.path / MODELS["final"], *self.checkpoints().values()):
+            with suppress(KeyError, msgspec.DecodeError):
+                return msgspec.json.decode(read_metadata(path)["fingerprint"], type=dict[str, str])
+        return {}
+
     def holds_run(self) -> bool:
         """Whether there is a run to read. A config.yaml alone is no sign of one: users have their own."""
         clear_up(self.path)

@@ -29,7 +29,8 @@ from trainctl.training.scoring import Scoring, class_counts
 from trainctl.training.tally import Tally
 
 if TYPE_CHECKING:
-    from collections.abc import Mapping, Sequence
+    from collections.abc import Iterator, Mapping, Sequence
+    from contextlib import AbstractContextManager
 
     from trainctl.core.shapes import Shape
     from trainctl.nn.layers import Layer
@@ -62,8 +63,8 @@ class Task(msgspec.Struct, frozen=True):
             check_pair(self.network)
             check_metrics(self.metrics, self.loss)
             return
-        for place, (name, output) in enumerate(self.by_name.items()):
-            with about_output(name, place if output.layer else None):
+        for name, output, locating in self._about_outputs():
+            with locating:
                 node = self.network.output_nodes[name]
                 check_output(self.network, node, self.preprocessing.of_output(name), output.loss)
                 check_metrics(output.metrics, output.loss, width := node.shape.features)
@@ -72,11 +73,16 @@ class Task(msgspec.Struct, frozen=True):
                 if output.class_weights is not None and (count := len(output.class_weights)) != width:
                     raise ConfigError(f"There are {count} class weights for {width} classes.", ("loss",))
                 if output.scoring:
-                    output.scoring.check(output.loss, target_width(node.shape) // output.loss.outputs_per_label)
+                    output.scoring.check(output.loss, node.shape.step_size // output.loss.outputs_per_label)
 
     @property
     def by_name(self) -> dict[str, TaskOutput]:
         return dict(zip(output_names(self.outputs), self.outputs, strict=True))
+
+    def _about_outputs(self) -> Iterator[tuple[str, TaskOutput, AbstractContextManager[None]]]:
+        """Each with its name, and a context that points errors at its entry."""
+        for place, (name, output) in enumerate(self.by_name.items()):
+            yield name, output, about_output(name, place if output.layer else None)
 
     @property
     def is_contrastive(self) -> bool:
@@ -129,7 +135,7 @@ class Task(msgspec.Struct, frozen=True):
 
     @property
     def output_width(self) -> int:
-        return target_width(self.network.output)
+        return self.network.output.step_size
 
     @property
     def label_width(self) -> int:
@@ -143,14 +149,12 @@ class Task(msgspec.Struct, frozen=True):
 
     def with_class_weights(self, training: Examples) -> Self:
         outputs = []
-        for place, (name, output) in enumerate(self.by_name.items()):
-            with about_output(name, place if output.layer else None):
-                if output.loss.class_weighting is not None:
-                    names, node = self.preprocessing.of_output(name).class_names, self.network.output_nodes[name]
-                    weights = _class_weights(
-                        output.loss.class_weighting, names, node.shape.features, training.of_output(name)
-                    )
-                    output = replace(output, class_weights=tuple(weights.tolist()))
+        for name, output, locating in self._about_outputs():
+            if (weighting := output.loss.class_weighting) is not None:
+                names, node = self.preprocessing.of_output(name).class_names, self.network.output_nodes[name]
+                with locating:
+                    weights = _class_weights(weighting, names, node.shape.features, training.of_output(name))
+                output = replace(output, class_weights=tuple(weights.tolist()))
             outputs.append(output)
         return replace(self, outputs=tuple(outputs))
 
@@ -166,14 +170,14 @@ class Task(msgspec.Struct, frozen=True):
         from trainctl.nn.objective import Objective
 
         objectives = []
-        for place, (name, output) in enumerate(self.by_name.items()):
+        for name, output, locating in self._about_outputs():
             top_k = top_ks(output.metrics)
             keep_scores = any(isinstance(metric, RankScore) for metric in output.metrics)
             keep_scores |= bool(output.scoring and output.scoring.decides)
             shape = self.network.output_nodes.get(name, self.network.output_node).shape
             tags = tuple(self.preprocessing.of_output(name).class_names or ()) if EntityF1() in output.metrics else ()
             weights = None if output.class_weights is None else np.array(output.class_weights)
-            with about_output(name, place if output.layer else None):
+            with locating:
                 objectives.append(
                     Objective(output.loss, shape, weights, top_k, keep_scores, name, output.weight, self.window, tags)
                 )
@@ -200,15 +204,9 @@ class Task(msgspec.Struct, frozen=True):
 
 
 def has_entities(preprocessing: Pipeline) -> bool:
-    """Of one output."""
-    return any(getattr(own, "per_step", False) for own in preprocessing.target_encoders) and are_entity_tags(
-        preprocessing.class_names
-    )
-
-
-def target_width(output: Shape) -> int:
-    """An output's numbers for one target."""
-    return output.features if output.has_steps else output.size
+    """Whether one output's labels are tags such as B-PER, one for each step."""
+    has_tags = any(getattr(own, "per_step", False) for own in preprocessing.target_encoders)
+    return has_tags and are_entity_tags(preprocessing.class_names)
 
 
 def scales_by_output(preprocessing: Pipeline, scale: Rescale) -> dict[str, Rescale]:

@@ -178,7 +178,7 @@ def _header(plan: Plan) -> dict[str, list[str]]:
     folds = {"train": f" in {config.data.folds} folds"} if config.data.folds else {}
     sizes = ", ".join(f"{count:,} {split}{folds.get(split, '')}" for split, count in plan.dataset.sizes.items())
     buckets = [f"buckets: {', '.join(map(str, plan.dataset.buckets))}"] if plan.dataset.buckets else []
-    weights = sum(math.prod(spec.shape) for spec in network.tensors.values() if not spec.is_statistic)
+    weights = network.parameter_count
     inputs = ", ".join(map(str, network.inputs.values()))
     batch = f"batch {train.batch_size:,}"
     if train.accumulation_steps > 1:

@@ -104,7 +104,7 @@ def read_model(
         raise UsageError(f"The model gives an {network.output}, which {loss} does not take. Choose another --loss.")
     task = Task(network, _preprocessing(config, network), (TaskOutput(loss=chosen, metrics=default_metrics(chosen)),))
 
-    size = 4 * sum(spec.size for spec in network.tensors.values())
+    size = 4 * network.size
     require_memory(size, f"The tensors of {params.path}", "Import it on a larger machine.", DataError)
     tensors = {name: translation.builder.read(name, spec.shape) for name, spec in network.tensors.items()}
     if broken := first_not_finite(tensors):
@@ -148,7 +148,7 @@ def _preprocessing(config: Config, network: Network) -> Pipeline:
     """As if it had been trained on an .npz of one example."""
     needs, output, loss = data_needs(config.network, config.all_outputs), network.output, config.all_outputs[0].loss
     steps = output.dims[:1] if output.has_steps else ()
-    width = output.features if output.has_steps else output.size
+    width = output.step_size
     is_one_label = loss.one_class or (loss.yes_or_no and width == 1)
     labels = np.zeros((1, *steps) if is_one_label else (1, *steps, width), np.float32)
     arrays = {ARRAY: np.zeros((1, *network.inputs[DEFAULT_INPUT].dims), np.float32), LABELS: labels}
