@@ -13,13 +13,14 @@ import pytest
 
 from trainctl.core import machine, system
 from trainctl.core.files import replace_file
+from trainctl.core.locks import try_lock
 
 
 def test_a_lock_keeps_others_out_until_its_file_is_closed():
     first, second = (os.open("lock", os.O_RDWR | os.O_CREAT) for _ in range(2))
-    assert (system.try_lock(first), system.try_lock(second)) == (True, False)
+    assert (try_lock(first), try_lock(second)) == (True, False)
     os.close(first)
-    assert system.try_lock(second)
+    assert try_lock(second)
     os.close(second)
 
 

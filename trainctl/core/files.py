@@ -1,7 +1,6 @@
 """Writing files all or nothing: under an error, a signal, a kill, a power cut or a full disk.
 
 A file is written under a hidden name and renamed. Several are renamed under a journal, by which they can be put back.
-A writer holds a lock on its hidden file or journal, so whoever finds one unlocked knows that its writer was killed.
 """
 
 import errno
@@ -18,9 +17,16 @@ from pathlib import Path
 from typing import Any, BinaryIO
 
 from trainctl.core.errors import TrainctlError
-from trainctl.core.permissions import PRIVATE, Permissions, grant, permissions_of
-from trainctl.core.signals import not_inherited, unwinding_before_the_end
-from trainctl.core.system import once_closed, try_lock
+from trainctl.core.locks import hidden_file, remove_if_abandoned
+from trainctl.core.permissions import (
+    create,
+    forget_handed_down,
+    hand_down_permissions,
+    permissions_for,
+    real_place,
+)
+from trainctl.core.signals import unwinding_before_the_end
+from trainctl.core.system import once_closed
 
 ADVICE = {
     errno.ENOSPC: "the disk is full. Free some space",
@@ -35,8 +41,6 @@ _PARTIAL = re.compile(r"\.(.+?)\.\d+(\.trainctl)?\.partial", re.DOTALL)  # earli
 _JOURNAL = re.compile(r"\.\d+\.trainctl\.journal")
 _STALE_SECONDS = 24 * 3600  # some file systems' locks hold on one machine only
 Writer = Callable[[Path], AbstractContextManager[BinaryIO]]
-_in_use: set[str] = set()  # the names of this process's hidden files, for file systems without locks
-_handed_down: dict[Path, Permissions] = {}  # by the path of a file that is yet to be written
 
 
 @contextmanager
@@ -68,15 +72,15 @@ def write_atomically(
                 yield file
             return
         target = path.resolve()
-        name, permissions = target.name[:_NAME_CHARACTERS], _permissions_for(target)
+        name, permissions = target.name[:_NAME_CHARACTERS], permissions_for(target)
         clear_up(target.parent, lambda other: sync and other == name)  # many may write a cache's file at once
-        with _hidden_file(target.parent, f".{name}.", ".trainctl.partial", permissions) as file:
+        with hidden_file(target.parent, f".{name}.", ".trainctl.partial", permissions) as file:
             yield file
             _close(file, sync)
             if make_way:
                 make_way(target)
             once_closed(lambda: Path(file.name).replace(target))
-        _handed_down.pop(target, None)
+        forget_handed_down(target)
         if sync:
             _sync_folder(target.parent)
 
@@ -99,25 +103,25 @@ class FileChange:
 
     def remove(self, path: Path) -> None:
         """A link is not followed, here or by a later `write`."""
-        self._removed[_place(path)] = None
+        self._removed[real_place(path)] = None
 
     @contextmanager
     def write(self, path: Path) -> Iterator[BinaryIO]:
         """Like `write_atomically`. It also makes the file's folder."""
         with writing(path):
-            target = _place(path) if _place(path) in self._removed else path.resolve()
+            target = real_place(path) if real_place(path) in self._removed else path.resolve()
             for folder in _absent(target.parent):
                 self._note("folder", folder)
                 folder.mkdir()
             self._note("written", target)
-            with _create(self._journal.beside(target, "new"), _permissions_for(target)) as file:
+            with create(self._journal.beside(target, "new"), permissions_for(target)) as file:
                 yield file
                 _close(file, sync=True)
         self._written[target] = None
 
     def staged(self, path: Path) -> Path:
         """Where a file that has been written waits."""
-        return self._journal.beside(_place(path) if _place(path) in self._written else path.resolve(), "new")
+        return self._journal.beside(real_place(path) if real_place(path) in self._written else path.resolve(), "new")
 
     def _commit(self) -> None:
         journal, old = self._journal, list(filter(os.path.lexists, self._removed | self._written))
@@ -156,7 +160,7 @@ def change_together(folder: Path) -> Iterator[FileChange]:
     with unwinding_before_the_end(), writing(folder), ExitStack() as stack:
         stack.enter_context(made_if_used(folder))
         clear_up(folder)
-        file = stack.enter_context(_hidden_file(folder.resolve(), ".", ".trainctl.journal", None))
+        file = stack.enter_context(hidden_file(folder.resolve(), ".", ".trainctl.journal", None))
         stack.callback(_Journal(Path(file.name)).settle, file)
         yield (change := FileChange(file))
         change._commit()
@@ -212,70 +216,9 @@ def clear_up(folder: Path, is_ours: Callable[[str], object] = lambda name: False
                 status, partial = path.lstat(), _PARTIAL.fullmatch(path.name)
                 is_stale = time.time() - status.st_mtime > _STALE_SECONDS
                 if partial and (is_ours(partial[1]) or (partial[2] and is_stale)):
-                    _remove_if_abandoned(path, lambda _: None)
+                    remove_if_abandoned(path, lambda _: None)
                 elif _JOURNAL.fullmatch(path.name) and (sys.platform == "win32" or status.st_uid == os.geteuid()):
-                    _remove_if_abandoned(path, _Journal(path).settle)
-
-
-def _remove_if_abandoned(path: Path, settle: Callable[[BinaryIO], None]) -> None:
-    if path.name not in _in_use and path.is_file() and not path.is_symlink():
-        with open(path, "r+b" if os.access(path, os.W_OK) else "rb") as file:
-            if not _lock(file.fileno()):
-                return
-            settle(file)
-            if sys.platform == "win32":
-                file.close()
-            path.unlink()
-
-
-@contextmanager
-def _hidden_file(folder: Path, prefix: str, suffix: str, permissions: Permissions | None) -> Iterator[BinaryIO]:
-    """A new file, locked even after it is closed, and removed at the end. Only a journal that is not settled stays."""
-    is_journal = suffix.endswith(".journal")
-    with unwinding_before_the_end():
-        while True:
-            # Not named after the process: threads share its id, and so can processes in containers.
-            path = folder / f"{prefix}{int.from_bytes(os.urandom(4))}{suffix}"
-            try:
-                _in_use.add(path.name)
-                with _create(path, permissions) as file, ExitStack() as stack:
-                    is_held = sys.platform == "win32" and not is_journal  # where nobody can remove an open file
-                    if not is_held:
-                        is_held = _lock(stack.enter_context(_own_descriptor(os.dup(file.fileno()))))
-                    if is_held and path.exists():  # or else `clear_up` came between
-                        yield file
-                        return
-            finally:
-                _in_use.discard(path.name)
-                with suppress(OSError):
-                    if not (is_journal and path.stat().st_size):
-                        path.unlink()
-
-
-@contextmanager
-def _own_descriptor(descriptor: int) -> Iterator[int]:
-    """Closes it at the end. A forked child gets none, or it would keep the file's lock for as long as it lives."""
-
-    def let_go() -> None:
-        os.dup2(blank := os.open(os.devnull, os.O_RDWR), descriptor, inheritable=False)
-        os.close(blank)
-
-    try:
-        with not_inherited(let_go):
-            yield descriptor
-    finally:
-        os.close(descriptor)
-
-
-def lock_file(path: Path) -> AbstractContextManager[int]:
-    """Opens it for `try_lock`."""
-    return _own_descriptor(os.open(path, os.O_RDWR | os.O_CREAT, 0o666))
-
-
-def hand_down_permissions(old: Path, new: Path | None = None) -> None:
-    """Give `old`'s permissions to the next file that is written at `new`, or in its place after it has gone."""
-    if permissions := _permissions_for(old):
-        _handed_down[_place(new or old)] = permissions
+                    remove_if_abandoned(path, _Journal(path).settle)
 
 
 def set_aside(path: Path) -> None:
@@ -305,27 +248,11 @@ def append_line(path: Path, line: bytes) -> None:
             raise
 
 
-def _create(path: Path, permissions: Permissions | None) -> BinaryIO:
-    def opener(name: str, flags: int) -> int:
-        descriptor = os.open(name, flags, PRIVATE if permissions else 0o666)
-        if permissions:
-            grant(descriptor, permissions)
-        return descriptor
-
-    return open(path, "x+b", opener=opener)
-
-
 def _close(file: BinaryIO, sync: bool) -> None:
     if sync and not file.closed:
         file.flush()
         os.fsync(file.fileno())
     file.close()
-
-
-def _lock(descriptor: int) -> bool:
-    with suppress(OSError):  # a file system without locks
-        return try_lock(descriptor)
-    return True
 
 
 def _move(source: Path, target: Path) -> None:
@@ -351,14 +278,6 @@ def _identity(path: Path) -> list[int] | None:
         status = path.lstat()
         return [status.st_ino, status.st_size, status.st_mtime_ns]
     return None
-
-
-def _permissions_for(path: Path) -> Permissions | None:
-    return permissions_of(path) or _handed_down.get(_place(path))
-
-
-def _place(path: Path) -> Path:
-    return path.parent.resolve() / path.name
 
 
 def _concerns(name: str, path: Path) -> bool:

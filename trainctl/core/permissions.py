@@ -4,7 +4,7 @@ import os
 import sys
 from contextlib import suppress
 from pathlib import Path
-from typing import NamedTuple
+from typing import BinaryIO, NamedTuple
 
 PRIVATE = 0o600
 _ACCESS_LIST = "system.posix_acl_access"
@@ -15,6 +15,9 @@ class Permissions(NamedTuple):
     owner: int
     group: int
     access_list: bytes | None  # as `setfacl` makes on Linux
+
+
+_handed_down: dict[Path, Permissions] = {}  # by the path of a file that is yet to be written
 
 
 def permissions_of(path: Path) -> Permissions | None:
@@ -46,3 +49,35 @@ def grant(descriptor: int, permissions: Permissions) -> None:
                 if access_list:
                     os.setxattr(descriptor, _ACCESS_LIST, access_list)
             os.fchmod(descriptor, mode)
+
+
+def hand_down_permissions(old: Path, new: Path | None = None) -> None:
+    """Give `old`'s permissions to the next file that is written at `new`, or in its place after it has gone."""
+    if permissions := permissions_for(old):
+        _handed_down[real_place(new or old)] = permissions
+
+
+def forget_handed_down(path: Path) -> None:
+    _handed_down.pop(path, None)
+
+
+def permissions_for(path: Path) -> Permissions | None:
+    """Those that a file written there should get."""
+    return permissions_of(path) or _handed_down.get(real_place(path))
+
+
+def create(path: Path, permissions: Permissions | None) -> BinaryIO:
+    """A new file that is never open to anyone whom the `permissions` keep out."""
+
+    def opener(name: str, flags: int) -> int:
+        descriptor = os.open(name, flags, PRIVATE if permissions else 0o666)
+        if permissions:
+            grant(descriptor, permissions)
+        return descriptor
+
+    return open(path, "x+b", opener=opener)
+
+
+def real_place(path: Path) -> Path:
+    """Follows links in the folders, but not one at the path itself."""
+    return path.parent.resolve() / path.name

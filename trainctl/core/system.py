@@ -175,22 +175,6 @@ def forbid_page(address: int) -> None:
         raise MemoryError("no guard page could be set")
 
 
-def try_lock(descriptor: int) -> bool:
-    """False if the file is locked already. The lock lasts until the file is closed, however the process ends."""
-    try:  # not filelock, whose import would slow every run's start
-        if sys.platform == "win32":
-            import msvcrt
-
-            msvcrt.locking(descriptor, msvcrt.LK_NBLCK, 1)
-        else:
-            import fcntl
-
-            fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
-    except (BlockingIOError, PermissionError):
-        return False
-    return True
-
-
 def interrupt_main_thread() -> None:
     """With SIGTERM, which also ends a wait of that thread's, except on Windows."""
     if sys.platform == "win32":

@@ -14,12 +14,12 @@ from trainctl.core.files import (
     FileChange,
     append_line,
     change_together,
-    hand_down_permissions,
     replace_file,
     set_aside,
     write_atomically,
     writing,
 )
+from trainctl.core.permissions import hand_down_permissions
 from trainctl.data.identity import TrainedRows
 from trainctl.runs.data_frames import Frames, with_relative_frames
 from trainctl.runs.observer import RunResult

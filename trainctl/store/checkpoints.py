@@ -14,7 +14,8 @@ from msgspec.structs import replace
 
 from trainctl.core.arrays import Array
 from trainctl.core.errors import DataError
-from trainctl.core.files import FileChange, hand_down_permissions, writing
+from trainctl.core.files import FileChange, writing
+from trainctl.core.permissions import hand_down_permissions
 from trainctl.nn.ensemble import joined, of_member
 from trainctl.store.folder import CONFIG, MODELS, Record, RunFolder, parse_record, record_lines
 from trainctl.store.frozen import FrozenWeights

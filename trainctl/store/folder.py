@@ -13,16 +13,10 @@ import msgspec
 
 from trainctl.config import Config, load_config
 from trainctl.core.errors import DataError, TrainctlError, UsageError
-from trainctl.core.files import (
-    FileChange,
-    clear_up,
-    hand_down_permissions,
-    lock_file,
-    made_if_used,
-    remove_if_empty,
-    writing,
-)
-from trainctl.core.system import shell_words, try_lock
+from trainctl.core.files import FileChange, clear_up, made_if_used, remove_if_empty, writing
+from trainctl.core.locks import lock_file, try_lock
+from trainctl.core.permissions import hand_down_permissions
+from trainctl.core.system import shell_words
 from trainctl.data.settings import SPLITS
 from trainctl.store.ownership import is_run_file
 from trainctl.store.tensor_file import read_metadata

@@ -10,7 +10,8 @@ from pathlib import Path
 
 from trainctl.core.arrays import Array
 from trainctl.core.errors import DataError
-from trainctl.core.files import FileChange, hand_down_permissions, write_atomically, writing
+from trainctl.core.files import FileChange, write_atomically, writing
+from trainctl.core.permissions import hand_down_permissions
 from trainctl.store.folder import MODELS, RunFolder
 from trainctl.store.tensor_file import TensorFile, read_metadata, read_tensors, write_tensors
 
