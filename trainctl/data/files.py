@@ -3,6 +3,7 @@
 import contextlib
 import gzip
 import os
+import re
 import stat
 import zlib
 from collections.abc import Callable, Iterator
@@ -15,7 +16,9 @@ GZIP_MARK = b"\x1f\x8b"
 BLOCK_BYTES = 2**20
 FRAME_KEY = b"trainctl.frame"  # in the metadata of a data frame that a run stored; its value names it in messages
 WORKBOOK, OLD_WORKBOOK, PARQUET = "a workbook or another zip archive", "an old Excel or Word file", "a Parquet file"
-NUMPY, IMAGE = "a NumPy array", "an image"
+NUMPY, IMAGE, JSON = "a NumPy array", "an image", "JSON"
+# In any encoding, and after any comment or code fence.
+_JSON_START = re.compile(rb'[\xef\xbb\xbf\xfe\xff]*(\s|(//|```).*\n|/\*(?s:.*?)\*/)*+(\[\s*)?\{\s*"')
 _BINARY_KINDS = {  # by their first bytes
     b"PK\x03\x04": WORKBOOK,
     b"\xd0\xcf\x11\xe0": OLD_WORKBOOK,
@@ -112,6 +115,15 @@ def binary_kind(path: str) -> str | None:
     with open_bytes(path) as file:
         start = file.read(16)
     return next((kind for mark, kind in _BINARY_KINDS.items() if start.startswith(mark)), None)
+
+
+def table_kind(path: str) -> str | None:
+    """Mostly by its content. None for text that is not JSON."""
+    if kind := PARQUET if os.path.isdir(path) else binary_kind(path):
+        return kind
+    with open_bytes(path) as file:
+        start = file.read(2**12).replace(b"\0", b"")
+    return JSON if _JSON_START.match(start) or re.search(r"\.(jsonl?|ndjson)(\.gz)?$", path, re.IGNORECASE) else None
 
 
 def read_into(file: BinaryIO, target: memoryview) -> int:

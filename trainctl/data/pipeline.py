@@ -302,15 +302,15 @@ class Pipeline(msgspec.Struct, frozen=True, kw_only=True, omit_defaults=True):
         return Encoded(examples, origin, subwords)
 
     def vector(self, batch: Batch, remarks: Remarks) -> Column:
+        """A table's features side by side. A kernel writes a large table's, with the same bits."""
         width, count = sum(feature.width for feature in self.features), batch.size
-        if count * width >= KERNEL_FROM_VALUES:
-            widest = max(self.features, key=lambda feature: feature.width).column
-            advice = f"The widest column is {quoted(widest)}; see `ignore`, `id_columns` and `limit`."
-            limits.check_fits(count * width * 4, f"{batch.origin.path}: {count:,} rows of {width:,} features", advice)
         columns = [(found, batch.columns[slot("input", found)]) for found in self.features]
         if count * width >= KERNEL_FROM_VALUES:
             from trainctl.backend.tables import Part, side_by_side
 
+            widest = max(self.features, key=lambda feature: feature.width).column
+            advice = f"The widest column is {quoted(widest)}; see `ignore`, `id_columns` and `limit`."
+            limits.check_fits(count * width * 4, f"{batch.origin.path}: {count:,} rows of {width:,} features", advice)
             parts = [Part(*part) for found, values in columns for part in found.parts(values, batch.origin, remarks)]
             if (matrix := side_by_side(parts)) is not None:
                 return Column(matrix, Shape("vector", (width,)))

@@ -1,8 +1,6 @@
 """The memory that loading tables and texts takes, estimated from their first rows and checked before they are read."""
 
 import itertools
-import os
-import re
 import zipfile
 from collections.abc import Collection, Iterator
 from contextlib import contextmanager, suppress
@@ -11,7 +9,7 @@ from pathlib import Path
 from trainctl.core import machine
 from trainctl.core.errors import DataError, UsageError
 from trainctl.data import limits
-from trainctl.data.files import OLD_WORKBOOK, PARQUET, WORKBOOK, binary_kind, open_bytes
+from trainctl.data.files import JSON, OLD_WORKBOOK, PARQUET, WORKBOOK, open_bytes, table_kind
 from trainctl.data.settings import ARRAY_FORMATS, SPLITS, DataSettings, as_names
 from trainctl.data.sources import open_source
 from trainctl.data.sources.base import Reading, Request
@@ -41,14 +39,13 @@ def within_memory(settings: DataSettings, splits: Collection[str] = SPLITS) -> I
 
 
 def loading_bytes(settings: DataSettings, path: str, is_wanted: bool = False) -> int:
-    """0 for a file with a fault, which loading it will name; and unless it `is_wanted`, for one that surely fits."""
+    """The peak while loading. 0 for a faulty file, and for one that surely fits unless the figure `is_wanted`."""
     with suppress(UsageError, OSError, zipfile.BadZipFile):
         size = sum(file.stat().st_size for file in (Path(path), *Path(path).rglob("*")) if file.is_file())
-        kind = PARQUET if os.path.isdir(path) else binary_kind(path)
-        if kind is None:
-            return _of_text(settings, path, size, is_wanted)
+        if (kind := table_kind(path)) in (None, JSON):
+            return _text_bytes(settings, path, size, kind == JSON, is_wanted)
         if kind == PARQUET and settings.format == "table":
-            return _of_parquet(settings, path, is_wanted)
+            return _parquet_bytes(settings, path, is_wanted)
         if kind == WORKBOOK:
             with zipfile.ZipFile(path) as archive:
                 parts = sorted(part.file_size for part in archive.infolist() if part.filename.endswith(("xml", "bin")))
@@ -61,7 +58,7 @@ def _surely_fits(values: float, is_wanted: bool) -> bool:
     return not is_wanted and machine.fits(int(_PER_CELL * values))
 
 
-def _of_text(settings: DataSettings, path: str, size: int, is_wanted: bool) -> int:
+def _text_bytes(settings: DataSettings, path: str, size: int, is_json: bool, is_wanted: bool) -> int:
     with open_bytes(path) as file:
         sample = file.read(_SAMPLE_BYTES)
         packed = file.fileobj.tell() if hasattr(file, "fileobj") else len(sample)
@@ -73,27 +70,27 @@ def _of_text(settings: DataSettings, path: str, size: int, is_wanted: bool) -> i
     if settings.format == "conll":
         return int(scale * 2 * _PER_TOKEN * lines)
     if settings.format != "table":
-        return int(scale * _of_tokens(settings, text))
-    if re.match(r"\[\s*\{", text):
+        return int(scale * _token_bytes(settings, text))
+    if is_json and text.startswith("["):
         return int(scale * _PER_JSON_BYTE * len(sample))
-    if text.startswith("{"):  # every key is read
-        return int(scale * (_PER_CELL * text.count('":') + _of_tokens(settings, text) * bool(_texts(settings))))
-    return int(scale * (text.count("\n") or lines) * _of_a_line(settings, path))
+    if is_json:  # every key is read
+        return int(scale * (_PER_CELL * text.count('":') + _token_bytes(settings, text) * bool(_texts(settings))))
+    return int(scale * (text.count("\n") or lines) * _line_bytes(settings, path))
 
 
-def _of_parquet(settings: DataSettings, path: str, is_wanted: bool) -> int:
+def _parquet_bytes(settings: DataSettings, path: str, is_wanted: bool) -> int:
     import pyarrow.parquet
 
     files = [file for file in (Path(path), *Path(path).rglob("[!._]*")) if file.is_file()]
     with suppress(pyarrow.ArrowException):
         found = [pyarrow.parquet.read_metadata(file) for file in files]
         if _texts(settings) or not _surely_fits(sum(own.num_rows * own.num_columns for own in found), is_wanted):
-            return int(sum(own.num_rows for own in found) * _of_a_line(settings, path))
+            return int(sum(own.num_rows for own in found) * _line_bytes(settings, path))
     return 0
 
 
-def _of_a_line(settings: DataSettings, path: str) -> float:
-    """Of the columns that a table's run reads. A row may span several lines."""
+def _line_bytes(settings: DataSettings, path: str) -> float:
+    """Counts only the columns that the run reads. A row may span several lines."""
     from trainctl.data.cells import texts
     from trainctl.data.sources.tables import Table
 
@@ -105,7 +102,7 @@ def _of_a_line(settings: DataSettings, path: str) -> float:
         columns = sum(len(as_names(names)) for names in (settings.features, settings.target, settings.id_columns))
     for cells, origin in itertools.islice(table.rows(worded or [0]), 1):
         samples = [texts(own[:_SAMPLE_CELLS]) for own in cells[: len(worded)]]
-        tokens = sum(_of_tokens(settings, " ".join(sample)) / len(sample) for sample in samples)
+        tokens = sum(_token_bytes(settings, " ".join(sample)) / len(sample) for sample in samples)
         return float((_PER_CELL * columns + tokens) * len(origin.lines) / (origin.lines[-1] - origin.lines[0] + 1))
     return 0.0
 
@@ -114,5 +111,5 @@ def _texts(settings: DataSettings) -> tuple[str, ...]:
     return tuple(settings.named_columns("text_columns", "text_pair"))
 
 
-def _of_tokens(settings: DataSettings, text: str) -> int:
+def _token_bytes(settings: DataSettings, text: str) -> int:
     return _PER_TOKEN * len(text if settings.tokens == "char" else text.split())
