@@ -16,7 +16,8 @@ from trainctl.nn.losses import Loss
 from trainctl.nn.module import Module
 from trainctl.nn.objective import Objective
 from trainctl.training.evaluation import Evaluator
-from trainctl.training.metrics import Metric, by_name, check_metrics, measure
+from trainctl.training.metrics import R2, Metric, by_name, check_metrics, measure
+from trainctl.training.tally import Tally
 
 COUNT = 300
 
@@ -158,3 +159,10 @@ def test_an_evaluator_that_takes_other_examples_gives_what_a_new_one_would(rando
         np.testing.assert_equal(reused.run().to_arrays(), fresh.to_arrays())
         programs.add(reused.program())
     assert len(programs) == 4
+
+
+def test_the_r2_of_the_labels_own_mean_is_exactly_zero(random):
+    for labels in random.normal(3, 2, (20, COUNT)):
+        errors = labels - labels.mean()
+        sums = np.array([errors**2, np.abs(errors), labels, labels**2]).sum(axis=1, keepdims=True)
+        assert str(R2().value(Tally(COUNT, column_sums=sums), 1)) == "0.0"

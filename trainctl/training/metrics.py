@@ -184,7 +184,8 @@ class R2(Metric, frozen=True, kw_only=True, tag="r2"):
         for error, _, total, squares in tally.column_sums.T.tolist():
             spread = squares - total * total / tally.total_weight
             scores.append(1 - error / spread if spread > ROUNDING * squares else float(error == 0))
-        return _ratio(sum(scores), len(scores))
+        mean = _ratio(sum(scores), len(scores))
+        return 0.0 if abs(mean) < ROUNDING else mean  # as the baseline's is, on its own labels
 
 
 class IntervalScore(Metric, frozen=True, kw_only=True):
