@@ -78,6 +78,15 @@ def test_each_series_gets_a_dated_row_for_each_step(run):
     pd.testing.assert_frame_equal(in_python.astype({"day": str}), found, check_dtype=False, rtol=1e-6)
 
 
+def test_forecast_takes_overrides_as_predict_does(run):
+    model, now = trainctl.load(run), until(shops(), DAYS[-HORIZON])
+    now.to_csv("now.csv", index=False, sep="!")
+    found = model.forecast(Path("now.csv"), overrides="data.delimiter='!'")
+    pd.testing.assert_frame_equal(found.to_pandas(), model.forecast(now).to_pandas())
+    with pytest.raises(UsageError, match="say how a file is read"):
+        model.forecast(now, overrides=["data.day_first=true"])
+
+
 def test_the_baseline_has_errors_but_no_bounds(run):
     baseline = json.loads(run_command("eval", run, "--json").stdout)["baseline"]
     assert baseline["rmse"] > 0 and baseline["loss"] is baseline["width"] is baseline["coverage"] is None

@@ -71,21 +71,11 @@ class Model:
             if OUTPUT in raw:
                 return self._interpret(OUTPUT, *raw[OUTPUT])
             return Predictions({name: self._interpret(name, *own) for name, own in raw.items()})
-        preprocessing = self._stored.preprocessing
         if lengths is not None:
-            if preprocessing.format != "npz" or isinstance(data, os.PathLike):
+            if self._stored.preprocessing.format != "npz" or isinstance(data, os.PathLike):
                 raise UsageError("`lengths` applies only to padded arrays of sequences.")
             data = {**(data if isinstance(data, dict) else {"x": data}), "lengths": lengths}
-        if isinstance(data, os.PathLike):
-            chunks = read_new_file(
-                Path(data), preprocessing, False, [overrides] if isinstance(overrides, str) else overrides
-            )
-        elif overrides:
-            raise UsageError("`overrides` say how a file is read. Give the file as a pathlib.Path.")
-        elif preprocessing.forecast:
-            chunks = forecast_chunks(data, preprocessing, is_future=False)
-        else:
-            chunks = iter([Chunk.of(inputs) if inputs else chunk_from(data, preprocessing)])
+        chunks = iter([Chunk.of(inputs)]) if inputs else self._chunks(data, overrides, is_future=False)
         passes = [(batch, self._forward(batch.examples)) for batch in self._batches(chunks, is_streamed=False)]
         found = {name: self._joined(name, [(batch, *own[name]) for batch, own in passes]) for name in self._targets}
         if OUTPUT in found:
@@ -95,11 +85,19 @@ class Model:
     def forecast(self, data: Any, *, overrides: Sequence[str] = ()) -> Future:
         """A dated row for each series and each step after its last value. It takes a table as `predict` does."""
         check_forecasts(self._stored)
-        if isinstance(data, os.PathLike):
-            chunks = read_new_file(Path(data), self._stored.preprocessing, False, overrides, is_future=True)
-        else:
-            chunks = forecast_chunks(data, self._stored.preprocessing, is_future=True)
+        chunks = self._chunks(data, overrides, is_future=True)
         return Future(dated(self._stored, stream_predictions(self, chunks)))
+
+    def _chunks(self, data: Any, overrides: Sequence[str], is_future: bool) -> Iterator[Chunk]:
+        preprocessing = self._stored.preprocessing
+        if isinstance(data, os.PathLike):
+            overrides = [overrides] if isinstance(overrides, str) else overrides
+            return read_new_file(Path(data), preprocessing, False, overrides, is_future=is_future)
+        if overrides:
+            raise UsageError("`overrides` say how a file is read. Give the file as a pathlib.Path.")
+        if preprocessing.forecast:
+            return forecast_chunks(data, preprocessing, is_future)
+        return iter([chunk_from(data, preprocessing)])
 
     def _joined(self, name: str, parts: list[tuple[Batch, Array, Array | None, Array | None]]) -> Prediction:
         batches, outputs, lengths, softmax = zip(*parts, strict=True)
