@@ -49,4 +49,4 @@ def test_only_a_config_that_extends_another_may_be_partial(validator):
 
 
 def test_every_layer_is_enrolled():
-    assert config_schema()["definitions"]["Layer"]["else"]["properties"]["type"]["enum"] == list(Layer.members())
+    assert config_schema()["definitions"]["Layer"]["else"]["properties"]["type"]["enum"] == list(Layer.by_tag())

@@ -29,7 +29,7 @@ ABSENT = {
 
 
 def names_of(family):
-    return list(get_args(family) or family.members())
+    return list(get_args(family) or family.by_tag())
 
 
 def refusal(value, family):

@@ -93,7 +93,7 @@ def test_the_whole_library_passes_and_reaches_every_path(monkeypatch):
     assert set(ran) == {*REWRITES, *_RULES}, "Add a case that reaches the rewrite or operation."
     assert chosen == {False, True}
     assert values(checks, "passed") == {True}
-    assert values(checks, "operator") == {*Layer.members(), *Loss.members(), "network"}
+    assert values(checks, "operator") == {*Layer.by_tag(), *Loss.by_tag(), "network"}
     for name in values(checks, "name"):
         own = [(check["mode"], check["grad_req"]) for check in checks if check["name"] == name]
         assert own == [(mode, request) for mode in ("train", "eval") for request in ("write", "add", "null")]

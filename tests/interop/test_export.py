@@ -23,7 +23,7 @@ from trainctl.nn.lora import Lora
 from trainctl.nn.network import Network
 from trainctl.nn.reference import reference_forward
 
-BUILT_IN = {name: kind for name, kind in Layer.members().items() if kind.__module__.startswith("trainctl.")}
+BUILT_IN = {name: kind for name, kind in Layer.by_tag().items() if kind.__module__.startswith("trainctl.")}
 RAGGED = Shape("sequence", (9, 4), ragged=True)
 TOKENS = Shape("tokens", (9,), ragged=True, vocabulary=11)
 

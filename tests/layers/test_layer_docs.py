@@ -26,7 +26,7 @@ SECTIONS = {
     for title, body in re.findall(r"^### (.*?)$(.*?)(?=^#|\Z)", REFERENCE, re.MULTILINE | re.DOTALL)
     for name in re.findall(r"`(\w+)`", title)
 }
-BUILT_IN = {name: layer for name, layer in Layer.members().items() if layer.__module__.startswith("trainctl.")}
+BUILT_IN = {name: layer for name, layer in Layer.by_tag().items() if layer.__module__.startswith("trainctl.")}
 
 
 def test_the_reference_has_every_type_and_no_other():

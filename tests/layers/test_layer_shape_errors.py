@@ -9,7 +9,7 @@ from trainctl.core.shapes import Shape
 from trainctl.gradcheck.case import network_of
 from trainctl.nn.layers import Layer
 
-BUILT_IN = {name: layer for name, layer in Layer.members().items() if layer.__module__.startswith("trainctl.")}
+BUILT_IN = {name: layer for name, layer in Layer.by_tag().items() if layer.__module__.startswith("trainctl.")}
 VECTOR, IMAGE, STEPS = Shape("vector", (6,)), Shape("image", (4, 5, 3)), Shape("sequence", (3, 4))
 RAGGED, TOKENS = Shape("sequence", (8, 4), ragged=True), Shape("tokens", (8,), ragged=True, vocabulary=9)
 

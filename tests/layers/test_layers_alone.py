@@ -10,7 +10,7 @@ from trainctl.nn.layers import Layer
 
 SAMPLES = [
     sample_case(name, sample)
-    for name, layer in Layer.members().items()
+    for name, layer in Layer.by_tag().items()
     if layer.__module__.startswith("trainctl.")
     for sample in layer.samples()
 ]

@@ -52,10 +52,10 @@ def test_every_public_name_is_shown_with_its_true_signature():
 def test_the_optimizers_page_has_every_type_key_and_default():
     text = page("optimizers.md")
     for family in (Optimizer, Schedule, Loss):
-        for name, kind in family.members().items():
+        for name, kind in family.by_tag().items():
             assert f"| `{name}` |" in text
             assert all(f"`{key}`" in text for key in kind.__struct_fields__), name
-    assert DEFAULTS.keys() == Optimizer.members().keys()
+    assert DEFAULTS.keys() == Optimizer.by_tag().keys()
     for name, defaults in DEFAULTS.items():
         assert to_plain(trainctl.create_optimizer(name)).items() >= defaults.items()
         rate, others = re.search(rf"^\| `{name}` \| (\S+) \| ([^|]*) \|", text, re.MULTILINE).groups()

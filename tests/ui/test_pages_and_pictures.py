@@ -16,14 +16,14 @@ from rich.console import Console
 from trained_runs import ACTIVE, read_csv, run_command
 
 import trainctl
-from trainctl.inference.explain.cards import Bars, Card, Exhibit, HeatMap, Words
+from trainctl.inference.explain.cards import Bars, Card, Explanation, HeatMap, Words
 from trainctl.inference.prediction_files import spreadsheet_safe
 from trainctl.reports.report import build_report
 from trainctl.store.folder import find_run
 from trainctl.ui.colours import LOWERS, NEUTRAL, RAISES, signed_colours
 from trainctl.ui.console import inert
-from trainctl.ui.explanations.figure import save_exhibit
-from trainctl.ui.explanations.terminal import print_exhibit
+from trainctl.ui.explanations.figure import save_explanation
+from trainctl.ui.explanations.terminal import print_explanation
 from trainctl.ui.pages.charts import line_chart
 from trainctl.ui.pages.markup import picture
 
@@ -152,7 +152,7 @@ def test_explanations_fit_any_terminal(width, encoding, colours):
     ]
     file = io.TextIOWrapper(io.BytesIO(), encoding)
     console = Console(file=file, width=width, color_system=colours, record=True, no_color=False)
-    print_exhibit(console, Exhibit("", "Gradients", "", "", None, [Card(ACTIVE[0], ACTIVE[1], panels)]))
+    print_explanation(console, Explanation("", "Gradients", "", "", None, [Card(ACTIVE[0], ACTIVE[1], panels)]))
     text = console.export_text()
     assert max(map(len, text.splitlines())) <= width
     assert ACTIVE[0] in text
@@ -209,7 +209,7 @@ def test_dollars_in_a_png_are_drawn_whatever_matplotlibrc_says():
     def ink(title):
         file = io.BytesIO()
         with matplotlib.rc_context({"text.parse_math": True, "text.usetex": True}):
-            save_exhibit(Exhibit("", "", "", "", None, [Card(title, "", [])]), file)
+            save_explanation(Explanation("", "", "", "", None, [Card(title, "", [])]), file)
         return (255 - np.asarray(Image.open(file).convert("L"))).sum()
 
     # As a formula, $x$ would lose both its dollars.

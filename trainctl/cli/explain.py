@@ -10,7 +10,7 @@ from trainctl.cli.model_options import PATH, data_option, overwrite_option, run_
 from trainctl.cli.options import device_option, threads_option
 
 if TYPE_CHECKING:
-    from trainctl.inference.explain.cards import Exhibit
+    from trainctl.inference.explain.cards import Explanation
 
 # By --out's suffix: how many examples are drawn unless --limit says, and at most.
 DRAWN = {"": (4, 1000), ".html": (24, 1000), ".png": (6, 48)}
@@ -74,7 +74,7 @@ def command(
     from trainctl.inference.array_files import array_file
     from trainctl.inference.batches import batches
     from trainctl.inference.explain.attribution import Explainer, Question, output_index
-    from trainctl.inference.explain.cards import Curator, has_bars
+    from trainctl.inference.explain.cards import CardMaker, has_bars
     from trainctl.inference.explain.completeness import Completeness
     from trainctl.inference.explain.sources import Baselines, open_examples
     from trainctl.inference.targets import Targets
@@ -89,13 +89,13 @@ def command(
     index = None if target is None else output_index(Targets(model), target)
     question = Question(method, steps, index, -1 if step is None and model.preprocessing.next_token else step)
     baselines = None if baseline is None else Baselines(baseline, model)
-    curator = None
+    cards = None
     if suffix in DRAWN:
         usual, most = DRAWN[suffix]
-        curator = Curator(model, question, min(limit or usual, most))
+        cards = CardMaker(model, question, min(limit or usual, most))
         limit = limit or (RANKED_EXAMPLES if has_bars(model) else usual)
 
-    completeness = Completeness(question, Targets(model).scales if curator else None)
+    completeness = Completeness(question, Targets(model).scales if cards else None)
     with ExampleCounter("Explaining") as counter:
         source, chunks = open_examples(whole, data, counter.downloading, overrides)
         explainer = Explainer(model, question, threads)
@@ -104,17 +104,17 @@ def command(
             for batch in batches(explainer.network, chunks, explainer.capacity, limit)
         )
         results = counter.counting(explained, lambda found: len(found.target))
-        if curator is not None:
+        if cards is not None:
             for found in results:
-                curator.add(found)
+                cards.add(found)
         elif path is not None:
             with array_file(path, overwrite) as arrays:
                 for found in results:
                     arrays.append(*found.arrays())
-    if curator is not None:
-        exhibit = curator.exhibit(source, completeness)
-        _draw(exhibit, path, suffix)
-        if len(exhibit.cards) == most < completeness.examples:
+    if cards is not None:
+        explanation = cards.explanation(source, completeness)
+        _draw(explanation, path, suffix)
+        if len(explanation.cards) == most < completeness.examples:
             logging.getLogger("trainctl").warning(
                 "Only the first %d examples are drawn. Write an .npz file to get them all.", most
             )
@@ -125,18 +125,18 @@ def command(
         logging.getLogger("trainctl").warning("%s", completeness.advice)
 
 
-def _draw(exhibit: "Exhibit", path: Path | None, suffix: str) -> None:
+def _draw(explanation: "Explanation", path: Path | None, suffix: str) -> None:
     from trainctl.core.files import replace_file, write_atomically
     from trainctl.ui.console import out
-    from trainctl.ui.explanations.figure import save_exhibit
-    from trainctl.ui.explanations.terminal import print_exhibit
-    from trainctl.ui.explanations.web import exhibit_page
+    from trainctl.ui.explanations.figure import save_explanation
+    from trainctl.ui.explanations.terminal import print_explanation
+    from trainctl.ui.explanations.web import explanation_page
 
     if path is None:
-        print_exhibit(out, exhibit)
+        print_explanation(out, explanation)
         out.print()
     elif suffix == ".html":
-        replace_file(path, exhibit_page(exhibit).encode())
+        replace_file(path, explanation_page(explanation).encode())
     else:
         with write_atomically(path) as file:
-            save_exhibit(exhibit, file)
+            save_explanation(explanation, file)

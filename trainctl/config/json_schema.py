@@ -73,15 +73,15 @@ class _Builder:
             self.definitions[settings.__name__] = schema
         return {"$ref": f"#/definitions/{settings.__name__}"}
 
-    def family(self, base: Any, members: dict[str, Any]) -> Schema:
+    def family(self, base: Any, choices: dict[str, Any]) -> Schema:
         """With if/then rather than anyOf, an editor completes and complains in terms of the chosen type alone."""
         cases = []
-        for tag, member in members.items():
-            schema = self.mapping(member)
+        for tag, choice in choices.items():
+            schema = self.mapping(choice)
             schema["properties"]["type"] = {"const": tag}
             cases.append({"if": {"properties": {"type": {"const": tag}}, "required": ["type"]}, "then": schema})
         alone = [
-            tag for tag, member in members.items() if not any(field.required for field in fields_of(member).values())
+            tag for tag, choice in choices.items() if not any(field.required for field in fields_of(choice).values())
         ]
         return {
             "description": _description(base),
@@ -89,7 +89,7 @@ class _Builder:
             "then": {"enum": alone},
             "else": {
                 "type": "object",
-                "properties": {"type": {"enum": list(members)}},
+                "properties": {"type": {"enum": list(choices)}},
                 "required": ["type"] if _must_be_whole(base) else [],
                 "allOf": cases,
             },

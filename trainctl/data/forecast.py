@@ -30,7 +30,7 @@ class Summary(msgspec.Struct, frozen=True, omit_defaults=True):
     widths: dict[str, Count] = {}  # of each column's part of `data`, in order
 
 
-class Windows(msgspec.Struct, frozen=True, omit_defaults=True):
+class StoredForecast(msgspec.Struct, frozen=True, omit_defaults=True):
     """Without a `summary`, an example is `history` rows, and its label the targets in the next `horizon`."""
 
     history: Count | None = None

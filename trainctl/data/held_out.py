@@ -14,7 +14,7 @@ from trainctl.data.batch import Batch
 from trainctl.data.encoders.classes import ClassEncoder
 from trainctl.data.encoders.image import ImageColumnEncoder
 from trainctl.data.encoders.indices import IndexEncoder
-from trainctl.data.forecast import SERIES, Series, Windows
+from trainctl.data.forecast import SERIES, Series, StoredForecast
 from trainctl.data.identity import Keys, TrainedRows, are_rare, copies, first_rows, row_keys, share_labels
 from trainctl.data.pipeline import Pipeline, slot
 from trainctl.data.reading import times_of
@@ -103,7 +103,7 @@ def classes_of(batch: Batch, pipeline: Pipeline) -> Array | None:
     return joint
 
 
-def _latest_steps(series: Series, forecast: Windows, fraction: float, known: Array | None) -> Array:
+def _latest_steps(series: Series, forecast: StoredForecast, fraction: float, known: Array | None) -> Array:
     """All series are cut at one time, so that none tells training of another's future."""
     starts, firsts, sizes = series.starts[:-1], series.firsts, np.diff(series.starts)
     lengths = series.lasts + 1 - starts if forecast.summary or forecast.known else sizes  # without rows still to come
@@ -169,9 +169,9 @@ def _groups(batch: Batch, groups: Array | None, settings: DataSettings, notes: l
     rows = np.arange(batch.size)
     if (named := batch.columns.get(GROUP)) is None:
         return groups
-    members = np.where(named.look_up(bool), first_rows(named.renamed(loose).codes)[0], rows)
-    notes.append(f"Groups: {len(np.unique(members)):,} by {settings.group!r}, each kept in one split")
-    return members if groups is None else joined_groups(groups, members)
+    by_name = np.where(named.look_up(bool), first_rows(named.renamed(loose).codes)[0], rows)
+    notes.append(f"Groups: {len(np.unique(by_name)):,} by {settings.group!r}, each kept in one split")
+    return by_name if groups is None else joined_groups(groups, by_name)
 
 
 def _folds_trained(keys: Array, trained: TrainedRows, folds: int) -> Array:

@@ -35,7 +35,7 @@ from trainctl.data.encoders.scale import Scale
 from trainctl.data.encoders.subwords import SubwordEncoder
 from trainctl.data.encoders.text import TextEncoder
 from trainctl.data.encoders.weight import WeightEncoder
-from trainctl.data.forecast import Summary, Windows
+from trainctl.data.forecast import StoredForecast, Summary
 from trainctl.data.infer_images import of_image_column
 from trainctl.data.needs import DEFAULT_INPUT, DataNeeds, OutputNeeds
 from trainctl.data.number_reader import QUANTITIES
@@ -247,17 +247,19 @@ def of_table(table: Source, settings: DataSettings, needs: DataNeeds, pipeline: 
         targets=targets,
         weight=weight,
         order_by=list(order.values()),
-        forecast=settings.forecast and _windows(settings.forecast, table, chosen, targets[OUTPUT]),
+        forecast=settings.forecast and _stored_forecast(settings.forecast, table, chosen, targets[OUTPUT]),
     )
 
 
-def _windows(forecast: Forecast, table: Table, chosen: dict[str, dict[int, str]], targets: list[Target]) -> Windows:
+def _stored_forecast(
+    forecast: Forecast, table: Table, chosen: dict[str, dict[int, str]], targets: list[Target]
+) -> StoredForecast:
     series, known = (tuple(table.names[place] for place in chosen[key]) for key in FORECAST_KEYS)
     if not forecast.history and not all(isinstance(own, NumberEncoder) and not own.is_share for own in targets):
         raise ConfigError("needs a `history` for classes: the number of rows to read", ("data", "forecast"))
     seasons = forecast.seasons and tuple(sorted(set(forecast.seasons)))
     summary = None if forecast.history else Summary(tuple(own.column for own in targets), seasons)
-    return Windows(forecast.history, forecast.horizon, series=series, known=known, summary=summary)
+    return StoredForecast(forecast.history, forecast.horizon, series=series, known=known, summary=summary)
 
 
 def _of_pair(columns: list[str], others: list[tuple[str, Input]], needs: DataNeeds) -> tuple[str, Input]:

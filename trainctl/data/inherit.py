@@ -16,7 +16,7 @@ from trainctl.data.encoders.indices import IndexEncoder
 from trainctl.data.encoders.number import NumberEncoder
 from trainctl.data.encoders.subwords import SegmentEncoder, SubwordEncoder
 from trainctl.data.encoders.text import TextEncoder
-from trainctl.data.forecast import Windows
+from trainctl.data.forecast import StoredForecast
 from trainctl.data.needs import DEFAULT_INPUT
 from trainctl.data.pipeline import Input, Pipeline, Target
 from trainctl.data.settings import DataSettings
@@ -79,7 +79,7 @@ def inherit(new: Pipeline, old: Pipeline, settings: DataSettings) -> tuple[Pipel
     return merged, kept, [f"Preprocessing from init_from: {taken}"] if taken else []
 
 
-def _forecast(new: Windows | None, old: Windows | None) -> Windows | None:
+def _forecast(new: StoredForecast | None, old: StoredForecast | None) -> StoredForecast | None:
     """A summary keeps its features."""
     if not (new and old and new.summary and old.summary):
         return new

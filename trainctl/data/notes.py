@@ -12,7 +12,7 @@ from trainctl.data.encoders.category import CategoryEncoder, IdEncoder
 from trainctl.data.encoders.image import ImageEncoder
 from trainctl.data.encoders.number import DateEncoder, NumberEncoder
 from trainctl.data.encoders.subwords import SegmentEncoder, SubwordEncoder
-from trainctl.data.forecast import Windows
+from trainctl.data.forecast import StoredForecast
 from trainctl.data.pipeline import Pipeline
 
 _COLUMNS_SHOWN = 40
@@ -71,7 +71,7 @@ def column_notes(stored: Pipeline) -> list[str]:
     return list(dict.fromkeys(notes))
 
 
-def _forecast_notes(forecast: Windows, order: list[str]) -> list[str]:
+def _forecast_notes(forecast: StoredForecast, order: list[str]) -> list[str]:
     time = f"In order of {listed(order)}" + f", in steps of {forecast.step}" * bool(forecast.step)
     notes = [time + f", in a series for each {listed(forecast.series)}" * bool(forecast.series)]
     if summary := forecast.summary:

@@ -27,7 +27,7 @@ from trainctl.data.encoders.scale import Scale
 from trainctl.data.encoders.subwords import SegmentEncoder, SubwordEncoder, Subwords
 from trainctl.data.encoders.text import TextEncoder
 from trainctl.data.encoders.weight import WeightEncoder
-from trainctl.data.forecast import Forecasts, Summary, Windows, step_names
+from trainctl.data.forecast import Forecasts, StoredForecast, Summary, step_names
 from trainctl.data.needs import DEFAULT_INPUT, TargetKind
 from trainctl.data.settings import NEXT_TOKEN_FORMATS
 from trainctl.data.sources.base import Reading
@@ -60,7 +60,7 @@ class Pipeline(msgspec.Struct, frozen=True, kw_only=True, omit_defaults=True):
     reconstructs: dict[str, str] = {}  # by output: the input that is its target
     weight: WeightEncoder | None = None
     order_by: list[NumberEncoder | DateEncoder] = []
-    forecast: Windows | None = None
+    forecast: StoredForecast | None = None
     sequence_length: Natural = 0  # of running text, whose labels are its next tokens
     max_length: Count | None = None
     inputs: dict[str, Shape] = {}  # as the training file gave them

@@ -43,9 +43,9 @@ def joined_groups(one: Array, other: Array) -> Array:
     groups = np.minimum(one, other)
     while True:
         before = groups
-        for members in (one, other):
-            np.minimum.at(firsts := groups.copy(), members, groups)
-            groups = firsts[firsts[members]]
+        for grouping in (one, other):
+            np.minimum.at(firsts := groups.copy(), grouping, groups)
+            groups = firsts[firsts[grouping]]
         if (groups == before).all():
             return groups
 

@@ -20,7 +20,7 @@ from trainctl.data.dates import DAY
 from trainctl.data.encoders.base import Remarks
 from trainctl.data.encoders.number import NumberEncoder
 from trainctl.data.encoders.scale import Scale
-from trainctl.data.forecast import LAST_SEASON, SERIES, SMOOTHED, SPREAD, Cycle, Series, Summary, Windows
+from trainctl.data.forecast import LAST_SEASON, SERIES, SMOOTHED, SPREAD, Cycle, Series, StoredForecast, Summary
 from trainctl.data.needs import DEFAULT_INPUT
 from trainctl.data.pipeline import Feature, Pipeline, slot
 from trainctl.data.time_step import WEEK, YEAR
@@ -165,7 +165,7 @@ def _encoded(pipeline: Pipeline, feature: Feature, block: Batch, rows: slice | A
 
 
 def _of_target(
-    forecast: Windows, values: Array, scale: Scale, starts: Array, asked: _Asked, regressors: tuple[Array, Array]
+    forecast: StoredForecast, values: Array, scale: Scale, starts: Array, asked: _Asked, regressors: tuple[Array, Array]
 ) -> tuple[list[Array], list[Array]]:
     """Its features; and the smoothing forecast, the spread and the last season's value."""
     from trainctl.backend.smoothing import smoothed
@@ -223,7 +223,9 @@ def _of_target(
     return features, [guess, spread, np.where(rows < firsts, guess, values[rows])]
 
 
-def _calendar(forecast: Windows, summary: Summary, times: list[Array], steps: Array) -> tuple[list[Array], list[Array]]:
+def _calendar(
+    forecast: StoredForecast, summary: Summary, times: list[Array], steps: Array
+) -> tuple[list[Array], list[Array]]:
     """Each step's places in the cycles; and for days, the lags of its date in the last two years."""
     if not (step := forecast.step) or not summary.cycles:
         return [], []

@@ -14,7 +14,7 @@ from trainctl.data.batch import Batch, Origin, Strings
 from trainctl.data.encoders.base import Remarks
 from trainctl.data.encoders.category import CategoryEncoder
 from trainctl.data.encoders.number import NumberEncoder
-from trainctl.data.forecast import FIRST_ROW, SERIES, Forecasts, Series, Windows
+from trainctl.data.forecast import FIRST_ROW, SERIES, Forecasts, Series, StoredForecast
 from trainctl.data.needs import DEFAULT_INPUT
 from trainctl.data.pipeline import Encoded, Pipeline, slot
 from trainctl.data.summaries import summaries
@@ -102,12 +102,12 @@ def after_last_values(pipeline: Pipeline, batch: Batch, remarks: Remarks) -> Ite
         yield Encoded(Examples(inputs, None, np.arange(len(windows))), _origin(batch, lasts[own]), {})
 
 
-def _forecast(pipeline: Pipeline) -> Windows:
+def _forecast(pipeline: Pipeline) -> StoredForecast:
     assert pipeline.forecast is not None
     return pipeline.forecast
 
 
-def _rows_at_once(forecast: Windows) -> int:
+def _rows_at_once(forecast: StoredForecast) -> int:
     width = sum(forecast.summary.widths.values()) * forecast.horizon if forecast.summary else forecast.history
     return max(_VALUES_AT_ONCE // (width or 1), 1)
 
@@ -121,7 +121,7 @@ def _sample(count: int, most: int) -> Array:
     return edges[:-1] + draws.astype(np.int64) % np.diff(edges)
 
 
-def _whole_horizons(ends: Array, forecast: Windows) -> tuple[Array, Array]:
+def _whole_horizons(ends: Array, forecast: StoredForecast) -> tuple[Array, Array]:
     return ends.repeat(forecast.horizon), np.tile(np.arange(1, forecast.horizon + 1), len(ends))
 
 

@@ -129,7 +129,7 @@ def _samples(type_name: str, layer: Operator) -> list[Sample]:
 
 def library_cases(only: Sequence[str] = ()) -> list[Case]:
     """`only` narrows them to some operators."""
-    types: list[tuple[str, Operator]] = [*sorted(Layer.members().items()), *Loss.members().items()]
+    types: list[tuple[str, Operator]] = [*sorted(Layer.by_tag().items()), *Loss.by_tag().items()]
     operators = [*dict(types), NETWORK]  # `formula` is both a layer and a loss
     if unknown := [name for name in only if name not in operators]:
         advice = suggest_choice(unknown[0], operators) or f"The operators are {', '.join(operators)}."

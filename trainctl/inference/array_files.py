@@ -29,15 +29,15 @@ class _Spool:
         self._examples += len(batch)
         self._batches += 1
 
-    def copy_to(self, member: IO[bytes]) -> None:
+    def copy_to(self, entry: IO[bytes]) -> None:
         shape = (self._examples, *self._dims)
-        np.lib.format.write_array_header_1_0(member, {"descr": self._dtype.str, "fortran_order": False, "shape": shape})
+        np.lib.format.write_array_header_1_0(entry, {"descr": self._dtype.str, "fortran_order": False, "shape": shape})
         self._file.seek(0)
         for _ in range(self._batches):
             batch = np.load(self._file)
             # One long sequence elsewhere in the file can make this batch's padding huge, so pad one example at a time.
             for part in [batch] if batch.shape[1:] == self._dims else batch[:, None]:
-                member.write(pad_to(part, self._dims).astype(self._dtype, copy=False).tobytes())
+                entry.write(pad_to(part, self._dims).astype(self._dtype, copy=False).tobytes())
 
 
 class ArrayFile:
@@ -60,8 +60,8 @@ class ArrayFile:
     def copy_to(self, file: IO[bytes]) -> None:
         with zipfile.ZipFile(file, "w") as archive:
             for name, spool in self._spools.items():
-                with archive.open(f"{name}.npy", "w", force_zip64=True) as member:
-                    spool.copy_to(member)
+                with archive.open(f"{name}.npy", "w", force_zip64=True) as entry:
+                    spool.copy_to(entry)
 
 
 @contextmanager

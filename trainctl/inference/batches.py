@@ -19,14 +19,14 @@ _MOST_PADDING, _FREE_STEPS = 4, 2048  # a batch, once padded, has at most so man
 
 
 @dataclass(frozen=True)
-class Placed(Chunk):
+class SplitChunk(Chunk):
     """Examples of a run's split."""
 
     places: dict[str, Array]  # columns that say which they are, by the examples' indices
 
 
 @dataclass(frozen=True)
-class Batch(Placed):
+class Batch(SplitChunk):
     first: int  # the number of examples before these
 
     @property
@@ -69,7 +69,7 @@ def batches(
             with chunk.naming_examples():
                 _check(network, examples)
             tokens = {name: texts[part] for name, texts in (chunk.tokens or {}).items()}
-            places = chunk.places if isinstance(chunk, Placed) else {}
+            places = chunk.places if isinstance(chunk, SplitChunk) else {}
             yield Batch(examples, tokens or None, chunk.names and chunk.names[part], chunk.origin, places, done)
             done += len(examples)
         if done == limit:

@@ -37,7 +37,7 @@ from trainctl.store.model_file import StoredModel, load_model
 if TYPE_CHECKING:
     from trainctl.nn.runner import Result, Runner
 
-Raw = dict[str, "Result"]  # by output; the values are padded to the batch's longest
+RawOutputs = dict[str, "Result"]  # by output; the values are padded to the batch's longest
 
 
 class Model:
@@ -136,7 +136,7 @@ class Model:
     def _batches(self, chunks: Iterator[Chunk], is_streamed: bool = True) -> Iterator[Batch]:
         return batches(self._network, chunks, partial(self._capacity, is_streamed))
 
-    def _forward(self, examples: Examples) -> Raw:
+    def _forward(self, examples: Examples) -> RawOutputs:
         raw, starts = self._runner.run(examples), examples.inputs.get(WORD_STARTS)
         for name, (values, steps, _) in raw.items():
             if starts and steps is not None:
@@ -194,7 +194,7 @@ def _zeros(shape: tuple[int, ...], dtype: np.dtype[Any], filled: int) -> Array:
 
 
 def _by_word(outputs: Array, starts: Array) -> tuple[Array, Array]:
-    """The outputs at each word's first piece, and the number of words."""
+    """The outputs at each word's first subword, and the number of words."""
     lengths = np.count_nonzero(starts, axis=1)
     words = np.zeros((len(outputs), lengths.max(), outputs.shape[2]), outputs.dtype)
     words[np.arange(lengths.max()) < lengths[:, None]] = outputs[np.nonzero(starts)]

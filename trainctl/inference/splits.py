@@ -13,9 +13,9 @@ from trainctl.core.shapes import Shape
 from trainctl.data.forecast import Forecasts
 from trainctl.data.new_data import Chunk
 from trainctl.data.settings import ARRAY_FORMATS
-from trainctl.inference.batches import Placed
+from trainctl.inference.batches import SplitChunk
 from trainctl.inference.layer_output import up_to_layer
-from trainctl.inference.model import Model, Raw
+from trainctl.inference.model import Model, RawOutputs
 from trainctl.runs.evaluate import is_tuned_on
 from trainctl.runs.stored_data import StoredSplit, read_new_file
 from trainctl.store.model_file import StoredModel
@@ -28,13 +28,13 @@ class _OutOfFold(Model):
         super().__init__(stored.scorer(0), threads)
         self._members = [Model(stored.scorer(fold), threads) for fold in range(stored.folds)]
 
-    def _forward(self, examples: Examples) -> Raw:
+    def _forward(self, examples: Examples) -> RawOutputs:
         folds = examples.inputs[_FOLD].values[examples.indices]
         parts = [
             (folds == fold, self._members[fold]._forward(examples.subset(examples.indices[folds == fold])))
             for fold in np.unique(folds)
         ]
-        joined: Raw = {}
+        joined: RawOutputs = {}
         for name, targets in self._targets.items():
             whole = np.zeros((len(folds), *max(raw[name][0].shape[1:] for _, raw in parts)), np.float32)
             steps = np.zeros(len(folds), np.int64)
@@ -69,7 +69,7 @@ def _chunks(split: StoredSplit, keep: Sequence[str], fold_of: Array | None) -> I
         if keep:
             raise UsageError("A forecast's split has a row for each step, with its series and time. Remove --keep.")
         about = origin.places(pipeline.forecast.step, np.arange(len(origin.steps)), origin.steps)
-        yield Placed(examples, None, None, origin, {origin.noun: origin.lines, "step": origin.steps} | about)
+        yield SplitChunk(examples, None, None, origin, {origin.noun: origin.lines, "step": origin.steps} | about)
         return
     if keep or not (pipeline.format in (*ARRAY_FORMATS, "table") or pipeline.next_token):
         # The data set has no unused cells and no words as they are written, so the file is read again.
@@ -91,4 +91,4 @@ def _chunks(split: StoredSplit, keep: Sequence[str], fold_of: Array | None) -> I
         if len(own):
             tokens = {name: [texts[at] for at in chosen] for name, texts in (chunk.tokens or {}).items()}
             names = chunk.names and [chunk.names[index] for index in own.indices]
-            yield Placed(own, tokens or None, names, chunk.origin, kept)
+            yield SplitChunk(own, tokens or None, names, chunk.origin, kept)

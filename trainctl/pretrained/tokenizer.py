@@ -73,9 +73,9 @@ class Tokenizer(msgspec.Struct, frozen=True, dict=True):
         before, ids = marks_of(self.engine)[0], self.encode(text)
         return (ids if ids[: len(before)] == before else before + ids) or [self.start or 0]
 
-    def pieces(self) -> list[str]:
+    def subwords(self) -> list[str]:
         """By id, as the tokenizer spells them."""
-        by_id = {number: piece for piece, number in self.engine.get_vocab().items()}
+        by_id = {number: subword for subword, number in self.engine.get_vocab().items()}
         if max(by_id, default=0) >= self.size:
             raise DataError(
                 f"The model's tokenizer.json has ids up to {max(by_id):,}, but its config.json has only {self.size:,} "

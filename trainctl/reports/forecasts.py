@@ -14,7 +14,7 @@ _MOST_SERIES = 6
 _MOST_ROWS = 400
 
 
-class Course(NamedTuple):
+class ShownSeries(NamedTuple):
     """Of the first target. Each line is (points, 2): the steps after the forecast's start, and values or NaN."""
 
     title: str
@@ -23,7 +23,7 @@ class Course(NamedTuple):
     band: Array | None  # (points, 3): with an interval's lower and upper bound
 
 
-def courses_of(evaluation: Evaluation) -> list[Course]:
+def shown_series(evaluation: Evaluation) -> list[ShownSeries]:
     """From the series with the largest error to the one with the smallest."""
     errors, dataset, tally, pipeline = (
         evaluation.forecast,
@@ -36,7 +36,7 @@ def courses_of(evaluation: Evaluation) -> list[Course]:
     origin, answer = dataset.origins[evaluation.split], last_season(pipeline, dataset.splits[evaluation.split])
     assert isinstance(origin, Forecasts) and answer and tally.example is not None and tally.guess is not None
     series, ends, horizon = origin.series, origin.ends[tally.example], pipeline.forecast.horizon
-    ranked, targets, owners, courses = list(errors.by_series) or [0], Targets(evaluation.model), series.of(ends), []
+    ranked, targets, owners, charts = list(errors.by_series) or [0], Targets(evaluation.model), series.of(ends), []
     for own in (ranked[n] for n in np.unique(np.linspace(0, len(ranked) - 1, _MOST_SERIES).round().astype(int))):
         rows, counts = np.unique(ends[owners == own], return_counts=True)
         end = rows[counts == counts.max()][-1]  # the latest with a whole horizon
@@ -50,8 +50,8 @@ def courses_of(evaluation: Evaluation) -> list[Course]:
         bounds = None if tally.scores is None else targets.bounds(tally.scores[chosen])
         band = np.column_stack([steps, *(_first(bound, steps) for bound in bounds)]) if bounds else None
         title = ": ".join(filter(None, [series.name(own), pipeline.forecast_columns[0]]))
-        courses.append(Course(title, series.time(series.times, end), lines, band))
-    return courses
+        charts.append(ShownSeries(title, series.time(series.times, end), lines, band))
+    return charts
 
 
 def _first(values: Array, steps: Array) -> Array:

@@ -57,13 +57,13 @@ class Reviewer:
         if isinstance(origins, Forecasts) and origins.steps is not None:  # one row's worst step stands for all
             rows = (origins.ends + origins.steps)[examples[order]]
             order = order[np.sort(np.unique(rows, return_index=True)[1])]
-        pictures = [column for column in self._examples.inputs.values() if column.shape.kind == "image"]
+        images = [column for column in self._examples.inputs.values() if column.shape.kind == "image"]
         mistakes = []
         for place in order[:most]:
             index = int(examples[place])
             truth, guess = self._verdict(index, *self._run(index))
             if truth != guess:
-                image = pictures[0].padded(np.array([index]))[0] if pictures else None
+                image = images[0].padded(np.array([index]))[0] if images else None
                 origin, text = origins[index], self._dataset.describe(self._split, index)
                 name = os.path.basename(origin)
                 mistakes.append(

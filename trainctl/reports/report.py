@@ -10,7 +10,7 @@ from trainctl.core.arrays import Array
 from trainctl.core.errors import TrainctlError
 from trainctl.inference.targets import Targets
 from trainctl.nn.network import Network
-from trainctl.reports.forecasts import Course, courses_of
+from trainctl.reports.forecasts import ShownSeries, shown_series
 from trainctl.reports.importance import column_importance
 from trainctl.reports.mistakes import Mistake, Reviewer
 from trainctl.reports.probabilities import Curves, calibration, curves_of
@@ -34,7 +34,7 @@ class Review:
     evaluation: Evaluation
     mistakes: list[Mistake] = field(default_factory=list)
     scatters: dict[str, Array] = field(default_factory=dict)  # by numeric target: (points, 2), actual and predicted
-    courses: list[Course] = field(default_factory=list)
+    series: list[ShownSeries] = field(default_factory=list)
     curves: Curves | None = None
     calibration: Array | None = None  # of the predicted class, among more than two
     importance: dict[str, float] = field(default_factory=dict)
@@ -94,6 +94,6 @@ def _review(evaluation: Evaluation, threads: int | None) -> Review:
         review.calibration = calibration(*reviewer.confidences())
     else:
         review.curves = curves_of(evaluation)
-    review.courses = courses_of(evaluation)
+    review.series = shown_series(evaluation)
     review.importance = column_importance(evaluation, threads)
     return review

@@ -119,7 +119,7 @@ def improvement_sign(watched: str, metrics: Mapping[str, Sequence[Metric]]) -> i
     bare = watched.removeprefix("validation_").removeprefix("train_").removeprefix("val_")
     if bare in signs:
         advice = f"Did you mean 'validation_{bare}'?"
-    elif bare in Metric.members() and len(metrics) == 1:
+    elif bare in Metric.by_tag() and len(metrics) == 1:
         advice = f"Add {bare} to the metrics, and watch validation_{bare}."
     else:
         first, _, rest = watched.partition("_")  # each on its own, or a long split would make all metrics look alike

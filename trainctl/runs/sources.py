@@ -36,7 +36,7 @@ def advising_on_moved_data(loaded: LoadedConfig) -> Iterator[None]:
 
 
 def lands_on(output: Path, source: Path) -> bool:
-    """Whether writing `output` would change what is read from `source`: a file, or a folder of pictures or arrays."""
+    """Whether writing `output` would change what is read from `source`: a file, or a folder of images or arrays."""
     target = Path(os.path.realpath(output))
     if source.is_dir():
         return (is_image(target.name) or target.suffix == ".npy") and any(is_same(p, source) for p in target.parents)

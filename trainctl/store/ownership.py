@@ -16,13 +16,13 @@ from trainctl.core.files import set_aside, write_atomically
 from trainctl.core.machine import user_folder
 from trainctl.data.files import FRAME_KEY
 
-PICTURE_MARK = "trainctl"  # a PNG's Software
+PNG_MARK = "trainctl"  # a PNG's Software
 TOKENIZER_MARK = "<trainctl padding>"  # the padding token of a tokenizer beside an ONNX file
 EXPORT_LIST = "trainctl-export.json"  # in an exported folder: each file's digest
 _START_BYTES = 2**16
 _TENSORS = re.compile(rb'.{8}\{"__metadata__":\{"checksum":"crc32:\w{8}","format_version":"\d+","kind":', re.DOTALL)
 _PAGE = b'<!doctype html>\n<html lang="en"><head><meta charset="utf-8"><meta http-equiv="Content-Security-Policy"'
-_MARKS = {".png": b"Software\0" + PICTURE_MARK.encode(), ".onnx": b"\x12\x08trainctl"}
+_MARKS = {".png": b"Software\0" + PNG_MARK.encode(), ".onnx": b"\x12\x08trainctl"}
 _MARKS[".json"] = TOKENIZER_MARK.encode()
 _LAST_NAMES = r"(\0probabilit(y|ies))?(\0tokens)?(\0file)?"
 _RESULT_NAMES = {  # all of a result's names, in order, with NUL between them

@@ -251,8 +251,8 @@ def top_ks(metrics: Sequence[Metric]) -> tuple[int, ...]:
 
 def metric_named(score: str) -> type[Metric] | None:
     """From a name such as validation_kind_macro_f1. None for a loss."""
-    tags = [tag for tag in Metric.members() if f"_{score}".endswith(f"_{tag}")]
-    return Metric.members()[max(tags, key=len)] if tags else None
+    tags = [tag for tag in Metric.by_tag() if f"_{score}".endswith(f"_{tag}")]
+    return Metric.by_tag()[max(tags, key=len)] if tags else None
 
 
 def check_metrics(metrics: Sequence[Metric], loss: Loss, outputs: int | None = None) -> None:
@@ -260,7 +260,7 @@ def check_metrics(metrics: Sequence[Metric], loss: Loss, outputs: int | None = N
     for index, metric in enumerate(metrics):
         name, key = metric.type_name, ("metrics", index)
         if not metric.suits(loss):
-            suitable = [tag for tag, member in Metric.members().items() if member.suits(loss)]
+            suitable = [tag for tag, choice in Metric.by_tag().items() if choice.suits(loss)]
             advice = f"Choose from {', '.join(suitable)}" if suitable else "That loss has no metrics: remove it"
             raise ConfigError(f"The metric {name} cannot be used with the loss {loss.type_name}. {advice}.", key)
         if outputs is None:

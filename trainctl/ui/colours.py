@@ -1,4 +1,4 @@
-"""The colours of attributions and pictures, shared by the terminal, HTML and PNG."""
+"""The colours of attributions and images, shared by the terminal, HTML and PNG."""
 
 import numpy as np
 
@@ -25,7 +25,7 @@ def heat_colours(weights: Array) -> Array:
     return signed_colours(weights, percentile=99.5)
 
 
-def picture_colours(image: Array) -> Array:
+def image_colours(image: Array) -> Array:
     """RGB bytes (H, W, 3) of a (C, H, W) input. Values outside [0, 1] are stretched into it."""
     image = np.nan_to_num(image.astype(np.float32))
     channels = image if len(image) == 3 else image.mean(axis=0, keepdims=True).repeat(3, axis=0)

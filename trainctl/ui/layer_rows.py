@@ -30,8 +30,8 @@ def layer_rows(summary: Summary, unfold: bool) -> Iterator[Row]:
     before = dict(
         zip((layer["name"] for layer in layers), ["data", *(layer["name"] for layer in layers)], strict=False)
     )
-    for name, members in itertools.groupby(layers, lambda layer: layer["name"].partition(".")[0]):
-        parts = list(members)
+    for name, group in itertools.groupby(layers, lambda layer: layer["name"].partition(".")[0]):
+        parts = list(group)
         if name in summary["blocks"] and not unfold:
             yield _heading(name, summary["blocks"][name], parts, _reading(parts[0], before, ""))
             yield from _indented(_inside(parts, f"{name}.", before))
@@ -46,8 +46,8 @@ def _inside(layers: Sequence[LayerSummary], prefix: str, before: dict[str, str])
 
     before = before | {layers[0]["name"]: layers[0]["inputs"][0]}  # it reads the block's input, whatever that is
     repeats = []
-    for (stem, number), members in itertools.groupby(layers, repeat_of):
-        parts = list(members)
+    for (stem, number), group in itertools.groupby(layers, repeat_of):
+        parts = list(group)
         rows = _inside(parts, f"{prefix}{stem}{number}.", before) if number else [_row(parts[0], before, prefix)]
         repeats.append(_Repeat(stem, number, parts, list(rows)))
     for _, alike in itertools.groupby(repeats, lambda repeat: (repeat.stem, repeat.rows)):

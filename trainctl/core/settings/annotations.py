@@ -48,7 +48,7 @@ def forms_of(annotation: Any, limits: dict[str, Any] | None = None) -> list[Form
                 limits |= meta.extra or {}
         return forms_of(arguments[0], limits)
     if origin in (typing.Union, types.UnionType):
-        return [form for member in arguments for form in forms_of(member, limits)]
+        return [form for argument in arguments for form in forms_of(argument, limits)]
     if origin is Literal:
         return [Form("literal", arguments, limits)]
     if origin is tuple:
@@ -72,7 +72,7 @@ def family_of(settings: Any, offered_only: bool = True) -> dict[str, Any]:
     """The classes that `type` chooses among, by name; empty for plain settings."""
     if not issubclass(settings, Choice):
         return {}
-    return settings.members(offered_only) or {settings.__struct_config__.tag: settings}
+    return settings.by_tag(offered_only) or {settings.__struct_config__.tag: settings}
 
 
 def shorthand_key(settings: Any) -> str | None:

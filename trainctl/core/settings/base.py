@@ -22,15 +22,15 @@ class Choice(Settings, frozen=True, kw_only=True, tag_field="type"):
     is_offered: ClassVar[bool] = True  # otherwise only trainctl writes it, and no list of choices has it
 
     @classmethod
-    def members(cls, offered_only: bool = True) -> dict[str, type[Self]]:
+    def by_tag(cls, offered_only: bool = True) -> dict[str, type[Self]]:
         found: dict[str, type[Self]] = {}
         for subclass in cls.__subclasses__():
             tag = subclass.__struct_config__.tag
             # msgspec tags a class that names no tag with the class's name: such a class is only a base.
             if isinstance(tag, str) and tag != subclass.__qualname__.rpartition("<locals>.")[2]:
                 found[tag] = subclass
-            found |= subclass.members(offered_only)
-        return {tag: member for tag, member in found.items() if member.is_offered or not offered_only}
+            found |= subclass.by_tag(offered_only)
+        return {tag: choice for tag, choice in found.items() if choice.is_offered or not offered_only}
 
     @property
     def type_name(self) -> str:

@@ -178,7 +178,7 @@ class _Converter:
 
     def unknown_key(self, name: str, settings: Any, family: dict[str, Any]) -> str:
         known = [*fields_of(settings), *getattr(settings, "other_keys", ())]
-        owners = [tag for tag, member in family.items() if name in fields_of(member)]
+        owners = [tag for tag, choice in family.items() if name in fields_of(choice)]
         if parse_number(name) is not None:
             advice = "A comma ends a value here: write numbers with a decimal point, and lists in [brackets]."
         elif same_word(name, known):
@@ -207,7 +207,7 @@ class _Converter:
 
 def _settings_classes(annotation: Any) -> list[Any]:
     bases = [form.arguments[0] for form in forms_of(annotation) if form.kind == "settings"]
-    return [member for base in bases for member in family_of(base).values() or [base]]
+    return [choice for base in bases for choice in family_of(base).values() or [base]]
 
 
 def _takes_text(forms: list[Form]) -> bool:

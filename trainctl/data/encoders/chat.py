@@ -30,7 +30,7 @@ class ChatEncoder(SubwordEncoder, frozen=True, kw_only=True, tag="chat"):
         Where no labels are wanted, every conversation needs its row, and a last question is put as `generate` puts it.
         """
         asks = source.request.new_file and not source.request.labels
-        chat, pieces, most = self.chat, self.vocabulary, self.longest(max_length)
+        chat, vocabulary, most = self.chat, self.vocabulary, self.longest(max_length)
         limit = f"{'`max_length`' if most == max_length else 'the longest input of the model'}, {most:,} tokens"
         total, shortened, skipped, first = 0, 0, 0, ""
         for batch in source.batches([self.column]):
@@ -50,7 +50,7 @@ class ChatEncoder(SubwordEncoder, frozen=True, kw_only=True, tag="chat"):
                     first = first or batch.origin[row]
                 if ids:
                     rows.append(row)
-                    sequences.append(subwords := [pieces[number] for number in ids])
+                    sequences.append(subwords := [vocabulary[number] for number in ids])
                     for answer in answers:
                         subwords[answer.start : answer.stop] = (_ANSWER + subwords[at] for at in answer)
             total += batch.size

@@ -51,7 +51,7 @@ class SubwordEncoder(Encoder, frozen=True, kw_only=True, tag="subwords"):
 
     @functools.cached_property
     def vocabulary(self) -> list[str]:
-        return self.tokenizer.pieces()
+        return self.tokenizer.subwords()
 
     def read(self, cells: Any, origin: Origin, source: Source) -> Strings:
         """A whole text is one string until it is transformed."""

@@ -35,7 +35,7 @@ class NumpyFiles(Arrays):
                 yield {"x": _npy_file(path, files)}
             else:
                 try:
-                    yield _members(path, files)
+                    yield _archived(path, files)
                 except _ZIP_ERRORS as error:
                     raise DataError(f"{path} is not a valid .npz file: {error}. Write it with numpy.savez.") from None
 
@@ -47,19 +47,19 @@ def _array_names(path: str, names: list[str]) -> list[str]:
     return names
 
 
-def _members(path: str, files: contextlib.ExitStack) -> dict[str, StoredArray]:
+def _archived(path: str, files: contextlib.ExitStack) -> dict[str, StoredArray]:
     file = files.enter_context(open_bytes(path, unpack=False))
     stored = {}
     try:
         archive = files.enter_context(zipfile.ZipFile(file))
         names = _array_names(path, archive.namelist())
-        members = [cast(BinaryIO, files.enter_context(archive.open(name))) for name in names]
+        entries = [cast(BinaryIO, files.enter_context(archive.open(name))) for name in names]
     except DataError:
         raise
     except (RuntimeError, ValueError) as error:  # a password, or a position outside the file
         raise zipfile.BadZipFile(error) from None
-    for name, member in zip(names, members, strict=True):
-        stored[name[:-4]] = _array(f"{path}: {name[:-4]!r}", member, archive.getinfo(name).file_size)
+    for name, entry in zip(names, entries, strict=True):
+        stored[name[:-4]] = _array(f"{path}: {name[:-4]!r}", entry, archive.getinfo(name).file_size)
     return stored
 
 

@@ -77,7 +77,7 @@ class Card:
 
 
 @dataclass(frozen=True)
-class Exhibit:
+class Explanation:
     title: str
     method: str
     completeness: str
@@ -90,7 +90,7 @@ class Exhibit:
         return [self.overall, *self.cards] if self.overall else self.cards
 
     @property
-    def only_pictures(self) -> bool:
+    def only_images(self) -> bool:
         panels = (panel for card in self.cards for panel in card.panels)
         return all(isinstance(panel, HeatMap) and panel.image is not None for panel in panels)
 
@@ -103,7 +103,7 @@ def _figure(value: float, sign: str = "") -> str:
     return f"{value:{sign},.0f}" if 1000 <= abs(value) < 1e9 else f"{value:{sign}#.3g}".rstrip(".")
 
 
-class Curator:
+class CardMaker:
     """Makes a card of each of the first `most` examples, and ranks the columns over all of them."""
 
     def __init__(self, model: StoredModel, question: Question, most: int) -> None:
@@ -128,7 +128,7 @@ class Curator:
             self._cards.append(Card(self._title(found, position), self._caption(found, position), panels))
         self._examples += len(scales)
 
-    def exhibit(self, source: str, completeness: Completeness) -> Exhibit:
+    def explanation(self, source: str, completeness: Completeness) -> Explanation:
         question, overall = self._question, None
         if len(self._columns) > 1 and self._examples > 1:
             bars = Bars.ranked(self._columns, np.asarray(self._sizes) / self._examples, signed=False)
@@ -138,7 +138,7 @@ class Curator:
         method = "Gradients" if question.method == "gradient" else f"Integrated gradients, {steps}"
         path = self._model.path
         title = f"{(RunFolder(path.parent).holds_run() and path.parent.name) or path.name} on {source}"
-        return Exhibit(title, method, completeness.summary, completeness.advice, overall, self._cards)
+        return Explanation(title, method, completeness.summary, completeness.advice, overall, self._cards)
 
     def _by_column(self, found: Attributions) -> tuple[list[str], Array]:
         """Names, and (n, columns): a table's one-hot features are summed back into their column."""

@@ -121,7 +121,7 @@ def _likely_loss(translation: Translation, output: Shape) -> str:
     last = translation.layers[-1]
     are_scores = output.features > 1 and last["type"] not in _SQUASHING and "activation" not in last
     loss = translation.builder.loss or ("softmax_cross_entropy" if are_scores else "mse")
-    return loss if output.kind in Loss.members()[loss].accepts else "mse"
+    return loss if output.kind in Loss.by_tag()[loss].accepts else "mse"
 
 
 def _plain_config(translation: Translation, loss: str) -> dict[str, Any]:

@@ -15,13 +15,13 @@ def _by_head(graph: Builder, stacked: str, heads: Heads) -> str:
     return graph.op("Reshape", stacked, graph.integers([0, 0, heads.stacked_width // heads.size, heads.size]))
 
 
-def _piece(graph: Builder, value: str, axis: int, start: int, end: int) -> str:
+def _slice(graph: Builder, value: str, axis: int, start: int, end: int) -> str:
     return graph.op("Slice", value, *(graph.integers([number]) for number in (start, end, axis)))
 
 
 def _with_values(graph: Builder, queries_and_keys: str, by_head: str, heads: Heads) -> str:
     """Stacked rows again, from new queries and keys and the values of `by_head`."""
-    values = _piece(graph, by_head, 2, heads.count + heads.kv_count, heads.count + 2 * heads.kv_count)
+    values = _slice(graph, by_head, 2, heads.count + heads.kv_count, heads.count + 2 * heads.kv_count)
     joined = graph.op("Concat", queries_and_keys, values, axis=2)
     return graph.op("Reshape", joined, graph.integers([0, 0, heads.stacked_width]))
 
@@ -66,8 +66,8 @@ def _rotary(graph: Builder, operation: Rotary) -> Padded:
     frequencies = graph.constant(f"{graph.scope}/frequencies", np.array(operation.frequencies, np.float32))
     steps = graph.op("Unsqueeze", graph.cast(graph.steps(x.name), np.float32), graph.integers([1, 2]))
     angles = graph.op("Mul", steps, frequencies)  # (T, 1, size / 2)
-    cosine, sine, pairs = graph.op("Cos", angles), graph.op("Sin", angles), _piece(graph, by_head, 2, 0, turned)
-    a, b = _piece(graph, pairs, 3, 0, heads.size // 2), _piece(graph, pairs, 3, heads.size // 2, heads.size)
+    cosine, sine, pairs = graph.op("Cos", angles), graph.op("Sin", angles), _slice(graph, by_head, 2, 0, turned)
+    a, b = _slice(graph, pairs, 3, 0, heads.size // 2), _slice(graph, pairs, 3, heads.size // 2, heads.size)
     first = graph.op("Sub", graph.op("Mul", a, cosine), graph.op("Mul", b, sine))
     second = graph.op("Add", graph.op("Mul", b, cosine), graph.op("Mul", a, sine))
     return replace(x, name=_with_values(graph, graph.op("Concat", first, second, axis=3), by_head, heads))
@@ -81,6 +81,6 @@ def _head_norm(graph: Builder, operation: HeadNorm) -> Padded:
         (operation.query_weight, 0, heads.count),
         (operation.key_weight, heads.count, heads.kv_count),
     ):
-        part = _piece(graph, by_head, 2, first, first + count)
+        part = _slice(graph, by_head, 2, first, first + count)
         parts.append(rms_normalised(graph, part, graph.tensors(weight)[0], -1, operation.epsilon))
     return replace(x, name=_with_values(graph, graph.op("Concat", *parts, axis=2), by_head, heads))

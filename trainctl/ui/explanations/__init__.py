@@ -1,1 +1,1 @@
-"""Draws attributions: in the terminal, as an HTML page or as a PNG picture."""
+"""Draws attributions: in the terminal, as an HTML page or as a PNG image."""

@@ -1,4 +1,4 @@
-"""Attributions as one PNG picture, drawn by matplotlib."""
+"""Attributions as one PNG image, drawn by matplotlib."""
 
 import itertools
 import logging
@@ -8,14 +8,14 @@ from typing import IO, Any
 
 from trainctl.core.arrays import Array
 from trainctl.core.extras import require
-from trainctl.inference.explain.cards import Bars, Card, Exhibit, HeatMap, Panel, Words
-from trainctl.store.ownership import PICTURE_MARK
-from trainctl.ui.colours import LOWERS, RAISES, heat_colours, hex_colour, picture_colours, signed_colours
+from trainctl.inference.explain.cards import Bars, Card, Explanation, HeatMap, Panel, Words
+from trainctl.store.ownership import PNG_MARK
+from trainctl.ui.colours import LOWERS, RAISES, heat_colours, hex_colour, image_colours, signed_colours
 from trainctl.ui.console import inert
 
 # All sizes are in inches, from the top left corner.
 _MARGIN, _LINE, _MAP_HEIGHT = 0.3, 0.24, 1.7
-_CARD_WIDTH, _PICTURE_CARD_WIDTH = 5.4, 3.6
+_CARD_WIDTH, _IMAGE_CARD_WIDTH = 5.4, 3.6
 _FONT_POINTS = 9
 _CHARACTER = 0.602 * _FONT_POINTS / 72  # the width of a letter of DejaVu Sans Mono
 _MOST_WORD_LINES = 12
@@ -23,15 +23,15 @@ _DOTS_PER_INCH = 133  # makes that width ten whole pixels, so that letters keep 
 _MUTED = "#667085"
 
 
-def save_exhibit(exhibit: Exhibit, file: IO[bytes]) -> None:
+def save_explanation(explanation: Explanation, file: IO[bytes]) -> None:
     matplotlib = require("matplotlib", "plots")
     # Users' text stays text: between two $ signs matplotlib would read a formula, whatever matplotlibrc says.
     settings = {"text.parse_math": False, "text.usetex": False, "font.size": _FONT_POINTS}
     with matplotlib.rc_context(settings), warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always")
         figure = require("matplotlib.figure", "plots").Figure()
-        _Canvas(figure, exhibit.only_pictures).draw(exhibit)
-        figure.savefig(file, format="png", dpi=_DOTS_PER_INCH, facecolor="white", metadata={"Software": PICTURE_MARK})
+        _Canvas(figure, explanation.only_images).draw(explanation)
+        figure.savefig(file, format="png", dpi=_DOTS_PER_INCH, facecolor="white", metadata={"Software": PNG_MARK})
     if any("Glyph" in str(warning.message) for warning in caught):
         logging.getLogger("trainctl").warning(
             "The image's font is missing some characters. An .html file shows them all."
@@ -39,21 +39,22 @@ def save_exhibit(exhibit: Exhibit, file: IO[bytes]) -> None:
 
 
 class _Canvas:
-    """One pair of axes over the whole picture. Each method draws at (x, y), and returns the y below what it drew."""
+    """One pair of axes over the whole image. Each method draws at (x, y), and returns the y below what it drew."""
 
-    def __init__(self, figure: Any, only_pictures: bool) -> None:
+    def __init__(self, figure: Any, only_images: bool) -> None:
         self._figure = figure
         self._axes = figure.add_axes((0, 0, 1, 1))
         self._axes.set_axis_off()
-        self._columns, self._width = (3, _PICTURE_CARD_WIDTH) if only_pictures else (2, _CARD_WIDTH)
+        self._columns, self._width = (3, _IMAGE_CARD_WIDTH) if only_images else (2, _CARD_WIDTH)
 
-    def draw(self, exhibit: Exhibit) -> None:
+    def draw(self, explanation: Explanation) -> None:
         pitch = self._width + _MARGIN
         inner_width = self._columns * pitch - _MARGIN
-        y = self._paragraph(_MARGIN, _MARGIN, exhibit.title, inner_width * 0.6, size=14, weight="bold") + 0.06
-        remarks = f"{exhibit.method}: orange raises the output, blue lowers it. {exhibit.completeness} {exhibit.advice}"
+        y = self._paragraph(_MARGIN, _MARGIN, explanation.title, inner_width * 0.6, size=14, weight="bold") + 0.06
+        remarks = f"{explanation.method}: orange raises the output, blue lowers it."
+        remarks += f" {explanation.completeness} {explanation.advice}"
         y = self._paragraph(_MARGIN, y, remarks, inner_width, color=_MUTED)
-        cards = exhibit.all_cards
+        cards = explanation.all_cards
         for first in range(0, len(cards), self._columns):
             row = {_MARGIN + column * pitch: card for column, card in enumerate(cards[first : first + self._columns])}
             y = max(self._heading(x, y + _MARGIN, card) for x, card in row.items())
@@ -130,7 +131,7 @@ class _Canvas:
             return self._pixels(x, y, heat_colours(heat.weights), size, heat.caption)
         pixel = min(_MAP_HEIGHT / rows, (self._width - 0.1) / 2 / columns)
         size = pixel * columns, pixel * rows
-        self._pixels(x, y, picture_colours(heat.image), size, "input")
+        self._pixels(x, y, image_colours(heat.image), size, "input")
         return self._pixels(x + size[0] + 0.1, y, heat_colours(heat.weights), size, heat.caption)
 
     def _pixels(self, x: float, y: float, pixels: Array, size: tuple[float, float], caption: str) -> float:

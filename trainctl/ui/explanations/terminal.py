@@ -10,8 +10,8 @@ from rich.table import Column, Table
 from rich.text import Text
 
 from trainctl.core.arrays import Array
-from trainctl.inference.explain.cards import Bars, Card, Exhibit, HeatMap, Words
-from trainctl.ui.colours import LOWERS, RAISES, heat_colours, hex_colour, picture_colours, signed_colours
+from trainctl.inference.explain.cards import Bars, Card, Explanation, HeatMap, Words
+from trainctl.ui.colours import LOWERS, RAISES, heat_colours, hex_colour, image_colours, signed_colours
 from trainctl.ui.console import plain
 
 _BAR_WIDTH = 15  # characters on each side of zero
@@ -19,12 +19,12 @@ _MAP_SIZE = 64  # pixels along each side of a map, at most
 _STRONGEST_WORDS = 5
 
 
-def print_exhibit(console: Console, exhibit: Exhibit) -> None:
+def print_explanation(console: Console, explanation: Explanation) -> None:
     key = Text()
     if _has_colour(console):
         key = Text.assemble(("  raises", hex_colour(RAISES)), ("  lowers", hex_colour(LOWERS)))
-    console.print(plain(exhibit.method, "bold") + key)
-    for card in exhibit.all_cards:
+    console.print(plain(explanation.method, "bold") + key)
+    for card in explanation.all_cards:
         console.print()
         console.print(_card(console, card))
 
@@ -75,24 +75,24 @@ def _words(words: Words) -> Iterator[Text]:
 
 
 def _heat_map(console: Console, heat: HeatMap) -> Table:
-    pictures = 1 if heat.image is None else 2
-    columns = max(min(_MAP_SIZE, (console.width - 4) // pictures), 1)
+    images = 1 if heat.image is None else 2
+    columns = max(min(_MAP_SIZE, (console.width - 4) // images), 1)
     height, width = heat.weights.shape
     cell = (math.ceil(height / _MAP_SIZE), math.ceil(width / columns))
     if heat.image is not None:
-        cell = (max(cell), max(cell))  # a picture keeps its proportions
+        cell = (max(cell), max(cell))  # an image keeps its proportions
     coloured = _has_colour(console) and not console.options.ascii_only
     if not coloured:
         cell = (2 * cell[0], cell[1])  # a character holds one pixel instead of two
     weights = _shrink(heat.weights, cell)
     maps = [_half_blocks(heat_colours(weights)) if coloured else _characters(_signed_levels(weights), "=-.+#")]
     if heat.image is not None:
-        pixels = picture_colours(_shrink(heat.image, cell))
+        pixels = image_colours(_shrink(heat.image, cell))
         maps.insert(0, _half_blocks(pixels) if coloured else _characters(pixels.mean(axis=2) // 52, " .o8@"))
     grid = Table.grid(*(Column(overflow="fold") for _ in maps), padding=(0, 2))
     grid.add_row(*maps)
     legend = "" if coloured else " (# + raise, - = lower)"
-    grid.add_row(*[plain("input", "dim")] * (pictures - 1), plain(heat.caption + legend, "dim"))
+    grid.add_row(*[plain("input", "dim")] * (images - 1), plain(heat.caption + legend, "dim"))
     return grid
 
 

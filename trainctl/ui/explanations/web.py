@@ -2,27 +2,27 @@
 
 from collections.abc import Iterator
 
-from trainctl.inference.explain.cards import Bars, Card, Exhibit, HeatMap, Panel, Words
-from trainctl.ui.colours import LOWERS, RAISES, heat_colours, hex_colour, picture_colours, signed_colours
+from trainctl.inference.explain.cards import Bars, Card, Explanation, HeatMap, Panel, Words
+from trainctl.ui.colours import LOWERS, RAISES, heat_colours, hex_colour, image_colours, signed_colours
 from trainctl.ui.pages.charts import bar_chart
-from trainctl.ui.pages.markup import Content, Markup, page, picture, section, tag
+from trainctl.ui.pages.markup import Content, Markup, image_tag, page, section, tag
 
 
-def exhibit_page(exhibit: Exhibit) -> str:
+def explanation_page(explanation: Explanation) -> str:
     key = tag(
         "p",
         tag("span", "raises the output", class_="key", style=f"background: {hex_colour(RAISES)}"),
         " ",
         tag("span", "lowers it", class_="key", style=f"background: {hex_colour(LOWERS)}"),
     )
-    least_width = 300 if exhibit.only_pictures else 420
+    least_width = 300 if explanation.only_images else 420
     return page(
-        exhibit.title,
-        f"{exhibit.method}. {exhibit.completeness}",
-        tag("div", exhibit.advice, class_="card notice") if exhibit.advice else None,
-        section("Overall", _card(exhibit.overall)) if exhibit.overall else None,
+        explanation.title,
+        f"{explanation.method}. {explanation.completeness}",
+        tag("div", explanation.advice, class_="card notice") if explanation.advice else None,
+        section("Overall", _card(explanation.overall)) if explanation.overall else None,
         section(
-            "Examples", key, tag("div", map(_card, exhibit.cards), class_="grid", style=f"--least: {least_width}px")
+            "Examples", key, tag("div", map(_card, explanation.cards), class_="grid", style=f"--least: {least_width}px")
         ),
     )
 
@@ -51,7 +51,7 @@ def _words(words: Words) -> Iterator[Content]:
 
 def _maps(heat: HeatMap) -> Iterator[Markup]:
     if heat.image is not None:
-        yield tag("figure", picture(picture_colours(heat.image), "input"), tag("figcaption", "input"))
+        yield tag("figure", image_tag(image_colours(heat.image), "input"), tag("figcaption", "input"))
     # Steps and features have no proportions to keep.
     style = f"height: {min(18 * len(heat.weights), 240)}px" if heat.image is None else None
-    yield tag("figure", picture(heat_colours(heat.weights), heat.caption, style), tag("figcaption", heat.caption))
+    yield tag("figure", image_tag(heat_colours(heat.weights), heat.caption, style), tag("figcaption", heat.caption))

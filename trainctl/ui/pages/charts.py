@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from itertools import groupby
 
 from trainctl.inference.explain.cards import Bars
-from trainctl.reports.forecasts import Course
+from trainctl.reports.forecasts import ShownSeries
 from trainctl.ui.colours import LOWERS, RAISES, hex_colour
 from trainctl.ui.pages.markup import Markup, tag
 
@@ -56,9 +56,9 @@ def line_chart(title: str, series: dict[str, Points]) -> Markup:
     return tag("div", tag("div", legend, class_="legend") if any(series) else None, chart, class_="card")
 
 
-def course_chart(course: Course) -> Markup:
-    band = [] if course.band is None else [*course.band[:, :2].tolist(), *course.band[::-1, ::2].tolist()]
-    lines = {name: line.tolist() for name, line in course.lines.items()}
+def series_chart(series: ShownSeries) -> Markup:
+    band = [] if series.band is None else [*series.band[:, :2].tolist(), *series.band[::-1, ::2].tolist()]
+    lines = {name: line.tolist() for name, line in series.lines.items()}
     points = [point for line in (*lines.values(), band) for point in line if math.isfinite(point[1])]
     steps, values = zip(*points, strict=True)
     across, up = _Axis.covering(steps, _LEFT, _RIGHT, whole=True), _Axis.covering(values, _BOTTOM, _TOP)
@@ -76,7 +76,7 @@ def course_chart(course: Course) -> Markup:
             tag("g", (tag("polyline", points=placed(run)) for run in runs), dots, class_=style, stroke_dasharray=dashes)
         )
     legend = tag("div", (tag("span", f"● {name}", class_=style) for name, style in styles.items()), class_="legend")
-    title, chart = _frame(course.title, across, up, f"steps after {course.start}", marks)
+    title, chart = _frame(series.title, across, up, f"steps after {series.start}", marks)
     return tag("div", title, chart, legend, class_="card")
 
 

@@ -80,7 +80,7 @@ def table(header: Sequence[str], rows: Iterable[Sequence[Content]], text_columns
     return tag("div", grid, class_="card scroll")
 
 
-def picture(pixels: Array, description: str, style: str | None = None) -> Markup:
+def image_tag(pixels: Array, description: str, style: str | None = None) -> Markup:
     """An (H, W, 3) array of bytes, held in the page itself."""
     source = "data:image/png;base64," + base64.b64encode(_png(pixels)).decode()
     return tag("img", src=source, alt=description, style=style)

@@ -18,12 +18,12 @@ from trainctl.runs.evaluate import ClassRow, Evaluation
 from trainctl.runs.forecast_errors import ErrorRow
 from trainctl.runs.history import is_score
 from trainctl.store.folder import Record
-from trainctl.ui.colours import picture_colours
+from trainctl.ui.colours import image_colours
 from trainctl.ui.comparison import result_text
 from trainctl.ui.evaluation import error_tables, score_notes
 from trainctl.ui.numbers import count_text, metric_text
-from trainctl.ui.pages.charts import Points, bar_chart, course_chart, line_chart, scatter_chart, share_chart
-from trainctl.ui.pages.markup import Markup, page, picture, section, table, tag
+from trainctl.ui.pages.charts import Points, bar_chart, line_chart, scatter_chart, series_chart, share_chart
+from trainctl.ui.pages.markup import Markup, image_tag, page, section, table, tag
 
 _MOST_CLASSES = 20
 _MOST_COLUMNS = 20
@@ -64,7 +64,7 @@ def _review(prefix: str, review: Review) -> Iterator[Markup]:
     parts = {
         "Classes": evaluation.classes and evaluation.tally.targets and _classes(evaluation),
         "Probabilities": charts and tag("div", charts, class_="grid gallery", style="--least: 340px"),
-        "Forecasts": review.courses and _forecasts(review),
+        "Forecasts": review.series and _forecasts(review),
         "Predictions": review.scatters and _scatters(review.scatters),
         "Importance of the columns": review.importance and _importance(review.importance),
         "Worst mistakes": review.mistakes and _mistakes(review.mistakes),
@@ -124,7 +124,7 @@ def _forecasts(review: Review) -> list[Markup]:
     assert review.evaluation.forecast is not None
     tables = (errors(*found) for found in error_tables(review.evaluation.forecast))
     return [
-        tag("div", map(course_chart, review.courses), class_="grid gallery", style="--least: 420px"),
+        tag("div", map(series_chart, review.series), class_="grid gallery", style="--least: 420px"),
         tag("div", tables, class_="grid", style="--least: 420px; margin-top: 16px"),
     ]
 
@@ -215,10 +215,10 @@ def _scatters(scatters: dict[str, Array]) -> Markup:
 
 
 def _mistakes(mistakes: list[Mistake]) -> Markup:
-    pictures = [
+    images = [
         tag(
             "figure",
-            picture(picture_colours(mistake.image), mistake.example),
+            image_tag(image_colours(mistake.image), mistake.example),
             tag("figcaption", "is ", tag("strong", mistake.truth)),
             tag("figcaption", "got ", tag("strong", mistake.guess)),
             class_="card",
@@ -227,8 +227,8 @@ def _mistakes(mistakes: list[Mistake]) -> Markup:
         for mistake in mistakes
         if mistake.image is not None
     ]
-    if pictures:
-        return tag("div", pictures, class_="grid gallery")
+    if images:
+        return tag("div", images, class_="grid gallery")
     rows = (
         [
             [tag("div", mistake.example), tag("div", mistake.origin, class_="muted")],
