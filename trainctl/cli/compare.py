@@ -5,8 +5,7 @@ from pathlib import Path
 
 import click
 
-from trainctl.cli.model_options import PATH
-from trainctl.cli.options import json_option
+from trainctl.cli.options import PATH, json_option
 from trainctl.core.system import wildcard_matches
 
 

@@ -4,7 +4,7 @@ from pathlib import Path
 
 import click
 
-from trainctl.cli.model_options import PATH, weights_option
+from trainctl.cli.options import PATH, weights_option
 from trainctl.ui.console import err, out, plain
 
 

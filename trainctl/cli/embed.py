@@ -4,8 +4,7 @@ from pathlib import Path
 
 import click
 
-from trainctl.cli.model_options import PATH, data_option, overwrite_option, weights_option
-from trainctl.cli.options import device_option, threads_option
+from trainctl.cli.options import PATH, data_option, device_option, overwrite_option, threads_option, weights_option
 
 
 @click.command("embed")

@@ -2,17 +2,14 @@
 
 import click
 
-from trainctl.cli.model_options import data_option
-from trainctl.cli.options import device_option, json_option, threads_option
+from trainctl.cli.options import data_option, device_option, json_option, split_option, threads_option, weights_option
 
 
 @click.command("eval")
 @click.argument("run", required=False, type=click.Path())
-@click.option(
-    "--split", type=click.Choice(["train", "validation", "test"]), help="Default: test, else validation, else train."
-)
+@split_option
 @click.option("--data", type=click.Path(), metavar="FILE", help="A labelled file to score instead of a split.")
-@click.option("--weights", type=click.Choice(["final", "best"]), default="final", help="Default: final.")
+@weights_option
 @data_option
 @threads_option
 @device_option

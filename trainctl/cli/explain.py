@@ -6,8 +6,15 @@ from typing import TYPE_CHECKING, Literal
 
 import click
 
-from trainctl.cli.model_options import PATH, data_option, overwrite_option, run_argument, weights_option
-from trainctl.cli.options import device_option, threads_option
+from trainctl.cli.options import (
+    PATH,
+    data_option,
+    device_option,
+    overwrite_option,
+    run_argument,
+    threads_option,
+    weights_option,
+)
 
 if TYPE_CHECKING:
     from trainctl.inference.explain.cards import Explanation

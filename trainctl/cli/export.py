@@ -5,7 +5,7 @@ from typing import TYPE_CHECKING
 
 import click
 
-from trainctl.cli.model_options import PATH, overwrite_option, run_argument, weights_option
+from trainctl.cli.options import PATH, overwrite_option, run_argument, weights_option
 
 if TYPE_CHECKING:
     from trainctl.store.model_file import StoredModel

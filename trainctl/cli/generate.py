@@ -9,8 +9,7 @@ from typing import TYPE_CHECKING
 
 import click
 
-from trainctl.cli.model_options import run_argument, weights_option
-from trainctl.cli.options import device_option, threads_option_with
+from trainctl.cli.options import device_option, run_argument, threads_option_with, weights_option
 
 if TYPE_CHECKING:
     from trainctl.inference.conversation import Conversation

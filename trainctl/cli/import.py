@@ -5,7 +5,7 @@ from pathlib import Path
 
 import click
 
-from trainctl.cli.model_options import PATH
+from trainctl.cli.options import PATH
 from trainctl.core.system import shell_words
 
 LOSSES = ("softmax_cross_entropy", "sigmoid_cross_entropy", "mse", "mae", "huber")

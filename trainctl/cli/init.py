@@ -45,7 +45,14 @@ def _complete_template(_context: click.Context, _parameter: click.Parameter, inc
     help="Also predict a lower and an upper bound that hold this share of new values, such as 0.9.",
 )
 @click.option("--set", "overrides", multiple=True, metavar="data.KEY=VALUE", help="Say how the data is read.")
-@click.option("--out", "path", type=click.Path(path_type=Path), default="config.yaml", show_default=True, help="Where.")
+@click.option(
+    "--out",
+    "path",
+    type=click.Path(path_type=Path),
+    default="config.yaml",
+    show_default=True,
+    help="The file to write.",
+)
 @click.option("--list", "list_templates", is_flag=True, help="List the templates.")
 def command(
     template: str | None,

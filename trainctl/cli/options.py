@@ -1,11 +1,31 @@
 """Options that several commands share."""
 
 from functools import partial
+from pathlib import Path
 
 import click
 
 from trainctl.core.device import chosen_device, using_device
 
+PATH = click.Path(path_type=Path, readable=False)
+
+run_argument = click.argument("run", required=False, type=PATH)
+data_option = click.option(
+    "--set",
+    "overrides",
+    multiple=True,
+    metavar="data.KEY=VALUE",
+    help="Change how the data is read, such as data.encoding=cp1251 or data.label_map={old: new}. May be repeated.",
+)
+overwrite_option = click.option("--overwrite", is_flag=True, help="Replace --out even if trainctl did not write it.")
+weights_option = click.option(
+    "--weights",
+    type=click.Choice(["final", "best"]),
+    default="final",
+    help="Which of the run's models. Default: final.",
+)
+split_option_with = partial(click.option, "--split", type=click.Choice(["train", "validation", "test"]))
+split_option = split_option_with(help="Default: test, else validation, else train.")
 set_option = click.option(
     "--set",
     "overrides",

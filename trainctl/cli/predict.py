@@ -5,8 +5,16 @@ from pathlib import Path
 
 import click
 
-from trainctl.cli.model_options import PATH, data_option, overwrite_option, run_argument, weights_option
-from trainctl.cli.options import device_option, threads_option
+from trainctl.cli.options import (
+    PATH,
+    data_option,
+    device_option,
+    overwrite_option,
+    run_argument,
+    split_option_with,
+    threads_option,
+    weights_option,
+)
 
 
 @click.command("predict")
@@ -17,11 +25,7 @@ from trainctl.cli.options import device_option, threads_option
     metavar="FILE",
     help="New data like the training data, or - for standard input. Needs no labels.",
 )
-@click.option(
-    "--split",
-    type=click.Choice(["train", "validation", "test"]),
-    help="One of the run's splits instead. With folds, validation gives the out-of-fold predictions.",
-)
+@split_option_with(help="One of the run's splits instead. With folds, validation gives the out-of-fold predictions.")
 @click.option(
     "--out", "path", type=PATH, metavar="FILE", help="A .csv, .jsonl, .parquet or .npz. Default: standard output."
 )

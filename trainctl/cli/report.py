@@ -4,16 +4,21 @@ from pathlib import Path
 
 import click
 
-from trainctl.cli.model_options import PATH, overwrite_option, run_argument, weights_option
-from trainctl.cli.options import device_option, threads_option
+from trainctl.cli.options import (
+    PATH,
+    device_option,
+    overwrite_option,
+    run_argument,
+    split_option,
+    threads_option,
+    weights_option,
+)
 
 
 @click.command("report")
 @run_argument
 @click.option("--out", "path", type=PATH, metavar="FILE.html", help="Default: report.html in the run's folder.")
-@click.option(
-    "--split", type=click.Choice(["train", "validation", "test"]), help="Default: test, else validation, else train."
-)
+@split_option
 @overwrite_option
 @weights_option
 @threads_option

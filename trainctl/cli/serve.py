@@ -6,8 +6,7 @@ from pathlib import Path
 
 import click
 
-from trainctl.cli.model_options import run_argument, weights_option
-from trainctl.cli.options import device_option, threads_option
+from trainctl.cli.options import device_option, run_argument, threads_option, weights_option
 
 
 @click.command("serve")
