@@ -47,7 +47,7 @@ def inputs_beside_pair(config: Config) -> list[set[str]]:
 
 
 def _with_texts(inputs: Collection[str]) -> set[str]:
-    """Also the text that each word feature is made from."""
+    """These inputs, and the text that each word feature is made from."""
     return {*inputs, *(name.rpartition(".")[0] or name for name in inputs)}
 
 

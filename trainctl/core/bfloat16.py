@@ -32,7 +32,7 @@ def all_widened(tensors: Mapping[str, Array]) -> dict[str, Array]:
 
 
 def slabs(values: Array) -> list[slice]:
-    """Of its rows, so that a large array need not be held twice."""
+    """Runs of its rows, so that a large array need not be held twice."""
     step = max(1, _SLAB * len(values) // max(values.size, 1))
     return [slice(first, first + step) for first in range(0, len(values), step)]
 

@@ -25,7 +25,7 @@ class Column(msgspec.Struct, frozen=True):
     values: Array
     shape: Shape
     starts: Array | None = None  # int64 (N,), exactly when the shape has steps
-    lengths: Array | None = None  # likewise, also when they are all equal
+    lengths: Array | None = None  # as `starts`, also when they are all equal
     scale: float = 1.0  # applied to numbers as they are read, so that images can stay uint8
 
     @classmethod

@@ -123,7 +123,7 @@ def _clock(text: str) -> dt.time | None:
 
 
 def compact(digits: str) -> dt.datetime | None:
-    """Of 2024013114, 202401311430 or 20240131143000."""
+    """Reads 2024013114, 202401311430 or 20240131143000."""
     if _COMPACT.fullmatch(digits):
         with contextlib.suppress(ValueError):
             return dt.datetime.fromisoformat(f"{digits[:8]}T{digits[8:]}")

@@ -42,13 +42,13 @@ class StoredForecast(msgspec.Struct, frozen=True, omit_defaults=True):
 
     @property
     def season(self) -> int:
-        """That the baseline repeats."""
+        """The steps after which the baseline repeats."""
         stored = self.summary.seasons or () if self.summary else ()
         return next(iter(stored or (self.step.seasons if self.step else ())), 1)
 
 
 def step_names(columns: list[str], horizon: int) -> list[str]:
-    """Of the labels of an example that has a whole horizon."""
+    """The names of the labels of an example that has a whole horizon."""
     if horizon == 1:
         return columns
     return [f"{column}_" * (len(columns) > 1) + str(step) for step in range(1, horizon + 1) for column in columns]
@@ -100,7 +100,7 @@ class Series(NamedTuple):
         return np.searchsorted(self.starts, rows, "right") - 1
 
     def ranges(self, rows: Array) -> tuple[Array, Array]:
-        """Of rising rows that are consecutive in each series: its first of them, and the one after its last."""
+        """For each series, the start and the stop of its part of `rows`, which rise and are consecutive within it."""
         places = np.searchsorted(rows, self.starts)
         firsts = np.where(np.diff(places), rows.take(places[:-1], mode="clip"), self.starts[1:])
         return firsts, firsts + np.diff(places)

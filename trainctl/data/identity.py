@@ -166,7 +166,7 @@ def share_labels(firsts: Array, labels: Array) -> bool:
 
 
 def _log_shares(values: Any, rows: Array) -> Array:
-    """Of these rows' values among the column's; for a text or an array, summed over its words or places."""
+    """The log of each of these rows' share of the column; for a text or an array, summed over words or places."""
     if isinstance(values, Strings):
         words = values if values.lengths is None else values.split(lambda text: text.split() or [text])
         shares = np.log(words.counts().clip(1) / len(words.codes))[(own := words[rows]).codes]

@@ -83,7 +83,7 @@ def _with_labels(pipeline: Pipeline, needs: DataNeeds, encoder_of: Callable[[Out
 
 
 def _of_words(source: Source, settings: DataSettings, needs: DataNeeds, pipeline: Pipeline) -> Pipeline:
-    """Of a table or of text."""
+    """The pipeline for a table or for text."""
     needs, word_features = _without_word_features(needs, settings)
     if needs.tokenizers and needs.tokenizers.keys() >= set(needs.id_inputs):
         for key in filter(lambda key: getattr(settings, key), ("lowercase", "max_vocabulary", "min_count")):

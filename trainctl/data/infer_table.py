@@ -128,7 +128,7 @@ def _are_plain(cells: Cells) -> bool:
 
 
 def _are_codes(cells: Cells) -> bool:
-    """Of text in a file that has a type for numbers. As numbers, 250.1 and 250.10 would be one, and 007 be 7."""
+    """Whether text in a typed file must stay text: as numbers, 250.1 and 250.10 would be one, and 007 be 7."""
     names = [name.strip() for name in strings(cells).names]
     do_recur = len(set(names)) <= max(len(cells) / 3, _FEWEST_AMOUNTS)  # more than amounts do
     would_merge = do_recur and len(set(map(by_value, names))) < len(set(names))
@@ -285,7 +285,7 @@ def is_clock(sample: list[Any]) -> bool:
 
 
 def _first_cells(table: Table, places: set[int], read: list[int]) -> dict[int, Cells]:
-    """Of each of the `places`, as far as they show its kind. They are among those that will be `read`."""
+    """Enough cells of each column in `places` to show its kind. Those are among the columns that will be `read`."""
     found, unclear = {place: list[Any]() for place in places}, set(places)
     for columns, _ in table.first_rows(read) if found else ():
         for place, cells in zip(read, columns, strict=True):

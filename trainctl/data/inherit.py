@@ -26,7 +26,7 @@ REFIT = "To fit the preprocessing to this data instead, write init_from: {path: 
 
 
 def narrowed(source: Pipeline, inputs: Mapping[str, str], outputs: Mapping[str, str]) -> Pipeline:
-    """That of some inputs and some outputs' labels, each by their new and old names."""
+    """The pipeline for some inputs and outputs alone. Both map new names to old ones."""
     return replace(
         source,
         features=source.features * (DEFAULT_INPUT in inputs.values()),
@@ -49,7 +49,7 @@ def inherited_settings(settings: DataSettings, old: Pipeline) -> DataSettings:
 
 
 def inherit(new: Pipeline, old: Pipeline, settings: DataSettings) -> tuple[Pipeline, list[Encoder], list[str]]:
-    """Also the encoders that were taken over, and a note on them."""
+    """The new pipeline with the old one's encoders; those encoders; and a note on them."""
     features = _same_columns(new.features, old.features) if old.features and new.format == "table" else []
     encoders = {
         name: taken_over

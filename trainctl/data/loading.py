@@ -53,7 +53,7 @@ def load_dataset(
     trained: TrainedRows | None = None,
     adapt: Callable[[Source], None] | None = None,
 ) -> Dataset:
-    """Those of `splits` that the data has. Given a `preprocessing`, nothing is fitted, and only they are read.
+    """Loads the `splits` that the data has. Given a `preprocessing`, nothing is fitted, and only they are read.
 
     The encoders that `inherited` has are not fitted either. Rows that are `trained` are not held out. `adapt` may
     change each source before it is read.
@@ -97,7 +97,7 @@ class _Loader:
         self.trained: TrainedRows | None = None
 
     def fit(self, needs: DataNeeds, inherited: Pipeline | None, trained: TrainedRows | None) -> Pipeline:
-        """Also adds the training file's splits."""
+        """Fits a pipeline on the training file, and adds that file's splits."""
         from trainctl.data.infer import infer
 
         settings = inherited_settings(self._settings, inherited) if inherited else self._settings

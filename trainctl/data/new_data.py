@@ -88,7 +88,7 @@ def read_examples(
 def open_file(
     path: str, pipeline: Pipeline, labels: bool, given: Collection[str] = (), is_whole: bool = False
 ) -> tuple[Pipeline, Source]:
-    """Also the pipeline for it, which differs where a model of arrays is given images."""
+    """The pipeline for the file, and its source. The pipeline differs where a model of arrays is given images."""
     format, place = _recognise(path, pipeline)
     if format == "images":
         if len(pipeline.encoders) > 1 or DEFAULT_INPUT not in pipeline.encoders:

@@ -76,7 +76,7 @@ def numeral(cell: str, unit: str = "") -> Numeral | None:
 
 
 def seconds_in(cell: str, is_clock: bool = False) -> float | None:
-    """Of a duration such as 1:30:00. Only a time of day may lack its seconds: 1:30 could be minutes."""
+    """Reads a duration such as 1:30:00. Only a time of day may lack its seconds: 1:30 could be minutes."""
     if not (found := _DURATION.fullmatch(cell.strip())) or not (found[4] or is_clock):
         return None
     return int(found[1] or 0) * 86_400 + int(found[2]) * 3600 + int(found[3]) * 60 + float((found[4] or ":0")[1:])

@@ -85,7 +85,7 @@ class Pipeline(msgspec.Struct, frozen=True, kw_only=True, omit_defaults=True):
         return self.format == "text"
 
     def of_output(self, name: str) -> "Pipeline":
-        """As if that were the only one."""
+        """The pipeline as if that output were the only one."""
         if self.target_kind != "several":
             return self
         return self.with_targets(
@@ -126,7 +126,7 @@ class Pipeline(msgspec.Struct, frozen=True, kw_only=True, omit_defaults=True):
 
     @property
     def target_encoders(self) -> list[Target]:
-        """Of all outputs."""
+        """The encoders of all outputs' labels."""
         return [encoder for own in self.targets.values() for encoder in own]
 
     @property

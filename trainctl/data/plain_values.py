@@ -163,7 +163,7 @@ class _Table:
         return (count, [_cells(data[key]) for key in keys]) if is_plain else (0, [])
 
     def _find_keys(self, given: tuple[Any, ...]) -> list[str] | None:
-        """Of the features and ids. None unless each of the model's columns is there once."""
+        """The given keys of the features and ids. None unless each of the model's columns is there once."""
         finder = ColumnFinder([cell_text(key).strip() for key in given])
         places = {own.column: finder.places(own.column) for own in self._pipeline.input_encoders}
         if any(type(key) is not str for key in given) or any(len(own) != 1 for own in places.values()):

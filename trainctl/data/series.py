@@ -26,7 +26,7 @@ _ROWS_AT_ONCE = 2**20
 
 
 def with_step(pipeline: Pipeline, batch: Batch) -> Pipeline:
-    """That of the sorted training file."""
+    """The pipeline, with the time step of the sorted training file."""
     assert pipeline.forecast is not None
     series = _series_in(batch, pipeline)
     step = Step.of(series.times, series.starts, series.clocks[0].kind == "date", series.clocks[-1].kind == "clock")
@@ -129,7 +129,7 @@ def _steps(step: Step, series: Series, origin: Origin) -> Array:
 
 
 def _with_absent_steps(batch: Batch, pipeline: Pipeline, steps: Array) -> tuple[Batch, Array]:
-    """Also which rows are real. The others keep the categories and the times of the row before."""
+    """The batch with a row for each step, and which are real. New rows keep the categories and times before them."""
     columns, positions = batch.columns, np.cumsum(steps) - steps
     is_real = np.zeros(steps.sum(), bool)
     is_real[positions] = True

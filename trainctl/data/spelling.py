@@ -141,7 +141,7 @@ class ColumnFinder:
         return places
 
     def places(self, name: str) -> list[int]:
-        """Of the columns that fit best; empty if none does."""
+        """The places of the columns that fit best; empty if none does."""
         if name in self._only:
             return [self._only[name]]
         found = (self._places[key] for key in enumerate((name, *column_keys(name))) if key in self._places)

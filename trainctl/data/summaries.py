@@ -97,7 +97,7 @@ def summaries(pipeline: Pipeline, batch: Batch, ends: Array, steps: Array, remar
 
 
 class _Asked(NamedTuple):
-    """Of each example, with rows counted from the block's first."""
+    """What each example forecasts, with rows counted from the block's first."""
 
     firsts: Array  # of its series
     ends: Array

@@ -26,7 +26,7 @@ _VALUES_AT_ONCE = 2**23
 def split_examples(
     pipeline: Pipeline, batch: Batch, parts: dict[str, Array], remarks: Remarks
 ) -> tuple[Encoded, dict[str, Array]]:
-    """Also each split's examples: those whose labels lie in its part of the rows, which is a range in each series."""
+    """All examples, and each split's: those whose labels lie in its rows, which are a range in each series."""
     forecast, series = _forecast(pipeline), batch.columns[SERIES]
     bounds = {name: series.ranges(rows) for name, rows in parts.items()}
     if not forecast.summary:
@@ -57,7 +57,7 @@ def split_examples(
 
 
 def after_each_row(pipeline: Pipeline, batch: Batch, labels: bool, remarks: Remarks) -> Iterator[Encoded]:
-    """In pieces. With columns that are known ahead, the file must have a row's horizon."""
+    """The examples, in chunks. With columns that are known ahead, the file must have a row's horizon."""
     forecast, series = _forecast(pipeline), batch.columns[SERIES]
     if not forecast.summary:
         yield _histories(pipeline, batch, labels, remarks)
@@ -79,7 +79,7 @@ def after_each_row(pipeline: Pipeline, batch: Batch, labels: bool, remarks: Rema
 
 
 def after_last_values(pipeline: Pipeline, batch: Batch, remarks: Remarks) -> Iterator[Encoded]:
-    """In pieces. The `steps` of a series that has no value count from 0, at its first row."""
+    """The examples, in chunks. The `steps` of a series that has no value count from 0, at its first row."""
     forecast, series = _forecast(pipeline), batch.columns[SERIES]
     _check_known(pipeline, batch)
     are_new, firsts = series.lasts < series.starts[:-1], series.starts[:-1]

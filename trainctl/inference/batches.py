@@ -31,7 +31,7 @@ class Batch(SplitChunk):
 
     @property
     def texts(self) -> list[str]:
-        """Of sentences that came as raw text; else empty."""
+        """The sentences, if they came as raw text; else empty."""
         texts = self.origin and self.origin.texts
         return [texts[index] for index in self.examples.indices.tolist()] if texts else []
 

@@ -37,7 +37,7 @@ def check_forecasts(task: Task) -> None:
 
 
 def steps_in_a_row(batch: Batch) -> int:
-    """Of consecutive examples."""
+    """How many consecutive examples make one row of predictions."""
     return batch.origin.together if isinstance(batch.origin, Forecasts) else 1
 
 
@@ -56,7 +56,7 @@ def joined_steps(task: Task, values: Array, steps: int, levels: int | None = Non
 
 
 def names_in_a_row(task: Task) -> list[str]:
-    """Of the predictions for all the steps after a row."""
+    """The names of the predictions for all the steps after a row."""
     pipeline = task.preprocessing
     assert pipeline.forecast is not None
     return level_names(step_names(list(pipeline.forecast_columns), pipeline.forecast.horizon), _levels(task))
@@ -107,5 +107,5 @@ def _reshaped(found: Prediction, names: list[str], outputs: Array, change: Calla
 
 
 def _levels(task: Task) -> list[str]:
-    """Among the predictions. An interval's bounds are apart from them."""
+    """The levels that the predictions have. An interval's bounds are apart from them."""
     return [] if task.scoring and task.scoring.widening else task.loss.level_names

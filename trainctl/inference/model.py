@@ -144,7 +144,7 @@ class Model:
         return raw
 
     def _padded_dims(self, name: str, examples: Examples, outputs: Array) -> tuple[int, ...]:
-        """Of one output in an array of all: as wide as the input's own padding makes it, whatever the batch."""
+        """An example's shape in an array of all outputs: as long as its input's padding, whatever the batch."""
         if not self._targets[name].per_step or WORD_STARTS in examples.inputs:
             return outputs.shape[1:]
         padded = {key: column.shape.dims[0] for key, column in examples.inputs.items() if column.shape.has_steps}

@@ -17,7 +17,7 @@ def visible(name: str) -> str:
 
 
 def level_names(labels: list[str], levels: list[str]) -> list[str]:
-    """Of the outputs, where each label has those levels."""
+    """The outputs' names, where each label has those levels."""
     if len(labels) == 1 or not levels:
         return levels or labels
     return [f"{label}_{level}" for level in levels for label in labels]
@@ -68,14 +68,14 @@ class Targets:
 
     @cached_property
     def names(self) -> list[str]:
-        """Of the classes; else of the outputs."""
+        """The classes' names; without classes, the outputs'."""
         if self.has_classes:
             return self._task.class_names
         return level_names(self.label_names, self._task.loss.level_names)
 
     @property
     def label_names(self) -> list[str]:
-        """Of labels that are numbers, each of which may have several outputs."""
+        """The names of labels that are numbers, each of which may have several outputs."""
         return self._task.preprocessing.target_names or [str(index) for index in range(self._task.label_width)]
 
     @property

@@ -45,7 +45,7 @@ def readable(name: str, column: Column, indices: Array) -> Column:
 
 
 def real_values(column: Column, indices: Array) -> Iterator[tuple[Array, Array]]:
-    """In pieces: the examples' rows without their padding, and the example that each belongs to."""
+    """Block by block: the examples' rows without their padding, and the example that each belongs to."""
     for first in range(0, len(indices), _EXAMPLES_AT_ONCE):
         some = indices[first : first + _EXAMPLES_AT_ONCE]
         if column.starts is None or column.lengths is None:

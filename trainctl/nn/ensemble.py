@@ -57,7 +57,7 @@ def rescaled(network: Network, scales: Mapping[str, Rescale]) -> Network:
 
 
 def _copy(network: Network, prefix: str, scales: Mapping[str, Rescale]) -> tuple[list[Layer], dict[str, str]]:
-    """Also the layer of each output."""
+    """The network's layers under that prefix, and the name of each output's layer."""
     layers = list[Layer]()
     for node in network.nodes:
         inputs = tuple(name if name in network.inputs else prefix + name for name in node.inputs)

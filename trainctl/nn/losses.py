@@ -63,11 +63,11 @@ class Loss(Choice, frozen=True, kw_only=True):
         return [None]
 
     def label_shape(self, output: Shape) -> Shape:
-        """Of labels that are numbers."""
+        """The shape of labels that are numbers."""
         return output.with_features(output.features // self.outputs_per_label)
 
     def class_count(self, outputs: int, class_labels: bool = True) -> int:
-        """Of the classes that labels name and that metrics count."""
+        """The number of classes that labels name and that metrics count."""
         return 0
 
     def operation(self, graph: Graph, z: Value, labels: Value, class_weights: Array | None) -> LossOperation:

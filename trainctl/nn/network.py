@@ -150,7 +150,7 @@ class Network:
         return Network(self.layers, self.inputs, None, adapters, self._from_nodes, self._outputs)
 
     def node_name(self, name: str) -> str:
-        """Of the node that gives a layer's output: for a composite, its last part."""
+        """The name of the node that gives a layer's output: for a composite, its last part."""
         return self.composites[name].output if name in self.composites else name
 
     def _end(self, layer: str) -> str:
@@ -331,7 +331,7 @@ class Network:
         return steps[(output or self.output_node).name]
 
     def output_lengths(self, input_lengths: Mapping[str, Array], examples: Array) -> dict[str, Array | None]:
-        """Of each output, if it has steps. `examples` are the indices that go with the lengths, for messages."""
+        """Each output's lengths, if it has steps. `examples` are the indices that go with them, for messages."""
         lengths, (nodes, outputs) = dict(input_lengths), self._length_plan
         for node, sources in nodes:
             given = [lengths[name] for name in sources]

@@ -156,7 +156,7 @@ class Objective(msgspec.Struct, frozen=True, eq=False):
         return column if shape.has_steps else replace(column, shape=self.loss.label_shape(output))
 
     def target_counts(self, labels: Column | None, indices: Array, lengths: Array | None) -> Array:
-        """Of each of these examples, from checked `labels`."""
+        """How many targets each of these examples has, from checked `labels`."""
         if labels is None:
             return np.ones(len(indices), np.int64) if lengths is None else lengths
         firsts = (rows.reshape(len(rows), -1)[:, 0] for rows, _ in real_values(labels, indices))

@@ -52,7 +52,7 @@ class AdapterConfig(msgspec.Struct, frozen=True):
 
 
 def tensor_names(module: str) -> tuple[str, str]:
-    """Of A (rank, inputs) and B (outputs, rank)."""
+    """The names of A (rank, inputs) and B (outputs, rank)."""
     return f"{_PREFIX}{module}.lora_A.weight", f"{_PREFIX}{module}.lora_B.weight"
 
 

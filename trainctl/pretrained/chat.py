@@ -93,7 +93,7 @@ class Chat:
 
 
 def answer_places(messages: Sequence[Message]) -> list[int]:
-    """Of the messages to learn from. A greeting that opens a conversation answers nothing."""
+    """The places of the messages to learn from. A greeting that opens a conversation answers nothing."""
     return [at for at, own in enumerate(messages) if at and own["role"] == "assistant" and own.get("weight") != 0]
 
 

@@ -61,7 +61,7 @@ class SentenceHead(msgspec.Struct, frozen=True):
 
     @property
     def layer_types(self) -> list[str]:
-        """Of layers that do the same with no settings or weights. Empty if there are none such."""
+        """The types of layers that do the same with no settings or weights. Empty if there are none such."""
         if self.folders or len(self.modes) > 1:
             return []
         return [POOLINGS[self.modes[0]]().type_name, *["l2_normalize"] * len(self.steps)]

@@ -78,7 +78,7 @@ def _data_versions(fingerprints: list[dict[str, str]], is_read_differently: bool
 
 
 def _trials(path: Path) -> list[Path]:
-    """Of a sweep's folder, the best first."""
+    """The runs in a sweep's folder, the best first."""
     record = SweepRecord.read(path) if path.is_dir() else None
     return (
         [path / trial.name for trial in record.ranked() if RunFolder(path / trial.name).holds_run()] if record else []

@@ -15,7 +15,7 @@ _MOST_ROWS = 400
 
 
 class ShownSeries(NamedTuple):
-    """Of the first target. Each line is (points, 2): the steps after the forecast's start, and values or NaN."""
+    """A series' first target. Each line is (points, 2): the steps after the forecast's start, and values or NaN."""
 
     title: str
     start: str

@@ -16,7 +16,7 @@ _BINS, _FEWEST_IN_BIN = 10, 10
 
 @dataclass(frozen=True)
 class Curves:
-    """Of the rarer of two classes, or of all labels pooled. Arrays are (points, 2)."""
+    """The curves of the rarer of two classes, or of all labels pooled. Arrays are (points, 2)."""
 
     name: str
     share: float  # of positives, which is the baseline's precision

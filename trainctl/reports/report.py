@@ -29,7 +29,7 @@ _MOST_SCATTERS = 4
 
 @dataclass
 class Review:
-    """Of one output."""
+    """What the report shows of one output."""
 
     evaluation: Evaluation
     mistakes: list[Mistake] = field(default_factory=list)

@@ -61,7 +61,7 @@ def baseline_scores(task: Task, tally: Tally | None, prefix: str = "") -> Scores
 
 
 def baseline_name(task: Task) -> str:
-    """What it answers."""
+    """What the baseline answers, in words."""
     if len(task.outputs) > 1:
         return "each output's mean or commonest class in training"
     if task.loss.targets == "numbers":
@@ -152,7 +152,7 @@ def _of_numbers(task: Task, examples: Examples, answer: Callable[[Array], Array]
 
 
 def last_season(pipeline: Pipeline, examples: Examples) -> Callable[[Array], Array] | None:
-    """Its labels for some examples. Where a series has no whole season before a step, its last row stands in."""
+    """From examples' indices to their values a season earlier. Where a series is shorter, its last row stands in."""
     if not pipeline.forecast or not (found := _target_features(pipeline)):
         return None
     if pipeline.summary:

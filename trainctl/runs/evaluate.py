@@ -120,7 +120,7 @@ class Evaluation:
 
     @property
     def is_tuned_here(self) -> bool:
-        """Then each part of these examples is decided by the threshold or widening that the other parts choose."""
+        """Whether these examples chose the threshold or bounds. Each part is then scored by the others' choice."""
         return is_tuned_on(self.model, self.split, self.notice)
 
     @property
@@ -202,7 +202,7 @@ def evaluate_run(
 
 
 def _decided(model: StoredModel, tally: Tally, outcomes: Sequence[Outcomes], is_validation: bool = False) -> Tally:
-    """By each output's threshold. Also adds to its `outcomes`."""
+    """The tally after each output's threshold is applied. Adds its guesses to the `outcomes`."""
     tallies = []
     for output, own, counted in zip(model.outputs, tally.by_output, outcomes, strict=True):
         tallies.append(output.scoring.decided(own, is_validation) if output.scoring else own)

@@ -21,7 +21,7 @@ _PENALTIES = np.logspace(-10, 0, 21)  # as shares of the largest squared singula
 
 
 def tensors_from_data(task: Task, rules: Rules, dataset: Dataset) -> dict[str, Array]:
-    """Those of `least_squares`; and for counts the last bias, so that they start at their mean and not at 1."""
+    """The `least_squares` layers; and for counts the last bias, so that predictions start at the mean and not at 1."""
     by_least_squares, found = rules.started_from_data(), dict[str, Array]()
     for name, output in task.by_name.items():
         if not output.loss.takes_counts:

@@ -19,7 +19,7 @@ from trainctl.training.cluster import Cluster
 from trainctl.training.stepper import thread_count
 
 _LEAST_WORK = 1_000_000  # multiply-adds of an example, for a layer's values to be worth keeping
-_WORK_PER_VALUE = 1000  # likewise, for each value that is kept
+_WORK_PER_VALUE = 1000  # multiply-adds, for each value that is kept
 _FEW_VALUES = 2**14  # of an example. More are kept only if its inputs are as large
 
 

@@ -51,7 +51,7 @@ class History:
         return self._stopping is not None and waited >= max(self._stopping.patience, 1)
 
     def lines(self) -> bytes:
-        """As metrics.jsonl has them. Each record is encoded once."""
+        """The records as metrics.jsonl has them. Each record is encoded once."""
         self._lines, self._lined = self._lines + record_lines(self.records[self._lined :]), len(self.records)
         return self._lines
 
@@ -68,7 +68,7 @@ class History:
         return self.best is not before
 
     def _mean(self, records: list[Record]) -> float | None:
-        """Of errors it is geometric, or else one fold with an outlier would decide for all."""
+        """The mean of errors is geometric, or else one fold with an outlier would decide for all."""
         values = [value for record in records if (value := record.get(self._watched)) is not None]
         if self._sign < 0 and len(values) > 1 and min(values) > 0:
             return math.exp(math.fsum(map(math.log, values)) / len(values))

@@ -102,7 +102,7 @@ def _loaded_outputs(old: Network, loaded: set[str], config: Config) -> dict[str,
 
 
 def _types_on_the_way(layers: Sequence[Layer], first: str, last: str) -> list[str]:
-    """Of the layers that lead from one to another, or of the blocks that hold them. Empty if none do."""
+    """The types of the layers, or blocks, that lead from `first` to `last`. Empty if none do."""
     ways = dict[str, list[str]]()
     for name, layer, sources in zip(layer_names(layers), layers, input_names(layers), strict=True):
         before = [kind for source in sources for kind in ways.get(source.partition(".")[0], ())]
@@ -114,7 +114,7 @@ def _types_on_the_way(layers: Sequence[Layer], first: str, last: str) -> list[st
 def initial_tensors(
     init_from: InitFrom, network: Network, member: int = 0, folds: int | None = None
 ) -> dict[str, Array]:
-    """For that member, if the run has `folds`."""
+    """The checked tensors that a network starts from; with `folds`, those of that member."""
     path, glob = source_file(init_from), init_from.match or "*"
     stored, metadata = (file := read_whole(path)).tensors, file.metadata
     if theirs := metadata.get("kind") == "model" and metadata.get("folds"):

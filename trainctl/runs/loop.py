@@ -138,7 +138,7 @@ class Loop:
         return "max_updates" if train.max_updates is not None and position.updates >= train.max_updates else None
 
     def train(self, observer: Observer, signals: Signals, is_time_to_save: Callable[[], bool]) -> Iterator[Pause]:
-        """To the end or to a signal. It pauses after each epoch, and wherever a checkpoint is due."""
+        """Trains until the end or a signal. It pauses after each epoch, and wherever a checkpoint is due."""
         self._observer, self._signals, self._is_time_to_save = observer, signals, is_time_to_save
         return self._epochs()
 
@@ -159,7 +159,7 @@ class Loop:
             self._validation.request_stop()
 
     def _train_epoch(self) -> Iterator[Pause]:
-        """Up to its end, a signal or max_updates."""
+        """Trains until the epoch's end, a signal or max_updates."""
         config, stepper = self._config, self._stepper
         epoch, every = self.position.epochs + 1, config.train.checkpoint_every
         self._apply_params(epoch)
@@ -201,7 +201,7 @@ class Loop:
         self.agree()
 
     def agree(self) -> None:
-        """On rank 0's chunk and clock, and on any rank's signal."""
+        """Makes all ranks take rank 0's chunk size and clock, and any rank's signal."""
         if self._cluster.size == 1:
             self.signal, self._save_is_due = self._signals.received, self._is_time_to_save()
             return

@@ -189,7 +189,7 @@ class Members:
         self.baseline |= baseline_scores(self._task, tally, f"{split}_")
 
     def _next(self) -> list[Loop]:
-        """Those that go on now. One whose epochs the others judge waits even for another that has stopped."""
+        """The members that train now. One whose epochs the others judge waits even for another that has stopped."""
         going = [loop for loop in self.loops if loop.status is None]
         awaited = self.loops if self.loops[0].history.others else going
         epoch = min((loop.position.epochs for loop in awaited), default=0)

@@ -72,7 +72,7 @@ class Budget:
 
     @property
     def size(self) -> int:
-        """Beyond what the process holds now."""
+        """The bytes needed beyond what the process holds now."""
         return self._total(self._parts(None))
 
     def check(self, what: str) -> None:
@@ -85,7 +85,7 @@ class Budget:
         self.check_compiled(None)
 
     def check_compiled(self, buffers: int | None) -> None:
-        """Again, now that the programs' buffers are known."""
+        """Checks with the compiled programs' `buffers`, or with their estimate if those are None."""
         parts = self._parts(buffers)
         if machine.fits(size := self._total(parts), self._free):
             return
@@ -144,7 +144,7 @@ def _data_bytes(dataset: Dataset) -> int:
 
 
 def _held(arrays: Iterable[Array]) -> int:
-    """Each counts once, and not if it is read from disk."""
+    """The arrays' bytes in memory. Each counts once, and not if it is read from disk."""
     sizes = {}
     for array in arrays:
         owner: Any = array

@@ -10,7 +10,7 @@ logger = logging.getLogger("trainctl")
 
 
 def give_notices(config: Config, task: Task, windows: int) -> None:
-    """Of the two settings that change the maths by nature, and of a run that can learn little or nothing."""
+    """Warns of settings that change the maths, and of a run that can learn little or nothing."""
     trained, train = Rules(config, task.network).ever_trained(), config.train
     norms = [
         node.name

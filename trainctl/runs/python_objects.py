@@ -38,7 +38,7 @@ def taken_from(config: Any, optimizer: Any, lr_scheduler: Any, resume: bool) -> 
 
 
 def _keys_set(optimizer: python_optimizer.Optimizer, resume: bool) -> list[str]:
-    """Those that win over the config's. A resumed run has been through the class's defaults already."""
+    """The keys that win over the config's. A resumed run has been through the class's defaults already."""
     classes = [kind for kind in type(optimizer).__mro__ if kind is not python_optimizer.Optimizer]
     of_class = {key for kind in classes for key in vars(kind)}
     if resume:
@@ -52,7 +52,7 @@ def _overrides(section: Any, keys: list[str]) -> list[str]:
 
 
 def arguments_for(settings: Optimizer) -> str:
-    """Those of `train` that these settings need, or ""."""
+    """The arguments that `train` must be given for these settings, as text; or ""."""
     shown = {key: f"{name}(...)" if key == "optimizer" else name for key, name in named_objects(settings).items()}
     return ", ".join(f"{key}={text.replace('<lambda>', 'lambda update: ...')}" for key, text in shown.items())
 

@@ -102,7 +102,7 @@ def check_same_fingerprint(cluster: Cluster, fingerprint: dict[str, str]) -> Non
 
 
 def threads_per_rank(cluster: Cluster, chosen: int | None) -> int:
-    """Those `chosen`, or else a share of the host's cores, unless the launcher has already given each rank its own."""
+    """The `chosen` number, or else a share of the host's cores, unless the launcher has given each rank its own."""
     if cluster.size == 1 and find_launch() is None:
         return chosen or available_cpus()
     own = _Binding(socket.gethostname(), sorted(allowed_cores()), _cores_of_job(), chosen)

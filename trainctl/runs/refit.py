@@ -17,7 +17,7 @@ def first_config(config: Config) -> Config:
 
 
 def is_refit_due(config: Config, status: Status | None, updates: int) -> bool:
-    """Once the first training has come to its own end, with updates to spare."""
+    """A refit is due once the first training has come to its own end, with updates to spare."""
     has_updates = config.train.max_updates is None or updates < config.train.max_updates
     return bool(config.train.refit) and status in ("finished", "early_stopped") and has_updates
 

@@ -98,7 +98,7 @@ def load_and_size(
 
 
 def _bare_task(config: Config, preprocessing: Pipeline, network: Network) -> Task:
-    """It checks that the parts fit."""
+    """Without scoring or class weights. Making it checks that the parts fit."""
     outputs = []
     for (name, metrics), own in zip(config.metrics_by_output.items(), config.all_outputs, strict=True):
         # A migrated run goes on with the scores that it began with.

@@ -136,7 +136,7 @@ def _file_keys(stored: Pipeline) -> list[str]:
 
 
 def _overridden(stored: Pipeline, overrides: Sequence[str], also: Sequence[str]) -> tuple[Pipeline, list[str]]:
-    """Also the keys that were set."""
+    """The pipeline with --set applied, and the keys that were set."""
     if not overrides:
         return stored, []
     settings, keys = load_data_overrides(stored.format, overrides, [*_file_keys(stored), *also])

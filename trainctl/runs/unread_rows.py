@@ -28,7 +28,7 @@ WORTHWHILE = 1e-4  # a smaller gain may be rounding
 
 
 def fillable_tables(config: Config, network: Network) -> list[str]:
-    """Those that this run trains from scratch. A table that it loads has rows that another has trained."""
+    """The embeddings that this run trains from scratch. A table that it loads has rows that another has trained."""
     loaded = matching(network.tensors, config.init_from.match or "*") if config.init_from else []
     published = tuple(f"{name}." for name, whole in network.composites.items() if isinstance(whole.layer, Pretrained))
     trained = Rules(config, network).ever_trained().difference(loaded)
@@ -69,7 +69,7 @@ class UnreadRows:
         ]
 
     def fill(self) -> None:
-        """With the unknown id's row if that is trained, and else with the mean of those that are."""
+        """Fills them with the unknown id's row if that is trained, and else with the mean trained row."""
         for name, read in self._read.items():
             table = self._module.tensors[name].data[: len(read)]
             table[~read] = table[UNKNOWN] if read[UNKNOWN] else table.mean(0, np.float64, where=read[:, None])

@@ -129,7 +129,7 @@ class RunWriter:
         replace_file(self.folder.path / RESULT, json.dumps(result.to_dict(), indent=2).encode() + b"\n")
 
     def _has_config(self, config: Config) -> bool:
-        """Then the file is left alone, with any notes that its owner has added."""
+        """Whether config.yaml says the same. It is then left alone, with any notes that its owner has added."""
         return (self.folder.path / CONFIG).exists() and self.folder.config() == config
 
     def _write_config(self, config: Config, change: FileChange) -> None:

@@ -115,11 +115,11 @@ class RunFolder(msgspec.Struct, frozen=True):
         return bool(self.checkpoints()) or any((self.path / name).exists() for name in (METRICS, *MODELS.values()))
 
     def is_imported(self) -> bool:
-        """Then it has a model and a config that fine-tunes it, but no data, records or checkpoints."""
+        """An imported run has a model and a config that fine-tunes it, but no data, records or checkpoints."""
         return IMPORTED_FROM in read_metadata(self.path / MODELS["final"])
 
     def is_resumed_and_unfinished(self) -> bool:
-        """Its model file is then that of an earlier stop."""
+        """Such a run's model file is that of an earlier stop."""
         return (self.path / RESUMES).exists() and bool(self.checkpoints()) and not (self.path / RESULT).exists()
 
     def check_free(self, overwrite: bool) -> None:

@@ -20,7 +20,7 @@ NEEDS, HOLDS = "frozen", "holds_frozen"  # in metadata: their checksum; and that
 
 
 class FrozenWeights:
-    """Of the run in a folder. Until they are written or read, there are none."""
+    """The frozen weights of the run in a folder. Until they are written or read, there are none."""
 
     def __init__(self, folder: RunFolder) -> None:
         self._file, self._model = folder.frozen_file, folder.path / MODELS["final"]
@@ -54,7 +54,7 @@ class FrozenWeights:
             self._file.unlink(missing_ok=True)
 
     def take_from_model(self) -> None:
-        """Before a resumed run can replace it."""
+        """Gives them their own file again, before a resumed run can replace the model."""
         if self.names and not self._file.exists():
             hand_down_permissions(self._model, self._file)
             with write_atomically(self._file) as copy, self._model.open("rb") as model:

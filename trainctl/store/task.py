@@ -143,7 +143,7 @@ class Task(msgspec.Struct, frozen=True):
 
     @property
     def class_names(self) -> list[str]:
-        """Of the classes that a Tally counts: a sigmoid's are no and yes."""
+        """The names of the classes that a Tally counts: a sigmoid's are no and yes."""
         count = 2 if self.loss.yes_or_no else self.network.output.features
         return self.preprocessing.class_names or [str(index) for index in range(count)]
 
@@ -198,7 +198,7 @@ class Task(msgspec.Struct, frozen=True):
         return {prefix + name: value for name, value in values.items()}
 
     def ensemble(self, members: int, scales: Sequence[Rescale] = ()) -> Network:
-        """Of so many copies of its network. `scales` take each one's targets to the units of its preprocessing."""
+        """So many copies of its network, averaged. `scales` take each one's targets to the task's units."""
         losses = {name: output.loss for name, output in self.by_name.items()}
         return ensemble_of(self.network, members, losses, [scales_by_output(self.preprocessing, own) for own in scales])
 

@@ -91,7 +91,7 @@ class Cluster:
         return self._plan_adding(self._cut(values, counts))
 
     def plan_gather(self, values: Array, counts: Sequence[int]) -> Collective:
-        """Cut it likewise, and fill each part from the rank that owns it."""
+        """Cut a flat array into parts of `counts` elements, and fill each part from the rank that owns it."""
         parts = self._cut(values, counts)
         return self._plan(dict.fromkeys(self._peers, parts[self.rank]), {peer: parts[peer] for peer in self._peers})
 

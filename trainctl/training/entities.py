@@ -28,7 +28,7 @@ def spans(names: Sequence[str], tags: Array, sentences: Array) -> Array:
 
 
 def entity_counts(names: Sequence[str], truth: Array, guess: Array, sentences: Array, weights: Array | None) -> Array:
-    """Of the entities that were found exactly, that were guessed, and that there are."""
+    """How many entities were found exactly, how many were guessed, and how many there are."""
     true, guessed = (spans(names, tags, sentences) for tags in (truth, guess))
     _, here, there = np.intersect1d(true[:, 0], guessed[:, 0], assume_unique=True, return_indices=True)
     found = true[here][(true[here] == guessed[there]).all(axis=1)]

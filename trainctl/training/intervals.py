@@ -30,7 +30,7 @@ class Widening(Settings, frozen=True):
         return cls((1.0,) * len(floor), (0.0,) * len(floor), tuple(floor))
 
     def fitted(self, outputs: Array, truth: Array, weights: Array | None, share: float) -> "Widening":
-        """On held-out targets."""
+        """The widening that makes the bounds hold that `share` of these held-out targets."""
         if not len(truth) or (weights is not None and not weights.any()):
             return self
         mean, middle, half = _parts(outputs)
@@ -63,7 +63,7 @@ def _parts(outputs: Array) -> tuple[Array, Array, Array]:
 
 
 def effective_count(weights: Array) -> float:
-    """Of equally weighted targets that would say as much (Kish's)."""
+    """How many equally weighted targets would say as much (Kish's)."""
     return float(weights.sum(dtype=float) ** 2 / np.square(weights, dtype=float).sum()) if weights.any() else 0.0
 
 

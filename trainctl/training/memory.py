@@ -27,7 +27,7 @@ class Footprint(NamedTuple):
 def micro_batch_bytes(
     network: Network, trained: Collection[str], workload: Workload, recomputes: bool
 ) -> tuple[int, Lanes]:
-    """Also returns how the work would be shared."""
+    """The bytes of a micro-batch's buffers, and how its work would be shared."""
     graph, values, _ = network.forward(True, network.tensors.keys() - trained)
     losses = [SumLoss(values[node.name]) for node in network.output_nodes.values()]
     graph.operations += losses

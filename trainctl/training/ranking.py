@@ -44,7 +44,7 @@ class Ranking:
 
     @property
     def share(self) -> float:
-        """Of positives."""
+        """The share of positives."""
         return self._yes.total / (self._yes.total + self._no.total)
 
     def roc(self) -> Array:

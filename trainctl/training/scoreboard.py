@@ -62,7 +62,7 @@ class Scoreboard:
         return column.values
 
     def add_losses(self, graph: Graph, values: Mapping[str, Value]) -> list[LossOperation]:
-        """To the network's forward pass, which gave the `values`."""
+        """Adds them to the network's forward pass, which gave the `values`."""
         losses = []
         for place, own in enumerate(self._outputs):
             z = self._scored_value(graph, own.objective, values)
@@ -75,7 +75,7 @@ class Scoreboard:
         return values[self._network.output_nodes[objective.name].name]
 
     def add_backward_pass(self, graph: Graph, values: Mapping[str, Value]) -> dict[Value, Value]:
-        """With the losses. Returns the gradient of each value."""
+        """Adds the losses too. Returns the gradient of each value."""
         return differentiate_loss(graph, *self.add_losses(graph, values))
 
     def compile(
@@ -191,7 +191,7 @@ class _Scored:
         return self._by_example(self.objective.target_counts(self.labels, self._examples.indices, self._lengths))
 
     def first_rows(self, name: str) -> Array:
-        """Of each example, in what is kept under that name."""
+        """Each example's first row, in what is kept under that name."""
         output = self.objective.output
         return self._starts * (1 if name == "outcomes" or output.has_steps else output.size // output.features)
 

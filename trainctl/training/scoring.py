@@ -51,7 +51,7 @@ class Scoring(Settings, frozen=True, kw_only=True, omit_defaults=True):
         return math.log(self.threshold) - math.log1p(-self.threshold)
 
     def check(self, loss: Loss, width: int) -> None:
-        """That it can belong to such an output, if a file has it."""
+        """Refuses a stored one that cannot belong to such an output."""
         if len(self.mean_label) not in (0, width, loss.class_count(width)):
             raise ConfigError(f"has {len(self.mean_label):,} values for {width:,} outputs.", ("scoring", "mean_label"))
         sizes = {width} if isinstance(loss, Interval) and self.share else set()
@@ -178,7 +178,7 @@ def _usual_outputs(loss: Loss, mean: Array, training: Examples) -> tuple[float, 
 def class_counts(examples: Examples, classes: int, lowest: int = 0) -> Array:
     """Weighted, of each label from `lowest` on."""
     counts, weights = np.zeros(classes - lowest), examples.weights
-    for labels, owners in _label_pieces(examples, NO_TARGET):
+    for labels, owners in _label_blocks(examples, NO_TARGET):
         known = ((labels >= lowest) & (labels < classes)).ravel()
         own = None if weights is None else weights[owners].repeat(labels[0].size)[known]
         counts += np.bincount(labels.ravel()[known].astype(np.int64) - lowest, own, len(counts))
@@ -186,9 +186,9 @@ def class_counts(examples: Examples, classes: int, lowest: int = 0) -> Array:
 
 
 def label_rows(examples: Examples, width: int) -> Iterator[tuple[Array, Array, Array]]:
-    """In pieces, of labels that are numbers: (targets, width) in float64, and each target's weight and example."""
+    """Numeric labels, block by block: (targets, width) in float64, and each target's weight and example."""
     weights = examples.weights
-    for labels, owners in _label_pieces(examples, 0):
+    for labels, owners in _label_blocks(examples, 0):
         assert examples.labels is not None
         if (lengths := examples.labels.lengths) is not None:
             labels, owners = labels[np.arange(labels.shape[1]) < lengths[owners, None]], owners.repeat(lengths[owners])
@@ -202,7 +202,7 @@ def label_rows(examples: Examples, width: int) -> Iterator[tuple[Array, Array, A
             )
 
 
-def _label_pieces(examples: Examples, fill: int) -> Iterator[tuple[Array, Array]]:
+def _label_blocks(examples: Examples, fill: int) -> Iterator[tuple[Array, Array]]:
     if examples.labels is not None:
         step = max(1, _LABELS_PER_PASS // examples.labels.shape.size)
         for start in range(0, len(examples), step):

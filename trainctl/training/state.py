@@ -37,7 +37,7 @@ class ParameterState:
         self._residuals: list[Array] = []
 
     def shard(self, rank: int) -> slice:
-        """Of a dense parameter's storage."""
+        """That rank's stretch of a dense parameter's storage."""
         return even_slice(self.parameter.size, rank, self.shards.size)
 
     def _part(self, whole: Array, rank: int) -> Array:

@@ -164,7 +164,7 @@ class Stepper:
             self._compiled.update.request_stop()
 
     def tally(self) -> Tally:
-        """Of the epoch so far, over all ranks, which must all call it."""
+        """The epoch's tally so far, over all ranks, which must all call it."""
         return self._scoreboard.tally(self._sums, self._cluster)
 
     def profile(self, windows: int) -> dict[Label, float]:

@@ -75,7 +75,7 @@ class Tally(msgspec.Struct):
 
     @classmethod
     def total(cls, tallies: Sequence["Tally"]) -> "Tally":
-        """Of one objective's tallies over different targets."""
+        """The sum of one objective's tallies over different targets."""
         if not tallies:
             return cls()
         if tallies[0].parts:

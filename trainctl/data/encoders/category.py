@@ -61,7 +61,7 @@ def names_in(cells: Any, column: str, origin: Origin, source: Source, takes_list
 
 
 class Places(dict[str, int]):
-    """Of each name in a list. Any other is looked for by its value, and then gets `unknown`."""
+    """The place of each name in a list. Any other is looked for by its value, and then gets `unknown`."""
 
     def __init__(self, names: list[str], unknown: int) -> None:
         super().__init__(zip(names, itertools.count()))

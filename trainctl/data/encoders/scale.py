@@ -41,7 +41,7 @@ class Scale(msgspec.Struct, frozen=True, omit_defaults=True):
 
     @classmethod
     def of(cls, values: Array, weights: Array | None = None) -> "Scale":
-        """Of those that are not NaN and have some weight; without `extremes` if none do. A constant is only centred."""
+        """Fitted on values that are not NaN and have weight; no `extremes` if none do. A constant is only centred."""
         if weights is not None:
             counts = (weights > 0) & ~np.isnan(values)
             plain, values, weights = cls.of(values[counts]), values[counts], weights[counts]

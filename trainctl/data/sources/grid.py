@@ -142,7 +142,7 @@ class LaidOutTable(Table):
             self.tell(f"{self.path}, {self.noun} {walk.notes[0][0]}: skipped a note below the table.", logging.INFO)
 
     def _given_names(self, top: FirstRows, names: list[str]) -> list[str]:
-        """Of a file with no header. One that needs no labels may lack their columns."""
+        """The column names of a file with no header. One that needs no labels may lack their columns."""
         labels, width = set(self.request.label_columns).intersection(names), top.width
         while width > len(names) and not any("".join(row[width - 1 :]).strip() for row in top.rows):
             width -= 1

@@ -63,7 +63,7 @@ class TextFile:
         return encoding_of(sample, [given] if request.binding("encoding") or not sample else ["utf-8", given])
 
     def blocks(self, size: int = 0, long_lines: bool = False, skipped_lines: int = 0) -> Iterator[Block]:
-        """Of about `size` characters, with every line end as \\n. With `long_lines`, one is cut, not refused."""
+        """Blocks of about `size` characters, with every line end as \\n. With `long_lines`, one is cut, not refused."""
         line, total, most = 1 + skipped_lines, 0, limits.LINE_CHARACTERS
         with open_bytes(self.path) as binary:
             is_ready = self._survey[1] and self._encoding == "utf-8"  # decoding and encoding would only copy it

@@ -84,7 +84,7 @@ class WorkbookTable(LaidOutTable):
 
 
 def _sheet_of(book: python_calamine.CalamineWorkbook, name: str, path: str, merged: bool) -> tuple[Any, list[Any]]:
-    """Also its merged ranges, which the library does not read from OpenDocument."""
+    """The sheet and its merged ranges, which the library does not read from OpenDocument."""
     try:
         sheet = book.get_sheet_by_name(name, load_merged_cells=merged)
         return sheet, sheet.merged_cell_ranges if merged else []
@@ -104,7 +104,7 @@ def sheet_sizes(path: str) -> dict[str, int]:
 
 @contextlib.contextmanager
 def _opened(path: str) -> Iterator[tuple[python_calamine.CalamineWorkbook, list[str]]]:
-    """Also the sheets that are not hidden."""
+    """The workbook, and the names of its sheets that are not hidden."""
     try:
         with open_bytes(path) as file, python_calamine.load_workbook(file) as book:
             visible = python_calamine.SheetVisibleEnum.Visible

@@ -49,7 +49,7 @@ class Question:
 
 @dataclass(frozen=True)
 class Attributions:
-    """Of one batch. Sequences are padded to the batch's longest, with zeros."""
+    """One batch's attributions. Sequences are padded to the batch's longest, with zeros."""
 
     batch: Batch
     by_input: Arrays  # each in its input's shape

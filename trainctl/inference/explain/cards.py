@@ -41,7 +41,7 @@ class Bars:
 
     @property
     def shares(self) -> Array:
-        """Of the longest bar."""
+        """Each value as a share of the longest bar."""
         values = np.nan_to_num(self.values)
         return values / (np.abs(values).max() or 1)
 

@@ -29,7 +29,7 @@ class Reading:
 
     @property
     def longest(self) -> int | None:
-        """Of a text, in subwords."""
+        """The most subwords that a text may have."""
         return min(self.tokenizer.longest, self.max_length or self.tokenizer.longest) if self.tokenizer else None
 
 

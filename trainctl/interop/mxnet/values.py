@@ -40,7 +40,7 @@ class Absent:
 
 
 class Zeros:
-    """Of any shape: a recurrent operator's first state."""
+    """Zeros of any shape: a recurrent operator's first state."""
 
 
 @dataclass(frozen=True)

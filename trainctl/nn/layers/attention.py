@@ -113,7 +113,7 @@ class Attention(Layer, frozen=True, kw_only=True, tag="attention"):
         return specs
 
     def _frequencies(self, size: int) -> Array:
-        """Of each pair of a head's features, in radians a step."""
+        """How fast each pair of a head's features turns, in radians a step."""
         assert self.rotary
         plain, scaling = np.asarray(self.rotary ** (-np.arange(0, size, 2) / size)), self.rotary_scaling
         if scaling is None:

@@ -123,7 +123,7 @@ class Layer(Choice, frozen=True, kw_only=True):
         return {}
 
     def state_shapes(self, examples: int) -> tuple[tuple[int, int, int], ...]:
-        """Of each part of the state that it carries from step to step: (levels × directions, examples, size)."""
+        """For each part of the state that it carries from step to step: (levels × directions, examples, size)."""
         return ()
 
     @property
@@ -137,7 +137,7 @@ class Layer(Choice, frozen=True, kw_only=True):
 
     @property
     def most_steps(self) -> int | None:
-        """Of a sequence that it can take."""
+        """The longest sequence that it can take."""
         return None
 
     @property

@@ -28,7 +28,7 @@ class Position(Layer, frozen=True, kw_only=True, tag="position"):
 
     @property
     def first_row(self) -> int:
-        """Of the table: the one for step 0."""
+        """The table's row for step 0."""
         return 0
 
     @property

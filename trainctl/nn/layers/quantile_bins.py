@@ -28,7 +28,7 @@ class QuantileBins(Layer, frozen=True, kw_only=True, tag="quantile_bins"):
     bins: Annotated[int, msgspec.Meta(ge=1, le=1000)] = 32
     min_count: Count = 20
     edges: tuple[tuple[Edge, ...], ...] | None = None  # of each feature
-    medians: tuple[Edge, ...] | None = None  # likewise, where its outputs are 0. None: at 0
+    medians: tuple[Edge, ...] | None = None  # of each feature, where its outputs are 0. None: at 0
     flagged: tuple[Natural, ...] = ()  # the features that get an output for being missing
 
     accepts: ClassVar[tuple[Kind, ...]] = ("vector", "sequence")

@@ -113,7 +113,7 @@ class Architecture(msgspec.Struct, frozen=True, kw_only=True, tag_field="model_t
 
     @property
     def tied_names(self) -> Mapping[str, str]:
-        """Of each tensor that the head shares: its name in a file that stores it again, by our name for it."""
+        """For each tensor that the head shares: its name in a file that stores it again, by our name for it."""
         return {}
 
     @property
@@ -184,7 +184,7 @@ class TextArchitecture(Architecture, frozen=True, kw_only=True):
 
     @property
     def longest(self) -> int:
-        """Of an input, in tokens."""
+        """The most tokens that an input may have."""
         raise NotImplementedError
 
     @property
