@@ -47,8 +47,8 @@ class Mirror:
 
     def clear(self) -> None:
         if self.copy is None or self._is_seen:
-            self._host_is_behind = False
-            self.write()[:] = 0
+            self._values.fill(0)
+            self._host_is_behind, self._copy_is_behind, self._is_zero = False, True, False
         else:
             self._host_is_behind = self._copy_is_behind = self._is_zero = True
 

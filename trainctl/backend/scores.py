@@ -1,5 +1,6 @@
 """What the losses add up as a program runs. Each thread has its own counters, as `kernels.losses` describes them."""
 
+import itertools
 from collections.abc import Sequence
 from typing import NamedTuple
 
@@ -64,16 +65,17 @@ class Scores:
 
     def sums(self) -> Array:
         """Packed, over all threads."""
-        return np.asarray(sum(counters.sums for counters in self.threads))
+        return sum((counters.sums for counters in self.threads[1:]), self.threads[0].sums.copy())
 
     def counts(self) -> Array:
         """Packed, over all threads."""
         return np.asarray(sum(counters.counts for counters in self.threads))
 
     def unpacked_sums(self, packed: Array) -> list[Sums]:
+        parts = (packed[first:last].copy() for first, last in itertools.pairwise(self._sums_at))
         return [
-            Sums(int(own[TARGETS]), *own[[LOSS, LOG_LOSS, WEIGHT]].tolist(), own[OUTPUT_SUMS:].reshape(4, -1))  # type: ignore[call-arg]
-            for own in np.split(packed.copy(), self._sums_at[:-1])[1:]
+            Sums(int(own[TARGETS]), *map(own.item, (LOSS, LOG_LOSS, WEIGHT)), own[OUTPUT_SUMS:].reshape(4, -1))  # type: ignore[call-arg]
+            for own in parts
         ]
 
     def packed_sums(self, outputs: Sequence[Sums]) -> Array:
@@ -91,4 +93,4 @@ class Scores:
     def clear(self) -> None:
         for counters in self.threads:
             for array in counters:
-                array[:] = 0
+                array.fill(0)

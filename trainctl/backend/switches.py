@@ -21,8 +21,13 @@ class Switches(NamedTuple):
 _overridden: contextvars.ContextVar[Switches | None] = contextvars.ContextVar("switches", default=None)
 
 
+def overridden() -> Switches | None:
+    """By `switched`. The environment is read only when something is compiled."""
+    return _overridden.get()
+
+
 def current() -> Switches:
-    if switches := _overridden.get():
+    if switches := overridden():
         return switches
     off, sharing = os.environ.get("TRAINCTL_REWRITES_OFF", ""), os.environ.get("TRAINCTL_SHARING") or None
     if sharing not in (None, "examples", "operations"):

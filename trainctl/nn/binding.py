@@ -8,8 +8,9 @@ import numpy as np
 from trainctl.backend.devices import compile_continuation, compile_graph
 from trainctl.backend.interface import Executable
 from trainctl.backend.lanes import Workload
+from trainctl.backend.mirror import Mirror
 from trainctl.backend.scores import Scores, Sums
-from trainctl.backend.tensor import Tensor
+from trainctl.backend.tensor import RowSet, Tensor
 from trainctl.backend.workspace import Workspace
 from trainctl.core.arrays import Array
 from trainctl.core.examples import Column, Examples
@@ -34,6 +35,21 @@ class Wanted(NamedTuple):
 
     def covers(self, other: "Wanted") -> bool:
         return other.parameters <= self.parameters and other.inputs <= self.inputs
+
+
+class Trained(NamedTuple):
+    """The parameters that a backward pass gives gradients to."""
+
+    parameters: tuple[Parameter, ...] = ()
+    names: frozenset[str] = frozenset()
+    versions: tuple[int, ...] = ()
+    written: tuple[Mirror | RowSet, ...] = ()  # the gradients to clear first
+
+    @classmethod
+    def of(cls, parameters: Sequence[Parameter]) -> "Trained":
+        written = (own for each in parameters if each.grad_req == "write" for own in each.gradient_memory)
+        names, versions = frozenset(each.name for each in parameters), tuple(each.version for each in parameters)
+        return cls(tuple(parameters), names, versions, tuple(written))
 
 
 class Setting(NamedTuple):
@@ -77,6 +93,7 @@ class Binding:
         columns: dict[Hashable, Column] = {**examples.inputs}  # type: ignore[dict-item]
         self._forward = compile_graph(graph, tensors, columns, setting.workload, workspace)
         self._forward.link()
+        self._recurrent = [node for node in network.live_nodes if node.layer.state_shapes(1)]
         self._later: dict[Hashable, tuple[Executable, Scores | None]] = {}
 
     def forward(
@@ -85,12 +102,12 @@ class Binding:
         program, count, final = self._forward, len(examples), {}
         for name, column in examples.inputs.items():
             program.read_from(name, column)
-        for node in self.network.live_nodes:
-            if shapes := node.layer.state_shapes(count):
-                final[node.name] = tuple(np.zeros(shape, np.float32) for shape in shapes)
-                for slot in range(shapes[0][0]):
-                    parts = ([part[slot] for part in states.get(node.name, ())] for states in (initial, final))
-                    program.carry_state((node.name, slot), *parts)
+        for node in self._recurrent:
+            shapes = node.layer.state_shapes(count)
+            final[node.name] = tuple(np.zeros(shape, np.float32) for shape in shapes)
+            for slot in range(shapes[0][0]):
+                parts = ([part[slot] for part in states.get(node.name, ())] for states in (initial, final))
+                program.carry_state((node.name, slot), *parts)
         program.start(examples.indices, count, count, seed=seed, epoch=epoch)
         return collected(
             program, {name: (y.shape, output_steps[name]) for name, y in self._outputs.items()}, count
@@ -107,7 +124,7 @@ class Binding:
         self,
         objectives: Sequence[Objective],
         given: Mapping[Hashable, Column],
-        parameters: Sequence[Parameter],
+        trained: Trained,
         inputs: Sequence[str],
         count: int,
         steps: Mapping[str, int],
@@ -117,11 +134,11 @@ class Binding:
         Returns the gradients of the `inputs`, and each objective's loss.
         """
         forms = tuple((source, column.values.dtype, column.shape.kind) for source, column in given.items())
-        key = forms, tuple((parameter.name, parameter.version) for parameter in parameters), tuple(inputs)
+        key = forms, trained.names, trained.versions, tuple(inputs)
         if key not in self._later:
             counted = [own.counted(given.get((Given.LABELS, own.name))) for own in objectives]
             scores = Scores(counted) if objectives else None
-            graph = self._backward_graph(objectives, given, parameters, inputs)
+            graph = self._backward_graph(objectives, given, trained, inputs)
             program = compile_continuation(self._forward, graph, given, scores)
             program.link()
             if len(self._later) == _KEPT_PROGRAMS:
@@ -132,24 +149,23 @@ class Binding:
             program.read_from(source, column)
         if scores:
             scores.clear()
-        for parameter in parameters:
-            for gradient in parameter.gradient_memory if parameter.grad_req == "write" else ():
-                gradient.clear()
+        for gradient in trained.written:
+            gradient.clear()
         shapes = {f"gradient of {name}": (self._inputs[name].shape, steps.get(name, 0)) for name in inputs}
         gradients = dict(zip(inputs, collected(program, shapes, count).values(), strict=True))
-        for parameter in parameters:
-            parameter.fresh = [True] * len(parameter.fresh)
+        for parameter in trained.parameters:
+            parameter.fresh[:] = [True] * len(parameter.fresh)
         return gradients, scores.unpacked_sums(scores.sums()) if scores else []
 
     def _backward_graph(
         self,
         objectives: Sequence[Objective],
         given: Mapping[Hashable, Column],
-        parameters: Sequence[Parameter],
+        trained: Trained,
         inputs: Sequence[str],
     ) -> Graph:
         """The part that is asked for, of the backward pass that the forward pass was compiled for."""
-        graph = Graph(trained=[parameter.name for parameter in parameters])
+        graph = Graph(trained=trained.names)
         for place, own in enumerate(objectives):
             loss = own.add_to(graph, self._outputs[own.name], given, place, by_place=True)
             graph.add(LossGradient(loss.saved, y=self._dy[own.name]))

@@ -15,6 +15,13 @@ from trainctl.nn.network import Network
 _EXAMPLES_AT_ONCE = 4096
 
 
+def are_within(values: Array, lowest: int, limit: int) -> bool:
+    """Of integers."""
+    if 0 < values.size <= _EXAMPLES_AT_ONCE:  # a quarter of the time of min and max, but it may copy them
+        return lowest <= values.item(values.argmin()) <= values.item(values.argmax()) < limit
+    return not values.size or lowest <= int(values.min()) <= int(values.max()) < limit
+
+
 def readable(name: str, column: Column, indices: Array) -> Column:
     """The column as kernels can read it, for these examples. It is copied only if it must be."""
     values, shape = column.values, column.shape
@@ -22,7 +29,8 @@ def readable(name: str, column: Column, indices: Array) -> Column:
         raise DataError(f"{name} must contain numbers, not {values.dtype} values.")
     if values.dtype.kind == "f" and values.dtype.itemsize not in (4, 8):
         values = values.astype(np.float32)
-    values = np.require(values, values.dtype.newbyteorder("="), ["C", "A"])
+    if not (values.dtype.isnative and values.flags.c_contiguous and values.flags.aligned):
+        values = np.array(values, values.dtype.newbyteorder("="), order="C")
     values = values.view(np.uint8) if values.dtype == bool else values
     row = shape.step_size
     if values.ndim == 0 or values.size != len(values) * row:
@@ -31,7 +39,7 @@ def readable(name: str, column: Column, indices: Array) -> Column:
         column.starts is None or column.lengths is None or len(column.starts) != len(column.lengths)
     ):
         raise DataError(f"{name} is {shape}, so it needs a start and a length for each example.")
-    if len(indices) and not 0 <= indices.min() <= indices.max() < len(column if shape.has_steps else values):
+    if not are_within(indices, 0, len(column if shape.has_steps else values)):
         raise DataError(f"{name} has {len(column)} examples, which do not include number {indices.max() + 1}.")
     if not shape.has_steps:
         return replace(column, values=values, starts=None, lengths=None)
@@ -59,8 +67,8 @@ def real_values(column: Column, indices: Array) -> Iterator[tuple[Array, Array]]
 def first_outside(column: Column, indices: Array, lowest: int, limit: int) -> tuple[int, object] | None:
     """The first example that holds anything but a whole number in [lowest, limit), and that value."""
     values = column.values
-    whole_array_first = values.dtype.kind != "f" and len(indices) > max(_EXAMPLES_AT_ONCE, len(column) // 16)
-    if whole_array_first and lowest <= int(values.min()) and int(values.max()) < limit:
+    is_worth_trying = values.dtype.kind != "f" and len(indices) > len(column) // 16
+    if is_worth_trying and are_within(values, lowest, limit):
         return None
     for rows, owners in real_values(column, indices):
         flat = rows.ravel()

@@ -1,8 +1,7 @@
 """Kernels run without the interpreter lock, on raw addresses. So Python threads take turns, and copies start fresh."""
 
-import contextlib
 import threading
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable
 from typing import Any
 
 
@@ -28,10 +27,22 @@ class Lockable:
         vars(self).update(state, lock=threading.RLock())
 
 
-@contextlib.contextmanager
-def holding(owners: Iterable[Lockable]) -> Iterator[None]:
-    """Always in one order, so that two threads cannot wait for each other."""
-    with contextlib.ExitStack() as stack:
-        for owner in sorted(owners, key=id):
-            stack.enter_context(owner.lock)
-        yield
+class holding:
+    """Their locks, always in one order, so that two threads cannot wait for each other."""
+
+    def __init__(self, owners: Iterable[Lockable]) -> None:
+        self._locks = [owner.lock for owner in sorted(owners, key=id)]
+        self._held = 0
+
+    def __enter__(self) -> None:
+        try:
+            for lock in self._locks:
+                lock.acquire()
+                self._held += 1
+        except BaseException:  # Ctrl-C, while it waits
+            self.__exit__()
+            raise
+
+    def __exit__(self, *raised: object) -> None:
+        for lock in self._locks[: self._held]:
+            lock.release()

@@ -25,6 +25,12 @@ GradStype = Literal["default", "row_sparse", "csr"]
 _MAX_AXES = 32
 _FIXED = ("name", "shape", "size", "axes")  # programs rely on them
 _FOREIGN = ("requires_grad", "trainable")  # other libraries' ways to freeze, which would silently do nothing
+_edition = object()
+
+
+def edition() -> object:
+    """Another object whenever a setting of any Parameter has changed. A loop need not go through them all to know."""
+    return _edition
 
 
 def non_negative(name: str, value: Any) -> float:
@@ -83,7 +89,9 @@ class Parameter(Tensor, Lockable):
             )
         if name in _FIXED and name in vars(self):
             raise AttributeError(f"The {name} of a Parameter cannot change.")
+        global _edition
         super().__setattr__(name, value)
+        _edition = object()
 
     def __repr__(self) -> str:
         return f"Parameter({self.name!r}, {self.shape}, grad_req={self.grad_req!r})"
@@ -249,8 +257,9 @@ class Parameter(Tensor, Lockable):
 
 def common_contexts(parameters: Mapping[str, Parameter], owner: str) -> tuple[Context, ...]:
     """Empty if there is no parameter."""
-    placed = {tuple(parameter.list_ctx()): name for name, parameter in parameters.items()}
-    if len(placed) > 1:
+    found = [parameter._contexts for parameter in parameters.values()]
+    if found and found.count(found[0]) < len(found):
+        placed = dict(zip(map(tuple, found), parameters, strict=True))
         shown = "; ".join(f"{name} is on {list(contexts)}" for contexts, name in placed.items())
         raise UsageError(f"{owner}'s parameters must all be on the same contexts: {shown}. See reset_ctx.")
-    return next(iter(placed), ())
+    return tuple(found[0]) if found else ()

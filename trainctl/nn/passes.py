@@ -3,6 +3,7 @@
 A forward pass keeps only what the expected gradients need. If others are asked for, it is run again, keeping more.
 """
 
+import functools
 from collections import defaultdict
 from collections.abc import Hashable, Mapping, Sequence
 
@@ -17,13 +18,30 @@ from trainctl.core.errors import UsageError
 from trainctl.core.examples import Column, Examples
 from trainctl.ir.graph import Precision
 from trainctl.nn.arrays import Pass, States
-from trainctl.nn.binding import Binding, Setting, Wanted
+from trainctl.nn.binding import Binding, Setting, Trained, Wanted
 from trainctl.nn.network import Network
 from trainctl.nn.objective import Objective
-from trainctl.nn.parameter import Parameter
+from trainctl.nn.parameter import edition
 from trainctl.nn.weights import Weights
 
 _KEPT_BINDINGS = 16  # for each network
+
+
+class _Parameters:
+    """What passes through one network need to know of the parameters, as they are set now."""
+
+    def __init__(self, weights: Weights, network: Network) -> None:
+        self.network, self.edition, parameters = network, edition(), weights.parameters
+        self.contexts, self.device = weights.context_count, weights.device
+        self.names = frozenset(parameters)
+        self.frozen = frozenset(name for name, parameter in parameters.items() if parameter.is_frozen)
+        self.trainable = self.names.intersection(network.tensors).difference(self.frozen, network.unreached)
+        self._parameters = parameters
+
+    @functools.cached_property
+    def trained(self) -> Trained:
+        """Late, since it allocates their gradients."""
+        return Trained.of([parameter for name, parameter in self._parameters.items() if name in self.trainable])
 
 
 class Passes:
@@ -31,6 +49,7 @@ class Passes:
         self._weights, self._workspace = weights, Workspace()
         self._bindings: defaultdict[Network, dict[object, Binding]] = defaultdict(dict)
         self._latest: Pass | None = None
+        self._known: _Parameters | None = None
         self._binding: Binding  # of the latest pass
         # The values of train_mode for which gradients are expected. Each backward pass adds its own.
         self._modes_for_parameters, self._modes_for_inputs = {True}, set[bool]()
@@ -42,19 +61,19 @@ class Passes:
     def latest(self) -> Pass:
         if self._latest is None:
             raise UsageError("There is no forward pass to differentiate. Call forward first.")
-        if self._binding.setting.workload.by_examples.contexts != self._weights.context_count:
+        if self._binding.setting.workload.by_examples.contexts != self._parameters(self._latest.network).contexts:
             raise UsageError("The contexts have changed since the forward pass. Call forward again.")
         return self._latest
 
-    def _trainable(self, network: Network) -> list[Parameter]:
-        parameters = self._weights.parameters
-        reached = (parameters[name] for name in network.tensors if name in parameters and name not in network.unreached)
-        return [parameter for parameter in reached if not parameter.is_frozen]
+    def _parameters(self, network: Network) -> _Parameters:
+        if not self._known or self._known.edition is not edition() or self._known.network is not network:
+            self._known = _Parameters(self._weights, network)
+        return self._known
 
     def _expected(self, network: Network, train_mode: bool, with_inputs: bool = False) -> Wanted:
-        parameters = self._trainable(network) if train_mode in self._modes_for_parameters else []
+        names = self._parameters(network).trainable if train_mode in self._modes_for_parameters else frozenset()
         inputs = network.number_inputs if with_inputs or train_mode in self._modes_for_inputs else []
-        return Wanted(frozenset(parameter.name for parameter in parameters), frozenset(inputs))
+        return Wanted(names, frozenset(inputs))
 
     def forward(
         self,
@@ -66,12 +85,12 @@ class Passes:
         arrays_may_change: bool,
     ) -> tuple[dict[str, Array], States]:
         """`with_inputs`: their gradients are expected. `arrays_may_change`: before the backward pass."""
-        network, examples, parameters = forward.network, forward.examples, self._weights.parameters
-        contexts, device = self._weights.context_count, self._weights.device
-        workload = Workload.of(examples, len(examples), contexts, threads, rounded=True, device=device)
-        frozen = frozenset(name for name, parameter in parameters.items() if train_mode and parameter.is_frozen)
+        network, examples, parameters = forward.network, forward.examples, self._parameters(forward.network)
+        sharing = len(examples), parameters.contexts, threads
+        workload = Workload.of(examples, *sharing, rounded=True, device=parameters.device)
+        frozen = parameters.frozen if train_mode else frozenset()
         wanted = self._expected(network, train_mode, with_inputs)
-        may_run_again = not wanted.covers(Wanted(frozenset(parameters), frozenset(network.number_inputs)))
+        may_run_again = not wanted.covers(Wanted(parameters.names, frozenset(network.number_inputs)))
         keeps_inputs = may_run_again and arrays_may_change
         return self._run(forward, Setting(workload, train_mode, precision, frozen, wanted, keeps_inputs))
 
@@ -81,7 +100,7 @@ class Passes:
         inputs = tuple(
             (c.values.dtype, c.shape.dims[c.shape.ragged :], c.shape.ragged) for c in examples.inputs.values()
         )
-        key = setting, inputs, switches.current()
+        key = setting, inputs, switches.overridden()
         binding = bindings.pop(key, None) or Binding(
             forward.network, self._weights.tensors, examples, setting, self._workspace
         )
@@ -114,10 +133,10 @@ class Passes:
     ) -> tuple[dict[str, Array], list[Sums]]:
         """As `Binding.backward`, for the pass that `latest` gave."""
         binding = self._binding
-        parameters = self._trainable(forward.network) if with_parameters else []
+        trained = self._parameters(forward.network).trained if with_parameters else Trained()
         inputs = forward.network.number_inputs if with_inputs else []
-        if not binding.setting.wanted.covers(Wanted(frozenset(p.name for p in parameters), frozenset(inputs))):
-            self._modes_for_parameters |= {binding.setting.train_mode} if parameters else set()
+        if not binding.setting.wanted.covers(Wanted(trained.names, frozenset(inputs))):
+            self._modes_for_parameters |= {binding.setting.train_mode} if trained.names else set()
             self._modes_for_inputs |= {binding.setting.train_mode} if inputs else set()
             self._run_again(forward)
-        return self._binding.backward(objectives, given, parameters, inputs, len(forward.examples), forward.input_steps)
+        return self._binding.backward(objectives, given, trained, inputs, len(forward.examples), forward.input_steps)

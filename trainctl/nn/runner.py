@@ -19,7 +19,7 @@ from trainctl.core.shapes import Shape
 from trainctl.ir.operations.data import Output
 from trainctl.nn.batch_size import forward_batch, threads_for
 from trainctl.nn.binding import collected
-from trainctl.nn.checks import checked_inputs
+from trainctl.nn.checks import are_within, checked_inputs
 from trainctl.nn.layers.activation import activate
 from trainctl.nn.weights import Weights
 
@@ -112,7 +112,7 @@ class Runner:
                 staged[...] = values
                 if scale != 1:
                     staged *= np.float32(scale)
-                if known_ids and not 0 <= staged.item(staged.argmin()) <= staged.item(staged.argmax()) < known_ids:
+                if known_ids and not are_within(staged, 0, known_ids):
                     return None
             program.start(order, count, count)
             program.run()
@@ -129,7 +129,7 @@ class Runner:
             return None
         with self._lock:
             program = self._programs.get(self._text_programs.get(len(ids)))
-            if not (program and 0 <= ids.item(ids.argmin()) <= ids.item(ids.argmax()) < self._known_ids(name)):
+            if not (program and are_within(ids, 0, self._known_ids(name))):
                 return None
             column = Column(np.ascontiguousarray(ids), column.shape, _FIRST, np.array([len(ids)], np.int64))
             return self._results(program, Examples({name: column}, None, _FIRST), 1, {})

@@ -207,7 +207,7 @@ class Trainer(Lockable):
             self.has_overflowed |= verdict.overflowed
             for state in trained:
                 state.count += verdict.updates
-                state.parameter.fresh = [False] * len(state.parameter.fresh)
+                state.parameter.fresh[:] = [False] * len(state.parameter.fresh)
         if verdict.diverged:
             loss_is_finite, affected = update.abandon_window()
             what = ["the loss"] * (not loss_is_finite) + [f"the gradient of {name}" for name in affected[:1]]
@@ -221,6 +221,8 @@ class Trainer(Lockable):
         """A parameter is stale if any replica's gradient is. Ignoring that, it is skipped if every replica's is."""
         trainable = [state for state in self.states if not state.parameter.is_frozen]
         fresh_on = [state.parameter.fresh for state in trainable]
+        if self.cluster.size == 1 and all(map(all, fresh_on)):
+            return trainable
         marks = np.array([(any(fresh), not all(fresh)) for fresh in fresh_on], np.int64).reshape(-1, 2)
         self.cluster.sum(marks)
         if not ignore_stale_grad:

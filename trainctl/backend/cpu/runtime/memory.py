@@ -4,6 +4,7 @@ With NUMBA_BOUNDSCHECK=1 every array and buffer ends at a page that cannot be to
 which are verified after each program. Numba's own checks do not see raw pointers.
 """
 
+import ctypes
 import math
 import mmap
 import os
@@ -24,6 +25,8 @@ _guarded: "weakref.WeakKeyDictionary[mmap.mmap, int]" = weakref.WeakKeyDictionar
 
 
 def address_of(array: Array) -> int:
+    if (flags := array.flags).c_contiguous and flags.writeable and array.size:  # in a quarter of the time
+        return ctypes.addressof(ctypes.c_char.from_buffer(array))  # type: ignore[arg-type]
     return int(array.__array_interface__["data"][0])
 
 

@@ -164,13 +164,13 @@ class Update:
 
     def run(self, rates: Array, max_windows: int, targets: float = 0, timed: bool = False) -> None:
         for verdict in self._verdicts:
-            verdict[:] = 0
+            verdict.fill(0)
         self._rates.point_at(np.ascontiguousarray(rates, np.float64))
         self._limits[0].set(max_windows)
         self._limits[1].set(len(rates))
         self._window[constants.TARGETS] = targets
         for state, _, _, numbers in self._members:
-            numbers[:] = state.parameter.lr_mult, state.parameter.wd_mult, state.count
+            numbers[0], numbers[1], numbers[2] = state.parameter.lr_mult, state.parameter.wd_mult, state.count
         self._gradients.reserve()
         for row_sum in self._row_sums:
             row_sum.reserve(sum(gradient.capacity for gradient in row_sum.member.all_gradients))
@@ -179,7 +179,7 @@ class Update:
     @property
     def verdict(self) -> Verdict:
         fields = [constants.WINDOWS, constants.UPDATES, constants.STOPPED, constants.DIVERGED]
-        windows, updates, stopped, diverged = self._verdicts[0][fields].tolist()
+        windows, updates, stopped, diverged = map(self._verdicts[0].item, fields)
         overflowed = any(verdict[constants.OVERFLOWED] for verdict in self._verdicts)
         return Verdict(windows, updates, bool(stopped), bool(diverged), overflowed)
 
