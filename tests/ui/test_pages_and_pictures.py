@@ -25,7 +25,7 @@ from trainctl.ui.console import inert
 from trainctl.ui.explanations.figure import save_explanation
 from trainctl.ui.explanations.terminal import print_explanation
 from trainctl.ui.pages.charts import line_chart
-from trainctl.ui.pages.markup import picture
+from trainctl.ui.pages.markup import image_tag
 
 RUNS = [
     "classifier",
@@ -136,7 +136,7 @@ def test_charts_keep_their_points_inside(values):
 def test_inline_pictures_decode_to_their_pixels():
     pixels = signed_colours(np.array([[2.0, 0, -2], [0, 0, 0]]))
     assert pixels[0].tolist() == [list(RAISES), list(NEUTRAL), list(LOWERS)]
-    source = Page(picture(pixels, "map")).all("img")[0]["src"]
+    source = Page(image_tag(pixels, "map")).all("img")[0]["src"]
     np.testing.assert_array_equal(Image.open(io.BytesIO(base64.b64decode(source.partition(",")[2]))), pixels)
 
 

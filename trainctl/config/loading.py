@@ -78,7 +78,7 @@ def load_data_overrides(
 
 
 def _refits(tree: Section, overrides: Sequence[str]) -> bool:
-    """Then `folds` and `validation` go together."""
+    """Whether `train.refit` is on, in which case `data.folds` and `data.validation` may both be set."""
     train = functools.reduce(apply_override, [text for text in overrides if text.startswith("train")], tree).get(
         "train"
     )

@@ -50,7 +50,7 @@ class Loss(Choice, frozen=True, kw_only=True):
 
     @property
     def level_names(self) -> list[str]:
-        """If each label has several predictions. The outputs are then all labels' for one level, and so on."""
+        """Empty unless each label has several predictions. The outputs are then laid out as (levels, labels)."""
         return []
 
     @property
@@ -83,11 +83,11 @@ class Loss(Choice, frozen=True, kw_only=True):
         return outputs
 
     def scored_numbers(self, outputs: Array) -> Array:
-        """Those that the metrics compare with the labels."""
+        """The predictions that the metrics compare with the labels."""
         return self.numbers(outputs)
 
     def outputs_for(self, numbers: Array) -> Array:
-        """The reverse, or NaN where that is not known."""
+        """The raw outputs that would predict these numbers, or NaN where that is not known."""
         return numbers
 
     def reference(self, outputs: Array, labels: Array, mode: Mode) -> Array:
@@ -296,7 +296,7 @@ class Quantile(ByFormula, tag="quantile", frozen=True, kw_only=True):
 
     @property
     def scored_level(self) -> int:
-        """The place of the one that is nearest to the median."""
+        """The index of the level that is nearest to the median."""
         return int(np.abs(np.array(self.levels) - 0.5).round(12).argmin())
 
     def operation(self, graph: Graph, z: Value, labels: Value, class_weights: Array | None) -> LossOperation:

@@ -104,7 +104,7 @@ class Builder:
         return [self._initializer(w.name, functools.partial(self.stored.__getitem__, w.name)) for w in weights if w]
 
     def derived(self, weight: Weight, purpose: str, make: Callable[[], Array]) -> str:
-        """A rearrangement of stored tensors, likewise written once for all layers that share them."""
+        """A rearrangement of stored tensors, written once for all layers that share them."""
         return self._initializer(f"{weight.name}.{purpose}", make)
 
     def steps(self, sequences: str) -> str:

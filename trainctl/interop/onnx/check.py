@@ -2,9 +2,7 @@
 
 import importlib
 import importlib.util
-import logging
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Sequence
 from pathlib import Path
 
 import numpy as np
@@ -12,6 +10,7 @@ import numpy as np
 from trainctl.core.arrays import Array
 from trainctl.core.errors import TrainctlError, UsageError
 from trainctl.core.wording import counted, quoted
+from trainctl.inference.rehearsal import only_errors_logged
 from trainctl.interop.onnx.texts import TokenizerFile
 from trainctl.interop.onnx.trials import Sample, Trial, Wanted, of_network, of_whole
 from trainctl.store.model_file import StoredModel
@@ -33,7 +32,7 @@ def check_export(
             raise UsageError(f"--data checks the export, which needs: pip install {absent}")
         return f"Not checked against predict, which needs: pip install {absent}"
     try:
-        with _no_notices():
+        with only_errors_logged():  # advice on a file's cells is of no use to someone who exports
             sample = Sample(str(file), model.preprocessing) if file else Sample.of_training(model)
             trial = of_network(model, sample) if tokenizers is None else of_whole(model, sample, tokenizers)
     except UsageError as error:
@@ -45,17 +44,6 @@ def check_export(
             takes_names = any(own.dtype == object for own in trial.feed.values())
             raise TrainctlError(f"{difference} Nothing was written.{_SPELLING * takes_names}")
     return f"ONNX Runtime agrees with predict on {counted(len(trial.places), 'example')}."
-
-
-@contextmanager
-def _no_notices() -> Iterator[None]:
-    """Those on a file's cells are of no use to someone who exports."""
-    level = (logger := logging.getLogger("trainctl")).level
-    logger.setLevel(logging.ERROR)
-    try:
-        yield
-    finally:
-        logger.setLevel(level)
 
 
 def _answers(content: bytes, trial: Trial) -> dict[str, Array]:

@@ -39,13 +39,17 @@ class _Axis:
         return round(self.start + (value - self.low) / (self.high - self.low) * (self.end - self.start), 1)
 
 
+def _placed(points: Iterable[Sequence[float]], across: _Axis, up: _Axis) -> str:
+    return " ".join(f"{across.place(x)},{up.place(y)}" for x, y in points)
+
+
 def line_chart(title: str, series: dict[str, Points]) -> Markup:
     """One or two named lines of finite (epoch, value) points."""
     epochs, values = zip(*(point for points in series.values() for point in points), strict=True)
     across, up = _Axis.covering(epochs, _LEFT, _RIGHT, whole=True), _Axis.covering(values, _BOTTOM, _TOP)
     lines, legend = [], []
     for number, (name, points) in enumerate(series.items()):
-        path = tag("polyline", points=" ".join(f"{across.place(x)},{up.place(y)}" for x, y in points))
+        path = tag("polyline", points=_placed(points, across, up))
         markers = [
             tag("circle", tag("title", f"epoch {x:g}: {y:.4g}"), cx=across.place(x), cy=up.place(y), r=3)
             for x, y in (points if len(points) <= _MOST_MARKERS else ())
@@ -62,19 +66,16 @@ def series_chart(series: ShownSeries) -> Markup:
     points = [point for line in (*lines.values(), band) for point in line if math.isfinite(point[1])]
     steps, values = zip(*points, strict=True)
     across, up = _Axis.covering(steps, _LEFT, _RIGHT, whole=True), _Axis.covering(values, _BOTTOM, _TOP)
-
-    def placed(own: Iterable[Sequence[float]]) -> str:
-        return " ".join(f"{across.place(x)},{up.place(y)}" for x, y in own)
-
-    marks = [tag("polygon", points=placed(band), class_="series0", fill="currentColor", opacity=0.2)] * bool(band)
+    marks = [
+        tag("polygon", points=_placed(band, across, up), class_="series0", fill="currentColor", opacity=0.2)
+    ] * bool(band)
     styles = {"actual": "muted", "baseline": "series1", "forecast": "series0"}
     for name, style in styles.items():
         runs = [list(run) for is_known, run in groupby(lines[name], lambda own: math.isfinite(own[1])) if is_known]
         dots = (tag("circle", cx=across.place(x), cy=up.place(y), r=3) for run in runs for x, y in run if len(run) == 1)
         dashes = "4 3" if name == "baseline" else None
-        marks.append(
-            tag("g", (tag("polyline", points=placed(run)) for run in runs), dots, class_=style, stroke_dasharray=dashes)
-        )
+        paths = (tag("polyline", points=_placed(run, across, up)) for run in runs)
+        marks.append(tag("g", paths, dots, class_=style, stroke_dasharray=dashes))
     legend = tag("div", (tag("span", f"● {name}", class_=style) for name, style in styles.items()), class_="legend")
     title, chart = _frame(series.title, across, up, f"steps after {series.start}", marks)
     return tag("div", title, chart, legend, class_="card")
@@ -95,7 +96,7 @@ def share_chart(title: str, note: str, axes: tuple[str, str], points: Points, gu
     across, up = _Axis.covering((0, 1), _LEFT, _RIGHT), _Axis.covering((0, 1), _BOTTOM, _TOP)
 
     def line(own: Points, **attributes: str) -> Markup:
-        return tag("polyline", points=" ".join(f"{across.place(x)},{up.place(y)}" for x, y in own), **attributes)
+        return tag("polyline", points=_placed(own, across, up), **attributes)
 
     hints = ((x, y, tag("title", f"{axes[0]} {x:.3f}, {axes[1]} {y:.3f}")) for x, y in dots if math.isfinite(y))
     circles = (tag("circle", hint, cx=across.place(x), cy=up.place(y), r=4) for x, y, hint in hints)
