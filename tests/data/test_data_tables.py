@@ -61,6 +61,7 @@ def test_classes_sort_numerically_and_can_be_renamed():
 
 
 def test_a_rarer_spelling_of_a_label_is_joined_unless_pinned(caplog):
+    caplog.set_level("INFO")
     content = "x,label\n1,yes\n2,yes\n3,YES\n4,no\n"
     assert table(content).preprocessing.class_names == ["no", "yes"]
     assert "line 4: the label 'YES' is read as 'yes'" in caplog.text
