@@ -63,6 +63,19 @@ def panel(frame, history=None, **settings):
     return load("table", "train.csv", NUMBERS, target="sold", order_by="day", forecast=forecast, **settings)
 
 
+def test_a_series_may_be_spelled_in_two_ways_unless_both_have_one_time(run):
+    now = until(shops(), DAYS[-HORIZON])
+    kiosk = now[now["shop"] == "kiosk"]
+    for first in (100, -HORIZON - 1):  # renamed long ago, or mistyped once
+        is_other = (now["shop"] == "kiosk") & now["day"].between(DAYS[first], DAYS[-HORIZON - 1])
+        found = future(run, now.assign(shop=now["shop"].mask(is_other, "KIOSK")))
+        assert found.assign(shop=found["shop"].replace("KIOSK", "kiosk")).merge(future(run, now)).shape == (28, 5)
+        assert len(found) == 28
+    both = future(run, pd.concat([now, kiosk.assign(shop="KIOSK", sold=kiosk["sold"] * 9)]))
+    means = both.groupby("shop")["prediction"].mean()
+    assert means["KIOSK"] / means["kiosk"] == pytest.approx(9, rel=0.1)
+
+
 def test_each_series_gets_a_dated_row_for_each_step(run):
     assert yaml.safe_load((run / "config.yaml").read_text())["data"]["forecast"]["series"] == ["shop"]
     found = future(run, now := until(shops(), DAYS[-HORIZON]))

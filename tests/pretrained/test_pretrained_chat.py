@@ -181,6 +181,21 @@ def untrained(data=DATA, **settings):
     return load_model("run")
 
 
+@pytest.mark.parametrize(("own", "samples"), [({}, False), ({"do_sample": True}, True)])
+def test_an_answer_is_sampled_only_if_the_model_or_the_user_asks(own, samples):
+    chat_model(generation={"max_new_tokens": 8, "temperature": 50} | own)
+    write(chat("u:a", "a:b"))
+    train(DATA, trunk(head=True), train={"epochs": 0, "threads": 1})
+
+    def varies(*words):
+        return (
+            len({run_command("generate", "run", "--prompt", "a", "--seed", seed, *words).stdout for seed in (1, 2)}) > 1
+        )
+
+    assert varies("--chat") == samples
+    assert varies("--chat", "--top-k", 100) and varies()
+
+
 def afresh(model, text):
     tokenizer = model.preprocessing.encoders["data"].tokenizer
     sampling = Sampling.of(tokenizer, None, None, None, None)

@@ -25,7 +25,7 @@ if TYPE_CHECKING:
     "--temperature",
     type=click.FloatRange(0),
     metavar="T",
-    help="Higher is more random; 0 always takes the most likely token. Default: 1.",
+    help="Higher is more random; 0 always takes the most likely token. Default: 1; with --chat, 0.",
 )
 @click.option("--top-k", type=click.IntRange(1), metavar="K", help="Sample from the K most likely tokens only.")
 @click.option(

@@ -81,7 +81,7 @@ def command(
     stored, kept = load_model(run, weights), list(dict.fromkeys(keep))
     if future:
         if split or keep or layer or form == "npz":
-            raise click.UsageError("--future needs --data, and cannot be used with --keep, --layer or an .npz file.")
+            raise click.UsageError("--future cannot be used with --split, --keep, --layer or an .npz file.")
         check_forecasts(stored)
     if data is not None:
         shown, pipeline = stored if layer is None else up_to_layer(stored, layer), stored.preprocessing

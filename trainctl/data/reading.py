@@ -9,7 +9,7 @@ from msgspec.structs import replace
 from trainctl.core.arrays import Array
 from trainctl.core.errors import DataError
 from trainctl.core.threads import read_ahead
-from trainctl.core.wording import counted, quoted
+from trainctl.core.wording import counted, listed, quoted
 from trainctl.data import limits
 from trainctl.data.batch import Batch, Origin, Strings, StringsJoiner
 from trainctl.data.encoders.base import Encoder, Remarks
@@ -23,7 +23,7 @@ from trainctl.data.encoders.text import TextEncoder
 from trainctl.data.needs import DEFAULT_INPUT
 from trainctl.data.pipeline import Pipeline, slot
 from trainctl.data.sources.base import TEXT, Source
-from trainctl.data.spelling import sorted_names
+from trainctl.data.spelling import respellings, sorted_names
 
 
 def read_batches(
@@ -148,6 +148,8 @@ def in_time_order(batch: Batch, pipeline: Pipeline, source: Source) -> Batch:
         row, place = np.argwhere(gaps.T)[0]
         where = f"{batch.origin[row]}, column {quoted(pipeline.order_by[place].column)}"
         raise DataError(f"{where} is empty, so `order_by` cannot place the row. Fill it in, or remove the row.")
+    for found in pipeline.series_encoders:
+        batch.columns[slot("series", found)] = _spelled_alike(batch, pipeline, found, source)
     ranks = [_ranks(batch.columns[slot("series", found)]) for found in pipeline.series_encoders]
     keys: list[Any] = [*ranks, ~gaps.any(axis=0), *times]
     if not gaps.any() and _are_sorted(keys):
@@ -160,6 +162,26 @@ def in_time_order(batch: Batch, pipeline: Pipeline, source: Source) -> Batch:
         by = "series and time" if pipeline.series_encoders else "time"
         source.tell(f"{source.path} is not sorted by {by}, but the forecasts are. Add {kept} to them with --keep.")
     return batch.rearranged(order)
+
+
+def _spelled_alike(batch: Batch, pipeline: Pipeline, encoder: Encoder, source: Source) -> Strings:
+    """OSLO is the series Oslo, unless both have a row for one time."""
+    names: Strings = batch.columns[slot("series", encoder)]
+    slips, unclear = respellings(names.names, names.counts().tolist())
+    if not (usual := slips | unclear):
+        return names
+    rows = np.flatnonzero(names.look_up({*usual, *usual.values()}.__contains__))
+    merged, codes = names.renamed(lambda name: usual.get(name, name)), names.codes[rows]
+    series = (merged if own == encoder else batch.columns[slot("series", own)] for own in pipeline.series_encoders)
+    keys = np.array([*(own.codes[rows] for own in series), *(own[rows] for own in times_of(batch, pipeline))])
+    order = np.lexsort(keys)
+    clashes = (np.diff(keys[:, order]) == 0).all(axis=0) & (np.diff(codes[order]) != 0)
+    apart = {merged.names[code] for code in np.unique(merged.codes[rows[order[1:][clashes]]]).tolist()}
+    if usual := {name: own for name, own in usual.items() if own not in apart}:
+        source.tell(
+            f"{source.path}, column {quoted(encoder.column)}: {listed(usual, 3)} read as {listed(usual.values(), 3)}."
+        )
+    return names.renamed(lambda name: usual.get(name, name))
 
 
 def _ranks(names: Strings) -> Array:

@@ -113,7 +113,7 @@ class Conversation:
         threads: int | None = None,
     ) -> None:
         self._assistant, self._length, self._random = Assistant(model, threads), length, np.random.default_rng(seed)
-        self._sampling = Sampling.of(self._assistant.tokenizer, temperature, top_k, top_p, seed)
+        self._sampling = Sampling.of(self._assistant.tokenizer, temperature, top_k, top_p, seed, answers=True)
         self._opening: list[Message] = [] if system is None else [{"role": "system", "content": system}]
         self._turns = list[Message]()
         self.cut_at: int | None = None  # the length that the latest answer reached, if it had not ended by then

@@ -31,12 +31,19 @@ class Sampling(NamedTuple):
 
     @classmethod
     def of(
-        cls, tokenizer: Tokenizer, temperature: float | None, top_k: int | None, top_p: float | None, seed: int | None
+        cls,
+        tokenizer: Tokenizer,
+        temperature: float | None,
+        top_k: int | None,
+        top_p: float | None,
+        seed: int | None,
+        answers: bool = False,
     ) -> "Sampling":
         """A setting that is None is the pretrained model's own."""
         rules = tokenizer.generation
         if temperature is None:
-            temperature = rules.temperature if rules.do_sample or top_k or top_p else 0
+            samples = not answers if rules.do_sample is None else rules.do_sample
+            temperature = rules.temperature if samples or top_k or top_p else 0
         top_k, top_p = top_k or rules.top_k or None, top_p or (rules.top_p if rules.top_p < 1 else None)
         return cls(temperature, top_k, top_p, seed, ends=tokenizer.ends, context=tokenizer.longest, rules=rules)
 

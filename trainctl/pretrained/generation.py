@@ -14,7 +14,7 @@ Phrase = Annotated[tuple[Natural, ...], msgspec.Meta(min_length=1)]
 class Generation(msgspec.Struct, frozen=True, omit_defaults=True):
     """Fields have the names that `transformers` gives them. The defaults change nothing."""
 
-    do_sample: bool = True
+    do_sample: bool | None = None  # if unset, a text is sampled and an answer is not
     temperature: NonNegative = 1.0
     top_k: Natural = 0
     top_p: Share = 1.0

@@ -69,7 +69,9 @@ class _Completion:
         """Text that may be the start of a `stop` waits until that is known."""
         asked, held = self.asked, ""
         stops = [asked.stop] if isinstance(asked.stop, str) else asked.stop or []
-        sampling = Sampling.of(self._assistant.tokenizer, asked.temperature, asked.top_k, asked.top_p, None)
+        sampling = Sampling.of(
+            self._assistant.tokenizer, asked.temperature, asked.top_k, asked.top_p, None, answers=True
+        )
         random = np.random.default_rng(None if asked.seed is None else asked.seed % 2**64)
         for piece in self._assistant.answer(self._prompt, self._length, sampling, random, self._drawn):
             held += piece
