@@ -1,13 +1,18 @@
 """Threads that divide each operation give what one thread gives, and the planner picks them where they pay."""
 
+import json
+from pathlib import Path
+
 import numpy as np
 import pytest
 from compiled import conv, dense, normal, noting_programs, training_program
 from plain_networks import check_network
+from trained_runs import run_command
 
 from trainctl import Module
 from trainctl.backend.plan import describe
 from trainctl.backend.switches import switched
+from trainctl.core import machine
 from trainctl.core.errors import UsageError
 
 NETWORKS = {
@@ -63,6 +68,30 @@ WIDE, SMALL = [dense(4096)] * 3, [dense(128), dense(64), dense(10)]
 )
 def test_the_planner_chooses_from_the_sizes(layers, dims, batch_size, threads, sharing):
     assert describe(training_program(layers, dims, batch_size, threads))["sharing"] == sharing
+
+
+@pytest.mark.parametrize(
+    ("layers", "dims", "batch_size", "threads"),
+    [
+        ([dense(16), dense(10)], (8,), 4, 1),
+        (SMALL, (784,), 100, 4),
+        ([dense(256)] * 12, (64, 256), 16, 8),  # nine would repay, but each of eight has as few examples
+        ([conv(32)] * 3, (32, 32, 32), 64, 16),
+        ([dense(1024)] * 3, (1024, 1024), 1, 16),  # they divide each operation
+    ],
+)
+def test_training_takes_only_the_threads_that_repay(monkeypatch, layers, dims, batch_size, threads):
+    monkeypatch.setattr(machine, "usable_cpus", lambda cores: 16)
+    np.savez("data.npz", x=np.zeros((batch_size, *dims), np.float32), y=np.arange(batch_size) * 1.0)
+    pool = ["global_avg_pool"] * (len(dims) > 1)
+    config = {"data": {"source": "npz", "train": "data.npz"}, "network": [*layers, *pool, dense(1)], "loss": "mse"}
+    Path("c.yaml").write_text(json.dumps(config | {"optimizer": "sgd", "train": {"batch_size": batch_size}}))
+
+    def planned(*options):
+        return json.loads(run_command("summary", "c.yaml", "--plan", "--json", *options).stdout)["plan"]["threads"]
+
+    assert planned() == threads
+    assert planned("--threads", 3) == 3
 
 
 def test_threads_that_divide_share_one_gradient_and_one_set_of_buffers():

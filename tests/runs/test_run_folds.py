@@ -28,6 +28,7 @@ from trainctl.config import load_config
 from trainctl.core.errors import ConfigError, DataError, UsageError
 from trainctl.data.splits import deal_folds
 from trainctl.runs import saving
+from trainctl.runs.folds import side_by_side
 from trainctl.runs.observer import Observer
 from trainctl.runs.setup import prepare
 
@@ -222,3 +223,10 @@ def test_what_folds_do_not_go_with():
         trainctl.train(folded(data=FOLDS | {"limit": 2}))
     with pytest.raises(ConfigError, match="order_by"):
         load_config(folded(data=FOLDS | {"source": "table", "order_by": "day"}))
+
+
+@pytest.mark.parametrize(
+    ("members", "threads", "work", "at_once"), [(5, 2, 10**6, 2), (5, 2, 10**9, 1), (5, 16, 10**9, 5), (1, 8, 1, 1)]
+)
+def test_spare_threads_train_other_members(members, threads, work, at_once):
+    assert side_by_side(members, threads, work) == at_once

@@ -12,6 +12,7 @@ import pytest
 from safetensors import safe_open
 from safetensors.numpy import save_file
 from small_runs import assert_same_bits, checkpoints, classifier, largest_difference, records, result, snapshot, tensors
+from trained_runs import run_command
 
 from trainctl.backend.cpu import precision
 from trainctl.backend.cpu.jit.target import Target
@@ -123,6 +124,22 @@ def test_early_stopping_keeps_the_best_epoch(metric, choose):
     np.testing.assert_equal(tensors("run"), tensors("run", "best"))
     assert evaluate_run("run", "validation").metrics["loss"] == pytest.approx(best["validation_loss"], rel=1e-6)
     assert evaluate_run("run").metrics["loss"] == pytest.approx(ending.test["test_loss"], rel=1e-6)
+
+
+def test_a_run_that_is_far_worse_than_its_best_stops_before_its_patience_is_out():
+    stopping = {"epochs": 60, "early_stopping": {"patience": 60}}
+    train(config := classifier(train=stopping, optimizer={"learning_rate": 0.1}), "whole")
+    losses = np.array([record["validation_loss"] for record in records("whole")])
+    excess = losses - np.minimum.accumulate(losses)
+    margin = float(np.median(excess))
+    last = next(epoch for epoch in range(3, 60) if (excess[epoch - 3 : epoch] > margin).all())
+    config["train"]["early_stopping"]["worse_by"] = margin
+    ending = train(config, "run")
+    assert (ending.status, ending.last_epoch, ending.best_epoch) == ("early_stopped", last, losses[:last].argmin() + 1)
+    said = run_command("train", "--resume", "run", "--set", "train.early_stopping.patience=99")
+    assert "patience and worse_by" in " ".join(said.stdout.split())
+    run_command("train", "--resume", "run", "--set", "train.early_stopping.worse_by=1000")
+    np.testing.assert_equal(tensors("run"), tensors("whole"))
 
 
 @pytest.mark.parametrize("pause", [None, 4, 9])

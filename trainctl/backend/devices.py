@@ -81,6 +81,13 @@ def lanes_for(graph: Graph, workload: Workload) -> Lanes:
     return choose_lanes(graph, workload)
 
 
+def useful_threads(graph: Graph, workload: Workload, micro_batches: int, updated: int) -> int:
+    """How many of the workload's would make an update of so many dense weights quickest."""
+    from trainctl.backend.cpu import sharing
+
+    return sharing.useful_threads(graph, workload, micro_batches, updated)
+
+
 def fuses_multiply_add() -> bool:
     """Whether this CPU rounds a product and a sum once."""
     from trainctl.backend.cpu import precision

@@ -35,7 +35,7 @@ set_option = click.option(
 )
 json_option = click.option("--json", "as_json", is_flag=True, help="Print one JSON object and nothing else.")
 threads_option_with = partial(click.option, "--threads", type=click.IntRange(1, 1024), metavar="N")
-threads_option = threads_option_with(help="Threads to use. Default: the available CPUs.")
+threads_option = threads_option_with(help="Threads to use. Default: the available CPUs, or fewer for little work.")
 
 
 def _use_device(context: click.Context, option: click.Parameter, device: str | None) -> str | None:

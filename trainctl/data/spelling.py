@@ -29,9 +29,9 @@ def cell_text(value: Any) -> str:
     """As the value's CSV would have it. It names a category, and is never parsed again."""
     if type(value) is str:
         return value
-    if isinstance(value, list | tuple | set | Mapping | np.ndarray):
+    if type(value) is not float and isinstance(value, list | tuple | set | Mapping | np.ndarray):
         return NESTED + NESTED.join(map(cell_text, value))
-    if isinstance(value, float | np.floating) and value.is_integer() and abs(float(value)) < 1e16:
+    if isinstance(value, (float, np.floating)) and value.is_integer() and abs(float(value)) < 1e16:
         return str(int(value))
     text = value.decode(errors="replace") if isinstance(value, bytes) else str(value)
     if isinstance(value, datetime.datetime):

@@ -20,7 +20,7 @@ from trainctl.pretrained.layer import has_pretrained
 from trainctl.runs import ranks, resuming
 from trainctl.runs.data_frames import Frames
 from trainctl.runs.first_tensors import tensors_from_data
-from trainctl.runs.folds import fitted_scales, members_of, rescales
+from trainctl.runs.folds import fitted_scales, members_of, rescales, side_by_side
 from trainctl.runs.held_out import check_held_out
 from trainctl.runs.init_from import inherited_preprocessing, inherited_scales, initial_tensors
 from trainctl.runs.observer import Observer, Plan
@@ -43,7 +43,6 @@ if TYPE_CHECKING:
 
 # Refuses more than training takes, before anything is allocated: from the number of examples, and training's bytes.
 CheckRoom = Callable[[Config, Network, int, int], None]
-_SMALL_BATCH_WORK = 100_000_000  # multiply-adds, below which threads gain more by taking a member each
 
 
 @dataclass
@@ -175,9 +174,10 @@ class Builder:
     def _at_once(self, config: Config, task: Task, dataset: Dataset, threads: int) -> int:
         """How many members train side by side."""
         batch = min(config.train.batch_size, len(dataset.splits["train"]))
-        is_small = self._cluster.size * config.kvstore.contexts == 1 and task.network.work * batch < _SMALL_BATCH_WORK
         calls_user = any(given is not None for given in self._objects)  # whose code need not be thread-safe
-        return min(threads, config.data.folds or 1) if is_small and not calls_user else 1
+        if calls_user or self._cluster.size * config.kvstore.contexts > 1:
+            return 1
+        return side_by_side(config.data.folds or 1, threads, task.network.work * batch)
 
     def _checked_budget(self, config: Config, task: Task, dataset: Dataset, origin: Checkpoint, threads: int) -> Budget:
         """An ensemble that a refit makes is checked now too, and not only after the first training."""

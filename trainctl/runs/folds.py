@@ -18,6 +18,7 @@ from trainctl.store.task import Task, in_member_units, scales_by_output
 from trainctl.store.tensor_file import DamagedFileError
 
 MemberScale = tuple[list[float], list[float]]  # a factor and an offset for each target
+_SMALL_BATCH_WORK = 100_000_000  # multiply-adds, below which a member gains little from more threads
 
 
 class Member(NamedTuple):
@@ -58,6 +59,12 @@ def members_of(config: Config, task: Task, dataset: Dataset, origin: Checkpoint)
     for member in members if origin.method.blind_folds else ():
         member.history.others = [other.history for other in members if other is not member]
     return members
+
+
+def side_by_side(members: int, threads: int, batch_work: int) -> int:
+    """How many members should train at a time, sharing the threads."""
+    gain = 0.5 if batch_work < _SMALL_BATCH_WORK else 0.85  # n threads make a member n ** gain times as fast
+    return min(range(1, min(members, threads) + 1), key=lambda n: -(-members // n) / (threads // n) ** gain)
 
 
 def rescales(method: Method) -> list[Rescale]:

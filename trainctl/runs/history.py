@@ -14,6 +14,7 @@ from trainctl.training.metrics import Coverage, Metric, by_name, metric_named
 
 DEFAULT_WATCHED = "validation_loss"
 KEY = ("train", "early_stopping", "metric")
+_WORSE_EPOCHS = 3
 
 
 class History:
@@ -29,6 +30,7 @@ class History:
         self.others: list[History] = []
         self.is_exempt = False  # its latest epoch counts as its best
         self._judged, self._best_score = 0, -math.inf
+        self._worse = 0  # epochs in a row, by `worse_by`
         self._lines, self._lined = b"", 0
         self._stopping = config.train.early_stopping
         self._watched = watched_metric(config)
@@ -47,8 +49,13 @@ class History:
 
     @property
     def out_of_patience(self) -> bool:
-        waited = min(each._judged - each.best.get("epoch", 0) for each in (self, *self.others))
-        return self._stopping is not None and waited >= max(self._stopping.patience, 1)
+        if self._stopping is None:
+            return False
+        patience = max(self._stopping.patience, 1)
+        return all(
+            each._judged - each.best.get("epoch", 0) >= patience or each._worse >= _WORSE_EPOCHS
+            for each in (self, *self.others)
+        )
 
     def lines(self) -> bytes:
         """The records as metrics.jsonl has them. Each record is encoded once."""
@@ -58,12 +65,15 @@ class History:
     def judge(self) -> bool:
         """Whether there is a new best epoch among those not yet judged. A tie is no improvement."""
         before, ended = self.best, min(len(each.records) for each in (self, *self.others))
+        margin = (self._stopping and self._stopping.worse_by) or math.inf
         for index in range(self._judged, ended):
             mean = self._mean([each.records[index] for each in self.others or [self]])
             if self.is_exempt:
                 self.best = self.records[index]
             elif mean is not None and self._sign * mean > self._best_score:
                 self.best, self._best_score = self.records[index], self._sign * mean
+            is_worse = mean is not None and self._sign * mean < self._best_score - margin
+            self._worse = self._worse + 1 if is_worse else 0
         self._judged = ended
         return self.best is not before
 

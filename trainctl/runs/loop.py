@@ -87,9 +87,17 @@ class Loop:
             rest, examples = trunk.after(module, examples, True) if trunk else (module, examples)
             cut = train.batch_size, train.accumulation_steps
             self._stepper = Stepper(
-                rest, self._trainer, objectives, examples, *cut, train.ignore_stale_grad, cluster, bool(train.recompute)
+                rest,
+                self._trainer,
+                objectives,
+                examples,
+                *cut,
+                train.ignore_stale_grad,
+                cluster,
+                recomputes=bool(train.recompute),
+                may_use_fewer=train.threads is None,
             )
-        self.windows, self.threads = self._stepper.windows, self._stepper.threads
+        self.windows = self._stepper.windows
         self.workspace = self._stepper.workspace
         self._validation: Evaluator | None = None
         if "validation" in dataset.splits:
@@ -120,6 +128,11 @@ class Loop:
     def machinery(self) -> Machinery:
         parts = self.module, self._trainer, self._stepper, self._apply_params, self._order
         return Machinery(self._config, self._own_task, self._dataset, *parts)
+
+    @property
+    def threads(self) -> int:
+        """That it trains on, once it is compiled."""
+        return self._stepper.threads
 
     def compile(self) -> None:
         if self.status is None:

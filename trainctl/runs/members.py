@@ -45,7 +45,6 @@ class Members:
         self._config, self._task, self._dataset, self._cluster = config, task, dataset, cluster
         self.baseline: Record = {}  # beside the scores that the run ends with
         self.loops, self._at_once, self._is_ensemble = loops, at_once, config.data.folds is not None
-        self.threads = at_once * loops[0].threads
         self._saved = self._positions()
         self._must_save = bool(config.train.refit)  # a config that changes during the refit is recorded here too
         self._best_written: list[int] = []
@@ -55,7 +54,7 @@ class Members:
             module = loops[0].module
             if self._is_ensemble:
                 ensemble = task.ensemble(len(loops), scales)
-                module = Module(ensemble, contexts=loops[0].module.contexts[:1], threads=self.threads, init=None)
+                module = Module(ensemble, contexts=module.contexts[:1], threads=self.threads, init=None)
             with naming_examples(dataset.origins["test"].__getitem__):
                 test = dataset.splits["test"]
                 self._test = Evaluator(module, task.objectives(), test, cluster, workspace=loops[0].workspace)
@@ -65,6 +64,10 @@ class Members:
     def outputs(self) -> tuple[TaskOutput, ...]:
         """With the thresholds that have been tuned."""
         return self._task.outputs
+
+    @property
+    def threads(self) -> int:
+        return self._at_once * self.loops[0].threads
 
     @property
     def signal(self) -> int:
@@ -207,9 +210,8 @@ class Members:
     def _note(self, pauses: list[Pause]) -> Record | None:
         """Returns the record of an epoch that every member has now ended: with folds, their mean."""
         records = [pause.record for pause in pauses if pause.record]
-        if self._writer:
-            for record in records:
-                self._writer.add_record(record)
+        if self._writer and records:
+            self._writer.add_records(records)
         if self._clock.allows(self.epochs):
             self._write_best()
             if any(pause.wants_checkpoint for pause in pauses):

@@ -98,9 +98,10 @@ class RunWriter:
                 self._write_config(config, change)
         self._begin(config, checkpoint)
 
-    def add_record(self, record: Record) -> None:
-        append_line(self.folder.path / METRICS, record_lines([record]))
-        self._plot(record)
+    def add_records(self, records: Sequence[Record]) -> None:
+        append_line(self.folder.path / METRICS, record_lines(records))
+        for record in records:
+            self._plot(record)
 
     def save(self, checkpoint: Checkpoint, fixed: Collection[str]) -> None:
         self._checkpoints.save(checkpoint, fixed)

@@ -39,6 +39,7 @@ class Training(NamedTuple):
     falls_linearly: bool = False  # the rate, and not along a cosine
     clip: int = 5
     stops_early: bool = True
+    worse_by: float | None = None  # a validation loss so far above the best has overfitted for good
     starts_skilled: bool = False  # the untrained model can already do the task
     copies: float = 0  # the share of the rows that repeat an earlier one
     exempt: float = 0  # the share of the folds that never stop early

@@ -29,6 +29,8 @@ def for_table(draft: Draft, rows: int) -> list[Layer]:
     draft.training = Training(
         rate, updates, (8, 130), batch, folds=folds, beta2=0.95, wd=0.5, warmup=0.05, falls_linearly=True
     )
+    if draft.loss == "softmax_cross_entropy" and not draft.losses:  # a squared error does come back from far above
+        draft.training = draft.training._replace(worse_by=0.15)
     names = ("hidden", "thinned", "gate", "gated", "output")
     hidden, thinned, gate, gated, output = (unused(name, draft.input_columns) for name in names)
     decay = min(1.5 if are_amounts else 3, max(round(_MOST_ROWS_DECAYED / rows, 1), 1))

@@ -223,6 +223,8 @@ def _training(draft: Draft, dataset: Dataset, cost: Cost) -> tuple[dict[str, Any
     stops_early = recipe.stops_early and scored > 0 and (epochs > 3 or recipe.starts_skilled)
     stopping = {"metric": "validation_loss", "patience": max(epochs * 2 // 5, 3)}
     kept = "keeps the best epoch"
+    if recipe.worse_by and members > 1:  # one small split's loss jumps about too much
+        stopping["worse_by"] = recipe.worse_by
     if recipe.starts_skilled and members == 1:
         stopping["from_start"] = True
         kept += ", or the untrained model if none beats it"

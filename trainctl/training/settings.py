@@ -24,6 +24,7 @@ class EarlyStopping(Settings, frozen=True, kw_only=True):
 
     metric: str = "validation_loss"
     patience: Natural = 3
+    worse_by: Positive | None = None  # it also stops after three epochs in a row that are so much worse than the best
     exempt_folds: Natural | None = None  # so many members keep their last epoch
     from_start: bool | None = None  # the starting weights compete too, as epoch 0
 

@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from trainctl.backend.devices import compile_graph
+from trainctl.backend.devices import compile_graph, useful_threads
 from trainctl.backend.interface import Executable, Update
 from trainctl.backend.lanes import Workload
 from trainctl.backend.workspace import Workspace
@@ -57,8 +57,10 @@ class Stepper:
         ignore_stale_grad: bool = False,
         cluster: Cluster | None = None,
         recomputes: bool = False,
+        may_use_fewer: bool = False,
     ) -> None:
-        self._recomputes = recomputes
+        """With `may_use_fewer`, or if the module has no number of threads, it takes only those that repay."""
+        self._recomputes, self._may_use_fewer = recomputes, may_use_fewer or module.threads is None
         self._module, self._trainer, self._cluster = module, trainer, cluster or trainer.cluster
         self._examples, lengths = checked_inputs(module.network, examples)
         self._batch = max(1, min(batch_size, len(examples)))
@@ -68,9 +70,7 @@ class Stepper:
             longest = max((int(own.max(initial=1)) for own in steps), default=1)
             self._batch = max(self._batch, min(self._window_size, bounded_batch(module.network, longest)))
         self._accumulates, self._ignore_stale_grad = accumulation_steps > 1, ignore_stale_grad
-        self.threads = thread_count(module, self._cluster)
-        sharing = module.context_count, self.threads, self._cluster
-        self._workload = Workload.of(self._examples, self._batch, *sharing, device=module.device)
+        self.threads = self._most_threads = thread_count(module, self._cluster)
         self._scoreboard = scoreboard_for(module.network, objectives, self._examples, lengths)
         self.workspace, self._stop_requested = Workspace(), False
         self._compiled: Compiled | None = None
@@ -120,12 +120,25 @@ class Stepper:
             for state in trained:
                 if any(state.parameter.fresh):
                     state.parameter.zero_grad()
-            update, resources = self._trainer.new_update(trained, module.device), (self._workload, self.workspace)
+            update, graph = self._trainer.new_update(trained, module.device), graph.pruned()
+            self.threads = self._threads_for(graph, trained)
+            resources = self._workload(self.threads), self.workspace
             executable = compile_graph(graph, module.tensors, scoreboard.columns, *resources, scoreboard.scores, update)
             scoreboard.connect(executable)
             scoreboard.compile(module, True, frozen, *resources)
-            self._compiled = Compiled(key, graph.pruned(), trained, executable, update)
+            self._compiled = Compiled(key, graph, trained, executable, update)
         return self._compiled
+
+    def _workload(self, threads: int) -> Workload:
+        sharing = self._module.context_count, threads, self._cluster
+        return Workload.of(self._examples, self._batch, *sharing, device=self._module.device)
+
+    def _threads_for(self, graph: Graph, trained: Sequence[ParameterState]) -> int:
+        most, module = self._most_threads, self._module
+        if most == 1 or not self._may_use_fewer or module.context_count > 1 or module.device != CPU:
+            return most
+        updated = sum(state.parameter.size for state in trained if not state.parameter.is_sparse)
+        return useful_threads(graph, self._workload(most), -(-self._window_size // self._batch), updated)
 
     def prepare(self) -> Compiled:
         compiled = self.compiled()

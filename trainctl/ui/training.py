@@ -118,7 +118,9 @@ class TrainingDisplay(StatusLine, Observer):
             ending = f"{verb} {work} in {duration_text(time.monotonic() - self._run_started)}."
             then = f"trainctl eval {shell_words(result.run)}"
             if result.status == "early_stopped" and self._plan.resumed_at:
-                ending += " To train longer, raise train.early_stopping.patience."
+                stopping = self._plan.config.train.early_stopping
+                also = " and worse_by" if stopping and stopping.worse_by else ""
+                ending += f" To train longer, raise train.early_stopping.patience{also}."
         folds = result.record.get("folds")
         if refit := result.refit:
             how = f"in {refit['folds']} folds" if "folds" in refit else f"for {counted(refit.get('epoch', 0), 'epoch')}"

@@ -73,8 +73,7 @@ class Twin:
         watched = {str(subject): value for subject, value in values.items()}
         self._program = compile_graph(graph, self.module.tensors, scoreboard.columns, *resources, watched=watched)
         scoreboard.connect(self._program)
-        if isinstance(scoreboard, ContrastBoard):
-            scoreboard.compile(self.module, True, self.frozen, workload, Workspace())
+        scoreboard.compile(self.module, True, self.frozen, workload, Workspace())
         self._listing = self._program.listing()
         self._graph = self._listing.graph
         shown = {operation.name for operation in self._graph.operations if isinstance(operation, Output)}

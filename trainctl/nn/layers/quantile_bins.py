@@ -1,5 +1,6 @@
 """An encoding of numbers that gives a network the sharp steps and the indifference to outliers that trees have."""
 
+import functools
 import itertools
 from collections.abc import Iterator, Sequence
 from typing import Annotated, Any, ClassVar, Self
@@ -100,6 +101,7 @@ class QuantileBins(Layer, frozen=True, kw_only=True, tag="quantile_bins"):
             median = np.float32(self.medians[feature] if self.medians else 0)
             yield feature, np.array(edges, np.float32).astype(np.float64), float(median)
 
+    @functools.lru_cache(maxsize=4)  # noqa: B019 (a layer is a small value, and each fold's programs ask again)
     def _table(self) -> BinTable:
         ramps = [
             (feature, low, high, min(max(median, low), high), 1 / (high - low))
