@@ -74,7 +74,7 @@ def test_skipping_zeros_changes_nothing(width, units, threads):
 
 @pytest.mark.parametrize(("threads", "sharing"), [(1, "examples"), (3, "operations")])
 @pytest.mark.parametrize(
-    ("rows", "width", "units"), [(96, 128, 128), (101, 1031, 250), (1027, 127, 383), (99, 380, 1090)]
+    ("rows", "width", "units"), [(96, 128, 128), (101, 1031, 250), (1027, 127, 383), (99, 380, 1090), (97, 130, 158)]
 )
 def test_each_row_of_a_large_product_skips_its_own_zeros(rows, width, units, threads, sharing):
     random = np.random.default_rng(rows)

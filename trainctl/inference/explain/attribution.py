@@ -11,13 +11,14 @@ from msgspec.structs import replace
 from trainctl.core.arrays import Array
 from trainctl.core.errors import UsageError
 from trainctl.core.examples import Column, Examples
+from trainctl.core.machine import available_cpus
 from trainctl.core.shapes import Shape
 from trainctl.core.wording import quoted, suggestion
 from trainctl.data.needs import DEFAULT_INPUT
 from trainctl.inference.array_files import pad_to
 from trainctl.inference.batches import Batch, lengths_of, longest, with_free_lengths
 from trainctl.inference.targets import Targets
-from trainctl.nn.batch_size import bounded_batch
+from trainctl.nn.batch_size import bounded_batch, forward_batch
 from trainctl.nn.layers import Layer
 from trainctl.nn.layers.dropout import Dropout
 from trainctl.nn.network import Network
@@ -124,7 +125,8 @@ class Explainer:
 
     def capacity(self, steps: int) -> int:
         """How many examples of that length may run at once."""
-        return bounded_batch(self.network, steps)
+        cached = forward_batch(self.network, self._module.threads or available_cpus(), steps)
+        return min(bounded_batch(self.network, steps), 4 * cached)  # fewer would not repay each pass's Python
 
     def explain(self, batch: Batch, baseline: Arrays) -> Attributions:
         """`baseline` has the shape of the batch's padded inputs. Inputs that it lacks, and all ids, start from zero."""

@@ -68,14 +68,19 @@ def multiply(
     values: Floats,
     marks: Ints,
 ) -> None:
-    """As `matmul.multiply`, without tables for A, one of whose strides is 1. It calls that if A has too few zeros."""
+    """As `matmul.multiply`, without tables for A, one of whose strides is 1. It calls that where zeros are too few."""
     if m == 0 or n == 0 or depth == 0:
         return
     density = _density(a, m, a_row, depth) if a_step == 1 else _density(a, depth, a_step, m)
-    if density * ((n + _PANEL - 1) // _PANEL * _PANEL) > _DENSEST * n:
-        operands = m, n, depth, a, a_row, a_step, row_table, step_table, b, b_row, b_column
-        call(dense_multiply, (*operands, c, c_row, initial, initial_row, floor, scratch, tables))
+    # A panel takes as long however few columns it has, so the last may be better left to the dense product too.
+    first_dense = 0 if density > _DENSEST else n - n % _PANEL if density * _PANEL > _DENSEST * (n % _PANEL) else n
+    if first_dense < n:
+        left, right = (a, a_row, a_step, row_table, step_table), (b + first_dense * b_column, b_row, b_column)
+        result = c + first_dense, c_row, initial + first_dense if given(initial) else initial, initial_row
+        call(dense_multiply, (m, n - first_dense, depth, *left, *right, *result, floor, scratch, tables))
+    if first_dense == 0:
         return
+    n = first_dense
     piece, sums, chunks = scratch, scratch + SPARSE_STEPS * SPARSE_PANEL, (m + SPARSE_ROWS - 1) // SPARSE_ROWS
     for first_step in range(0, depth, SPARSE_DEPTH):
         span = min(SPARSE_DEPTH, depth - first_step)
