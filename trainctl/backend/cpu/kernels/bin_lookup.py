@@ -79,14 +79,20 @@ def _locate(
 ) -> int:
     """Lists the row, the bin and the height wherever a group's outputs may not all be zero, and counts those."""
     (places, heights), (rows, features, ramps, copies), listed = found, sizes, 0
+    # A lone ramp is mostly a category's, and zero in most rows: list the others first.
+    if count == 1 and first < ramps:
+        centre = table[2][first]
+        for row in range(rows):
+            places[2 * listed] = row
+            listed += abs(values[row * features] - centre) > 0  # false for NaN
+        for i in range(listed):
+            places[2 * i + 1], heights[i] = 0, _height(values[places[2 * i] * features], first, table)
+        return listed
     for row in range(rows):
         x, k = values[row * features], 0
         if count > 1:
             k = _bin(x, table[1] + first, count)
             height, matters = _height(x, first + k, table), not math.isnan(x)
-        elif first < ramps:
-            height = _height(x, first, table)
-            matters = (height != 0) & (not math.isnan(x))
         else:
             is_copy = first < ramps + copies
             height = soft_copy(x, table[2][first], table[3][first]) if is_copy else 1.0 * math.isnan(x)
