@@ -39,7 +39,6 @@ from ptx_to_host import (
 INVALID_VALUE, OUT_OF_MEMORY, NO_DEVICE, NO_CONTEXT, ILLEGAL_ADDRESS, ILLEGAL_INSTRUCTION = 1, 2, 100, 201, 700, 715
 UNORDERED, UNKNOWN = 998, 999
 _RUN = ctypes.CFUNCTYPE(ctypes.c_int64, *[ctypes.c_int64] * 3)
-_STREAM = 7
 
 
 @functools.cache
@@ -168,7 +167,8 @@ class Emulator:
         self._heap, self._shadow = np.empty(4 * memory, np.uint8), np.zeros(4 * memory, np.uint8)
         self._end, self._sizes, self._released = -self._heap.ctypes.data % 256 + 256, {}, defaultdict(list)
         self._current, self._kept, self._handles = threading.local(), [], {}
-        self._queue, self.checks_order = [], False
+        self._queues, self.checks_order = [], False  # for each stream, from 1
+        self.before_waiting = lambda stream: None
         self.backwards, self.fault, self.errors = False, 0, []
         self.moved = self.waits = self.launches = 0
         self.loaded = {}  # each kernel's PTX, by its symbol
@@ -178,8 +178,8 @@ class Emulator:
         _put(c_uint64, out, id(item))
 
     def _enqueue(self, stream, work):
-        assert stream == _STREAM
-        self._queue.append(work)
+        assert stream > 0
+        self._queues[stream - 1].append(work)
 
     def _bytes(self, address, size):
         start = address - self._heap.ctypes.data
@@ -225,11 +225,13 @@ class Emulator:
 
     @_entry("wi")
     def cuStreamCreate(self, out, flags):
-        _put(c_uint64, out, _STREAM)
+        self._queues.append([])
+        _put(c_uint64, out, len(self._queues))
 
     @_entry("w")
     def cuStreamSynchronize(self, stream):
-        queue, self._queue = self._queue, []
+        self.before_waiting(stream)
+        queue, self._queues[stream - 1] = self._queues[stream - 1], []
         self.waits += 1
         for work in queue:
             self.fault = self.fault or work() or 0

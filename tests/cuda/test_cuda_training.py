@@ -4,6 +4,7 @@ import json
 import pickle
 import subprocess
 import sys
+import threading
 from pathlib import Path
 
 import numpy as np
@@ -20,8 +21,10 @@ from safetensors.numpy import load_file
 import trainctl
 from trainctl import DivergenceError, Module, Parameter, TrainctlError, Trainer, gpu
 from trainctl.backend.cuda import compiler, program
+from trainctl.backend.cuda.driver import open_gpu
 from trainctl.backend.switches import switched
 from trainctl.ir.rewrites import targets_in_blocks
+from trainctl.runs.builder import Builder
 
 FOLDERS = {case.name: case for case in CASES}
 SOME_CASES = ["kvstore-2bit", "kvstore-batch-norm", "kvstore-sparse-sharded", "layers-tagger", "sparse-adam"]
@@ -202,6 +205,24 @@ def test_folds_of_a_table_with_bins():
     x = np.load("data.npz")["x"]
     ours, theirs = (trainctl.load("cpu", device=device).predict(x).outputs for device in ("cuda", "cpu"))
     assert_close(ours, theirs, 1e-5)
+
+
+def test_folds_train_together_and_give_what_they_give_in_turn(emulator, monkeypatch):
+    settings, overrides = config(), ["train.epochs=1", "data.folds=3"]
+    with monkeypatch.context() as patch:
+        patch.setattr(Builder, "_at_once", lambda *_: 1)
+        trainctl.train(settings, "in_turn", overrides)
+    meeting, streams, usual = threading.Barrier(3, timeout=60), set(), open_gpu("cuda:0")._stream
+
+    def meet(stream):
+        if stream != usual and stream not in streams:
+            streams.add(stream)
+            meeting.wait()  # until all three have queued their windows
+
+    monkeypatch.setattr(emulator, "before_waiting", meet)
+    trainctl.train(settings, "together", overrides)
+    assert len(streams) == 3
+    np.testing.assert_equal(weights("together"), weights("in_turn"))
 
 
 def test_a_forecast_of_many_series_is_that_of_the_cpu():

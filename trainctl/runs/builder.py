@@ -152,7 +152,7 @@ class Builder:
                 initial |= initial_tensors(config.init_from, network, member.fold or 0, folds)
             with using_device(self.device(config)):
                 stored = None if is_new else member.origin.model
-                module = build_module(member.config, network, threads // at_once, contexts, False, stored)
+                module = build_module(member.config, network, max(threads // at_once, 1), contexts, False, stored)
             if is_new:
                 module.load_state_dict(ranks.share_tensors(cluster, initial), strict=False)
             del initial
@@ -177,6 +177,8 @@ class Builder:
         calls_user = any(given is not None for given in self._objects)  # whose code need not be thread-safe
         if calls_user or self._cluster.size * config.kvstore.contexts > 1:
             return 1
+        if chosen_device(config.train.device) != CPU:  # one small network cannot fill a GPU
+            return config.data.folds or 1
         return side_by_side(config.data.folds or 1, threads, task.network.work * batch)
 
     def _checked_budget(self, config: Config, task: Task, dataset: Dataset, origin: Checkpoint, threads: int) -> Budget:
@@ -184,7 +186,7 @@ class Builder:
         from trainctl.runs.memory import Budget
 
         def budget_of(own: Config) -> Budget:
-            each = threads // self._at_once(own, task, dataset, threads)
+            each = max(threads // self._at_once(own, task, dataset, threads), 1)
             return Budget(own, task.network, dataset, origin, self._cluster, each)
 
         budgets = {"Training": budget_of(config)}

@@ -102,6 +102,7 @@ class Gpu:
     def __init__(self, index: int) -> None:
         self.name = f"cuda:{index}"
         self._lock = threading.RLock()
+        self._spare_streams: list[int] = []
         self.unused: list[tuple[str, int]] = []  # a collection may come at any time, so they are released later
         self._start_driver(index)
         self._device = self._result("cuDeviceGet", c_int, index)
@@ -168,6 +169,23 @@ class Gpu:
         with self._lock:
             self._call("cuCtxSetCurrent", self._context)
             yield
+
+    @contextlib.contextmanager
+    def apart(self) -> Iterator[None]:
+        """What is queued inside has a stream of its own. Until that is done, other threads may queue theirs."""
+        self.wait()
+        usual, spare = self._stream, self._spare_streams
+        own = self._stream = spare.pop() if spare else self._result("cuStreamCreate", c_void_p, _NON_BLOCKING)
+        try:
+            yield
+        finally:
+            self._stream = usual
+            self._lock.release()
+            try:
+                self._call("cuStreamSynchronize", own)
+            finally:
+                self._lock.acquire()
+                spare.append(own)
 
     def _release_unused(self) -> None:
         if self.unused:

@@ -1,5 +1,6 @@
 """Kernel launches with their memory: placing it, recording the launches as CUDA graphs, and replaying those."""
 
+import contextlib
 import struct
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator
@@ -203,8 +204,10 @@ class Program:
             if addresses != self._addresses:  # a graph holds its kernels' arguments
                 self._addresses, self._recorded = addresses, {}
             try:
-                for phases in course:
-                    self._time(phases) if timed else self._replay(phases)
+                # Whole windows write nothing that another program uses, so a run's folds can train together.
+                with self.gpu.apart() if all(self.phases) else contextlib.nullcontext():
+                    for phases in course:
+                        self._time(phases) if timed else self._replay(phases)
             finally:
                 for array in self._arrays:
                     array.after_run()
