@@ -80,7 +80,7 @@ BLOCKS = [
     Bug("a formula's tie for the maximum goes to the last vector", "formula", "formulas.py",
         "where(value > best, lane_numbers() + j, places)", "where(value < best, places, lane_numbers() + j)"),
     Bug("fused formulas read each other's terms", "formula", "fuse_formulas.py",
-        "for term in member.terms])", "for term in sorted(member.terms, key=operation.terms.index)])"),
+        "for term in part.terms])", "for term in sorted(part.terms, key=operation.terms.index)])"),
     Bug("a formula's branch that is not taken has a gradient", "formula", "functions.py",
         "if part in guarded and", "if False and"),
     Bug("a loss's gradient stops at row 512", "huber", "losses.py", "= slope * share", "= slope * share * (row < 512)"),

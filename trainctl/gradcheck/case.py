@@ -84,7 +84,7 @@ class Case:
 
     @property
     def weights(self) -> int:
-        return sum(spec.size for spec in self.network.tensors.values())
+        return self.network.size
 
 
 def input_names(count: int) -> tuple[str, ...]:

@@ -70,7 +70,7 @@ LONG_SEQUENCE = max(MANY_ROWS, 16 * MANY_THREADS * thresholds.LEAST_DIVIDED_WORK
 WIDE = max(SIDE, _past(constants.FAR_ROWS // 2, constants.SUM_BLOCK // 2))
 
 # Winograd's method: the channels from which it applies; more than two blocks of them, whose weights are not kept; and
-# the side of a picture of which three have more than two chunks of tiles, the last of each line cut short.
+# the side of an image of which three have more than two chunks of tiles, the last of each line cut short.
 FEWEST_CHANNELS = max(thresholds.FEWEST_WINOGRAD_CHANNELS, thresholds.FEWEST_ROUNDED_CHANNELS)
 MANY_CHANNELS = _past(constants.WINOGRAD_CHANNELS, math.isqrt(thresholds.KEPT_WINOGRAD_WEIGHTS))
 MANY_TILES_SIDE = constants.TILE_SIDE * math.isqrt(2 * thresholds.WINOGRAD_TILES // 3) + 1

@@ -79,7 +79,7 @@ class Reference:
         if case.loss is None:
             return Evaluation(outputs, outputs * targets)
         shape = case.network.output
-        rows = outputs.reshape(-1, shape.features if shape.has_steps else shape.size)
+        rows = outputs.reshape(-1, shape.step_size)
         labels = targets if case.classes else targets.reshape(len(rows), -1)
         return Evaluation(outputs, case.loss.reference(rows, labels, mode))
 

@@ -97,7 +97,7 @@ def _default_model(task: str, dataset: Dataset) -> str:
 def _cost(trunk: Layer, example: Shape, passes: float) -> Cost:
     """With `passes` under 3, the published weights are frozen."""
     network = Network([convert(trunk, Pretrained)], {DEFAULT_INPUT: example})
-    return Cost(network.work, sum(spec.size for spec in network.tensors.values()) if passes >= 3 else 0, passes)
+    return Cost(network.work, network.size if passes >= 3 else 0, passes)
 
 
 def _fits(draft: Draft, trunk: Layer, most_steps: int, dataset: Dataset, cost: Cost) -> bool:
@@ -110,7 +110,7 @@ def _fits(draft: Draft, trunk: Layer, most_steps: int, dataset: Dataset, cost: C
     network = Network([layer], {DEFAULT_INPUT: Shape("tokens", (min(longest, most_steps),))})
     lanes = Lanes(1, 1, 1, Capacity(draft.training.batch or 1))
     buffers, _ = micro_batch_bytes(network, network.tensors.keys(), Workload(lanes, lanes, 1, CPU), recomputes=False)
-    return fits(buffers + 4 * sum(spec.size for spec in network.tensors.values()) + 16 * cost.trained_values)
+    return fits(buffers + 4 * network.size + 16 * cost.trained_values)
 
 
 def _are_small(dataset: Dataset) -> bool:

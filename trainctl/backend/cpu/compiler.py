@@ -47,7 +47,7 @@ def compile_graph(
     job = Job(with_outputs(rewritten, watched or {}), lanes, tensors, workspace, Ports(columns), scores)
     lowered, later = _lower(job)
     if later is None:
-        for lane in job.members:
+        for lane in job.all_lanes:
             lane.repeat_if(lane.more)
     if update is not None:
         update.lower(job.threads, job.gradients, scores)
@@ -95,12 +95,12 @@ def _lower(job: Job) -> tuple[list[Lowered], Sequence[Operation] | None]:
     for index, operation in enumerate(operations):
         if isinstance(operation, Pause):
             for item in {item for reader in operations[index:] for item in reader.inputs}:
-                for lane in job.members:
+                for lane in job.all_lanes:
                     lane.keep(item)
             return lowered, operations[index + 1 :]
         require_dense_gradients(operation, job.graph, job.tensors)
         before = len(first_thread)
-        for lane in job.members:
+        for lane in job.all_lanes:
             lower(lane, operation)
         lowered.append(Lowered(operation, first_thread[before:]))
     return lowered, None

@@ -277,4 +277,4 @@ class Targets(NamedTuple):
 MSE, MAE, HUBER, PLAIN_SUM = range(4)
 
 # A parameter's row in an update's table: addresses, its first block, its size, and its place among them all.
-WEIGHTS, GRADIENT, FIRST_STATE, SECOND_STATE, FIRST_BLOCK, SIZE, PLACE, MEMBER = range(8)
+WEIGHTS, GRADIENT, FIRST_STATE, SECOND_STATE, FIRST_BLOCK, SIZE, PLACE, ENTRY = range(8)

@@ -75,10 +75,10 @@ def _compiled(
     room = workspace.rooms.setdefault(gpu.name, Room(gpu))
     graph, ports = with_outputs(graph, watched or {}), Ports(gpu, columns)
     job = Job(Program(gpu, room), graph, lanes, tensors, ports, scores, {})
-    members = [Lane(job, context) for context in range(lanes.contexts)]
-    for lane in members:
+    all_lanes = [Lane(job, context) for context in range(lanes.contexts)]
+    for lane in all_lanes:
         lane.take_examples(update.goes_on(job.program) if isinstance(update, Update) else 1)
-    executable = _lowered(members)
+    executable = _lowered(all_lanes)
     executable.rewrites = applied
     if isinstance(update, Update):
         update.lower(job.program, scores, executable.run_windows)

@@ -22,7 +22,7 @@ from trainctl.core.arrays import Array
 Runner = Callable[[int, Callable[[], bool], bool], None]  # of so many windows, until it is stopped, timed or not
 
 
-class _Member(NamedTuple):
+class _Entry(NamedTuple):
     """A parameter, as an update's kernels have it."""
 
     place: int
@@ -69,19 +69,19 @@ class Update:
         self._run, program.phase = runner, UPDATE
         size = len(scores.of_thread(0).sums) if scores else constants.WINDOW_SUMS
         self._window, self.epoch_sums = np.zeros(size), np.zeros(size)
-        members = sorted((self._member(program, at) for at in range(len(self._states))), key=lambda own: own.is_lazy)
+        entries = sorted((self._entry(program, at) for at in range(len(self._states))), key=lambda own: own.is_lazy)
         program.after_run.clear()  # no sparse gradient is left to collect
-        firsts = np.cumsum([0, *(member.blocks for member in members)]).tolist()
-        self._blocks = {self._states[own.place].name: slice(*firsts[at : at + 2]) for at, own in enumerate(members)}
+        firsts = np.cumsum([0, *(entry.blocks for entry in entries)]).tolist()
+        self._blocks = {self._states[own.place].name: slice(*firsts[at : at + 2]) for at, own in enumerate(entries)}
         self._squares = np.zeros(firsts[-1])
 
         # All but the lazy ones share their launches, through a table that `arguments` describes.
-        dense, lazy = ([own for own in members if own.is_lazy == wanted] for wanted in (False, True))
-        entries = [
+        dense, lazy = ([own for own in entries if own.is_lazy == wanted] for wanted in (False, True))
+        words = [
             item or 0 for own, at in zip(dense, firsts, strict=False) for item in (*own.arrays, at, own.size, own.place)
         ]
         owners = np.repeat(range(len(dense)), [own.blocks for own in dense])
-        table = Buffer(Table(self._gpu, entries), np.int64), program.constant(owners, np.int64)
+        table = Buffer(Table(self._gpu, words), np.int64), program.constant(owners, np.int64)
 
         program.label, goes_on = ("optimizer", "summing"), self.goes_on(program)
         squares = program.array(self._squares, written=True)
@@ -99,19 +99,19 @@ class Update:
         program.label, rule = ("optimizer", "update"), (self._settings.rule,)
         step = self._decide(program, scores)
         program.launch(Kernel("optimizers.apply", rule), len(owners) * THREADS, step, *table)
-        for own in members:
+        for own in entries:
             if own.is_lazy:
                 kernel = Kernel("optimizers.apply_to_rows", rule)
                 program.launch(kernel, own.blocks * THREADS, step, own.place, *own.arrays, own.flags, own.width)
             else:
                 program.launch("optimizers.untouch", own.flags.groups * own.flags.each, own.flags)
 
-    def _member(self, program: Program, place: int) -> _Member:
+    def _entry(self, program: Program, place: int) -> _Entry:
         parameter, states = self._states[place].parameter, self._states[place].memory
         gradient, flags = sparse.gradient_in(program, parameter.gradient_memory[0])
         weights, first, second = [*(program.array(own, True) for own in (parameter.memory, *states)), None, None][:3]
         sizes = parameter.size, parameter.size // parameter.shape[0]
-        return _Member(
+        return _Entry(
             place, [weights, gradient, first, second], flags, *sizes, self._settings.lazy and parameter.is_sparse
         )
 

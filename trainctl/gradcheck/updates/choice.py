@@ -39,7 +39,7 @@ def first_updates(machinery: Machinery) -> int:
     """Very small windows differ most from each other, and cost least to check, so they get more."""
     train, network = machinery.config.train, machinery.module.network
     examples = min(train.window, len(machinery.dataset.splits["train"]))
-    weights = sum(spec.size for spec in network.tensors.values())
+    weights = network.size
     passes = (examples + 4 * train.accumulation_steps) * len(network.live_nodes)  # of one example through one layer
     cost = passes + weights // 1000 + examples * network.work // 100_000
     return min(FIRST_UPDATES + min(_SPARE_PASSES // cost, _MOST_MORE), _total(machinery))

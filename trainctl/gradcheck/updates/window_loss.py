@@ -55,7 +55,7 @@ class WindowLoss:
     def through(self, name: str, outputs: Sequence[Any], indices: Array, mode: Mode, tape: Tape) -> float:
         """Gives one output's traced values, of these examples, their gradients. Returns their summed loss."""
         shape, output = self.nodes[name].shape, self._task.by_name[name]
-        each = [x.reshape(-1, shape.features if shape.has_steps else shape.size) for x in outputs]
+        each = [x.reshape(-1, shape.step_size) for x in outputs]
         rows, weights = np.concatenate(each), np.repeat(self._weights(indices), [len(x) for x in each])
         given = np.zeros(rows.shape)
         if (found := self._labels(name, indices)) is not None:

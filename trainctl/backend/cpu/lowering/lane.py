@@ -45,10 +45,10 @@ class Job:
         trained = {name: cast(Trainable, tensor) for name, tensor in tensors.items() if name in graph.trained}
         self.gradients = GradientBuffers(trained, workspace)
         self._shared: dict[Hashable, Any] = {}
-        self.members: list[Lane] = [
-            Lane(self, index, earlier.members[index] if earlier else None) for index in range(lanes.total)
+        self.all_lanes: list[Lane] = [
+            Lane(self, index, earlier.all_lanes[index] if earlier else None) for index in range(lanes.total)
         ]
-        self.threads = [steps for lane in self.members for steps in lane.threads]
+        self.threads = [steps for lane in self.all_lanes for steps in lane.threads]
 
     def shared(self, key: Hashable, make: Callable[[], Made]) -> Made:
         """The first lane to ask makes it."""
@@ -168,7 +168,7 @@ class Lane(Team):
     def peers(self) -> list["Lane"]:
         """The lanes of its context, itself included."""
         count = self.job.lanes.per_context
-        return self.job.members[self.context * count :][:count]
+        return self.job.all_lanes[self.context * count :][:count]
 
     def storage(self, weight: Weight) -> Array:
         return self.job.tensors[weight.name].storage

@@ -6,7 +6,7 @@ import numpy as np
 
 from trainctl.backend.cpu.kernels import constants
 from trainctl.backend.cpu.runtime.steps import HostCall, Steps
-from trainctl.backend.cpu.update.sums import Member, RowSum
+from trainctl.backend.cpu.update.sums import Entry, RowSum
 from trainctl.backend.cpu.update.update import Update
 from trainctl.backend.interface import MeanGradient, OptimizerState, Rule, UpdateSettings
 from trainctl.backend.lanes import Ranks
@@ -35,11 +35,11 @@ class PythonUpdate(Update):
         if not verdict[constants.APPLY]:
             return
         update = int(verdict[constants.UPDATES])
-        sums = {row_sum.member.state.name: self._rows(row_sum) for row_sum in self._row_sums}
-        for member, total in zip(self._dense.members, self._dense.totals, strict=True):
-            sums[member.state.name] = member.state.parameter.view(total), None
+        sums = {row_sum.entry.state.name: self._rows(row_sum) for row_sum in self._row_sums}
+        for entry, total in zip(self._dense.entries, self._dense.totals, strict=True):
+            sums[entry.state.name] = entry.state.parameter.view(total), None
         try:
-            self._rule([self._mean(m, *sums[m.state.name], float(factor[0]), update) for m in self._members])
+            self._rule([self._mean(m, *sums[m.state.name], float(factor[0]), update) for m in self._entries])
         except BaseException:
             verdict[[constants.UPDATES, constants.WINDOWS]] -= 1
             raise
@@ -49,7 +49,7 @@ class PythonUpdate(Update):
 
     def _rows(self, row_sum: RowSum) -> tuple[Array, Array | None]:
         """In ascending order, whichever threads collected them; or, unless the update is lazy, the whole table."""
-        shape = row_sum.member.state.parameter.shape
+        shape = row_sum.entry.state.parameter.shape
         ids = np.concatenate([total.ids for total in row_sum.totals])
         values = np.concatenate([total.values for total in row_sum.totals]).reshape(-1, *shape[1:])
         if self._settings.lazy:
@@ -59,8 +59,8 @@ class PythonUpdate(Update):
         table[ids] = values
         return table, None
 
-    def _mean(self, member: Member, total: Array, rows: Array | None, factor: float, update: int) -> MeanGradient:
-        values, (lr_mult, wd_mult, count) = np.multiply(total, factor, order="C"), member.numbers.tolist()[:3]
+    def _mean(self, entry: Entry, total: Array, rows: Array | None, factor: float, update: int) -> MeanGradient:
+        values, (lr_mult, wd_mult, count) = np.multiply(total, factor, order="C"), entry.numbers.tolist()[:3]
         if limit := self._settings.clip_element:
             np.clip(values, -limit, limit, out=values)
         lr = float(self._scheduled[update - 1]) * lr_mult

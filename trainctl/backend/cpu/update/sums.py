@@ -18,7 +18,7 @@ from trainctl.backend.lanes import Ranks
 from trainctl.core.arrays import Array
 
 
-class Member(NamedTuple):
+class Entry(NamedTuple):
     """A parameter that takes part in an update."""
 
     state: OptimizerState
@@ -40,14 +40,14 @@ class LocalSum:
 
     needs_targets = False  # `before` reads the window's number of targets
 
-    def __init__(self, members: Sequence[Member], threads: int) -> None:
-        self.members, self.threads = members, threads
-        self.totals = [member.gradients[0][0] for member in members]  # each covers the stretch that this rank owns
+    def __init__(self, entries: Sequence[Entry], threads: int) -> None:
+        self.entries, self.threads = entries, threads
+        self.totals = [entry.gradients[0][0] for entry in entries]  # each covers the stretch that this rank owns
 
     def before(self, steps: Steps, thread: int) -> None:
-        for member, total in zip(self.members, self.totals, strict=True):
+        for entry, total in zip(self.entries, self.totals, strict=True):
             part = even_slice(len(total), thread, self.threads)
-            drain(steps, total[part], True, member.all_gradients[1:], part.start, member.squares[thread])
+            drain(steps, total[part], True, entry.all_gradients[1:], part.start, entry.squares[thread])
 
     def exchange(self) -> None:
         """Nothing travels."""
@@ -62,10 +62,10 @@ class LocalSum:
 class RowSum:
     """One sparse gradient. Each thread collects the rows that it owns, and only touched rows travel."""
 
-    def __init__(self, member: Member, threads: int, cluster: Ranks, lazy: bool) -> None:
-        self.member, self._cluster, self._lazy = member, cluster, lazy
-        self._shards = member.state.shards
-        self._table = member.state.parameter.storage.reshape(member.state.parameter.shape[0], -1)
+    def __init__(self, entry: Entry, threads: int, cluster: Ranks, lazy: bool) -> None:
+        self.entry, self._cluster, self._lazy = entry, cluster, lazy
+        self._shards = entry.state.shards
+        self._table = entry.state.parameter.storage.reshape(entry.state.parameter.shape[0], -1)
         self.totals = [RowSet(*self._table.shape) for _ in range(threads)]
         self._received = RowList()
 
@@ -81,7 +81,7 @@ class RowSum:
             steps.call("rows.merge", total.header, source.header, *shards, thread, len(self.totals))
 
     def before(self, steps: Steps, thread: int) -> None:
-        self._collect(steps, thread, self.member.all_gradients, (0, 1))
+        self._collect(steps, thread, self.entry.all_gradients, (0, 1))
 
     def exchange(self) -> None:
         ids, rows = self._cluster.concatenate(
@@ -94,11 +94,11 @@ class RowSum:
     def after(self, steps: Steps, thread: int) -> None:
         if self._cluster.size > 1:
             self._collect(steps, thread, [self._received], (self._shards.rank, self._shards.size))
-        steps.call("rows.measure", self.member.squares[thread], self.totals[thread].header)
+        steps.call("rows.measure", self.entry.squares[thread], self.totals[thread].header)
 
     def clear_sources(self, steps: Steps, thread: int) -> None:
         """Once every thread has collected its rows."""
-        for gradient in self.member.all_gradients[thread :: len(self.totals)]:
+        for gradient in self.entry.all_gradients[thread :: len(self.totals)]:
             steps.call("rows.clear", gradient.header)
 
     def pull(self) -> None:

@@ -13,7 +13,7 @@ from trainctl.backend.cpu.runtime.buffers import Addresses
 from trainctl.backend.cpu.runtime.memory import Cell, even_slice
 from trainctl.backend.cpu.runtime.program import Program
 from trainctl.backend.cpu.runtime.steps import Argument, Barrier, HostCall, RepeatIf, Steps
-from trainctl.backend.cpu.update.sums import LocalSum, Member, RowSum
+from trainctl.backend.cpu.update.sums import Entry, LocalSum, RowSum
 from trainctl.backend.interface import OptimizerState, UpdateSettings, Verdict
 from trainctl.backend.lanes import Ranks
 from trainctl.backend.scores import Scores
@@ -69,8 +69,8 @@ class Update:
         self._verdicts = [memory.zeros(constants.VERDICT, np.int64) for _ in threads]
         self._squares = memory.zeros((len(threads), len(self.states)), np.float64)
         names = {parameter: name for name, parameter in gradients.parameters.items()}
-        self._members = [
-            Member(
+        self._entries = [
+            Entry(
                 state,
                 gradients.by_context(names[state.parameter]),
                 [row[index:] for row in self._squares],
@@ -78,23 +78,23 @@ class Update:
             )
             for index, state in enumerate(self.states)
         ]
-        dense = [member for member in self._members if not member.state.parameter.is_sparse]
-        sparse = [member for member in self._members if member.state.parameter.is_sparse]
-        self._row_sums = [RowSum(member, len(threads), cluster, self._settings.lazy) for member in sparse]
+        dense = [entry for entry in self._entries if not entry.state.parameter.is_sparse]
+        sparse = [entry for entry in self._entries if entry.state.parameter.is_sparse]
+        self._row_sums = [RowSum(entry, len(threads), cluster, self._settings.lazy) for entry in sparse]
         self._dense = self._dense_sum(dense)
         for thread, steps in enumerate(threads):
             self._sum(steps, thread, scores)
             self._apply(steps, thread)
 
-    def _dense_sum(self, members: Sequence[Member]) -> LocalSum:
+    def _dense_sum(self, entries: Sequence[Entry]) -> LocalSum:
         threshold, cluster = self._settings.threshold, self._cluster
-        if not members or (not threshold and cluster.size == 1):
-            return LocalSum(members, self._threads)
+        if not entries or (not threshold and cluster.size == 1):
+            return LocalSum(entries, self._threads)
         from trainctl.backend.cpu.update.replicas import CompressedSum, FlatSum  # late: most runs do without
 
         if threshold:
-            return CompressedSum(members, self._threads, cluster, self._shards, threshold, self._window)
-        return FlatSum(members, self._threads, cluster, self._shards)
+            return CompressedSum(entries, self._threads, cluster, self._shards, threshold, self._window)
+        return FlatSum(entries, self._threads, cluster, self._shards)
 
     def _sum(self, steps: Steps, thread: int, scores: Scores | None) -> None:
         sums: list[LocalSum | RowSum] = [self._dense, *self._row_sums]
@@ -130,14 +130,14 @@ class Update:
     def _apply_rule(self, steps: Steps, thread: int, verdict: Array, factor: Array) -> None:
         rule = (self._settings.rule,)
         shared: tuple[Argument, ...] = verdict, factor, self._rates, self._numbers
-        for member, total in zip(self._dense.members, self._dense.totals, strict=True):
-            state, part = member.state, even_slice(len(total), thread, self._threads)
+        for entry, total in zip(self._dense.entries, self._dense.totals, strict=True):
+            state, part = entry.state, even_slice(len(total), thread, self._threads)
             states = [*(values[part] for values in state.states), None, None][:2]
-            operands = state.parameter.storage[member.owned][part], total[part], *states, len(total[part])
-            steps.call(Kernel("optimizers.dense", rule), *operands, *shared, member.numbers)
+            operands = state.parameter.storage[entry.owned][part], total[part], *states, len(total[part])
+            steps.call(Kernel("optimizers.dense", rule), *operands, *shared, entry.numbers)
         for row_sum in self._row_sums:
             row_sum.clear_sources(steps, thread)
-            state, numbers = row_sum.member.state, row_sum.member.numbers
+            state, numbers = row_sum.entry.state, row_sum.entry.numbers
             table = state.parameter.storage, row_sum.totals[thread].header, *[*state.states, None, None][:2]
             owned = int(self._settings.lazy), self._shards.rank, self._shards.size, thread, self._threads
             steps.call(Kernel("optimizers.sparse", rule), *table, state.parameter.shape[0], *owned, *shared, numbers)
@@ -169,11 +169,11 @@ class Update:
         self._limits[0].set(max_windows)
         self._limits[1].set(len(rates))
         self._window[constants.TARGETS] = targets
-        for state, _, _, numbers in self._members:
+        for state, _, _, numbers in self._entries:
             numbers[0], numbers[1], numbers[2] = state.parameter.lr_mult, state.parameter.wd_mult, state.count
         self._gradients.reserve()
         for row_sum in self._row_sums:
-            row_sum.reserve(sum(gradient.capacity for gradient in row_sum.member.all_gradients))
+            row_sum.reserve(sum(gradient.capacity for gradient in row_sum.entry.all_gradients))
         self.program.run(timed)
 
     @property
@@ -184,8 +184,8 @@ class Update:
         return Verdict(windows, updates, bool(stopped), bool(diverged), overflowed)
 
     def abandon_window(self) -> tuple[bool, list[str]]:
-        for member in self._members:
-            for gradient in member.all_gradients:
+        for entry in self._entries:
+            for gradient in entry.all_gradients:
                 gradient.fill(0) if isinstance(gradient, np.ndarray) else gradient.clear()
         finite = np.isfinite(self._squares.sum(axis=0))
         affected = [state.name for state, sound in zip(self.states, finite, strict=True) if not sound]

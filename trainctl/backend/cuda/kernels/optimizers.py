@@ -1,4 +1,4 @@
-"""An update of all parameters at once. Each block has a chunk of one, and `members` is the table of them all.
+"""An update of all parameters at once. Each block has a chunk of one, and `entries` is the table of them all.
 
 A table whose untouched rows stay as they are has launches of its own, with a warp for each group of its flags.
 """
@@ -14,10 +14,10 @@ from trainctl.backend.cpu.jit.vectors import absolute, at_least, at_most, splat,
 from trainctl.backend.cpu.kernels import sums as cpu_sums
 from trainctl.backend.cpu.kernels.constants import APPLY, CLIP_ELEMENT, DECAY, DIVERGED, GO_ON, RULE_SETTINGS
 from trainctl.backend.cuda.arguments import (
+    ENTRY,
     FIRST_BLOCK,
     FIRST_STATE,
     GRADIENT,
-    MEMBER,
     PLACE,
     SECOND_STATE,
     SIZE,
@@ -76,10 +76,10 @@ def _note_sum(squares: Doubles, value: float) -> None:
 
 
 @inline
-def _own(members: Ints, owners: Ints) -> tuple[Ints, int]:
+def _own(entries: Ints, owners: Ints) -> tuple[Ints, int]:
     """This block's parameter, and the first of this thread's four elements of it."""
-    member = members + owners[block()] * MEMBER
-    return member, (block() - member[FIRST_BLOCK]) * UPDATE_CHUNK + 4 * thread()
+    entry = entries + owners[block()] * ENTRY
+    return entry, (block() - entry[FIRST_BLOCK]) * UPDATE_CHUNK + 4 * thread()
 
 
 @inline
@@ -89,12 +89,12 @@ def _touched(flags: Flags, first: int) -> int:
     return lanes_where(is_real and flags.values[warp() * flags.each + first + lane()] != ZERO)
 
 
-def measure(squares: Doubles, members: Ints, owners: Ints, goes_on: Count) -> None:
+def measure(squares: Doubles, entries: Ints, owners: Ints, goes_on: Count) -> None:
     """Each block's sum of squared gradients, which is finite exactly when they all are."""
-    (member, at), total = _own(members, owners), 0.0
+    (entry, at), total = _own(entries, owners), 0.0
     if goes_on:
-        if at < member[SIZE]:
-            for value in _load_four(floats_at(member[GRADIENT]) + at):
+        if at < entry[SIZE]:
+            for value in _load_four(floats_at(entry[GRADIENT]) + at):
                 total += 1.0 * value * value
         _note_sum(squares, total)
 
@@ -194,12 +194,12 @@ def _updater(rule: UpdateRule, together: int) -> Any:
 def apply(rule: UpdateRule) -> Callable[..., None]:
     update = _updater(rule, 4)
 
-    def kernel(step: Step, members: Ints, owners: Ints) -> None:
-        member, at = _own(members, owners)
-        weights, gradient = floats_at(member[WEIGHTS]), floats_at(member[GRADIENT])
-        arrays = weights, gradient, floats_at(member[FIRST_STATE]), floats_at(member[SECOND_STATE])
-        if step.applies and at < member[SIZE]:
-            update(step, member[PLACE], arrays, at, member[SIZE] - at)
+    def kernel(step: Step, entries: Ints, owners: Ints) -> None:
+        entry, at = _own(entries, owners)
+        weights, gradient = floats_at(entry[WEIGHTS]), floats_at(entry[GRADIENT])
+        arrays = weights, gradient, floats_at(entry[FIRST_STATE]), floats_at(entry[SECOND_STATE])
+        if step.applies and at < entry[SIZE]:
+            update(step, entry[PLACE], arrays, at, entry[SIZE] - at)
 
     return kernel
 

@@ -231,13 +231,13 @@ def add_parts(ending: Formulas) -> Callable[..., None]:
 
     @taking(results, terms)
     def kernel(out: Any, given: Any, partial: Matrix, parts: int, rows: Count, part_rows: int, shift: int) -> None:
-        (row, j), member = divide((position() >> shift) * together, partial.row), position() & ((1 << shift) - 1)
+        (row, j), within = divide((position() >> shift) * together, partial.row), position() & ((1 << shift) - 1)
         total = splat(ZERO)
-        for part in range(member, parts if row < rows else 0, 1 << shift):
+        for part in range(within, parts if row < rows else 0, 1 << shift):
             total = total + joined(read(partial.values + ((part * part_rows + row) * partial.row + j)))
         for step in range(shift):
             total = total + joined(others(lanes(total), lane() ^ (1 << step)))
-        if row < rows and not member:
+        if row < rows and not within:
             write(out, row, j, load(given, row, j) + (total,))  # noqa: RUF005 (Numba lacks the star)
 
     return kernel

@@ -69,7 +69,7 @@ def _sigmoid(lane: Lane, operation: SigmoidLoss) -> None:
     if operation.labels.shape.holds_ids:
         _classify(lane, operation, "losses.logistic", 1, labels, None)
     else:
-        _classify(lane, operation, "losses.logistic", shape.features if shape.has_steps else shape.size, None, labels)
+        _classify(lane, operation, "losses.logistic", shape.step_size, None, labels)
 
 
 @lowers(RegressionLoss, fields=f"{_SCORED} labels penalty delta")
