@@ -2,6 +2,7 @@
 
 The data is in memory as float32 and is reshuffled each epoch. Prints each epoch's seconds and mean loss as JSON.
 The peer `torch_bfloat16` trains under autocast, and `torch_eval` scores the data instead of training on it.
+`graphs_float32` and `graphs_bfloat16` train on a GPU.
 """
 
 import functools
@@ -62,6 +63,57 @@ def torch_epoch(workload: str, in_bfloat16: bool = False) -> Callable[[], float]
         return total / len(x)
 
     return epoch
+
+
+def torch_graphs(workload: str, in_bfloat16: bool, device: str = "cuda") -> Callable[[], float]:
+    """The data stays on the GPU, the loss is compiled, and each whole update is replayed as a CUDA graph."""
+    import torch
+    from torch_models import build
+
+    torch.backends.cuda.matmul.allow_tf32 = torch.backends.cudnn.allow_tf32 = in_bfloat16
+    torch.backends.cudnn.benchmark = True
+    (batch, steps, _), (net, optimizer) = batching(workload), build(workload, device)
+    x, y = (torch.from_numpy(values).to(device) for values in arrays(workload).values())
+    window, total = torch.arange(batch * steps, device=device), torch.zeros((), device=device)
+
+    @torch.compile
+    def loss_of(inputs: torch.Tensor, labels: torch.Tensor) -> torch.Tensor:
+        with torch.autocast(device, torch.bfloat16, enabled=in_bfloat16, cache_enabled=False):
+            output = net(inputs)
+        return torch.nn.functional.cross_entropy(output.float().flatten(0, -2), labels.flatten()) / steps
+
+    def update() -> None:
+        for rows in window.split(batch):
+            (loss := loss_of(x[rows], y[rows])).backward()
+            total.add_(loss.detach())
+        optimizer.step()
+        optimizer.zero_grad()
+
+    replay = _captured(update) if device == "cuda" else update
+
+    def epoch() -> float:
+        total.zero_()
+        windows = torch.randperm(len(x), device=device)[: len(x) - len(x) % len(window)].view(-1, len(window))
+        for rows in windows:
+            window.copy_(rows)
+            replay()
+        return total.item() / len(windows)
+
+    return epoch
+
+
+def _captured(update: Callable[[], None]) -> Callable[[], None]:
+    import torch
+
+    side, graph = torch.cuda.Stream(), torch.cuda.CUDAGraph()
+    side.wait_stream(torch.cuda.current_stream())
+    with torch.cuda.stream(side):
+        for _ in range(2):  # compiles, and makes the optimizer's state
+            update()
+    torch.cuda.synchronize()
+    with torch.cuda.graph(graph, stream=side):
+        update()
+    return graph.replay
 
 
 def torch_objective(workload: str) -> Callable[[], float]:
@@ -139,7 +191,10 @@ def jax_epoch(workload: str) -> Callable[[], float]:
 def main(peer: str, workload: str, epochs: str = "3") -> None:
     peers = {"torch": torch_epoch, "torch_eval": torch_evaluation, "jax": jax_epoch}
     peers |= {"torch": torch_objective} if workload in ("two_outputs", "contrastive") else {}
-    epoch = torch_epoch(workload, True) if peer == "torch_bfloat16" else peers[peer](workload)
+    peers["torch_bfloat16"] = functools.partial(torch_epoch, in_bfloat16=True)
+    peers["graphs_float32"] = functools.partial(torch_graphs, in_bfloat16=False)
+    peers["graphs_bfloat16"] = functools.partial(torch_graphs, in_bfloat16=True)
+    epoch = peers[peer](workload)
     seconds, losses = [], []
     for _ in range(int(epochs)):
         started = time.perf_counter()

@@ -6,6 +6,8 @@ Needs the extra `bench`, and downloads three published models.
 import argparse
 import importlib.metadata
 import platform
+import subprocess
+import sys
 import tempfile
 from pathlib import Path
 
@@ -19,7 +21,7 @@ import sharing
 import speed
 import transformers_memory
 import waiting
-from measure import Bench
+from measure import HERE, Bench
 
 from trainctl.core.machine import available_cpus
 
@@ -42,6 +44,8 @@ TABLES = {
     "saving": estimates.saving,
     "lengths": transformers_memory.lengths,
     "lora": chat.lora,
+    "wide": lambda _: subprocess.run([sys.executable, HERE / "wide"], check=True),
+    "gpu": speed.gpu,
 }
 
 

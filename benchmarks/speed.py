@@ -1,5 +1,6 @@
 """Epochs of training, beside PyTorch and JAX."""
 
+import subprocess
 import sys
 from collections.abc import Iterator
 from typing import NamedTuple
@@ -11,6 +12,7 @@ from trainctl.core.machine import available_cpus
 SMALL = ("mlp_accum", "mlp", "lenet", "lstm", "sparse", "depthwise", "gru_text", "word_model", "odd_sizes", "batch_1")
 HEAVY = ("gpt", "minilm", "resnet18", "resnet", "wide_mlp")
 OBJECTIVES = ("two_outputs", "contrastive")
+ON_GPU = ("mlp_accum", "mlp", "lenet", "lstm", "odd_sizes", "gpt", "resnet18", "resnet", "wide_mlp")  # of fixed shapes
 IN_JAX = ("mlp_accum", "mlp", "gpt", "wide_mlp")
 
 
@@ -25,7 +27,8 @@ class Epoch(NamedTuple):
 
 def peer_epochs(name: str, workload: str, epochs: int = 3) -> Iterator[Epoch]:
     """On a small workload PyTorch runs on one thread too."""
-    for threads in {available_cpus(), available_cpus() if name == "jax" or workload in (*HEAVY, "contrastive") else 1}:
+    takes_all = name not in ("torch", "torch_eval") or workload in (*HEAVY, "contrastive")
+    for threads in {available_cpus(), available_cpus() if takes_all else 1}:
         process = peer(name, workload, epochs, OMP_NUM_THREADS=threads)
         yield Epoch(min(process.json["seconds"][1:]), process.json["loss"][-1], process.mebibytes)
 
@@ -67,3 +70,13 @@ def bfloat16(bench: Bench) -> None:
         _table(bench, HEAVY, {"torch_bfloat16": "PyTorch autocast"}, "train.precision=bfloat16")
     else:
         print("\nbfloat16 is not timed: this CPU lacks avx512_bf16.")
+
+
+def gpu(bench: Bench) -> None:
+    asking = [sys.executable, "-c", "from trainctl.backend.devices import usable_gpu; usable_gpu('cuda', 0)"]
+    if subprocess.run(asking, capture_output=True).returncode:
+        print("\nNo GPU is timed: there is none that trainctl can use.")
+        return
+    for precision in ("float32", "bfloat16"):
+        peers = {f"graphs_{precision}": f"torch.compile with CUDA graphs, {precision}"}
+        _table(bench, ON_GPU, peers, "train.device=cuda", f"train.precision={precision}")

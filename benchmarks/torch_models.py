@@ -66,7 +66,7 @@ class Gpt(nn.Module):
             nn.TransformerEncoderLayer(128, 4, 512, 0, "gelu", batch_first=True, norm_first=True) for _ in range(4)
         )
         self.layers, self.out = nn.ModuleList(layers), nn.Sequential(nn.LayerNorm(128), nn.Linear(128, 65))
-        self.future = nn.Transformer.generate_square_subsequent_mask(64)
+        self.future = nn.Buffer(nn.Transformer.generate_square_subsequent_mask(64))
 
     def forward(self, x: torch.Tensor) -> torch.Tensor:
         h = self.table(x) + self.positions
@@ -159,12 +159,14 @@ SGD_RATES = {"mlp": 0.01, "mlp_accum": 0.01, "batch_1": 0.001}
 ADAM_RATES = {"minilm": 5e-5, "contrastive": 5e-5, "resnet18": 1e-4}
 
 
-def build(workload: str) -> tuple[nn.Module, torch.optim.Optimizer]:
+def build(workload: str, device: str = "cpu") -> tuple[nn.Module, torch.optim.Optimizer]:
     torch.manual_seed(0)
     layers = LAYERS[workload]()
-    net = (layers[0] if len(layers) == 1 else nn.Sequential(*layers)).to(memory_format=torch.channels_last)
+    net = (layers[0] if len(layers) == 1 else nn.Sequential(*layers)).to(device, memory_format=torch.channels_last)
     if workload == "sparse":
         return net, torch.optim.Adagrad(net.parameters(), 0.05)
     if workload in SGD_RATES:
         return net, torch.optim.SGD(net.parameters(), SGD_RATES[workload], 0.9, fused=True)
-    return net, torch.optim.Adam(net.parameters(), ADAM_RATES.get(workload, 0.001), fused=True)
+    return net, torch.optim.Adam(
+        net.parameters(), ADAM_RATES.get(workload, 0.001), fused=True, capturable=device != "cpu"
+    )
