@@ -132,7 +132,10 @@ OVERRUN = """
 import ctypes, sys, numpy as np
 from trainctl.backend.cpu.runtime import memory, program
 if sys.platform == "win32":
-    ctypes.windll.kernel32.SetErrorMode(2)  # no dialogue box
+    # Ends with the fault's code at once: Windows would show a dialogue box, and Wine may end only this thread.
+    @ctypes.WINFUNCTYPE(ctypes.c_long, ctypes.POINTER(ctypes.POINTER(ctypes.c_int32)))
+    def end(record):
+        return ctypes.windll.kernel32.TerminateProcess(ctypes.c_void_p(-1), record[0][0])
 else:
     import resource
     resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
@@ -141,6 +144,8 @@ guarded, roomy = memory.zeros(5), np.ones(9, np.float32)
 for count in (5, 6):
     program.run_kernel("elementwise.add_column_sums", {operands}, 1, count)
     print(count, flush=True)
+    if sys.platform == "win32":
+        ctypes.windll.kernel32.AddVectoredExceptionHandler(1, end)
 """
 
 
