@@ -9,7 +9,7 @@ from plain_networks import assert_close, total_gradient
 
 from trainctl import Module
 from trainctl.backend.cpu import precision
-from trainctl.backend.cpu.jit.target import host_target
+from trainctl.backend.jit.target import host_target
 from trainctl.backend.switches import switched
 
 

@@ -8,14 +8,14 @@ import threading
 import numpy as np
 import pytest
 
-from trainctl.backend.cpu.jit import cache
-from trainctl.backend.cpu.jit.loader import Kernel, fetch
-from trainctl.backend.cpu.jit.target import host_target, usable_targets
 from trainctl.backend.cpu.runtime import memory
 from trainctl.backend.cpu.runtime.buffers import Addresses
 from trainctl.backend.cpu.runtime.memory import Cell
 from trainctl.backend.cpu.runtime.program import Program, run_kernel
 from trainctl.backend.cpu.runtime.steps import Barrier, HostCall, RepeatIf, Steps
+from trainctl.backend.jit import cache
+from trainctl.backend.jit.loader import Kernel, fetch
+from trainctl.backend.jit.target import host_target, usable_targets
 from trainctl.ir.formula import argument
 
 ADD_TO = "elementwise.add_column_sums"

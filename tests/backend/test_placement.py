@@ -9,11 +9,12 @@ from plain_networks import check_network
 
 from trainctl import Module
 from trainctl.backend.cpu import compiler
-from trainctl.backend.cpu.placement import Lifetime, lifetimes, place
+from trainctl.backend.cpu.placement import lifetimes, place
 from trainctl.backend.cpu.runtime import memory
 from trainctl.backend.cpu.runtime.buffers import Addresses, Allocation, Arena, Buffer, Pointing
 from trainctl.backend.cpu.runtime.memory import Cell
 from trainctl.backend.cpu.runtime.steps import Barrier, RepeatIf, Steps
+from trainctl.backend.placement import Lifetime
 from trainctl.backend.plan import describe
 from trainctl.backend.switches import switched
 

@@ -14,13 +14,13 @@ from servers import served
 from trained_runs import fruit, run_command, write_csv
 
 from trainctl.backend import ahead
-from trainctl.backend.cpu.jit import cache, loader, target
-from trainctl.backend.cpu.jit.loader import Kernel
+from trainctl.backend.jit import cache, loader, target
+from trainctl.backend.jit.loader import Kernel
 from trainctl.ui import status
 
 PRELUDE = """
 import pathlib, sys
-from trainctl.backend.cpu.jit import cache
+from trainctl.backend.jit import cache
 cache.INSTALLED = pathlib.Path("installed")
 """
 AVX2, AVX512 = target._X86_LEVELS.values()

@@ -13,7 +13,7 @@ from pathlib import Path
 
 import pytest
 
-from trainctl.backend.cpu.jit import building, cache
+from trainctl.backend.jit import building, cache
 
 ADDITION = """
 import logging, sys, numpy as np
@@ -58,7 +58,7 @@ def test_four_first_runs_compile_each_kernel_once_and_say_so(first_runs):
 
 SEVERAL = """
 import logging, sys
-from trainctl.backend.cpu.jit import building, loader
+from trainctl.backend.jit import building, loader
 building.available_cpus = lambda: 2
 progress = logging.getLogger("trainctl.compiling")
 progress.setLevel(logging.DEBUG)
@@ -87,7 +87,7 @@ loader.fetch(list(map(loader.Kernel, names)))
 def test_a_worker_stores_nothing_under_a_key_that_is_not_its_own(tmp_path):
     """As when the settings or the sources have changed under a running process."""
     wanted, environment = {"stale": ("sums.vote", ())}, os.environ | {"TRAINCTL_CACHE_DIR": str(tmp_path)}
-    worker = [sys.executable, "-m", "trainctl.backend.cpu.jit.building"]
+    worker = [sys.executable, "-m", "trainctl.backend.jit.building"]
     subprocess.run(worker, input=pickle.dumps((wanted, building._CPU)), env=environment, check=True)
     assert not list(tmp_path.rglob("*.kernel"))
 
@@ -102,8 +102,8 @@ def test_a_worker_that_cannot_start_costs_only_time(tmp_path):
 def test_the_bfloat16_instruction_compiles_on_any_x86():
     """Twice in one kernel, as in a tile."""
     script = """
-from trainctl.backend.cpu.jit.compiler import compile_kernel
-from trainctl.backend.cpu.jit.pairs import MULTIPLY_ADDS as emit
+from trainctl.backend.jit.compiler import compile_kernel
+from trainctl.backend.jit.pairs import MULTIPLY_ADDS as emit
 once = emit["native"]
 emit["native"] = lambda builder, a, b, c: once(builder, a, b, once(builder, b, a, c))
 print(compile_kernel("bfloat16.try_instruction", ("native",), "kernel")[1].hex(" "))

@@ -15,7 +15,7 @@ from small_runs import assert_same_bits, checkpoints, classifier, largest_differ
 from trained_runs import run_command
 
 from trainctl.backend.cpu import precision
-from trainctl.backend.cpu.jit.target import Target
+from trainctl.backend.jit.target import Target
 from trainctl.backend.switches import switched
 from trainctl.core.errors import DivergenceError, UsageError
 from trainctl.runs import loop, saving

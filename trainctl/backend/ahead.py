@@ -11,11 +11,11 @@ import sys
 from collections.abc import Collection, Iterator
 from pathlib import Path
 
-from trainctl.backend.cpu.jit import cache
-from trainctl.backend.cpu.jit.building import as_program, build
-from trainctl.backend.cpu.jit.loader import Kernel, fetch
-from trainctl.backend.cpu.jit.loader import gathering as gathering
-from trainctl.backend.cpu.jit.target import CPU_SETTINGS, Target, host_target, portable_targets
+from trainctl.backend.jit import cache
+from trainctl.backend.jit.building import as_program, build
+from trainctl.backend.jit.loader import Kernel, fetch
+from trainctl.backend.jit.loader import gathering as gathering
+from trainctl.backend.jit.target import CPU_SETTINGS, Target, host_target, portable_targets
 from trainctl.core.errors import TrainctlError, UsageError
 
 

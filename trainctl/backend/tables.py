@@ -7,8 +7,8 @@ from typing import NamedTuple
 
 import numpy as np
 
-from trainctl.backend.cpu.jit.loader import Kernel, load
 from trainctl.backend.cpu.runtime.memory import address_of
+from trainctl.backend.jit.loader import Kernel, load
 from trainctl.core.arrays import Array
 
 _OTHER, _MARK, _CLEAR_MARK, _WORD = 1, 2, 4, 8  # what `parse` finds in a column

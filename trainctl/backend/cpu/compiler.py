@@ -8,7 +8,6 @@ from collections.abc import Hashable, Iterator, Mapping, Sequence
 
 from trainctl.backend import switches
 from trainctl.backend.cpu.executable import Executable, Lowered
-from trainctl.backend.cpu.jit.loader import Kernel
 from trainctl.backend.cpu.lowering.lane import Job
 from trainctl.backend.cpu.lowering.rules import lower
 from trainctl.backend.cpu.placement import Placement, lifetimes, place, poison_when_released
@@ -21,6 +20,7 @@ from trainctl.backend.cpu.runtime.steps import Call
 from trainctl.backend.cpu.sharing import choose_lanes
 from trainctl.backend.cpu.update.update import Update
 from trainctl.backend.interface import OptimizerState, Rule, UpdateSettings
+from trainctl.backend.jit.loader import Kernel
 from trainctl.backend.lanes import Capacity, Lanes, Ranks, Workload
 from trainctl.backend.scores import Scores
 from trainctl.backend.tensor import Tensor, require_dense_gradients

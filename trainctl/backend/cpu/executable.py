@@ -4,13 +4,13 @@ from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
 from typing import NamedTuple
 
 from trainctl.backend import switches
-from trainctl.backend.cpu.jit.loader import Kernel
 from trainctl.backend.cpu.lowering.lane import Job
 from trainctl.backend.cpu.placement import Placement
 from trainctl.backend.cpu.runtime import memory
 from trainctl.backend.cpu.runtime.program import Program
 from trainctl.backend.cpu.runtime.steps import Barrier, Call, Step
 from trainctl.backend.interface import BARRIER, EXCHANGE, Layout, Listing
+from trainctl.backend.jit.loader import Kernel
 from trainctl.backend.mirror import Mirror
 from trainctl.backend.workspace import SMALLER_BATCH, SMALLER_EXAMPLES
 from trainctl.core.arrays import Array

@@ -11,18 +11,11 @@ from typing import NamedTuple
 
 import numpy as np
 
-from trainctl.backend.cpu.jit.loader import Kernel
 from trainctl.backend.cpu.runtime import memory
 from trainctl.backend.cpu.runtime.buffers import Allocation, Arena, Buffer, allocations_in
-from trainctl.backend.cpu.runtime.memory import LINE
 from trainctl.backend.cpu.runtime.steps import Barrier, Call, HostCall, RepeatIf, Step, Steps
-
-_FOREVER = 2**62
-
-
-class Lifetime(NamedTuple):
-    first: int
-    last: int
+from trainctl.backend.jit.loader import Kernel
+from trainctl.backend.placement import FOREVER, Lifetime, fit
 
 
 class Placement(NamedTuple):
@@ -50,10 +43,10 @@ def lifetimes(threads: Sequence[Steps]) -> dict[Allocation, Lifetime]:
                 first = last = 2 * at
                 if allocation.owner != thread:
                     before, after = edges[allocation.owner][segment : segment + 2]
-                    first, last = (-1, _FOREVER) if segment in looping else (2 * before + 1, 2 * after - 1)
+                    first, last = (-1, FOREVER) if segment in looping else (2 * before + 1, 2 * after - 1)
                 known = found.get(allocation, (first, last))
                 found[allocation] = Lifetime(
-                    min(first, known[0]), _FOREVER if allocation.permanent else max(last, known[1])
+                    min(first, known[0]), FOREVER if allocation.permanent else max(last, known[1])
                 )
     return found
 
@@ -62,7 +55,7 @@ def place(
     lives: Mapping[Allocation, Lifetime], arenas: Mapping[int, Arena], earlier: Iterable[Allocation]
 ) -> Placement:
     """Gives each allocation its arena and offset. The `earlier` ones hold what an earlier program left."""
-    fixed = dict.fromkeys(earlier, Lifetime(-1, _FOREVER))
+    fixed = dict.fromkeys(earlier, Lifetime(-1, FOREVER))
     assert all(item.arena is None or item in fixed for item in lives), "a buffer of an earlier program was not kept"
     everything = {**lives, **fixed}
     by_arena = defaultdict(list)
@@ -78,26 +71,6 @@ def place(
         kept[arena] = max((item.offset + item.size for item in allocations if item in fixed), default=0)
     permanent = [item for item in everything if item.permanent]
     return Placement(sizes, kept, permanent, sum(item.size for item in everything))
-
-
-def fit(
-    allocations: Sequence[Allocation], lives: Mapping[Allocation, Lifetime], fixed: Mapping[Allocation, object]
-) -> None:
-    """Each in turn takes the lowest gap that is free for all of its lifetime."""
-    # Entry 0 is always there, and bounds the lowest and the highest gap.
-    first, last = np.array([(-1, _FOREVER), *(lives[item] for item in allocations)]).T
-    starts, ends = np.full(len(first), _FOREVER), np.zeros(len(first), np.int64)
-    for index, allocation in enumerate(allocations, 1):
-        # The extra line keeps buffers whose sizes are powers of two out of each other's cache sets.
-        span = -(-allocation.size // LINE) * LINE + LINE
-        if allocation not in fixed:
-            rivals = (first[:index] <= last[index]) & (last[:index] >= first[index])
-            # However the rivals overlap each other, a gap runs from their n-th end to the start after their n-th.
-            lows, highs = ends[:index][rivals], starts[:index][rivals]
-            lows.sort()
-            highs.sort()
-            allocation.offset = int(lows[(highs - lows >= span).argmax()])
-        starts[index], ends[index] = allocation.offset, allocation.offset + span
 
 
 def poison_when_released(threads: Sequence[Steps], lives: Mapping[Allocation, Lifetime]) -> None:

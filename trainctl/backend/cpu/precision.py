@@ -6,9 +6,9 @@ import logging
 import numpy as np
 
 from trainctl.backend import switches
-from trainctl.backend.cpu.jit.loader import Kernel
-from trainctl.backend.cpu.jit.target import host_target
 from trainctl.backend.cpu.runtime.program import run_kernel
+from trainctl.backend.jit.loader import Kernel
+from trainctl.backend.jit.target import host_target
 from trainctl.ir.graph import Precision
 
 _TRIED = 1024  # sums of two products

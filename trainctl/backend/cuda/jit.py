@@ -18,10 +18,10 @@ from numba.core.compiler_lock import global_compiler_lock
 from numba.core.registry import cpu_target
 from numba.extending import intrinsic
 
-from trainctl.backend.cpu.jit.frontend import lowered
-from trainctl.backend.cpu.jit.pointers import WORD, Function
 from trainctl.backend.cuda.arguments import THREADS
 from trainctl.backend.cuda.driver import OLDEST_ARCHITECTURE
+from trainctl.backend.jit.frontend import lowered
+from trainctl.backend.jit.pointers import WORD, Function
 
 _TRIPLE = "nvptx64-nvidia-cuda"
 _PTX_VERSION = 78  # which every supported driver reads

@@ -7,10 +7,10 @@ from collections.abc import Hashable, Iterable
 from pathlib import Path
 from typing import NamedTuple
 
-from trainctl.backend.cpu.jit import cache
-from trainctl.backend.cpu.jit.loader import Kernel as Kernel
-from trainctl.backend.cpu.jit.loader import announce_compiling
 from trainctl.backend.cuda.driver import Gpu
+from trainctl.backend.jit import cache
+from trainctl.backend.jit.loader import Kernel as Kernel
+from trainctl.backend.jit.loader import announce_compiling
 
 _HERE = Path(__file__).parent
 
@@ -29,7 +29,7 @@ _compiled: dict[Kernel, Compiled] = {}
 @functools.cache
 def digest() -> bytes:
     """Of all that goes into any kernel. They call some of the CPU's functions, so that both compute the same."""
-    folders = _HERE / "kernels", *(_HERE.with_name("cpu") / name for name in ("jit", "kernels"))
+    folders = _HERE / "kernels", _HERE.with_name("jit"), _HERE.with_name("cpu") / "kernels"
     paths = [_HERE / "arguments.py", _HERE / "jit.py", *(path for f in folders for path in sorted(f.glob("*.py")))]
     return hashlib.sha256(b"\0".join([cache.toolchain(), *(path.read_bytes() for path in paths)])).digest()
 
@@ -50,7 +50,7 @@ def fetch(kernels: Iterable[Kernel]) -> None:
     wanted = {_key_of(*kernel): kernel for kernel in dict.fromkeys(kernels) if kernel not in _compiled}
     contents = {key: content for key in wanted if (content := cache.read(key))}
     if missing := {key: kernel for key, kernel in wanted.items() if key not in contents}:
-        from trainctl.backend.cpu.jit.building import Maker, build
+        from trainctl.backend.jit.building import Maker, build
 
         announce_compiling()
         contents |= build(missing, Maker(_key_of, _content_of))

@@ -6,9 +6,9 @@ from typing import Any
 
 import numpy as np
 
-from trainctl.backend.cpu.runtime.buffers import Allocation
 from trainctl.backend.cuda.driver import Gpu, Owned
 from trainctl.backend.mirror import Mirror
+from trainctl.backend.placement import Placed
 from trainctl.core.arrays import Array, DTypeLike
 
 _ENDLESS = 2**62
@@ -37,7 +37,7 @@ class Room:
             self.address = self._memory.value
 
 
-class Temporary(Allocation):
+class Temporary(Placed):
     """It has a place in a room from its first use to its last."""
 
     room: Room

@@ -6,10 +6,10 @@ from collections.abc import Callable
 
 import numpy as np
 
-from trainctl.backend.cpu.jit import cache
 from trainctl.backend.cuda.driver import Gpu
 from trainctl.backend.cuda.executable import Executable
 from trainctl.backend.cuda.loader import digest
+from trainctl.backend.jit import cache
 from trainctl.backend.lanes import Workload
 from trainctl.backend.tensor import Tensor
 from trainctl.backend.workspace import Workspace

@@ -10,13 +10,12 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from trainctl.backend import switches
-from trainctl.backend.cpu.placement import Lifetime, fit
-from trainctl.backend.cpu.runtime.buffers import Allocation
 from trainctl.backend.cuda.driver import Gpu, Node, Owned
 from trainctl.backend.cuda.loader import Kernel, compiled, fetch, loaded
 from trainctl.backend.cuda.memory import SMALLER_MODEL, Buffer, HostArray, Mirrored, Multiple, Room, Table, Temporary
 from trainctl.backend.cuda.order import Stretch, awaited
 from trainctl.backend.mirror import Mirror
+from trainctl.backend.placement import Lifetime, fit
 from trainctl.core.arrays import Array, DTypeLike
 from trainctl.ir.graph import Label
 
@@ -89,7 +88,7 @@ class Program:
 
     def buffer(self, size: int, dtype: DTypeLike = np.float32) -> Buffer:
         """Its content is undefined until it is written."""
-        self.temporaries.append(memory := Temporary(size * np.dtype(dtype).itemsize, 0))
+        self.temporaries.append(memory := Temporary(size * np.dtype(dtype).itemsize))
         memory.room = self.room
         return Buffer(memory, dtype)
 
@@ -130,7 +129,7 @@ class Program:
 
     def place(self) -> None:
         """Buffers share memory if their lifetimes do not overlap. Nothing is carried from a micro-batch to the next."""
-        launches, lives = self.launches, dict[Allocation, Lifetime]()
+        launches, lives = self.launches, dict[Temporary, Lifetime]()
         own = set(self.temporaries)
         for at, launch in enumerate(launches):
             for memory in (buffer.memory for buffer in launch.buffers):

@@ -3,9 +3,9 @@
 `values` and `argmax` are (windows, channels): the gradient, and the pixel that has it.
 """
 
-from trainctl.backend.cpu.jit.pointers import Floats, Int32s, Ints, given, inline
-from trainctl.backend.cpu.jit.vectors import WIDTH, Vector, fill, fma, load_whole, store_whole
 from trainctl.backend.cpu.kernels.constants import ARGMAX_CHUNK, ARGMAX_VECTORS
+from trainctl.backend.jit.pointers import Floats, Int32s, Ints, given, inline
+from trainctl.backend.jit.vectors import WIDTH, Vector, fill, fma, load_whole, store_whole
 
 assert ARGMAX_VECTORS == 5, "the loops below are written out for five"
 _STREAMS = 8  # neighbouring windows are visited this far apart in time: a load stalls on a recent, shifted store

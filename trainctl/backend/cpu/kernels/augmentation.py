@@ -2,9 +2,9 @@
 
 from collections.abc import Callable
 
-from trainctl.backend.cpu.jit.pointers import Floats, Ints, inline
-from trainctl.backend.cpu.jit.vectors import copy
 from trainctl.backend.cpu.kernels.dropout import example_key
+from trainctl.backend.jit.pointers import Floats, Ints, inline
+from trainctl.backend.jit.vectors import copy
 
 
 @inline

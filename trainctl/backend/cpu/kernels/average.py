@@ -7,7 +7,7 @@ import math
 
 import numpy as np
 
-from trainctl.backend.cpu.jit.pointers import Floats, inline
+from trainctl.backend.jit.pointers import Floats, inline
 
 
 @inline

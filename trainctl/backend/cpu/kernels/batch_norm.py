@@ -7,9 +7,9 @@ cannot foresee, so they prefetch the next block meanwhile.
 
 import math
 
-from trainctl.backend.cpu.jit.pointers import Doubles, Floats, given, prefetch
-from trainctl.backend.cpu.jit.vectors import WIDTH, at_least, fma, lane, load, splat, store, where
 from trainctl.backend.cpu.kernels.constants import NORM_ROWS
+from trainctl.backend.jit.pointers import Doubles, Floats, given, prefetch
+from trainctl.backend.jit.vectors import WIDTH, at_least, fma, lane, load, splat, store, where
 
 _AHEAD = 1024  # floats: how early the passes along rows ask for memory
 

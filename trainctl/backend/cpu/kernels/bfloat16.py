@@ -7,9 +7,6 @@ product then multiplies those, with tiles that take both halves of a pair at onc
 import math
 from collections.abc import Callable
 
-from trainctl.backend.cpu.jit.pairs import MULTIPLY_ADDS, pair
-from trainctl.backend.cpu.jit.pointers import Floats, Ints, given, inline, ints_at, prefetch, primitive
-from trainctl.backend.cpu.jit.vectors import WIDTH, copy, load, load_whole, store_whole, vector
 from trainctl.backend.cpu.kernels import matmul
 from trainctl.backend.cpu.kernels.constants import (
     BLOCK_COLUMNS,
@@ -19,6 +16,9 @@ from trainctl.backend.cpu.kernels.constants import (
     PAIRS_ROOM,
     ROUNDED_ROWS,
 )
+from trainctl.backend.jit.pairs import MULTIPLY_ADDS, pair
+from trainctl.backend.jit.pointers import Floats, Ints, given, inline, ints_at, prefetch, primitive
+from trainctl.backend.jit.vectors import WIDTH, copy, load, load_whole, store_whole, vector
 
 Axis = tuple[int, Ints, int, int]  # of an operand: the stride, any table, and the block's first index and size
 _AHEAD = 4  # lines of an operand that are asked for early

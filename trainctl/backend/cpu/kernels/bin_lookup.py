@@ -9,8 +9,10 @@ weights times its height, plus a sum that depends only on the bin. A *group* is 
 
 import math
 
-from trainctl.backend.cpu.jit.pointers import Floats, Ints, given, inline
-from trainctl.backend.cpu.jit.vectors import (
+from trainctl.backend.cpu.kernels.bins import soft_copy
+from trainctl.backend.cpu.kernels.constants import WIDEST_PANEL
+from trainctl.backend.jit.pointers import Floats, Ints, given, inline
+from trainctl.backend.jit.vectors import (
     WIDTH,
     at_least,
     at_most,
@@ -24,8 +26,6 @@ from trainctl.backend.cpu.jit.vectors import (
     store_whole,
     where,
 )
-from trainctl.backend.cpu.kernels.bins import soft_copy
-from trainctl.backend.cpu.kernels.constants import WIDEST_PANEL
 
 
 @inline

@@ -4,8 +4,8 @@ import math
 
 import numpy as np
 
-from trainctl.backend.cpu.jit.pointers import Floats, Ints, inline
-from trainctl.backend.cpu.jit.vectors import WIDTH, at_least, at_most, load, store, where
+from trainctl.backend.jit.pointers import Floats, Ints, inline
+from trainctl.backend.jit.vectors import WIDTH, at_least, at_most, load, store, where
 from trainctl.ir.constants import SOFT_LIMIT
 
 _SOFTNESS = SOFT_LIMIT**-2

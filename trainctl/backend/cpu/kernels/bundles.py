@@ -3,8 +3,8 @@
 A group has `channels` and `filters`, and lies at its own one of the `together` places in its bundle.
 """
 
-from trainctl.backend.cpu.jit.pointers import Floats, given, inline
-from trainctl.backend.cpu.jit.vectors import add_into, copy, fill
+from trainctl.backend.jit.pointers import Floats, given, inline
+from trainctl.backend.jit.vectors import add_into, copy, fill
 
 
 @inline

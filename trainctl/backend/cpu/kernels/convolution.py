@@ -4,9 +4,9 @@ An example is lines of `width` pixels of `channels` floats, from pixel `starts[i
 lines, of `padded_width` pixels.
 """
 
-from trainctl.backend.cpu.jit.pointers import Floats, Ints, call, floats_at, given, inline, ints_at
-from trainctl.backend.cpu.jit.vectors import add_into, copy, fill
 from trainctl.backend.cpu.kernels.constants import CONVOLUTION_CHUNK
+from trainctl.backend.jit.pointers import Floats, Ints, call, floats_at, given, inline, ints_at
+from trainctl.backend.jit.vectors import add_into, copy, fill
 
 _NO_FLOOR = float("-inf")
 

@@ -3,9 +3,9 @@
 Output pixel p reads tap t of channel c at x[patches[p] + taps[t] + c]. Weights are (taps, channels).
 """
 
-from trainctl.backend.cpu.jit.pointers import Floats, Ints, given
-from trainctl.backend.cpu.jit.vectors import WIDTH, at_least, fma, load, splat, store
 from trainctl.backend.cpu.kernels.constants import DEPTHWISE_BLOCK
+from trainctl.backend.jit.pointers import Floats, Ints, given
+from trainctl.backend.jit.vectors import WIDTH, at_least, fma, load, splat, store
 
 
 def forward(

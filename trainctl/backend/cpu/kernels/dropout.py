@@ -4,8 +4,8 @@ from typing import Any
 
 from numba import types
 
-from trainctl.backend.cpu.jit.pointers import INT32, WORD, Floats, Ints, inline, primitive
-from trainctl.backend.cpu.jit.vectors import INT_VECTOR, VECTOR, WIDTH, emit_splat, load, store, vector, where
+from trainctl.backend.jit.pointers import INT32, WORD, Floats, Ints, inline, primitive
+from trainctl.backend.jit.vectors import INT_VECTOR, VECTOR, WIDTH, emit_splat, load, store, vector, where
 from trainctl.ir.constants import KEY_MIXERS, POSITION_MIXERS
 
 

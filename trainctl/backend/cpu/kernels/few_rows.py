@@ -6,11 +6,11 @@ B is read once and where it lies, a band of rows at a time. While the tiles mult
 import math
 from typing import Any
 
-from trainctl.backend.cpu.jit.pointers import Floats, Ints, floats_at, given, inline
-from trainctl.backend.cpu.jit.target import host_target
-from trainctl.backend.cpu.jit.vectors import WIDTH, at_least, load_whole, splat, store_whole
 from trainctl.backend.cpu.kernels.constants import BAND_DEPTH, TILE_ROWS
 from trainctl.backend.cpu.kernels.tiles import dense_tile
+from trainctl.backend.jit.pointers import Floats, Ints, floats_at, given, inline
+from trainctl.backend.jit.target import host_target
+from trainctl.backend.jit.vectors import WIDTH, at_least, load_whole, splat, store_whole
 
 _VECTORS = host_target().tile_vectors
 _PANEL = _VECTORS * WIDTH

@@ -7,9 +7,11 @@ import math
 from collections.abc import Callable
 from typing import Any
 
-from trainctl.backend.cpu.jit.formulas import pointers_function, vector_function
-from trainctl.backend.cpu.jit.pointers import Floats, Ints, inline
-from trainctl.backend.cpu.jit.vectors import (
+from trainctl.backend.cpu.kernels import vector_math
+from trainctl.backend.cpu.kernels.constants import SUM_ROWS
+from trainctl.backend.jit.formulas import pointers_function, vector_function
+from trainctl.backend.jit.pointers import Floats, Ints, inline
+from trainctl.backend.jit.vectors import (
     WIDTH,
     Vector,
     add_into,
@@ -26,8 +28,6 @@ from trainctl.backend.cpu.jit.vectors import (
     store_whole,
     where,
 )
-from trainctl.backend.cpu.kernels import vector_math
-from trainctl.backend.cpu.kernels.constants import SUM_ROWS
 from trainctl.ir.formula import Formula, argument, parts_of, rebuilt
 from trainctl.ir.functions import REDUCTIONS
 

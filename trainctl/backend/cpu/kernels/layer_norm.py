@@ -2,8 +2,8 @@
 
 import math
 
-from trainctl.backend.cpu.jit.pointers import Floats, given
-from trainctl.backend.cpu.jit.vectors import WIDTH, fma, lane_sum, load, padded, splat, store
+from trainctl.backend.jit.pointers import Floats, given
+from trainctl.backend.jit.vectors import WIDTH, fma, lane_sum, load, padded, splat, store
 
 
 def forward(

@@ -8,8 +8,10 @@ guessed (−1 for no target) and the loss. `counts` is hits, guesses and labels 
 import math
 from collections.abc import Callable
 
-from trainctl.backend.cpu.jit.pointers import Doubles, Floats, Ints, count_ones, given, inline, trailing_zeros
-from trainctl.backend.cpu.jit.vectors import (
+from trainctl.backend.cpu.kernels.constants import LOG_LOSS, LOSS, OUTPUT_SUMS, TARGETS, WEIGHT
+from trainctl.backend.cpu.kernels.vector_math import exp, sigmoid, softplus
+from trainctl.backend.jit.pointers import Doubles, Floats, Ints, count_ones, given, inline, trailing_zeros
+from trainctl.backend.jit.vectors import (
     WIDTH,
     at_least,
     bits,
@@ -24,8 +26,6 @@ from trainctl.backend.cpu.jit.vectors import (
     store,
     where,
 )
-from trainctl.backend.cpu.kernels.constants import LOG_LOSS, LOSS, OUTPUT_SUMS, TARGETS, WEIGHT
-from trainctl.backend.cpu.kernels.vector_math import exp, sigmoid, softplus
 from trainctl.core.examples import NO_TARGET, UNSEEN_CLASS
 
 

@@ -8,10 +8,6 @@ import math
 from collections.abc import Callable
 from typing import Any
 
-from trainctl.backend.cpu.jit.pairs import MULTIPLY_ADDS
-from trainctl.backend.cpu.jit.pointers import Floats, Ints, floats_at, given, inline, prefetch
-from trainctl.backend.cpu.jit.target import host_target
-from trainctl.backend.cpu.jit.vectors import WIDTH, at_least, load, load_whole, store, store_whole
 from trainctl.backend.cpu.kernels.constants import (
     BLOCK_COLUMNS,
     BLOCK_DEPTH,
@@ -22,6 +18,10 @@ from trainctl.backend.cpu.kernels.constants import (
 )
 from trainctl.backend.cpu.kernels.packing import pack_panels, panel_width
 from trainctl.backend.cpu.kernels.tiles import dense_tile
+from trainctl.backend.jit.pairs import MULTIPLY_ADDS
+from trainctl.backend.jit.pointers import Floats, Ints, floats_at, given, inline, prefetch
+from trainctl.backend.jit.target import host_target
+from trainctl.backend.jit.vectors import WIDTH, at_least, load, load_whole, store, store_whole
 
 _VECTORS = host_target().tile_vectors
 _WIDE = _VECTORS > 2

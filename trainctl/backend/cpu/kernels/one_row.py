@@ -1,7 +1,7 @@
 """The product of one row with a matrix, as in generating text. It waits on memory, so it reads B once and in order."""
 
-from trainctl.backend.cpu.jit.pointers import Floats, given, inline, prefetch
-from trainctl.backend.cpu.jit.vectors import WIDTH, at_least, fma, lane_sum, load, splat, store
+from trainctl.backend.jit.pointers import Floats, given, inline, prefetch
+from trainctl.backend.jit.vectors import WIDTH, at_least, fma, lane_sum, load, splat, store
 
 _TOGETHER = 4  # rows or columns of B
 

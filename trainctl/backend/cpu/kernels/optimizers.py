@@ -3,21 +3,6 @@
 from collections.abc import Callable
 from typing import Any
 
-from trainctl.backend.cpu.jit.formulas import rule_functions
-from trainctl.backend.cpu.jit.pointers import Doubles, Floats, Ints, floats_at, given, inline, ints_at
-from trainctl.backend.cpu.jit.vectors import (
-    WIDTH,
-    Vector,
-    absolute,
-    any_bits,
-    at_least,
-    at_most,
-    bits,
-    load,
-    splat,
-    store,
-    where,
-)
 from trainctl.backend.cpu.kernels.constants import (
     APPLY,
     CLIP_ELEMENT,
@@ -31,6 +16,21 @@ from trainctl.backend.cpu.kernels.constants import (
     UPDATES,
 )
 from trainctl.backend.cpu.kernels.rows import ROWS_AHEAD, is_owned, local_row, prefetch_row, slot_of
+from trainctl.backend.jit.formulas import rule_functions
+from trainctl.backend.jit.pointers import Doubles, Floats, Ints, floats_at, given, inline, ints_at
+from trainctl.backend.jit.vectors import (
+    WIDTH,
+    Vector,
+    absolute,
+    any_bits,
+    at_least,
+    at_most,
+    bits,
+    load,
+    splat,
+    store,
+    where,
+)
 from trainctl.ir.formula import UpdateRule
 
 _SMALLEST_NORMAL = 2.0**-126

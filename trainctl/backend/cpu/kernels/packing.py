@@ -1,9 +1,9 @@
 """Copying a product's right operand into panels as wide as a tile, which the tile then reads in order."""
 
-from trainctl.backend.cpu.jit.pointers import Floats, inline, prefetch
-from trainctl.backend.cpu.jit.target import host_target
-from trainctl.backend.cpu.jit.vectors import WIDTH, load, single, store_whole
 from trainctl.backend.cpu.kernels.tiles import transpose_square
+from trainctl.backend.jit.pointers import Floats, inline, prefetch
+from trainctl.backend.jit.target import host_target
+from trainctl.backend.jit.vectors import WIDTH, load, single, store_whole
 
 _VECTORS = host_target().tile_vectors
 _PACKED_TOGETHER = 8  # rows of B, read from left to right so that they stream

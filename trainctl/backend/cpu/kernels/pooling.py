@@ -6,8 +6,9 @@ from typing import Any
 
 from numba import types
 
-from trainctl.backend.cpu.jit.pointers import INT32, Floats, Int32s, Ints, address, floats_at, inline, primitive
-from trainctl.backend.cpu.jit.vectors import (
+from trainctl.backend.cpu.kernels.elementwise import add_column_sums
+from trainctl.backend.jit.pointers import INT32, Floats, Int32s, Ints, address, floats_at, inline, primitive
+from trainctl.backend.jit.vectors import (
     VECTOR,
     WIDTH,
     Vector,
@@ -23,7 +24,6 @@ from trainctl.backend.cpu.jit.vectors import (
     vector,
     where,
 )
-from trainctl.backend.cpu.kernels.elementwise import add_column_sums
 
 
 @inline

@@ -1,7 +1,7 @@
 """Each step's place in its sequence. `past` steps came before an example's first row, and are in a cache."""
 
-from trainctl.backend.cpu.jit.pointers import Floats, Ints, address
-from trainctl.backend.cpu.jit.vectors import WIDTH, copy, fma, load, splat, store
+from trainctl.backend.jit.pointers import Floats, Ints, address
+from trainctl.backend.jit.vectors import WIDTH, copy, fma, load, splat, store
 
 
 def number_steps(out: Ints, starts: Ints, count: int, first: int, past: int) -> None:

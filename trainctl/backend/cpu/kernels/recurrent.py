@@ -7,11 +7,11 @@ then a row for each row. `memory` lies the same way, and holds an LSTM's c or a 
 
 from collections.abc import Callable
 
-from trainctl.backend.cpu.jit.pointers import Floats, Ints, call, floats_at, given, inline, ints_at
-from trainctl.backend.cpu.jit.vectors import WIDTH, Vector, at_least, copy, fill, fma, load, store, where
 from trainctl.backend.cpu.kernels.constants import PACKED
 from trainctl.backend.cpu.kernels.elementwise import add_column_sums
 from trainctl.backend.cpu.kernels.vector_math import sigmoid, tanh
+from trainctl.backend.jit.pointers import Floats, Ints, call, floats_at, given, inline, ints_at
+from trainctl.backend.jit.vectors import WIDTH, Vector, at_least, copy, fill, fma, load, store, where
 
 _NO_FLOOR = float("-inf")
 

@@ -2,8 +2,8 @@
 
 import math
 
-from trainctl.backend.cpu.jit.pointers import Floats, address, given, inline
-from trainctl.backend.cpu.jit.vectors import WIDTH, copy, fma, lane_sum, load, splat, store
+from trainctl.backend.jit.pointers import Floats, address, given, inline
+from trainctl.backend.jit.vectors import WIDTH, copy, fma, lane_sum, load, splat, store
 
 
 @inline

@@ -1,16 +1,5 @@
 """Rows of a table by id: looking them up, adding to them, and the hash of a `RowSet`."""
 
-from trainctl.backend.cpu.jit.pointers import (
-    Doubles,
-    Floats,
-    Ints,
-    floats_at,
-    inline,
-    ints_at,
-    prefetch,
-    trailing_zeros,
-)
-from trainctl.backend.cpu.jit.vectors import add_into, copy
 from trainctl.backend.cpu.kernels.constants import (
     MERGED_ROWS,
     ROW_COUNT,
@@ -21,6 +10,17 @@ from trainctl.backend.cpu.kernels.constants import (
     ROW_WIDTH,
 )
 from trainctl.backend.cpu.kernels.sums import sum_of_squares
+from trainctl.backend.jit.pointers import (
+    Doubles,
+    Floats,
+    Ints,
+    floats_at,
+    inline,
+    ints_at,
+    prefetch,
+    trailing_zeros,
+)
+from trainctl.backend.jit.vectors import add_into, copy
 
 ROWS_AHEAD = 12  # a large table's rows come from main memory, so they are asked for early
 _SPREAD = 0x5851F42D4C957F2D

@@ -1,7 +1,7 @@
 """Sharing work between threads. Barriers order these calls. `parts` and `counts` hold an address for each lane."""
 
-from trainctl.backend.cpu.jit.pointers import Floats, Ints, floats_at, given, inline, ints_at
-from trainctl.backend.cpu.jit.vectors import WIDTH, at_least, copy, load, splat, store
+from trainctl.backend.jit.pointers import Floats, Ints, floats_at, given, inline, ints_at
+from trainctl.backend.jit.vectors import WIDTH, at_least, copy, load, splat, store
 
 
 @inline

@@ -4,7 +4,7 @@ A model is a *profile* of the season with a *smoother* of the level and trend. N
 is written for a row depends on no later one. `backend/smoothing.py` describes the arrays.
 """
 
-from trainctl.backend.cpu.jit.pointers import Doubles, Floats, Ints, inline
+from trainctl.backend.jit.pointers import Doubles, Floats, Ints, inline
 
 _OUTLIER = 2.0  # usual errors, beyond which a value moves an effect or a slow smoother no further
 _SETTLED = 14  # steps, before which errors are too wild to learn effects from

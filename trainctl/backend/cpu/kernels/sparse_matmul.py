@@ -6,10 +6,10 @@ for each nonzero of x (rows, width).
 
 import math
 
-from trainctl.backend.cpu.jit.pointers import Floats, Ints, count_ones, given, inline, trailing_zeros
-from trainctl.backend.cpu.jit.vectors import WIDTH, at_least, bits, fma, load, splat, store
 from trainctl.backend.cpu.kernels.constants import MARKS_PER_WORD
 from trainctl.backend.cpu.kernels.tiles import skipping_tile
+from trainctl.backend.jit.pointers import Floats, Ints, count_ones, given, inline, trailing_zeros
+from trainctl.backend.jit.vectors import WIDTH, at_least, bits, fma, load, splat, store
 
 _tile = skipping_tile(4)
 Rows = tuple[Floats, Floats, Floats]

@@ -6,7 +6,10 @@ vector of B for every multiply-add, so B is packed in pieces that stay in the L1
 
 import math
 
-from trainctl.backend.cpu.jit.pointers import (
+from trainctl.backend.cpu.kernels.constants import SPARSE_DEPTH, SPARSE_PANEL, SPARSE_ROWS, SPARSE_STEPS
+from trainctl.backend.cpu.kernels.packing import pack_panels
+from trainctl.backend.cpu.kernels.tiles import marked_tile
+from trainctl.backend.jit.pointers import (
     Floats,
     Ints,
     call,
@@ -15,11 +18,8 @@ from trainctl.backend.cpu.jit.pointers import (
     inline,
     prefetch,
 )
-from trainctl.backend.cpu.jit.target import host_target
-from trainctl.backend.cpu.jit.vectors import WIDTH, at_least, bits, fill, load, load_whole, store
-from trainctl.backend.cpu.kernels.constants import SPARSE_DEPTH, SPARSE_PANEL, SPARSE_ROWS, SPARSE_STEPS
-from trainctl.backend.cpu.kernels.packing import pack_panels
-from trainctl.backend.cpu.kernels.tiles import marked_tile
+from trainctl.backend.jit.target import host_target
+from trainctl.backend.jit.vectors import WIDTH, at_least, bits, fill, load, load_whole, store
 
 _PANEL = WIDTH * (16 if WIDTH == 4 and host_target().tile_vectors > 2 else 8)
 _add_marked = marked_tile(_PANEL // WIDTH)

@@ -2,8 +2,6 @@
 
 import math
 
-from trainctl.backend.cpu.jit.pointers import Doubles, Floats, Ints, doubles_at, floats_at, given, inline
-from trainctl.backend.cpu.jit.vectors import WIDTH, fma, lane_sum, load, splat, store
 from trainctl.backend.cpu.kernels.constants import (
     APPLY,
     CLIP_NORM,
@@ -18,6 +16,8 @@ from trainctl.backend.cpu.kernels.constants import (
     UPDATES,
     WINDOWS,
 )
+from trainctl.backend.jit.pointers import Doubles, Floats, Ints, doubles_at, floats_at, given, inline
+from trainctl.backend.jit.vectors import WIDTH, fma, lane_sum, load, splat, store
 
 
 @inline

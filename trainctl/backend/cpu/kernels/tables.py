@@ -6,7 +6,7 @@ from typing import Any
 from llvmlite import ir
 from numba import types
 
-from trainctl.backend.cpu.jit.pointers import (
+from trainctl.backend.jit.pointers import (
     INT32,
     WORD,
     Bytes,

@@ -1,7 +1,7 @@
 """Each pixel of the small images becomes `down` × `across` pixels of the large ones. An image is `lines` × `width`."""
 
-from trainctl.backend.cpu.jit.pointers import Floats
-from trainctl.backend.cpu.jit.vectors import add_into, copy, fill
+from trainctl.backend.jit.pointers import Floats
+from trainctl.backend.jit.vectors import add_into, copy, fill
 
 
 def forward(

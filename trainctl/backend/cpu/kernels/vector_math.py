@@ -5,8 +5,8 @@ from typing import Any
 
 from llvmlite import ir
 
-from trainctl.backend.cpu.jit.pointers import inline, primitive
-from trainctl.backend.cpu.jit.vectors import (
+from trainctl.backend.jit.pointers import inline, primitive
+from trainctl.backend.jit.vectors import (
     INT_VECTOR,
     VECTOR,
     WIDTH,

@@ -6,8 +6,6 @@ from llvmlite import ir
 from numba import types
 from numba.core import cgutils
 
-from trainctl.backend.cpu.jit.pointers import INT32, WORD, Ints, call, call_llvm, inline, ints_at, primitive
-from trainctl.backend.cpu.jit.target import host_target
 from trainctl.backend.cpu.kernels.constants import (
     ABORTED,
     ARRIVED,
@@ -20,6 +18,8 @@ from trainctl.backend.cpu.kernels.constants import (
     MUTEX,
     SLEEPERS,
 )
+from trainctl.backend.jit.pointers import INT32, WORD, Ints, call, call_llvm, inline, ints_at, primitive
+from trainctl.backend.jit.target import host_target
 
 # The system's functions travel as addresses, which differ from process to process. See `system.waiting_functions`.
 _YIELD, _LOCK, _UNLOCK, _WAIT, _WAKE_ALL, _GET_TIME = range(6)

@@ -5,9 +5,6 @@ A matrix is found through its whereabouts, `w`. So a program stays right if the 
 
 import math
 
-from trainctl.backend.cpu.jit.pairs import high_of, low_of
-from trainctl.backend.cpu.jit.pointers import Floats, Ints, call, floats_at, given, halves_at, inline, ints_at, prefetch
-from trainctl.backend.cpu.jit.vectors import WIDTH, Vector, copy, fma, lane_sum, load_whole, splat
 from trainctl.backend.cpu.kernels.constants import (
     ADDRESS,
     BLOCK_COLUMNS,
@@ -20,6 +17,9 @@ from trainctl.backend.cpu.kernels.constants import (
 )
 from trainctl.backend.cpu.kernels.one_row import add_dot_products, add_rows, raise_to, start_from
 from trainctl.backend.cpu.kernels.packing import pack_panels, panel_width
+from trainctl.backend.jit.pairs import high_of, low_of
+from trainctl.backend.jit.pointers import Floats, Ints, call, floats_at, given, halves_at, inline, ints_at, prefetch
+from trainctl.backend.jit.vectors import WIDTH, Vector, copy, fma, lane_sum, load_whole, splat
 
 _AHEAD = 128  # pairs
 

@@ -7,13 +7,13 @@ are needed: once, if `keeps_weights`, and otherwise for each chunk. They lie as 
 
 import math
 
-from trainctl.backend.cpu.jit.pointers import Floats, Ints, address, floats_at, given, inline, prefetch
-from trainctl.backend.cpu.jit.target import host_target
-from trainctl.backend.cpu.jit.vectors import WIDTH, at_least, bits, fill, load, splat, store
 from trainctl.backend.cpu.kernels.constants import PLANES, TILE_SIDE, WINOGRAD_CHANNELS
 from trainctl.backend.cpu.kernels.packing import pack_panels
 from trainctl.backend.cpu.kernels.tiles import dense_tile
 from trainctl.backend.cpu.kernels.winograd_transforms import INPUTS, OUTPUTS, WEIGHTS, from_planes, to_planes
+from trainctl.backend.jit.pointers import Floats, Ints, address, floats_at, given, inline, prefetch
+from trainctl.backend.jit.target import host_target
+from trainctl.backend.jit.vectors import WIDTH, at_least, bits, fill, load, splat, store
 
 _PANEL = 2 * WIDTH
 _TALL = 8 if host_target().tile_vectors > 2 else 6

@@ -10,8 +10,8 @@ import numpy as np
 from numba import types
 from numpy.polynomial.polynomial import polyfromroots, polyvalfromroots
 
-from trainctl.backend.cpu.jit.pointers import FLOAT, WORD, primitive
-from trainctl.backend.cpu.jit.vectors import (
+from trainctl.backend.jit.pointers import FLOAT, WORD, primitive
+from trainctl.backend.jit.vectors import (
     VECTOR,
     WIDTH,
     emit_at_least,

@@ -2,10 +2,10 @@
 
 import zlib
 
-from trainctl.backend.cpu.jit.loader import Kernel
 from trainctl.backend.cpu.lowering.lane import Lane
 from trainctl.backend.cpu.lowering.rules import lowers
 from trainctl.backend.cpu.lowering.team import COUNT, Along, Operand
+from trainctl.backend.jit.loader import Kernel
 from trainctl.ir.operations.augmentation import RandomCrop, RandomCropGradient, RandomErase, RandomFlip
 
 

@@ -1,10 +1,10 @@
 """Reading examples from the data's arrays, and writing values out."""
 
-from trainctl.backend.cpu.jit.loader import Kernel
 from trainctl.backend.cpu.lowering.lane import Lane
 from trainctl.backend.cpu.lowering.rules import lowers
 from trainctl.backend.cpu.lowering.shapes import permute
 from trainctl.backend.cpu.lowering.team import COUNT, Along
+from trainctl.backend.jit.loader import Kernel
 from trainctl.ir.operations.data import Input, Output
 from trainctl.ir.operations.shapes import CHANNELS_LAST, Permutation
 

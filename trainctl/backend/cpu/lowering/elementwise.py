@@ -6,12 +6,12 @@ from typing import cast
 
 import numpy as np
 
-from trainctl.backend.cpu.jit.loader import Kernel
-from trainctl.backend.cpu.jit.target import host_target
 from trainctl.backend.cpu.lowering.lane import Lane
 from trainctl.backend.cpu.lowering.rules import lowers
 from trainctl.backend.cpu.lowering.team import COUNT, FIRST, Operand, PerThread
 from trainctl.backend.cpu.runtime.buffers import Addresses
+from trainctl.backend.jit.loader import Kernel
+from trainctl.backend.jit.target import host_target
 from trainctl.core.arrays import Array
 from trainctl.ir.formula import Formula, parts_of
 from trainctl.ir.functions import REDUCTIONS, expanded

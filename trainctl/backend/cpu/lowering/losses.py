@@ -2,10 +2,10 @@
 
 import numpy as np
 
-from trainctl.backend.cpu.jit.loader import Kernel
 from trainctl.backend.cpu.lowering.lane import Lane
 from trainctl.backend.cpu.lowering.rules import lowers
 from trainctl.backend.cpu.lowering.team import COUNT, Along, LaneArgument, Operand, PerThread
+from trainctl.backend.jit.loader import Kernel
 from trainctl.ir.graph import Value
 from trainctl.ir.operations.losses import (
     FormulaLoss,

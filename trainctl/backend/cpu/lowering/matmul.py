@@ -5,7 +5,6 @@ from typing import NamedTuple
 
 import numpy as np
 
-from trainctl.backend.cpu.jit.loader import Kernel
 from trainctl.backend.cpu.kernels.constants import (
     BLOCK_COLUMNS,
     BLOCK_DEPTH,
@@ -20,6 +19,7 @@ from trainctl.backend.cpu.lowering.lane import Lane
 from trainctl.backend.cpu.lowering.team import COUNT, FIRST, Along, LaneArgument, Operand, PerThread, Rows, Size
 from trainctl.backend.cpu.runtime.buffers import Buffer
 from trainctl.backend.cpu.runtime.steps import Pointer
+from trainctl.backend.jit.loader import Kernel
 from trainctl.backend.tensor import Tensor
 
 MULTIPLY = Kernel("matmul.multiply", ("float32",))

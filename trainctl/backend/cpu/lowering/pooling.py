@@ -4,11 +4,11 @@ from typing import NamedTuple
 
 import numpy as np
 
-from trainctl.backend.cpu.jit.loader import Kernel
 from trainctl.backend.cpu.lowering.lane import Lane
 from trainctl.backend.cpu.lowering.rules import lowers
 from trainctl.backend.cpu.lowering.team import COUNT, Along, LaneArgument
 from trainctl.backend.cpu.runtime.buffers import Buffer
+from trainctl.backend.jit.loader import Kernel
 from trainctl.ir.operations.pooling import AveragePoolGradient, LastStep, LastStepGradient, MaxPoolGradient, Pool
 from trainctl.ir.sliding_window import line_width
 

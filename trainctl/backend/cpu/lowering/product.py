@@ -4,7 +4,7 @@ from trainctl.backend.cpu.lowering.lane import Lane
 from trainctl.backend.cpu.lowering.matmul import Matrix, floor_for, multiply, multiply_widening
 from trainctl.backend.cpu.lowering.rules import lowers
 from trainctl.backend.cpu.lowering.team import COUNT, FIRST, Along, Operand, Rows
-from trainctl.backend.cpu.runtime.memory import LINE
+from trainctl.backend.placement import LINE
 from trainctl.backend.tensor import Tensor
 from trainctl.core.arrays import Array
 from trainctl.ir.graph import Weight

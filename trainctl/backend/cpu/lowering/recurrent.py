@@ -7,12 +7,12 @@ from typing import NamedTuple
 
 import numpy as np
 
-from trainctl.backend.cpu.jit.loader import Kernel
 from trainctl.backend.cpu.lowering.lane import Lane
 from trainctl.backend.cpu.lowering.matmul import MULTIPLY, Matrix, multiply, packed
 from trainctl.backend.cpu.lowering.rules import lowers
 from trainctl.backend.cpu.lowering.team import LaneArgument, Rows
 from trainctl.backend.cpu.runtime.buffers import Buffer
+from trainctl.backend.jit.loader import Kernel
 from trainctl.ir.operations.recurrent import GateGradients, Recurrence, RecurrentInputGradient, RecurrentWeightGradient
 
 

@@ -3,7 +3,6 @@
 import numpy as np
 from msgspec.structs import replace
 
-from trainctl.backend.cpu.jit.target import host_target
 from trainctl.backend.cpu.kernels.constants import ARGMAX_CHUNK, ARGMAX_VECTORS
 from trainctl.backend.cpu.lowering.convolution import Patches, padded_copy, repays_rounding, unpad_gradient
 from trainctl.backend.cpu.lowering.lane import Lane
@@ -11,6 +10,7 @@ from trainctl.backend.cpu.lowering.rules import lowers
 from trainctl.backend.cpu.rewrites.context import RewriteContext
 from trainctl.backend.cpu.runtime import memory
 from trainctl.backend.cpu.thresholds import ROWS_PER_MAXIMUM
+from trainctl.backend.jit.target import host_target
 from trainctl.core.arrays import Array
 from trainctl.ir.graph import Graph, Operation, Saved, Value, Weight
 from trainctl.ir.operations.convolution import Convolution, ConvolutionInputGradient, ConvolutionWeightGradient

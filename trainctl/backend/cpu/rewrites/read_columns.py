@@ -2,11 +2,11 @@
 
 from collections.abc import Hashable
 
-from trainctl.backend.cpu.jit.loader import Kernel
 from trainctl.backend.cpu.lowering.lane import Lane
 from trainctl.backend.cpu.lowering.rules import lowers
 from trainctl.backend.cpu.rewrites.context import RewriteContext
 from trainctl.backend.cpu.rewrites.split_by_inputs import TakeColumns, new_columns
+from trainctl.backend.jit.loader import Kernel
 from trainctl.ir.graph import Graph, Operation
 from trainctl.ir.operations.data import Input
 from trainctl.ir.operations.shapes import Reshape, View

@@ -5,7 +5,6 @@ It reads its input where it lies, so no padded copy is kept. Its rounding error 
 
 import numpy as np
 
-from trainctl.backend.cpu.jit.target import host_target
 from trainctl.backend.cpu.kernels.constants import PLANES, TILE_SIDE, WINOGRAD_CHANNELS
 from trainctl.backend.cpu.lowering.lane import Lane
 from trainctl.backend.cpu.lowering.matmul import NO_FLOOR, floor_for
@@ -15,6 +14,7 @@ from trainctl.backend.cpu.rewrites.context import RewriteContext
 from trainctl.backend.cpu.runtime import memory
 from trainctl.backend.cpu.runtime.buffers import Addresses
 from trainctl.backend.cpu.thresholds import FEWEST_WINOGRAD_CHANNELS, KEPT_WINOGRAD_WEIGHTS, WINOGRAD_TILES
+from trainctl.backend.jit.target import host_target
 from trainctl.core.shapes import Shape
 from trainctl.ir.graph import Graph, Operation, Value
 from trainctl.ir.operations.convolution import Convolution, ConvolutionInputGradient, ConvolutionWeightGradient

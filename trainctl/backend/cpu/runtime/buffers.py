@@ -8,6 +8,7 @@ import numpy as np
 from trainctl.backend.cpu.kernels.constants import POISON_BYTE
 from trainctl.backend.cpu.runtime import memory
 from trainctl.backend.cpu.runtime.memory import Cell, address_of
+from trainctl.backend.placement import Placed
 from trainctl.core.arrays import Array, DTypeLike
 
 _NESTED = tuple, list
@@ -30,14 +31,13 @@ class Arena:
             self.memory, self.address = grown, address_of(grown)
 
 
-class Allocation:
-    """`size` bytes in the arena of the thread `owner`."""
+class Allocation(Placed):
+    """In the arena of the thread `owner`."""
 
     def __init__(self, size: int, owner: int) -> None:
-        self.size, self.owner = size, owner
-        self.permanent = False  # it outlasts its program, for those that go on from it
+        super().__init__(size)
+        self.owner = owner
         self.arena: Arena | None = None
-        self.offset = 0
 
 
 class Buffer:

@@ -15,10 +15,10 @@ from typing import Any
 import numpy as np
 
 from trainctl.backend.cpu.kernels.constants import POISON_BYTE
+from trainctl.backend.placement import LINE
 from trainctl.core import system
 from trainctl.core.arrays import Array, DTypeLike
 
-LINE = 64  # bytes of a cache line
 _LARGE = 32 << 10
 GUARDED = os.environ.get("NUMBA_BOUNDSCHECK", "0") not in ("", "0")
 _guarded: "weakref.WeakKeyDictionary[mmap.mmap, int]" = weakref.WeakKeyDictionary()  # → where its content starts

@@ -6,7 +6,6 @@ from collections.abc import Callable, Sequence
 import numpy as np
 
 from trainctl.backend.cpu.gradient_buffers import GradientBuffers
-from trainctl.backend.cpu.jit.loader import Kernel
 from trainctl.backend.cpu.kernels import constants
 from trainctl.backend.cpu.runtime import memory
 from trainctl.backend.cpu.runtime.buffers import Addresses
@@ -15,6 +14,7 @@ from trainctl.backend.cpu.runtime.program import Program
 from trainctl.backend.cpu.runtime.steps import Argument, Barrier, HostCall, RepeatIf, Steps
 from trainctl.backend.cpu.update.sums import Entry, LocalSum, RowSum
 from trainctl.backend.interface import OptimizerState, UpdateSettings, Verdict
+from trainctl.backend.jit.loader import Kernel
 from trainctl.backend.lanes import Ranks
 from trainctl.backend.scores import Scores
 from trainctl.backend.workspace import Workspace

@@ -12,7 +12,6 @@ from typing import Any, NamedTuple
 import numpy as np
 from numba import int32
 
-from trainctl.backend.cpu.jit.pointers import given
 from trainctl.backend.cuda.arguments import ATTENDING_FEATURES as FEATURES
 from trainctl.backend.cuda.arguments import ATTENDING_STEPS as STEPS
 from trainctl.backend.cuda.arguments import WARP, Attending, Count, Floats, Operand, Rows, Single
@@ -20,6 +19,7 @@ from trainctl.backend.cuda.jit import folded, in_blocks_of, inline, unrolled
 from trainctl.backend.cuda.kernels.fragments import DEPTH, multiplier, zeros
 from trainctl.backend.cuda.kernels.singles import LOWEST, ONE, ZERO, exp, fma, is_dropped, key_of
 from trainctl.backend.cuda.kernels.threads import divide, divide_small, from_lane, lane, loader, position, storer, warp
+from trainctl.backend.jit.pointers import given
 
 _FLOOR = np.finfo(np.float32).min  # the largest score of a query that has seen no key yet
 _no_scores, _no_features = zeros(2, 2), zeros(2, FEATURES // 8)

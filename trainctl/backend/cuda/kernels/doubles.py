@@ -6,8 +6,8 @@ from typing import Any
 from llvmlite import ir
 from numba import types
 
-from trainctl.backend.cpu.jit.pointers import WORD, primitive
 from trainctl.backend.cuda.jit import inline
+from trainctl.backend.jit.pointers import WORD, primitive
 
 _LN2, _LN2_HIGH, _LN2_LOW = math.log(2), 0.6931471803691238, 1.9082149292705877e-10
 _ROOT_HALF_BITS = 0x3FE6A09E667F3BCD

@@ -10,9 +10,6 @@ from typing import Any, NamedTuple
 from numba import types
 from numba.core import cgutils
 
-from trainctl.backend.cpu.jit.formulas import vector_function
-from trainctl.backend.cpu.jit.pointers import primitive
-from trainctl.backend.cpu.jit.vectors import VECTOR, emit_splat, splat, vector
 from trainctl.backend.cpu.kernels.formulas import CALLS
 from trainctl.backend.cuda.arguments import WARP, Count, Formulas, Matrix, Single
 from trainctl.backend.cuda.jit import inline, numba_type, taking, unrolled
@@ -29,6 +26,9 @@ from trainctl.backend.cuda.kernels.threads import (
     warp_max,
     warp_sum,
 )
+from trainctl.backend.jit.formulas import vector_function
+from trainctl.backend.jit.pointers import primitive
+from trainctl.backend.jit.vectors import VECTOR, emit_splat, splat, vector
 from trainctl.ir.formula import Formula, argument, parts_of
 from trainctl.ir.functions import REDUCTIONS
 

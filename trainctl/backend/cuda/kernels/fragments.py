@@ -15,7 +15,7 @@ from llvmlite import ir
 from numba import types
 from numba.core import cgutils
 
-from trainctl.backend.cpu.jit.pointers import FLOAT, INT32, call_llvm, primitive
+from trainctl.backend.jit.pointers import FLOAT, INT32, call_llvm, primitive
 
 DEPTH = 16  # of a fragment
 

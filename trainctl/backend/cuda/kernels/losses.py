@@ -8,11 +8,11 @@ import math
 
 from numba import float32
 
-from trainctl.backend.cpu.jit.pointers import given
 from trainctl.backend.cuda.arguments import MAE, MSE, PLAIN_SUM, WARP, Floats, Ints, Single, Targets
 from trainctl.backend.cuda.jit import inline
 from trainctl.backend.cuda.kernels.singles import LOWEST, ONE, ZERO, exp, fma, sigmoid, softplus
 from trainctl.backend.cuda.kernels.threads import example_of, lane, warp, warp_argmax, warp_sum
+from trainctl.backend.jit.pointers import given
 from trainctl.core.examples import NO_TARGET
 
 

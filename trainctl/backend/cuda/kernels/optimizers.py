@@ -8,9 +8,6 @@ from typing import Any
 
 from numba import float32, types
 
-from trainctl.backend.cpu.jit.formulas import rule_functions
-from trainctl.backend.cpu.jit.pointers import doubles_at, floats_at, given, trailing_zeros
-from trainctl.backend.cpu.jit.vectors import absolute, at_least, at_most, splat, where
 from trainctl.backend.cpu.kernels import sums as cpu_sums
 from trainctl.backend.cpu.kernels.constants import APPLY, CLIP_ELEMENT, DECAY, DIVERGED, GO_ON, RULE_SETTINGS
 from trainctl.backend.cuda.arguments import (
@@ -49,6 +46,9 @@ from trainctl.backend.cuda.kernels.threads import (
     warp,
     warp_sum,
 )
+from trainctl.backend.jit.formulas import rule_functions
+from trainctl.backend.jit.pointers import doubles_at, floats_at, given, trailing_zeros
+from trainctl.backend.jit.vectors import absolute, at_least, at_most, splat, where
 from trainctl.ir.formula import UpdateRule
 
 _SMALLEST_NORMAL = float32(2.0**-126)

@@ -9,7 +9,6 @@ from typing import Any
 
 from numba import int32, types, uint32
 
-from trainctl.backend.cpu.jit.vectors import splat
 from trainctl.backend.cuda.arguments import (
     THREADS,
     TILE_PADDING,
@@ -43,6 +42,7 @@ from trainctl.backend.cuda.kernels.threads import (
     shared,
     thread,
 )
+from trainctl.backend.jit.vectors import splat
 from trainctl.ir.formula import argument
 
 _tiles, _entry, _await_all = shared("tiles", types.float32), loader(4, types.int32), awaiter(0)

@@ -9,12 +9,12 @@ from typing import Any
 
 from numba import types
 
-from trainctl.backend.cpu.jit import vectors
-from trainctl.backend.cpu.jit.pointers import given
 from trainctl.backend.cuda.arguments import GRU, LSTM, RECURRENT_THREADS, TANH, Floats, Ints, Single, Slices, Unrolled
 from trainctl.backend.cuda.jit import folded, in_blocks_of, inline, unrolled
 from trainctl.backend.cuda.kernels.singles import ONE, ZERO, fma, lanes_of, sigmoid, tanh, vector_of
 from trainctl.backend.cuda.kernels.threads import barrier, block, divide_small, loader, shared, storer, thread
+from trainctl.backend.jit import vectors
+from trainctl.backend.jit.pointers import given
 
 _HELD = 12  # rows of its slice that a thread keeps in registers
 _vector = shared("vector", types.float32)

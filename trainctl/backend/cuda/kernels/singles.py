@@ -8,12 +8,12 @@ import numpy as np
 from numba import types
 from numba.core import cgutils
 
-from trainctl.backend.cpu.jit.pointers import FLOAT, INT32, call_llvm, primitive
-from trainctl.backend.cpu.jit.vectors import VECTOR, splat, vector
 from trainctl.backend.cpu.kernels import dropout, vector_math
 from trainctl.backend.cuda.arguments import Draws, Single
 from trainctl.backend.cuda.jit import inline
 from trainctl.backend.cuda.kernels.threads import emit_vector
+from trainctl.backend.jit.pointers import FLOAT, INT32, call_llvm, primitive
+from trainctl.backend.jit.vectors import VECTOR, splat, vector
 
 ZERO, ONE, LOWEST = np.float32(0), np.float32(1), np.float32(-np.inf)
 

@@ -4,7 +4,6 @@ import math
 
 from numba import types
 
-from trainctl.backend.cpu.jit.pointers import given
 from trainctl.backend.cuda.arguments import THREADS, WARP, Count, Doubles, Floats, Matrix, Parts, Single
 from trainctl.backend.cuda.jit import folded, inline, unrolled
 from trainctl.backend.cuda.kernels.singles import ZERO
@@ -21,6 +20,7 @@ from trainctl.backend.cuda.kernels.threads import (
     warp,
     warp_sum,
 )
+from trainctl.backend.jit.pointers import given
 
 _AT_ONCE = 8  # rows that a thread asks for before it needs any
 _of_threads = shared("of_threads", types.float64, 2 * THREADS)

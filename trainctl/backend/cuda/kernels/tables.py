@@ -1,10 +1,10 @@
 """Rows of a table, by id."""
 
-from trainctl.backend.cpu.jit.pointers import given
 from trainctl.backend.cuda.arguments import SORTED_TOGETHER, WARP, Count, Flags, Floats, Int32s, Ints, Operand, Single
 from trainctl.backend.cuda.jit import folded, inline, unrolled
 from trainctl.backend.cuda.kernels.singles import ONE, ZERO
 from trainctl.backend.cuda.kernels.threads import divide, from_lane, lane, position, warp, warp_sum
+from trainctl.backend.jit.pointers import given
 
 _AT_ONCE = 16  # rows that a thread asks for before it needs any
 

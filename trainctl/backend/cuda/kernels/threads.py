@@ -14,9 +14,9 @@ from numba import types
 from numba.core import cgutils
 from numba.extending import intrinsic
 
-from trainctl.backend.cpu.jit.pointers import FLOAT, INT32, WORD, call_llvm, primitive
 from trainctl.backend.cuda.arguments import WARP, Ints, Rows
 from trainctl.backend.cuda.jit import inline
+from trainctl.backend.jit.pointers import FLOAT, INT32, WORD, call_llvm, primitive
 
 _GLOBAL_MEMORY, _SHARED_MEMORY = 1, 3  # address spaces
 _EVERY_LANE = INT32(-1)

@@ -13,7 +13,7 @@ import sys
 from collections.abc import Callable, Hashable, Iterator, Mapping
 from typing import NamedTuple
 
-from trainctl.backend.cpu.jit import cache
+from trainctl.backend.jit import cache
 from trainctl.core.machine import available_cpus, available_memory
 
 Wanted = Mapping[str, tuple[str, tuple[Hashable, ...]]]  # each kernel's name and variant, by its key
@@ -31,7 +31,7 @@ class Maker(NamedTuple):
 
 def _for_the_cpu(name: str, variant: tuple[Hashable, ...], key: str) -> bytes:
     """The parameter types, a line feed, and the object code."""
-    from trainctl.backend.cpu.jit.compiler import compile_kernel
+    from trainctl.backend.jit.compiler import compile_kernel
 
     parameters, code = compile_kernel(name, variant, key)
     return " ".join(parameters).encode() + b"\n" + code

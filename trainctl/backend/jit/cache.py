@@ -17,15 +17,15 @@ import re
 from collections.abc import Hashable, Iterator
 from pathlib import Path
 
-from trainctl.backend.cpu.jit.target import CPU_SETTINGS, Target, host_target
+from trainctl.backend.jit.target import CPU_SETTINGS, Target, host_target
 from trainctl.core.errors import TrainctlError
 from trainctl.core.examples import NO_TARGET, UNSEEN_CLASS
 from trainctl.core.files import write_atomically
 from trainctl.core.machine import user_folder
 from trainctl.ir import constants
 
-_JIT, _KERNELS = Path(__file__).parent, Path(__file__).parent.with_name("kernels")
-INSTALLED = _JIT.with_name("compiled")
+_JIT = Path(__file__).parent
+_KERNELS, INSTALLED = (_JIT.with_name("cpu") / name for name in ("kernels", "compiled"))
 _IDLE_SETTINGS = ("NUMBA_CACHE_DIR", "NUMBA_NUM_THREADS", "NUMBA_THREADING_LAYER")  # which change no kernel
 _IMPORT = re.compile(r"^[ \t]*(?:from|import) (?:[^\n(]*\([^)]*|[^\n]*)", re.MULTILINE)
 _DIGEST_BYTES = 32

@@ -8,8 +8,8 @@ from llvmlite import ir
 from numba import types
 from numba.core import cgutils
 
-from trainctl.backend.cpu.jit.pointers import FLOAT, WORD, call_llvm, primitive
-from trainctl.backend.cpu.jit.vectors import (
+from trainctl.backend.jit.pointers import FLOAT, WORD, call_llvm, primitive
+from trainctl.backend.jit.vectors import (
     VECTOR,
     WIDTH,
     emit_at_least,

@@ -11,8 +11,8 @@ from llvmlite import ir
 from numba import types
 from numba.core.compiler_lock import global_compiler_lock
 
-from trainctl.backend.cpu.jit.frontend import lowered
-from trainctl.backend.cpu.jit.target import C_FUNCTIONS, host_target
+from trainctl.backend.jit.frontend import lowered
+from trainctl.backend.jit.target import C_FUNCTIONS, host_target
 from trainctl.core.errors import UsageError
 
 _SCALARS = {int: types.int64, float: types.float64}

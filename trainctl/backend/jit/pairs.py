@@ -4,8 +4,8 @@ from typing import Any
 
 from llvmlite import ir
 
-from trainctl.backend.cpu.jit.pointers import call_llvm, primitive
-from trainctl.backend.cpu.jit.vectors import INT_VECTOR, VECTOR, WIDTH, emit_fma, vector
+from trainctl.backend.jit.pointers import call_llvm, primitive
+from trainctl.backend.jit.vectors import INT_VECTOR, VECTOR, WIDTH, emit_fma, vector
 
 _HIGH, _HALF = INT_VECTOR([-(1 << 16)] * WIDTH), INT_VECTOR([16] * WIDTH)
 

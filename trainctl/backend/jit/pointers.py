@@ -14,7 +14,7 @@ from numba.core import cgutils
 from numba.extending import intrinsic as numba_intrinsic
 from numba.extending import lower_builtin, type_callable
 
-from trainctl.backend.cpu.jit.frontend import lowered
+from trainctl.backend.jit.frontend import lowered
 
 Floats: TypeAlias = Annotated[Any, types.CPointer(types.float32)]
 Doubles: TypeAlias = Annotated[Any, types.CPointer(types.float64)]

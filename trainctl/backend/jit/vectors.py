@@ -12,8 +12,8 @@ from numba import types
 from numba.core import cgutils
 from numba.extending import lower_builtin, lower_cast, models, register_model, type_callable
 
-from trainctl.backend.cpu.jit.pointers import FLOAT, HALF, INT32, WORD, Floats, call_llvm, inline, primitive
-from trainctl.backend.cpu.jit.target import host_target
+from trainctl.backend.jit.pointers import FLOAT, HALF, INT32, WORD, Floats, call_llvm, inline, primitive
+from trainctl.backend.jit.target import host_target
 
 WIDTH = host_target().width
 VECTOR = ir.VectorType(FLOAT, WIDTH)

@@ -7,8 +7,8 @@ import threading
 from collections.abc import Callable, Collection, Hashable, Iterable, Iterator
 from typing import Any, NamedTuple
 
-from trainctl.backend.cpu.jit import cache
-from trainctl.backend.cpu.jit.target import C_FUNCTIONS, host_target, usable_targets
+from trainctl.backend.jit import cache
+from trainctl.backend.jit.target import C_FUNCTIONS, host_target, usable_targets
 from trainctl.core.system import c_function
 
 
@@ -72,7 +72,7 @@ def fetch(kernels: Collection[Kernel], others: Callable[[], Iterable[Kernel]] = 
         for gathered in _gatherings:
             gathered.update(kernels, others())
         if missing := {cache.key_of(*kernel): kernel for kernel in dict.fromkeys(kernels) if not _is_found(kernel)}:
-            from trainctl.backend.cpu.jit.building import build
+            from trainctl.backend.jit.building import build
 
             announce_compiling()
             _contents.update((missing[key], (key, content)) for key, content in build(missing).items())

@@ -1,1 +1,0 @@
-"""Compiling kernels and caching their code. `cache`, `loader`, `building` and `target` must not import Numba."""
