@@ -162,8 +162,11 @@ def imported_by(path):
     for node in ast.walk(ast.parse(path.read_bytes())):
         if isinstance(node, ast.Import | ast.ImportFrom):
             names += [f"{getattr(node, 'module', '')}.{alias.name}".strip(".") for alias in node.names]
-    parts = [name.split(".")[3:5] for name in names if name.startswith("trainctl.backend.")]
-    return {cache._KERNELS.parent / folder / f"{module}.py" for folder, module in parts}
+    folders = {"trainctl.backend.jit.": cache._JIT, "trainctl.backend.cpu.kernels.": cache._KERNELS}
+    own = [name for name in names if name.startswith("trainctl.backend.")]
+    assert all(name.startswith(tuple(folders)) for name in own), f"{path} imports what no key covers"
+    places = ((name.removeprefix(start), folders[start]) for start in folders for name in own if name.startswith(start))
+    return {folder / f"{name.partition('.')[0]}.py" for name, folder in places}
 
 
 def reached_from(path):

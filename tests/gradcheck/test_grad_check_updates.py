@@ -110,7 +110,7 @@ def test_tiny_windows_get_more_updates_in_one_row(monkeypatch):
 
 def test_a_program_made_for_smaller_batches_is_caught(monkeypatch):
     start = Stepper.__init__
-    monkeypatch.setattr(Stepper, "__init__", lambda *given: start(*given[:5], 3, 4, *given[7:]))
+    monkeypatch.setattr(Stepper, "__init__", lambda *given, **rest: start(*given[:5], 3, 4, *given[7:], **rest))
     assert first_failure(config(NORMED))["worst"] == "the window's loss"
 
 
