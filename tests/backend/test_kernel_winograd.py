@@ -12,26 +12,32 @@ from trainctl.backend.switches import switched
 ALL_THREE = {"Winograd", "WinogradWeightGradient", "WinogradInputGradient"}
 
 
-def patches(x, padding):
+def patches(x, padding, dilation=(1, 1)):
     """(examples, channels, H, W, 3, 3)."""
-    return sliding_window_view(np.pad(x, [(0, 0), (0, 0), *padding]).astype(np.float64), (3, 3), (2, 3))
+    padded, spans = np.pad(x, [(0, 0), (0, 0), *padding]).astype(np.float64), [2 * step + 1 for step in dilation]
+    return sliding_window_view(padded, spans, (2, 3))[..., :: dilation[0], :: dilation[1]]
 
 
 @pytest.mark.parametrize(("threads", "sharing"), [(1, "examples"), (3, "operations")])
 @pytest.mark.parametrize(
-    ("shape", "filters", "padding"),
+    ("shape", "filters", "padding", "dilation"),
     [
-        ((3, 32, 8, 8), 32, (1, 1)),
-        ((2, 17, 23, 19), 19, (1, 1)),  # no whole vector or tile at the end; two chunks, with the weights kept
-        ((7, 40, 18, 21), 33, (0, 2)),
-        ((5, 20, 14, 11), 70, (3, 0)),  # more padding than the filter reaches
-        ((9, 133, 19, 20), 71, (1, 1)),  # three blocks of channels, and three chunks
-        ((7, 70, 4, 4), 150, (1, 1)),  # the weights outweigh the pictures
-        ((21, 129, 3, 5), 65, (1, 1)),
+        ((3, 32, 8, 8), 32, (1, 1), (1, 1)),
+        ((2, 17, 23, 19), 19, (1, 1), (1, 1)),  # no whole vector or tile at the end; two chunks, with the weights kept
+        ((7, 40, 18, 21), 33, (0, 2), (1, 1)),
+        ((5, 20, 14, 11), 70, (3, 0), (1, 1)),  # more padding than the filter reaches
+        ((9, 133, 19, 20), 71, (1, 1), (1, 1)),  # three blocks of channels, and three chunks
+        ((7, 70, 4, 4), 150, (1, 1), (1, 1)),  # the weights outweigh the images
+        ((21, 129, 3, 5), 65, (1, 1), (1, 1)),
+        ((3, 35, 23, 30), 37, (2, 2), (2, 2)),
+        ((4, 48, 31, 27), 51, (4, 1), (4, 3)),  # the last tiles interleave with fewer than the others
+        ((2, 70, 37, 16), 70, (0, 5), (5, 1)),
     ],
 )
-def test_all_three_passes(shape, filters, padding, threads, sharing):
-    module = Module([conv(filters, name="c", padding=list(padding))], shape[1:], threads=threads)
+def test_all_three_passes(shape, filters, padding, dilation, threads, sharing):
+    module = Module(
+        [conv(filters, name="c", padding=list(padding), dilation=list(dilation))], shape[1:], threads=threads
+    )
     module.bind("add", inputs_need_grad=True)
     weight, bias = module.parameters["c.weight"], module.parameters["c.bias"]
     bias.data, weight.grad[...] = normal(filters), 3
@@ -41,10 +47,10 @@ def test_all_three_passes(shape, filters, padding, threads, sharing):
         module.backward(dy := normal(*y.shape))
     assert names(programs) > ALL_THREE
 
-    seen = patches(x, margins)
+    seen, back = patches(x, margins, dilation), patches(dy, [(2 * step,) * 2 for step in dilation], dilation)
     assert_close(y, np.einsum("nchwij,fcij->nfhw", seen, weight.data, optimize=True) + bias.data[:, None, None], 5e-6)
     assert_close(weight.grad, 3 + np.einsum("nchwij,nfhw->fcij", seen, dy, optimize=True), 1e-5)
-    padded = np.einsum("nfhwij,fcij->nchw", patches(dy, [(2, 2)] * 2), weight.data[..., ::-1, ::-1], optimize=True)
+    padded = np.einsum("nfhwij,fcij->nchw", back, weight.data[..., ::-1, ::-1], optimize=True)
     assert_close(
         module.input_grads["data"], padded[:, :, padding[0] :, padding[1] :][..., : shape[2], : shape[3]], 5e-6
     )

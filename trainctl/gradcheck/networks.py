@@ -303,6 +303,7 @@ def _winograd() -> Iterator[Case]:
     for name, shape, count, layers, values in (
         ("kept weights", (few, side, side + 1), 3, [_conv(2 * few, 3), _conv(few, 3, padding=[2, 1])], ORDINARY),
         ("blocks", (MANY_CHANNELS, side, side), 3, [_conv(PANEL + 5, 3, padding=1)], ORDINARY),
+        ("dilated", (2 * few, side + 3, side), 2, [_conv(2 * few, 3, dilation=[2, 3], padding=[1, 3])], ORDINARY),
         ("small images", (MANY_CHANNELS, 4, 3), 7, [_conv(MANY_CHANNELS, 3, padding=1)], ORDINARY),
         ("a ReLU", (2 * few, 12, 16), 3, [_conv(PANEL // 2, 3, "relu", padding=1, use_bias=False)], background),
     ):

@@ -3,6 +3,8 @@
 A chunk of tiles is transformed into planes (tiles, channels). Each is multiplied by the same plane of the weights, a
 block of channels and a panel of filters at a time, so that all stays in the cache. The weights are transformed as they
 are needed: once, if `keeps_weights`, and otherwise for each chunk. They lie as (3, 3, channels, filters).
+
+With a dilation of d, a tile has every d-th pixel, and d tiles along each axis interleave.
 """
 
 import math
@@ -24,31 +26,31 @@ _SEEN, _MADE = 36, 16  # pixels of a tile's input, and of its output
 _AHEAD = 3  # rows of the weights' gradient that are asked for early
 
 Image = tuple[Floats, int, int, int]  # its values, height, width, and floats of a pixel
+Grid = tuple[int, int, int, int]  # of the output's tiles: across and in one example; the dilation down and across
 Stretch = tuple[Floats, int]  # of an image, soon to be needed: its start, and the floats that each product asks for
 
 
 @inline
-def _tile_counts(grid: Image) -> tuple[int, int]:
-    """Across one example, and in all of it."""
-    across = (grid[2] + TILE_SIDE - 1) // TILE_SIDE
-    return across, across * ((grid[1] + TILE_SIDE - 1) // TILE_SIDE)
+def _grid(geometry: Ints) -> Grid:
+    return geometry[6], geometry[7], geometry[8], geometry[9]
 
 
 @inline
 def _locate(
-    table: Ints, image: Image, first: int, count: int, grid: Image, square: tuple[int, int, int], outside: Floats
+    table: Ints, image: Image, first: int, count: int, grid: Grid, square: tuple[int, int, int], outside: Floats
 ) -> None:
-    """For `count` tiles of the output `grid`, the address of each pixel of a square: (side, top and left margins)."""
-    (values, height, width, pixel), (side, above, left) = image, square
-    across, each = _tile_counts(grid)
+    """For `count` tiles, the address of each pixel of a square: (side, top and left margins)."""
+    (values, height, width, pixel), (side, above, left), (across, each, step_down, step_across) = image, square, grid
     example, down, along = first // each, first % each // across, first % across
     for tile in range(count):
-        top, start = down * TILE_SIDE - above, along * TILE_SIDE - left
+        top = down * TILE_SIDE - down % step_down * (TILE_SIDE - 1) - above
+        start = along * TILE_SIDE - along % step_across * (TILE_SIDE - 1) - left
         for i in range(side):
-            line = values + ((example * height + top + i) * width + start) * pixel
-            limit = width if 0 <= top + i < height else 0
+            line = values + (example * height + top + i * step_down) * width * pixel
+            limit = width if 0 <= top + i * step_down < height else 0
             for j in range(side):
-                table[(tile * side + i) * side + j] = address(line + j * pixel if 0 <= start + j < limit else outside)
+                at = start + j * step_across
+                table[(tile * side + i) * side + j] = address(line + at * pixel if 0 <= at < limit else outside)
         along += 1
         if along == across:
             along, down = 0, down + 1
@@ -57,10 +59,9 @@ def _locate(
 
 
 @inline
-def _stretch(image: Image, grid: Image, first: int, count: int, channels: int, filters: int) -> Stretch:
+def _stretch(image: Image, grid: Grid, first: int, count: int, channels: int, filters: int) -> Stretch:
     """About where some tiles of the `grid` lie, shared out among a chunk's calls of `_multiply_planes`."""
-    values, height, width, pixel = image
-    _, each = _tile_counts(grid)
+    (values, height, width, pixel), each = image, grid[1]
     products = ((filters + _PANEL - 1) // _PANEL) * ((channels + WINOGRAD_CHANNELS - 1) // WINOGRAD_CHANNELS)
     return values + first * height * width // each * pixel, count * height * width // each * pixel // products
 
@@ -169,6 +170,7 @@ def convolve(
 ) -> None:
     """For some of y's tiles and filters. With `turned` weights, x is the output's gradient, and y gets the input's."""
     height, width, out_height, out_width, top, left = _six(geometry)
+    grid = _grid(geometry)
     chunk, keeps_weights, block, x_plane, y_plane, w_plane = _six(sizes)
     zeros, discarded, inputs, sums, kept, packed = _buffers(room)
     fill(zeros, channels, 0.0)
@@ -181,13 +183,13 @@ def convolve(
     for turn in range((tile_count + chunk - 1) // chunk):
         first = turn * chunk
         tiles, planes = min(chunk, tile_count - first), kept
-        _locate(seen, image, first_tile + first, tiles, output, (6, top, left), zeros)
-        _locate(made, output, first_tile + first, tiles, output, (TILE_SIDE, 0, 0), discarded)
+        _locate(seen, image, first_tile + first, tiles, grid, (6, top, left), zeros)
+        _locate(made, output, first_tile + first, tiles, grid, (TILE_SIDE, 0, 0), discarded)
         _transform_inputs(inputs, x_plane, block, seen, tiles, channels)
         written = tiles if filters == y_row else 0  # or else other threads write the rest of each pixel
         coming = (
-            _stretch(image, output, first_tile + first + tiles, tiles, channels, filters),
-            _stretch(output, output, first_tile + first, written, channels, filters),
+            _stretch(image, grid, first_tile + first + tiles, tiles, channels, filters),
+            _stretch(output, grid, first_tile + first, written, channels, filters),
         )
         for f in range(0, filters, _PANEL):
             columns = min(_PANEL, filters - f)
@@ -228,6 +230,7 @@ def add_weight_gradient(
 ) -> None:
     """The planes of the weights' gradient are those of the inputs, transposed, times those of dy."""
     height, width, out_height, out_width, top, left = _six(geometry)
+    grid = _grid(geometry)
     chunk, keeps_weights, block, x_plane, y_plane, w_plane = _six(sizes)
     zeros, _, inputs, outputs, kept, _ = _buffers(room)
     fill(zeros, max(channels, filters), 0.0)
@@ -239,12 +242,12 @@ def add_weight_gradient(
     for turn in range((tile_count + chunk - 1) // chunk):
         first = turn * chunk
         tiles, planes = min(chunk, tile_count - first), kept
-        _locate(seen, image, first_tile + first, tiles, output, (6, top, left), zeros)
-        _locate(made, output, first_tile + first, tiles, output, (TILE_SIDE, 0, 0), zeros)
+        _locate(seen, image, first_tile + first, tiles, grid, (6, top, left), zeros)
+        _locate(made, output, first_tile + first, tiles, grid, (TILE_SIDE, 0, 0), zeros)
         _transform_inputs(inputs, x_plane, block, seen, tiles, channels)
         coming = (
-            _stretch(image, output, first_tile + first + tiles, tiles, channels, filters),
-            _stretch(output, output, first_tile + first + tiles, tiles, channels, filters),
+            _stretch(image, grid, first_tile + first + tiles, tiles, channels, filters),
+            _stretch(output, grid, first_tile + first + tiles, tiles, channels, filters),
         )
         for f in range(0, filters, _PANEL):
             columns = min(_PANEL, filters - f)

@@ -20,7 +20,7 @@ from trainctl.ir.graph import Graph, Operation, Value
 from trainctl.ir.operations.convolution import Convolution, ConvolutionInputGradient, ConvolutionWeightGradient
 from trainctl.ir.operations.data import Output
 from trainctl.ir.operations.pooling import MaxPoolGradient
-from trainctl.ir.sliding_window import Pair
+from trainctl.ir.sliding_window import Pair, SlidingWindow
 
 # What the transforms cost, in multiply-adds: for a channel or a filter of one tile, and for one 3 × 3 filter.
 _TILE_WORK, _FILTER_WORK = 250, 200
@@ -31,11 +31,11 @@ class Winograd(Convolution):
 
 
 class WinogradWeightGradient(ConvolutionWeightGradient):
-    padding: Pair
+    window: SlidingWindow
 
 
 class WinogradInputGradient(ConvolutionInputGradient):
-    padding: Pair
+    window: SlidingWindow
 
 
 def winograd(graph: Graph, context: RewriteContext) -> Graph:
@@ -50,7 +50,7 @@ def winograd(graph: Graph, context: RewriteContext) -> Graph:
             changes[operation] = [operation if shows_ties else operation.recast(Winograd)]
             for gradient in graph.readers(operation.saved):
                 kind = WinogradWeightGradient if gradient.adds_to else WinogradInputGradient
-                changes[gradient] = [gradient.recast(kind, padding=operation.window.before)]
+                changes[gradient] = [gradient.recast(kind, window=operation.window)]
     return graph.replaced(changes)
 
 
@@ -64,18 +64,23 @@ def _shows_ties(graph: Graph) -> bool:
 
 def _applies(operation: Convolution) -> bool:
     window, has_channels = operation.window, min(operation.x.width, operation.y.width) >= FEWEST_WINOGRAD_CHANNELS
-    is_plain = window.stride == window.dilation == (1, 1) and operation.groups == 1
+    is_plain = window.stride == (1, 1) and operation.groups == 1
     return has_channels and is_plain and window.size == (3, 3)
 
 
-def _tiles(shape: Shape) -> int:
-    """Of one example."""
-    return _parts(shape.dims[1], TILE_SIDE) * _parts(shape.dims[2], TILE_SIDE)
+def _tiles(shape: Shape, dilation: Pair) -> Pair:
+    """Of one example: across it, and in all."""
+    down, across = (
+        size // (TILE_SIDE * step) * step + min(size % (TILE_SIDE * step), step)
+        for size, step in zip(shape.dims[1:], dilation, strict=True)
+    )
+    return across, down * across
 
 
 def _repays(graph: Graph, operation: Convolution, context: RewriteContext) -> bool:
     channels, filters = operation.x.width, operation.y.width
-    for_an_example = _tiles(operation.y.shape) * (PLANES * channels * filters + _TILE_WORK * (channels + filters))
+    _, tiles = _tiles(operation.y.shape, operation.window.dilation)
+    for_an_example = tiles * (PLANES * channels * filters + _TILE_WORK * (channels + filters))
     if graph.precision == "bfloat16":  # it stays float32, so the choice must not follow the batch
         return for_an_example < operation.multiply_adds / 2
     for_the_weights = _FILTER_WORK * channels * filters / context.lanes.capacity.examples
@@ -114,13 +119,15 @@ def _call(
     y: Value,
     weights: LaneArgument,
     padding: Pair,
+    dilation: Pair,
     by_filters: bool,
     *rest: LaneArgument,
 ) -> None:
     """Threads take some of y's tiles each, or else some of its filters."""
-    tiles = lane.rows_of(_tiles(y.shape), lane.capacity.examples * _tiles(y.shape))
+    across, each = _tiles(y.shape, dilation)
+    tiles = lane.rows_of(each, lane.capacity.examples * each)
     room = _room(lane, tiles.most if by_filters else _parts(tiles.most, len(lane.threads)), x.width, y.width)
-    settings = memory.table([*x.shape.dims[1:], *y.shape.dims[1:], *padding]), *room, *rest
+    settings = memory.table([*x.shape.dims[1:], *y.shape.dims[1:], *padding, across, each, *dilation]), *room, *rest
     operands = Along(lane[y].buffer, int(by_filters)), y.width, lane[x].buffer, weights
     if by_filters:
         panel = 2 * host_target().width
@@ -139,16 +146,17 @@ def _forward(lane: Lane, operation: Winograd) -> None:
     lane.result(operation)
     by_filters = _weights_outweigh(lane, operation.y)
     weights, bias = (Along(lane.optional(item), int(by_filters)) for item in (operation.weight, operation.bias))
-    operands = operation.x, operation.y, weights, operation.window.before
+    operands = operation.x, operation.y, weights, operation.window.before, operation.window.dilation
     _call(lane, "winograd.convolve", *operands, by_filters, 0, bias, floor_for(operation.relu))
 
 
 @lowers(WinogradInputGradient, divided=1)
 def _input_gradient(lane: Lane, operation: WinogradInputGradient) -> None:
     lane.result(operation)
-    by_filters, (top, left) = _weights_outweigh(lane, operation.y), operation.padding
+    by_filters, (top, left) = _weights_outweigh(lane, operation.y), operation.window.before
+    down, across = dilation = operation.window.dilation
     weights = Along(lane.storage(operation.weight), operation.dy.width * by_filters)
-    operands = operation.dy, operation.y, weights, (2 - top, 2 - left)
+    operands = operation.dy, operation.y, weights, (2 * down - top, 2 * across - left), dilation
     _call(lane, "winograd.convolve", *operands, by_filters, 1, None, NO_FLOOR)
 
 
@@ -157,4 +165,5 @@ def _weight_gradient(lane: Lane, operation: WinogradWeightGradient) -> None:
     x, dy, weight = operation.x, operation.dy, operation.weight
     by_filters = x.width * dy.width > KEPT_WINOGRAD_WEIGHTS  # too large for a copy on each thread
     gradient = Along(lane.gradient(weight)) if by_filters else lane.own_gradients(weight)
-    _call(lane, "winograd.add_weight_gradient", x, dy, gradient, operation.padding, by_filters)
+    window = operation.window
+    _call(lane, "winograd.add_weight_gradient", x, dy, gradient, window.before, window.dilation, by_filters)
