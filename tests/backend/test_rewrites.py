@@ -305,7 +305,7 @@ def test_winograd():
     [
         (conv(32), (3, 15, 10, 10)),
         (conv(32, stride=2), (3, 32, 10, 10)),
-        (conv(32, dilation=2), (3, 32, 12, 12)),
+        (conv(32, dilation=5), (3, 32, 12, 12)),  # each output would have a tile to itself
         (conv(32, groups=2), (3, 32, 10, 10)),
         (conv(32, [3, 1]), (3, 32, 10, 10)),
         (conv(32, padding=1), (3, 32, 2, 2)),
